@@ -1,0 +1,47 @@
+PYTHON ?= python3
+LISTEN ?= 127.0.0.1:8080
+ADMIN_LISTEN ?= 127.0.0.1:9090
+LLMGW_TOOLS ?= $(CURDIR)/.tools
+export LLMGW_TOOLS
+
+FETCH = $(PYTHON) scripts/tools.py
+DEMO = exec $(PYTHON) scripts/demo.py --listen $(LISTEN) --admin-listen $(ADMIN_LISTEN)
+VENV = "$(LLMGW_TOOLS)/venv/bin"
+# Named one by one, because rustfmt does not follow the modules that a macro declares.
+RUST_FILES = $(shell find . -name target -prune -o -name '.?*' -prune -o -name '*.rs' -print)
+
+.PHONY: run run-sim test lint fmt bench prerequisites
+
+run: prerequisites
+	@$(DEMO)
+
+run-sim: prerequisites
+	@$(DEMO) --simulated
+
+test: prerequisites
+	@$(FETCH) envoy
+	@$(FETCH) clients llama model || echo "WARNING: the tests that need this will be SKIPPED." >&2
+	cargo test --locked --workspace --no-fail-fast
+
+lint: prerequisites
+	@$(FETCH) lint
+	@rustfmt --edition 2024 --check $(RUST_FILES)
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(VENV)/shellcheck .ci/run
+	$(VENV)/ruff check
+	$(VENV)/ruff format --check
+	$(VENV)/mypy
+
+fmt: prerequisites
+	@$(FETCH) lint
+	@rustfmt --edition 2024 $(RUST_FILES)
+	$(VENV)/ruff format
+
+bench: prerequisites
+	@$(FETCH) envoy
+	cargo bench --locked --bench gateway -- $(BENCH)
+
+prerequisites:
+	@command -v cargo >/dev/null || { echo "Rust 1.95 or later is needed, and cargo is not on PATH." >&2; exit 1; }
+	@$(PYTHON) -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || \
+		{ echo "Python 3.11 or later is needed, with its venv module. Name it with PYTHON=..." >&2; exit 1; }

@@ -1,0 +1,28 @@
+//! `make bench` runs every benchmark, and `make bench BENCH=overhead` one of them. All engines are simulated.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a benchmark that goes wrong must stop")]
+
+mod do_nothing;
+mod measure;
+mod overhead;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const BENCHMARKS: [&str; 1] = ["overhead"];
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    let args: Vec<String> = std::env::args().skip(1).filter(|arg| arg != "--bench").collect();
+    let args: Vec<&str> = args.iter().map(String::as_str).collect();
+    if let [do_nothing::COMMAND, listen, engine] = args[..] {
+        return do_nothing::serve(listen, engine).await;
+    }
+    llmgw_testkit::raise_open_file_limit();
+    for name in if args.is_empty() { &BENCHMARKS[..] } else { &args } {
+        match *name {
+            "overhead" => overhead::run().await,
+            other => panic!("there is no benchmark `{other}`; there are: {}", BENCHMARKS.join(", ")),
+        }
+    }
+}

@@ -1,0 +1,132 @@
+use std::{fmt, str::FromStr};
+
+use serde::Deserialize;
+
+/// The inference servers that llmgw knows how to read.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum EngineKind {
+    #[default]
+    Vllm,
+    Sglang,
+    Llamacpp,
+    Sim,
+}
+
+impl EngineKind {
+    const ALL: [Self; 4] = [Self::Vllm, Self::Sglang, Self::Llamacpp, Self::Sim];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Vllm => "vllm",
+            Self::Sglang => "sglang",
+            Self::Llamacpp => "llamacpp",
+            Self::Sim => "sim",
+        }
+    }
+
+    pub(crate) fn default_health_path(self) -> &'static str {
+        match self {
+            // SGLang's /health generates a token, and takes a second over it.
+            Self::Sglang => "/ready",
+            _ => "/health",
+        }
+    }
+
+    pub fn default_metrics(self) -> EngineMetrics {
+        let named = |name: &str| Some(name.to_owned());
+        match self {
+            Self::Vllm | Self::Sim => EngineMetrics {
+                running: "vllm:num_requests_running".into(),
+                waiting: "vllm:num_requests_waiting".into(),
+                kv_usage: named("vllm:kv_cache_usage_perc"),
+                kv_capacity: named("vllm:cache_config_info"),
+                prompt_tokens: named("vllm:prompt_tokens_total"),
+                generated_tokens: named("vllm:generation_tokens_total"),
+                steps: None,
+            },
+            Self::Sglang => EngineMetrics {
+                running: "sglang:num_running_reqs".into(),
+                waiting: "sglang:num_queue_reqs".into(),
+                kv_usage: named("sglang:token_usage"),
+                kv_capacity: named("sglang:max_total_num_tokens"),
+                prompt_tokens: named("sglang:prompt_tokens_total"),
+                generated_tokens: named("sglang:generation_tokens_total"),
+                // The two counters above move only when a request ends.
+                steps: named("sglang:realtime_tokens_total"),
+            },
+            Self::Llamacpp => EngineMetrics {
+                running: "llamacpp:requests_processing".into(),
+                waiting: "llamacpp:requests_deferred".into(),
+                kv_usage: None,
+                kv_capacity: None,
+                prompt_tokens: named("llamacpp:prompt_tokens_total"),
+                generated_tokens: named("llamacpp:tokens_predicted_total"),
+                steps: named("llamacpp:n_decode_total"),
+            },
+        }
+    }
+}
+
+impl fmt::Display for EngineKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl FromStr for EngineKind {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        Self::ALL.into_iter().find(|kind| kind.name() == name).ok_or_else(|| format!("unknown engine `{name}`"))
+    }
+}
+
+/// Which Prometheus series hold each number that scheduling uses. `None`: the engine has no such series.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct EngineMetrics {
+    pub running: String,
+    pub waiting: String,
+    pub kv_usage: Option<String>,
+    pub kv_capacity: Option<String>,
+    pub prompt_tokens: Option<String>,
+    pub generated_tokens: Option<String>,
+    /// A counter that moves while a request is still being answered.
+    pub steps: Option<String>,
+}
+
+/// Replacements for an engine's metric names. An empty name says that the engine has no such metric.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct MetricOverrides {
+    running: Option<String>,
+    waiting: Option<String>,
+    kv_usage: Option<String>,
+    kv_capacity: Option<String>,
+    prompt_tokens: Option<String>,
+    generated_tokens: Option<String>,
+    steps: Option<String>,
+}
+
+impl MetricOverrides {
+    pub(crate) fn over(&self, base: EngineMetrics) -> EngineMetrics {
+        let optional = |new: &Option<String>, old: Option<String>| new.clone().or(old).filter(|name| !name.is_empty());
+        EngineMetrics {
+            running: self.running.clone().unwrap_or(base.running),
+            waiting: self.waiting.clone().unwrap_or(base.waiting),
+            kv_usage: optional(&self.kv_usage, base.kv_usage),
+            kv_capacity: optional(&self.kv_capacity, base.kv_capacity),
+            prompt_tokens: optional(&self.prompt_tokens, base.prompt_tokens),
+            generated_tokens: optional(&self.generated_tokens, base.generated_tokens),
+            steps: optional(&self.steps, base.steps),
+        }
+    }
+
+    /// The fields that must name a metric and do not.
+    pub(crate) fn blank_mandatory(&self) -> impl Iterator<Item = &'static str> {
+        [("running", &self.running), ("waiting", &self.waiting)]
+            .into_iter()
+            .filter(|(_, name)| name.as_deref() == Some(""))
+            .map(|(field, _)| field)
+    }
+}

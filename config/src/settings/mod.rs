@@ -1,0 +1,192 @@
+//! The tree behind `--config`. Every setting has a default, and an unknown key is an error.
+
+mod admission;
+mod routing;
+mod serving;
+
+use std::{collections::BTreeMap, fmt::Display, ops::RangeInclusive, path::Path, time::Duration};
+
+pub use admission::Admission;
+pub use routing::{PickerKind, Profile, Routing};
+use serde::{Deserialize, Deserializer};
+pub use serving::{Auth, Limits, Log, LogLevel, Runtime, Timeouts};
+
+use crate::{
+    EngineKind, EngineMetrics, MetricOverrides, Problems,
+    yaml::{self, Document},
+};
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Settings {
+    #[serde(deserialize_with = "section")]
+    pub auth: Auth,
+    #[serde(deserialize_with = "section")]
+    pub admission: Admission,
+    #[serde(deserialize_with = "section")]
+    pub routing: Routing,
+    #[serde(deserialize_with = "section")]
+    pub limits: Limits,
+    #[serde(deserialize_with = "section")]
+    pub timeouts: Timeouts,
+    #[serde(deserialize_with = "section")]
+    pub engines: BTreeMap<EngineKind, Engine>,
+    #[serde(deserialize_with = "section")]
+    pub runtime: Runtime,
+    #[serde(deserialize_with = "section")]
+    pub log: Log,
+}
+
+/// A section whose settings are all commented out is null.
+fn section<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserializer: D) -> Result<T, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}
+
+/// How to read one kind of engine, where it differs from the built-in knowledge.
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Engine {
+    metrics: MetricOverrides,
+    metrics_path: Option<String>,
+    health_path: Option<String>,
+}
+
+impl Settings {
+    /// The defaults when there is no file. `scorers` names those that a profile may use.
+    pub fn load(path: Option<&Path>, scorers: &[&str]) -> Result<Self, Problems> {
+        match path {
+            Some(path) => Self::parse(&path.display().to_string(), &yaml::read_file(path)?, scorers),
+            None => Ok(Self::default()),
+        }
+    }
+
+    pub fn parse(file: &str, bytes: &[u8], scorers: &[&str]) -> Result<Self, Problems> {
+        let documents = yaml::documents(file, bytes)?;
+        let document = match documents.as_slice() {
+            [] => return Ok(Self::default()),
+            [document] => document,
+            [_, second, ..] => return Err(second.problem("", "settings must be one YAML document").into()),
+        };
+        let settings: Self = document.parse()?;
+        let mut check = Check { document, scorers, problems: Problems(Vec::new()) };
+        settings.check(&mut check);
+        check.problems.or(settings)
+    }
+
+    pub fn metrics_of(&self, kind: EngineKind) -> EngineMetrics {
+        let base = kind.default_metrics();
+        self.engines.get(&kind).map_or(base.clone(), |engine| engine.metrics.over(base))
+    }
+
+    pub fn metrics_path_of(&self, kind: EngineKind) -> &str {
+        self.engines.get(&kind).and_then(|engine| engine.metrics_path.as_deref()).unwrap_or("/metrics")
+    }
+
+    pub fn health_path_of(&self, kind: EngineKind) -> &str {
+        self.engines.get(&kind).and_then(|engine| engine.health_path.as_deref()).unwrap_or(kind.default_health_path())
+    }
+
+    fn check(&self, check: &mut Check<'_>) {
+        self.auth.check(check);
+        self.admission.check(check);
+        self.routing.check(check);
+        self.limits.check(check);
+        self.timeouts.check(check);
+        self.runtime.check(check);
+        for (kind, engine) in &self.engines {
+            for field in engine.metrics.blank_mandatory() {
+                check.fail(&format!("engines.{kind}.metrics.{field}"), "cannot be empty: scheduling needs this metric");
+            }
+            for (field, path) in [("metricsPath", &engine.metrics_path), ("healthPath", &engine.health_path)] {
+                let is_path = |path: &String| path.starts_with('/') && path.bytes().all(|b| b.is_ascii_graphic());
+                if !path.as_ref().is_none_or(is_path) {
+                    check.fail(&format!("engines.{kind}.{field}"), "must be a URL path that starts with /");
+                }
+            }
+        }
+    }
+}
+
+/// Collects the mistakes that types alone cannot catch.
+struct Check<'a> {
+    document: &'a Document,
+    scorers: &'a [&'a str],
+    problems: Problems,
+}
+
+impl Check<'_> {
+    fn fail(&mut self, field: &str, message: impl Display) {
+        self.problems.0.push(self.document.problem(field, message));
+    }
+
+    fn within<T: PartialOrd + Display>(&mut self, field: &str, value: T, range: RangeInclusive<T>) {
+        if !range.contains(&value) {
+            self.fail(field, format!("must be from {} to {}, not {value}", range.start(), range.end()));
+        }
+    }
+
+    fn duration(&mut self, field: &str, value: Duration) {
+        if !(Duration::from_millis(10)..=Duration::from_secs(7 * 86_400)).contains(&value) {
+            self.fail(field, format!("must be from 10ms to 7days, not {}", humantime::format_duration(value)));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ByteSize;
+
+    fn parse(text: &str) -> Result<Settings, String> {
+        Settings::parse("s.yaml", text.as_bytes(), &["queue"]).map_err(|problems| problems.to_string())
+    }
+
+    #[test]
+    fn an_empty_file_or_section_means_the_defaults() {
+        for text in ["", "---\n", "{}", "# nothing\n", "routing:\nlimits:\n  # maxRequestBytes: 1MiB\n"] {
+            assert_eq!(parse(text), Ok(Settings::default()), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn values_have_units() {
+        let settings = parse("admission: {queueTtl: 1m 30s}\nlimits: {maxRequestBytes: 1MiB}").unwrap();
+        assert_eq!(settings.admission.queue_ttl, Duration::from_secs(90));
+        assert_eq!(settings.limits.max_request_bytes, ByteSize::mib(1));
+    }
+
+    #[test]
+    fn mistakes_name_line_and_field() {
+        for (text, expected) in [
+            ("admission:\n  queueTtl: 30\n", "s.yaml:2: admission.queueTtl: `30` is not a duration"),
+            ("admission:\n  kvCeiling: 1\n  queueTtl: soon\n", "s.yaml:3: admission.queueTtl: `soon` is not"),
+            ("limits:\n  maxRequestBytes: 12\n", "s.yaml:2: limits.maxRequestBytes: `12` is not a size"),
+            ("admission:\n\n  queue_ttl: 30s\n", "s.yaml:3: admission.queue_ttl: unknown field"),
+            ("routing:\n  retries: 9\n", "s.yaml:2: routing.retries: must be from 0 to 3"),
+            ("admission:\n  kvCeiling: .nan\n", "s.yaml:2: admission.kvCeiling: "),
+            ("timeouts: {idle: 0s}", "s.yaml:1: timeouts.idle: must be from 10ms"),
+            ("routing:\n  defaultProfile: nope\n", "s.yaml:2: routing.defaultProfile: no profile is named `nope`"),
+            (
+                "routing:\n  profiles:\n    p:\n      scorers: {luck: 1}\n",
+                "s.yaml:4: routing.profiles.p.scorers.luck: is not",
+            ),
+            ("engines:\n  tgi: {}\n", "s.yaml:2: engines.tgi: "),
+            ("engines:\n  vllm:\n    metrics: {running: ''}\n", "s.yaml:3: engines.vllm.metrics.running: "),
+            ("log: {}\n---\nlog: {}\n", "s.yaml:3: settings must be one YAML document"),
+        ] {
+            let message = parse(text).unwrap_err();
+            assert!(message.starts_with(expected), "{message}");
+        }
+    }
+
+    #[test]
+    fn metric_names_are_overridden_for_one_engine() {
+        let settings =
+            parse("engines: {vllm: {metrics: {kvUsage: 'vllm:gpu_cache_usage_perc', kvCapacity: ''}}}").unwrap();
+        let vllm = settings.metrics_of(EngineKind::Vllm);
+        assert_eq!(vllm.kv_usage.as_deref(), Some("vllm:gpu_cache_usage_perc"));
+        assert_eq!(vllm.kv_capacity, None);
+        assert_eq!(vllm.running, "vllm:num_requests_running");
+        assert_eq!(settings.metrics_of(EngineKind::Sim), EngineKind::Sim.default_metrics());
+    }
+}

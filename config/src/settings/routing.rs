@@ -1,0 +1,101 @@
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::Deserialize;
+
+use super::Check;
+use crate::units::duration;
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Routing {
+    #[serde(deserialize_with = "duration")]
+    pub scrape_interval: Duration,
+    /// Ask engines for a stream's usage when the client did not.
+    pub inject_usage: bool,
+    /// Further endpoints to try after the first.
+    pub retries: usize,
+    /// Faults in a row that eject a replica.
+    pub breaker_faults: u32,
+    /// The first ejection's length. It doubles with each failed trial, up to `max_cooldown`.
+    #[serde(deserialize_with = "duration")]
+    pub cooldown: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub max_cooldown: Duration,
+    /// How long a replica may hold work without producing a token, beyond the time that its prefill may take.
+    #[serde(deserialize_with = "duration")]
+    pub stall_timeout: Duration,
+    /// The slowest prefill, in tokens a second, that still counts as working.
+    pub min_prefill_rate: u32,
+    /// A picker that starts without a controller uses routes that it saved at most this long ago.
+    #[serde(deserialize_with = "duration")]
+    pub endpoint_cache_max_age: Duration,
+    pub default_profile: String,
+    /// Additions to, and replacements of, the built-in profiles.
+    profiles: BTreeMap<String, Profile>,
+}
+
+impl Default for Routing {
+    fn default() -> Self {
+        Self {
+            scrape_interval: Duration::from_secs(2),
+            inject_usage: true,
+            retries: 3,
+            breaker_faults: 3,
+            cooldown: Duration::from_secs(15),
+            max_cooldown: Duration::from_secs(300),
+            stall_timeout: Duration::from_secs(30),
+            min_prefill_rate: 200,
+            endpoint_cache_max_age: Duration::from_secs(300),
+            default_profile: "chat".into(),
+            profiles: BTreeMap::new(),
+        }
+    }
+}
+
+/// How to choose among the replicas that have room.
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Profile {
+    pub scorers: BTreeMap<String, f64>,
+    pub picker: PickerKind,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(tag = "type", deny_unknown_fields, rename_all = "kebab-case")]
+pub enum PickerKind {
+    #[default]
+    MaxScore,
+}
+
+impl Routing {
+    /// The built-in profiles and the user's own.
+    pub fn profiles(&self) -> BTreeMap<String, Profile> {
+        let scorers = ["queue", "kv", "inflight"].map(|name| (name.to_owned(), 1.0)).into();
+        let mut all = BTreeMap::from([("chat".to_owned(), Profile { scorers, picker: PickerKind::MaxScore })]);
+        all.extend(self.profiles.clone());
+        all
+    }
+
+    pub(super) fn check(&self, check: &mut Check<'_>) {
+        check.duration("routing.scrapeInterval", self.scrape_interval);
+        check.within("routing.retries", self.retries, 0..=3);
+        check.within("routing.breakerFaults", self.breaker_faults, 1..=1000);
+        check.duration("routing.cooldown", self.cooldown);
+        check.duration("routing.maxCooldown", self.max_cooldown);
+        check.duration("routing.stallTimeout", self.stall_timeout);
+        check.within("routing.minPrefillRate", self.min_prefill_rate, 1..=100_000_000);
+        check.duration("routing.endpointCacheMaxAge", self.endpoint_cache_max_age);
+        if !self.profiles().contains_key(&self.default_profile) {
+            check.fail("routing.defaultProfile", format!("no profile is named `{}`", self.default_profile));
+        }
+        for (name, profile) in &self.profiles {
+            for (scorer, weight) in &profile.scorers {
+                let field = format!("routing.profiles.{name}.scorers.{scorer}");
+                check.within(&field, *weight, 0.0..=1e6);
+                if !check.scorers.contains(&scorer.as_str()) {
+                    check.fail(&field, format!("is not a scorer; there are: {}", check.scorers.join(", ")));
+                }
+            }
+        }
+    }
+}

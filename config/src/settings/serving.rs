@@ -1,0 +1,159 @@
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::Check;
+use crate::{ByteSize, units::duration};
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Auth {
+    pub enabled: bool,
+}
+
+impl Auth {
+    pub(super) fn check(&self, check: &mut Check<'_>) {
+        if self.enabled {
+            check.fail("auth.enabled", "must be false: this version has no API keys");
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Limits {
+    pub max_request_bytes: ByteSize,
+    /// Bodies that the picker holds at once, while they upload or wait.
+    pub max_queued_bytes: ByteSize,
+    pub max_header_bytes: ByteSize,
+    pub max_concurrent_requests: u32,
+    /// Hosts from which an engine may fetch images, audio and files. `*.example.com` covers subdomains.
+    pub allowed_media_hosts: Vec<String>,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            max_request_bytes: ByteSize::mib(32),
+            max_queued_bytes: ByteSize::mib(1024),
+            max_header_bytes: ByteSize::kib(60),
+            max_concurrent_requests: 50_000,
+            allowed_media_hosts: Vec::new(),
+        }
+    }
+}
+
+impl Limits {
+    pub(super) fn check(&self, check: &mut Check<'_>) {
+        check.within("limits.maxRequestBytes", self.max_request_bytes, ByteSize::kib(1)..=ByteSize::mib(1024));
+        check.within("limits.maxHeaderBytes", self.max_header_bytes, ByteSize::kib(4)..=ByteSize::mib(1));
+        check.within("limits.maxConcurrentRequests", self.max_concurrent_requests, 1..=1_000_000);
+        if self.max_queued_bytes < self.max_request_bytes {
+            let least = self.max_request_bytes;
+            check.fail("limits.maxQueuedBytes", format!("must be at least limits.maxRequestBytes ({least})"));
+        }
+        for (index, host) in self.allowed_media_hosts.iter().enumerate() {
+            let name = host.strip_prefix("*.").unwrap_or(host);
+            if name.is_empty() || !name.bytes().all(|b| b.is_ascii_alphanumeric() || b"-._".contains(&b)) {
+                let field = format!("limits.allowedMediaHosts[{index}]");
+                check.fail(
+                    &field,
+                    "must be a host name without scheme or port, such as cdn.example.com or *.example.com",
+                );
+            }
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Timeouts {
+    /// To open a connection to an engine.
+    #[serde(deserialize_with = "duration")]
+    pub connect: Duration,
+    /// For a client to send its whole request.
+    #[serde(deserialize_with = "duration")]
+    pub upload: Duration,
+    /// From leaving the queue to a stream's first token.
+    #[serde(deserialize_with = "duration")]
+    pub first_token: Duration,
+    /// Between two events of a stream.
+    #[serde(deserialize_with = "duration")]
+    pub idle: Duration,
+    /// From leaving the queue to the end of the answer, streamed or not.
+    #[serde(deserialize_with = "duration")]
+    pub total: Duration,
+    /// For open requests to finish at shutdown.
+    #[serde(deserialize_with = "duration")]
+    pub drain: Duration,
+    /// After how long the engines close an idle connection.
+    #[serde(deserialize_with = "duration")]
+    pub engine_keep_alive: Duration,
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        Self {
+            connect: Duration::from_secs(2),
+            upload: Duration::from_secs(60),
+            first_token: Duration::from_secs(120),
+            idle: Duration::from_secs(60),
+            total: Duration::from_secs(3600),
+            drain: Duration::from_secs(120),
+            engine_keep_alive: Duration::from_secs(5),
+        }
+    }
+}
+
+impl Timeouts {
+    /// How long we keep an idle connection to an engine: short enough that we always close it first.
+    pub fn engine_idle(&self) -> Duration {
+        self.engine_keep_alive.mul_f64(0.7)
+    }
+
+    pub(super) fn check(&self, check: &mut Check<'_>) {
+        check.duration("timeouts.connect", self.connect);
+        check.duration("timeouts.upload", self.upload);
+        check.duration("timeouts.firstToken", self.first_token);
+        check.duration("timeouts.idle", self.idle);
+        check.duration("timeouts.total", self.total);
+        check.duration("timeouts.drain", self.drain);
+        check.duration("timeouts.engineKeepAlive", self.engine_keep_alive);
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Runtime {
+    workers: Option<usize>,
+}
+
+impl Runtime {
+    /// Threads that serve requests, in Envoy and in the picker: by default one for every two cores, up to 8.
+    pub fn workers(&self) -> usize {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        self.workers.unwrap_or((cores / 2).clamp(1, 8))
+    }
+
+    pub(super) fn check(&self, check: &mut Check<'_>) {
+        if let Some(workers) = self.workers {
+            check.within("runtime.workers", workers, 1..=256);
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Log {
+    pub level: LogLevel,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogLevel {
+    Error,
+    Warn,
+    #[default]
+    Info,
+    Debug,
+}

@@ -1,0 +1,171 @@
+//! A set of resources that agree with one another.
+
+use std::collections::{HashMap, hash_map::Entry};
+
+use llmgw_config::{
+    Problem, Problems, Settings,
+    yaml::{self, Document},
+};
+
+use crate::{
+    Model,
+    resource::{self, Kind},
+};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ResourceFile {
+    pub name: String,
+    pub bytes: Vec<u8>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Catalog {
+    pub models: Vec<Model>,
+}
+
+impl Catalog {
+    /// All or nothing: any mistake in any file rejects the set.
+    pub fn from_files(files: &[ResourceFile], settings: &Settings) -> Result<Self, Problems> {
+        let mut problems = Vec::new();
+        let mut read = Vec::new();
+        for file in files {
+            for document in yaml::documents(&file.name, &file.bytes).unwrap_or_else(|problem| {
+                problems.push(problem);
+                Vec::new()
+            }) {
+                match read_resource(&document) {
+                    Ok(model) => read.push((document, model)),
+                    Err(found) => problems.extend(found.0),
+                }
+            }
+        }
+        // A model that could not be read would make every reference to it look like a second mistake.
+        if !problems.is_empty() {
+            return Err(Problems(problems));
+        }
+
+        let owners = claim_names(&read, &mut problems);
+        let profiles = settings.routing.profiles();
+        let mut models = Vec::new();
+        for (document, model) in &read {
+            if let Some(profile) = model.routing_profile.as_ref().filter(|name| !profiles.contains_key(*name)) {
+                let known = profiles.keys().cloned().collect::<Vec<_>>().join(", ");
+                problems.push(
+                    document
+                        .problem("spec.routingProfile", format!("no profile is named `{profile}`; there are: {known}")),
+                );
+            }
+            let mut fallbacks = Vec::new();
+            for (index, name) in model.fallbacks.iter().enumerate() {
+                let field = format!("spec.fallbacks[{index}]");
+                match owners.get(name.as_str()) {
+                    None => problems.push(document.problem(&field, format!("no model is named `{name}`"))),
+                    Some(owner) if owner.name == model.name => {
+                        problems.push(document.problem(&field, "names this same model"))
+                    }
+                    Some(owner) => fallbacks.push(owner.served_name.clone()),
+                }
+            }
+            models.push(Model { fallbacks, ..model.clone() });
+        }
+        Problems(problems).or(Self { models })
+    }
+}
+
+fn read_resource(document: &Document) -> Result<Model, Problems> {
+    match resource::kind_of(document)? {
+        Kind::Model => Model::read(document),
+    }
+}
+
+/// Maps every name that a fallback may use to its model, and reports the names that are claimed twice.
+fn claim_names<'a>(read: &'a [(Document, Model)], problems: &mut Vec<Problem>) -> HashMap<&'a str, &'a Model> {
+    let mut resources: HashMap<&str, (&Document, &Model)> = HashMap::new();
+    let mut owners: HashMap<&str, &Model> = HashMap::new();
+    for (document, model) in read {
+        if let Some((first, _)) = resources.insert(&model.name, (document, model)) {
+            let Problem { file, line, .. } = first.problem("metadata.name", "");
+            let message = format!("Model `{}` is already defined at {file}:{}", model.name, line.unwrap_or(1));
+            problems.push(document.problem("metadata.name", message));
+            continue;
+        }
+        let aliases = model.aliases.iter().enumerate().map(|(index, alias)| (format!("spec.aliases[{index}]"), alias));
+        for (field, name) in [("spec.servedName".to_owned(), &model.served_name)].into_iter().chain(aliases) {
+            match owners.entry(name) {
+                Entry::Vacant(entry) => drop(entry.insert(model)),
+                Entry::Occupied(entry) if entry.get().name == model.name => {}
+                Entry::Occupied(entry) => {
+                    problems
+                        .push(document.problem(&field, format!("`{name}` already names Model `{}`", entry.get().name)));
+                }
+            }
+        }
+    }
+    for (name, (_, model)) in resources {
+        owners.entry(name).or_insert(model);
+    }
+    owners
+}
+
+#[cfg(test)]
+mod tests {
+    use llmgw_config::EngineKind;
+
+    use super::*;
+
+    fn model(name: &str, spec: &str) -> String {
+        format!(
+            "---\napiVersion: llmgw.dev/v1alpha1\nkind: Model\nmetadata: {{name: {name}, labels: {{a: b}}}}\nspec:\n{spec}\n"
+        )
+    }
+
+    fn catalog(text: &str) -> Result<Catalog, String> {
+        let files = [ResourceFile { name: "m.yaml".into(), bytes: text.into() }];
+        Catalog::from_files(&files, &Settings::default()).map_err(|problems| problems.to_string())
+    }
+
+    const ONE: &str = "  endpoints: [{url: 'http://10.0.0.1:8000'}]";
+
+    #[test]
+    fn defaults_are_filled_in() {
+        let read = &catalog(&model("smol", ONE)).unwrap().models[0];
+        assert_eq!(read.served_name, "smol");
+        let endpoint = &read.endpoints[0];
+        assert_eq!((endpoint.name.as_str(), endpoint.pool.as_str()), ("smol/10.0.0.1:8000", "external"));
+        assert_eq!(endpoint.engine, EngineKind::Vllm);
+    }
+
+    #[test]
+    fn a_fallback_may_use_any_of_a_models_names() {
+        let small = model("small", &format!("{ONE}\n  servedName: org/Small\n  aliases: [tiny]"));
+        let big = model("big", &format!("{ONE}\n  fallbacks: [small, org/Small, tiny]"));
+        assert_eq!(catalog(&(small + &big)).unwrap().models[1].fallbacks, ["org/Small"; 3]);
+    }
+
+    #[test]
+    fn mistakes_name_line_and_field() {
+        let with = |extra: &str| model("a", &format!("{ONE}\n{extra}"));
+        for (text, expected) in [
+            (with("  alias: [x]"), "m.yaml:7: spec.alias: unknown field"),
+            (with("  fallbacks: [b]"), "m.yaml:7: spec.fallbacks[0]: no model is named `b`"),
+            (with("  fallbacks: [a]"), "m.yaml:7: spec.fallbacks[0]: names this same model"),
+            (with("  routingProfile: x"), "m.yaml:7: spec.routingProfile: no profile is named `x`"),
+            (with("  servedName: \"a\\r\\nb: c\""), "m.yaml:7: spec.servedName: must be 1 to 253"),
+            (model("a", "  aliases: []"), "m.yaml:5: spec.endpoints: is required"),
+            (model("a", "  endpoints:\n  - url: a:1"), "m.yaml:7: spec.endpoints[0].url: must look like"),
+            (model("a", "  endpoints:\n  - url: http://a\n    engine: tgi"), "m.yaml:8: spec.endpoints[0].engine: "),
+            (
+                model("a", "  endpoints:\n  - url: http://a\n  - url: http://A:80"),
+                "m.yaml:8: spec.endpoints[1].url: is listed twice",
+            ),
+            (model("Llama_3", ONE), "m.yaml:4: metadata.name: must be lower-case"),
+            (model("a", ONE).repeat(2), "m.yaml:10: metadata.name: Model `a` is already defined at m.yaml:4"),
+            (with("  aliases: [b]") + &model("b", ONE), "m.yaml:12: spec.servedName: `b` already names Model `a`"),
+            (model("a", ONE).replace("Model", "Service"), "m.yaml:3: kind: must be Model"),
+            (model("a", ONE).replace("v1alpha1", "v1"), "m.yaml:2: apiVersion: must be llmgw.dev/v1alpha1"),
+        ] {
+            let message = catalog(&text).unwrap_err();
+            assert!(message.starts_with(expected), "{message}");
+        }
+    }
+}

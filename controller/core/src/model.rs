@@ -1,0 +1,194 @@
+//! The Model resource.
+
+use std::{collections::HashSet, net::IpAddr};
+
+use http::Uri;
+use llmgw_config::{EngineKind, Problem, Problems, yaml::Document};
+use serde::Deserialize;
+
+use crate::resource::{Resource, is_object_name};
+
+const DEFAULT_POOL: &str = "external";
+const NAME_RULE: &str = "must be 1 to 253 printable ASCII characters without spaces";
+const OBJECT_NAME_RULE: &str = "must be lower-case letters, digits, `-` and `.`, at most 253";
+
+/// A valid Model.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Model {
+    pub name: String,
+    pub served_name: String,
+    pub aliases: Vec<String>,
+    /// Served names, once the model is in a [`crate::Catalog`].
+    pub fallbacks: Vec<String>,
+    pub routing_profile: Option<String>,
+    pub endpoints: Vec<Endpoint>,
+}
+
+/// An engine that something else runs.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Endpoint {
+    pub name: String,
+    pub host: String,
+    pub port: u16,
+    pub engine: EngineKind,
+    pub pool: String,
+    pub max_concurrency: Option<u32>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct ModelSpec {
+    served_name: Option<String>,
+    #[serde(default)]
+    aliases: Vec<String>,
+    #[serde(default)]
+    fallbacks: Vec<String>,
+    routing_profile: Option<String>,
+    endpoints: Vec<EndpointSpec>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "a mapping such as {url: \"http://10.0.0.5:8000\"}")]
+struct EndpointSpec {
+    url: String,
+    #[serde(default)]
+    engine: EngineKind,
+    name: Option<String>,
+    pool: Option<String>,
+    max_concurrency: Option<u32>,
+}
+
+impl Model {
+    /// Checks all that one document can show. Names are checked against other models by the catalog.
+    pub(crate) fn read(document: &Document) -> Result<Self, Problems> {
+        let Resource::<ModelSpec> { metadata, spec, .. } = document.parse()?;
+        let mut problems = Vec::new();
+        if !is_object_name(&metadata.name) {
+            let hint = "put the name that clients send in spec.servedName";
+            problems.push(document.problem("metadata.name", format!("{OBJECT_NAME_RULE}; {hint}")));
+        }
+        if !spec.served_name.as_deref().is_none_or(is_header_safe) {
+            problems.push(document.problem("spec.servedName", NAME_RULE));
+        }
+        for (index, _) in spec.aliases.iter().enumerate().filter(|(_, alias)| !is_header_safe(alias)) {
+            problems.push(document.problem(&format!("spec.aliases[{index}]"), NAME_RULE));
+        }
+
+        let mut endpoints = Vec::new();
+        let (mut addresses, mut names) = (HashSet::new(), HashSet::new());
+        for (index, spec) in spec.endpoints.into_iter().enumerate() {
+            let problem =
+                |field: &str, message: &str| document.problem(&format!("spec.endpoints[{index}].{field}"), message);
+            match Endpoint::read(spec, &metadata.name, problem) {
+                Ok(endpoint) if !addresses.insert((endpoint.host.clone(), endpoint.port)) => {
+                    problems.push(problem("url", "is listed twice"));
+                }
+                Ok(endpoint) if !names.insert(endpoint.name.clone()) => problems.push(problem("name", "is used twice")),
+                Ok(endpoint) => endpoints.push(endpoint),
+                Err(problem) => problems.push(problem),
+            }
+        }
+        Problems(problems).or(Self {
+            served_name: spec.served_name.unwrap_or_else(|| metadata.name.clone()),
+            name: metadata.name,
+            aliases: spec.aliases,
+            fallbacks: spec.fallbacks,
+            routing_profile: spec.routing_profile,
+            endpoints,
+        })
+    }
+}
+
+impl Endpoint {
+    fn read(spec: EndpointSpec, model: &str, problem: impl Fn(&str, &str) -> Problem) -> Result<Self, Problem> {
+        let (host, port) = host_and_port(&spec.url).map_err(|message| problem("url", message))?;
+        for (field, name) in [("name", &spec.name), ("pool", &spec.pool)] {
+            if !name.as_deref().is_none_or(is_object_name) {
+                return Err(problem(field, OBJECT_NAME_RULE));
+            }
+        }
+        if spec.max_concurrency.is_some_and(|slots| !(1..=1_000_000).contains(&slots)) {
+            return Err(problem("maxConcurrency", "must be from 1 to 1000000; leave it out to have it learned"));
+        }
+        let place = if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
+        Ok(Self {
+            name: format!("{model}/{}", spec.name.unwrap_or(place)),
+            host,
+            port,
+            engine: spec.engine,
+            pool: spec.pool.unwrap_or_else(|| DEFAULT_POOL.to_owned()),
+            max_concurrency: spec.max_concurrency,
+        })
+    }
+}
+
+/// These names go into response headers and metric labels.
+fn is_header_safe(name: &str) -> bool {
+    (1..=253).contains(&name.len()) && name.bytes().all(|b| b.is_ascii_graphic())
+}
+
+fn host_and_port(url: &str) -> Result<(String, u16), &'static str> {
+    const SHAPE: &str = "must look like http://HOST:PORT";
+    let uri: Uri = url.trim().parse().map_err(|_| SHAPE)?;
+    let authority = uri.authority().ok_or(SHAPE)?;
+    match uri.scheme_str() {
+        Some("http") => {}
+        Some("https") => return Err("must start with http://: engines are reached without TLS"),
+        _ => return Err(SHAPE),
+    }
+    if authority.as_str().contains('@') {
+        return Err("must not hold a user name or password");
+    }
+    if !matches!(uri.path(), "/" | "/v1" | "/v1/") || uri.query().is_some() {
+        return Err("must have no path other than /v1");
+    }
+    let port = match &authority.as_str()[authority.host().len()..] {
+        "" => 80,
+        _ => authority.port_u16().filter(|port| *port != 0).ok_or("must have a port from 1 to 65535")?,
+    };
+    let host = authority.host().trim_matches(['[', ']']).to_ascii_lowercase();
+    let is_name = host.bytes().all(|b| b.is_ascii_alphanumeric() || b"-._".contains(&b))
+        && host.bytes().any(|b| b.is_ascii_alphabetic());
+    match host.parse::<IpAddr>() {
+        Ok(ip) if ip.is_unspecified() => {
+            Err("must name a host to connect to, such as 127.0.0.1, not an address to listen on")
+        }
+        Ok(ip) => Ok((ip.to_string(), port)),
+        Err(_) if is_name => Ok((host, port)),
+        Err(_) => Err("must have a valid IP address or host name"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn urls_as_people_write_them() {
+        for (url, host, port) in [
+            ("http://10.0.0.5:8000", "10.0.0.5", 8000),
+            ("http://GPU-1.example.com:8000/v1/", "gpu-1.example.com", 8000),
+            ("http://vllm_1/", "vllm_1", 80),
+            ("http://[::1]:8000/v1", "::1", 8000),
+        ] {
+            assert_eq!(host_and_port(url), Ok((host.to_owned(), port)));
+        }
+    }
+
+    #[test]
+    fn urls_that_cannot_work_are_refused() {
+        let urls = [
+            "",
+            "a:8000",
+            "https://a",
+            "http://a/x",
+            "http://a:99999",
+            "http://a:0",
+            "http://u:p@a",
+            "http://0.0.0.0:1",
+        ];
+        for url in urls.into_iter().chain(["http://10.0.0.256:1", "http://a?x", "http://:80"]) {
+            assert!(host_and_port(url).is_err(), "{url}");
+        }
+    }
+}

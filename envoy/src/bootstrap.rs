@@ -1,0 +1,248 @@
+//! Every timeout and limit here follows from our settings, and lies beyond the picker's own, whose errors are clearer.
+
+use std::{net::SocketAddr, time::Duration};
+
+use llmgw_config::Settings;
+use llmgw_proto::{
+    envoy::{ATTEMPT_ATTRIBUTE, DETAILS_ATTRIBUTE, ENDPOINT_KEYS, METADATA_NAMESPACE},
+    transport::Address,
+};
+use serde_json::{Value, json};
+
+use crate::local_reply;
+
+pub(crate) const LISTENER: &str = "llmgw";
+const EXT_PROC: &str = "envoy.filters.http.ext_proc";
+const MARGIN: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Clone)]
+pub struct Sockets {
+    pub listen: SocketAddr,
+    pub picker: Address,
+    /// Envoy's own admin interface, which has no authentication.
+    pub admin: Option<Address>,
+}
+
+pub fn bootstrap(settings: &Settings, sockets: &Sockets) -> Value {
+    let attempts = ENDPOINT_KEYS.map(|key| attempt_cluster(settings, key));
+    let clusters: Vec<Value> =
+        [engines_cluster(settings), picker_cluster(settings, &sockets.picker)].into_iter().chain(attempts).collect();
+    let mut config = json!({
+        "node": {"id": "llmgw", "cluster": "llmgw"},
+        "static_resources": {"listeners": [listener(settings, sockets.listen)], "clusters": clusters},
+        "overload_manager": {"resource_monitors": [{
+            "name": "envoy.resource_monitors.global_downstream_max_connections",
+            "typed_config": {
+                "@type": extension("resource_monitors.downstream_connections.v3.DownstreamConnectionsConfig"),
+                "max_active_downstream_connections": ceiling(settings),
+            },
+        }]},
+    });
+    if let Some(admin) = &sockets.admin {
+        config["admin"] = json!({"address": address(admin)});
+    }
+    config
+}
+
+fn listener(settings: &Settings, listen: SocketAddr) -> Value {
+    let mut socket = address(&listen.into());
+    if listen.is_ipv6() && listen.ip().is_unspecified() {
+        socket["socket_address"]["ipv4_compat"] = true.into();
+    }
+    json!({
+        "name": LISTENER,
+        "address": socket,
+        // With it, a second gateway on the same port would start, and take half of the connections.
+        "enable_reuse_port": false,
+        "connection_balance_config": {"exact_balance": {}},
+        "tcp_backlog_size": settings.limits.max_concurrent_requests.clamp(1024, 65_535),
+        "per_connection_buffer_limit_bytes": 1 << 20,
+        // Ends the request of a client that has stopped reading.
+        "per_connection_buffer_high_watermark_timeout": seconds(settings.timeouts.idle + MARGIN),
+        "filter_chains": [{"filters": [{"name": "http", "typed_config": connection_manager(settings)}]}],
+    })
+}
+
+fn connection_manager(settings: &Settings) -> Value {
+    let timeouts = &settings.timeouts;
+    json!({
+        "@type": extension("filters.network.http_connection_manager.v3.HttpConnectionManager"),
+        "stat_prefix": LISTENER,
+        "server_name": "llmgw",
+        // Makes Envoy an edge proxy: it distrusts clients' headers and makes its own request ids.
+        "use_remote_address": true,
+        "skip_xff_append": true,
+        "always_set_request_id_in_response": true,
+        "http_protocol_options": {"accept_http_10": true, "default_host_for_http_10": "llmgw"},
+        "http2_protocol_options": {
+            "max_concurrent_streams": 1024,
+            "initial_stream_window_size": 1 << 20,
+            "initial_connection_window_size": 16 << 20,
+        },
+        "common_http_protocol_options": {"idle_timeout": "600s"},
+        "max_request_headers_kb": settings.limits.max_header_bytes.0.div_ceil(1024),
+        "request_headers_timeout": seconds(timeouts.upload),
+        "request_timeout": "0s",
+        "stream_idle_timeout": seconds(longest_silence(settings)),
+        "stream_flush_timeout": seconds(timeouts.idle + MARGIN),
+        // Otherwise an HTTP/1 client learns of a broken stream a second late.
+        "delayed_close_timeout": "0s",
+        "local_reply_config": local_reply::config(),
+        "route_config": {"virtual_hosts": [{"name": LISTENER, "domains": ["*"], "routes": [route(settings)]}]},
+        "http_filters": [
+            // The route turns it on. A request too broken to be routed then gets its error before the connection closes.
+            {"name": EXT_PROC, "disabled": true, "typed_config": ext_proc(settings)},
+            {"name": "envoy.filters.http.router", "typed_config": router()},
+        ],
+    })
+}
+
+fn route(settings: &Settings) -> Value {
+    json!({
+        "match": {"prefix": "/"},
+        "typed_per_filter_config": {EXT_PROC: {"@type": "type.googleapis.com/envoy.config.route.v3.FilterConfig", "config": {}}},
+        // A body over this limit would silently not be retried. Ours grow a little when they are rewritten.
+        "request_body_buffer_limit": settings.limits.max_request_bytes.0 + (64 << 10),
+        "route": {
+            "cluster": "engines",
+            "timeout": "0s",
+            "retry_policy": {
+                "retry_on": "connect-failure,reset,retriable-status-codes",
+                "retriable_status_codes": [429, 503],
+                "num_retries": settings.routing.retries,
+                "retry_back_off": {"base_interval": "0.001s", "max_interval": "0.01s"},
+            },
+        },
+    })
+}
+
+fn ext_proc(settings: &Settings) -> Value {
+    json!({
+        "@type": extension("filters.http.ext_proc.v3.ExternalProcessor"),
+        "grpc_service": {"envoy_grpc": {"cluster_name": "picker"}},
+        "failure_mode_allow": false,
+        // An hour is the most that Envoy takes. It does not run this timer while a full-duplex body is held.
+        "message_timeout": seconds((settings.admission.queue_ttl + MARGIN).min(Duration::from_secs(3600))),
+        "processing_mode": {
+            "request_header_mode": "SEND",
+            "request_body_mode": "FULL_DUPLEX_STREAMED",
+            "request_trailer_mode": "SEND",
+            "response_header_mode": "SEND",
+            "response_body_mode": "FULL_DUPLEX_STREAMED",
+            "response_trailer_mode": "SEND",
+        },
+        "metadata_options": {"receiving_namespaces": {"untyped": [METADATA_NAMESPACE]}},
+        "response_attributes": [ATTEMPT_ATTRIBUTE, DETAILS_ATTRIBUTE],
+        // The picker sets the number of retries, and removes whatever x-envoy-* header a client sent.
+        "mutation_rules": {"allow_envoy": true},
+        "allow_content_length_header": true,
+    })
+}
+
+fn router() -> Value {
+    json!({
+        "@type": extension("filters.http.router.v3.Router"),
+        "suppress_envoy_headers": true,
+        "dynamic_stats": false,
+        // Tells the picker of each attempt whose connection failed, was closed, was reset or spoke nonsense.
+        "upstream_log": [{
+            "name": "failures",
+            "filter": {"response_flag_filter": {"flags": ["UF", "UC", "UR", "UPE"]}},
+            "typed_config": {
+                "@type": extension("access_loggers.grpc.v3.HttpGrpcAccessLogConfig"),
+                "common_config": {
+                    "log_name": "failures",
+                    "transport_api_version": "V3",
+                    "buffer_flush_interval": "0.05s",
+                    "grpc_service": {"envoy_grpc": {"cluster_name": "picker"}},
+                },
+            },
+        }],
+    })
+}
+
+/// Sends attempt N to the picker's Nth choice, and never anywhere else.
+fn engines_cluster(settings: &Settings) -> Value {
+    json!({
+        "name": "engines",
+        "lb_policy": "CLUSTER_PROVIDED",
+        "circuit_breakers": circuit_breakers(settings),
+        "cluster_type": {
+            "name": "envoy.clusters.composite",
+            "typed_config": {
+                "@type": extension("clusters.composite.v3.ClusterConfig"),
+                "clusters": ENDPOINT_KEYS.map(|key| json!({"name": key})),
+            },
+        },
+    })
+}
+
+fn attempt_cluster(settings: &Settings, key: &str) -> Value {
+    json!({
+        "name": key,
+        "type": "ORIGINAL_DST",
+        "lb_policy": "CLUSTER_PROVIDED",
+        "original_dst_lb_config": {"metadata_key": {"key": METADATA_NAMESPACE, "path": [{"key": key}]}},
+        "connect_timeout": seconds(settings.timeouts.connect),
+        "per_connection_buffer_limit_bytes": 1 << 20,
+        "circuit_breakers": circuit_breakers(settings),
+        "typed_extension_protocol_options": protocol_options(json!({
+            "common_http_protocol_options": {"idle_timeout": seconds(settings.timeouts.engine_idle())},
+            "explicit_http_config": {"http_protocol_options": {}},
+        })),
+    })
+}
+
+fn picker_cluster(settings: &Settings, picker: &Address) -> Value {
+    let is_name = matches!(picker, Address::Tcp { host, .. } if host.parse::<std::net::IpAddr>().is_err());
+    json!({
+        "name": "picker",
+        "type": if is_name { "STRICT_DNS" } else { "STATIC" },
+        "dns_lookup_family": "V4_PREFERRED",
+        "connect_timeout": seconds(settings.timeouts.connect),
+        "circuit_breakers": circuit_breakers(settings),
+        "load_assignment": {"cluster_name": "picker", "endpoints": [{"lb_endpoints": [{"endpoint": {"address": address(picker)}}]}]},
+        "typed_extension_protocol_options": protocol_options(json!({
+            // All of a connection's streams together fit in its window, so clients that stop reading block no others.
+            "explicit_http_config": {"http2_protocol_options": {
+                "max_concurrent_streams": 1024,
+                "initial_stream_window_size": 256 << 10,
+                "initial_connection_window_size": 1 << 30,
+            }},
+        })),
+    })
+}
+
+/// A queued request and an answer that is not streamed are both silent.
+fn longest_silence(settings: &Settings) -> Duration {
+    settings.timeouts.upload + settings.admission.queue_ttl + settings.timeouts.total + MARGIN
+}
+
+fn ceiling(settings: &Settings) -> u32 {
+    settings.limits.max_concurrent_requests * 2 + 1024
+}
+
+fn circuit_breakers(settings: &Settings) -> Value {
+    let most = ceiling(settings);
+    json!({"thresholds": [{"max_connections": most, "max_pending_requests": most, "max_requests": most, "max_retries": most}]})
+}
+
+fn protocol_options(mut options: Value) -> Value {
+    options["@type"] = extension("upstreams.http.v3.HttpProtocolOptions").into();
+    json!({"envoy.extensions.upstreams.http.v3.HttpProtocolOptions": options})
+}
+
+fn address(address: &Address) -> Value {
+    match address {
+        Address::Tcp { host, port } => json!({"socket_address": {"address": host, "port_value": port}}),
+        Address::Unix(path) => json!({"pipe": {"path": path.to_string_lossy()}}),
+    }
+}
+
+pub(crate) fn extension(name: &str) -> String {
+    format!("type.googleapis.com/envoy.extensions.{name}")
+}
+
+fn seconds(duration: Duration) -> String {
+    format!("{}.{:03}s", duration.as_secs(), duration.subsec_millis())
+}

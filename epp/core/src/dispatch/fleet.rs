@@ -1,0 +1,132 @@
+//! The models and replicas that the routes name.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use rustc_hash::FxHashMap;
+use slotmap::{SecondaryMap, SlotMap};
+
+use super::{ModelId, ReplicaId, ReplicaSpec, Standing, Ticket};
+use crate::{Error, Time, replica::Replica};
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct RouteTable {
+    pub models: Vec<ModelRoute>,
+    /// Pickers that send to these replicas, this one included.
+    pub pickers: u32,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct ModelRoute {
+    pub served_name: String,
+    pub aliases: Vec<String>,
+    pub fallbacks: Vec<String>,
+    pub routing_profile: Option<String>,
+    pub replicas: Vec<ReplicaSpec>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Model {
+    pub(super) name: Arc<str>,
+    pub(super) profile: Option<String>,
+    pub(super) replicas: Vec<ReplicaId>,
+    pub(super) queue: BTreeMap<u64, Ticket>,
+    fallbacks: Vec<ModelId>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Fleet {
+    pub(super) models: SlotMap<ModelId, Model>,
+    pub(super) replicas: SlotMap<ReplicaId, Replica>,
+    pub(super) owners: SecondaryMap<ReplicaId, ModelId>,
+    /// 0 until the first routes arrive.
+    pub(super) pickers: u32,
+    by_name: FxHashMap<Arc<str>, ModelId>,
+}
+
+impl Fleet {
+    pub(super) fn apply(&mut self, table: RouteTable, now: Time) {
+        self.pickers = table.pickers.max(1);
+        let mut old_models: FxHashMap<_, _> = self.models.iter().map(|(id, model)| (model.name.clone(), id)).collect();
+        let identity = |spec: &ReplicaSpec| (spec.name.clone(), spec.address, spec.engine);
+        let mut old_replicas: FxHashMap<_, _> =
+            self.replicas.iter().map(|(id, replica)| (identity(&replica.spec), id)).collect();
+        self.by_name.clear();
+
+        let mut fallbacks = Vec::new();
+        for route in table.models {
+            let name: Arc<str> = route.served_name.into();
+            let id = old_models
+                .remove(&name)
+                .unwrap_or_else(|| self.models.insert(Model { name: name.clone(), ..Model::default() }));
+            self.by_name.extend(route.aliases.into_iter().map(Arc::from).chain([name]).map(|name| (name, id)));
+            let mut replicas = Vec::new();
+            for spec in route.replicas {
+                let replica = match old_replicas.remove(&identity(&spec)) {
+                    Some(kept) => {
+                        self.replicas[kept].respecify(spec);
+                        kept
+                    }
+                    None => self.replicas.insert(Replica::new(spec, now)),
+                };
+                self.owners.insert(replica, id);
+                replicas.push(replica);
+            }
+            (self.models[id].replicas, self.models[id].profile) = (replicas, route.routing_profile);
+            fallbacks.push((id, route.fallbacks));
+        }
+        for (id, names) in fallbacks {
+            self.models[id].fallbacks =
+                names.iter().filter_map(|name| self.by_name.get(name.as_str()).copied()).collect();
+        }
+        for id in old_models.into_values() {
+            self.models.remove(id);
+        }
+        for id in old_replicas.into_values() {
+            self.replicas.remove(id);
+            self.owners.remove(id);
+        }
+    }
+
+    pub(super) fn find(&self, name: &str) -> Result<(ModelId, &Model), Error> {
+        let id = *self.ready()?.by_name.get(name).ok_or_else(|| Error::UnknownModel(name.to_owned()))?;
+        Ok((id, &self.models[id]))
+    }
+
+    pub(super) fn names(&self) -> Result<Vec<Arc<str>>, Error> {
+        let mut names: Vec<_> = self.ready()?.by_name.keys().cloned().collect();
+        names.sort();
+        Ok(names)
+    }
+
+    /// The model that should answer for `name`: itself, unless a fallback's replicas stand better than all of its own.
+    pub(super) fn home_of(&self, name: &str, now: Time) -> Result<ModelId, Error> {
+        let (own, model) = self.find(name)?;
+        if model.fallbacks.is_empty() && !model.replicas.is_empty() {
+            return Ok(own);
+        }
+        let options = [own].into_iter().chain(model.fallbacks.iter().copied());
+        let best =
+            options.filter_map(|id| Some((self.best_standing(id, now)?, id))).min_by_key(|(standing, _)| *standing);
+        best.map(|(_, id)| id).ok_or_else(|| Error::NoReplica(name.to_owned()))
+    }
+
+    pub(super) fn best_standing(&self, model: ModelId, now: Time) -> Option<Standing> {
+        let mut best = None;
+        for standing in self.replicas_of(model).map(|(_, replica)| replica.health.standing(now)) {
+            best = Some(standing.min(best.unwrap_or(standing)));
+            if standing == Standing::Healthy {
+                break;
+            }
+        }
+        best
+    }
+
+    pub(super) fn replicas_of(&self, model: ModelId) -> impl Iterator<Item = (ReplicaId, &Replica)> {
+        let ids = self.models.get(model).map_or(&[][..], |model| &model.replicas);
+        ids.iter().map(|id| (*id, &self.replicas[*id]))
+    }
+
+    fn ready(&self) -> Result<&Self, Error> {
+        if self.pickers == 0 { Err(Error::NotReady) } else { Ok(self) }
+    }
+}

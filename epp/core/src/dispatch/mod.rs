@@ -1,0 +1,161 @@
+//! When and where each request goes. One [`Dispatcher`] holds every queue and count of a picker.
+//!
+//! Each call takes the time, and may leave [`Event`]s for the caller to act on.
+
+mod fleet;
+mod flight;
+mod placement;
+mod probes;
+mod status;
+#[cfg(test)]
+mod tests;
+mod waiting;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use fastrand::Rng;
+pub use fleet::{ModelRoute, RouteTable};
+pub use flight::Outcome;
+use llmgw_config::Settings;
+pub use probes::Probe;
+use slotmap::{SlotMap, new_key_type};
+pub use status::{QueueStatus, ReplicaStatus};
+
+use self::{fleet::Fleet, flight::Flight, waiting::Waiting};
+use crate::{Error, Time, schedule::Profile};
+pub use crate::{
+    replica::{ReplicaSpec, Standing},
+    schedule::Scores,
+};
+
+new_key_type! {
+    /// Stands for a request from [`Dispatcher::submit`] to [`Dispatcher::finish`].
+    pub struct Ticket;
+    pub struct ReplicaId;
+    struct ModelId;
+}
+
+/// What a request will ask of an engine.
+#[derive(Debug, Clone, Default)]
+pub struct Demand {
+    pub prompt_tokens: u64,
+    pub sequences: u32,
+    pub stream: bool,
+}
+
+/// Leave to go to an engine.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Grant {
+    /// The model that will answer, which is a fallback's name if the one that was asked for cannot.
+    pub served_model: Arc<str>,
+    /// The choice, then its backups. Never empty.
+    pub replicas: Vec<Arc<ReplicaSpec>>,
+    pub waited: Duration,
+    pub candidates: usize,
+    /// Replicas of the model that were unhealthy or full.
+    pub filtered: usize,
+}
+
+#[derive(Debug)]
+pub enum Event<W> {
+    /// A request's wait is over.
+    Decided(W, Result<Grant, Error>),
+    /// The replica should be probed ahead of its turn.
+    ProbeWanted(ReplicaId),
+    /// A replica was ejected for this reason, or is back if there is none.
+    HealthChanged(Arc<ReplicaSpec>, Option<&'static str>),
+}
+
+/// `W` is whatever the caller needs in order to wake a request.
+#[derive(Debug)]
+pub struct Dispatcher<W> {
+    settings: Arc<Settings>,
+    profiles: BTreeMap<String, Profile>,
+    fleet: Fleet,
+    requests: SlotMap<Ticket, State<W>>,
+    /// Every queued request, oldest first.
+    arrivals: BTreeMap<u64, Ticket>,
+    next_arrival: u64,
+    /// When a blocked queue should be tried again even if nothing happens.
+    retries: BTreeMap<ModelId, Time>,
+    draining: bool,
+    rng: Rng,
+    events: Vec<Event<W>>,
+}
+
+#[derive(Debug)]
+enum State<W> {
+    Waiting(Waiting<W>),
+    Flying(Flight),
+    /// Refused, and not yet finished by its owner.
+    Over,
+}
+
+impl<W> Dispatcher<W> {
+    pub fn new(settings: Arc<Settings>, seed: u64) -> Self {
+        Self {
+            profiles: settings
+                .routing
+                .profiles()
+                .iter()
+                .map(|(name, profile)| (name.clone(), Profile::new(profile)))
+                .collect(),
+            settings,
+            fleet: Fleet::default(),
+            requests: SlotMap::with_key(),
+            arrivals: BTreeMap::new(),
+            next_arrival: 0,
+            retries: BTreeMap::new(),
+            draining: false,
+            rng: Rng::with_seed(seed),
+            events: Vec::new(),
+        }
+    }
+
+    /// Replaces the routes. Replicas that stay keep their counts and health, and requests in flight carry on.
+    pub fn apply(&mut self, table: RouteTable, now: Time) {
+        self.fleet.apply(table, now);
+        for ticket in self.arrivals.values().copied().collect::<Vec<_>>() {
+            self.rehome(ticket, now);
+        }
+        for model in self.fleet.models.keys().collect::<Vec<_>>() {
+            self.pump(model, now);
+        }
+    }
+
+    /// The served name behind a name or an alias.
+    pub fn resolve(&self, name: &str) -> Result<Arc<str>, Error> {
+        self.fleet.find(name).map(|(_, model)| model.name.clone())
+    }
+
+    /// Every name that clients may send, sorted.
+    pub fn model_names(&self) -> Result<Vec<Arc<str>>, Error> {
+        self.fleet.names()
+    }
+
+    /// Turns away what is queued, and all that comes later.
+    pub fn drain(&mut self) {
+        self.draining = true;
+        for ticket in self.arrivals.values().copied().collect::<Vec<_>>() {
+            self.refuse(ticket, Error::ShuttingDown);
+        }
+    }
+
+    /// The latest time at which [`Self::tick`] must next be called.
+    pub fn next_wakeup(&self) -> Option<Time> {
+        self.oldest().map(|(_, expiry)| expiry).into_iter().chain(self.retries.values().copied()).min()
+    }
+
+    pub fn tick(&mut self, now: Time) {
+        while let Some((ticket, _)) = self.oldest().filter(|(_, expiry)| *expiry <= now) {
+            self.refuse(ticket, Error::QueueTimeout(self.settings.admission.queue_ttl));
+        }
+        for (model, _) in self.retries.extract_if(.., |_, at| *at <= now).collect::<Vec<_>>() {
+            self.reconsider(model, now);
+        }
+    }
+
+    pub fn take_events(&mut self) -> Vec<Event<W>> {
+        std::mem::take(&mut self.events)
+    }
+}

@@ -1,0 +1,104 @@
+//! What scrapes, health checks and Envoy's reports say about replicas.
+
+use std::{net::SocketAddr, time::Duration};
+
+use llmgw_config::settings::Routing;
+
+use super::{Dispatcher, Event, ReplicaId, State};
+use crate::{Time, replica::Replica, scrape::EngineStats};
+
+/// A busy engine may be slow to answer a probe now and then.
+const SILENT_PROBES_TO_EJECT: u32 = 3;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Probe {
+    Read(EngineStats),
+    /// Its metrics cannot be read, but it answers its health check.
+    Blind,
+    /// Neither answered in time.
+    Silent,
+    /// It refuses connections, or says that it is not healthy.
+    Down,
+}
+
+impl<W> Dispatcher<W> {
+    pub fn probe_started(&mut self, id: ReplicaId) {
+        if let Some(replica) = self.fleet.replicas.get_mut(id) {
+            replica.scrape_started();
+        }
+    }
+
+    pub fn probed(&mut self, id: ReplicaId, probe: Probe, now: Time) {
+        let mut silence = Duration::ZERO;
+        self.judge(id, |replica, routing| {
+            replica.probe_requested = false;
+            replica.failed_probes = if probe == Probe::Silent { replica.failed_probes.saturating_add(1) } else { 0 };
+            replica.stale = true;
+            if let Probe::Read(stats) = probe {
+                replica.observe(stats, now);
+            }
+            silence = replica.silence(now);
+            match probe {
+                Probe::Read(_) | Probe::Blind => replica.health.probed(true),
+                Probe::Down => replica.health.probed(false),
+                Probe::Silent
+                    if replica.failed_probes >= SILENT_PROBES_TO_EJECT
+                        && !replica.has_progressed_since(now.saturating_sub(routing.scrape_interval)) =>
+                {
+                    replica.health.probed(false);
+                }
+                Probe::Silent => {}
+            }
+            if replica.health.is_stalled() && replica.load.requests == 0 && !replica.claims_work() {
+                replica.health.stall_emptied(routing, now);
+                replica.forget_silence();
+                silence = Duration::ZERO;
+            }
+        });
+        if silence > self.settings.routing.stall_timeout
+            && silence > self.settings.routing.stall_timeout + self.prefill_allowance(id)
+        {
+            self.judge(id, |replica, _| replica.health.stall());
+        }
+        if let Some(&model) = self.fleet.owners.get(id) {
+            self.reconsider(model, now);
+        }
+    }
+
+    /// Envoy could not connect to `address`, or lost the connection.
+    pub fn connection_failed(&mut self, address: SocketAddr, now: Time) {
+        let there = self.fleet.replicas.iter().filter(|(_, replica)| replica.spec.address == address);
+        for id in there.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.judge(id, |replica, routing| replica.health.faulted(routing, now));
+            self.request_probe(id);
+            self.reconsider(self.fleet.owners[id], now);
+        }
+    }
+
+    pub(super) fn request_probe(&mut self, id: ReplicaId) {
+        if self.fleet.replicas.get_mut(id).is_some_and(|replica| !std::mem::replace(&mut replica.probe_requested, true))
+        {
+            self.events.push(Event::ProbeWanted(id));
+        }
+    }
+
+    /// Changes a replica, and reports it if that ejects it or brings it back.
+    pub(super) fn judge(&mut self, id: ReplicaId, change: impl FnOnce(&mut Replica, &Routing)) {
+        let Some(replica) = self.fleet.replicas.get_mut(id) else { return };
+        let before = replica.health.complaint();
+        change(replica, &self.settings.routing);
+        let after = replica.health.complaint();
+        if after != before {
+            self.events.push(Event::HealthChanged(replica.spec.clone(), after));
+        }
+    }
+
+    /// How long the longest prompt there may take to read. A sum would grow for as long as a hang attracts requests.
+    fn prefill_allowance(&self, id: ReplicaId) -> Duration {
+        let prompts = self.requests.values().filter_map(|state| match state {
+            State::Flying(flight) => flight.prefill_at(id),
+            _ => None,
+        });
+        Duration::from_secs(prompts.max().unwrap_or(0)) / self.settings.routing.min_prefill_rate
+    }
+}

@@ -1,0 +1,188 @@
+use super::*;
+
+fn pair() -> Rig {
+    Rig::new("", vec![model("m", &["a", "b"], None)])
+}
+
+/// Sends requests until one goes to `name`, and withdraws the others.
+fn send_to(rig: &mut Rig, name: &str, demand: Demand) -> usize {
+    for _ in 0..100 {
+        let request = rig.submit("m", demand.clone());
+        if rig.route(request)[0] == name {
+            return request;
+        }
+        rig.finish(request, Outcome::NoVerdict);
+    }
+    panic!("{name} gets no requests");
+}
+
+fn fail(rig: &mut Rig, name: &str, outcome: Outcome, times: usize) {
+    for _ in 0..times {
+        let request = send_to(rig, name, stream(10));
+        rig.finish(request, outcome);
+    }
+}
+
+fn scrape_for(rig: &mut Rig, seconds: u64, stats: impl Fn(u64) -> EngineStats) {
+    for second in (0..seconds).step_by(2) {
+        rig.wait(2.0);
+        rig.scrape("a", stats(second));
+    }
+}
+
+#[test]
+fn faults_in_a_row_eject_for_a_cooldown_that_doubles() {
+    let mut rig = pair();
+    fail(&mut rig, "a", Outcome::Fault, 2);
+    fail(&mut rig, "a", Outcome::Completed, 1);
+    fail(&mut rig, "a", Outcome::Fault, 3);
+    rig.wait(14.9);
+    assert_eq!(rig.try_route(), ["b"]);
+    rig.wait(0.2);
+    let trial = send_to(&mut rig, "a", stream(10));
+    assert_eq!(rig.try_route(), ["b"], "one trial at a time");
+    rig.finish(trial, Outcome::Fault);
+    rig.wait(29.9);
+    assert_eq!(rig.status("a").standing, Standing::Ejected);
+    rig.wait(0.2);
+    let trial = send_to(&mut rig, "a", stream(10));
+    rig.token(trial);
+    assert_eq!(rig.status("a").standing, Standing::Healthy);
+}
+
+#[test]
+fn clients_mistakes_and_departures_never_eject() {
+    let mut rig = pair();
+    for status in [400, 404, 422, 501] {
+        fail(&mut rig, "a", Outcome::of_error_status(status), 50);
+    }
+    assert_eq!(rig.status("a").standing, Standing::Healthy);
+}
+
+#[test]
+fn a_busy_engine_is_only_stepped_around() {
+    let mut rig = pair();
+    for _ in 0..10 {
+        fail(&mut rig, "a", Outcome::of_error_status(503), 1);
+        assert_eq!(rig.try_route(), ["b", "a"]);
+        rig.wait(4.0);
+    }
+    assert_eq!(rig.status("a").standing, Standing::Healthy);
+}
+
+#[test]
+fn a_timeout_counts_only_if_the_replica_did_nothing_for_anyone() {
+    for (others_advance, expected) in [(true, Standing::Healthy), (false, Standing::Ejected)] {
+        let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
+        let sent = rig.send_many(4);
+        rig.wait(1.0);
+        if others_advance {
+            rig.token(sent[3]);
+        }
+        sent[..3].iter().for_each(|request| rig.finish(*request, Outcome::TimedOut));
+        assert_eq!(rig.status("a").standing, expected);
+    }
+}
+
+#[test]
+fn the_last_replicas_are_tried_even_when_ejected() {
+    let mut rig = pair();
+    ["a", "b"].iter().for_each(|name| rig.probe(name, Probe::Down));
+    assert_eq!(rig.try_route().len(), 2);
+}
+
+#[test]
+fn a_replica_that_comes_back_is_used_at_once() {
+    let mut rig = pair();
+    (0..3).for_each(|_| rig.dispatcher.connection_failed(replica("a", None).address, rig.now));
+    assert_eq!(rig.try_route(), ["b"]);
+    rig.probe("a", Probe::Down);
+    rig.scrape("a", stats(0, 0, 0));
+    assert_eq!(rig.status("a").standing, Standing::Healthy);
+}
+
+#[test]
+fn slow_probes_eject_only_a_replica_that_also_does_no_work() {
+    for (works, expected) in [(true, Standing::Healthy), (false, Standing::Ejected)] {
+        let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
+        let request = rig.send();
+        for _ in 0..3 {
+            rig.wait(4.0);
+            if works {
+                rig.token(request);
+            }
+            rig.probe("a", Probe::Silent);
+        }
+        assert_eq!(rig.status("a").standing, expected);
+    }
+}
+
+#[test]
+fn a_fallback_takes_over_the_queue_and_hands_back() {
+    let main = ModelRoute { fallbacks: vec!["gone".into(), "f".into()], ..model("m", &["a"], Some(1)) };
+    let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0}", vec![main, model("f", &["z"], None)]);
+    let sent = rig.send_many(2);
+    assert!(rig.route(sent[1]).is_empty(), "a full model is waited for");
+    rig.probe("a", Probe::Down);
+    assert_eq!(&*rig.decision(sent[1]).unwrap().as_ref().unwrap().served_model, "f");
+    rig.probe("z", Probe::Down);
+    rig.finish(sent[0], Outcome::NoVerdict);
+    assert_eq!(rig.try_route(), ["a"], "an ejected fallback is no better");
+    rig.probe("z", Probe::Blind);
+    rig.probe("a", Probe::Blind);
+    assert_eq!(rig.try_route(), ["a"]);
+}
+
+#[test]
+fn a_queue_wakes_when_a_cooldown_ends() {
+    let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0}", vec![model("m", &["a", "b"], Some(1))]);
+    fail(&mut rig, "a", Outcome::Fault, 3);
+    let sent = rig.send_many(2);
+    assert!(rig.route(sent[1]).is_empty());
+    rig.wait(15.0);
+    assert_eq!(rig.route(sent[1]), ["a"]);
+}
+
+#[test]
+fn work_without_progress_ejects_until_the_engine_moves_again() {
+    for demand in [stream(10), Demand { stream: false, ..stream(10) }] {
+        let mut rig = pair();
+        rig.scrape("a", EngineStats { kv_usage: Some(0.0), ..stats(0, 0, 5) });
+        let request = send_to(&mut rig, "a", demand);
+        scrape_for(&mut rig, 28, |_| stats(1, 0, 5));
+        assert_eq!(rig.status("a").standing, Standing::Healthy);
+        scrape_for(&mut rig, 4, |_| stats(1, 0, 5));
+        rig.finish(request, Outcome::NoVerdict);
+        scrape_for(&mut rig, 600, |_| stats(1, 0, 5));
+        assert_eq!(rig.try_route(), ["b"]);
+        rig.scrape("a", stats(1, 0, 6));
+        assert_eq!(rig.status("a").standing, Standing::Healthy);
+    }
+}
+
+#[test]
+fn a_hang_is_found_though_each_client_gives_up_early() {
+    let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
+    let mut standings = Vec::new();
+    for _ in 0..10 {
+        let request = rig.send();
+        scrape_for(&mut rig, 4, |_| stats(0, 0, 5));
+        rig.finish(request, Outcome::NoVerdict);
+        standings.push(rig.status("a").standing);
+    }
+    assert_eq!((standings[0], standings[9]), (Standing::Healthy, Standing::Ejected));
+}
+
+#[test]
+fn long_prefill_and_long_unstreamed_answers_are_not_hangs() {
+    let mut rig = pair();
+    let request = send_to(&mut rig, "a", stream(100_000));
+    scrape_for(&mut rig, 300, |_| stats(1, 0, 5));
+    assert_eq!(rig.status("a").standing, Standing::Healthy);
+    rig.finish(request, Outcome::Completed);
+
+    send_to(&mut rig, "a", Demand { stream: false, ..stream(10) });
+    scrape_for(&mut rig, 600, |second| stats(1, 0, 6 + second));
+    scrape_for(&mut rig, 600, |_| EngineStats { counts_live: false, ..stats(1, 0, 9999) });
+    assert_eq!(rig.status("a").standing, Standing::Healthy);
+}

@@ -1,0 +1,138 @@
+mod health;
+mod queueing;
+
+use std::collections::HashMap;
+
+use llmgw_config::EngineKind;
+
+use super::*;
+use crate::{SCORER_NAMES, scrape::EngineStats};
+
+/// A dispatcher on a virtual clock. Requests are numbered in the order in which they were sent.
+struct Rig {
+    dispatcher: Dispatcher<usize>,
+    now: Time,
+    tickets: Vec<Ticket>,
+    decisions: HashMap<usize, Result<Grant, Error>>,
+}
+
+/// The first byte of a name gives the replica its address.
+fn replica(name: &str, max_concurrency: Option<u32>) -> ReplicaSpec {
+    let address = ([10, 0, 0, name.as_bytes()[0]], 8000).into();
+    ReplicaSpec { name: name.into(), address, engine: EngineKind::Vllm, pool: "p".into(), max_concurrency }
+}
+
+fn model(name: &str, replicas: &[&str], slots: Option<u32>) -> ModelRoute {
+    let replicas = replicas.iter().map(|name| replica(name, slots)).collect();
+    ModelRoute { served_name: name.into(), replicas, ..ModelRoute::default() }
+}
+
+fn stats(running: u32, waiting: u32, work_done: u64) -> EngineStats {
+    EngineStats {
+        running,
+        waiting,
+        kv_usage: Some(0.0),
+        work_done: Some(work_done),
+        counts_live: true,
+        ..EngineStats::default()
+    }
+}
+
+fn stream(prompt_tokens: u64) -> Demand {
+    Demand { prompt_tokens, sequences: 1, stream: true }
+}
+
+impl Rig {
+    fn new(settings: &str, models: Vec<ModelRoute>) -> Self {
+        let settings = Settings::parse("settings", settings.as_bytes(), SCORER_NAMES).unwrap();
+        let dispatcher = Dispatcher::new(Arc::new(settings), 1);
+        let mut rig = Self { dispatcher, now: Time::from_secs(1000), tickets: Vec::new(), decisions: HashMap::new() };
+        rig.apply(models, 1);
+        rig
+    }
+
+    fn apply(&mut self, models: Vec<ModelRoute>, pickers: u32) {
+        self.dispatcher.apply(RouteTable { models, pickers }, self.now);
+    }
+
+    fn submit(&mut self, model: &str, demand: Demand) -> usize {
+        let number = self.tickets.len();
+        self.tickets.push(self.dispatcher.submit(model.into(), demand, number, self.now).unwrap());
+        number
+    }
+
+    fn send(&mut self) -> usize {
+        self.submit("m", stream(10))
+    }
+
+    fn send_many(&mut self, count: usize) -> Vec<usize> {
+        (0..count).map(|_| self.send()).collect()
+    }
+
+    fn decision(&mut self, request: usize) -> Option<&Result<Grant, Error>> {
+        for event in self.dispatcher.take_events() {
+            if let Event::Decided(number, decision) = event {
+                assert!(self.decisions.insert(number, decision).is_none(), "request {number} was decided twice");
+            }
+        }
+        self.decisions.get(&request)
+    }
+
+    fn error(&mut self, request: usize) -> Option<Error> {
+        self.decision(request).and_then(|decision| decision.clone().err())
+    }
+
+    /// The replicas that a request was given, in order. Empty while it waits.
+    fn route(&mut self, request: usize) -> Vec<String> {
+        let replicas = self.decision(request).into_iter().flatten().flat_map(|grant| &grant.replicas);
+        replicas.map(|spec| spec.name.to_string()).collect()
+    }
+
+    /// Where a request would go now.
+    fn try_route(&mut self) -> Vec<String> {
+        let request = self.send();
+        let route = self.route(request);
+        self.finish(request, Outcome::NoVerdict);
+        route
+    }
+
+    fn token(&mut self, request: usize) {
+        self.dispatcher.progress(self.tickets[request], 1, self.now);
+    }
+
+    fn finish(&mut self, request: usize, outcome: Outcome) {
+        self.dispatcher.finish(self.tickets[request], outcome, self.now);
+    }
+
+    fn status(&self, name: &str) -> ReplicaStatus {
+        self.dispatcher.replicas(self.now).into_iter().find(|status| &*status.spec.name == name).unwrap()
+    }
+
+    fn inflight(&self, name: &str) -> u32 {
+        self.status(name).inflight
+    }
+
+    fn probe(&mut self, name: &str, probe: Probe) {
+        let id = self.status(name).id;
+        self.dispatcher.probe_started(id);
+        self.dispatcher.probed(id, probe, self.now);
+    }
+
+    fn scrape(&mut self, name: &str, stats: EngineStats) {
+        self.probe(name, Probe::Read(stats));
+    }
+
+    /// Wakes the dispatcher only when it has asked for that.
+    fn wait(&mut self, seconds: f64) {
+        let end = self.now + Duration::from_secs_f64(seconds);
+        while let Some(at) = self.dispatcher.next_wakeup().filter(|at| *at <= end) {
+            self.now = at.max(self.now);
+            self.dispatcher.tick(self.now);
+        }
+        self.now = end;
+    }
+
+    fn queued(&self) -> usize {
+        self.dispatcher.queues().iter().map(|queue| queue.depth).sum()
+    }
+}

@@ -1,0 +1,187 @@
+//! Everything that can go wrong for a client, and the one table that says how each looks.
+
+use std::{borrow::Cow, time::Duration};
+
+use llmgw_config::ByteSize;
+use serde_json::{Value, json};
+
+use crate::{Api, Dialect};
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("The request body is not valid JSON: {reason} at byte {offset}.")]
+    InvalidJson { reason: &'static str, offset: usize },
+    #[error("{0}")]
+    InvalidRequest(&'static str),
+    #[error("The request needs a `model`, as a string.")]
+    MissingModel,
+    #[error("The field `{0}` appears twice.")]
+    DuplicateField(String),
+    #[error("`{0}` is not supported: responses are not stored. Send the whole conversation in `input`.")]
+    Stateful(&'static str),
+    #[error("Engines may not fetch media from this URL. Send it as a data: URL, or use an allowed host.")]
+    MediaUrl,
+    #[error("The request body is larger than the limit of {0}.")]
+    TooLarge(ByteSize),
+    #[error("Content-Type `{0}` is not supported. Send application/json in UTF-8.")]
+    ContentType(String),
+    #[error("Content-Encoding `{0}` is not supported. Send the body uncompressed.")]
+    ContentEncoding(String),
+    #[error("There is no route for `{0}`.")]
+    UnknownPath(String),
+    #[error("This route takes {0} requests only.")]
+    Method(&'static str),
+    #[error("The model `{0}` does not exist.")]
+    UnknownModel(String),
+    #[error("The request did not arrive in full within {0:?}.")]
+    UploadTimeout(Duration),
+    #[error("The queue is full.")]
+    QueueFull,
+    #[error("The gateway is holding as many requests as it may.")]
+    Overloaded,
+    #[error("The model `{0}` has no replica.")]
+    NoReplica(String),
+    #[error("The gateway has not loaded its routes yet.")]
+    NotReady,
+    #[error("The gateway is shutting down.")]
+    ShuttingDown,
+    #[error("No engine could be reached.")]
+    EngineUnreachable,
+    #[error("The engine ended its answer early.")]
+    Truncated,
+    #[error("No engine had room within {0:?}.")]
+    QueueTimeout(Duration),
+    #[error("The engine produced no token within {0:?}.")]
+    FirstTokenTimeout(Duration),
+    #[error("The engine produced nothing more for {0:?}.")]
+    IdleTimeout(Duration),
+    #[error("The answer was not complete within {0:?}.")]
+    TotalTimeout(Duration),
+}
+
+impl Error {
+    /// Status, code and the parameter at fault.
+    fn class(&self) -> (u16, &'static str, Option<&'static str>) {
+        match self {
+            Self::InvalidJson { .. } => (400, "invalid_json", None),
+            Self::InvalidRequest(_) => (400, "invalid_request", None),
+            Self::MissingModel => (400, "missing_model", Some("model")),
+            Self::DuplicateField(_) => (400, "duplicate_field", None),
+            Self::Stateful(param) => (400, "unsupported_parameter", Some(param)),
+            Self::MediaUrl => (400, "media_url_not_allowed", None),
+            Self::UnknownPath(_) => (404, "unknown_path", None),
+            Self::UnknownModel(_) => (404, "model_not_found", Some("model")),
+            Self::Method(_) => (405, "method_not_allowed", None),
+            Self::UploadTimeout(_) => (408, "upload_timeout", None),
+            Self::TooLarge(_) => (413, "request_too_large", None),
+            Self::ContentType(_) => (415, "unsupported_content_type", None),
+            Self::ContentEncoding(_) => (415, "unsupported_content_encoding", None),
+            Self::Truncated => (502, "stream_truncated", None),
+            Self::QueueFull => (503, "queue_full", None),
+            Self::Overloaded => (503, "gateway_overloaded", None),
+            Self::NoReplica(_) => (503, "no_replica", None),
+            Self::NotReady => (503, "not_ready", None),
+            Self::ShuttingDown => (503, "shutting_down", None),
+            Self::EngineUnreachable => (503, "engine_unreachable", None),
+            Self::QueueTimeout(_) => (504, "queue_timeout", None),
+            Self::FirstTokenTimeout(_) => (504, "first_token_timeout", None),
+            Self::IdleTimeout(_) => (504, "idle_timeout", None),
+            Self::TotalTimeout(_) => (504, "total_timeout", None),
+        }
+    }
+
+    pub fn status(&self) -> u16 {
+        self.class().0
+    }
+
+    pub fn code(&self) -> &'static str {
+        self.class().1
+    }
+
+    pub fn reply(&self, dialect: Dialect) -> ErrorReply {
+        let mut reply = self.described().reply(dialect);
+        if let Self::Method(allowed) = self {
+            reply.headers.push(("allow", allowed));
+        }
+        reply
+    }
+
+    /// The error as the last event of a stream whose status has been sent.
+    pub(crate) fn event(&self, api: Api) -> Vec<u8> {
+        let described = self.described();
+        let mut body = described.body(api.dialect());
+        let name = match api {
+            Api::Messages => "event: error\n",
+            Api::Responses => {
+                // The API defines a flat event, while OpenAI's clients raise only on a nested `error`.
+                let error = body["error"].take();
+                body = json!({"type": "error", "code": described.code, "message": described.message, "param": null, "error": error});
+                "event: error\n"
+            }
+            _ => "",
+        };
+        format!("{name}data: {body}\n\n").into_bytes()
+    }
+
+    fn described(&self) -> Described<'static> {
+        let (status, code, param) = self.class();
+        Described { status, code, param, message: self.to_string().into() }
+    }
+}
+
+/// An error as it goes to the client.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ErrorReply {
+    pub status: u16,
+    pub headers: Vec<(&'static str, &'static str)>,
+    pub body: Vec<u8>,
+}
+
+/// Our errors and the engines' meet here.
+pub(crate) struct Described<'a> {
+    pub(crate) status: u16,
+    pub(crate) code: &'a str,
+    pub(crate) param: Option<&'a str>,
+    pub(crate) message: Cow<'a, str>,
+}
+
+impl Described<'_> {
+    pub(crate) fn reply(&self, dialect: Dialect) -> ErrorReply {
+        let mut headers = vec![("content-type", "application/json")];
+        if matches!(self.status, 429 | 503) {
+            headers.push(("retry-after", "1"));
+        }
+        ErrorReply { status: self.status, headers, body: self.body(dialect).to_string().into_bytes() }
+    }
+
+    fn body(&self, dialect: Dialect) -> Value {
+        let kind = match (dialect, self.status) {
+            (_, 429) => "rate_limit_error",
+            (Dialect::Anthropic, 404) => "not_found_error",
+            (Dialect::Anthropic, 413) => "request_too_large",
+            (Dialect::Anthropic, 503) => "overloaded_error",
+            (Dialect::Anthropic, 504) => "timeout_error",
+            (Dialect::Anthropic, 500..) => "api_error",
+            (Dialect::OpenAi, 500..) => "server_error",
+            _ => "invalid_request_error",
+        };
+        match dialect {
+            Dialect::OpenAi => {
+                json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+            }
+            Dialect::Anthropic => {
+                json!({"type": "error", "error": {"type": kind, "message": self.message, "code": self.code}})
+            }
+        }
+    }
+}
+
+/// Enough of a client's text to recognise it in a message.
+pub(crate) fn excerpt(text: &str) -> String {
+    const MAX_BYTES: usize = 253;
+    if text.len() <= MAX_BYTES {
+        text.to_owned()
+    } else {
+        format!("{}…", &text[..text.floor_char_boundary(MAX_BYTES)])
+    }
+}

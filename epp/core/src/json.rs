@@ -1,0 +1,282 @@
+//! A validating JSON reader that yields positions, so that a body can be edited without being re-serialised.
+
+use std::borrow::Cow;
+
+use crate::Error;
+
+const MAX_DEPTH: usize = 128;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Object,
+    Array,
+    String,
+    Number,
+    /// `true`, `false`, `null`, or a mistake.
+    Other,
+}
+
+/// A string as it stands in the body, without its quotes.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct RawString<'a> {
+    pub(crate) raw: &'a str,
+    escaped: bool,
+}
+
+impl<'a> RawString<'a> {
+    /// An unpaired surrogate, which has no decoded form, leaves the string as it was written.
+    pub(crate) fn decoded(self) -> Cow<'a, str> {
+        if !self.escaped {
+            return self.raw.into();
+        }
+        serde_json::from_str::<String>(&format!("\"{}\"", self.raw)).map_or(self.raw.into(), Cow::Owned)
+    }
+}
+
+pub(crate) struct Cursor<'a> {
+    text: &'a str,
+    position: usize,
+    depth: usize,
+}
+
+impl<'a> Cursor<'a> {
+    pub(crate) fn new(text: &'a str) -> Self {
+        Self { text, position: 0, depth: 0 }
+    }
+
+    pub(crate) fn position(&self) -> usize {
+        self.position
+    }
+
+    /// Moves to the next value and says what it is.
+    pub(crate) fn peek(&mut self) -> Kind {
+        match self.next_token() {
+            Some(b'{') => Kind::Object,
+            Some(b'[') => Kind::Array,
+            Some(b'"') => Kind::String,
+            Some(b'-' | b'0'..=b'9') => Kind::Number,
+            _ => Kind::Other,
+        }
+    }
+
+    /// `member` gets each key and where it starts, and must consume the value.
+    pub(crate) fn object(
+        &mut self,
+        mut member: impl FnMut(&mut Self, RawString<'a>, usize) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.collection(b'{', b'}', |cursor| {
+            cursor.next_token();
+            let start = cursor.position;
+            let key = cursor.string()?;
+            cursor.expect(b':', "expected `:`")?;
+            member(cursor, key, start)
+        })
+    }
+
+    /// `item` must consume one value.
+    pub(crate) fn array(&mut self, item: impl FnMut(&mut Self) -> Result<(), Error>) -> Result<(), Error> {
+        self.collection(b'[', b']', item)
+    }
+
+    pub(crate) fn string(&mut self) -> Result<RawString<'a>, Error> {
+        self.expect(b'"', "expected a string")?;
+        let (bytes, start) = (self.text.as_bytes(), self.position);
+        let mut escaped = false;
+        loop {
+            self.position += plain_run(&bytes[self.position..]);
+            match bytes[self.position..] {
+                [b'"', ..] => break,
+                [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => self.position += 2,
+                [b'\\', b'u', a, b, c, d, ..] if [a, b, c, d].iter().all(u8::is_ascii_hexdigit) => self.position += 6,
+                [b'\\', ..] => return Err(self.error("invalid escape")),
+                _ => return Err(self.error("control character in a string")),
+            }
+            escaped = true;
+        }
+        self.position += 1;
+        Ok(RawString { raw: &self.text[start..self.position - 1], escaped })
+    }
+
+    /// Consumes any value.
+    pub(crate) fn skip(&mut self) -> Result<(), Error> {
+        match self.peek() {
+            Kind::Object => self.object(|cursor, _, _| cursor.skip())?,
+            Kind::Array => self.array(|cursor| cursor.skip())?,
+            Kind::String => drop(self.string()?),
+            Kind::Number => self.number()?,
+            Kind::Other => {
+                let word =
+                    ["true", "false", "null"].into_iter().find(|word| self.text[self.position..].starts_with(word));
+                self.position += word.ok_or_else(|| self.error("expected a value"))?.len();
+            }
+        }
+        Ok(())
+    }
+
+    /// Consumes any value, and returns its text.
+    pub(crate) fn raw_value(&mut self) -> Result<&'a str, Error> {
+        self.peek();
+        let start = self.position;
+        self.skip().map(|()| &self.text[start..self.position])
+    }
+
+    pub(crate) fn end(&mut self) -> Result<(), Error> {
+        self.next_token().map_or(Ok(()), |_| Err(self.error("text after the end")))
+    }
+
+    fn collection(
+        &mut self,
+        open: u8,
+        close: u8,
+        mut each: impl FnMut(&mut Self) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.expect(open, "expected an object or a list")?;
+        if self.depth == MAX_DEPTH {
+            return Err(Error::InvalidJson { reason: "nested more than 128 levels deep", offset: self.position });
+        }
+        self.depth += 1;
+        if self.next_token() != Some(close) {
+            each(self)?;
+            while self.next_token() == Some(b',') {
+                self.position += 1;
+                each(self)?;
+            }
+        }
+        self.depth -= 1;
+        self.expect(close, "expected `,` or a closing bracket")
+    }
+
+    fn number(&mut self) -> Result<(), Error> {
+        self.take_one_of(b"-");
+        if !self.take_one_of(b"0") {
+            self.digits()?;
+        }
+        if self.take_one_of(b".") {
+            self.digits()?;
+        }
+        if self.take_one_of(b"eE") {
+            self.take_one_of(b"+-");
+            self.digits()?;
+        }
+        Ok(())
+    }
+
+    fn digits(&mut self) -> Result<(), Error> {
+        let count = self.text.as_bytes()[self.position..].iter().take_while(|b| b.is_ascii_digit()).count();
+        self.position += count;
+        if count == 0 { Err(self.error("expected a digit")) } else { Ok(()) }
+    }
+
+    fn take_one_of(&mut self, options: &[u8]) -> bool {
+        let found = self.text.as_bytes().get(self.position).is_some_and(|b| options.contains(b));
+        self.position += usize::from(found);
+        found
+    }
+
+    fn next_token(&mut self) -> Option<u8> {
+        loop {
+            match *self.text.as_bytes().get(self.position)? {
+                b' ' | b'\t' | b'\n' | b'\r' => self.position += 1,
+                token => return Some(token),
+            }
+        }
+    }
+
+    fn expect(&mut self, token: u8, reason: &'static str) -> Result<(), Error> {
+        if self.next_token() != Some(token) {
+            return Err(self.error(reason));
+        }
+        self.position += 1;
+        Ok(())
+    }
+
+    fn error(&self, reason: &'static str) -> Error {
+        let reason = if self.position == self.text.len() { "it ends too early" } else { reason };
+        Error::InvalidJson { reason, offset: self.position }
+    }
+}
+
+/// Counts the bytes before the first quote, backslash or control character, eight at a time.
+fn plain_run(bytes: &[u8]) -> usize {
+    const ONES: u64 = u64::MAX / 255;
+    // Subtracting makes a byte's top bit rise exactly when the byte was smaller than what was subtracted.
+    let below = |word: u64, bound: u8| word.wrapping_sub(ONES * u64::from(bound)) & !word;
+    let equal = |word: u64, byte: u8| below(word ^ (ONES * u64::from(byte)), 1);
+    let (words, tail) = bytes.as_chunks::<8>();
+    for (index, word) in words.iter().enumerate() {
+        let word = u64::from_le_bytes(*word);
+        let found = (below(word, 0x20) | equal(word, b'"') | equal(word, b'\\')) & (ONES << 7);
+        if found != 0 {
+            return index * 8 + found.trailing_zeros() as usize / 8;
+        }
+    }
+    words.len() * 8 + tail.iter().take_while(|&&b| b >= 0x20 && b != b'"' && b != b'\\').count()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, sample::select};
+    use serde::de::IgnoredAny;
+
+    use super::*;
+
+    fn is_valid(text: &str) -> bool {
+        let mut cursor = Cursor::new(text);
+        cursor.skip().and_then(|_| cursor.end()).is_ok()
+    }
+
+    const PIECES: &[&str] = &[
+        "{",
+        "}",
+        "[",
+        "]",
+        ",",
+        ":",
+        " ",
+        "\n",
+        "\"",
+        "\"k\":",
+        "\"plain text here\"",
+        "é",
+        "\\",
+        "\\n",
+        "\\u00e9",
+        "\\u12",
+        "\u{1}",
+        "0",
+        "12",
+        "-",
+        ".",
+        "e",
+        "+",
+        "true",
+        "null",
+        "nul",
+        "",
+    ];
+
+    proptest! {
+        #![proptest_config(crate::seeded(4000))]
+
+        #[test]
+        fn agrees_with_serde_json_on_damaged_documents(at in 0..90usize, cut in 0..3usize, pieces in prop::collection::vec(select(PIECES), 0..3)) {
+            let document = r#"{"a":[1,-0.5e+3,true,null,{"b":"a longer string \n \u00e9 \"quoted\" to cross words"}],"c":{}}"#;
+            let text = format!("{}{}{}", &document[..at], pieces.concat(), &document[at + cut..]);
+            prop_assert_eq!(is_valid(&text), serde_json::from_str::<IgnoredAny>(&text).is_ok(), "{}", text);
+        }
+
+        #[test]
+        fn decodes_any_string(text in ".*") {
+            let encoded = serde_json::to_string(&text).unwrap();
+            prop_assert_eq!(Cursor::new(&encoded).string().unwrap().decoded(), text);
+        }
+    }
+
+    #[test]
+    fn depth_is_limited() {
+        let nested = |depth: usize| "[".repeat(depth) + &"]".repeat(depth);
+        assert!(is_valid(&nested(MAX_DEPTH)));
+        assert!(!is_valid(&nested(MAX_DEPTH + 1)));
+        assert!(!is_valid(&"[".repeat(1_000_000)));
+    }
+}

@@ -1,0 +1,25 @@
+//! The picker's logic, without I/O. Time and randomness are passed in.
+
+mod api;
+pub mod dispatch;
+mod error;
+mod json;
+mod replica;
+pub mod request;
+pub mod response;
+mod schedule;
+pub mod scrape;
+
+pub use api::{Api, Dialect, model_card, model_list};
+pub use error::{Error, ErrorReply};
+pub use schedule::SCORER_NAMES;
+
+/// A moment, as the time since the Unix epoch on a clock that never goes back.
+pub type Time = std::time::Duration;
+
+/// Property tests try the same cases on every run.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(7);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+}

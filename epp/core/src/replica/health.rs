@@ -1,0 +1,138 @@
+//! Whether a replica should get requests: its breaker, and what its probes and refusals say.
+
+use std::time::Duration;
+
+use llmgw_config::settings::Routing;
+
+use crate::Time;
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
+const MAX_BACKOFF: Duration = Duration::from_secs(4);
+
+/// Best first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Standing {
+    Healthy,
+    /// It has just turned a request away.
+    Busy,
+    /// It gets requests only when there is nothing else.
+    Ejected,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Health {
+    /// Its probe fails.
+    down: bool,
+    /// It holds work and does none.
+    stalled: bool,
+    faults_in_a_row: u32,
+    breaker: Option<OpenBreaker>,
+    backoff: Duration,
+    busy_until: Time,
+}
+
+#[derive(Debug)]
+struct OpenBreaker {
+    until: Time,
+    cooldown: Duration,
+    on_trial: bool,
+}
+
+impl Health {
+    pub(crate) fn standing(&self, now: Time) -> Standing {
+        if self.down || self.stalled || self.breaker.as_ref().is_some_and(|breaker| now < breaker.until) {
+            Standing::Ejected
+        } else if now < self.busy_until {
+            Standing::Busy
+        } else {
+            Standing::Healthy
+        }
+    }
+
+    /// Why it is ejected or on trial.
+    pub(crate) fn complaint(&self) -> Option<&'static str> {
+        [
+            (self.down, "its health check fails"),
+            (self.stalled, "it holds work and produces no tokens"),
+            (self.breaker.is_some(), "requests to it fail"),
+        ]
+        .into_iter()
+        .find_map(|(applies, reason)| applies.then_some(reason))
+    }
+
+    /// When time alone will improve its standing.
+    pub(crate) fn next_change(&self, now: Time) -> Option<Time> {
+        let until = self.busy_until.max(self.breaker.as_ref().map_or(Time::ZERO, |breaker| breaker.until));
+        (until > now).then_some(until)
+    }
+
+    /// An open breaker lets one trial through for each cooldown.
+    pub(crate) fn dispatched(&mut self, now: Time) {
+        if let Some(breaker) = self.breaker.as_mut().filter(|breaker| now >= breaker.until) {
+            (breaker.until, breaker.on_trial) = (now + breaker.cooldown, true);
+        }
+    }
+
+    /// It has begun a good answer.
+    pub(crate) fn answered(&mut self) {
+        (self.backoff, self.busy_until, self.stalled) = (Duration::ZERO, Time::ZERO, false);
+        self.breaker.take_if(|breaker| breaker.on_trial);
+    }
+
+    pub(crate) fn completed(&mut self) {
+        self.faults_in_a_row = 0;
+    }
+
+    /// A trial that ends without a verdict must not cost another cooldown.
+    pub(crate) fn inconclusive(&mut self, now: Time) {
+        if let Some(breaker) = self.breaker.as_mut().filter(|breaker| breaker.on_trial) {
+            breaker.until = breaker.until.min(now + FIRST_BACKOFF);
+        }
+    }
+
+    pub(crate) fn turned_away(&mut self, now: Time) {
+        // Requests that were on their way together are one refusal.
+        if now >= self.busy_until {
+            self.backoff = (self.backoff * 2).clamp(FIRST_BACKOFF, MAX_BACKOFF);
+            self.busy_until = now + self.backoff;
+        }
+    }
+
+    pub(crate) fn faulted(&mut self, routing: &Routing, now: Time) {
+        self.faults_in_a_row = self.faults_in_a_row.saturating_add(1);
+        let cooldown = match &self.breaker {
+            Some(breaker) if breaker.on_trial => (breaker.cooldown * 2).min(routing.max_cooldown).max(routing.cooldown),
+            None if self.faults_in_a_row >= routing.breaker_faults => routing.cooldown,
+            _ => return,
+        };
+        self.breaker = Some(OpenBreaker { until: now + cooldown, cooldown, on_trial: false });
+    }
+
+    pub(crate) fn probed(&mut self, is_up: bool) {
+        if self.down && is_up {
+            // What was held against it was the outage that has just ended.
+            *self = Self::default();
+        }
+        self.down = !is_up;
+    }
+
+    pub(crate) fn stall(&mut self) {
+        self.stalled = true;
+    }
+
+    pub(crate) fn is_stalled(&self) -> bool {
+        self.stalled
+    }
+
+    /// It works again.
+    pub(crate) fn progressed(&mut self) {
+        self.stalled = false;
+    }
+
+    /// It holds nothing any more, so only a trial can show whether it works.
+    pub(crate) fn stall_emptied(&mut self, routing: &Routing, now: Time) {
+        self.stalled = false;
+        self.faults_in_a_row = self.faults_in_a_row.max(routing.breaker_faults);
+        self.faulted(routing, now);
+    }
+}

@@ -1,0 +1,180 @@
+//! What the picker knows of one engine: what it sent there, and what the engine last said.
+
+mod health;
+mod room;
+mod slots;
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+pub use health::Standing;
+use llmgw_config::EngineKind;
+
+use self::{health::Health, slots::Slots};
+use crate::{Time, schedule::Scores, scrape::EngineStats};
+
+/// A replica as the routes describe it.
+#[derive(Debug, Clone, PartialEq)]
+pub struct ReplicaSpec {
+    pub name: Arc<str>,
+    pub address: SocketAddr,
+    pub engine: EngineKind,
+    pub pool: Arc<str>,
+    pub max_concurrency: Option<u32>,
+}
+
+/// What one request puts on a replica.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Load {
+    pub(crate) requests: u32,
+    pub(crate) sequences: u32,
+    /// Streams whose first token is still to come.
+    pub(crate) silent_streams: u32,
+    /// Streams that have begun. The engine is certainly running these.
+    pub(crate) live_streams: u32,
+    pub(crate) context_tokens: u64,
+}
+
+#[derive(Debug)]
+pub(crate) struct Replica {
+    pub(crate) spec: Arc<ReplicaSpec>,
+    pub(crate) health: Health,
+    pub(crate) load: Load,
+    /// From the latest pick in which it took part.
+    pub(crate) scores: Scores,
+    /// Its metrics could not be read last time.
+    pub(crate) stale: bool,
+    pub(crate) probe_requested: bool,
+    pub(crate) failed_probes: u32,
+    slots: Slots,
+    reading: Option<Reading>,
+    /// Sequences that ended during the current scrape. The engine may still have counted them.
+    ended_while_scraping: u32,
+    activity: Activity,
+}
+
+/// A scrape, beside our own counts at that moment.
+#[derive(Debug, Clone, Copy)]
+struct Reading {
+    stats: EngineStats,
+    our_sequences: u32,
+    our_tokens: u64,
+    /// Its gauges claim work, but we have none there and its counters stand still.
+    frozen: bool,
+}
+
+/// What happened between two scrapes.
+#[derive(Debug, Default)]
+struct Activity {
+    checked_at: Time,
+    progress_at: Time,
+    progressed: bool,
+    had_silent_stream: bool,
+    had_request: bool,
+    /// Time spent holding work without progress. Clients that give up and come back do not reset it.
+    silence: Duration,
+}
+
+impl Replica {
+    pub(crate) fn new(spec: ReplicaSpec, now: Time) -> Self {
+        Self {
+            slots: Slots::declared(spec.max_concurrency),
+            spec: Arc::new(spec),
+            health: Health::default(),
+            load: Load::default(),
+            scores: Scores::default(),
+            stale: false,
+            probe_requested: false,
+            failed_probes: 0,
+            reading: None,
+            ended_while_scraping: 0,
+            activity: Activity { checked_at: now, ..Activity::default() },
+        }
+    }
+
+    pub(crate) fn respecify(&mut self, spec: ReplicaSpec) {
+        self.slots.declared = spec.max_concurrency;
+        self.spec = Arc::new(spec);
+    }
+
+    /// Replaces one request's part of the load.
+    pub(crate) fn shift(&mut self, old: Load, new: Load) {
+        let load = &mut self.load;
+        load.requests = load.requests + new.requests - old.requests;
+        load.sequences = load.sequences + new.sequences - old.sequences;
+        load.silent_streams = load.silent_streams + new.silent_streams - old.silent_streams;
+        load.live_streams = load.live_streams + new.live_streams - old.live_streams;
+        load.context_tokens = load.context_tokens + new.context_tokens - old.context_tokens;
+        self.ended_while_scraping =
+            self.ended_while_scraping.saturating_add(old.sequences.saturating_sub(new.sequences));
+        self.activity.had_request |= new.requests > 0;
+        self.activity.had_silent_stream |= new.silent_streams > 0;
+        self.slots.saw_running(self.load.live_streams);
+    }
+
+    pub(crate) fn progressed(&mut self, now: Time) {
+        (self.activity.progressed, self.activity.progress_at) = (true, now);
+        self.health.progressed();
+    }
+
+    pub(crate) fn has_progressed_since(&self, moment: Time) -> bool {
+        self.activity.progress_at > moment
+    }
+
+    pub(crate) fn scrape_started(&mut self) {
+        self.ended_while_scraping = 0;
+    }
+
+    /// Returns whether the engine has restarted since the last reading.
+    pub(crate) fn observe(&mut self, stats: EngineStats, now: Time) -> bool {
+        let previous = self.reading.map(|reading| reading.stats);
+        let restarted = previous.is_some_and(|old| {
+            old.start_time != stats.start_time || stats.work_done.is_some_and(|work| Some(work) < old.work_done)
+        });
+        if restarted {
+            self.slots = Slots::declared(self.spec.max_concurrency);
+            self.health = Health::default();
+        }
+        // During a long prefill, only KV use moves.
+        let moved = previous.is_some_and(|old| old.work_done != stats.work_done || old.kv_usage < stats.kv_usage);
+        if moved {
+            self.progressed(now);
+        }
+        let our_sequences = self.load.sequences.saturating_add(self.ended_while_scraping);
+        let frozen = previous.is_some() && !moved && our_sequences == 0;
+        if !frozen {
+            self.slots.observe(&stats, our_sequences.min(self.load.sequences), now);
+        }
+        self.reading = Some(Reading { stats, our_sequences, our_tokens: self.load.context_tokens, frozen });
+        self.stale = false;
+        restarted
+    }
+
+    /// Closes the interval since the last call, and returns for how long it has held work without progress.
+    pub(crate) fn silence(&mut self, now: Time) -> Duration {
+        // An answer that is not streamed shows no progress until it ends, except in the engine's counters.
+        let counters_would_move = self.stats().is_some_and(|stats| stats.counts_live);
+        let awaits_engine = self.load.requests > self.load.live_streams || self.claims_work();
+        let activity = &mut self.activity;
+        if activity.progressed {
+            activity.silence = Duration::ZERO;
+        } else if activity.had_silent_stream || (activity.had_request && counters_would_move && awaits_engine) {
+            activity.silence += now.saturating_sub(activity.checked_at);
+        }
+        (activity.checked_at, activity.progressed) = (now, false);
+        (activity.had_request, activity.had_silent_stream) = (self.load.requests > 0, self.load.silent_streams > 0);
+        activity.silence
+    }
+
+    pub(crate) fn forget_silence(&mut self) {
+        self.activity.silence = Duration::ZERO;
+    }
+
+    /// Whether the engine's gauges show any request.
+    pub(crate) fn claims_work(&self) -> bool {
+        self.stats().is_some_and(|stats| stats.running + stats.waiting > 0)
+    }
+
+    fn stats(&self) -> Option<EngineStats> {
+        self.reading.filter(|_| !self.stale).map(|reading| reading.stats)
+    }
+}

@@ -1,0 +1,79 @@
+//! Whether a replica can take another request. A scrape is always behind, so it is corrected by our own counts.
+
+use llmgw_config::settings::Admission;
+
+use super::{Reading, Replica};
+
+impl Replica {
+    pub(crate) fn has_room(&self, prompt_tokens: u64, admission: &Admission, pickers: u32) -> bool {
+        // Whatever its gauges say, and however large the request is, one request can always be tried.
+        self.load.requests == 0
+            || (self.load.sequences < self.allowance(admission, pickers)
+                && self.kv_usage(prompt_tokens, pickers).is_none_or(|usage| usage <= admission.kv_ceiling))
+    }
+
+    /// Whether a new reading could find room that our own counts cannot.
+    pub(crate) fn may_hide_room(&self, admission: &Admission, pickers: u32) -> bool {
+        !self.stale && (self.slots.known().is_none() || self.load.sequences < self.limit(admission) || pickers > 1)
+    }
+
+    pub(crate) fn known_slots(&self) -> Option<u32> {
+        self.slots.known()
+    }
+
+    /// Requests in the engine's own queue.
+    pub(crate) fn waiting(&self) -> u32 {
+        let scraped = self.fresh().map_or(0, |reading| reading.stats.waiting);
+        let ended_since = self.fresh().map_or(0, |reading| reading.our_sequences.saturating_sub(self.load.sequences));
+        let beyond_slots =
+            self.slots.known().map_or(0, |slots| (self.load.sequences + self.foreign()).saturating_sub(slots));
+        scraped.saturating_sub(ended_since).max(beyond_slots)
+    }
+
+    /// The share of its KV cache that would be in use with `extra_tokens` more.
+    pub(crate) fn kv_usage(&self, extra_tokens: u64, pickers: u32) -> Option<f64> {
+        let reading = self.fresh()?;
+        let change = self.load.context_tokens as f64 - reading.our_tokens as f64;
+        // The other pickers have probably added as much as we have.
+        let change = if change > 0.0 { change * f64::from(pickers) } else { change } + extra_tokens as f64;
+        let drift = reading.stats.kv_capacity_tokens.map_or(0.0, |capacity| change / capacity as f64);
+        Some((reading.stats.kv_usage? + drift).max(0.0))
+    }
+
+    /// Sequences that the engine should hold, from all senders together.
+    fn limit(&self, admission: &Admission) -> u32 {
+        match self.slots.known() {
+            Some(slots) => slots + admission.target_waiting_per_replica,
+            None if self.stale => admission.stale_max_inflight,
+            None => self.slots.guess(admission.target_waiting_per_replica),
+        }
+    }
+
+    /// Sequences that this picker may have there: those it had at the last reading, and its share of the headroom.
+    fn allowance(&self, admission: &Admission, pickers: u32) -> u32 {
+        let limit = self.limit(admission);
+        let share = limit.div_ceil(pickers);
+        let Some(reading) = self.fresh() else { return share };
+        if pickers == 1 {
+            return limit.saturating_sub(self.foreign());
+        }
+        let total = reading.stats.running + reading.stats.waiting;
+        let ours = reading.our_sequences.min(total);
+        // A picker below its share edges in, and those above theirs give way, so that none is shut out.
+        let claim = share.min(ours + 1 + share / 16);
+        match limit.checked_sub(total) {
+            Some(headroom) => (ours + headroom / pickers).max(claim),
+            None => ours.saturating_sub(total - limit).max(claim),
+        }
+    }
+
+    /// Sequences that others have sent.
+    fn foreign(&self) -> u32 {
+        self.fresh()
+            .map_or(0, |reading| (reading.stats.running + reading.stats.waiting).saturating_sub(reading.our_sequences))
+    }
+
+    fn fresh(&self) -> Option<&Reading> {
+        self.reading.as_ref().filter(|reading| !self.stale && !reading.frozen)
+    }
+}

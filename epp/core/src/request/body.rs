@@ -1,0 +1,161 @@
+use std::ops::Range;
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::prompt::{Place, Prompt};
+use crate::{
+    Api, Error,
+    error::excerpt,
+    json::{Cursor, Kind},
+};
+
+const MAX_FIELDS: usize = 256;
+const MAX_SEQUENCES: u64 = 4096;
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+/// Fields with which a client could jump the queue, read another's cache or make an engine contact a host.
+const STEERING_FIELDS: &[&str] = &[
+    "priority",
+    "cache_salt",
+    "extra_key",
+    "kv_transfer_params",
+    "ec_transfer_params",
+    "routed_dp_rank",
+    "data_parallel_rank",
+    "disagg_prefill_dp_rank",
+    "lora",
+    "lora_path",
+    "rid",
+    "request_id",
+    "vllm_xargs",
+    "id_slot",
+];
+
+/// An inference request: the client's bytes, and the little that the gateway needs to know of them.
+#[derive(Debug)]
+pub struct Request {
+    pub api: Api,
+    pub model: String,
+    pub stream: bool,
+    /// An estimate, except for token ids.
+    pub prompt_tokens: u64,
+    /// Sequences that the engine will run for it: prompts times `n`.
+    pub sequences: u32,
+    pub(super) bytes: Vec<u8>,
+    pub(super) fields: Vec<Field>,
+}
+
+/// A top-level member.
+#[derive(Debug)]
+pub(super) struct Field {
+    pub(super) role: Role,
+    /// From the key's opening quote to the end of the value.
+    pub(super) span: Range<usize>,
+    pub(super) value_start: usize,
+    name_hash: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    Model,
+    StreamOptions,
+    Steering,
+    Other,
+}
+
+impl Request {
+    pub fn read(api: Api, mut bytes: Vec<u8>, allowed_media_hosts: &[String]) -> Result<Self, Error> {
+        if bytes.starts_with(BYTE_ORDER_MARK) {
+            bytes.drain(..BYTE_ORDER_MARK.len());
+        }
+        let text = simdutf8::compat::from_utf8(&bytes)
+            .map_err(|error| Error::InvalidJson { reason: "invalid UTF-8", offset: error.valid_up_to() })?;
+        let mut cursor = Cursor::new(text);
+        if cursor.peek() != Kind::Object {
+            cursor.skip()?;
+            return Err(Error::InvalidRequest("The request body must be a JSON object."));
+        }
+
+        let mut reader = Reader {
+            api,
+            prompt: Prompt::new(allowed_media_hosts),
+            model: None,
+            stream: false,
+            prompts: 1,
+            choices: 1,
+        };
+        let mut fields: Vec<Field> = Vec::with_capacity(8);
+        cursor.object(|cursor, key, start| {
+            let name = key.decoded();
+            let name_hash = xxh3_64(name.as_bytes());
+            // Parsers disagree on which of two values counts, so an engine might not read what we read.
+            if fields.iter().any(|field| field.name_hash == name_hash) {
+                return Err(Error::DuplicateField(excerpt(&name)));
+            }
+            if fields.len() == MAX_FIELDS {
+                return Err(Error::InvalidRequest("The request has more than 256 top-level fields."));
+            }
+            cursor.peek();
+            let value_start = cursor.position();
+            reader.read_field(&name, cursor)?;
+            fields.push(Field { role: role_of(&name), span: start..cursor.position(), value_start, name_hash });
+            Ok(())
+        })?;
+        cursor.end()?;
+
+        Ok(Self {
+            api,
+            model: reader.model.filter(|model| !model.is_empty()).ok_or(Error::MissingModel)?,
+            stream: reader.stream && api.generates(),
+            prompt_tokens: reader.prompt.tokens(),
+            sequences: reader.prompts.saturating_mul(reader.choices).clamp(1, MAX_SEQUENCES) as u32,
+            bytes,
+            fields,
+        })
+    }
+}
+
+fn role_of(name: &str) -> Role {
+    match name {
+        "model" => Role::Model,
+        "stream_options" => Role::StreamOptions,
+        _ if STEERING_FIELDS.contains(&name) || name.starts_with("bootstrap_") => Role::Steering,
+        _ => Role::Other,
+    }
+}
+
+struct Reader<'a> {
+    api: Api,
+    prompt: Prompt<'a>,
+    model: Option<String>,
+    stream: bool,
+    prompts: u64,
+    choices: u64,
+}
+
+impl Reader<'_> {
+    fn read_field(&mut self, name: &str, cursor: &mut Cursor<'_>) -> Result<(), Error> {
+        match (name, self.api) {
+            ("model", _) if cursor.peek() == Kind::String => self.model = Some(excerpt(&cursor.string()?.decoded())),
+            ("stream", _) => self.stream = cursor.raw_value()? == "true",
+            ("n", _) => self.choices = cursor.raw_value()?.parse().unwrap_or(1),
+            ("previous_response_id", Api::Responses) => refuse_if_set("previous_response_id", cursor)?,
+            ("conversation", Api::Responses) => refuse_if_set("conversation", cursor)?,
+            ("background", Api::Responses) => refuse_if_set("background", cursor)?,
+            ("prompt", Api::Completions) | ("input", Api::Embeddings) | ("documents" | "texts", Api::Rerank) => {
+                self.prompts = self.prompt.read_batch(cursor)?;
+            }
+            ("messages" | "input" | "prompt" | "system" | "instructions" | "query" | "suffix", _) => {
+                self.prompt.read(cursor, Place::Content)?;
+            }
+            ("tools" | "functions", _) => self.prompt.read(cursor, Place::Text)?,
+            ("image_data" | "video_data" | "audio_data", _) => self.prompt.read(cursor, Place::Media)?,
+            _ => cursor.skip()?,
+        }
+        Ok(())
+    }
+}
+
+fn refuse_if_set(name: &'static str, cursor: &mut Cursor<'_>) -> Result<(), Error> {
+    if matches!(cursor.raw_value()?, "null" | "false") { Ok(()) } else { Err(Error::Stateful(name)) }
+}

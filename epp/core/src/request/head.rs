@@ -1,0 +1,129 @@
+use llmgw_config::ByteSize;
+use percent_encoding::percent_decode_str;
+
+use crate::{Api, Dialect, Error, error::excerpt};
+
+/// What a request's method and path ask for.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Call {
+    Infer(Api),
+    ListModels,
+    GetModel(String),
+}
+
+/// What a request's headers say.
+#[derive(Debug)]
+pub struct Head {
+    pub call: Result<Call, Error>,
+    pub dialect: Dialect,
+    pub request_id: String,
+    pub has_query: bool,
+    /// Headers to remove. Engines take orders from headers, so only a few known ones pass.
+    pub withheld: Vec<String>,
+}
+
+impl Head {
+    /// `headers` have lower-case names, and include `:method` and `:path`.
+    pub fn read(headers: impl IntoIterator<Item = (String, Vec<u8>)>, max_body: ByteSize) -> Self {
+        let (mut method, mut target, mut request_id) = (String::new(), String::new(), String::new());
+        let mut withheld = Vec::new();
+        let mut body_fault = None;
+        for (name, value) in headers {
+            let value =
+                String::from_utf8(value).unwrap_or_else(|bad| String::from_utf8_lossy(bad.as_bytes()).into_owned());
+            match name.as_str() {
+                ":method" => method = value,
+                ":path" => target = value,
+                "x-request-id" => request_id = value,
+                "content-type" if !is_json(&value) => body_fault = Some(Error::ContentType(excerpt(&value))),
+                "content-encoding" if !value.trim().eq_ignore_ascii_case("identity") => {
+                    body_fault = Some(Error::ContentEncoding(excerpt(&value)));
+                }
+                "content-length" if value.parse().is_ok_and(|length: usize| length > max_body.0) => {
+                    body_fault = Some(Error::TooLarge(max_body));
+                }
+                ":authority" | ":scheme" | "content-type" | "content-length" | "accept" | "user-agent"
+                | "traceparent" | "tracestate" | "anthropic-version" | "anthropic-beta" | "x-forwarded-proto" => {}
+                _ => withheld.push(name),
+            }
+        }
+        let (path, query) = target.split_once('?').map_or((target.as_str(), None), |(path, query)| (path, Some(query)));
+        let call = call_at(&method, path).and_then(|call| match (&call, body_fault) {
+            (Call::Infer(_), Some(fault)) => Err(fault),
+            _ => Ok(call),
+        });
+        let dialect = if path.starts_with(Api::Messages.path()) { Dialect::Anthropic } else { Dialect::OpenAi };
+        Self { call, dialect, request_id, has_query: query.is_some(), withheld }
+    }
+}
+
+fn call_at(method: &str, path: &str) -> Result<Call, Error> {
+    let (call, allowed) = if let Some(api) = Api::at(path) {
+        (Call::Infer(api), "POST")
+    } else if matches!(path, "/v1/models" | "/v1/models/") {
+        (Call::ListModels, "GET")
+    } else if let Some(name) = path.strip_prefix("/v1/models/") {
+        (Call::GetModel(excerpt(&percent_decode_str(name).decode_utf8_lossy())), "GET")
+    } else {
+        return Err(Error::UnknownPath(excerpt(path)));
+    };
+    if method == allowed { Ok(call) } else { Err(Error::Method(allowed)) }
+}
+
+fn is_json(content_type: &str) -> bool {
+    let lower = content_type.to_ascii_lowercase();
+    let mut parts = lower.split(';').map(str::trim);
+    // The form type is what `curl -d` sends when it is not told otherwise.
+    let is_json = matches!(parts.next(), Some("" | "application/json" | "application/x-www-form-urlencoded"));
+    let mut charsets = parts.filter_map(|part| part.strip_prefix("charset="));
+    is_json && charsets.all(|charset| matches!(charset.trim_matches('"'), "utf-8" | "utf8" | "us-ascii"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn head(method: &str, path: &str, extra: &[(&str, &str)]) -> Head {
+        let headers = [(":method", method), (":path", path)].into_iter().chain(extra.iter().copied());
+        Head::read(headers.map(|(name, value)| (name.to_owned(), value.into())), ByteSize(100))
+    }
+
+    #[test]
+    fn only_exact_paths_are_forwarded() {
+        assert_eq!(head("POST", "/v1/messages?beta=true", &[]).call, Ok(Call::Infer(Api::Messages)));
+        for path in
+            ["/v1/load_lora_adapter", "/invocations", "/v1/completions/", "/v1/completions/../../sleep", "//v1/rerank"]
+        {
+            assert_eq!(head("POST", path, &[]).call.unwrap_err().status(), 404, "{path}");
+        }
+        assert_eq!(head("GET", "/v1/completions", &[]).call, Err(Error::Method("POST")));
+    }
+
+    #[test]
+    fn a_model_id_may_hold_a_slash_in_either_form() {
+        for path in ["/v1/models/org/m", "/v1/models/org%2Fm"] {
+            assert_eq!(head("GET", path, &[]).call, Ok(Call::GetModel("org/m".into())));
+        }
+    }
+
+    #[test]
+    fn a_body_that_cannot_be_read_is_refused_before_it_arrives() {
+        let status = |header| head("POST", "/v1/completions", &[header]).call.err().map(|error| error.status());
+        assert_eq!(status(("content-type", "Application/JSON; charset=UTF-8")), None);
+        assert_eq!(status(("content-length", "100")), None);
+        assert_eq!(status(("content-length", "101")), Some(413));
+        assert_eq!(status(("content-type", "multipart/form-data; boundary=x")), Some(415));
+        assert_eq!(status(("content-type", "application/json; charset=utf-16")), Some(415));
+        assert_eq!(status(("content-encoding", "gzip")), Some(415));
+    }
+
+    #[test]
+    fn unknown_headers_are_withheld() {
+        let extra =
+            [("authorization", "k"), ("traceparent", "t"), ("x-vllm-priority", "-9"), ("accept-encoding", "gzip")];
+        assert_eq!(
+            head("POST", "/v1/completions", &extra).withheld,
+            ["authorization", "x-vllm-priority", "accept-encoding"]
+        );
+    }
+}

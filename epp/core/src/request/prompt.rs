@@ -1,0 +1,122 @@
+//! Walks a prompt of any shape. It asks nothing of the structure: the engine is the judge of that.
+
+use super::media;
+use crate::{
+    Error,
+    json::{Cursor, Kind, RawString},
+};
+
+const BYTES_PER_TOKEN: u64 = 4;
+/// A picture costs about this much, however large its file is.
+const TOKENS_PER_MEDIA_PART: u64 = 1000;
+
+/// What the strings at some place in a prompt are.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Place {
+    /// Messages and their parts, where a key may introduce media.
+    Content,
+    /// Tool schemas, tool arguments and citations: text, even when a key is called `url`.
+    Text,
+    /// Labels that the model never sees.
+    Ignored,
+    /// A reference to media, or an object that holds one.
+    Media,
+    /// Anthropic's `source`, which holds a URL, inline data or more content.
+    Source,
+    /// Base64, unless it is a URL after all.
+    Inline,
+}
+
+impl Place {
+    fn under(self, key: &str) -> Self {
+        match (self, key) {
+            (Self::Ignored, _) | (Self::Content | Self::Text, "cache_control") => Self::Ignored,
+            (Self::Text, _) => Self::Text,
+            (Self::Media | Self::Source, "url") => Self::Media,
+            (Self::Media, "data") | (_, "file_data") => Self::Inline,
+            (Self::Source, "data") => Self::Inline,
+            (Self::Media, "detail" | "format" | "uuid") | (_, "type" | "media_type") => Self::Ignored,
+            (_, "image_url" | "video_url" | "audio_url" | "file_url" | "input_audio" | "input_video") => Self::Media,
+            (_, "image" | "video" | "audio") => Self::Media,
+            (_, "image_embeds" | "audio_embeds") => Self::Inline,
+            (_, "source") => Self::Source,
+            (_, "tool_calls" | "function_call" | "input" | "arguments" | "tools" | "annotations" | "citations") => {
+                Self::Text
+            }
+            _ => Self::Content,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Prompt<'a> {
+    allowed_media_hosts: &'a [String],
+    text_bytes: u64,
+    exact_tokens: u64,
+}
+
+impl<'a> Prompt<'a> {
+    pub(super) fn new(allowed_media_hosts: &'a [String]) -> Self {
+        Self { allowed_media_hosts, text_bytes: 0, exact_tokens: 0 }
+    }
+
+    /// An estimate, except for token ids.
+    pub(super) fn tokens(&self) -> u64 {
+        self.text_bytes.div_ceil(BYTES_PER_TOKEN) + self.exact_tokens
+    }
+
+    /// Reads a value that is one prompt or a list of them, and returns how many it was.
+    pub(super) fn read_batch(&mut self, cursor: &mut Cursor<'_>) -> Result<u64, Error> {
+        if cursor.peek() != Kind::Array {
+            return self.read(cursor, Place::Content).map(|()| 1);
+        }
+        let mut prompts = 0;
+        cursor.array(|cursor| {
+            prompts += u64::from(cursor.peek() != Kind::Number);
+            self.read_item(cursor, Place::Content)
+        })?;
+        Ok(prompts.max(1))
+    }
+
+    pub(super) fn read(&mut self, cursor: &mut Cursor<'_>, place: Place) -> Result<(), Error> {
+        match cursor.peek() {
+            Kind::Object => cursor.object(|cursor, key, _| {
+                if place == Place::Text {
+                    self.text_bytes += key.raw.len() as u64;
+                }
+                self.read(cursor, place.under(&key.decoded()))
+            }),
+            Kind::Array => cursor.array(|cursor| self.read_item(cursor, place)),
+            Kind::String => self.add_string(cursor.string()?, place),
+            Kind::Number | Kind::Other => cursor.skip(),
+        }
+    }
+
+    fn read_item(&mut self, cursor: &mut Cursor<'_>, place: Place) -> Result<(), Error> {
+        if place == Place::Content && cursor.peek() == Kind::Number {
+            self.exact_tokens += 1;
+        }
+        self.read(cursor, place)
+    }
+
+    fn add_string(&mut self, string: RawString<'_>, place: Place) -> Result<(), Error> {
+        match place {
+            Place::Ignored => {}
+            Place::Content | Place::Text | Place::Source => self.text_bytes += string.raw.len() as u64,
+            Place::Media | Place::Inline => {
+                if place == Place::Media || starts_like_url(string.raw) {
+                    media::check(string, self.allowed_media_hosts)?;
+                }
+                self.exact_tokens += TOKENS_PER_MEDIA_PART;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A scheme and a slash, or a Unicode escape that may hide them. Base64 has neither.
+fn starts_like_url(raw: &str) -> bool {
+    let start = &raw[..raw.floor_char_boundary(16)];
+    let first_word = start.trim_start().split(' ').next().unwrap_or_default();
+    [":/", ":\\", "\\u00"].iter().any(|mark| first_word.contains(mark))
+}

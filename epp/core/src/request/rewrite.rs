@@ -1,0 +1,78 @@
+//! Splices changes into a body. Every other byte stays as it was, because key order changes what a model writes.
+
+use super::body::{Request, Role};
+use crate::{
+    Api,
+    json::{Cursor, Kind},
+};
+
+const INCLUDE_USAGE: &str = r#""include_usage":true"#;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Rewrite<'a> {
+    /// The name by which the chosen engine knows the model.
+    pub model: &'a str,
+    pub inject_usage: bool,
+}
+
+impl Request {
+    /// The body for the engine, and whether it asks for usage that the client did not ask for.
+    pub fn into_engine_body(self, rewrite: Rewrite<'_>) -> (Vec<u8>, bool) {
+        let wants_usage = rewrite.inject_usage && self.stream && matches!(self.api, Api::Chat | Api::Completions);
+        let options = self.fields.iter().find(|field| field.role == Role::StreamOptions);
+        let old_options = options.map_or(&b"null"[..], |field| &self.bytes[field.value_start..field.span.end]);
+        let new_options = wants_usage.then(|| with_usage(old_options)).flatten();
+        let new_model = (self.model != rewrite.model).then(|| serde_json::Value::from(rewrite.model).to_string());
+        let is_clean = self.fields.iter().all(|field| field.role != Role::Steering);
+        let (Some(first), Some(last)) = (self.fields.first(), self.fields.last()) else { return (self.bytes, false) };
+        if is_clean && new_options.is_none() && new_model.is_none() {
+            return (self.bytes, false);
+        }
+
+        let mut body = Vec::with_capacity(self.bytes.len() + 64 + rewrite.model.len());
+        body.extend_from_slice(&self.bytes[..first.span.start]);
+        let (mut previous_end, mut kept_any) = (first.span.start, false);
+        for field in &self.fields {
+            let separator = &self.bytes[previous_end..field.span.start];
+            previous_end = field.span.end;
+            let new_value = match field.role {
+                Role::Steering => continue,
+                Role::Model => new_model.as_deref(),
+                Role::StreamOptions => new_options.as_deref(),
+                Role::Other => None,
+            };
+            if std::mem::replace(&mut kept_any, true) {
+                body.extend_from_slice(separator);
+            }
+            body.extend_from_slice(&self.bytes[field.span.start..field.value_start]);
+            body.extend_from_slice(new_value.map_or(&self.bytes[field.value_start..field.span.end], str::as_bytes));
+        }
+        if let (None, Some(value)) = (options, &new_options) {
+            body.extend_from_slice(br#","stream_options":"#);
+            body.extend_from_slice(value.as_bytes());
+        }
+        body.extend_from_slice(&self.bytes[last.span.end..]);
+        (body, new_options.is_some())
+    }
+}
+
+/// `None` when the options ask for usage already, or are of a type that the engine should reject.
+fn with_usage(options: &[u8]) -> Option<String> {
+    let options = std::str::from_utf8(options).ok()?;
+    let mut cursor = Cursor::new(if options == "null" { "{}" } else { options });
+    if cursor.peek() != Kind::Object {
+        return None;
+    }
+    let (mut result, mut asked) = (String::from("{"), false);
+    let read = cursor.object(|cursor, key, start| {
+        let value = cursor.raw_value()?;
+        match key.decoded().as_ref() {
+            "include_usage" => asked = value == "true",
+            // Idle without include_usage; with ours, it would put usage into every event.
+            "continuous_usage_stats" => {}
+            _ => result.extend([&options[start..cursor.position()], ","]),
+        }
+        Ok(())
+    });
+    (read.is_ok() && !asked).then(|| result + INCLUDE_USAGE + "}")
+}

@@ -1,0 +1,190 @@
+use proptest::{prelude::*, sample::subsequence};
+use serde_json::{Value, json};
+
+use super::*;
+use crate::{Api, Error};
+
+fn read(api: Api, body: impl ToString) -> Result<Request, Error> {
+    Request::read(api, body.to_string().into_bytes(), &[])
+}
+
+fn code(api: Api, body: impl ToString) -> &'static str {
+    read(api, body).unwrap_err().code()
+}
+
+fn rewritten(body: &str, model: &str) -> (String, bool) {
+    let (bytes, injected) = read(Api::Chat, body).unwrap().into_engine_body(Rewrite { model, inject_usage: true });
+    (String::from_utf8(bytes).unwrap(), injected)
+}
+
+#[test]
+fn content_parts_are_accepted_on_every_role() {
+    for role in ["system", "user", "assistant", "tool"] {
+        let parts = json!([{"type": "text", "text": "x".repeat(400)}, {"type": "hologram", "depth": 3}]);
+        let request = read(Api::Chat, json!({"model": "m", "messages": [{"role": role, "content": parts}]})).unwrap();
+        assert!((100..110).contains(&request.prompt_tokens), "{}", request.prompt_tokens);
+    }
+}
+
+#[test]
+fn nulls_and_odd_types_are_left_to_the_engine() {
+    let turn =
+        json!({"role": "assistant", "content": null, "tool_calls": [{"function": {"name": "f", "arguments": null}}]});
+    for body in
+        [json!({"model": "m", "messages": [turn]}), json!({"model": "m", "messages": 7, "n": "x", "stream": {}})]
+    {
+        assert_eq!(read(Api::Chat, body).unwrap().sequences, 1);
+    }
+}
+
+#[test]
+fn prompt_lists_and_token_ids_are_counted() {
+    for (prompt, sequences, tokens) in [
+        (json!("abcdefgh"), 1, 2),
+        (json!(["abcd", "efgh"]), 2, 2),
+        (json!([10000, 20000, 30000]), 1, 3),
+        (json!([[1], [2, 3]]), 2, 3),
+        (json!([]), 1, 0),
+    ] {
+        for (api, field) in [(Api::Completions, "prompt"), (Api::Embeddings, "input")] {
+            let request = read(api, json!({"model": "m", field: prompt})).unwrap();
+            assert_eq!((request.sequences, request.prompt_tokens), (sequences, tokens), "{prompt}");
+        }
+    }
+}
+
+#[test]
+fn each_choice_is_a_sequence() {
+    assert_eq!(read(Api::Completions, json!({"model": "m", "n": 4, "prompt": ["a", "b"]})).unwrap().sequences, 8);
+    assert_eq!(
+        read(Api::Completions, json!({"model": "m", "n": u64::MAX, "prompt": ["a", "b"]})).unwrap().sequences,
+        4096
+    );
+}
+
+#[test]
+fn inline_media_is_not_counted_as_text() {
+    let data = "A".repeat(2_000_000);
+    for part in [
+        json!({"type": "image_url", "image_url": {"url": format!("data:image/png;base64,{data}"), "detail": "low"}}),
+        json!({"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}),
+        json!({"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}),
+    ] {
+        let request = read(Api::Chat, json!({"model": "m", "messages": [{"content": [part]}]})).unwrap();
+        assert_eq!(request.prompt_tokens, 1000);
+    }
+}
+
+#[test]
+fn media_urls_are_refused_wherever_an_engine_would_fetch_them() {
+    let url = "http://media.invalid/a";
+    for part in [
+        json!({"image_url": {"url": url}}),
+        json!({"type": "input_image", "image_url": url}),
+        json!({"video_url": {"url": url}}),
+        json!({"input_audio": {"data": url}}),
+        json!({"type": "input_file", "file_url": url}),
+        json!({"source": {"type": "url", "url": url}}),
+        json!({"type": "tool_result", "content": [{"source": {"url": url}}]}),
+    ] {
+        assert_eq!(code(Api::Chat, json!({"model": "m", "messages": [{"content": [part]}]})), "media_url_not_allowed");
+        assert_eq!(
+            code(Api::Responses, json!({"model": "m", "input": [{"content": [part]}]})),
+            "media_url_not_allowed"
+        );
+    }
+    let hidden = r#"{"model":"m","messages":[{"content":[{"image_\u0075rl":{"url":"http://media.invalid"}}]}]}"#;
+    assert_eq!(code(Api::Chat, hidden), "media_url_not_allowed");
+}
+
+#[test]
+fn urls_in_text_and_tools_are_only_text() {
+    let url = "http://media.invalid/a";
+    let body = json!({
+        "model": "m",
+        "tools": [{"parameters": {"properties": {"image_url": {"type": "string", "default": url}}}}],
+        "messages": [{"content": url}, {"content": [{"type": "tool_use", "input": {"image_url": url}}]}],
+    });
+    assert!(read(Api::Messages, body).is_ok());
+}
+
+#[test]
+fn bad_bodies_are_named() {
+    for (body, expected) in [
+        ("", "invalid_json"),
+        (r#"{"model":"m""#, "invalid_json"),
+        (r#"{"model":"m"} x"#, "invalid_json"),
+        (r#"{"model":"m","x":NaN}"#, "invalid_json"),
+        (r#"["model"]"#, "invalid_request"),
+        ("{}", "missing_model"),
+        (r#"{"model":7}"#, "missing_model"),
+        (r#"{"model":"a","model":"b"}"#, "duplicate_field"),
+        (r#"{"model":"a","\u006dodel":"b"}"#, "duplicate_field"),
+    ] {
+        assert_eq!(code(Api::Chat, body), expected, "{body}");
+    }
+    assert_eq!(Request::read(Api::Chat, b"{\"model\":\"\xff\"}".to_vec(), &[]).unwrap_err().code(), "invalid_json");
+    assert_eq!(code(Api::Chat, format!(r#"{{"model":"m","messages":{}"#, "[".repeat(100_000))), "invalid_json");
+}
+
+#[test]
+fn stateful_responses_are_refused() {
+    assert_eq!(code(Api::Responses, json!({"model": "m", "previous_response_id": "r"})), "unsupported_parameter");
+    assert_eq!(code(Api::Responses, json!({"model": "m", "background": true})), "unsupported_parameter");
+    assert!(read(Api::Responses, json!({"model": "m", "background": false, "previous_response_id": null})).is_ok());
+}
+
+#[test]
+fn a_byte_order_mark_is_dropped() {
+    assert_eq!(rewritten("\u{feff}{\"model\":\"m\"}", "m").0, r#"{"model":"m"}"#);
+}
+
+#[test]
+fn only_the_changed_fields_change() {
+    let schema = r#""tools" : [{"z":1.0,"a":1e3,"m":"\u00e9"}]"#;
+    let (body, injected) = rewritten(&format!("{{ \"model\": \"alias\",\n {schema},\"stream\":true }}\n"), "org/m");
+    assert_eq!(
+        body,
+        format!(
+            "{{ \"model\": \"org/m\",\n {schema},\"stream\":true,\"stream_options\":{{\"include_usage\":true}} }}\n"
+        )
+    );
+    assert!(injected);
+}
+
+#[test]
+fn usage_is_asked_for_only_on_streams_that_lack_it() {
+    for (rest, options, injected) in [
+        (r#""stream":false"#, Value::Null, false),
+        (r#""stream":true,"stream_options":null"#, json!({"include_usage": true}), true),
+        (
+            r#""stream":true,"stream_options":{"include_usage":false,"x":1}"#,
+            json!({"x": 1, "include_usage": true}),
+            true,
+        ),
+        (r#""stream":true,"stream_options":{"include_usage":true}"#, json!({"include_usage": true}), false),
+        (r#""stream":true,"stream_options":7"#, json!(7), false),
+    ] {
+        let result = rewritten(&format!(r#"{{"model":"m",{rest}}}"#), "m");
+        assert_eq!(
+            (&serde_json::from_str::<Value>(&result.0).unwrap()["stream_options"], result.1),
+            (&options, injected)
+        );
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(300))]
+
+    #[test]
+    fn steering_fields_go_and_the_rest_keep_their_order(
+        names in subsequence(vec!["priority", "a", "cache_salt", "b", "bootstrap_host", "rid", "c"], 0..=7).prop_shuffle(),
+        model_at in 0..8usize,
+    ) {
+        let mut names = names;
+        names.insert(model_at.min(names.len()), "model");
+        let object = |names: &[&str]| format!("{{ {} }}", names.iter().map(|name| format!(r#""{name}": "m""#)).collect::<Vec<_>>().join(" , "));
+        let kept: Vec<&str> = names.iter().copied().filter(|name| name.len() == 1 || *name == "model").collect();
+        prop_assert_eq!(rewritten(&object(&names), "m").0, object(&kept));
+    }
+}

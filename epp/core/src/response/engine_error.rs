@@ -1,0 +1,32 @@
+//! Each engine has its own error format. Clients get the one of the API that they called.
+
+use serde_json::Value;
+
+use crate::{Dialect, ErrorReply, error::Described};
+
+/// No more of an error's body is kept.
+pub(super) const MAX_BODY_BYTES: usize = 64 << 10;
+const MAX_MESSAGE_BYTES: usize = 4096;
+
+/// The reply, and a code from a fixed set for logs and metrics.
+pub(super) fn normalise(status: u16, body: &[u8], dialect: Dialect) -> (ErrorReply, &'static str) {
+    let json: Value = serde_json::from_slice(body).unwrap_or_default();
+    let fields = if json["error"].is_object() { &json["error"] } else { &json };
+    let stated = [&fields["message"], &json["error"], &json["detail"]].into_iter().find_map(Value::as_str);
+    let text = String::from_utf8_lossy(body);
+    let message = stated.unwrap_or(&text).trim();
+    let message = match &message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)] {
+        "" => format!("The engine answered {status}.").into(),
+        message => std::borrow::Cow::Borrowed(message),
+    };
+    let is_too_long = ["context length", "context size"].iter().any(|words| message.contains(words));
+    let (status, class) = match status {
+        400 if is_too_long => (status, "context_length_exceeded"),
+        429 | 503 => (status, "engine_busy"),
+        400..500 | 501 => (status, "engine_rejected"),
+        500..600 => (status, "engine_error"),
+        _ => (502, "engine_error"),
+    };
+    let code = fields["code"].as_str().unwrap_or(class);
+    (Described { status, code, param: fields["param"].as_str(), message }.reply(dialect), class)
+}

@@ -1,0 +1,13 @@
+//! Meters an engine's answer on its way to the client, and ends it cleanly when the engine does not.
+
+mod engine_error;
+mod events;
+mod json_usage;
+mod reply;
+mod sse;
+#[cfg(test)]
+mod tests;
+mod usage;
+
+pub use reply::{Ending, EngineHead, Expectation, Opening, Reply, Step};
+pub use usage::Usage;

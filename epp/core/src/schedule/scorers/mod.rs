@@ -1,0 +1,20 @@
+//! Each scorer rates every candidate from 0 to 1, where 1 is best.
+
+use super::Field;
+
+pub(super) type Scorer = fn(&Field<'_>, &mut [f64]);
+
+macro_rules! register {
+    ($($name:literal => $module:ident,)*) => {
+        $(mod $module;)*
+        /// The names that a routing profile may use.
+        pub const SCORER_NAMES: &[&str] = &[$($name),*];
+        pub(super) const SCORERS: &[Scorer] = &[$($module::score),*];
+    };
+}
+
+register! {
+    "queue" => queue,
+    "kv" => kv,
+    "inflight" => inflight,
+}

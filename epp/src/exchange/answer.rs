@@ -1,0 +1,154 @@
+//! From a request's release to the end of its answer.
+
+use envoy_types::pb::envoy::service::ext_proc::v3::{ProcessingRequest, processing_request::Request as Message};
+use llmgw_epp_core::{
+    Error, ErrorReply,
+    dispatch::Outcome,
+    response::{Ending, EngineHead, Opening, Reply, Step},
+};
+use tonic::Status;
+
+use super::{
+    Exchange, Phase, Received,
+    wire::{self, HeaderEdits},
+};
+use crate::hub::Lease;
+
+pub(super) struct Answer {
+    reply: Reply,
+    lease: Lease,
+    engine_status: u16,
+    tokens_reported: u64,
+}
+
+/// The message with which Envoy ended the engine's response. Ours must end the same way.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Closer {
+    Headers,
+    Body,
+    Trailers,
+}
+
+impl Answer {
+    pub(super) fn new(reply: Reply, lease: Lease) -> Self {
+        Self { reply, lease, engine_status: 0, tokens_reported: 0 }
+    }
+}
+
+impl Exchange {
+    /// Handles one message from Envoy, or the lack of one.
+    pub(super) async fn relay(&mut self) {
+        self.held.release();
+        let Phase::Answering(answer) = &mut self.phase else { return };
+        let (deadline, lateness) = answer.reply.deadline();
+        let (step, closer) = match self.inbox.receive(&self.hub, deadline).await {
+            Received::Message(message) => self.meter(*message),
+            Received::Late => (answer.reply.interrupt(lateness), Closer::Body),
+            Received::Interrupted => (answer.reply.interrupt(Error::ShuttingDown), Closer::Body),
+            Received::Closed => return self.conclude(None),
+        };
+        self.deliver(step, closer);
+    }
+
+    fn meter(&mut self, message: ProcessingRequest) -> (Step, Closer) {
+        let Phase::Answering(answer) = &mut self.phase else { return (Step::default(), Closer::Body) };
+        let (now, ticket) = (self.hub.clock.now(), answer.lease.ticket);
+        let result = match message.request {
+            Some(Message::ResponseHeaders(headers)) => {
+                let (attempt, from_engine) = wire::origin(&message.attributes);
+                self.record.attempts = attempt;
+                if attempt > 1 {
+                    self.hub.dispatch(|dispatcher, now| dispatcher.served_by(ticket, attempt, now));
+                }
+                answer.engine_status = wire::header(&headers, ":status").parse().unwrap_or(502);
+                let head = EngineHead {
+                    status: answer.engine_status,
+                    content_type: wire::header(&headers, "content-type"),
+                    is_compressed: !matches!(wire::header(&headers, "content-encoding"), "" | "identity"),
+                    from_engine,
+                };
+                let closer = if headers.end_of_stream { Closer::Headers } else { Closer::Body };
+                (answer.reply.on_head(head, headers.end_of_stream, now), closer)
+            }
+            Some(Message::ResponseBody(chunk)) => {
+                (answer.reply.on_body(chunk.body, chunk.end_of_stream, now), Closer::Body)
+            }
+            Some(Message::ResponseTrailers(_)) => (answer.reply.on_body(Vec::new(), true, now), Closer::Trailers),
+            _ => (Step::default(), Closer::Body),
+        };
+        let tokens = answer.reply.tokens_seen() - answer.tokens_reported;
+        if tokens > 0 {
+            answer.tokens_reported += tokens;
+            self.record.ttft.get_or_insert(now.saturating_sub(self.record.arrived));
+            self.hub.dispatch(|dispatcher, now| dispatcher.progress(ticket, tokens, now));
+        }
+        result
+    }
+
+    fn deliver(&mut self, step: Step, closer: Closer) {
+        let Step { opening, mut body, ending } = step;
+        if let Some(opening) = opening {
+            let mut edits = self.gateway_headers();
+            match opening {
+                Opening::Unchanged => {}
+                Opening::Events => edits.remove("content-length"),
+                Opening::Restated(error) if closer != Closer::Headers => {
+                    edits.set(":status", error.status.to_string());
+                    edits.set("content-length", error.body.len().to_string());
+                    edits.set_all(&error.headers);
+                    edits.remove("content-encoding");
+                    body = error.body;
+                }
+                // This is also the only way to give a body to a response that has none.
+                Opening::Restated(error) | Opening::Interrupted(error) => {
+                    return self.replace_answer(error, edits, ending);
+                }
+            }
+            self.send(wire::response_headers(edits));
+        }
+        match (&ending, closer) {
+            (Some(Ending::Severed(error)), _) => self.outbox.push_back(Err(Status::aborted(error.code()))),
+            (None, _) if body.is_empty() => {}
+            (_, Closer::Headers) => {}
+            (_, Closer::Body) => wire::response_body(body, ending.is_some(), |piece| self.send(piece)),
+            (_, Closer::Trailers) => {
+                wire::response_body(body, false, |piece| self.send(piece));
+                self.send(wire::response_trailers());
+            }
+        }
+        if ending.is_some() {
+            self.conclude(ending);
+        }
+    }
+
+    fn replace_answer(&mut self, error: ErrorReply, mut edits: HeaderEdits, ending: Option<Ending>) {
+        edits.set_all(&error.headers);
+        self.send(wire::immediate(error.status, edits, error.body));
+        self.conclude(ending);
+    }
+
+    fn gateway_headers(&self) -> HeaderEdits {
+        let mut edits = HeaderEdits::default();
+        if let (Some(grant), Some(replica)) = (&self.record.grant, self.record.replica()) {
+            edits.set("x-llmgw-replica", &*replica.name);
+            edits.set("x-llmgw-pool", &*replica.pool);
+            edits.set("x-llmgw-served-model", &*grant.served_model);
+            edits.set("x-llmgw-queue-ms", grant.waited.as_millis().to_string());
+        }
+        edits
+    }
+
+    /// Records how the answer ended, and gives up its place on the replica. `None`: the stream just stopped.
+    pub(super) fn conclude(&mut self, ending: Option<Ending>) {
+        let Phase::Answering(mut answer) = std::mem::replace(&mut self.phase, Phase::Over) else { return };
+        let ending = ending.or_else(|| answer.reply.ending_so_far());
+        self.record.usage = answer.reply.usage();
+        let Some(ending) = ending else { return };
+        answer.lease.outcome = Outcome::of(&ending);
+        match ending {
+            Ending::Complete => self.record.succeed(answer.engine_status),
+            Ending::EngineError { status, code } => (self.record.status, self.record.code) = (status, Some(code)),
+            Ending::Failed(error) | Ending::Severed(error) => self.record.fail(&error),
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! From a request's first header to its release towards an engine.
+
+use std::{sync::Arc, time::Duration};
+
+use envoy_types::pb::envoy::service::ext_proc::v3::processing_request::Request as Message;
+use llmgw_epp_core::{
+    Api, Error, Time,
+    dispatch::{Demand, Grant},
+    model_card, model_list,
+    request::{Call, Head, Request, Rewrite},
+    response::{Expectation, Reply},
+};
+use llmgw_proto::envoy::MAX_RETRIES_HEADER;
+use tokio::sync::oneshot;
+
+use super::{
+    Exchange, Phase, Received,
+    answer::Answer,
+    wire::{self, HeaderEdits},
+};
+use crate::hub::Lease;
+
+/// A larger body is read on another thread, so that it does not delay the streams on this one.
+const INLINE_BYTES: usize = 1 << 20;
+const DISCARD_PATIENCE: Duration = Duration::from_millis(250);
+const DISCARD_LIMIT: Duration = Duration::from_secs(5);
+
+/// Why a request goes no further.
+enum Halt {
+    Refused(Error),
+    /// Envoy closed the stream, or has begun an answer of its own.
+    Overtaken(Option<Box<Message>>),
+}
+
+impl From<Error> for Halt {
+    fn from(error: Error) -> Self {
+        Self::Refused(error)
+    }
+}
+
+#[derive(Default)]
+struct Upload {
+    deadline: Time,
+    is_complete: bool,
+    trailer_names: Option<Vec<String>>,
+}
+
+impl Exchange {
+    pub(super) async fn take_in(&mut self) -> Phase {
+        let mut upload =
+            Upload { deadline: self.record.arrived + self.hub.settings.timeouts.upload, ..Upload::default() };
+        match self.serve(&mut upload).await {
+            Ok(phase) => phase,
+            Err(Halt::Overtaken(message)) => self.echo(message.map(|message| *message)),
+            Err(Halt::Refused(error)) => {
+                self.held.release();
+                self.record.fail(&error);
+                if let Err(Halt::Overtaken(message)) = self.discard_rest(&mut upload).await {
+                    return self.echo(message.map(|message| *message));
+                }
+                let reply = error.reply(self.dialect);
+                self.answer_here(reply.status, &reply.headers, reply.body)
+            }
+        }
+    }
+
+    async fn serve(&mut self, upload: &mut Upload) -> Result<Phase, Halt> {
+        let headers = match self.receive(upload.deadline).await? {
+            Message::RequestHeaders(headers) => headers,
+            other => return Err(Halt::Overtaken(Some(other.into()))),
+        };
+        upload.is_complete = headers.end_of_stream;
+        let limits = &self.hub.settings.limits;
+        let mut head = Head::read(wire::into_pairs(headers), limits.max_request_bytes);
+        (self.dialect, self.record.request_id) = (head.dialect, std::mem::take(&mut head.request_id));
+        if self.hub.open_requests.len() > limits.max_concurrent_requests as usize {
+            return Err(Error::Overloaded.into());
+        }
+
+        let created = self.hub.clock.started.as_secs();
+        let listing = match head.call.clone()? {
+            Call::Infer(api) => return self.infer(api, head, upload).await,
+            Call::ListModels => model_list(
+                self.hub.dispatch(|dispatcher, _| dispatcher.model_names())?.iter().map(Arc::as_ref),
+                created,
+            ),
+            Call::GetModel(name) => {
+                self.hub.dispatch(|dispatcher, _| dispatcher.resolve(&name)).map(|_| model_card(&name, created))?
+            }
+        };
+        self.record.succeed(200);
+        Ok(self.answer_here(200, &[("content-type", "application/json")], listing))
+    }
+
+    async fn infer(&mut self, api: Api, head: Head, upload: &mut Upload) -> Result<Phase, Halt> {
+        self.record.api = Some(api);
+        let mut body = Vec::new();
+        while let Some(chunk) = self.next_chunk(upload, upload.deadline).await? {
+            let limit = self.hub.settings.limits.max_request_bytes;
+            if body.len() + chunk.len() > limit.0 {
+                return Err(Error::TooLarge(limit).into());
+            }
+            self.held.add(chunk.len())?;
+            if body.is_empty() { body = chunk } else { body.extend_from_slice(&chunk) }
+        }
+        let (settings, is_small) = (self.hub.settings.clone(), body.len() <= INLINE_BYTES);
+        let read = move || Request::read(api, body, &settings.limits.allowed_media_hosts);
+        let request = if is_small {
+            read()
+        } else {
+            tokio::task::spawn_blocking(read).await.unwrap_or(Err(Error::ShuttingDown))
+        }?;
+        let (lease, grant) = self.queue(&request).await?;
+        Ok(self.release(request, head, upload.trailer_names.take(), lease, grant))
+    }
+
+    async fn queue(&mut self, request: &Request) -> Result<(Lease, Grant), Halt> {
+        let demand =
+            Demand { prompt_tokens: request.prompt_tokens, sequences: request.sequences, stream: request.stream };
+        let (waker, decision) = oneshot::channel();
+        let ticket = self.hub.dispatch(|dispatcher, now| {
+            let model = self.record.model.insert(dispatcher.resolve(&request.model)?);
+            dispatcher.submit(model.clone(), demand, waker, now)
+        })?;
+        let lease = Lease::new(self.hub.clone(), ticket);
+        tokio::select! {
+            biased;
+            decision = decision => Ok((lease, decision.unwrap_or(Err(Error::ShuttingDown))?)),
+            message = self.inbox.messages.message() => {
+                Err(Halt::Overtaken(message.ok().flatten().and_then(|message| message.request).map(Box::new)))
+            }
+        }
+    }
+
+    fn release(
+        &mut self,
+        request: Request,
+        head: Head,
+        trailer_names: Option<Vec<String>>,
+        lease: Lease,
+        grant: Grant,
+    ) -> Phase {
+        let settings = self.hub.settings.clone();
+        let Request { api, stream, sequences, prompt_tokens, .. } = request;
+        let (body, withhold_usage) = request
+            .into_engine_body(Rewrite { model: &grant.served_model, inject_usage: settings.routing.inject_usage });
+
+        let mut edits = HeaderEdits::removing(head.withheld);
+        edits.set("content-type", "application/json");
+        edits.set("content-length", body.len().to_string());
+        edits.set(MAX_RETRIES_HEADER, (grant.replicas.len() - 1).to_string());
+        if head.has_query {
+            edits.set(":path", api.path());
+        }
+        self.send(wire::request_headers(edits, grant.replicas.iter().map(|replica| replica.address)));
+        wire::request_body(body, trailer_names.is_none(), |piece| self.send(piece));
+        if let Some(names) = trailer_names {
+            self.send(wire::request_trailers(names));
+        }
+
+        self.record.grant = Some(grant);
+        let expected = Expectation { api, stream, sequences, prompt_tokens, withhold_usage };
+        Phase::Answering(Box::new(Answer::new(Reply::new(expected, &settings.timeouts, self.hub.clock.now()), lease)))
+    }
+
+    fn answer_here(&mut self, status: u16, headers: &[(&str, &str)], body: Vec<u8>) -> Phase {
+        let mut edits = HeaderEdits::default();
+        edits.set_all(headers);
+        self.send(wire::immediate(status, edits, body));
+        Phase::Over
+    }
+
+    /// Envoy closes on a client that is still sending, and most clients then report a broken pipe instead of our error.
+    async fn discard_rest(&mut self, upload: &mut Upload) -> Result<(), Halt> {
+        let limit = self.hub.clock.now() + DISCARD_LIMIT;
+        while self.hub.clock.now() < limit {
+            if self.next_chunk(upload, self.hub.clock.now() + DISCARD_PATIENCE).await?.is_none() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    async fn next_chunk(&mut self, upload: &mut Upload, deadline: Time) -> Result<Option<Vec<u8>>, Halt> {
+        if upload.is_complete {
+            return Ok(None);
+        }
+        match self.receive(deadline).await? {
+            Message::RequestBody(chunk) => {
+                upload.is_complete = chunk.end_of_stream;
+                Ok(Some(chunk.body))
+            }
+            Message::RequestTrailers(trailers) => {
+                let names = trailers.trailers.into_iter().flat_map(|map| map.headers).map(|header| header.key);
+                (upload.is_complete, upload.trailer_names) = (true, Some(names.collect()));
+                Ok(None)
+            }
+            other => Err(Halt::Overtaken(Some(other.into()))),
+        }
+    }
+
+    async fn receive(&mut self, deadline: Time) -> Result<Message, Halt> {
+        match self.inbox.receive(&self.hub, deadline).await {
+            Received::Message(message) => message.request.ok_or(Halt::Overtaken(None)),
+            Received::Closed => Err(Halt::Overtaken(None)),
+            Received::Late => Err(Error::UploadTimeout(self.hub.settings.timeouts.upload).into()),
+            Received::Interrupted => Err(Error::ShuttingDown.into()),
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! One request's ext_proc stream.
+//!
+//! The exchange runs as the body of the gRPC response. So a client that stops reading slows its engine's connection,
+//! and one that leaves drops everything that its request held.
+
+mod answer;
+mod intake;
+mod record;
+mod wire;
+
+use std::{collections::VecDeque, pin::Pin, sync::Arc};
+
+use envoy_types::pb::envoy::service::ext_proc::v3::{
+    ProcessingRequest, ProcessingResponse, external_processor_server::ExternalProcessor,
+    processing_request::Request as Message,
+};
+use futures_util::Stream;
+use llmgw_epp_core::{Dialect, Time};
+pub(crate) use record::Record;
+use tokio::time::Sleep;
+use tokio_util::{sync::WaitForCancellationFutureOwned, task::task_tracker::TaskTrackerToken};
+use tonic::{Request, Response, Status, Streaming};
+
+use self::{answer::Answer, wire::HeaderEdits};
+use crate::hub::{HeldBytes, Hub};
+
+pub(crate) struct Processor(pub(crate) Arc<Hub>);
+
+#[tonic::async_trait]
+impl ExternalProcessor for Processor {
+    type ProcessStream = Pin<Box<dyn Stream<Item = Result<ProcessingResponse, Status>> + Send>>;
+
+    async fn process(
+        &self,
+        request: Request<Streaming<ProcessingRequest>>,
+    ) -> Result<Response<Self::ProcessStream>, Status> {
+        let mut exchange = Exchange::new(self.0.clone(), request.into_inner());
+        Ok(Response::new(Box::pin(async_stream::stream! {
+            while let Some(message) = exchange.next().await {
+                yield message;
+            }
+        })))
+    }
+}
+
+struct Exchange {
+    hub: Arc<Hub>,
+    inbox: Inbox,
+    outbox: VecDeque<Result<ProcessingResponse, Status>>,
+    phase: Phase,
+    dialect: Dialect,
+    record: Record,
+    held: HeldBytes,
+    _open: TaskTrackerToken,
+}
+
+enum Phase {
+    Intake,
+    Answering(Box<Answer>),
+    /// Envoy has answered the client itself, and still passes that answer through us.
+    Echoing,
+    Over,
+}
+
+impl Exchange {
+    fn new(hub: Arc<Hub>, messages: Streaming<ProcessingRequest>) -> Self {
+        let now = hub.clock.now();
+        let alarm = Box::pin(tokio::time::sleep_until(hub.clock.instant(now + hub.settings.timeouts.upload)));
+        Self {
+            inbox: Inbox { messages, alarm, interrupt: Box::pin(hub.interrupt.clone().cancelled_owned()) },
+            outbox: VecDeque::new(),
+            phase: Phase::Intake,
+            dialect: Dialect::OpenAi,
+            record: Record::new(now),
+            held: HeldBytes::new(hub.clone()),
+            _open: hub.open_requests.token(),
+            hub,
+        }
+    }
+
+    async fn next(&mut self) -> Option<Result<ProcessingResponse, Status>> {
+        loop {
+            if let Some(message) = self.outbox.pop_front() {
+                return Some(message);
+            }
+            match self.phase {
+                // Boxed, so that a long stream does not carry the state of its intake.
+                Phase::Intake => self.phase = Box::pin(self.take_in()).await,
+                Phase::Answering(_) => self.relay().await,
+                Phase::Echoing => {
+                    let message = self.inbox.messages.message().await.ok().flatten();
+                    self.phase = self.echo(message.and_then(|message| message.request));
+                }
+                Phase::Over => return None,
+            }
+        }
+    }
+
+    fn send(&mut self, message: ProcessingResponse) {
+        self.outbox.push_back(Ok(message));
+    }
+
+    fn echo(&mut self, message: Option<Message>) -> Phase {
+        let is_last = match message {
+            Some(Message::ResponseHeaders(headers)) => {
+                self.record.status = wire::header(&headers, ":status").parse().unwrap_or(500);
+                self.record.code = Some("proxy_error");
+                self.send(wire::response_headers(HeaderEdits::default()));
+                headers.end_of_stream
+            }
+            Some(Message::ResponseBody(chunk)) => {
+                wire::response_body(chunk.body, chunk.end_of_stream, |piece| self.send(piece));
+                chunk.end_of_stream
+            }
+            other => other.is_none(),
+        };
+        if is_last { Phase::Over } else { Phase::Echoing }
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        self.conclude(None);
+        std::mem::take(&mut self.record).close(&self.hub);
+    }
+}
+
+/// Envoy's messages, and the two things that can cut a wait for them short.
+struct Inbox {
+    messages: Streaming<ProcessingRequest>,
+    alarm: Pin<Box<Sleep>>,
+    interrupt: Pin<Box<WaitForCancellationFutureOwned>>,
+}
+
+enum Received {
+    Message(Box<ProcessingRequest>),
+    Closed,
+    Late,
+    Interrupted,
+}
+
+impl Inbox {
+    async fn receive(&mut self, hub: &Hub, deadline: Time) -> Received {
+        let deadline = hub.clock.instant(deadline);
+        // Each token puts the deadline off. The alarm follows only when it rings, which saves a timer update per token.
+        if deadline < self.alarm.deadline() {
+            self.alarm.as_mut().reset(deadline);
+        }
+        loop {
+            tokio::select! {
+                biased;
+                message = self.messages.message() => {
+                    return message.ok().flatten().map_or(Received::Closed, |message| Received::Message(Box::new(message)));
+                }
+                () = &mut self.interrupt => return Received::Interrupted,
+                () = &mut self.alarm => {
+                    if self.alarm.deadline() >= deadline {
+                        return Received::Late;
+                    }
+                    self.alarm.as_mut().reset(deadline);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! What is logged and counted for a request. It never holds a prompt, an answer or a key.
+
+use std::{sync::Arc, time::Duration};
+
+use llmgw_epp_core::{
+    Api, Error, Time,
+    dispatch::{Grant, ReplicaSpec},
+    response::Usage,
+};
+use tracing::info;
+
+use crate::hub::Hub;
+
+/// The customary status for a client that left.
+const CLIENT_GONE: u16 = 499;
+const CLIENT_GONE_CODE: &str = "client_gone";
+
+#[derive(Default)]
+pub(crate) struct Record {
+    pub(crate) request_id: String,
+    pub(crate) api: Option<Api>,
+    pub(crate) arrived: Time,
+    /// The served name behind the one that the client sent.
+    pub(crate) model: Option<Arc<str>>,
+    pub(crate) grant: Option<Grant>,
+    pub(crate) attempts: usize,
+    /// How it ended. For a stream that broke, this is not the 200 that it began with.
+    pub(crate) status: u16,
+    pub(crate) code: Option<&'static str>,
+    pub(crate) usage: Usage,
+    pub(crate) ttft: Option<Duration>,
+    pub(crate) duration: Duration,
+}
+
+impl Record {
+    pub(super) fn new(arrived: Time) -> Self {
+        Self { arrived, status: CLIENT_GONE, code: Some(CLIENT_GONE_CODE), ..Self::default() }
+    }
+
+    pub(super) fn succeed(&mut self, status: u16) {
+        (self.status, self.code) = (status, None);
+    }
+
+    pub(super) fn fail(&mut self, error: &Error) {
+        (self.status, self.code) = (error.status(), Some(error.code()));
+    }
+
+    pub(super) fn replica(&self) -> Option<&ReplicaSpec> {
+        self.grant.as_ref()?.replicas.get(self.attempts.saturating_sub(1)).map(Arc::as_ref)
+    }
+
+    pub(crate) fn served_model(&self) -> &str {
+        self.grant.as_ref().map(|grant| &*grant.served_model).or(self.model.as_deref()).unwrap_or_default()
+    }
+
+    pub(crate) fn pool(&self) -> &str {
+        self.replica().map_or("", |replica| &replica.pool)
+    }
+
+    pub(crate) fn band(&self) -> &str {
+        "default"
+    }
+
+    /// Why it never left the queue.
+    pub(crate) fn rejection(&self) -> Option<&'static str> {
+        match self.code.filter(|_| self.grant.is_none())? {
+            "queue_full" | "gateway_overloaded" => Some("full"),
+            "queue_timeout" => Some("ttl"),
+            CLIENT_GONE_CODE if self.model.is_some() => Some(CLIENT_GONE_CODE),
+            _ => None,
+        }
+    }
+
+    /// An answer that just stops was cut by its client, unless Envoy reports that its engine went away.
+    pub(super) fn close(mut self, hub: &Arc<Hub>) {
+        self.duration = hub.clock.now().saturating_sub(self.arrived);
+        let cut_short = self.replica().filter(|_| self.status == CLIENT_GONE && self.attempts > 0);
+        let attempt = cut_short.map(|replica| (self.request_id.clone(), replica.address));
+        let (Some(attempt), Ok(runtime)) = (attempt, tokio::runtime::Handle::try_current()) else {
+            return self.publish(hub);
+        };
+        let (hub, open) = (hub.clone(), hub.open_requests.token());
+        runtime.spawn(async move {
+            if hub.failures.include(&attempt).await {
+                self.fail(&Error::Truncated);
+            }
+            self.publish(&hub);
+            drop(open);
+        });
+    }
+
+    fn publish(&self, hub: &Hub) {
+        hub.metrics.count(self);
+        let millis = |duration: Duration| duration.as_millis() as u64;
+        let usage = self.grant.as_ref().map(|_| self.usage);
+        info!(
+            request_id = self.request_id,
+            route = self.api.map(Api::path),
+            status = self.status,
+            code = self.code,
+            model = self.model.as_deref(),
+            served_model = self.grant.as_ref().map(|grant| &*grant.served_model),
+            replica = self.replica().map(|replica| &*replica.name),
+            attempts = self.attempts,
+            queue_ms = self.grant.as_ref().map(|grant| millis(grant.waited)),
+            ttft_ms = self.ttft.map(millis),
+            duration_ms = millis(self.duration),
+            prompt_tokens = usage.map(|usage| usage.prompt),
+            cached_tokens = usage.and_then(|usage| usage.cached),
+            completion_tokens = usage.map(|usage| usage.completion),
+            estimated = usage.map(|usage| usage.estimated),
+            "request"
+        );
+    }
+}

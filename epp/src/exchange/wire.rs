@@ -1,0 +1,142 @@
+//! ext_proc's messages.
+
+use std::{collections::HashMap, net::SocketAddr};
+
+use envoy_types::pb::{
+    envoy::{
+        config::core::v3::{HeaderValue, HeaderValueOption, header_value_option::HeaderAppendAction},
+        service::ext_proc::v3::{
+            BodyMutation, BodyResponse, CommonResponse, HeaderMutation, HeadersResponse, HttpHeaders,
+            ImmediateResponse, ProcessingResponse, StreamedBodyResponse, TrailersResponse, body_mutation::Mutation,
+            processing_response::Response,
+        },
+        r#type::v3::HttpStatus,
+    },
+    google::protobuf::{Struct, Value, value::Kind},
+};
+use llmgw_proto::envoy::{
+    ATTEMPT_ATTRIBUTE, DETAILS_ATTRIBUTE, ENDPOINT_KEYS, FROM_ENGINE, METADATA_NAMESPACE, REPLY_DETAILS,
+};
+
+/// The size of body pieces that the Gateway API's picker protocol prescribes.
+const PIECE_BYTES: usize = 62_000;
+
+#[derive(Default)]
+pub(super) struct HeaderEdits(HeaderMutation);
+
+impl HeaderEdits {
+    pub(super) fn removing(names: Vec<String>) -> Self {
+        Self(HeaderMutation { remove_headers: names, set_headers: Vec::new() })
+    }
+
+    pub(super) fn remove(&mut self, name: &str) {
+        self.0.remove_headers.push(name.to_owned());
+    }
+
+    pub(super) fn set(&mut self, name: &str, value: impl Into<Vec<u8>>) {
+        self.0.set_headers.push(HeaderValueOption {
+            header: Some(HeaderValue { key: name.to_owned(), raw_value: value.into(), ..HeaderValue::default() }),
+            append_action: HeaderAppendAction::OverwriteIfExistsOrAdd.into(),
+            ..HeaderValueOption::default()
+        });
+    }
+
+    pub(super) fn set_all(&mut self, headers: &[(&str, &str)]) {
+        headers.iter().for_each(|(name, value)| self.set(name, *value));
+    }
+
+    fn into_response(self) -> HeadersResponse {
+        HeadersResponse {
+            response: Some(CommonResponse { header_mutation: Some(self.0), ..CommonResponse::default() }),
+        }
+    }
+}
+
+fn message(response: Response) -> ProcessingResponse {
+    ProcessingResponse { response: Some(response), ..ProcessingResponse::default() }
+}
+
+pub(super) fn request_headers(edits: HeaderEdits, endpoints: impl Iterator<Item = SocketAddr>) -> ProcessingResponse {
+    let value = |kind| Value { kind: Some(kind) };
+    let keyed = ENDPOINT_KEYS.iter().zip(endpoints);
+    let fields =
+        keyed.map(|(key, address)| ((*key).to_owned(), value(Kind::StringValue(address.to_string())))).collect();
+    let namespace = (METADATA_NAMESPACE.to_owned(), value(Kind::StructValue(Struct { fields })));
+    ProcessingResponse {
+        dynamic_metadata: Some(Struct { fields: [namespace].into() }),
+        ..message(Response::RequestHeaders(edits.into_response()))
+    }
+}
+
+pub(super) fn response_headers(edits: HeaderEdits) -> ProcessingResponse {
+    message(Response::ResponseHeaders(edits.into_response()))
+}
+
+pub(super) fn request_body(bytes: Vec<u8>, is_last: bool, send: impl FnMut(ProcessingResponse)) {
+    in_pieces(bytes, is_last, Response::RequestBody, send);
+}
+
+pub(super) fn response_body(bytes: Vec<u8>, is_last: bool, send: impl FnMut(ProcessingResponse)) {
+    in_pieces(bytes, is_last, Response::ResponseBody, send);
+}
+
+fn in_pieces(
+    bytes: Vec<u8>,
+    is_last: bool,
+    wrap: fn(BodyResponse) -> Response,
+    mut send: impl FnMut(ProcessingResponse),
+) {
+    let mut send_piece = |body, end_of_stream| {
+        let piece = Mutation::StreamedResponse(StreamedBodyResponse { body, end_of_stream, ..Default::default() });
+        let common =
+            CommonResponse { body_mutation: Some(BodyMutation { mutation: Some(piece) }), ..Default::default() };
+        send(message(wrap(BodyResponse { response: Some(common) })));
+    };
+    if bytes.len() <= PIECE_BYTES {
+        return send_piece(bytes, is_last);
+    }
+    let count = bytes.len().div_ceil(PIECE_BYTES);
+    for (index, piece) in bytes.chunks(PIECE_BYTES).enumerate() {
+        send_piece(piece.to_vec(), is_last && index + 1 == count);
+    }
+}
+
+/// Trailers can steer an engine as well as headers can, so none passes.
+pub(super) fn request_trailers(names: Vec<String>) -> ProcessingResponse {
+    message(Response::RequestTrailers(TrailersResponse { header_mutation: Some(HeaderEdits::removing(names).0) }))
+}
+
+pub(super) fn response_trailers() -> ProcessingResponse {
+    message(Response::ResponseTrailers(TrailersResponse::default()))
+}
+
+pub(super) fn immediate(status: u16, headers: HeaderEdits, body: Vec<u8>) -> ProcessingResponse {
+    message(Response::ImmediateResponse(ImmediateResponse {
+        status: Some(HttpStatus { code: status.into() }),
+        headers: Some(headers.0),
+        body,
+        details: REPLY_DETAILS.to_owned(),
+        ..ImmediateResponse::default()
+    }))
+}
+
+pub(super) fn into_pairs(headers: HttpHeaders) -> impl Iterator<Item = (String, Vec<u8>)> {
+    headers.headers.into_iter().flat_map(|map| map.headers).map(|header| (header.key, header.raw_value))
+}
+
+/// Empty if it is absent or not text.
+pub(super) fn header<'a>(headers: &'a HttpHeaders, name: &str) -> &'a str {
+    let found = headers.headers.iter().flat_map(|map| &map.headers).find(|header| header.key == name);
+    found.and_then(|header| std::str::from_utf8(&header.raw_value).ok()).unwrap_or_default()
+}
+
+/// Which attempt this answer is to, and whether an engine gave it.
+pub(super) fn origin(attributes: &HashMap<String, Struct>) -> (usize, bool) {
+    let attribute = |name: &str| attributes.values().find_map(|group| group.fields.get(name)?.kind.as_ref());
+    let attempt = match attribute(ATTEMPT_ATTRIBUTE) {
+        Some(Kind::NumberValue(count)) => *count as usize,
+        _ => 1,
+    };
+    let is_local = matches!(attribute(DETAILS_ATTRIBUTE), Some(Kind::StringValue(details)) if details != FROM_ENGINE);
+    (attempt.max(1), !is_local)
+}

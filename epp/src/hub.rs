@@ -1,0 +1,184 @@
+//! What the picker's tasks share, and the one door to the dispatcher.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::SystemTime,
+};
+
+use llmgw_config::Settings;
+use llmgw_epp_core::{
+    Error, Time,
+    dispatch::{self, Event, Grant, Outcome, ReplicaId, Ticket},
+};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, oneshot, watch},
+    time::Instant,
+};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing::{info, warn};
+
+use crate::{failures::Failures, metrics::Metrics};
+
+pub(crate) type Waker = oneshot::Sender<Result<Grant, Error>>;
+pub(crate) type Dispatcher = dispatch::Dispatcher<Waker>;
+
+pub(crate) struct Hub {
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) clock: Clock,
+    pub(crate) metrics: Metrics,
+    pub(crate) failures: Failures,
+    pub(crate) ready: watch::Sender<bool>,
+    /// Closed when the drain begins.
+    pub(crate) open_requests: TaskTracker,
+    /// Cancelled when the drain runs out of time.
+    pub(crate) interrupt: CancellationToken,
+    /// Wakes each replica's prober ahead of its turn.
+    pub(crate) probers: Mutex<HashMap<ReplicaId, Arc<Notify>>>,
+    held_bytes: AtomicUsize,
+    core: Mutex<Core>,
+    alarm_moved: Notify,
+}
+
+struct Core {
+    dispatcher: Dispatcher,
+    alarm: Option<Time>,
+}
+
+impl Hub {
+    pub(crate) fn new(settings: Arc<Settings>) -> Self {
+        let clock = Clock::start();
+        let seed = clock.started.subsec_nanos().into();
+        Self {
+            core: Mutex::new(Core { dispatcher: Dispatcher::new(settings.clone(), seed), alarm: None }),
+            settings,
+            clock,
+            metrics: Metrics::new(),
+            failures: Failures::default(),
+            ready: watch::Sender::new(false),
+            open_requests: TaskTracker::new(),
+            interrupt: CancellationToken::new(),
+            probers: Mutex::default(),
+            held_bytes: AtomicUsize::new(0),
+            alarm_moved: Notify::new(),
+        }
+    }
+
+    /// Runs `action` under the lock, and then acts on the events that it caused.
+    pub(crate) fn dispatch<T>(&self, action: impl FnOnce(&mut Dispatcher, Time) -> T) -> T {
+        let mut core = self.core.lock();
+        let result = action(&mut core.dispatcher, self.clock.now());
+        if let Some(wakeup) = core.dispatcher.next_wakeup().filter(|at| core.alarm.is_none_or(|alarm| *at < alarm)) {
+            core.alarm = Some(wakeup);
+            self.alarm_moved.notify_one();
+        }
+        let events = core.dispatcher.take_events();
+        drop(core);
+        events.into_iter().for_each(|event| self.act_on(event));
+        result
+    }
+
+    fn act_on(&self, event: Event<Waker>) {
+        match event {
+            // If the client has gone meanwhile, its lease undoes the decision.
+            Event::Decided(waker, decision) => drop(waker.send(decision)),
+            Event::ProbeWanted(id) => self.probers.lock().get(&id).into_iter().for_each(|prober| prober.notify_one()),
+            Event::HealthChanged(replica, Some(reason)) => warn!(replica = &*replica.name, reason, "replica ejected"),
+            Event::HealthChanged(replica, None) => info!(replica = &*replica.name, "replica is back"),
+        }
+    }
+
+    /// Calls the dispatcher at the times that it asks for.
+    pub(crate) async fn keep_time(self: Arc<Self>) {
+        loop {
+            let alarm = self.core.lock().alarm;
+            let Some(alarm) = alarm else {
+                self.alarm_moved.notified().await;
+                continue;
+            };
+            if tokio::time::timeout_at(self.clock.instant(alarm), self.alarm_moved.notified()).await.is_err() {
+                self.core.lock().alarm = None;
+                self.dispatch(Dispatcher::tick);
+            }
+        }
+    }
+
+    pub(crate) fn held_bytes(&self) -> usize {
+        self.held_bytes.load(Ordering::Relaxed)
+    }
+}
+
+/// Wall-clock time at start, advanced by the monotonic clock.
+pub(crate) struct Clock {
+    pub(crate) started: Time,
+    origin: Instant,
+}
+
+impl Clock {
+    fn start() -> Self {
+        Self { started: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), origin: Instant::now() }
+    }
+
+    pub(crate) fn now(&self) -> Time {
+        self.started + self.origin.elapsed()
+    }
+
+    pub(crate) fn instant(&self, time: Time) -> Instant {
+        self.origin + time.saturating_sub(self.started)
+    }
+}
+
+/// A place in a queue or on a replica, given up on drop.
+pub(crate) struct Lease {
+    hub: Arc<Hub>,
+    pub(crate) ticket: Ticket,
+    pub(crate) outcome: Outcome,
+}
+
+impl Lease {
+    pub(crate) fn new(hub: Arc<Hub>, ticket: Ticket) -> Self {
+        Self { hub, ticket, outcome: Outcome::NoVerdict }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.hub.dispatch(|dispatcher, now| dispatcher.finish(self.ticket, self.outcome, now));
+    }
+}
+
+/// A body's part of `limits.maxQueuedBytes`, given up on drop.
+pub(crate) struct HeldBytes {
+    hub: Arc<Hub>,
+    count: usize,
+}
+
+impl HeldBytes {
+    pub(crate) fn new(hub: Arc<Hub>) -> Self {
+        Self { hub, count: 0 }
+    }
+
+    pub(crate) fn add(&mut self, count: usize) -> Result<(), Error> {
+        let fits =
+            |held: usize| Some(held + count).filter(|total| *total <= self.hub.settings.limits.max_queued_bytes.0);
+        self.hub.held_bytes.fetch_update(Ordering::Relaxed, Ordering::Relaxed, fits).map_err(|_| Error::Overloaded)?;
+        self.count += count;
+        Ok(())
+    }
+
+    pub(crate) fn release(&mut self) {
+        if self.count > 0 {
+            self.hub.held_bytes.fetch_sub(std::mem::take(&mut self.count), Ordering::Relaxed);
+        }
+    }
+}
+
+impl Drop for HeldBytes {
+    fn drop(&mut self) {
+        self.release();
+    }
+}

@@ -1,0 +1,176 @@
+//! The picker's Prometheus metrics. Every label value comes from the routes, the settings or a fixed set.
+
+mod state;
+mod table;
+
+use std::{collections::HashSet, fmt, sync::Arc};
+
+use llmgw_epp_core::dispatch::RouteTable;
+use prometheus_client::{
+    collector::Collector,
+    encoding::DescriptorEncoder,
+    metrics::{counter::Counter, gauge::Gauge, histogram::Histogram},
+};
+
+use self::table::{Family, Table};
+use crate::{exchange::Record, hub::Hub};
+
+pub(crate) struct Metrics {
+    pub(crate) controller_connected: Gauge,
+    requests: Table<Counter, 3>,
+    errors: Table<Counter, 2>,
+    duration: Table<Histogram, 2>,
+    ttft: Table<Histogram, 2>,
+    tokens: Table<Counter, 2>,
+    cached_tokens: Table<Counter, 1>,
+    estimated: Table<Counter, 1>,
+    retries: Table<Counter, 1>,
+    fallbacks: Table<Counter, 2>,
+    wait: Table<Histogram, 2>,
+    rejected: Table<Counter, 2>,
+    considered: Table<Histogram, 1>,
+    filtered: Table<Counter, 1>,
+}
+
+fn seconds() -> Histogram {
+    Histogram::new([
+        0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 120.0, 300.0, 900.0,
+    ])
+}
+
+fn replica_counts() -> Histogram {
+    Histogram::new([1.0, 2.0, 4.0, 8.0, 16.0, 64.0, 256.0])
+}
+
+impl Metrics {
+    pub(crate) fn new() -> Self {
+        let counter = Counter::default;
+        Self {
+            controller_connected: Gauge::default(),
+            requests: Table::new("llmgw_requests", "Requests, by how they ended", ["model", "pool", "status"], counter),
+            errors: Table::new("llmgw_request_errors", "Failed requests, by error code", ["model", "code"], counter),
+            duration: Table::new(
+                "llmgw_request_duration_seconds",
+                "From arrival to the end",
+                ["model", "pool"],
+                seconds,
+            ),
+            ttft: Table::new(
+                "llmgw_ttft_seconds",
+                "From arrival to a stream's first token",
+                ["model", "pool"],
+                seconds,
+            ),
+            tokens: Table::new("llmgw_tokens", "Tokens used", ["model", "direction"], counter),
+            cached_tokens: Table::new(
+                "llmgw_cached_tokens",
+                "Prompt tokens that came from a cache",
+                ["model"],
+                counter,
+            ),
+            estimated: Table::new(
+                "llmgw_usage_estimated",
+                "Requests whose tokens the gateway counted",
+                ["model"],
+                counter,
+            ),
+            retries: Table::new("llmgw_retries", "Attempts after the first", ["model"], counter),
+            fallbacks: Table::new(
+                "llmgw_fallbacks",
+                "Requests that another model served",
+                ["model", "fallback"],
+                counter,
+            ),
+            wait: Table::new("llmgw_admission_wait_seconds", "Time in the queue", ["band", "model"], seconds),
+            rejected: Table::new(
+                "llmgw_admission_rejected",
+                "Requests that never left the queue",
+                ["band", "reason"],
+                counter,
+            ),
+            considered: Table::new(
+                "llmgw_candidates_considered",
+                "Replicas scored in a pick",
+                ["model"],
+                replica_counts,
+            ),
+            filtered: Table::new("llmgw_candidates_filtered", "Replicas left out of picks", ["model"], counter),
+        }
+    }
+
+    pub(crate) fn count(&self, record: &Record) {
+        let (model, pool, band) = (record.served_model(), record.pool(), record.band());
+        self.requests.update([model, pool, &record.status.to_string()], Counter::inc);
+        if let Some(code) = record.code {
+            self.errors.update([model, code], Counter::inc);
+        }
+        if let Some(reason) = record.rejection() {
+            self.rejected.update([band, reason], Counter::inc);
+        }
+        let Some(grant) = &record.grant else { return };
+        self.duration.update([model, pool], |histogram| histogram.observe(record.duration.as_secs_f64()));
+        if let Some(ttft) = record.ttft {
+            self.ttft.update([model, pool], |histogram| histogram.observe(ttft.as_secs_f64()));
+        }
+        self.wait.update([band, model], |histogram| histogram.observe(grant.waited.as_secs_f64()));
+        self.considered.update([model], |histogram| histogram.observe(grant.candidates as f64));
+        self.tokens.update([model, "prompt"], |tokens| tokens.inc_by(record.usage.prompt));
+        self.tokens.update([model, "completion"], |tokens| tokens.inc_by(record.usage.completion));
+        for (table, count) in [
+            (&self.cached_tokens, record.usage.cached.unwrap_or(0)),
+            (&self.estimated, record.usage.estimated.into()),
+            (&self.retries, record.attempts.saturating_sub(1) as u64),
+            (&self.filtered, grant.filtered as u64),
+        ] {
+            table.update([model], |counter| counter.inc_by(count));
+        }
+        if let Some(asked_for) = record.model.as_deref().filter(|asked_for| *asked_for != model) {
+            self.fallbacks.update([asked_for, model], Counter::inc);
+        }
+    }
+
+    pub(crate) fn forget_all_but(&self, table: &RouteTable) {
+        let models: HashSet<&str> = table.models.iter().map(|model| model.served_name.as_str()).collect();
+        let pools: HashSet<&str> =
+            table.models.iter().flat_map(|model| &model.replicas).map(|replica| &*replica.pool).collect();
+        let keep = |label: &str, value: &str| match label {
+            "model" | "fallback" => value.is_empty() || models.contains(value),
+            "pool" => value.is_empty() || pools.contains(value),
+            _ => true,
+        };
+        self.families().into_iter().for_each(|family| family.retain(&keep));
+    }
+
+    fn families(&self) -> Vec<&dyn Family> {
+        vec![
+            &self.requests,
+            &self.errors,
+            &self.duration,
+            &self.ttft,
+            &self.tokens,
+            &self.cached_tokens,
+            &self.estimated,
+            &self.retries,
+            &self.fallbacks,
+            &self.wait,
+            &self.rejected,
+            &self.considered,
+            &self.filtered,
+        ]
+    }
+}
+
+pub(crate) struct Exporter(pub(crate) Arc<Hub>);
+
+impl fmt::Debug for Exporter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Exporter")
+    }
+}
+
+impl Collector for Exporter {
+    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        self.0.metrics.families().into_iter().try_for_each(|family| family.encode(&mut encoder))?;
+        state::encode(&self.0, &mut encoder)
+    }
+}

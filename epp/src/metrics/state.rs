@@ -1,0 +1,72 @@
+//! Gauges are read from the dispatcher at each scrape, so they cannot drift from it.
+
+use std::fmt;
+
+use llmgw_epp_core::dispatch::{ReplicaStatus, Standing};
+use prometheus_client::{encoding::DescriptorEncoder, metrics::MetricType};
+
+use crate::hub::Hub;
+
+type Labels<'a> = Vec<(&'static str, &'a str)>;
+type PerReplica = (&'static str, &'static str, fn(&ReplicaStatus) -> Option<f64>);
+
+const PER_REPLICA: [PerReplica; 5] = [
+    ("llmgw_endpoint_inflight", "Sequences that this picker has at the replica", |replica| {
+        Some(replica.inflight.into())
+    }),
+    ("llmgw_endpoint_slots", "Sequences that the replica runs at once, where known", |replica| {
+        replica.slots.map(f64::from)
+    }),
+    ("llmgw_endpoint_score", "The replica's score in its latest pick", |replica| Some(replica.scores.total)),
+    ("llmgw_endpoint_metrics_stale", "1 while the replica's metrics cannot be read", |replica| {
+        Some(replica.stale.into())
+    }),
+    ("llmgw_endpoint_ejected", "1 while the replica is out of rotation", |replica| {
+        Some((replica.standing == Standing::Ejected).into())
+    }),
+];
+
+pub(super) fn encode(hub: &Hub, encoder: &mut DescriptorEncoder<'_>) -> fmt::Result {
+    let (replicas, queues) = hub.dispatch(|dispatcher, now| (dispatcher.replicas(now), dispatcher.queues()));
+    for (name, help, value) in PER_REPLICA {
+        let series =
+            replicas.iter().filter_map(|replica| Some((vec![("replica", &*replica.spec.name)], value(replica)?)));
+        gauge(encoder, name, help, series)?;
+    }
+    let by_scorer = replicas.iter().flat_map(|replica| {
+        replica
+            .scores
+            .by_scorer()
+            .map(|(scorer, value)| (vec![("scorer", scorer), ("replica", &*replica.spec.name)], value.into()))
+    });
+    gauge(encoder, "llmgw_scorer_value", "Each scorer's rating in the replica's latest pick", by_scorer)?;
+    let depths = queues.iter().map(|queue| (vec![("band", "default"), ("model", &*queue.model)], queue.depth as f64));
+    gauge(encoder, "llmgw_admission_queue_depth", "Requests in the queue", depths)?;
+
+    for (name, help, value) in [
+        (
+            "llmgw_requests_open",
+            "Requests that are uploading, queued or being answered",
+            hub.open_requests.len() as i64,
+        ),
+        ("llmgw_admission_queued_bytes", "Bytes of the bodies that are uploading or queued", hub.held_bytes() as i64),
+        ("llmgw_controller_connected", "1 while the picker is watching routes", hub.metrics.controller_connected.get()),
+    ] {
+        encoder.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&value)?;
+    }
+    Ok(())
+}
+
+fn gauge<'a>(
+    encoder: &mut DescriptorEncoder<'_>,
+    name: &str,
+    help: &str,
+    series: impl Iterator<Item = (Labels<'a>, f64)>,
+) -> fmt::Result {
+    let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+    for (labels, value) in series {
+        let mut metric = family.encode_family(&labels)?;
+        if value.fract() == 0.0 { metric.encode_gauge(&(value as i64)) } else { metric.encode_gauge(&value) }?;
+    }
+    Ok(())
+}

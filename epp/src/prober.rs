@@ -1,0 +1,145 @@
+//! One task for each replica checks its health and reads its metrics.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http::StatusCode;
+use http_body_util::{BodyExt, Empty, Limited};
+use hyper_util::{
+    client::legacy::{Client, connect::HttpConnector},
+    rt::{TokioExecutor, TokioTimer},
+};
+use llmgw_epp_core::{
+    dispatch::{Probe, ReplicaId, ReplicaSpec},
+    scrape::{self, EngineStats, MissingMetric},
+};
+use tokio::{sync::Notify, time::sleep};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::{info, warn};
+
+use crate::hub::Hub;
+
+const MAX_BODY_BYTES: usize = 16 << 20;
+/// A busy llama.cpp can take over a second to answer.
+const LEAST_TIMEOUT: Duration = Duration::from_secs(2);
+/// Probes that are asked for early are still this fraction of the interval apart: a scrape costs vLLM 10 ms.
+const LEAST_GAP_DIVISOR: u32 = 8;
+
+type HttpClient = Client<HttpConnector, Empty<Bytes>>;
+
+#[derive(Debug, thiserror::Error)]
+enum ProbeError {
+    #[error("the engine cannot be reached")]
+    Unreachable,
+    #[error("the engine did not answer")]
+    NoAnswer,
+    #[error("the metrics page answers {0}")]
+    Status(StatusCode),
+    #[error(transparent)]
+    Contract(#[from] MissingMetric),
+}
+
+pub(crate) struct Probers {
+    hub: Arc<Hub>,
+    client: HttpClient,
+    running: HashMap<ReplicaId, AbortOnDropHandle<()>>,
+}
+
+impl Probers {
+    pub(crate) fn new(hub: Arc<Hub>) -> Self {
+        let timeouts = &hub.settings.timeouts;
+        let mut connector = HttpConnector::new();
+        connector.set_connect_timeout(Some(timeouts.connect));
+        connector.set_nodelay(true);
+        let mut builder = Client::builder(TokioExecutor::new());
+        let client = builder.pool_timer(TokioTimer::new()).pool_idle_timeout(timeouts.engine_idle()).build(connector);
+        Self { hub, client, running: HashMap::new() }
+    }
+
+    /// Starts and stops tasks to match the dispatcher's replicas.
+    pub(crate) fn reconcile(&mut self) {
+        let replicas = self.hub.dispatch(|dispatcher, now| dispatcher.replicas(now));
+        let mut old = std::mem::take(&mut self.running);
+        let mut wakers = self.hub.probers.lock();
+        for replica in replicas {
+            let task = old.remove(&replica.id).unwrap_or_else(|| {
+                let wanted = wakers.entry(replica.id).or_default().clone();
+                let prober =
+                    Prober { hub: self.hub.clone(), client: self.client.clone(), id: replica.id, spec: replica.spec };
+                AbortOnDropHandle::new(tokio::spawn(prober.run(wanted)))
+            });
+            self.running.insert(replica.id, task);
+        }
+        wakers.retain(|id, _| !old.contains_key(id));
+    }
+}
+
+struct Prober {
+    hub: Arc<Hub>,
+    client: HttpClient,
+    id: ReplicaId,
+    spec: Arc<ReplicaSpec>,
+}
+
+impl Prober {
+    async fn run(self, wanted: Arc<Notify>) {
+        let interval = self.hub.settings.routing.scrape_interval;
+        let mut jitter = fastrand::Rng::with_seed(self.hub.clock.now().subsec_nanos().into());
+        let mut was_blind = false;
+        loop {
+            let health = self.get(self.hub.settings.health_path_of(self.spec.engine)).await;
+            self.hub.dispatch(|dispatcher, _| dispatcher.probe_started(self.id));
+            let probe = match health {
+                Err(ProbeError::Unreachable) => Probe::Down,
+                // An engine that lacks the route, or guards it, is alive enough to say so.
+                Ok((status, _)) if status.is_server_error() && status != StatusCode::NOT_IMPLEMENTED => Probe::Down,
+                _ => {
+                    let stats = self.scrape().await;
+                    self.log_change(&mut was_blind, stats.as_ref().err());
+                    stats.map_or(if health.is_ok() { Probe::Blind } else { Probe::Silent }, Probe::Read)
+                }
+            };
+            self.hub.dispatch(|dispatcher, now| dispatcher.probed(self.id, probe, now));
+
+            let least_gap = interval / LEAST_GAP_DIVISOR;
+            sleep(least_gap).await;
+            let rest = interval.mul_f64(0.9 + 0.2 * jitter.f64()) - least_gap;
+            let _ = tokio::time::timeout(rest, wanted.notified()).await;
+        }
+    }
+
+    fn log_change(&self, was_blind: &mut bool, error: Option<&ProbeError>) {
+        let replica = &*self.spec.name;
+        match (std::mem::replace(was_blind, error.is_some()), error) {
+            (false, Some(error)) => warn!(replica, %error, "metrics cannot be read; scheduling by local counts"),
+            (true, None) => info!(replica, "metrics can be read again"),
+            _ => {}
+        }
+    }
+
+    async fn scrape(&self) -> Result<EngineStats, ProbeError> {
+        let settings = &self.hub.settings;
+        match self.get(settings.metrics_path_of(self.spec.engine)).await? {
+            (StatusCode::OK, body) => {
+                Ok(scrape::parse(&String::from_utf8_lossy(&body), &settings.metrics_of(self.spec.engine))?)
+            }
+            (status, _) => Err(ProbeError::Status(status)),
+        }
+    }
+
+    async fn get(&self, path: &str) -> Result<(StatusCode, Bytes), ProbeError> {
+        let uri = format!("http://{}{path}", self.spec.address).parse().map_err(|_| ProbeError::NoAnswer)?;
+        let exchange = async {
+            let response = self.client.get(uri).await;
+            let response = response
+                .map_err(|error| if error.is_connect() { ProbeError::Unreachable } else { ProbeError::NoAnswer })?;
+            let status = response.status();
+            let body =
+                Limited::new(response.into_body(), MAX_BODY_BYTES).collect().await.map_err(|_| ProbeError::NoAnswer)?;
+            Ok((status, body.to_bytes()))
+        };
+        let settings = &self.hub.settings;
+        let patience = settings.timeouts.connect + settings.routing.scrape_interval.max(LEAST_TIMEOUT);
+        tokio::time::timeout(patience, exchange).await.unwrap_or(Err(ProbeError::NoAnswer))
+    }
+}

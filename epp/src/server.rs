@@ -1,0 +1,88 @@
+//! The gRPC services, on threads of their own.
+
+use std::{io, sync::Arc};
+
+use envoy_types::pb::envoy::service::{
+    accesslog::v3::access_log_service_server::AccessLogServiceServer,
+    ext_proc::v3::external_processor_server::{ExternalProcessorServer, SERVICE_NAME},
+};
+use llmgw_proto::transport::{Connection, Listener};
+use tokio::{
+    sync::{mpsc, watch},
+    task::JoinSet,
+};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tonic::service::Routes;
+use tonic_health::{ServingStatus, server::HealthReporter};
+
+use crate::{exchange::Processor, failures::FailureLog, hub::Hub};
+
+/// The names under which gateways and kubelets ask for readiness.
+const READINESS_NAMES: [&str; 3] = ["", "readiness", SERVICE_NAME];
+
+pub(crate) struct Server {
+    stop: CancellationToken,
+    connections: TaskTracker,
+}
+
+impl Server {
+    /// Each connection stays on one single-threaded runtime, so that a chunk passes through without waking another thread.
+    pub(crate) fn start(hub: &Arc<Hub>, listener: Listener, tasks: &mut JoinSet<()>) -> io::Result<Self> {
+        let server = Self { stop: CancellationToken::new(), connections: TaskTracker::new() };
+        let (reporter, health) = tonic_health::server::health_reporter();
+        // Envoy may hand over a body that it has buffered in one message.
+        let largest_message = hub.settings.limits.max_request_bytes.0 + (16 << 20);
+        let services = Routes::new(
+            ExternalProcessorServer::new(Processor(hub.clone())).max_decoding_message_size(largest_message),
+        )
+        .add_service(AccessLogServiceServer::new(FailureLog { hub: hub.clone(), stop: server.stop.clone() }))
+        .add_service(health)
+        .prepare();
+        let workers = (0..hub.settings.runtime.workers()).map(|_| server.spawn_worker(services.clone()));
+        let workers = workers.collect::<io::Result<Vec<_>>>()?;
+        let mut ready = hub.ready.subscribe();
+        tasks.spawn(async move {
+            reporter.set_service_status("liveness", ServingStatus::Serving).await;
+            report_readiness(&reporter, &mut ready).await;
+            let accept = async {
+                for worker in workers.iter().cycle() {
+                    let _ = worker.send(listener.accept().await).await;
+                }
+            };
+            let report = async {
+                while ready.changed().await.is_ok() {
+                    report_readiness(&reporter, &mut ready).await;
+                }
+            };
+            tokio::join!(accept, report);
+        });
+        Ok(server)
+    }
+
+    fn spawn_worker(&self, services: Routes) -> io::Result<mpsc::Sender<Connection>> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let (sender, mut accepted) = mpsc::channel::<Connection>(16);
+        let (stop, connections) = (self.stop.clone(), self.connections.clone());
+        std::thread::Builder::new().name("picker".into()).spawn(move || {
+            runtime.block_on(async {
+                while let Some(connection) = accepted.recv().await {
+                    connections.spawn(connection.serve(services.clone(), stop.clone().cancelled_owned()));
+                }
+            });
+        })?;
+        Ok(sender)
+    }
+
+    pub(crate) async fn stop(&self) {
+        self.stop.cancel();
+        self.connections.close();
+        self.connections.wait().await;
+    }
+}
+
+async fn report_readiness(reporter: &HealthReporter, ready: &mut watch::Receiver<bool>) {
+    let status = if *ready.borrow_and_update() { ServingStatus::Serving } else { ServingStatus::NotServing };
+    for name in READINESS_NAMES {
+        reporter.set_service_status(name, status).await;
+    }
+}

@@ -1,0 +1,16 @@
+//! Names on which Envoy's configuration and the picker must agree.
+
+/// The dynamic metadata namespace that carries the picker's choice.
+pub const METADATA_NAMESPACE: &str = "envoy.lb";
+/// Attempt N goes to the address under key N.
+pub const ENDPOINT_KEYS: [&str; 4] = ["ep0", "ep1", "ep2", "ep3"];
+/// Stops Envoy at the end of the picker's list.
+pub const MAX_RETRIES_HEADER: &str = "x-envoy-max-retries";
+/// Marks a reply as the picker's, so that Envoy leaves its body alone.
+pub const REPLY_DETAILS: &str = "llmgw";
+/// Which attempt answered, counted from 1.
+pub const ATTEMPT_ATTRIBUTE: &str = "upstream.request_attempt_count";
+/// Tells an engine's answer from one that Envoy made up.
+pub const DETAILS_ATTRIBUTE: &str = "response.code_details";
+/// The value of [`DETAILS_ATTRIBUTE`] on an engine's answer.
+pub const FROM_ENGINE: &str = "via_upstream";

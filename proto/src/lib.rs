@@ -1,0 +1,12 @@
+//! What llmgw's roles say to one another, and to Envoy.
+
+pub mod envoy;
+pub mod transport;
+
+#[allow(clippy::all, reason = "generated")]
+pub mod v1 {
+    tonic::include_proto!("llmgw.v1");
+}
+
+/// The largest snapshot that a picker accepts.
+pub const MAX_SNAPSHOT_BYTES: usize = 64 << 20;

@@ -1,0 +1,105 @@
+//! KV memory in blocks. A block that no sequence uses stays cached until its room is needed.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+
+#[derive(Debug)]
+pub(super) struct BlockPool {
+    capacity: usize,
+    /// Blocks that sequences hold, each counted once however many share it.
+    used: usize,
+    cached: FxHashMap<u64, Entry>,
+    /// Cached blocks that nobody holds, least recently used first.
+    idle: BTreeMap<u64, u64>,
+    releases: u64,
+}
+
+#[derive(Debug)]
+struct Entry {
+    holders: u32,
+    released_at: u64,
+}
+
+/// One sequence's blocks: the first `shared` are in the cache, and the rest are still being filled.
+#[derive(Debug, Default)]
+pub(super) struct Holding {
+    shared: usize,
+    private: usize,
+}
+
+impl BlockPool {
+    pub(super) fn new(capacity: usize) -> Self {
+        Self { capacity, used: 0, cached: FxHashMap::default(), idle: BTreeMap::new(), releases: 0 }
+    }
+
+    pub(super) fn usage(&self) -> f64 {
+        self.used as f64 / self.capacity as f64
+    }
+
+    /// Takes `total` blocks, of which the longest cached run of `prefix` costs nothing. Returns that run's length too.
+    pub(super) fn acquire(&mut self, prefix: &[u64], total: usize) -> Option<(Holding, usize)> {
+        let hits = prefix.iter().take_while(|hash| self.cached.contains_key(hash)).count();
+        let already_held = prefix[..hits].iter().filter(|hash| self.cached[hash].holders > 0).count();
+        if self.used + total - already_held > self.capacity {
+            return None;
+        }
+        prefix[..hits].iter().for_each(|hash| self.hold(*hash));
+        let mut holding = Holding { shared: hits, private: 0 };
+        self.grow(&mut holding, total);
+        Some((holding, hits))
+    }
+
+    /// Returns false if there is no room for `total` blocks.
+    pub(super) fn grow(&mut self, holding: &mut Holding, total: usize) -> bool {
+        let more = total.saturating_sub(holding.shared + holding.private);
+        if self.used + more > self.capacity {
+            return false;
+        }
+        self.used += more;
+        holding.private += more;
+        while self.used + self.idle.len() > self.capacity {
+            self.idle.pop_first().map(|(_, hash)| self.cached.remove(&hash));
+        }
+        true
+    }
+
+    /// Offers the blocks of `computed` to later requests.
+    pub(super) fn publish(&mut self, holding: &mut Holding, computed: &[u64]) {
+        for hash in computed.iter().skip(holding.shared).take(holding.private) {
+            self.used -= 1;
+            self.hold(*hash);
+            (holding.shared, holding.private) = (holding.shared + 1, holding.private - 1);
+        }
+    }
+
+    pub(super) fn release(&mut self, holding: Holding, hashes: &[u64]) {
+        self.used -= holding.private;
+        // The end of a prompt is of use to the fewest others, so it is evicted first.
+        for hash in hashes[..holding.shared].iter().rev() {
+            let Some(entry) = self.cached.get_mut(hash) else { continue };
+            entry.holders -= 1;
+            if entry.holders == 0 {
+                self.releases += 1;
+                entry.released_at = self.releases;
+                self.idle.insert(self.releases, *hash);
+                self.used -= 1;
+            }
+        }
+    }
+
+    pub(super) fn forget_idle(&mut self) {
+        for hash in std::mem::take(&mut self.idle).into_values() {
+            self.cached.remove(&hash);
+        }
+    }
+
+    fn hold(&mut self, hash: u64) {
+        let entry = self.cached.entry(hash).or_insert(Entry { holders: 0, released_at: 0 });
+        if entry.holders == 0 {
+            self.idle.remove(&entry.released_at);
+            self.used += 1;
+        }
+        entry.holders += 1;
+    }
+}

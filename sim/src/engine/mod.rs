@@ -1,0 +1,243 @@
+//! A model of a continuous-batching engine. It has no clock: a step says how long it takes, and the caller waits.
+
+mod cache;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::BTreeMap, time::Duration};
+
+use self::cache::{BlockPool, Holding};
+
+#[derive(Debug, Clone, PartialEq, clap::Args)]
+pub struct EngineConfig {
+    /// Sequences in one batch
+    #[arg(long, default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..))]
+    pub slots: u32,
+    /// Size of the KV cache, in tokens
+    #[arg(long, default_value_t = 1_200_000, value_parser = clap::value_parser!(u32).range(1..))]
+    pub kv_tokens: u32,
+    /// Tokens in one cache block
+    #[arg(long, default_value_t = 16, value_parser = clap::value_parser!(u32).range(1..))]
+    pub block_size: u32,
+    /// Prompt tokens read in one step
+    #[arg(long, default_value_t = 2048, value_parser = clap::value_parser!(u32).range(1..))]
+    pub prefill_chunk: u32,
+    /// Fixed time of a step
+    #[arg(long, default_value = "10ms", value_parser = humantime::parse_duration)]
+    pub step_time: Duration,
+    /// Time added to a step for each prompt token read in it
+    #[arg(long, default_value = "50us", value_parser = humantime::parse_duration)]
+    pub prefill_token_time: Duration,
+    /// Time added to a step for each sequence in it
+    #[arg(long, default_value = "20us", value_parser = humantime::parse_duration)]
+    pub sequence_time: Duration,
+    /// Time added to a step for each token of context in it
+    #[arg(long, default_value = "20ns", value_parser = humantime::parse_duration)]
+    pub context_token_time: Duration,
+    /// Order the queue by the request's `priority`, lowest first
+    #[arg(long)]
+    pub priority_scheduling: bool,
+}
+
+impl Default for EngineConfig {
+    fn default() -> Self {
+        Self {
+            slots: 64,
+            kv_tokens: 1_200_000,
+            block_size: 16,
+            prefill_chunk: 2048,
+            step_time: Duration::from_millis(10),
+            prefill_token_time: Duration::from_micros(50),
+            sequence_time: Duration::from_micros(20),
+            context_token_time: Duration::from_nanos(20),
+            priority_scheduling: false,
+        }
+    }
+}
+
+/// One sequence to generate. It must fit in the KV cache on its own.
+#[derive(Debug, Clone, Default)]
+pub struct Job {
+    pub id: u64,
+    /// Names each full block, together with all that precedes it. May run on into the output, or stop early.
+    pub blocks: Vec<u64>,
+    pub prompt_tokens: u32,
+    pub output_tokens: u32,
+    pub priority: i64,
+}
+
+/// One generated token.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Token {
+    pub job: u64,
+    /// Counted from 0.
+    pub index: u32,
+    pub is_last: bool,
+    /// How much of the job's prompt came from the cache.
+    pub cached_tokens: u32,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Counters {
+    pub running: u32,
+    pub waiting: u32,
+    pub kv_usage: f64,
+    pub prompt_tokens: u64,
+    pub cached_tokens: u64,
+    pub generated_tokens: u64,
+    pub preemptions: u64,
+}
+
+#[derive(Debug)]
+struct Sequence {
+    job: Job,
+    rank: (i64, u64),
+    holding: Holding,
+    /// Tokens whose KV exists, or will when the current step ends.
+    computed: u32,
+    generated: u32,
+    cached_tokens: Option<u32>,
+}
+
+impl Sequence {
+    fn length(&self) -> u32 {
+        self.job.prompt_tokens + self.generated
+    }
+}
+
+#[derive(Debug)]
+pub struct Engine {
+    config: EngineConfig,
+    pool: BlockPool,
+    waiting: BTreeMap<(i64, u64), Sequence>,
+    running: Vec<Sequence>,
+    arrivals: u64,
+    totals: Counters,
+}
+
+impl Engine {
+    pub fn new(config: EngineConfig) -> Self {
+        let pool = BlockPool::new((config.kv_tokens / config.block_size).max(1) as usize);
+        Self { config, pool, waiting: BTreeMap::new(), running: Vec::new(), arrivals: 0, totals: Counters::default() }
+    }
+
+    pub fn submit(&mut self, mut job: Job) {
+        (job.prompt_tokens, job.output_tokens) = (job.prompt_tokens.max(1), job.output_tokens.max(1));
+        self.arrivals += 1;
+        let rank = (if self.config.priority_scheduling { job.priority } else { 0 }, self.arrivals);
+        let sequence =
+            Sequence { job, rank, holding: Holding::default(), computed: 0, generated: 0, cached_tokens: None };
+        self.waiting.insert(rank, sequence);
+    }
+
+    pub fn cancel(&mut self, id: u64) {
+        match self.running.iter().position(|sequence| sequence.job.id == id) {
+            Some(index) => drop(self.stop(index)),
+            None => self.waiting.retain(|_, sequence| sequence.job.id != id),
+        }
+    }
+
+    pub fn reset_prefix_cache(&mut self) {
+        self.pool.forget_idle();
+    }
+
+    pub fn counters(&self) -> Counters {
+        Counters {
+            running: self.running.len() as u32,
+            waiting: self.waiting.len() as u32,
+            kv_usage: self.pool.usage(),
+            ..self.totals
+        }
+    }
+
+    /// Chooses the next batch and says how long it takes. `None` when there is nothing to do.
+    pub fn begin_step(&mut self) -> Option<Duration> {
+        let preempted = self.make_room_for_running();
+        let mut budget = self.config.prefill_chunk;
+        let mut index = 0;
+        while index < self.running.len() || (budget > 0 && !preempted && self.admit_one()) {
+            let sequence = &mut self.running[index];
+            let missing = sequence.length() - sequence.computed;
+            let is_decoding = sequence.generated > 0 && missing == 1;
+            let read = if is_decoding { 1 } else { missing.min(budget) };
+            budget -= if is_decoding { 0 } else { read };
+            sequence.computed += read;
+            let full_blocks = ((sequence.computed / self.config.block_size) as usize).min(sequence.job.blocks.len());
+            self.pool.publish(&mut sequence.holding, &sequence.job.blocks[..full_blocks]);
+            index += 1;
+        }
+        let config = &self.config;
+        let context: u32 = self.running.iter().fold(0, |sum, sequence| sum.saturating_add(sequence.computed));
+        (!self.running.is_empty()).then(|| {
+            config.step_time
+                + config.prefill_token_time * (config.prefill_chunk - budget)
+                + config.sequence_time * self.running.len() as u32
+                + config.context_token_time * context
+        })
+    }
+
+    /// Every sequence that has read all its input produces a token.
+    pub fn end_step(&mut self, mut emit: impl FnMut(Token)) {
+        let mut index = 0;
+        while let Some(sequence) = self.running.get_mut(index) {
+            index += 1;
+            if sequence.computed < sequence.length() {
+                continue;
+            }
+            let cached_tokens = sequence.cached_tokens.unwrap_or(0);
+            if sequence.generated == 0 {
+                self.totals.prompt_tokens += u64::from(sequence.job.prompt_tokens);
+                self.totals.cached_tokens += u64::from(cached_tokens);
+            }
+            let is_last = sequence.generated + 1 == sequence.job.output_tokens;
+            emit(Token { job: sequence.job.id, index: sequence.generated, is_last, cached_tokens });
+            sequence.generated += 1;
+            self.totals.generated_tokens += 1;
+            if is_last {
+                index -= 1;
+                self.stop(index);
+            }
+        }
+    }
+
+    /// When KV runs out, the least important sequence goes back to the queue, to be computed again later.
+    fn make_room_for_running(&mut self) -> bool {
+        let before = self.totals.preemptions;
+        let mut index = 0;
+        while let Some(sequence) = self.running.get_mut(index) {
+            let blocks = sequence.length().div_ceil(self.config.block_size) as usize;
+            if self.pool.grow(&mut sequence.holding, blocks) {
+                index += 1;
+                continue;
+            }
+            let victim = (0..self.running.len()).max_by_key(|index| self.running[*index].rank).unwrap_or(index);
+            index -= usize::from(victim < index);
+            let sequence = self.stop(victim);
+            self.waiting.insert(sequence.rank, sequence);
+            self.totals.preemptions += 1;
+        }
+        self.totals.preemptions > before
+    }
+
+    fn admit_one(&mut self) -> bool {
+        let Some(entry) = self.waiting.first_entry().filter(|_| self.running.len() < self.config.slots as usize) else {
+            return false;
+        };
+        let (length, block_size, blocks) = (entry.get().length(), self.config.block_size, &entry.get().job.blocks);
+        // The last token is always computed, since that is what yields the next one.
+        let reusable = &blocks[..(((length - 1) / block_size) as usize).min(blocks.len())];
+        let Some((holding, hits)) = self.pool.acquire(reusable, length.div_ceil(block_size) as usize) else {
+            return false;
+        };
+        let mut sequence = Sequence { holding, computed: hits as u32 * block_size, ..entry.remove() };
+        sequence.cached_tokens.get_or_insert(sequence.computed);
+        self.running.push(sequence);
+        true
+    }
+
+    fn stop(&mut self, index: usize) -> Sequence {
+        let mut sequence = self.running.remove(index);
+        self.pool.release(std::mem::take(&mut sequence.holding), &sequence.job.blocks);
+        sequence
+    }
+}

@@ -1,0 +1,6 @@
+//! A simulated inference engine, and a client for putting load on it.
+
+pub mod client;
+pub mod engine;
+pub mod server;
+mod text;

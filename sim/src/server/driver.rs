@@ -1,0 +1,106 @@
+//! Runs the engine's model on the real clock.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use tokio::{
+    sync::{Notify, mpsc},
+    time::Instant,
+};
+
+use super::Faults;
+use crate::engine::{Engine, EngineConfig, Job, Token};
+
+pub(super) struct Driver {
+    pub(super) state: Mutex<State>,
+    wake: Notify,
+}
+
+pub(super) struct State {
+    pub(super) engine: Engine,
+    pub(super) faults: Faults,
+    /// A channel holds at most its request's `max_tokens`.
+    listeners: FxHashMap<u64, mpsc::UnboundedSender<Token>>,
+    next_job: u64,
+}
+
+impl Driver {
+    pub(super) fn new(config: EngineConfig, faults: Faults) -> Self {
+        let state = State { engine: Engine::new(config), faults, listeners: FxHashMap::default(), next_job: 0 };
+        Self { state: Mutex::new(state), wake: Notify::new() }
+    }
+
+    pub(super) fn set_faults(&self, faults: Faults) {
+        self.state.lock().faults = faults;
+        self.wake.notify_one();
+    }
+
+    pub(super) fn start(self: &Arc<Self>, jobs: Vec<Job>) -> Generation {
+        let (sender, tokens) = mpsc::unbounded_channel();
+        let mut state = self.state.lock();
+        let (first_job, count) = (state.next_job, jobs.len() as u64);
+        state.next_job += count;
+        for (id, job) in (first_job..).zip(jobs) {
+            state.listeners.insert(id, sender.clone());
+            state.engine.submit(Job { id, ..job });
+        }
+        self.wake.notify_one();
+        Generation { driver: self.clone(), first_job, count, tokens }
+    }
+
+    pub(super) async fn run(&self) {
+        let mut step_end = Instant::now();
+        loop {
+            let step = {
+                let mut state = self.state.lock();
+                if state.faults.hang { None } else { state.engine.begin_step() }
+            };
+            let Some(step) = step else {
+                self.wake.notified().await;
+                step_end = Instant::now();
+                continue;
+            };
+            // Steps are laid end to end, so that the timer's coarseness does not add up.
+            step_end += step;
+            if step.is_zero() {
+                tokio::task::yield_now().await
+            } else {
+                tokio::time::sleep_until(step_end).await
+            }
+            let State { engine, listeners, .. } = &mut *self.state.lock();
+            engine.end_step(|token| {
+                listeners.get(&token.job).map(|listener| listener.send(token));
+                if token.is_last {
+                    listeners.remove(&token.job);
+                }
+            });
+        }
+    }
+}
+
+/// One request's sequences. Dropping it cancels them.
+pub(super) struct Generation {
+    driver: Arc<Driver>,
+    pub(super) first_job: u64,
+    count: u64,
+    tokens: mpsc::UnboundedReceiver<Token>,
+}
+
+impl Generation {
+    /// The next token, and which of the request's sequences it belongs to.
+    pub(super) async fn next(&mut self) -> Option<(usize, Token)> {
+        self.tokens.recv().await.map(|token| ((token.job - self.first_job) as usize, token))
+    }
+}
+
+impl Drop for Generation {
+    fn drop(&mut self) {
+        let mut state = self.driver.state.lock();
+        for id in self.first_job..self.first_job + self.count {
+            if state.listeners.remove(&id).is_some() {
+                state.engine.cancel(id);
+            }
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! The simulated engine behind vLLM's HTTP interface.
+
+mod answer;
+mod driver;
+mod metrics;
+mod order;
+mod routes;
+
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+
+use hyper::server::conn::http1;
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use serde::Deserialize;
+use tokio::{net::TcpSocket, task::JoinSet};
+
+use self::driver::Driver;
+use crate::engine::EngineConfig;
+
+#[derive(Debug, Clone, clap::Parser)]
+pub struct Options {
+    /// Address to serve on
+    #[arg(long, default_value = "127.0.0.1:8000")]
+    pub listen: SocketAddr,
+    /// Model name to answer to; may be repeated
+    #[arg(long, default_value = "sim")]
+    model: Vec<String>,
+    /// Longest prompt and answer together, in tokens
+    #[arg(long, default_value_t = 131_072, value_parser = clap::value_parser!(u32).range(2..))]
+    max_model_len: u32,
+    /// Length of an answer when the request sets no cap
+    #[arg(long, default_value_t = 32, value_parser = clap::value_parser!(u32).range(1..))]
+    output_tokens: u32,
+    /// Close a connection that has been idle for this long
+    #[arg(long, default_value = "5s", value_parser = humantime::parse_duration)]
+    keep_alive: Duration,
+    #[command(flatten, next_help_heading = "Engine")]
+    engine: EngineConfig,
+    /// Refuse connections for this long, as vLLM does while it loads
+    #[arg(long, default_value = "0s", value_parser = humantime::parse_duration, help_heading = "Faults")]
+    startup_delay: Duration,
+    #[command(flatten, next_help_heading = "Faults")]
+    faults: Faults,
+}
+
+/// `PUT /sim/faults` replaces these while the engine runs.
+#[derive(Debug, Clone, Default, clap::Args, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+struct Faults {
+    /// Accept requests and answer health checks, but produce no tokens
+    #[arg(long)]
+    hang: bool,
+    /// Drop each request's connection after this many tokens
+    #[arg(long, value_name = "COUNT")]
+    die_after_tokens: Option<usize>,
+    /// Answer every inference request with this status
+    #[arg(long, value_name = "STATUS", value_parser = clap::value_parser!(u16).range(400..600))]
+    error_status: Option<u16>,
+    /// Answer 500 on /metrics
+    #[arg(long)]
+    break_metrics: bool,
+}
+
+impl Options {
+    fn served_name(&self) -> &str {
+        self.model.first().map_or("sim", String::as_str)
+    }
+
+    fn context_length(&self) -> u32 {
+        self.max_model_len.min(self.engine.kv_tokens / self.engine.block_size * self.engine.block_size)
+    }
+}
+
+/// Holds its port from the start, and accepts connections once it runs.
+pub struct Server {
+    socket: TcpSocket,
+    options: Options,
+}
+
+impl Server {
+    pub fn bind(options: Options) -> io::Result<Self> {
+        let socket = if options.listen.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(options.listen)?;
+        Ok(Self { socket, options })
+    }
+
+    pub fn address(&self) -> io::Result<SocketAddr> {
+        self.socket.local_addr()
+    }
+
+    /// Calls `on_ready` once connections are accepted. Dropping the future cuts them all, as killing an engine would.
+    pub async fn run(self, on_ready: impl FnOnce()) -> io::Result<()> {
+        tokio::time::sleep(self.options.startup_delay).await;
+        let listener = self.socket.listen(8192)?;
+        on_ready();
+        let driver = Arc::new(Driver::new(self.options.engine.clone(), self.options.faults.clone()));
+        let mut http = http1::Builder::new();
+        http.timer(TokioTimer::new()).header_read_timeout(self.options.keep_alive);
+        let service = TowerToHyperService::new(routes::router(self.options, driver.clone()));
+        let mut tasks = JoinSet::new();
+        tasks.spawn(async move { driver.run().await });
+        loop {
+            let Ok((stream, _)) = listener.accept().await else {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+                continue;
+            };
+            let _ = stream.set_nodelay(true);
+            let connection = http.serve_connection(TokioIo::new(stream), service.clone());
+            tasks.spawn(async { drop(connection.await) });
+            while tasks.try_join_next().is_some() {}
+        }
+    }
+}

@@ -1,0 +1,172 @@
+use std::{
+    io,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use axum::{
+    Json, Router,
+    body::Body,
+    extract::{DefaultBodyLimit, State},
+    response::{IntoResponse, Response},
+    routing::{get, post, put},
+};
+use bytes::Bytes;
+use http::{StatusCode, header::CONTENT_TYPE};
+use serde_json::{Value, json};
+
+use super::{
+    Faults, Options,
+    answer::Answer,
+    driver::{Driver, Generation},
+    metrics,
+    order::{Api, Order, Rejection, prompts_of},
+};
+use crate::{engine::Job, text::continue_from};
+
+pub(super) struct Sim {
+    options: Options,
+    driver: Arc<Driver>,
+    started: Duration,
+}
+
+type Shared = State<Arc<Sim>>;
+
+pub(super) fn router(options: Options, driver: Arc<Driver>) -> Router {
+    let inference = |api| post(move |State(sim): Shared, body: Bytes| async move { sim.infer(api, &body).await });
+    Router::new()
+        .route("/v1/chat/completions", inference(Api::Chat))
+        .route("/v1/completions", inference(Api::Completions))
+        .route("/v1/responses", inference(Api::Responses))
+        .route("/v1/messages", inference(Api::Messages))
+        .route("/v1/embeddings", inference(Api::Embeddings))
+        .route("/v1/rerank", inference(Api::Rerank))
+        .route("/v1/models", get(models))
+        .route("/tokenize", post(tokenize))
+        .route("/health", get(async || StatusCode::OK))
+        .route("/metrics", get(metrics_page))
+        .route(
+            "/reset_prefix_cache",
+            post(async |State(sim): Shared| sim.driver.state.lock().engine.reset_prefix_cache()),
+        )
+        .route("/sim/faults", put(async |State(sim): Shared, Json(faults): Json<Faults>| sim.driver.set_faults(faults)))
+        .fallback(async || (StatusCode::NOT_FOUND, Json(json!({"detail": "Not Found"}))))
+        .layer(DefaultBodyLimit::max(1 << 30))
+        .with_state(Arc::new(Sim { options, driver, started: unix_time() }))
+}
+
+impl Sim {
+    async fn infer(&self, api: Api, body: &[u8]) -> Response {
+        let faults = self.driver.state.lock().faults.clone();
+        let injected = faults.error_status.and_then(|status| StatusCode::from_u16(status).ok());
+        let order = match injected {
+            Some(status) => Err(Rejection { status, param: None, message: "This error was injected.".into() }),
+            None => Order::read(api, body, &self.options),
+        };
+        let (mut generation, mut answer) = match order {
+            Ok(order) => self.begin(order),
+            Err(rejection) => return refuse(api, &rejection),
+        };
+        let die_after = faults.die_after_tokens.unwrap_or(usize::MAX);
+        if answer.order.stream {
+            let events = Body::from_stream(stream_of(generation, answer, die_after));
+            return ([(CONTENT_TYPE, "text/event-stream; charset=utf-8")], events).into_response();
+        }
+        while let Some((sequence, token)) = generation.next().await {
+            if answer.generated >= die_after {
+                return Body::from_stream(futures_util::stream::iter([Err::<Bytes, _>(death())])).into_response();
+            }
+            answer.count(sequence, token);
+        }
+        Json(answer.whole()).into_response()
+    }
+
+    fn begin(&self, order: Order) -> (Generation, Answer) {
+        let (mut jobs, mut words) = (Vec::new(), Vec::new());
+        for prompt in &order.prompts {
+            for choice in 0..order.choices as u32 {
+                let text =
+                    continue_from(prompt, order.output_tokens, choice, &order.salt, self.options.engine.block_size);
+                let Order { output_tokens, priority, .. } = order;
+                jobs.push(Job {
+                    id: 0,
+                    blocks: text.blocks,
+                    prompt_tokens: prompt.len() as u32,
+                    output_tokens,
+                    priority,
+                });
+                words.push(text.words);
+            }
+        }
+        let generation = self.driver.start(jobs);
+        let number = (self.started.as_nanos() as u64).wrapping_mul(1 << 20).wrapping_add(generation.first_job);
+        (generation, Answer::new(order, words, number, unix_time().as_secs(), self.options.served_name()))
+    }
+}
+
+fn stream_of(
+    mut generation: Generation,
+    mut answer: Answer,
+    die_after: usize,
+) -> impl futures_util::Stream<Item = io::Result<String>> {
+    async_stream::stream! {
+        yield Ok(answer.opening());
+        while let Some((sequence, token)) = generation.next().await {
+            if answer.generated >= die_after {
+                // Lets the tokens before it reach the socket.
+                tokio::task::yield_now().await;
+                yield Err(death());
+                return;
+            }
+            answer.count(sequence, token);
+            yield Ok(answer.token_events(sequence, token));
+        }
+        yield Ok(answer.closing());
+    }
+}
+
+/// An error in a body makes the server drop the connection.
+fn death() -> io::Error {
+    io::Error::other("injected death")
+}
+
+fn refuse(api: Api, rejection: &Rejection) -> Response {
+    let Rejection { status, param, message } = rejection;
+    let kind =
+        format!("{}Error", status.canonical_reason().unwrap_or_default().replace(' ', "").trim_end_matches("Error"));
+    let body = match api {
+        Api::Messages => json!({"type": "error", "error": {"type": kind, "message": message}}),
+        _ => json!({"error": {"message": message, "type": kind, "param": param, "code": status.as_u16()}}),
+    };
+    (*status, Json(body)).into_response()
+}
+
+async fn models(State(sim): Shared) -> Json<Value> {
+    let cards = sim.options.model.iter().map(|name| {
+        json!({
+            "id": name, "object": "model", "created": sim.started.as_secs(), "owned_by": "vllm",
+            "root": sim.options.served_name(), "parent": null, "max_model_len": sim.options.context_length(),
+        })
+    });
+    Json(json!({"object": "list", "data": Value::from_iter(cards)}))
+}
+
+async fn tokenize(State(sim): Shared, Json(body): Json<Value>) -> Response {
+    let api = if body["messages"].is_null() { Api::Completions } else { Api::Chat };
+    match prompts_of(api, &body).map(|prompts| prompts.concat()) {
+        Ok(tokens) => Json(json!({"count": tokens.len(), "max_model_len": sim.options.context_length(), "tokens": tokens, "token_strs": null})).into_response(),
+        Err(rejection) => refuse(api, &rejection),
+    }
+}
+
+async fn metrics_page(State(sim): Shared) -> Response {
+    let state = sim.driver.state.lock();
+    if state.faults.break_metrics {
+        return StatusCode::INTERNAL_SERVER_ERROR.into_response();
+    }
+    metrics::render(&state.engine.counters(), &sim.options, sim.started).into_response()
+}
+
+fn unix_time() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}

@@ -1,0 +1,86 @@
+//! One binary for every role: arguments and wiring.
+
+mod admin;
+mod cli;
+mod logging;
+mod roles;
+mod signals;
+mod up;
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+    sync::Arc,
+};
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser};
+use llmgw_config::Settings;
+use llmgw_envoy::Sockets;
+
+use crate::cli::{Cli, Command, ConfigArg};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> ExitCode {
+    match run(Cli::parse().command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.downcast_ref::<io::Error>().is_some_and(|io| io.kind() == io::ErrorKind::BrokenPipe) => {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            format!("{error:#}").lines().for_each(|line| eprintln!("error: {line}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Up(args) => serve(args.config.load()?, |settings| up::run(args, settings)),
+        Command::Controller(args) => serve(args.config.load()?, |settings| roles::controller(args, settings)),
+        Command::Epp(args) => serve(args.config.load()?, |settings| roles::epp(args, settings)),
+        Command::SimEngine(options) => serve(Settings::default(), |_| roles::sim_engine(*options)),
+        Command::Check(args) => {
+            let catalog = llmgw_controller::check(&args.files, &args.config.load()?)?;
+            let (models, endpoints) =
+                (catalog.models.len(), catalog.models.iter().map(|model| model.endpoints.len()).sum());
+            let count = |number: usize, noun: &str| format!("{number} {noun}{}", if number == 1 { "" } else { "s" });
+            Ok(writeln!(io::stdout(), "ok: {}, {}", count(models, "model"), count(endpoints, "endpoint"))?)
+        }
+        Command::EnvoyConfig(args) => {
+            let sockets = Sockets { listen: args.listen, picker: args.picker, admin: args.envoy_admin };
+            Ok(writeln!(io::stdout(), "{:#}", llmgw_envoy::bootstrap(&args.config.load()?, &sockets))?)
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "llmgw", &mut script);
+            Ok(io::stdout().write_all(&script)?)
+        }
+    }
+}
+
+impl ConfigArg {
+    fn load(&self) -> Result<Settings> {
+        Ok(Settings::load(self.config.as_deref(), llmgw_epp::SCORER_NAMES)?)
+    }
+}
+
+/// Runs a role on the main thread. The picker brings its own threads for requests.
+fn serve<F: Future<Output = Result<()>>>(settings: Settings, role: impl FnOnce(Arc<Settings>) -> F) -> Result<()> {
+    let _log = logging::start(settings.log.level);
+    raise_open_file_limit();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(role(Arc::new(settings)));
+    // A DNS lookup cannot be cancelled, and must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}
+
+/// A stream takes two of Envoy's descriptors, and the usual soft limit is 1,024.
+fn raise_open_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}

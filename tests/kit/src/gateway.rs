@@ -1,0 +1,107 @@
+use std::{fs, net::SocketAddr, process::Command};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::{Answer, Client, Process, metric, tools, until};
+
+/// A Model document. Each endpoint is `name/e0`, `name/e1` and so on. `extra` adds to the spec, or under `each` to every endpoint.
+pub fn model(name: &str, engines: &[SocketAddr], mut extra: Value) -> String {
+    let each = extra.as_object_mut().unwrap().remove("each").unwrap_or(json!({}));
+    let endpoints = engines.iter().enumerate().map(|(index, address)| {
+        let mut endpoint = each.clone();
+        (endpoint["url"], endpoint["name"]) = (format!("http://{address}").into(), format!("e{index}").into());
+        endpoint
+    });
+    extra["endpoints"] = endpoints.collect();
+    format!(
+        "---\n{}\n",
+        json!({"apiVersion": "llmgw.dev/v1alpha1", "kind": "Model", "metadata": {"name": name}, "spec": extra})
+    )
+}
+
+/// A role's admin port.
+pub struct Admin(pub Client);
+
+impl Admin {
+    pub async fn of(process: &Process) -> Self {
+        Self(Client::new(process.address("admin").await))
+    }
+
+    pub async fn metric(&self, name: &str, labels: &[&str]) -> f64 {
+        metric(&self.0.get("/metrics").await.unwrap().text(), name, labels)
+    }
+
+    pub async fn until_metric(&self, name: &str, labels: &[&str], expected: f64) {
+        until(&format!("{name} {labels:?} is {expected}"), async || self.metric(name, labels).await == expected).await;
+    }
+
+    pub async fn is_ready(&self) -> bool {
+        self.0.get("/readyz").await.unwrap().status == 200
+    }
+
+    /// Waits until the picker holds nothing for any request.
+    pub async fn settled(&self) {
+        for name in [
+            "llmgw_requests_open",
+            "llmgw_endpoint_inflight",
+            "llmgw_admission_queue_depth",
+            "llmgw_admission_queued_bytes",
+        ] {
+            assert!(self.0.get("/metrics").await.unwrap().text().contains(&format!("# TYPE {name} gauge")));
+            self.until_metric(name, &[], 0.0).await;
+        }
+    }
+}
+
+/// `llmgw up` with the real Envoy.
+pub struct Gateway {
+    pub process: Process,
+    pub address: SocketAddr,
+    pub client: Client,
+    pub admin: Admin,
+    directory: TempDir,
+}
+
+impl Gateway {
+    pub async fn up(resources: &str, settings: &str) -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        fs::write(directory.path().join("models.yaml"), resources).unwrap();
+        fs::write(directory.path().join("settings.yaml"), settings).unwrap();
+        let mut command = Command::new(tools::llmgw());
+        command.args([
+            "up",
+            "-f",
+            "models.yaml",
+            "--config",
+            "settings.yaml",
+            "--listen",
+            "127.0.0.1:0",
+            "--admin-listen",
+            "127.0.0.1:0",
+        ]);
+        let process = Process::spawn(
+            command.env("LLMGW_ENVOY", tools::envoy()).env("TMPDIR", directory.path()).current_dir(&directory),
+        );
+        let address = process.address("listen").await;
+        Self { admin: Admin::of(&process).await, client: Client::new(address), address, process, directory }
+    }
+
+    /// A gateway with one model, `sim`.
+    pub async fn over(engines: &[SocketAddr], settings: &str) -> Self {
+        Self::up(&model("sim", engines, json!({})), settings).await
+    }
+
+    pub fn write_resources(&self, resources: &str) {
+        fs::write(self.directory.path().join("models.yaml"), resources).unwrap();
+    }
+
+    pub async fn post(&self, path: &str, body: &Value) -> Answer {
+        self.client.post(path, &[], body.to_string()).await.unwrap()
+    }
+
+    /// The log line of the request that got this answer.
+    pub async fn record_of(&self, answer: &Answer) -> Value {
+        self.process.logged(&format!(r#""request_id":"{}""#, answer.header("x-request-id"))).await
+    }
+}

@@ -1,0 +1,43 @@
+//! Starts gateways and engines for the system tests and the benchmarks. Everything stays on loopback.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a panic is how a test fails")]
+
+mod deployment;
+mod engines;
+mod gateway;
+mod process;
+pub mod tools;
+
+use std::time::{Duration, Instant};
+
+pub use deployment::Deployment;
+pub use engines::{Mock, Received, Scripted, Sim};
+pub use gateway::{Admin, Gateway, model};
+pub use llmgw_sim::client::{Answer, Client};
+pub use process::Process;
+
+/// Long enough for a loaded machine. Nothing that passes waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Polls until `condition` holds.
+pub async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
+    let started = Instant::now();
+    while !condition().await {
+        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
+/// The sum of the series in `page` that have this name and contain every one of `labels`.
+pub fn metric(page: &str, name: &str, labels: &[&str]) -> f64 {
+    let series = page.lines().filter(|line| line.strip_prefix(name).is_some_and(|rest| rest.starts_with(['{', ' '])));
+    let chosen = series.filter(|line| labels.iter().all(|label| line.contains(label)));
+    chosen.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+}
+
+/// Thousands of connections need more descriptors than the usual soft limit.
+pub fn raise_open_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+}

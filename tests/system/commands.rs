@@ -1,0 +1,99 @@
+//! The command line, and the files that the manual shows.
+
+use std::{fs, net::TcpListener, process::Command};
+
+use llmgw_testkit::{Deployment, model, tools};
+
+use super::*;
+
+/// Runs in a directory that holds `files`. Returns standard output on success, and standard error on failure.
+fn llmgw(args: &str, files: &[(&str, &str)]) -> Result<String, String> {
+    let directory = tempfile::tempdir().unwrap();
+    files.iter().for_each(|(name, text)| fs::write(directory.path().join(name), text).unwrap());
+    let output = Command::new(tools::llmgw()).args(args.split(' ')).current_dir(&directory).output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+}
+
+#[test]
+fn check_accepts_the_examples_and_the_manuals_files() {
+    let examples = fs::read_to_string(tools::repository().join("manifests/examples/models.yaml")).unwrap();
+    assert_eq!(llmgw("check -f .", &[("m.yaml", &examples)]).unwrap(), "ok: 2 models, 3 endpoints\n");
+    let pages = fs::read_dir(tools::repository().join("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let mut checked = 0;
+    for page in pages
+        .filter(|path| path.extension().is_some_and(|extension| extension == "md"))
+        .chain([tools::repository().join("README.md")])
+    {
+        for block in fs::read_to_string(&page).unwrap().split("```yaml\n").skip(1) {
+            let yaml = block.split("```").next().unwrap();
+            let flag = if yaml.contains("apiVersion") { "-f" } else { "--config" };
+            llmgw(&format!("check {flag} x.yaml"), &[("x.yaml", yaml)])
+                .unwrap_or_else(|error| panic!("{}: {error}", page.display()));
+            checked += 1;
+        }
+    }
+    assert!(checked >= 3);
+}
+
+#[test]
+fn check_names_every_files_mistake() {
+    let bad =
+        "apiVersion: llmgw.dev/v1alpha1\nkind: Model\nmetadata: {name: a}\nspec:\n  endpoints:\n    - url: gpu-1\n";
+    let errors = llmgw("check -f a.yaml b.yaml", &[("a.yaml", bad), ("b.yaml", "\n\nkind: [")]).unwrap_err();
+    assert!(
+        errors.starts_with("error: a.yaml:6: spec.endpoints[0].url: must look like http://HOST:PORT\nerror: b.yaml:"),
+        "{errors}"
+    );
+    let errors = llmgw("check --config s.yaml", &[("s.yaml", "\u{feff}timeouts:\r\n  idle: 60\r\n")]).unwrap_err();
+    assert!(errors.starts_with("error: s.yaml:2: timeouts.idle: `60` is not a duration"), "{errors}");
+}
+
+#[test]
+fn up_says_why_it_cannot_start() {
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let resources = model("sim", &[], json!({}));
+    for (flags, expected) in [
+        ("--listen 0.0.0.0:0".to_owned(), "--allow-unauthenticated"),
+        (format!("--listen {}", taken.local_addr().unwrap()), "cannot listen on --listen"),
+        ("--listen 127.0.0.1:0".to_owned(), "cannot run Envoy as `./absent`"),
+        ("--listen 127.0.0.1:0 -f gone.yaml".to_owned(), "gone.yaml: cannot be read"),
+    ] {
+        let errors = llmgw(
+            &format!("up -f m.yaml --envoy ./absent --admin-listen 127.0.0.1:0 {flags}"),
+            &[("m.yaml", &resources)],
+        )
+        .unwrap_err();
+        assert!(errors.contains(expected), "{errors}");
+    }
+}
+
+#[test]
+fn envoys_limits_follow_the_settings_to_their_extremes() {
+    let settings = "timeouts: {total: 7days, engineKeepAlive: 10s}\nadmission: {queueTtl: 2h}\n\
+                    limits: {maxRequestBytes: 1GiB, maxHeaderBytes: 1MiB, maxConcurrentRequests: 1000000}";
+    let deployment = Deployment::new("", settings);
+    let config = deployment.envoy_config("picker");
+    let seconds = |value: &Value| value.as_str().unwrap().trim_end_matches('s').parse::<f64>().unwrap();
+    let http = &config["static_resources"]["listeners"][0]["filter_chains"][0]["filters"][0]["typed_config"];
+    let route = &http["route_config"]["virtual_hosts"][0]["routes"][0];
+    assert!(seconds(&http["stream_idle_timeout"]) > 7.0 * 86_400.0 + 7200.0);
+    assert_eq!(seconds(&route["route"]["timeout"]), 0.0);
+    assert!(route["request_body_buffer_limit"].as_u64() > Some(1 << 30));
+    for cluster in config["static_resources"]["clusters"].as_array().unwrap() {
+        assert!(cluster["circuit_breakers"]["thresholds"][0]["max_requests"].as_u64() > Some(1_000_000));
+    }
+
+    fs::write(deployment.path("envoy.yaml"), config.to_string()).unwrap();
+    let verdict = Command::new(tools::envoy())
+        .args(["--mode", "validate", "-c"])
+        .arg(deployment.path("envoy.yaml"))
+        .output()
+        .unwrap();
+    assert!(verdict.status.success(), "{}", String::from_utf8_lossy(&verdict.stderr));
+}
+
+#[test]
+fn completions_know_the_commands() {
+    assert!(llmgw("completions bash", &[]).unwrap().contains("envoy-config"));
+}

@@ -1,0 +1,55 @@
+//! More requests at once than any default of Envoy's allows.
+
+use llmgw_testkit::{Sim, model};
+
+use super::*;
+
+/// The engines hang until the test lets them go, so that all requests are certainly open at once.
+async fn three_hung_engines(slots: u32, settings: &str) -> ([Sim; 3], Gateway) {
+    llmgw_testkit::raise_open_file_limit();
+    let flags = format!("--slots {slots} --hang");
+    let sims = [Sim::start(&flags).await, Sim::start(&flags).await, Sim::start(&flags).await];
+    let resources = model("sim", &sims.each_ref().map(|sim| sim.address), json!({"each": {"maxConcurrency": slots}}));
+    let gateway = Gateway::up(&resources, &format!("routing: {{stallTimeout: 5m}}\n{settings}")).await;
+    (sims, gateway)
+}
+
+async fn release_and_expect_all(sims: &[Sim], gateway: &Gateway, sent: Vec<JoinHandle<Answer>>, tokens_each: usize) {
+    for sim in sims {
+        sim.set_faults(json!({})).await;
+    }
+    let count = sent.len();
+    for answer in futures_util::future::join_all(sent.into_iter().map(finish)).await {
+        assert!(answer.status == 200 && answer.text().ends_with(DONE), "{}", answer.text());
+        assert_eq!(answer.text().matches("\"content\":\" ").count(), tokens_each);
+    }
+    gateway.admin.settled().await;
+    assert_eq!(gateway.admin.metric("llmgw_tokens_total", &["completion"]).await, (count * tokens_each) as f64);
+    for sim in sims {
+        sim.until_holding(0).await;
+        assert!(sim.metric("generation_tokens_total").await > (count * tokens_each / 10) as f64);
+    }
+}
+
+#[tokio::test]
+async fn a_thousand_concurrent_streams_all_finish() {
+    let (sims, gateway) = three_hung_engines(400, "").await;
+    let sent = (0..1000).map(|_| open(&gateway.client, CHAT, &[], chat(20, true))).collect();
+    gateway.admin.until_metric("llmgw_endpoint_inflight", &[], 1000.0).await;
+    release_and_expect_all(&sims, &gateway, sent, 20).await;
+}
+
+#[tokio::test]
+async fn three_thousand_requests_wait_and_half_leave_without_harm_to_the_rest() {
+    let settings = "admission: {queueCapacityPerBand: 4000, queueTtl: 5m, targetWaitingPerReplica: 0}";
+    let (sims, gateway) = three_hung_engines(100, settings).await;
+    let send = |count| (0..count).map(|_| open(&gateway.client, CHAT, &[], chat(2, true))).collect::<Vec<_>>();
+    let staying = send(1800);
+    gateway.admin.until_metric("llmgw_admission_queue_depth", &[], 1500.0).await;
+    let leaving = send(1500);
+    gateway.admin.until_metric("llmgw_admission_queue_depth", &[], 3000.0).await;
+    leaving.iter().for_each(JoinHandle::abort);
+    gateway.admin.until_metric("llmgw_admission_queue_depth", &[], 1500.0).await;
+    release_and_expect_all(&sims, &gateway, staying, 2).await;
+    assert_eq!(gateway.admin.metric("llmgw_admission_rejected_total", &["client_gone"]).await, 1500.0);
+}

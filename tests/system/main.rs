@@ -1,0 +1,60 @@
+//! The whole system, through the real Envoy. One binary, because linking is the slow part.
+
+#![allow(clippy::unwrap_used, clippy::panic, reason = "helpers fail as tests do")]
+
+mod bad_input;
+mod commands;
+mod failover;
+mod lifecycle;
+mod load;
+mod real_engine;
+mod requests;
+mod roles;
+mod streams;
+
+use http::Method;
+use llmgw_testkit::{Answer, Client, Gateway, Mock};
+use serde_json::{Value, json};
+use tokio::task::JoinHandle;
+
+const CHAT: &str = "/v1/chat/completions";
+const EVENTS: &str = "text/event-stream";
+const TOKEN: &str = "data: {\"choices\":[{\"index\":0,\"delta\":{\"content\":\"é\"},\"finish_reason\":null}]}\n\n";
+const DONE: &str = "data: [DONE]\n\n";
+
+fn chat(max_tokens: u32, stream: bool) -> Value {
+    json!({"model": "sim", "messages": [{"role": "user", "content": "hello there"}], "max_tokens": max_tokens, "stream": stream})
+}
+
+async fn mock_behind_gateway(settings: &str) -> (Mock, Gateway) {
+    let mock = Mock::start().await;
+    let gateway = Gateway::over(&[mock.address], settings).await;
+    (mock, gateway)
+}
+
+/// Sends in the background. The task ends when the headers come, and aborting it hangs up.
+fn open(
+    client: &Client,
+    path: &'static str,
+    headers: &[(&'static str, &str)],
+    body: impl ToString,
+) -> JoinHandle<Answer> {
+    let (client, body) = (client.clone(), body.to_string());
+    let headers: Vec<_> = headers.iter().map(|(name, value)| (*name, value.to_string())).collect();
+    tokio::spawn(async move {
+        let headers: Vec<_> = headers.iter().map(|(name, value)| (*name, value.as_str())).collect();
+        client.open(Method::POST, path, &headers, body).await.unwrap()
+    })
+}
+
+async fn finish(opened: JoinHandle<Answer>) -> Answer {
+    opened.await.unwrap().finish().await.unwrap()
+}
+
+#[track_caller]
+fn assert_error(answer: &Answer, status: u16, code: &str) {
+    assert_eq!((answer.status, answer.json()["error"]["code"].as_str()), (status, Some(code)), "{}", answer.text());
+    assert_eq!(answer.header("content-type"), "application/json");
+    assert!(answer.json()["error"]["message"].as_str().is_some_and(|message| !message.is_empty()));
+    assert_eq!(answer.header("retry-after").is_empty(), !matches!(status, 429 | 503));
+}

@@ -1,0 +1,88 @@
+//! The controller, the picker and Envoy as separate processes.
+
+use std::fs;
+
+use llmgw_testkit::{Admin, Deployment, Process, Sim, model, until};
+use rustix::process::Signal;
+use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
+
+use super::*;
+
+async fn grpc_health(picker: &str, service: &str) -> ServingStatus {
+    let channel = tonic::transport::Endpoint::from_shared(picker.to_owned()).unwrap().connect().await.unwrap();
+    HealthClient::new(channel)
+        .check(HealthCheckRequest { service: service.into() })
+        .await
+        .unwrap()
+        .into_inner()
+        .status()
+}
+
+#[tokio::test]
+async fn a_picker_waits_for_routes_and_then_outlives_the_controller() {
+    let sim = Sim::start("").await;
+    let deployment = Deployment::new(&model("sim", &[sim.address], json!({})), "");
+    let mut picker = deployment.picker("a").await;
+    let (_envoy, client) = deployment.envoy("a").await;
+    let (admin, socket) = (Admin::of(&picker).await, deployment.socket("a"));
+    let ask = async || client.post(CHAT, &[], chat(1, false).to_string()).await.unwrap();
+
+    assert_error(&ask().await, 503, "not_ready");
+    assert!(!admin.is_ready().await);
+    assert_eq!(grpc_health(&socket, "liveness").await, ServingStatus::Serving);
+    assert_eq!(grpc_health(&socket, "readiness").await, ServingStatus::NotServing);
+
+    let mut controller = deployment.controller().await;
+    for service in ["", "readiness", "envoy.service.ext_proc.v3.ExternalProcessor"] {
+        until("the picker is ready", async || grpc_health(&socket, service).await == ServingStatus::Serving).await;
+    }
+    assert_eq!(ask().await.status, 200);
+    until("the routes are saved", async || deployment.path("a-state/routes.bin").exists()).await;
+
+    controller.signal(Signal::TERM);
+    assert!(controller.exit().await.success());
+    admin.until_metric("llmgw_controller_connected", &[], 0.0).await;
+    assert_eq!(ask().await.status, 200);
+
+    picker.signal(Signal::KILL);
+    picker.exit().await;
+    assert_error(&ask().await, 503, "gateway_unavailable");
+    assert_eq!(client.post("/v1/messages", &[], "{}").await.unwrap().json()["type"], "error");
+
+    let picker = deployment.picker("a").await;
+    let admin = Admin::of(&picker).await;
+    until("it is ready from the saved routes", async || admin.is_ready().await).await;
+    assert_eq!(ask().await.status, 200);
+
+    fs::write(deployment.path("models.yaml"), model("renamed", &[], json!({}))).unwrap();
+    let _controller = deployment.controller().await;
+    until("the new routes apply", async || ask().await.status == 404).await;
+}
+
+#[tokio::test]
+async fn a_picker_finishes_its_streams_before_it_exits() {
+    let mock = Mock::start().await;
+    let deployment = Deployment::new(&model("sim", &[mock.address], json!({})), "");
+    let (_controller, mut picker) = (deployment.controller().await, deployment.picker("a").await);
+    let (admin, (_envoy, client)) = (Admin::of(&picker).await, deployment.envoy("a").await);
+    until("the picker is ready", async || admin.is_ready().await).await;
+    let running = open(&client, CHAT, &[], chat(9, true));
+    let stream = mock.receive().await.begin(EVENTS);
+    picker.signal(Signal::TERM);
+    until("it is unready", async || grpc_health(&deployment.socket("a"), "").await == ServingStatus::NotServing).await;
+    stream.send([TOKEN, DONE].concat());
+    drop(stream);
+    assert_eq!(finish(running).await.text(), [TOKEN, DONE].concat());
+    assert!(picker.exit().await.success());
+}
+
+#[tokio::test]
+async fn the_simulated_engine_runs_as_a_command() {
+    let sim = Process::llmgw(&["sim-engine", "--listen", "127.0.0.1:0", "--model", "m"]);
+    let client = Client::new(sim.address("listen").await);
+    let body = json!({"model": "m", "prompt": "word ".repeat(100), "max_tokens": 3}).to_string();
+    for cached in [0, 96] {
+        let usage = client.post("/v1/completions", &[], body.clone()).await.unwrap().json()["usage"].take();
+        assert_eq!([&usage["prompt_tokens"], &usage["prompt_tokens_details"]["cached_tokens"]], [100, cached]);
+    }
+}
