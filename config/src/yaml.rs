@@ -78,6 +78,12 @@ impl Document {
     fn explain(&self, error: &serde_saphyr::Error) -> Problem {
         let rendered = error.render_with_formatter(&UserMessageFormatter);
         let message = rendered.rsplit_once(" at line ").map_or(rendered.as_str(), |(message, _)| message);
+        let message = match message {
+            "expected mapping start" => "must be a mapping of keys to values",
+            "expected sequence start" => "must be a list",
+            "null is not allowed here" => "needs a value",
+            other => other,
+        };
         let Some(location) = error.location() else {
             return self.at(self.first_line, String::new(), message.to_owned());
         };
@@ -161,6 +167,15 @@ fn decode(file: &str, bytes: &[u8]) -> Result<String, Problem> {
             line,
             ..Problem::in_file(file, format!("is not {} text; save it as UTF-8", encoding.name()))
         });
+    }
+    // Text copied from a web page often has these where YAML needs spaces, and they look just the same.
+    let is_misspaced = |line: &str| {
+        let code = line.split(['#', '"', '\'']).next().unwrap_or_default();
+        code.contains(":\u{a0}") || code.trim_start_matches([' ', '-']).starts_with('\u{a0}')
+    };
+    if let Some(index) = text.lines().position(is_misspaced) {
+        let problem = Problem::in_file(file, "has a non-breaking space; replace it with an ordinary one");
+        return Err(Problem { line: Some(index + 1), ..problem });
     }
     text.push('\n');
     Ok(text)
@@ -271,6 +286,7 @@ mod tests {
         assert_eq!(mistake(&format!("{second}  - {{}}\n")), "f:7: books[2].title: is required");
         assert_eq!(mistake("books:\n  - title: x\n"), "f:1: name: is required");
         assert!(mistake("name: a\nname: b\n").starts_with("f:2: name: duplicate"));
+        assert!(mistake("books: []\nname:\u{a0}a\n").starts_with("f:2: has a non-breaking space"));
         assert!(mistake("name: a\nbooks: [\n").contains("not valid YAML"));
     }
 

@@ -29,6 +29,17 @@ pub(crate) fn read(paths: &[PathBuf]) -> Result<Vec<ResourceFile>, Problems> {
     Ok(files)
 }
 
+/// A redirect from a command that failed leaves an empty file, which must not delete the models that were in it.
+pub(crate) fn refuse_truncated(
+    files: Vec<ResourceFile>,
+    before: &[ResourceFile],
+) -> Result<Vec<ResourceFile>, Problems> {
+    let had_content = |name: &str| before.iter().any(|old| old.name == name && !old.bytes.is_empty());
+    let truncated = files.iter().filter(|file| file.bytes.is_empty() && had_content(&file.name));
+    let message = "has become empty; to remove its models, leave a comment in it";
+    Problems(truncated.map(|file| Problem::in_file(&file.name, message)).collect()).or(files)
+}
+
 /// Like `kubectl apply -f`, this does not descend. Hidden files are editors' and Kubernetes' own.
 fn resource_files_in(directory: &Path) -> io::Result<Vec<PathBuf>> {
     let mut found = Vec::new();

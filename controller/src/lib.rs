@@ -45,7 +45,7 @@ impl Controller {
         Ok(Self { paths: paths.into(), settings, loaded, publisher, valid, reloads })
     }
 
-    pub async fn run(self, listener: Listener, stop: CancellationToken) {
+    pub async fn run(mut self, listener: Listener, stop: CancellationToken) {
         let services = self.publisher.services(stop.clone());
         let serve = async {
             loop {
@@ -61,7 +61,7 @@ impl Controller {
     }
 
     /// Polls, because change notifications miss the symlink swaps of a ConfigMap and edits over NFS.
-    async fn follow_files(&self) {
+    async fn follow_files(&mut self) {
         let mut judged = Ok(self.loaded.clone());
         let mut previous = judged.clone();
         loop {
@@ -77,14 +77,17 @@ impl Controller {
         }
     }
 
-    async fn reload(&self, files: Result<Vec<ResourceFile>, Problems>) {
+    async fn reload(&mut self, files: Result<Vec<ResourceFile>, Problems>) {
         let settings = self.settings.clone();
-        let Ok(catalog) = tokio::task::spawn_blocking(move || Catalog::from_files(&files?, &settings)).await else {
+        let files = files.and_then(|files| files::refuse_truncated(files, &self.loaded));
+        let read = move || files.and_then(|files| Ok((Catalog::from_files(&files, &settings)?, files)));
+        let Ok(catalog) = tokio::task::spawn_blocking(read).await else {
             return;
         };
         self.valid.set(catalog.is_ok().into());
         match catalog {
-            Ok(catalog) => {
+            Ok((catalog, files)) => {
+                self.loaded = files;
                 self.publisher.publish(&catalog);
                 self.reloads.inc();
                 info!(models = catalog.models.len(), "resources reloaded");

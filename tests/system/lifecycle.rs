@@ -28,6 +28,9 @@ async fn edits_apply_while_a_stream_runs_and_a_bad_one_changes_nothing() {
     assert_eq!(gateway.admin.metric("llmgw_resources_valid", &[]).await, 0.0);
     assert_eq!(gateway.post(CHAT, &chat(3, false)).await.status, 200);
 
+    gateway.write_resources("");
+    gateway.process.logged("models.yaml: has become empty").await;
+
     stream.send(DONE);
     drop(stream);
     assert_eq!(finish(running).await.text(), [TOKEN, DONE].concat());
