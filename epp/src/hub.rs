@@ -35,6 +35,8 @@ pub(crate) struct Hub {
     pub(crate) ready: watch::Sender<bool>,
     /// Closed when the drain begins.
     pub(crate) open_requests: TaskTracker,
+    /// Requests that have ended, but whose record awaits Envoy's word on why.
+    pub(crate) unsettled: TaskTracker,
     /// Cancelled when the drain runs out of time.
     pub(crate) interrupt: CancellationToken,
     /// Wakes each replica's prober ahead of its turn.
@@ -61,6 +63,7 @@ impl Hub {
             failures: Failures::default(),
             ready: watch::Sender::new(false),
             open_requests: TaskTracker::new(),
+            unsettled: TaskTracker::new(),
             interrupt: CancellationToken::new(),
             probers: Mutex::default(),
             held_bytes: AtomicUsize::new(0),

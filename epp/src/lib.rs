@@ -74,6 +74,8 @@ impl Picker {
 
     /// Closes the connections to Envoy once what was sent on them has left.
     pub async fn stop(self) {
+        self.hub.unsettled.close();
+        self.hub.unsettled.wait().await;
         let _ = tokio::time::timeout(LAST_WORDS, self.server.stop()).await;
     }
 }

@@ -35,6 +35,17 @@ async fn engines_that_refuse_connections_or_are_busy_cost_the_client_nothing() {
 }
 
 #[tokio::test]
+async fn a_busy_engine_costs_nothing_even_when_the_others_are_full() {
+    let (busy, good) = (Sim::start("--error-status 503").await, Sim::start("--slots 4 --step-time 20ms").await);
+    let resources = model("sim", &[busy.address, good.address], json!({"each": {"maxConcurrency": 4}}));
+    let gateway = Gateway::up(&resources, "admission: {queueTtl: 5m}").await;
+    for replica in futures_util::future::join_all((0..100).map(|_| served_by(&gateway))).await {
+        assert_eq!(replica, "sim/e1");
+    }
+    gateway.admin.settled().await;
+}
+
+#[tokio::test]
 async fn a_large_request_is_retried_and_counted_where_it_is_served() {
     let mocks = [Mock::start().await, Mock::start().await, Mock::start().await];
     let gateway = Gateway::over(&mocks.each_ref().map(|mock| mock.address), "").await;

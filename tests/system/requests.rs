@@ -50,6 +50,8 @@ async fn every_route_is_served_and_metered_streaming_or_not() {
 #[tokio::test]
 async fn models_are_listed_and_looked_up_over_both_http_versions() {
     let gateway = Gateway::up(&model("m", &[], json!({"servedName": "org/M", "aliases": ["default"]})), "").await;
+    let offer = [("connection", "upgrade"), ("upgrade", "TLS/1.2")];
+    assert_eq!(gateway.client.open(Method::GET, "/v1/models", &offer, "").await.unwrap().status, 200);
     for client in [gateway.client.clone(), Client::http2(gateway.address)] {
         let list = client.get("/v1/models").await.unwrap().json();
         assert_eq!(

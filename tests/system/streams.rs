@@ -104,6 +104,10 @@ async fn an_engines_error_is_restated_whatever_its_type() {
         assert_error(&answer, status, code);
         assert_eq!(answer.header("x-llmgw-replica"), "sim/e0");
     }
+    let sent = open(&gateway.client, CHAT, &[], chat(1, true));
+    let stream = mock.receive().await.begin(EVENTS);
+    stream.send(format!("data: {too_long}\n\n"));
+    assert_error(&finish(sent).await, 400, "context_length_exceeded");
     for body in ["not JSON at all", ""] {
         let sent = open(&gateway.client, CHAT, &[], chat(1, true));
         mock.receive().await.reply(200, "application/json", body);
@@ -151,7 +155,7 @@ async fn an_engine_that_dies_between_its_headers_and_its_first_token_gives_a_jso
     let gateway = Gateway::over(&[sim.address], "").await;
     let answer = gateway.post(CHAT, &chat(5, true)).await;
     assert_error(&answer, 503, "engine_unreachable");
-    assert!(gateway.record_of(&answer).await["status"].as_u64() >= Some(502));
+    assert_eq!(gateway.record_of(&answer).await["code"], "engine_unreachable");
     gateway.admin.settled().await;
 }
 

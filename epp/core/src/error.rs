@@ -53,7 +53,7 @@ pub enum Error {
     QueueTimeout(Duration),
     #[error("The engine produced no token within {0:?}.")]
     FirstTokenTimeout(Duration),
-    #[error("The engine produced nothing more for {0:?}.")]
+    #[error("The stream made no progress for {0:?}.")]
     IdleTimeout(Duration),
     #[error("The answer was not complete within {0:?}.")]
     TotalTimeout(Duration),

@@ -18,6 +18,8 @@ pub(super) struct Answer {
     reply: Reply,
     lease: Lease,
     engine_status: u16,
+    /// The engine's own advice.
+    retry_after: Option<u32>,
     tokens_reported: u64,
 }
 
@@ -31,7 +33,7 @@ enum Closer {
 
 impl Answer {
     pub(super) fn new(reply: Reply, lease: Lease) -> Self {
-        Self { reply, lease, engine_status: 0, tokens_reported: 0 }
+        Self { reply, lease, engine_status: 0, retry_after: None, tokens_reported: 0 }
     }
 }
 
@@ -61,6 +63,7 @@ impl Exchange {
                     self.hub.dispatch(|dispatcher, now| dispatcher.served_by(ticket, attempt, now));
                 }
                 answer.engine_status = wire::header(&headers, ":status").parse().unwrap_or(502);
+                answer.retry_after = wire::header(&headers, "retry-after").parse().ok();
                 let head = EngineHead {
                     status: answer.engine_status,
                     content_type: wire::header(&headers, "content-type"),
@@ -88,6 +91,7 @@ impl Exchange {
     fn deliver(&mut self, step: Step, closer: Closer) {
         let Step { opening, mut body, ending } = step;
         if let Some(opening) = opening {
+            self.record.has_begun = true;
             let mut edits = self.gateway_headers();
             match opening {
                 Opening::Unchanged => {}
@@ -95,7 +99,7 @@ impl Exchange {
                 Opening::Restated(error) if closer != Closer::Headers => {
                     edits.set(":status", error.status.to_string());
                     edits.set("content-length", error.body.len().to_string());
-                    edits.set_all(&error.headers);
+                    self.add_error_headers(&error, &mut edits);
                     edits.remove("content-encoding");
                     body = error.body;
                 }
@@ -122,9 +126,18 @@ impl Exchange {
     }
 
     fn replace_answer(&mut self, error: ErrorReply, mut edits: HeaderEdits, ending: Option<Ending>) {
-        edits.set_all(&error.headers);
+        self.add_error_headers(&error, &mut edits);
         self.send(wire::immediate(error.status, edits, error.body));
         self.conclude(ending);
+    }
+
+    fn add_error_headers(&self, error: &ErrorReply, edits: &mut HeaderEdits) {
+        edits.set_all(&error.headers);
+        if let Phase::Answering(answer) = &self.phase
+            && let Some(seconds) = answer.retry_after
+        {
+            edits.set("retry-after", seconds.to_string());
+        }
     }
 
     fn gateway_headers(&self) -> HeaderEdits {

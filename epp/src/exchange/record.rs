@@ -24,6 +24,8 @@ pub(crate) struct Record {
     pub(crate) model: Option<Arc<str>>,
     pub(crate) grant: Option<Grant>,
     pub(crate) attempts: usize,
+    /// The client has been sent a status.
+    pub(super) has_begun: bool,
     /// How it ended. For a stream that broke, this is not the 200 that it began with.
     pub(crate) status: u16,
     pub(crate) code: Option<&'static str>,
@@ -79,10 +81,10 @@ impl Record {
         let (Some(attempt), Ok(runtime)) = (attempt, tokio::runtime::Handle::try_current()) else {
             return self.publish(hub);
         };
-        let (hub, open) = (hub.clone(), hub.open_requests.token());
+        let (hub, open) = (hub.clone(), hub.unsettled.token());
         runtime.spawn(async move {
             if hub.failures.include(&attempt).await {
-                self.fail(&Error::Truncated);
+                self.fail(if self.has_begun { &Error::Truncated } else { &Error::EngineUnreachable });
             }
             self.publish(&hub);
             drop(open);

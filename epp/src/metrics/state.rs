@@ -43,12 +43,9 @@ pub(super) fn encode(hub: &Hub, encoder: &mut DescriptorEncoder<'_>) -> fmt::Res
     let depths = queues.iter().map(|queue| (vec![("band", "default"), ("model", &*queue.model)], queue.depth as f64));
     gauge(encoder, "llmgw_admission_queue_depth", "Requests in the queue", depths)?;
 
+    let open = hub.open_requests.len() + hub.unsettled.len();
     for (name, help, value) in [
-        (
-            "llmgw_requests_open",
-            "Requests that are uploading, queued or being answered",
-            hub.open_requests.len() as i64,
-        ),
+        ("llmgw_requests_open", "Requests that have arrived and are not yet counted as ended", open as i64),
         ("llmgw_admission_queued_bytes", "Bytes of the bodies that are uploading or queued", hub.held_bytes() as i64),
         ("llmgw_controller_connected", "1 while the picker is watching routes", hub.metrics.controller_connected.get()),
     ] {

@@ -1,5 +1,7 @@
 //! A request that is at an engine: what it counts for there, and what it says of the engine's health.
 
+use llmgw_config::EngineKind;
+
 use super::{Demand, Dispatcher, ModelId, ReplicaId, State, Ticket, fleet::Fleet};
 use crate::{Error, Time, replica::Load, response::Ending};
 
@@ -9,7 +11,9 @@ pub enum Outcome {
     Completed,
     /// The engine answered 429 or 503, or Envoy could not reach it.
     TurnedAway,
-    /// The engine answered 5xx, or spoiled its stream.
+    /// The engine answered 500.
+    InternalError,
+    /// The engine answered another 5xx, or spoiled its stream.
     Fault,
     /// Held against the replica only if it did nothing for anyone meanwhile.
     TimedOut,
@@ -37,7 +41,8 @@ impl Outcome {
             429 | 503 => Self::TurnedAway,
             // llama.cpp's answer to a route that its model does not have.
             501 => Self::NoVerdict,
-            500.. => Self::Fault,
+            500 => Self::InternalError,
+            502.. => Self::Fault,
             _ => Self::NoVerdict,
         }
     }
@@ -139,7 +144,13 @@ impl<W> Dispatcher<W> {
                     replica.health.completed();
                 }
                 Outcome::TurnedAway => replica.health.turned_away(now),
-                Outcome::Fault => replica.health.faulted(routing, now),
+                // llama.cpp also answers 500 to a request that it does not understand.
+                Outcome::InternalError if replica.spec.engine == EngineKind::Llamacpp => {
+                    replica.health.inconclusive(now)
+                }
+                Outcome::InternalError | Outcome::Fault => replica.health.faulted(routing, now),
+                // The engine has finished, so it is the client that has stopped reading.
+                Outcome::TimedOut if flight.has_begun && replica.claims_idleness() => replica.health.inconclusive(now),
                 Outcome::TimedOut if !replica.has_progressed_since(flight.last_heard) => {
                     replica.health.faulted(routing, now)
                 }

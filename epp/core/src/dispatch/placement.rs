@@ -29,9 +29,16 @@ impl<W> Dispatcher<W> {
         let attempts = settings.routing.retries + 1;
         let mut order: Vec<ReplicaId> =
             profile.pick(&scores, attempts, &mut self.rng).into_iter().map(|index| ids[index]).collect();
-        if best == Standing::Healthy {
-            order.extend(with_room(Standing::Busy).map(|(id, _)| id).take(attempts - order.len()));
+        let busy = with_room(Standing::Busy).map(|(id, _)| id).filter(|_| best == Standing::Healthy);
+        if order.len() < attempts {
+            // A replica that fails at once always has room. Overfilling another is better than failing the client.
+            let others = self
+                .fleet
+                .replicas_of(model)
+                .filter(|(id, replica)| !order.contains(id) && replica.health.standing(now) == Standing::Healthy);
+            order.extend(others.min_by_key(|(_, replica)| replica.load.sequences).map(|(id, _)| id));
         }
+        order.extend(busy.take(attempts - order.len()));
         let grant = Grant {
             served_model: route.name.clone(),
             replicas: order.iter().map(|id| self.fleet.replicas[*id].spec.clone()).collect(),

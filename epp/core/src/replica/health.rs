@@ -29,6 +29,8 @@ pub(crate) struct Health {
     breaker: Option<OpenBreaker>,
     backoff: Duration,
     busy_until: Time,
+    /// A request has been sent to see whether it still turns them away.
+    busy_trial: bool,
 }
 
 #[derive(Debug)]
@@ -66,8 +68,11 @@ impl Health {
         (until > now).then_some(until)
     }
 
-    /// An open breaker lets one trial through for each cooldown.
+    /// Until it answers again, it gets one trial for each backoff or cooldown.
     pub(crate) fn dispatched(&mut self, now: Time) {
+        if !self.backoff.is_zero() && now >= self.busy_until {
+            (self.busy_until, self.busy_trial) = (now + self.backoff, true);
+        }
         if let Some(breaker) = self.breaker.as_mut().filter(|breaker| now >= breaker.until) {
             (breaker.until, breaker.on_trial) = (now + breaker.cooldown, true);
         }
@@ -92,7 +97,7 @@ impl Health {
 
     pub(crate) fn turned_away(&mut self, now: Time) {
         // Requests that were on their way together are one refusal.
-        if now >= self.busy_until {
+        if std::mem::take(&mut self.busy_trial) || now >= self.busy_until {
             self.backoff = (self.backoff * 2).clamp(FIRST_BACKOFF, MAX_BACKOFF);
             self.busy_until = now + self.backoff;
         }

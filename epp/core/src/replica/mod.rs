@@ -174,6 +174,10 @@ impl Replica {
         self.stats().is_some_and(|stats| stats.running + stats.waiting > 0)
     }
 
+    pub(crate) fn claims_idleness(&self) -> bool {
+        self.stats().is_some() && !self.claims_work()
+    }
+
     fn stats(&self) -> Option<EngineStats> {
         self.reading.filter(|_| !self.stale).map(|reading| reading.stats)
     }

@@ -36,7 +36,7 @@ impl Head {
                 ":path" => target = value,
                 "x-request-id" => request_id = value,
                 "content-type" if !is_json(&value) => body_fault = Some(Error::ContentType(excerpt(&value))),
-                "content-encoding" if !value.trim().eq_ignore_ascii_case("identity") => {
+                "content-encoding" if !value.is_empty() && !value.eq_ignore_ascii_case("identity") => {
                     body_fault = Some(Error::ContentEncoding(excerpt(&value)));
                 }
                 "content-length" if value.parse().is_ok_and(|length: usize| length > max_body.0) => {

@@ -25,6 +25,8 @@ pub(super) enum Place {
     Source,
     /// Base64, unless it is a URL after all.
     Inline,
+    /// Base64 or plain text, and never fetched.
+    Document,
 }
 
 impl Place {
@@ -34,7 +36,7 @@ impl Place {
             (Self::Text, _) => Self::Text,
             (Self::Media | Self::Source, "url") => Self::Media,
             (Self::Media, "data") | (_, "file_data") => Self::Inline,
-            (Self::Source, "data") => Self::Inline,
+            (Self::Source, "data") => Self::Document,
             (Self::Media, "detail" | "format" | "uuid") | (_, "type" | "media_type") => Self::Ignored,
             (_, "image_url" | "video_url" | "audio_url" | "file_url" | "input_audio" | "input_video") => Self::Media,
             (_, "image" | "video" | "audio") => Self::Media,
@@ -102,7 +104,10 @@ impl<'a> Prompt<'a> {
     fn add_string(&mut self, string: RawString<'_>, place: Place) -> Result<(), Error> {
         match place {
             Place::Ignored => {}
-            Place::Content | Place::Text | Place::Source => self.text_bytes += string.raw.len() as u64,
+            Place::Document if starts_like_base64(string.raw) => self.exact_tokens += TOKENS_PER_MEDIA_PART,
+            Place::Content | Place::Text | Place::Source | Place::Document => {
+                self.text_bytes += string.raw.len() as u64
+            }
             Place::Media | Place::Inline => {
                 if place == Place::Media || starts_like_url(string.raw) {
                     media::check(string, self.allowed_media_hosts)?;
@@ -114,9 +119,12 @@ impl<'a> Prompt<'a> {
     }
 }
 
-/// A scheme and a slash, or a Unicode escape that may hide them. Base64 has neither.
+/// Base64 has no colon. Some encoders escape its `+`, but any other Unicode escape could be hiding a scheme.
 fn starts_like_url(raw: &str) -> bool {
-    let start = &raw[..raw.floor_char_boundary(16)];
-    let first_word = start.trim_start().split(' ').next().unwrap_or_default();
-    [":/", ":\\", "\\u00"].iter().any(|mark| first_word.contains(mark))
+    let start = raw[..raw.floor_char_boundary(32)].to_ascii_lowercase().replace("\\u002b", "+");
+    start.contains(':') || start.match_indices("\\u").any(|(at, _)| at < 16 && at + 6 <= start.len())
+}
+
+fn starts_like_base64(raw: &str) -> bool {
+    raw.as_bytes().get(..64).is_some_and(|start| start.iter().all(|b| b.is_ascii_alphanumeric() || b"+/\\".contains(b)))
 }

@@ -109,6 +109,16 @@ fn urls_in_text_and_tools_are_only_text() {
 }
 
 #[test]
+fn a_plain_text_document_is_text_however_it_starts() {
+    for start in [r"Caf\u00e9", "https://example.com is", r"C:\\Users"] {
+        let source = format!(r#"{{"data":"{start}{}","type":"text"}}"#, " abc".repeat(5000));
+        let request =
+            read(Api::Messages, format!(r#"{{"model":"m","messages":[{{"content":[{{"source":{source}}}]}}]}}"#));
+        assert!(request.unwrap().prompt_tokens > 5000);
+    }
+}
+
+#[test]
 fn bad_bodies_are_named() {
     for (body, expected) in [
         ("", "invalid_json"),

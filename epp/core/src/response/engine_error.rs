@@ -8,6 +8,18 @@ use crate::{Dialect, ErrorReply, error::Described};
 pub(super) const MAX_BODY_BYTES: usize = 64 << 10;
 const MAX_MESSAGE_BYTES: usize = 4096;
 
+/// The status that an error event would have had, had it come before the stream.
+pub(super) fn status_of_event(data: &[u8]) -> u16 {
+    let json: Value = serde_json::from_slice(data).unwrap_or_default();
+    let fields = if json["error"].is_object() { &json["error"] } else { &json };
+    match (fields["code"].as_u64(), fields["type"].as_str()) {
+        (Some(code @ 400..600), _) => code as u16,
+        (_, Some("invalid_request_error" | "BadRequestError")) => 400,
+        (_, Some("overloaded_error")) => 503,
+        _ => 502,
+    }
+}
+
 /// The reply, and a code from a fixed set for logs and metrics.
 pub(super) fn normalise(status: u16, body: &[u8], dialect: Dialect) -> (ErrorReply, &'static str) {
     let json: Value = serde_json::from_slice(body).unwrap_or_default();

@@ -1,6 +1,7 @@
 //! What the events of a stream mean, in each of the three APIs.
 
 use super::{
+    engine_error,
     sse::{self, Event},
     usage::Reported,
 };
@@ -19,7 +20,8 @@ pub(super) struct Tally {
     pub(super) finished_choices: u32,
     /// The stream's closing event came.
     pub(super) closed: bool,
-    pub(super) engine_error: bool,
+    /// The data of the first error event.
+    pub(super) engine_error: Option<Vec<u8>>,
     /// The latest event could not be read, so it may have been the closing one.
     pub(super) lost_track: bool,
     pub(super) reported: Reported,
@@ -63,7 +65,9 @@ impl Tally {
         self.tokens += meaning.tokens + u64::from(is_delta);
         self.finished_choices = self.finished_choices.saturating_add(meaning.finished_choices);
         self.closed |= matches!(meaning.kind, "message_stop" | "response.completed" | "response.incomplete");
-        self.engine_error |= meaning.is_error || matches!(meaning.kind, "error" | "response.failed");
+        if meaning.is_error || matches!(meaning.kind, "error" | "response.failed") {
+            self.engine_error.get_or_insert_with(|| data[..data.len().min(engine_error::MAX_BODY_BYTES)].to_vec());
+        }
         let has_usage = meaning.usage.is_some_and(|usage| self.reported.update(usage.as_bytes()));
         has_usage && meaning.choices == 0 && !meaning.is_error
     }

@@ -180,7 +180,7 @@ impl Reply {
 
     /// How the answer ended if its closing event has been seen. Clients often hang up right after that.
     pub fn ending_so_far(&mut self) -> Option<Ending> {
-        (self.tally.closed || self.tally.engine_error).then(|| self.stream_ending())
+        (self.tally.closed || self.tally.engine_error.is_some()).then(|| self.stream_ending())
     }
 
     /// Pieces of output so far: about one token each.
@@ -215,8 +215,10 @@ impl Reply {
         // A last event may lack its blank line. If it was cut short instead, it would spoil the error after it.
         let tokens_before_rest = tally.tokens;
         let drop_rest = rest.is_empty() || (tally.count(Event::Whole(&rest)) && expected.withhold_usage);
-        let is_whole =
-            tally.closed || tally.engine_error || tally.lost_track || tally.finished_choices >= expected.sequences;
+        let is_whole = tally.closed
+            || tally.engine_error.is_some()
+            || tally.lost_track
+            || tally.finished_choices >= expected.sequences;
         if is_whole && !drop_rest {
             body.extend(rest);
         } else {
@@ -227,6 +229,14 @@ impl Reply {
         }
 
         let mut step = Step::default();
+        if let Some(bytes) = tally.engine_error.take_if(|_| !self.opened && tally.tokens == 0) {
+            self.body = Body::EngineError { status: engine_error::status_of_event(&bytes), bytes };
+            let mut step = self.on_body(Vec::new(), true, now);
+            if let Some(Opening::Restated(reply)) = step.opening.take_if(|_| !is_last) {
+                step.opening = Some(Opening::Interrupted(reply));
+            }
+            return step;
+        }
         if !self.opened {
             held.append(&mut body);
             let has_begun = tally.tokens > 0 || tally.finished_choices > 0 || is_whole || held.len() > MAX_HELD_BYTES;
@@ -245,8 +255,13 @@ impl Reply {
     }
 
     fn stream_ending(&mut self) -> Ending {
-        self.complete = !self.tally.engine_error;
-        if self.complete { Ending::Complete } else { Ending::EngineError { status: 502, code: "engine_stream_error" } }
+        self.complete = self.tally.engine_error.is_none();
+        match &self.tally.engine_error {
+            Some(data) => {
+                Ending::EngineError { status: engine_error::status_of_event(data), code: "engine_stream_error" }
+            }
+            None => Ending::Complete,
+        }
     }
 
     fn error_event(&self, error: &Error) -> Vec<u8> {

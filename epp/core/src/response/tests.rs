@@ -199,6 +199,14 @@ fn an_error_event_makes_the_stream_a_failure() {
 }
 
 #[test]
+fn an_error_event_before_the_first_token_becomes_the_status() {
+    let (mut reply, _) = begin(expecting(Api::Chat), 200, EVENTS);
+    let step = reply.on_body("data: {\"error\":{\"message\":\"bad\",\"code\":400}}\n\n".into(), false, Time::ZERO);
+    assert!(matches!(step.opening, Some(Opening::Interrupted(error)) if error.status == 400));
+    assert_eq!(step.ending, Some(Ending::EngineError { status: 400, code: "engine_rejected" }));
+}
+
+#[test]
 fn an_endless_event_is_passed_on_instead_of_held() {
     let (mut reply, _) = begin(expecting(Api::Chat), 200, EVENTS);
     let passed: usize =

@@ -60,6 +60,35 @@ fn clients_mistakes_and_departures_never_eject() {
 }
 
 #[test]
+fn a_500_counts_against_vllm_but_not_against_llama_cpp() {
+    for (engine, expected) in [(EngineKind::Vllm, Standing::Ejected), (EngineKind::Llamacpp, Standing::Healthy)] {
+        let replicas = vec![ReplicaSpec { engine, ..replica("a", None) }];
+        let mut rig = Rig::new("", vec![ModelRoute { replicas, ..model("m", &[], None) }]);
+        fail(&mut rig, "a", Outcome::of_error_status(500), 3);
+        assert_eq!(rig.status("a").standing, expected);
+    }
+}
+
+#[test]
+fn a_stream_that_its_client_stopped_reading_is_not_held_against_an_idle_engine() {
+    let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
+    let sent = rig.send_many(3);
+    sent.iter().for_each(|request| rig.token(*request));
+    rig.scrape("a", stats(0, 0, 5));
+    sent.iter().for_each(|request| rig.finish(*request, Outcome::TimedOut));
+    assert_eq!(rig.status("a").standing, Standing::Healthy);
+}
+
+#[test]
+fn a_queue_does_not_drain_into_a_replica_that_turns_requests_away() {
+    let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0}", vec![model("m", &["a", "b"], Some(4))]);
+    fail(&mut rig, "a", Outcome::TurnedAway, 1);
+    let sent = rig.send_many(10);
+    rig.wait(0.3);
+    assert_eq!((rig.route(sent[4]), rig.queued()), (vec!["a".to_owned(), "b".to_owned()], 5));
+}
+
+#[test]
 fn a_busy_engine_is_only_stepped_around() {
     let mut rig = pair();
     for _ in 0..10 {
@@ -140,7 +169,7 @@ fn a_queue_wakes_when_a_cooldown_ends() {
     let sent = rig.send_many(2);
     assert!(rig.route(sent[1]).is_empty());
     rig.wait(15.0);
-    assert_eq!(rig.route(sent[1]), ["a"]);
+    assert_eq!(rig.route(sent[1])[0], "a");
 }
 
 #[test]

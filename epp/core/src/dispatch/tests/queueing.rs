@@ -128,7 +128,7 @@ fn new_routes_keep_counts_and_move_the_queue() {
     let mut rig = Rig::new(NO_ENGINE_QUEUE, vec![model("m", &["a"], Some(1))]);
     let sent = rig.send_many(3);
     rig.apply(vec![model("m", &["a", "b"], Some(1))], 1);
-    assert_eq!((rig.inflight("a"), rig.route(sent[1]), rig.queued()), (1, vec!["b".to_owned()], 1));
+    assert_eq!((rig.inflight("a"), rig.inflight("b"), rig.queued()), (1, 1, 1));
     rig.apply(vec![], 1);
     assert_eq!(rig.error(sent[2]), Some(Error::UnknownModel("m".into())));
     sent.into_iter().for_each(|request| rig.finish(request, Outcome::Completed));
