@@ -39,6 +39,7 @@ fmt: prerequisites
 
 bench: prerequisites
 	@$(FETCH) envoy
+	@[ -z "$$LLMGW_TEST_DATA" ] || $(FETCH) peers || echo "WARNING: the comparison with them will be SKIPPED." >&2
 	cargo bench --locked --bench gateway -- $(BENCH)
 
 prerequisites:

@@ -74,6 +74,7 @@ INSTALLERS: dict[str, tuple[str, Callable[[], None], str]] = {
     "llama": ("llama.cpp", install_llama, LLAMA_PACKAGE),
     "model": ("SmolLM2-135M-Instruct", install_model, WEIGHTS_SHA256),
     "clients": ("the openai and anthropic clients", lambda: pip_install("clients"), ""),
+    "peers": ("vllm-router and smg", lambda: pip_install("peers", python=TOOLS / "peers/bin/python"), ""),
     "lint": ("the linters", lambda: pip_install("lint"), ""),
 }
 

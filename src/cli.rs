@@ -3,7 +3,7 @@ use std::{
     path::PathBuf,
 };
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 use llmgw_proto::transport::Address;
 
 /// One OpenAI-compatible endpoint for the LLMs on your own GPU servers
@@ -24,6 +24,8 @@ pub(crate) enum Command {
     Epp(EppArgs),
     /// Validate resource and settings files
     Check(CheckArgs),
+    /// Ask a running gateway
+    Ctl(CtlArgs),
     /// Print Envoy's configuration
     EnvoyConfig(EnvoyConfigArgs),
     /// Run a simulated inference engine
@@ -144,6 +146,34 @@ pub(crate) struct EnvoyConfigArgs {
     /// Address for Envoy's own admin interface: IP:PORT or unix:PATH [default: none]
     #[arg(long, value_name = "ADDRESS")]
     pub(crate) envoy_admin: Option<Address>,
+}
+
+#[derive(Args)]
+#[command(after_help = "LLMGW_ADMIN_TOKEN holds the admin token, if the server has one.")]
+pub(crate) struct CtlArgs {
+    /// The admin port; with several pickers, give each one's
+    #[arg(long, global = true, value_name = "URL", env = "LLMGW_SERVER", value_delimiter = ',', default_value = "http://127.0.0.1:9090")]
+    pub(crate) server: Vec<String>,
+    /// Output format
+    #[arg(short, long, global = true, value_enum, default_value_t = Output::Text)]
+    pub(crate) output: Output,
+    #[command(subcommand)]
+    pub(crate) command: CtlCommand,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum CtlCommand {
+    /// Show where a recent request waited, how each replica scored, and why it was refused if it was
+    Explain {
+        /// From the response's x-request-id header, or from the log
+        request_id: String,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Output {
+    Text,
+    Json,
 }
 
 /// Also takes `localhost:8080`, and `:8080` for every interface.

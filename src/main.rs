@@ -2,6 +2,7 @@
 
 mod admin;
 mod cli;
+mod ctl;
 mod logging;
 mod roles;
 mod signals;
@@ -48,6 +49,10 @@ fn run(command: Command) -> Result<()> {
                 (catalog.models.len(), catalog.models.iter().map(|model| model.endpoints.len()).sum());
             let count = |number: usize, noun: &str| format!("{number} {noun}{}", if number == 1 { "" } else { "s" });
             Ok(writeln!(io::stdout(), "ok: {}, {}", count(models, "model"), count(endpoints, "endpoint"))?)
+        }
+        Command::Ctl(args) => {
+            let text = tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(ctl::run(args))?;
+            Ok(io::stdout().write_all(text.as_bytes())?)
         }
         Command::EnvoyConfig(args) => {
             let sockets = Sockets { listen: args.listen, picker: args.picker, admin: args.envoy_admin };

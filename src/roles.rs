@@ -24,7 +24,7 @@ pub(crate) async fn controller(args: ControllerArgs, settings: Arc<Settings>) ->
     let mut registry = Registry::default();
     let controller = Controller::new(&args.resources.files, settings, &mut registry)?;
     let listener = bind(&args.listen).await?;
-    let admin = admin::start(args.admin_listen, registry, || true).await?;
+    let admin = admin::start(args.admin_listen, registry, axum::Router::new(), || true).await?;
     info!(listen = %listener.address(), %admin, "listening");
     let stop = CancellationToken::new();
     tokio::join!(controller.run(listener, stop.clone()), async {
@@ -44,7 +44,7 @@ pub(crate) async fn epp(args: EppArgs, settings: Arc<Settings>) -> Result<()> {
     let options = llmgw_epp::Options { settings, listener, controller: args.controller, state_dir: args.state_dir };
     let picker = Picker::start(options, &mut registry)?;
     let readiness = picker.readiness();
-    let admin = admin::start(args.admin_listen, registry, move || *readiness.borrow()).await?;
+    let admin = admin::start(args.admin_listen, registry, admin::picker_api(&picker), move || *readiness.borrow()).await?;
     info!(%listen, %admin, "listening");
     signals.next().await;
     picker.drain(signals.next()).await;

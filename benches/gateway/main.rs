@@ -3,13 +3,20 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a benchmark that goes wrong must stop")]
 
 mod do_nothing;
+mod isolation;
+mod live;
 mod measure;
 mod overhead;
+mod peers;
+mod picks;
+mod plot;
+mod rules;
+mod traces;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const BENCHMARKS: [&str; 1] = ["overhead"];
+const BENCHMARKS: [&str; 6] = ["picks", "overhead", "isolation", "isolation-live", "rules", "peers"];
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
@@ -22,6 +29,11 @@ async fn main() {
     for name in if args.is_empty() { &BENCHMARKS[..] } else { &args } {
         match *name {
             "overhead" => overhead::run().await,
+            "picks" => picks::run(),
+            "isolation" => isolation::run_virtual(),
+            "isolation-live" => isolation::run_live().await,
+            "rules" => rules::run(),
+            "peers" => peers::run().await,
             other => panic!("there is no benchmark `{other}`; there are: {}", BENCHMARKS.join(", ")),
         }
     }

@@ -2,6 +2,8 @@
 
 use std::fs;
 
+pub(crate) use llmgw_testkit::workload::quantile;
+
 /// User and system time of these processes together.
 pub(crate) fn cpu_seconds(ids: &[u32]) -> f64 {
     let ticks = |id: &u32| -> u64 {
@@ -20,10 +22,9 @@ pub(crate) fn peak_mebibytes(ids: &[u32]) -> f64 {
     ids.iter().map(kibibytes).sum::<f64>() / 1024.0
 }
 
-pub(crate) fn quantile(samples: impl IntoIterator<Item = f64>, share: f64) -> f64 {
-    let mut sorted: Vec<f64> = samples.into_iter().collect();
-    sorted.sort_by(f64::total_cmp);
-    sorted[((sorted.len() as f64 * share) as usize).min(sorted.len() - 1)]
+pub(crate) fn mean(samples: impl Iterator<Item = f64>) -> f64 {
+    let (count, sum) = samples.fold((0.0, 0.0), |(count, sum), sample| (count + 1.0, sum + sample));
+    sum / count
 }
 
 pub(crate) fn median(samples: impl IntoIterator<Item = f64>) -> f64 {

@@ -33,6 +33,14 @@ impl EngineKind {
         }
     }
 
+    pub(crate) fn default_priority_order(self) -> PriorityOrder {
+        match self {
+            Self::Vllm | Self::Sim => PriorityOrder::LowerFirst,
+            Self::Sglang => PriorityOrder::HigherFirst,
+            Self::Llamacpp => PriorityOrder::Unsupported,
+        }
+    }
+
     pub fn default_metrics(self) -> EngineMetrics {
         let named = |name: &str| Some(name.to_owned());
         match self {
@@ -80,6 +88,15 @@ impl FromStr for EngineKind {
     fn from_str(name: &str) -> Result<Self, String> {
         Self::ALL.into_iter().find(|kind| kind.name() == name).ok_or_else(|| format!("unknown engine `{name}`"))
     }
+}
+
+/// How an engine reads a request's `priority` field.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum PriorityOrder {
+    LowerFirst,
+    HigherFirst,
+    Unsupported,
 }
 
 /// Which Prometheus series hold each number that scheduling uses. `None`: the engine has no such series.

@@ -6,7 +6,7 @@ pub mod settings;
 mod units;
 pub mod yaml;
 
-pub use engine::{EngineKind, EngineMetrics, MetricOverrides};
+pub use engine::{EngineKind, EngineMetrics, MetricOverrides, PriorityOrder};
 pub use problem::{Problem, Problems};
 pub use settings::Settings;
 pub use units::ByteSize;

@@ -1,18 +1,13 @@
 //! What the picker's tasks share, and the one door to the dispatcher.
 
-use std::{
-    collections::HashMap,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering},
-    },
-    time::SystemTime,
-};
+use std::{collections::HashMap, sync::Arc, time::SystemTime};
 
 use llmgw_config::Settings;
 use llmgw_epp_core::{
     Error, Time,
-    dispatch::{self, Event, Grant, Outcome, ReplicaId, Ticket},
+    dispatch::{self, Event, Grant, Outcome, ReplicaId, Ticket, Trace},
+    request::Caller,
+    response::Usage,
 };
 use parking_lot::Mutex;
 use tokio::{
@@ -22,9 +17,9 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{info, warn};
 
-use crate::{failures::Failures, metrics::Metrics};
+use crate::{explain::History, failures::Failures, metrics::Metrics};
 
-pub(crate) type Waker = oneshot::Sender<Result<Grant, Error>>;
+pub(crate) type Waker = oneshot::Sender<(Result<Grant, Error>, Trace)>;
 pub(crate) type Dispatcher = dispatch::Dispatcher<Waker>;
 
 pub(crate) struct Hub {
@@ -41,7 +36,11 @@ pub(crate) struct Hub {
     pub(crate) interrupt: CancellationToken,
     /// Wakes each replica's prober ahead of its turn.
     pub(crate) probers: Mutex<HashMap<ReplicaId, Arc<Notify>>>,
-    held_bytes: AtomicUsize,
+    pub(crate) history: History,
+    /// Wakes the report to the controller.
+    pub(crate) band_activated: Notify,
+    /// The settings' names, to be shared by records.
+    pub(crate) bands: Vec<Arc<str>>,
     core: Mutex<Core>,
     alarm_moved: Notify,
 }
@@ -57,6 +56,8 @@ impl Hub {
         let seed = clock.started.subsec_nanos().into();
         Self {
             core: Mutex::new(Core { dispatcher: Dispatcher::new(settings.clone(), seed), alarm: None }),
+            history: History::new(settings.routing.explain_history),
+            bands: settings.admission.bands.iter().map(|band| band.name.as_str().into()).collect(),
             settings,
             clock,
             metrics: Metrics::new(),
@@ -66,7 +67,7 @@ impl Hub {
             unsettled: TaskTracker::new(),
             interrupt: CancellationToken::new(),
             probers: Mutex::default(),
-            held_bytes: AtomicUsize::new(0),
+            band_activated: Notify::new(),
             alarm_moved: Notify::new(),
         }
     }
@@ -88,7 +89,8 @@ impl Hub {
     fn act_on(&self, event: Event<Waker>) {
         match event {
             // If the client has gone meanwhile, its lease undoes the decision.
-            Event::Decided(waker, decision) => drop(waker.send(decision)),
+            Event::Decided(waker, decision, trace) => drop(waker.send((decision, trace))),
+            Event::BandActivated => self.band_activated.notify_one(),
             Event::ProbeWanted(id) => self.probers.lock().get(&id).into_iter().for_each(|prober| prober.notify_one()),
             Event::HealthChanged(replica, Some(reason)) => warn!(replica = &*replica.name, reason, "replica ejected"),
             Event::HealthChanged(replica, None) => info!(replica = &*replica.name, "replica is back"),
@@ -110,9 +112,6 @@ impl Hub {
         }
     }
 
-    pub(crate) fn held_bytes(&self) -> usize {
-        self.held_bytes.load(Ordering::Relaxed)
-    }
 }
 
 /// Wall-clock time at start, advanced by the monotonic clock.
@@ -140,24 +139,26 @@ pub(crate) struct Lease {
     hub: Arc<Hub>,
     pub(crate) ticket: Ticket,
     pub(crate) outcome: Outcome,
+    pub(crate) usage: Usage,
 }
 
 impl Lease {
     pub(crate) fn new(hub: Arc<Hub>, ticket: Ticket) -> Self {
-        Self { hub, ticket, outcome: Outcome::NoVerdict }
+        Self { hub, ticket, outcome: Outcome::NoVerdict, usage: Usage::default() }
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.hub.dispatch(|dispatcher, now| dispatcher.finish(self.ticket, self.outcome, now));
+        self.hub.dispatch(|dispatcher, now| dispatcher.finish(self.ticket, self.outcome, self.usage, now));
     }
 }
 
 /// A body's part of `limits.maxQueuedBytes`, given up on drop.
 pub(crate) struct HeldBytes {
     hub: Arc<Hub>,
-    count: usize,
+    /// Zeroed when the queue takes them over.
+    pub(crate) count: usize,
 }
 
 impl HeldBytes {
@@ -165,17 +166,15 @@ impl HeldBytes {
         Self { hub, count: 0 }
     }
 
-    pub(crate) fn add(&mut self, count: usize) -> Result<(), Error> {
-        let fits =
-            |held: usize| Some(held + count).filter(|total| *total <= self.hub.settings.limits.max_queued_bytes.0);
-        self.hub.held_bytes.fetch_update(Ordering::Relaxed, Ordering::Relaxed, fits).map_err(|_| Error::Overloaded)?;
+    pub(crate) fn add(&mut self, caller: &Caller, count: usize) -> Result<(), Error> {
+        self.hub.dispatch(|dispatcher, now| dispatcher.hold_bytes(caller, self.count, count, now))?;
         self.count += count;
         Ok(())
     }
 
     pub(crate) fn release(&mut self) {
         if self.count > 0 {
-            self.hub.held_bytes.fetch_sub(std::mem::take(&mut self.count), Ordering::Relaxed);
+            self.hub.dispatch(|dispatcher, _| dispatcher.release_bytes(std::mem::take(&mut self.count)));
         }
     }
 }

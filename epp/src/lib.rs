@@ -1,6 +1,7 @@
 //! The endpoint picker: Envoy's ext_proc server, and the I/O around [`llmgw_epp_core`].
 
 mod exchange;
+mod explain;
 mod failures;
 mod hub;
 mod metrics;
@@ -55,12 +56,18 @@ impl Picker {
         self.hub.ready.subscribe()
     }
 
+    /// Looks up what became of a recent request, by its id.
+    pub fn explainer(&self) -> impl Fn(&str) -> Option<serde_json::Value> + Clone + use<> {
+        let hub = self.hub.clone();
+        move |request_id| hub.history.explain(request_id)
+    }
+
     /// Turns away new and queued requests, and waits for the others until the drain timeout or `hurry`.
     pub async fn drain(&self, hurry: impl Future<Output = ()>) {
         let requests = &self.hub.open_requests;
         requests.close();
         self.hub.ready.send_replace(false);
-        self.hub.dispatch(|dispatcher, _| dispatcher.drain());
+        self.hub.dispatch(|dispatcher, now| dispatcher.drain(now));
         info!(open_requests = requests.len(), "draining");
         tokio::select! {
             () = requests.wait() => return,

@@ -8,6 +8,7 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream};
+use llmgw_config::settings::Admission;
 use llmgw_epp_core::dispatch::{ModelRoute, ReplicaSpec, RouteTable};
 use llmgw_proto::v1::{Endpoint, RouteSnapshot};
 use tracing::{info, warn};
@@ -49,12 +50,14 @@ impl Resolver {
         }
     }
 
-    pub(crate) fn table(&self, snapshot: &RouteSnapshot) -> RouteTable {
+    pub(crate) fn table(&self, snapshot: &RouteSnapshot, admission: &Admission) -> RouteTable {
         let models = snapshot.models.iter().map(|model| {
             // Two names for one engine must not count as twice the room.
             let mut seen = BTreeSet::new();
             let replicas = model.endpoints.iter().flat_map(|endpoint| self.replicas_of(endpoint));
+            let active = snapshot.active_bands.iter().filter(|active| active.model == model.served_name);
             ModelRoute {
+ active_bands: active.filter_map(|active| admission.band_named(&active.band)).collect(),
                 served_name: model.served_name.clone(),
                 aliases: model.aliases.clone(),
                 fallbacks: model.fallbacks.clone(),
@@ -78,6 +81,8 @@ impl Resolver {
             engine: endpoint.engine.parse().unwrap_or_default(),
             pool: endpoint.pool.as_str().into(),
             max_concurrency: Some(endpoint.max_concurrency).filter(|slots| *slots > 0),
+ priority: endpoint.priority,
+ weight: endpoint.weight,
         };
         ips.iter().map(replica).collect()
     }

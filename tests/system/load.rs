@@ -40,6 +40,19 @@ async fn a_thousand_concurrent_streams_all_finish() {
 }
 
 #[tokio::test]
+async fn three_thousand_queued_requests_of_every_band_all_end_correctly() {
+    let (sims, gateway) = three_hung_engines(100, "admission: {queueTtl: 5m}").await;
+    let bands = ["platinum", "gold", "silver", "bronze"];
+    let send = |number: usize| {
+        let headers = [("x-llmgw-band", bands[number % 4]), ("x-llmgw-tenant", &(number % 7).to_string())];
+        open(&gateway.client, CHAT, &headers, chat(2, true))
+    };
+    let sent = (0..3312).map(send).collect();
+    gateway.admin.until_metric("llmgw_admission_queue_depth", &[], 3000.0).await;
+    release_and_expect_all(&sims, &gateway, sent, 2).await;
+}
+
+#[tokio::test]
 async fn three_thousand_requests_wait_and_half_leave_without_harm_to_the_rest() {
     let settings = "admission: {queueCapacityPerBand: 4000, queueTtl: 5m, targetWaitingPerReplica: 0}";
     let (sims, gateway) = three_hung_engines(100, settings).await;

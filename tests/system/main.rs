@@ -2,9 +2,11 @@
 
 #![allow(clippy::unwrap_used, clippy::panic, reason = "helpers fail as tests do")]
 
+mod admission;
 mod bad_input;
 mod commands;
 mod failover;
+mod isolation;
 mod lifecycle;
 mod load;
 mod real_engine;

@@ -2,17 +2,19 @@
 
 mod admission;
 mod routing;
+mod scheduling;
 mod serving;
 
 use std::{collections::BTreeMap, fmt::Display, ops::RangeInclusive, path::Path, time::Duration};
 
-pub use admission::Admission;
-pub use routing::{PickerKind, Profile, Routing};
+pub use admission::{Admission, Band};
+pub use routing::Routing;
+pub use scheduling::{ApproxTree, Picker, PickerKind, Prefix, Profile, SessionAffinity};
 use serde::{Deserialize, Deserializer};
 pub use serving::{Auth, Limits, Log, LogLevel, Runtime, Timeouts};
 
 use crate::{
-    EngineKind, EngineMetrics, MetricOverrides, Problems,
+    EngineKind, EngineMetrics, MetricOverrides, PriorityOrder, Problems,
     yaml::{self, Document},
 };
 
@@ -49,6 +51,7 @@ pub struct Engine {
     metrics: MetricOverrides,
     metrics_path: Option<String>,
     health_path: Option<String>,
+    priority: Option<PriorityOrder>,
 }
 
 impl Settings {
@@ -67,9 +70,10 @@ impl Settings {
             [document] => document,
             [_, second, ..] => return Err(second.problem("", "settings must be one YAML document").into()),
         };
-        let settings: Self = document.parse()?;
+        let mut settings: Self = document.parse()?;
         let mut check = Check { document, scorers, problems: Problems(Vec::new()) };
         settings.check(&mut check);
+        settings.admission.sort_bands();
         check.problems.or(settings)
     }
 
@@ -84,6 +88,10 @@ impl Settings {
 
     pub fn health_path_of(&self, kind: EngineKind) -> &str {
         self.engines.get(&kind).and_then(|engine| engine.health_path.as_deref()).unwrap_or(kind.default_health_path())
+    }
+
+    pub fn priority_order_of(&self, kind: EngineKind) -> PriorityOrder {
+        self.engines.get(&kind).and_then(|engine| engine.priority).unwrap_or(kind.default_priority_order())
     }
 
     fn check(&self, check: &mut Check<'_>) {
@@ -105,6 +113,11 @@ impl Settings {
             }
         }
     }
+}
+
+/// A name that can stand in a header or a metric label.
+fn is_label(name: &str) -> bool {
+    (1..=63).contains(&name.len()) && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-' || b == b'_')
 }
 
 /// Collects the mistakes that types alone cannot catch.
@@ -176,6 +189,20 @@ mod tests {
         ] {
             let message = parse(text).unwrap_err();
             assert!(message.starts_with(expected), "{message}");
+        }
+    }
+
+    #[test]
+    fn bands_are_sorted_and_must_make_sense_together() {
+        let bands = |low: &str| parse(&format!("admission:\n  bands:\n  - {low}\n  - {{name: hi, priority: 9, saturationCeiling: 1}}"));
+        let admission = bands("{name: lo, priority: 1, saturationCeiling: 0.5}").unwrap().admission;
+        assert_eq!((admission.band_named("lo"), admission.default_band()), (Some(1), 0));
+        for (low, field) in [
+            ("{name: lo, priority: 1, saturationCeiling: 2}", "3: admission.bands[0].saturationCeiling"),
+            ("{name: hi, priority: 1, saturationCeiling: 1}", "4: admission.bands[1].name"),
+            ("{name: lo, priority: 9, saturationCeiling: 1}", "4: admission.bands[1].priority"),
+        ] {
+            assert!(bands(low).unwrap_err().starts_with(&format!("s.yaml:{field}")), "{low}");
         }
     }
 

@@ -2,7 +2,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde::Deserialize;
 
-use super::Check;
+use super::{Check, Prefix, Profile};
 use crate::units::duration;
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -32,6 +32,9 @@ pub struct Routing {
     pub default_profile: String,
     /// Additions to, and replacements of, the built-in profiles.
     profiles: BTreeMap<String, Profile>,
+    pub prefix: Prefix,
+    /// Records kept for `llmgw ctl explain`.
+    pub explain_history: usize,
 }
 
 impl Default for Routing {
@@ -48,30 +51,16 @@ impl Default for Routing {
             endpoint_cache_max_age: Duration::from_secs(300),
             default_profile: "chat".into(),
             profiles: BTreeMap::new(),
+ prefix: Prefix::default(),
+ explain_history: 10_000,
         }
     }
-}
-
-/// How to choose among the replicas that have room.
-#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub struct Profile {
-    pub scorers: BTreeMap<String, f64>,
-    pub picker: PickerKind,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
-#[serde(tag = "type", deny_unknown_fields, rename_all = "kebab-case")]
-pub enum PickerKind {
-    #[default]
-    MaxScore,
 }
 
 impl Routing {
     /// The built-in profiles and the user's own.
     pub fn profiles(&self) -> BTreeMap<String, Profile> {
-        let scorers = ["queue", "kv", "inflight"].map(|name| (name.to_owned(), 1.0)).into();
-        let mut all = BTreeMap::from([("chat".to_owned(), Profile { scorers, picker: PickerKind::MaxScore })]);
+        let mut all = Profile::built_in();
         all.extend(self.profiles.clone());
         all
     }
@@ -88,14 +77,8 @@ impl Routing {
         if !self.profiles().contains_key(&self.default_profile) {
             check.fail("routing.defaultProfile", format!("no profile is named `{}`", self.default_profile));
         }
-        for (name, profile) in &self.profiles {
-            for (scorer, weight) in &profile.scorers {
-                let field = format!("routing.profiles.{name}.scorers.{scorer}");
-                check.within(&field, *weight, 0.0..=1e6);
-                if !check.scorers.contains(&scorer.as_str()) {
-                    check.fail(&field, format!("is not a scorer; there are: {}", check.scorers.join(", ")));
-                }
-            }
-        }
+        self.profiles.iter().for_each(|(name, profile)| profile.check(name, check));
+        self.prefix.check(check);
+        check.within("routing.explainHistory", self.explain_history, 0..=1_000_000);
     }
 }

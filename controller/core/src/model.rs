@@ -1,6 +1,6 @@
 //! The Model resource.
 
-use std::{collections::HashSet, net::IpAddr};
+use std::{collections::{HashMap, HashSet}, net::IpAddr};
 
 use http::Uri;
 use llmgw_config::{EngineKind, Problem, Problems, yaml::Document};
@@ -33,6 +33,8 @@ pub struct Endpoint {
     pub engine: EngineKind,
     pub pool: String,
     pub max_concurrency: Option<u32>,
+    pub priority: u32,
+    pub weight: u32,
 }
 
 #[derive(Deserialize)]
@@ -56,6 +58,8 @@ struct EndpointSpec {
     name: Option<String>,
     pool: Option<String>,
     max_concurrency: Option<u32>,
+    priority: Option<u32>,
+    weight: Option<u32>,
 }
 
 impl Model {
@@ -75,7 +79,7 @@ impl Model {
         }
 
         let mut endpoints = Vec::new();
-        let (mut addresses, mut names) = (HashSet::new(), HashSet::new());
+        let (mut addresses, mut names, mut priorities) = (HashSet::new(), HashSet::new(), HashMap::new());
         for (index, spec) in spec.endpoints.into_iter().enumerate() {
             let problem =
                 |field: &str, message: &str| document.problem(&format!("spec.endpoints[{index}].{field}"), message);
@@ -84,6 +88,9 @@ impl Model {
                     problems.push(problem("url", "is listed twice"));
                 }
                 Ok(endpoint) if !names.insert(endpoint.name.clone()) => problems.push(problem("name", "is used twice")),
+                Ok(endpoint) if *priorities.entry(endpoint.pool.clone()).or_insert(endpoint.priority) != endpoint.priority => {
+                    problems.push(problem("priority", "must be the same throughout a pool; give this endpoint a `pool` of its own"));
+                }
                 Ok(endpoint) => endpoints.push(endpoint),
                 Err(problem) => problems.push(problem),
             }
@@ -110,6 +117,9 @@ impl Endpoint {
         if spec.max_concurrency.is_some_and(|slots| !(1..=1_000_000).contains(&slots)) {
             return Err(problem("maxConcurrency", "must be from 1 to 1000000; leave it out to have it learned"));
         }
+        if spec.weight.is_some_and(|weight| !(1..=100_000).contains(&weight)) {
+            return Err(problem("weight", "must be from 1 to 100000"));
+        }
         let place = if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
         Ok(Self {
             name: format!("{model}/{}", spec.name.unwrap_or(place)),
@@ -118,6 +128,8 @@ impl Endpoint {
             engine: spec.engine,
             pool: spec.pool.unwrap_or_else(|| DEFAULT_POOL.to_owned()),
             max_concurrency: spec.max_concurrency,
+            priority: spec.priority.unwrap_or(100),
+            weight: spec.weight.unwrap_or(100),
         })
     }
 }

@@ -33,10 +33,14 @@ pub enum Error {
     Method(&'static str),
     #[error("The model `{0}` does not exist.")]
     UnknownModel(String),
+    #[error("The header `{header}` names `{value}`, which does not exist.")]
+    UnknownChoice { header: &'static str, value: String },
     #[error("The request did not arrive in full within {0:?}.")]
     UploadTimeout(Duration),
     #[error("The queue is full.")]
     QueueFull,
+    #[error("The request was put out of a full queue, to make room for one with a better claim.")]
+    Displaced,
     #[error("The gateway is holding as many requests as it may.")]
     Overloaded,
     #[error("The model `{0}` has no replica.")]
@@ -69,6 +73,7 @@ impl Error {
             Self::DuplicateField(_) => (400, "duplicate_field", None),
             Self::Stateful(param) => (400, "unsupported_parameter", Some(param)),
             Self::MediaUrl => (400, "media_url_not_allowed", None),
+            Self::UnknownChoice { header, .. } => (400, "invalid_header", Some(header)),
             Self::UnknownPath(_) => (404, "unknown_path", None),
             Self::UnknownModel(_) => (404, "model_not_found", Some("model")),
             Self::Method(_) => (405, "method_not_allowed", None),
@@ -78,6 +83,7 @@ impl Error {
             Self::ContentEncoding(_) => (415, "unsupported_content_encoding", None),
             Self::Truncated => (502, "stream_truncated", None),
             Self::QueueFull => (503, "queue_full", None),
+            Self::Displaced => (503, "displaced", None),
             Self::Overloaded => (503, "gateway_overloaded", None),
             Self::NoReplica(_) => (503, "no_replica", None),
             Self::NotReady => (503, "not_ready", None),

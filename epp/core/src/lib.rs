@@ -4,6 +4,8 @@ mod api;
 pub mod dispatch;
 mod error;
 mod json;
+mod prefix;
+mod rates;
 mod replica;
 pub mod request;
 pub mod response;

@@ -40,7 +40,6 @@ impl Answer {
 impl Exchange {
     /// Handles one message from Envoy, or the lack of one.
     pub(super) async fn relay(&mut self) {
-        self.held.release();
         let Phase::Answering(answer) = &mut self.phase else { return };
         let (deadline, lateness) = answer.reply.deadline();
         let (step, closer) = match self.inbox.receive(&self.hub, deadline).await {
@@ -95,7 +94,10 @@ impl Exchange {
             let mut edits = self.gateway_headers();
             match opening {
                 Opening::Unchanged => {}
-                Opening::Events => edits.remove("content-length"),
+                Opening::Events => {
+                    edits.remove("content-length");
+                    self.hub.history.add(self.record.clone());
+                }
                 Opening::Restated(error) if closer != Closer::Headers => {
                     edits.set(":status", error.status.to_string());
                     edits.set("content-length", error.body.len().to_string());
@@ -146,7 +148,10 @@ impl Exchange {
             edits.set("x-llmgw-replica", &*replica.name);
             edits.set("x-llmgw-pool", &*replica.pool);
             edits.set("x-llmgw-served-model", &*grant.served_model);
-            edits.set("x-llmgw-queue-ms", grant.waited.as_millis().to_string());
+            edits.set("x-llmgw-cache-decision", grant.cache.name());
+        }
+        if let Some(trace) = &self.record.trace {
+            edits.set("x-llmgw-queue-ms", trace.waited.as_millis().to_string());
         }
         edits
     }
@@ -157,7 +162,7 @@ impl Exchange {
         let ending = ending.or_else(|| answer.reply.ending_so_far());
         self.record.usage = answer.reply.usage();
         let Some(ending) = ending else { return };
-        answer.lease.outcome = Outcome::of(&ending);
+        (answer.lease.outcome, answer.lease.usage) = (Outcome::of(&ending), self.record.usage);
         match ending {
             Ending::Complete => self.record.succeed(answer.engine_status),
             Ending::EngineError { status, code } => (self.record.status, self.record.code) = (status, Some(code)),

@@ -5,9 +5,9 @@ use std::{sync::Arc, time::Duration};
 use envoy_types::pb::envoy::service::ext_proc::v3::processing_request::Request as Message;
 use llmgw_epp_core::{
     Api, Error, Time,
-    dispatch::{Demand, Grant},
+    dispatch::Grant,
     model_card, model_list,
-    request::{Call, Head, Request, Rewrite},
+    request::{Call, Caller, Head, Request, Rewrite},
     response::{Expectation, Reply},
 };
 use llmgw_proto::envoy::MAX_RETRIES_HEADER;
@@ -71,10 +71,11 @@ impl Exchange {
         };
         upload.is_complete = headers.end_of_stream;
         let limits = &self.hub.settings.limits;
-        let mut head = Head::read(wire::into_pairs(headers), limits.max_request_bytes);
+        let mut head = Head::read(wire::into_pairs(headers), &self.hub.settings);
+        (self.record.band, self.record.tenant) = (self.hub.bands[head.caller.band].clone(), head.caller.tenant.clone());
         (self.dialect, self.record.request_id) = (head.dialect, std::mem::take(&mut head.request_id));
         if self.hub.open_requests.len() > limits.max_concurrent_requests as usize {
-            return Err(Error::Overloaded.into());
+            self.hub.dispatch(|dispatcher, now| dispatcher.displace_for(&head.caller, now))?;
         }
 
         let created = self.hub.clock.started.as_secs();
@@ -100,7 +101,7 @@ impl Exchange {
             if body.len() + chunk.len() > limit.0 {
                 return Err(Error::TooLarge(limit).into());
             }
-            self.held.add(chunk.len())?;
+            self.held.add(&head.caller, chunk.len())?;
             if body.is_empty() { body = chunk } else { body.extend_from_slice(&chunk) }
         }
         let (settings, is_small) = (self.hub.settings.clone(), body.len() <= INLINE_BYTES);
@@ -110,25 +111,37 @@ impl Exchange {
         } else {
             tokio::task::spawn_blocking(read).await.unwrap_or(Err(Error::ShuttingDown))
         }?;
-        let (lease, grant) = self.queue(&request).await?;
+        let (lease, grant) = self.queue(&request, head.caller.clone()).await?;
         Ok(self.release(request, head, upload.trailer_names.take(), lease, grant))
     }
 
-    async fn queue(&mut self, request: &Request) -> Result<(Lease, Grant), Halt> {
-        let demand =
-            Demand { prompt_tokens: request.prompt_tokens, sequences: request.sequences, stream: request.stream };
+    async fn queue(&mut self, request: &Request, caller: Caller) -> Result<(Lease, Grant), Halt> {
+        let demand = request.demand(caller);
         let (waker, decision) = oneshot::channel();
         let ticket = self.hub.dispatch(|dispatcher, now| {
             let model = self.record.model.insert(dispatcher.resolve(&request.model)?);
-            dispatcher.submit(model.clone(), demand, waker, now)
+            dispatcher.submit(model.clone(), demand, self.held.count, waker, now)
         })?;
-        let lease = Lease::new(self.hub.clone(), ticket);
+        self.held.count = 0;
+        self.queued = Some(Lease::new(self.hub.clone(), ticket));
         tokio::select! {
             biased;
-            decision = decision => Ok((lease, decision.unwrap_or(Err(Error::ShuttingDown))?)),
+            decision = decision => {
+                let (grant, trace) = decision.map_err(|_| Error::ShuttingDown)?;
+                self.record.trace = Some(trace);
+                Ok((self.queued.take().ok_or(Error::ShuttingDown)?, grant?))
+            }
             message = self.inbox.messages.message() => {
+                self.leave_queue();
                 Err(Halt::Overtaken(message.ok().flatten().and_then(|message| message.request).map(Box::new)))
             }
+        }
+    }
+
+    /// Notes where the request stood when its client left.
+    pub(super) fn leave_queue(&mut self) {
+        if let Some(lease) = self.queued.take() {
+            self.record.trace = self.hub.dispatch(|dispatcher, now| dispatcher.trace(lease.ticket, now));
         }
     }
 
@@ -143,7 +156,7 @@ impl Exchange {
         let settings = self.hub.settings.clone();
         let Request { api, stream, sequences, prompt_tokens, .. } = request;
         let (body, withhold_usage) = request
-            .into_engine_body(Rewrite { model: &grant.served_model, inject_usage: settings.routing.inject_usage });
+            .into_engine_body(Rewrite { model: &grant.served_model, inject_usage: settings.routing.inject_usage, priority: grant.engine_priority });
 
         let mut edits = HeaderEdits::removing(head.withheld);
         edits.set("content-type", "application/json");

@@ -22,7 +22,7 @@ use tokio_util::{sync::WaitForCancellationFutureOwned, task::task_tracker::TaskT
 use tonic::{Request, Response, Status, Streaming};
 
 use self::{answer::Answer, wire::HeaderEdits};
-use crate::hub::{HeldBytes, Hub};
+use crate::hub::{HeldBytes, Hub, Lease};
 
 pub(crate) struct Processor(pub(crate) Arc<Hub>);
 
@@ -51,6 +51,7 @@ struct Exchange {
     dialect: Dialect,
     record: Record,
     held: HeldBytes,
+    queued: Option<Lease>,
     _open: TaskTrackerToken,
 }
 
@@ -73,6 +74,7 @@ impl Exchange {
             dialect: Dialect::OpenAi,
             record: Record::new(now),
             held: HeldBytes::new(hub.clone()),
+            queued: None,
             _open: hub.open_requests.token(),
             hub,
         }
@@ -120,6 +122,7 @@ impl Exchange {
 
 impl Drop for Exchange {
     fn drop(&mut self) {
+        self.leave_queue();
         self.conclude(None);
         std::mem::take(&mut self.record).close(&self.hub);
     }

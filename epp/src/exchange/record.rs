@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use llmgw_epp_core::{
     Api, Error, Time,
-    dispatch::{Grant, ReplicaSpec},
+    dispatch::{Grant, ReplicaSpec, Trace},
     response::Usage,
 };
 use tracing::info;
@@ -15,13 +15,16 @@ use crate::hub::Hub;
 const CLIENT_GONE: u16 = 499;
 const CLIENT_GONE_CODE: &str = "client_gone";
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Record {
     pub(crate) request_id: String,
     pub(crate) api: Option<Api>,
     pub(crate) arrived: Time,
     /// The served name behind the one that the client sent.
     pub(crate) model: Option<Arc<str>>,
+    pub(crate) band: Arc<str>,
+    pub(crate) tenant: Arc<str>,
+    pub(crate) trace: Option<Trace>,
     pub(crate) grant: Option<Grant>,
     pub(crate) attempts: usize,
     /// The client has been sent a status.
@@ -29,6 +32,9 @@ pub(crate) struct Record {
     /// How it ended. For a stream that broke, this is not the 200 that it began with.
     pub(crate) status: u16,
     pub(crate) code: Option<&'static str>,
+    /// Our own error. It may quote the client, so it is not logged.
+    pub(crate) refusal: Option<Error>,
+    pub(crate) is_finished: bool,
     pub(crate) usage: Usage,
     pub(crate) ttft: Option<Duration>,
     pub(crate) duration: Duration,
@@ -44,10 +50,10 @@ impl Record {
     }
 
     pub(super) fn fail(&mut self, error: &Error) {
-        (self.status, self.code) = (error.status(), Some(error.code()));
+        (self.status, self.code, self.refusal) = (error.status(), Some(error.code()), Some(error.clone()));
     }
 
-    pub(super) fn replica(&self) -> Option<&ReplicaSpec> {
+    pub(crate) fn replica(&self) -> Option<&ReplicaSpec> {
         self.grant.as_ref()?.replicas.get(self.attempts.saturating_sub(1)).map(Arc::as_ref)
     }
 
@@ -59,14 +65,11 @@ impl Record {
         self.replica().map_or("", |replica| &replica.pool)
     }
 
-    pub(crate) fn band(&self) -> &str {
-        "default"
-    }
-
     /// Why it never left the queue.
     pub(crate) fn rejection(&self) -> Option<&'static str> {
         match self.code.filter(|_| self.grant.is_none())? {
             "queue_full" | "gateway_overloaded" => Some("full"),
+            "displaced" => Some("displaced"),
             "queue_timeout" => Some("ttl"),
             CLIENT_GONE_CODE if self.model.is_some() => Some(CLIENT_GONE_CODE),
             _ => None,
@@ -91,8 +94,9 @@ impl Record {
         });
     }
 
-    fn publish(&self, hub: &Hub) {
-        hub.metrics.count(self);
+    fn publish(mut self, hub: &Hub) {
+        self.is_finished = true;
+        hub.metrics.count(&self);
         let millis = |duration: Duration| duration.as_millis() as u64;
         let usage = self.grant.as_ref().map(|_| self.usage);
         info!(
@@ -104,7 +108,10 @@ impl Record {
             served_model = self.grant.as_ref().map(|grant| &*grant.served_model),
             replica = self.replica().map(|replica| &*replica.name),
             attempts = self.attempts,
-            queue_ms = self.grant.as_ref().map(|grant| millis(grant.waited)),
+            band = &*self.band,
+            tenant = &*self.tenant,
+            cache = self.grant.as_ref().map(|grant| grant.cache.name()),
+            queue_ms = self.trace.as_ref().map(|trace| millis(trace.waited)),
             ttft_ms = self.ttft.map(millis),
             duration_ms = millis(self.duration),
             prompt_tokens = usage.map(|usage| usage.prompt),
@@ -113,5 +120,6 @@ impl Record {
             estimated = usage.map(|usage| usage.estimated),
             "request"
         );
+        hub.history.add(self);
     }
 }

@@ -5,7 +5,7 @@ mod table;
 
 use std::{collections::HashSet, fmt, sync::Arc};
 
-use llmgw_epp_core::dispatch::RouteTable;
+use llmgw_epp_core::dispatch::{CacheDecision, RouteTable};
 use prometheus_client::{
     collector::Collector,
     encoding::DescriptorEncoder,
@@ -17,6 +17,7 @@ use crate::{exchange::Record, hub::Hub};
 
 pub(crate) struct Metrics {
     pub(crate) controller_connected: Gauge,
+    pub(crate) live_pickers: Gauge,
     requests: Table<Counter, 3>,
     errors: Table<Counter, 2>,
     duration: Table<Histogram, 2>,
@@ -30,12 +31,18 @@ pub(crate) struct Metrics {
     rejected: Table<Counter, 2>,
     considered: Table<Histogram, 1>,
     filtered: Table<Counter, 1>,
+    cache_decisions: Table<Counter, 2>,
+    match_ratio: Table<Histogram, 1>,
 }
 
 fn seconds() -> Histogram {
     Histogram::new([
         0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 120.0, 300.0, 900.0,
     ])
+}
+
+fn shares() -> Histogram {
+    Histogram::new([0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0])
 }
 
 fn replica_counts() -> Histogram {
@@ -47,6 +54,7 @@ impl Metrics {
         let counter = Counter::default;
         Self {
             controller_connected: Gauge::default(),
+ live_pickers: Gauge::default(),
             requests: Table::new("llmgw_requests", "Requests, by how they ended", ["model", "pool", "status"], counter),
             errors: Table::new("llmgw_request_errors", "Failed requests, by error code", ["model", "code"], counter),
             duration: Table::new(
@@ -94,12 +102,14 @@ impl Metrics {
                 ["model"],
                 replica_counts,
             ),
+            cache_decisions: Table::new("llmgw_cache_decision", "Picks, by the part that caches had in them", ["model", "decision"], counter),
+            match_ratio: Table::new("llmgw_prefix_match_ratio", "The share of a prompt that its replica had", ["model"], shares),
             filtered: Table::new("llmgw_candidates_filtered", "Replicas left out of picks", ["model"], counter),
         }
     }
 
     pub(crate) fn count(&self, record: &Record) {
-        let (model, pool, band) = (record.served_model(), record.pool(), record.band());
+        let (model, pool, band) = (record.served_model(), record.pool(), &*record.band);
         self.requests.update([model, pool, &record.status.to_string()], Counter::inc);
         if let Some(code) = record.code {
             self.errors.update([model, code], Counter::inc);
@@ -107,20 +117,24 @@ impl Metrics {
         if let Some(reason) = record.rejection() {
             self.rejected.update([band, reason], Counter::inc);
         }
-        let Some(grant) = &record.grant else { return };
+        let (Some(grant), Some(trace)) = (&record.grant, &record.trace) else { return };
+        self.cache_decisions.update([model, grant.cache.name()], Counter::inc);
+        if grant.cache != CacheDecision::NoTree {
+            self.match_ratio.update([model], |histogram| histogram.observe(grant.match_ratio));
+        }
         self.duration.update([model, pool], |histogram| histogram.observe(record.duration.as_secs_f64()));
         if let Some(ttft) = record.ttft {
             self.ttft.update([model, pool], |histogram| histogram.observe(ttft.as_secs_f64()));
         }
-        self.wait.update([band, model], |histogram| histogram.observe(grant.waited.as_secs_f64()));
-        self.considered.update([model], |histogram| histogram.observe(grant.candidates as f64));
+        self.wait.update([band, model], |histogram| histogram.observe(trace.waited.as_secs_f64()));
+        self.considered.update([model], |histogram| histogram.observe(trace.scored as f64));
         self.tokens.update([model, "prompt"], |tokens| tokens.inc_by(record.usage.prompt));
         self.tokens.update([model, "completion"], |tokens| tokens.inc_by(record.usage.completion));
         for (table, count) in [
             (&self.cached_tokens, record.usage.cached.unwrap_or(0)),
             (&self.estimated, record.usage.estimated.into()),
             (&self.retries, record.attempts.saturating_sub(1) as u64),
-            (&self.filtered, grant.filtered as u64),
+            (&self.filtered, trace.filtered as u64),
         ] {
             table.update([model], |counter| counter.inc_by(count));
         }
@@ -156,6 +170,8 @@ impl Metrics {
             &self.rejected,
             &self.considered,
             &self.filtered,
+            &self.cache_decisions,
+            &self.match_ratio,
         ]
     }
 }

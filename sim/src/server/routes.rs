@@ -41,6 +41,9 @@ pub(super) fn router(options: Options, driver: Arc<Driver>) -> Router {
         .route("/v1/messages", inference(Api::Messages))
         .route("/v1/embeddings", inference(Api::Embeddings))
         .route("/v1/rerank", inference(Api::Rerank))
+        .route("/v1/chat/completions/render", post(render))
+        .route("/v1/completions/render", post(render))
+        .route("/version", get(async || Json(json!({"version": "0.32.0"}))))
         .route("/v1/models", get(models))
         .route("/tokenize", post(tokenize))
         .route("/health", get(async || StatusCode::OK))
@@ -50,7 +53,7 @@ pub(super) fn router(options: Options, driver: Arc<Driver>) -> Router {
             post(async |State(sim): Shared| sim.driver.state.lock().engine.reset_prefix_cache()),
         )
         .route("/sim/faults", put(async |State(sim): Shared, Json(faults): Json<Faults>| sim.driver.set_faults(faults)))
-        .fallback(async || (StatusCode::NOT_FOUND, Json(json!({"detail": "Not Found"}))))
+        .fallback(not_found)
         .layer(DefaultBodyLimit::max(1 << 30))
         .with_state(Arc::new(Sim { options, driver, started: unix_time() }))
 }
@@ -157,6 +160,23 @@ async fn tokenize(State(sim): Shared, Json(body): Json<Value>) -> Response {
         Ok(tokens) => Json(json!({"count": tokens.len(), "max_model_len": sim.options.context_length(), "tokens": tokens, "token_strs": null})).into_response(),
         Err(rejection) => refuse(api, &rejection),
     }
+}
+
+/// The token ids that a request would have. vLLM gives a list of these for completions, which may hold several prompts.
+async fn render(Json(body): Json<Value>) -> Response {
+    let api = if body["messages"].is_null() { Api::Completions } else { Api::Chat };
+    let rendered = |tokens| json!({"token_ids": tokens, "model": body["model"], "sampling_params": {}});
+    match prompts_of(api, &body) {
+        Ok(prompts) if api == Api::Chat => Json(rendered(prompts.concat())).into_response(),
+        Ok(prompts) => Json(Value::from_iter(prompts.into_iter().map(rendered))).into_response(),
+        Err(rejection) => refuse(api, &rejection),
+    }
+}
+
+/// Logged, so that a comparison of routers can show what each of them misses.
+async fn not_found(uri: http::Uri) -> Response {
+    tracing::info!(path = uri.path(), "no such route");
+    (StatusCode::NOT_FOUND, Json(json!({"detail": "Not Found"}))).into_response()
 }
 
 async fn metrics_page(State(sim): Shared) -> Response {

@@ -4,9 +4,12 @@
 
 mod deployment;
 mod engines;
+pub mod flood;
 mod gateway;
 mod process;
 pub mod tools;
+pub mod virtual_fleet;
+pub mod workload;
 
 use std::time::{Duration, Instant};
 

@@ -1,12 +1,12 @@
 //! The models and replicas that the routes name.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use slotmap::{SecondaryMap, SlotMap};
 
-use super::{ModelId, ReplicaId, ReplicaSpec, Standing, Ticket};
-use crate::{Error, Time, replica::Replica};
+use super::{ModelId, ReplicaId, ReplicaSpec, Standing, Ticket, fair::BandQueue, quiet::Activity};
+use crate::{Error, Time, rates::Rates, replica::Replica};
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct RouteTable {
@@ -22,6 +22,8 @@ pub struct ModelRoute {
     pub fallbacks: Vec<String>,
     pub routing_profile: Option<String>,
     pub replicas: Vec<ReplicaSpec>,
+    /// The bands in which any picker has served it lately, by their place in the settings.
+    pub active_bands: Vec<usize>,
 }
 
 #[derive(Debug, Default)]
@@ -29,8 +31,21 @@ pub(super) struct Model {
     pub(super) name: Arc<str>,
     pub(super) profile: Option<String>,
     pub(super) replicas: Vec<ReplicaId>,
-    pub(super) queue: BTreeMap<u64, Ticket>,
+    /// One for each band, highest first.
+    pub(super) queues: Vec<BandQueue>,
+    /// Requests whose turn has come, and that wait only for the replica to which they are pinned.
+    pub(super) parked: Vec<Ticket>,
+    pub(super) activity: Activity,
+    pub(super) rates: Rates,
+    /// The round-robin picker's position.
+    pub(super) turn: f64,
     fallbacks: Vec<ModelId>,
+}
+
+impl Model {
+    pub(super) fn queued(&self) -> impl Iterator<Item = Ticket> {
+        self.queues.iter().flat_map(BandQueue::tickets).chain(self.parked.iter().copied())
+    }
 }
 
 #[derive(Debug, Default)]
@@ -44,7 +59,7 @@ pub(super) struct Fleet {
 }
 
 impl Fleet {
-    pub(super) fn apply(&mut self, table: RouteTable, now: Time) {
+    pub(super) fn apply(&mut self, table: RouteTable, bands: usize, now: Time) {
         self.pickers = table.pickers.max(1);
         let mut old_models: FxHashMap<_, _> = self.models.iter().map(|(id, model)| (model.name.clone(), id)).collect();
         let identity = |spec: &ReplicaSpec| (spec.name.clone(), spec.address, spec.engine);
@@ -59,6 +74,8 @@ impl Fleet {
                 .remove(&name)
                 .unwrap_or_else(|| self.models.insert(Model { name: name.clone(), ..Model::default() }));
             self.by_name.extend(route.aliases.into_iter().map(Arc::from).chain([name]).map(|name| (name, id)));
+            self.models[id].queues.resize_with(bands, BandQueue::default);
+            self.models[id].activity.set_reported(&route.active_bands);
             let mut replicas = Vec::new();
             for spec in route.replicas {
                 let replica = match old_replicas.remove(&identity(&spec)) {

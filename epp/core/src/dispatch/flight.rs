@@ -1,84 +1,114 @@
-//! A request that is at an engine: what it counts for there, and what it says of the engine's health.
+//! A request that is at an engine: what it counts for there, what its tenant is charged, and what it teaches.
 
-use llmgw_config::EngineKind;
+use std::time::Duration;
 
-use super::{Demand, Dispatcher, ModelId, ReplicaId, State, Ticket, fleet::Fleet};
-use crate::{Error, Time, replica::Load, response::Ending};
+use llmgw_config::Settings;
 
-/// How a request ended, as far as its replica's health is concerned.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Outcome {
-    Completed,
-    /// The engine answered 429 or 503, or Envoy could not reach it.
-    TurnedAway,
-    /// The engine answered 500.
-    InternalError,
-    /// The engine answered another 5xx, or spoiled its stream.
-    Fault,
-    /// Held against the replica only if it did nothing for anyone meanwhile.
-    TimedOut,
-    /// The client left or was at fault.
-    NoVerdict,
-}
+use super::{Demand, Dispatcher, Outcome, ReplicaId, State, Ticket, fleet::Fleet, waiting::Seat};
+use crate::{
+    Time,
+    prefix::{BYTES_PER_TOKEN, Room},
+    replica::Load,
+    response::Usage,
+};
 
-impl Outcome {
-    pub fn of(ending: &Ending) -> Self {
-        match ending {
-            Ending::Complete => Self::Completed,
-            Ending::EngineError { status, .. } => Self::of_error_status(*status),
-            Ending::Failed(error) | Ending::Severed(error) => match error {
-                // The fault itself is counted when Envoy reports the connection.
-                Error::EngineUnreachable => Self::TurnedAway,
-                Error::Truncated => Self::Fault,
-                Error::FirstTokenTimeout(_) | Error::IdleTimeout(_) | Error::TotalTimeout(_) => Self::TimedOut,
-                _ => Self::NoVerdict,
-            },
-        }
-    }
-
-    pub(super) fn of_error_status(status: u16) -> Self {
-        match status {
-            429 | 503 => Self::TurnedAway,
-            // llama.cpp's answer to a route that its model does not have.
-            501 => Self::NoVerdict,
-            500 => Self::InternalError,
-            502.. => Self::Fault,
-            _ => Self::NoVerdict,
-        }
-    }
-}
+/// One gap between tokens in this many is measured, so that the samples span more than one step.
+const STEP_SAMPLE_INTERVAL: u64 = 32;
 
 #[derive(Debug)]
 pub(super) struct Flight {
-    model: ModelId,
+    demand: Demand,
+    prompt_tokens: u64,
+    seat: Seat,
     order: Vec<ReplicaId>,
-    /// Where it is counted.
+    stay: Stay,
+    /// What its tenant has been charged.
+    charged: u64,
+    generated: u64,
+    started: Time,
+    last_heard: Time,
+    /// Kept only if the prompt had the engine's prefill to itself.
+    first_token: Option<Duration>,
+}
+
+/// A request's part of one replica.
+#[derive(Debug, Default)]
+struct Stay {
     replica: ReplicaId,
     load: Load,
-    last_heard: Time,
-    has_begun: bool,
+    /// Blocks of the prompt that the replica had before.
+    matched_blocks: usize,
+    uncached_tokens: u64,
+    was_alone: bool,
 }
 
 impl Flight {
-    pub(super) fn begin(demand: &Demand, model: ModelId, order: Vec<ReplicaId>, fleet: &mut Fleet, now: Time) -> Self {
-        let load = Load {
-            requests: 1,
-            sequences: demand.sequences,
-            silent_streams: demand.stream.into(),
-            live_streams: 0,
-            context_tokens: demand.prompt_tokens,
-        };
-        let replica = order.first().copied().unwrap_or_default();
-        if let Some(replica) = fleet.replicas.get_mut(replica) {
-            replica.shift(Load::default(), load);
-            replica.health.dispatched(now);
-        }
-        Self { model, order, replica, load, last_heard: now, has_begun: false }
+    pub(super) fn begin(demand: Demand, prompt_tokens: u64, seat: Seat, order: Vec<ReplicaId>, fleet: &mut Fleet, settings: &Settings, now: Time) -> Self {
+        let first = order.first().copied().unwrap_or_default();
+        let stay = Stay::default();
+        let mut flight = Self { demand, prompt_tokens, seat, order, stay, charged: 0, generated: 0, started: now, last_heard: now, first_token: None };
+        flight.arrive(first, fleet, settings, now);
+        fleet.replicas.get_mut(first).into_iter().for_each(|replica| replica.health.dispatched(now));
+        flight.charged = flight.stay.uncached_tokens.max(1);
+        seat.queue(fleet).into_iter().for_each(|queue| queue.dispatched(seat.tenant, flight.charged));
+        flight
     }
 
     /// The prompt that `replica` may still be reading for this request.
     pub(super) fn prefill_at(&self, replica: ReplicaId) -> Option<u64> {
-        (self.replica == replica && !self.has_begun).then_some(self.load.context_tokens)
+        (self.stay.replica == replica && self.generated == 0).then_some(self.prompt_tokens)
+    }
+
+    fn arrive(&mut self, id: ReplicaId, fleet: &mut Fleet, settings: &Settings, now: Time) {
+        self.stay = Stay::default();
+        let (tree, replicas) = (&settings.routing.prefix.approx_tree, fleet.replicas.len());
+        let (Some(replica), Some(model)) = (fleet.replicas.get_mut(id), fleet.models.get(self.seat.model)) else { return };
+        let Demand { prefix, stream, sequences, .. } = &self.demand;
+        let matched_blocks = replica.index.matched(prefix, 0);
+        let uncached_tokens = (self.prompt_tokens as f64 * (1.0 - prefix.share_of(matched_blocks))) as u64;
+        let load = Load {
+            requests: 1,
+            sequences: *sequences,
+            silent_streams: (*stream).into(),
+            live_streams: 0,
+            context_tokens: self.prompt_tokens,
+            unread_streamed: if *stream { uncached_tokens } else { 0 },
+            unread_unstreamed: if *stream { 0 } else { uncached_tokens },
+        };
+        let prefill_seconds = model.rates.prefill_seconds();
+        let has_free_slot = replica.known_slots().is_none_or(|slots| replica.sequences() < slots);
+        let was_alone = has_free_slot && replica.pending_prefill(prefill_seconds, now) == 0.0;
+        replica.queue_prefill(uncached_tokens, prefill_seconds, now);
+        replica.shift(Load::default(), load);
+        let cache_tokens = replica.cache_tokens().unwrap_or(tree.default_cache_tokens);
+        let bytes = (cache_tokens as f64 * BYTES_PER_TOKEN as f64 / model.rates.token_scale()) as usize;
+        replica.index.insert(prefix, Room { bytes, blocks: tree.max_tree_size / replicas });
+        self.stay = Stay { replica: id, load, matched_blocks, uncached_tokens, was_alone };
+    }
+
+    fn leave(&self, fleet: &mut Fleet, was_read: bool) {
+        if let Some(replica) = fleet.replicas.get_mut(self.stay.replica) {
+            replica.shift(self.stay.load, Load::default());
+            if !was_read {
+                replica.index.retract(&self.demand.prefix, self.stay.matched_blocks);
+            }
+        }
+    }
+
+    /// Replaces estimates with the engine's counts, in its tenant's account and in what is known of the model.
+    fn settle(&self, usage: Usage, fleet: &mut Fleet, now: Time) {
+        let Some(model) = fleet.models.get_mut(self.seat.model) else { return };
+        let guessed_cached = self.prompt_tokens - self.stay.uncached_tokens.min(self.prompt_tokens);
+        let uncached = usage.prompt.saturating_sub(usage.cached.unwrap_or(guessed_cached));
+        model.queues[self.seat.band].charge(self.seat.tenant, (uncached + usage.completion) as f64 - self.charged as f64);
+        model.rates.saw_prompt(self.demand.prompt_tokens, usage.prompt);
+        model.rates.saw_lengths(uncached, usage.completion);
+        let Some(replica) = fleet.replicas.get_mut(self.stay.replica) else { return };
+        replica.completions.saw_completion(self.started, now);
+        let all_prefill = (self.stay.was_alone && usage.completion <= 1).then(|| now.saturating_sub(self.started));
+        if let Some(took) = self.first_token.or(all_prefill) {
+            model.rates.saw_prefill(uncached, took, replica.capacity);
+        }
     }
 }
 
@@ -87,16 +117,13 @@ impl<W> Dispatcher<W> {
     pub fn served_by(&mut self, ticket: Ticket, attempt: usize, now: Time) {
         let Some(State::Flying(flight)) = self.requests.get_mut(ticket) else { return };
         let Some((&served, skipped)) = flight.order.get(..attempt).and_then(<[_]>::split_last) else { return };
-        if served == flight.replica {
+        if served == flight.stay.replica {
             return;
         }
-        let (skipped, model) = (skipped.to_vec(), flight.model);
-        if let Some(replica) = self.fleet.replicas.get_mut(std::mem::replace(&mut flight.replica, served)) {
-            replica.shift(flight.load, Load::default());
-        }
-        if let Some(replica) = self.fleet.replicas.get_mut(served) {
-            replica.shift(Load::default(), flight.load);
-        }
+        let (skipped, model) = (skipped.to_vec(), flight.seat.model);
+        flight.leave(&mut self.fleet, false);
+        flight.arrive(served, &mut self.fleet, &self.settings, now);
+        flight.stay.was_alone = false;
         for id in skipped {
             self.judge(id, |replica, _| replica.health.turned_away(now));
             self.request_probe(id);
@@ -107,21 +134,32 @@ impl<W> Dispatcher<W> {
     /// The request has produced `tokens` more tokens.
     pub fn progress(&mut self, ticket: Ticket, tokens: u64, now: Time) {
         let Some(State::Flying(flight)) = self.requests.get_mut(ticket) else { return };
-        let Some(replica) = self.fleet.replicas.get_mut(flight.replica) else { return };
-        let old = flight.load;
-        flight.load = Load {
+        let Some(model) = self.fleet.models.get_mut(flight.seat.model) else { return };
+        model.queues[flight.seat.band].charge(flight.seat.tenant, tokens as f64);
+        let (is_first, gap) = (flight.generated == 0, now.saturating_sub(flight.last_heard));
+        (flight.charged, flight.generated, flight.last_heard) = (flight.charged + tokens, flight.generated + tokens, now);
+
+        let Some(replica) = self.fleet.replicas.get_mut(flight.stay.replica) else { return };
+        let old = flight.stay.load;
+        flight.stay.load = Load {
             silent_streams: 0,
             live_streams: old.live_streams + old.silent_streams,
             context_tokens: old.context_tokens + tokens,
+            unread_streamed: 0,
+            unread_unstreamed: 0,
             ..old
         };
-        flight.last_heard = now;
-        replica.shift(old, flight.load);
-        let is_first = !std::mem::replace(&mut flight.has_begun, true);
+        replica.shift(old, flight.stay.load);
+        if is_first {
+            flight.first_token = flight.stay.was_alone.then_some(gap);
+            replica.prefill_ended(model.rates.prefill_seconds(), now);
+        } else if flight.generated.is_multiple_of(STEP_SAMPLE_INTERVAL) && tokens == 1 && flight.demand.sequences == 1 && replica.has_only_decoded_since(now - gap) {
+            model.rates.saw_step(replica.context_tokens(), gap, replica.capacity);
+        }
         if !is_first && !replica.health.is_stalled() {
             return replica.progressed(now);
         }
-        let (id, model) = (flight.replica, flight.model);
+        let (id, model) = (flight.stay.replica, flight.seat.model);
         self.judge(id, |replica, _| {
             replica.progressed(now);
             replica.health.answered();
@@ -130,38 +168,21 @@ impl<W> Dispatcher<W> {
     }
 
     /// Releases all that the request holds, whether it is queued, in flight or refused.
-    pub fn finish(&mut self, ticket: Ticket, outcome: Outcome, now: Time) {
+    pub fn finish(&mut self, ticket: Ticket, outcome: Outcome, usage: Usage, now: Time) {
         self.withdraw(ticket, now);
         let Some(State::Flying(flight)) = self.requests.remove(ticket) else { return };
-        self.judge(flight.replica, |replica, routing| {
-            replica.shift(flight.load, Load::default());
-            match outcome {
-                Outcome::Completed => {
-                    replica.progressed(now);
-                    if !flight.has_begun {
-                        replica.health.answered();
-                    }
-                    replica.health.completed();
-                }
-                Outcome::TurnedAway => replica.health.turned_away(now),
-                // llama.cpp also answers 500 to a request that it does not understand.
-                Outcome::InternalError if replica.spec.engine == EngineKind::Llamacpp => {
-                    replica.health.inconclusive(now)
-                }
-                Outcome::InternalError | Outcome::Fault => replica.health.faulted(routing, now),
-                // The engine has finished, so it is the client that has stopped reading.
-                Outcome::TimedOut if flight.has_begun && replica.claims_idleness() => replica.health.inconclusive(now),
-                Outcome::TimedOut if !replica.has_progressed_since(flight.last_heard) => {
-                    replica.health.faulted(routing, now)
-                }
-                Outcome::TimedOut | Outcome::NoVerdict => replica.health.inconclusive(now),
-            }
-        });
+        let (replica, has_begun) = (flight.stay.replica, flight.generated > 0);
+        flight.leave(&mut self.fleet, has_begun || outcome == Outcome::Completed);
+        if outcome == Outcome::Completed && !usage.estimated {
+            flight.settle(usage, &mut self.fleet, now);
+        }
+        flight.seat.close(&mut self.fleet);
+        self.judge(replica, |replica, routing| outcome.weigh(replica, has_begun, flight.last_heard, routing, now));
         if matches!(outcome, Outcome::Completed | Outcome::NoVerdict) {
-            self.pump(flight.model, now);
+            self.pump(flight.seat.model, now);
         } else {
-            self.request_probe(flight.replica);
-            self.reconsider(flight.model, now);
+            self.request_probe(replica);
+            self.reconsider(flight.seat.model, now);
         }
     }
 }

@@ -2,27 +2,34 @@
 //!
 //! Each call takes the time, and may leave [`Event`]s for the caller to act on.
 
+mod fair;
 mod fleet;
 mod flight;
+mod outcome;
 mod placement;
 mod probes;
+mod quiet;
+mod shedding;
 mod status;
+mod survey;
 #[cfg(test)]
 mod tests;
+mod trace;
 mod waiting;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc};
 
 use fastrand::Rng;
 pub use fleet::{ModelRoute, RouteTable};
-pub use flight::Outcome;
+pub use outcome::Outcome;
 use llmgw_config::Settings;
 pub use probes::Probe;
 use slotmap::{SlotMap, new_key_type};
-pub use status::{QueueStatus, ReplicaStatus};
+pub use status::{PoolStatus, QueueStatus, ReplicaStatus};
+pub use trace::{CacheDecision, Consideration, Trace, Verdict};
 
 use self::{fleet::Fleet, flight::Flight, waiting::Waiting};
-use crate::{Error, Time, schedule::Profile};
+use crate::{Error, Time, prefix::Prefix, request::Caller, schedule::Profile};
 pub use crate::{
     replica::{ReplicaSpec, Standing},
     schedule::Scores,
@@ -33,14 +40,17 @@ new_key_type! {
     pub struct Ticket;
     pub struct ReplicaId;
     struct ModelId;
+    struct TenantId;
 }
 
 /// What a request will ask of an engine.
 #[derive(Debug, Clone, Default)]
 pub struct Demand {
+    pub caller: Caller,
     pub prompt_tokens: u64,
     pub sequences: u32,
     pub stream: bool,
+    pub(crate) prefix: Prefix,
 }
 
 /// Leave to go to an engine.
@@ -50,16 +60,19 @@ pub struct Grant {
     pub served_model: Arc<str>,
     /// The choice, then its backups. Never empty.
     pub replicas: Vec<Arc<ReplicaSpec>>,
-    pub waited: Duration,
-    pub candidates: usize,
-    /// Replicas of the model that were unhealthy or full.
-    pub filtered: usize,
+    /// The band as all of them count priority, if they do.
+    pub engine_priority: Option<i32>,
+    pub cache: CacheDecision,
+    /// The share of the prompt that the choice is thought to have cached.
+    pub match_ratio: f64,
 }
 
 #[derive(Debug)]
 pub enum Event<W> {
     /// A request's wait is over.
-    Decided(W, Result<Grant, Error>),
+    Decided(W, Result<Grant, Error>, Trace),
+    /// [`Dispatcher::active_bands`] has grown.
+    BandActivated,
     /// The replica should be probed ahead of its turn.
     ProbeWanted(ReplicaId),
     /// A replica was ejected for this reason, or is back if there is none.
@@ -70,7 +83,7 @@ pub enum Event<W> {
 #[derive(Debug)]
 pub struct Dispatcher<W> {
     settings: Arc<Settings>,
-    profiles: BTreeMap<String, Profile>,
+    profiles: BTreeMap<Arc<str>, Profile>,
     fleet: Fleet,
     requests: SlotMap<Ticket, State<W>>,
     /// Every queued request, oldest first.
@@ -78,6 +91,8 @@ pub struct Dispatcher<W> {
     next_arrival: u64,
     /// When a blocked queue should be tried again even if nothing happens.
     retries: BTreeMap<ModelId, Time>,
+    /// Bytes of the bodies that are uploading or queued.
+    held_bytes: usize,
     draining: bool,
     rng: Rng,
     events: Vec<Event<W>>,
@@ -98,7 +113,7 @@ impl<W> Dispatcher<W> {
                 .routing
                 .profiles()
                 .iter()
-                .map(|(name, profile)| (name.clone(), Profile::new(profile)))
+                .map(|(name, profile)| (name.as_str().into(), Profile::new(profile)))
                 .collect(),
             settings,
             fleet: Fleet::default(),
@@ -106,7 +121,8 @@ impl<W> Dispatcher<W> {
             arrivals: BTreeMap::new(),
             next_arrival: 0,
             retries: BTreeMap::new(),
-            draining: false,
+            held_bytes: 0,
+ draining: false,
             rng: Rng::with_seed(seed),
             events: Vec::new(),
         }
@@ -114,7 +130,7 @@ impl<W> Dispatcher<W> {
 
     /// Replaces the routes. Replicas that stay keep their counts and health, and requests in flight carry on.
     pub fn apply(&mut self, table: RouteTable, now: Time) {
-        self.fleet.apply(table, now);
+        self.fleet.apply(table, self.settings.admission.bands.len(), now);
         for ticket in self.arrivals.values().copied().collect::<Vec<_>>() {
             self.rehome(ticket, now);
         }
@@ -134,10 +150,10 @@ impl<W> Dispatcher<W> {
     }
 
     /// Turns away what is queued, and all that comes later.
-    pub fn drain(&mut self) {
+    pub fn drain(&mut self, now: Time) {
         self.draining = true;
         for ticket in self.arrivals.values().copied().collect::<Vec<_>>() {
-            self.refuse(ticket, Error::ShuttingDown);
+            self.refuse(ticket, Error::ShuttingDown, now);
         }
     }
 
@@ -148,7 +164,7 @@ impl<W> Dispatcher<W> {
 
     pub fn tick(&mut self, now: Time) {
         while let Some((ticket, _)) = self.oldest().filter(|(_, expiry)| *expiry <= now) {
-            self.refuse(ticket, Error::QueueTimeout(self.settings.admission.queue_ttl));
+            self.refuse(ticket, Error::QueueTimeout(self.settings.admission.queue_ttl), now);
         }
         for (model, _) in self.retries.extract_if(.., |_, at| *at <= now).collect::<Vec<_>>() {
             self.reconsider(model, now);

@@ -1,56 +1,163 @@
 //! Filter, score, pick and count, in one step, so that a burst cannot see the same room twice.
 
-use super::{Dispatcher, Event, Grant, ModelId, ReplicaId, Standing, State, Ticket, flight::Flight};
-use crate::{Time, replica::Replica, schedule::Field};
+use std::sync::Arc;
+
+use llmgw_config::PriorityOrder;
+
+use super::{
+    CacheDecision, Consideration, Dispatcher, Event, Grant, ReplicaId, ReplicaSpec, Scores, Standing, State, Ticket, Trace, Verdict,
+    flight::Flight,
+    survey::{Entry, Fitness, Survey},
+    trace::MAX_CONSIDERED,
+    waiting::Waiting,
+};
+use crate::{
+    Time,
+    prefix::Prefix,
+    schedule::{Candidate, Field, Profile},
+};
+
+/// No replica can take the request now.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Blocked {
+    pub(super) prompt_tokens: u64,
+    pub(super) ceiling: f64,
+    /// When a replica that has room ends its quiet turn.
+    pub(super) until: Option<Time>,
+    /// Other replicas have room, but the request is pinned.
+    pub(super) by_pin_alone: bool,
+}
 
 impl<W> Dispatcher<W> {
-    /// Returns false if no replica has room.
-    pub(super) fn place(&mut self, ticket: Ticket, model: ModelId, now: Time) -> bool {
-        let Some(State::Waiting(waiting)) = self.requests.get(ticket) else { return false };
-        let Some(best) = self.fleet.best_standing(model, now) else { return false };
-        let (settings, pickers) = (&*self.settings, self.fleet.pickers);
-        let with_room = |standing: Standing| {
-            self.fleet.replicas_of(model).filter(move |(_, replica)| {
-                replica.health.standing(now) == standing
-                    && replica.has_room(waiting.demand.prompt_tokens, &settings.admission, pickers)
-            })
-        };
-        let (ids, candidates): (Vec<ReplicaId>, Vec<&Replica>) = with_room(best).unzip();
-        if ids.is_empty() {
-            return false;
+    pub(super) fn place(&mut self, ticket: Ticket, now: Time) -> Result<(), Blocked> {
+        let mut rng = self.rng.fork();
+        let (waiting, (profile_name, profile), survey) = self.survey(ticket, now).ok_or_else(Blocked::default)?;
+        let candidates = survey.candidates(now);
+        if candidates.is_empty() {
+            let turns = survey.turns.as_ref().filter(|_| survey.those(Fitness::Quiet).next().is_some());
+            let by_pin_alone = survey.those(Fitness::NotPinned).next().is_some();
+            let Survey { prompt_tokens, ceiling, .. } = survey;
+            return Err(Blocked { prompt_tokens, ceiling, until: turns.map(|turns| turns.next_opening(survey.those(Fitness::Quiet).map(|entry| entry.replica), now)), by_pin_alone });
         }
 
-        let route = &self.fleet.models[model];
-        let named = route.profile.as_ref().and_then(|name| self.profiles.get(name));
-        let Some(profile) = named.or_else(|| self.profiles.get(&settings.routing.default_profile)) else {
-            return false;
-        };
-        let scores = profile.score(&Field { candidates: &candidates, settings, pickers });
-        let attempts = settings.routing.retries + 1;
-        let mut order: Vec<ReplicaId> =
-            profile.pick(&scores, attempts, &mut self.rng).into_iter().map(|index| ids[index]).collect();
-        let busy = with_room(Standing::Busy).map(|(id, _)| id).filter(|_| best == Standing::Healthy);
-        if order.len() < attempts {
-            // A replica that fails at once always has room. Overfilling another is better than failing the client.
-            let others = self
-                .fleet
-                .replicas_of(model)
-                .filter(|(id, replica)| !order.contains(id) && replica.health.standing(now) == Standing::Healthy);
-            order.extend(others.min_by_key(|(_, replica)| replica.load.sequences).map(|(id, _)| id));
-        }
-        order.extend(busy.take(attempts - order.len()));
+        let (model, settings, demand) = (&self.fleet.models[waiting.seat.model], &*self.settings, &waiting.demand);
+        let (prompt_tokens, session, pickers) = (survey.prompt_tokens, demand.caller.session, self.fleet.pickers);
+        let scores = profile.score(&Field { candidates: &candidates, session, is_sheltered: survey.is_sheltered(), rates: &model.rates, settings, pickers });
+        let attempts = if demand.caller.pin.is_some() { 1 } else { settings.routing.retries + 1 };
+        let picked = profile.pick(&candidates, &scores, attempts, &mut rng);
+        let ids: Vec<ReplicaId> = survey.those(Fitness::Open).map(|entry| entry.id).collect();
+        let mut order: Vec<ReplicaId> = picked.iter().map(|index| ids[*index]).collect();
+        add_lesser_backups(&mut order, attempts, &survey, now);
+
+        let replicas: Vec<_> = order.iter().map(|id| self.fleet.replicas[*id].spec.clone()).collect();
+        let choice = &candidates[picked[0]];
         let grant = Grant {
-            served_model: route.name.clone(),
-            replicas: order.iter().map(|id| self.fleet.replicas[*id].spec.clone()).collect(),
-            waited: now.saturating_sub(waiting.since),
-            candidates: ids.len(),
-            filtered: route.replicas.len() - ids.len(),
+            served_model: model.name.clone(),
+            engine_priority: self.engine_priority(waiting.seat.band, &replicas),
+            replicas,
+            cache: self.cache_decision(&demand.prefix, choice, &candidates, &survey),
+            match_ratio: demand.prefix.share_of(choice.matched_blocks),
+        };
+        let others = (0..candidates.len()).filter(|index| !picked.contains(index));
+        let scored = picked.iter().copied().chain(others).map(|index| scored(&candidates[index], scores[index], &demand.prefix));
+        let unscored = survey.entries.iter().filter(|entry| entry.state != Fitness::Open).map(unscored);
+        let trace = Trace {
+            considered: scored.chain(unscored).take(MAX_CONSIDERED).collect(),
+            scored: candidates.len(),
+            filtered: survey.entries.len() - candidates.len(),
+            ..self.bare_trace(waiting, profile_name, now)
         };
 
+        let takes_turns = profile.takes_turns();
         ids.into_iter().zip(scores).for_each(|(id, scores)| self.fleet.replicas[id].scores = scores);
-        let Some(waiting) = self.dequeue(ticket) else { return false };
-        self.requests[ticket] = State::Flying(Flight::begin(&waiting.demand, model, order, &mut self.fleet, now));
-        self.events.push(Event::Decided(waiting.waker, Ok(grant)));
-        true
+        let waiting = self.dequeue(ticket).ok_or_else(Blocked::default)?;
+        if takes_turns {
+            let (turn, replica) = (&mut self.fleet.models[waiting.seat.model].turn, &mut self.fleet.replicas[order[0]]);
+            *turn = turn.max(replica.next_turn);
+            replica.next_turn = *turn + 1.0 / replica.capacity;
+        }
+        let flight = Flight::begin(waiting.demand, prompt_tokens, waiting.seat, order, &mut self.fleet, &self.settings, now);
+        self.requests[ticket] = State::Flying(flight);
+        self.events.push(Event::Decided(waiting.waker, Ok(grant), trace));
+        Ok(())
     }
+
+    /// Where a request that is still queued stands.
+    pub fn trace(&self, ticket: Ticket, now: Time) -> Option<Trace> {
+        let (waiting, (profile_name, _), survey) = self.survey(ticket, now)?;
+        let considered = survey.entries.iter().take(MAX_CONSIDERED).map(unscored).collect();
+        Some(Trace { considered, filtered: survey.entries.len(), ..self.bare_trace(waiting, profile_name, now) })
+    }
+
+    fn bare_trace(&self, waiting: &Waiting<W>, profile: &Arc<str>, now: Time) -> Trace {
+        Trace {
+            queue: self.fleet.models[waiting.seat.model].name.clone(),
+            found_waiting: waiting.found_waiting,
+            waited: now.saturating_sub(waiting.since),
+            profile: profile.clone(),
+            ..Trace::default()
+        }
+    }
+
+    /// The profile is the request's own, or else its model's, or else the default.
+    fn survey(&self, ticket: Ticket, now: Time) -> Option<(&Waiting<W>, NamedProfile<'_>, Survey<'_>)> {
+        let waiting = self.waiting(ticket)?;
+        let names = [&waiting.demand.caller.profile, &self.fleet.models.get(waiting.seat.model)?.profile];
+        let mut names = names.into_iter().flatten().chain([&self.settings.routing.default_profile]);
+        let profile = names.find_map(|name| self.profiles.get_key_value(name.as_str()))?;
+        let survey = Survey::take(&self.fleet, waiting.seat, &waiting.demand, profile.1.pool_first, &self.settings, now)?;
+        Some((waiting, profile, survey))
+    }
+
+    /// Every attempt carries the same body, so all its replicas must read `priority` alike.
+    fn engine_priority(&self, band: usize, replicas: &[Arc<ReplicaSpec>]) -> Option<i32> {
+        let mut orders = replicas.iter().map(|replica| self.settings.priority_order_of(replica.engine));
+        let order = orders.next().filter(|first| orders.all(|order| order == *first))?;
+        let admission = &self.settings.admission;
+        let priority = admission.bands[band].priority;
+        match order {
+            // The default band gets 0, which is also what the engine gives to requests from elsewhere.
+            PriorityOrder::LowerFirst => Some(admission.bands[admission.default_band()].priority - priority).filter(|value| *value != 0),
+            PriorityOrder::HigherFirst => Some(priority),
+            PriorityOrder::Unsupported => None,
+        }
+    }
+
+    fn cache_decision(&self, prefix: &Prefix, choice: &Candidate<'_>, candidates: &[Candidate<'_>], survey: &Survey<'_>) -> CacheDecision {
+        let is_hit = |blocks: usize| blocks > 0 && prefix.share_of(blocks) >= self.settings.routing.prefix.approx_tree.cache_threshold;
+        let full = survey.entries.iter().filter(|entry| matches!(entry.state, Fitness::Full | Fitness::Quiet));
+        let mut elsewhere = candidates.iter().map(|other| other.matched_blocks).chain(full.map(|entry| entry.replica.index.matched(prefix, 0)));
+        match () {
+            () if prefix.hashes().is_empty() => CacheDecision::NoTree,
+            () if is_hit(choice.matched_blocks) => CacheDecision::Hit,
+            () if elsewhere.any(is_hit) => CacheDecision::BalanceOverride,
+            () if choice.replica.stale => CacheDecision::Stale,
+            () => CacheDecision::MissMinLoad,
+        }
+    }
+}
+
+type NamedProfile<'a> = (&'a Arc<str>, &'a Profile);
+
+fn add_lesser_backups(order: &mut Vec<ReplicaId>, attempts: usize, survey: &Survey<'_>, now: Time) {
+    if order.len() == attempts {
+        return;
+    }
+    let with_room = survey.those(Fitness::LowerPool).chain(survey.those(Fitness::Quiet));
+    // A replica that fails at once always has room, and draws the queue. Overfilling another is better than failing it.
+    let full = survey.those(Fitness::Full).filter(|entry| entry.replica.health.standing(now) == Standing::Healthy);
+    let least_full = full.min_by_key(|entry| entry.replica.sequences());
+    let busy = survey.those(Fitness::Busy).filter(|entry| survey.has_room(entry.replica));
+    let missing = attempts - order.len();
+    order.extend(with_room.chain(least_full).chain(busy).map(|entry| entry.id).take(missing));
+}
+
+fn scored(candidate: &Candidate<'_>, scores: Scores, prefix: &Prefix) -> Consideration {
+    let match_ratio = prefix.share_of(candidate.matched_blocks) as f32;
+    let verdict = Verdict::Scored { scores, match_ratio, wait_tokens: candidate.wait as u32 };
+    Consideration { replica: candidate.replica.spec.clone(), sequences: candidate.sequences, verdict }
+}
+
+fn unscored(entry: &Entry<'_>) -> Consideration {
+    Consideration { replica: entry.replica.spec.clone(), sequences: entry.replica.sequences(), verdict: entry.state.into() }
 }

@@ -29,18 +29,24 @@ impl<W> Dispatcher<W> {
     }
 
     pub fn probed(&mut self, id: ReplicaId, probe: Probe, now: Time) {
+        let Some(&model) = self.fleet.owners.get(id) else { return };
+        let bands_compete = self.fleet.models[model].activity.first_to_yield(&self.settings.admission, now).is_some();
         let mut silence = Duration::ZERO;
         self.judge(id, |replica, routing| {
             replica.probe_requested = false;
             replica.failed_probes = if probe == Probe::Silent { replica.failed_probes.saturating_add(1) } else { 0 };
             replica.stale = true;
             if let Probe::Read(stats) = probe {
-                replica.observe(stats, now);
+                replica.observe(stats, bands_compete, now);
             }
             silence = replica.silence(now);
             match probe {
                 Probe::Read(_) | Probe::Blind => replica.health.probed(true),
-                Probe::Down => replica.health.probed(false),
+                Probe::Down => {
+                    replica.health.probed(false);
+                    // Not every engine shows a restart in its metrics.
+                    replica.index.clear();
+                }
                 Probe::Silent
                     if replica.failed_probes >= SILENT_PROBES_TO_EJECT
                         && !replica.has_progressed_since(now.saturating_sub(routing.scrape_interval)) =>
@@ -60,9 +66,7 @@ impl<W> Dispatcher<W> {
         {
             self.judge(id, |replica, _| replica.health.stall());
         }
-        if let Some(&model) = self.fleet.owners.get(id) {
-            self.reconsider(model, now);
-        }
+        self.reconsider(model, now);
     }
 
     /// Envoy could not connect to `address`, or lost the connection.

@@ -1,6 +1,6 @@
 //! The dispatcher's state, for metrics.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use super::{Dispatcher, ReplicaId, ReplicaSpec, Scores, Standing};
 use crate::Time;
@@ -15,12 +15,24 @@ pub struct ReplicaStatus {
     /// Declared, or learned by seeing it full.
     pub slots: Option<u32>,
     pub scores: Scores,
+    /// Prompt blocks that it is thought to have cached.
+    pub indexed_blocks: usize,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct QueueStatus {
     pub model: Arc<str>,
+    /// Its place in the settings.
+    pub band: usize,
     pub depth: usize,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct PoolStatus {
+    pub model: Arc<str>,
+    pub pool: Arc<str>,
+    /// The mean over its replicas, by capacity. An ejected one counts as full.
+    pub saturation: f64,
 }
 
 impl<W> Dispatcher<W> {
@@ -33,15 +45,42 @@ impl<W> Dispatcher<W> {
             stale: replica.stale,
             slots: replica.known_slots(),
             scores: replica.scores,
+ indexed_blocks: replica.index.len(),
         });
         statuses.collect()
     }
 
     pub fn queues(&self) -> Vec<QueueStatus> {
-        self.fleet
-            .models
-            .values()
-            .map(|model| QueueStatus { model: model.name.clone(), depth: model.queue.len() })
-            .collect()
+        let mut statuses = Vec::new();
+        for model in self.fleet.models.values() {
+            for (band, queue) in model.queues.iter().enumerate() {
+                let parked = model.parked.iter().filter_map(|ticket| self.waiting(*ticket)).filter(|waiting| waiting.seat.band == band);
+                statuses.push(QueueStatus { model: model.name.clone(), band, depth: queue.len() + parked.count() });
+            }
+        }
+        statuses
+    }
+
+    pub fn pools(&self, now: Time) -> Vec<PoolStatus> {
+        let mut sums: BTreeMap<(Arc<str>, Arc<str>), (f64, f64)> = BTreeMap::new();
+        for (id, model) in &self.fleet.models {
+            for (_, replica) in self.fleet.replicas_of(id) {
+                let is_out = replica.health.standing(now) == Standing::Ejected;
+                let saturation = if is_out { 1.0 } else { replica.saturation(&self.settings.admission, self.fleet.pickers) };
+                let (filled, capacity) = sums.entry((model.name.clone(), replica.spec.pool.clone())).or_default();
+                (*filled, *capacity) = (*filled + saturation * replica.capacity, *capacity + replica.capacity);
+            }
+        }
+        sums.into_iter().map(|((model, pool), (filled, capacity))| PoolStatus { model, pool, saturation: filled / capacity }).collect()
+    }
+
+    /// Each model and band that this picker has served lately.
+    pub fn active_bands(&self, now: Time) -> Vec<(Arc<str>, usize)> {
+        let models = self.fleet.models.values();
+        models.flat_map(|model| model.activity.own(now).map(|band| (model.name.clone(), band))).collect()
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.held_bytes
     }
 }

@@ -1,62 +1,104 @@
-//! Admission: requests wait here, not in an engine, until a replica has room.
+//! Admission: requests wait here, not in an engine, until a replica has room for their band.
 
 use std::sync::Arc;
 
-use super::{Demand, Dispatcher, Event, ModelId, Standing, State, Ticket};
-use crate::{Error, Time};
+use super::{Demand, Dispatcher, Event, ModelId, Standing, State, TenantId, Ticket, fair::BandQueue, fleet::Fleet, placement::Blocked};
+use crate::{
+    Error, Time,
+    error::excerpt,
+    request::{PIN_HEADER, PROFILE_HEADER},
+};
+
+/// Pinned requests step aside while their replica is full. That is outside fair share, so only this many may.
+const MAX_PARKED: usize = 16;
 
 #[derive(Debug)]
 pub(super) struct Waiting<W> {
     pub(super) demand: Demand,
     pub(super) waker: W,
     pub(super) since: Time,
+    pub(super) seat: Seat,
+    pub(super) found_waiting: usize,
     arrival: u64,
     asked_for: Arc<str>,
-    /// Whose queue it is in.
-    home: ModelId,
+    bytes: usize,
+}
+
+/// Whose account a request is on.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Seat {
+    pub(super) model: ModelId,
+    pub(super) band: usize,
+    pub(super) tenant: TenantId,
+}
+
+impl Seat {
+    /// `None` once the model is gone.
+    pub(super) fn queue(self, fleet: &mut Fleet) -> Option<&mut BandQueue> {
+        fleet.models.get_mut(self.model)?.queues.get_mut(self.band)
+    }
+
+    pub(super) fn close(self, fleet: &mut Fleet) {
+        self.queue(fleet).into_iter().for_each(|queue| queue.close(self.tenant));
+    }
 }
 
 impl<W> Dispatcher<W> {
     /// An [`Event::Decided`] follows, at once if a replica has room. The ticket must be finished either way.
-    pub fn submit(&mut self, model: Arc<str>, demand: Demand, waker: W, now: Time) -> Result<Ticket, Error> {
+    ///
+    /// On success, the body's `held_bytes` are released when it leaves the queue.
+    pub fn submit(&mut self, model: Arc<str>, mut demand: Demand, held_bytes: usize, waker: W, now: Time) -> Result<Ticket, Error> {
         if self.draining {
             return Err(Error::ShuttingDown);
         }
-        let home = self.fleet.home_of(&model, now)?;
+        if let Some(profile) = demand.caller.profile.as_deref().filter(|name| !self.profiles.contains_key(*name)) {
+            return Err(Error::UnknownChoice { header: PROFILE_HEADER, value: profile.to_owned() });
+        }
+        let home = self.home_of(&model, &demand, now)?;
+        let band = demand.caller.band.min(self.settings.admission.bands.len() - 1);
+        if !self.settings.routing.prefix.approx_tree.enabled {
+            demand.prefix = Default::default();
+        }
         let arrival = self.next_arrival;
         self.next_arrival += 1;
-        let ticket = self.requests.insert(State::Waiting(Waiting {
-            demand,
-            waker,
-            since: now,
-            arrival,
-            asked_for: model,
-            home,
-        }));
+        let seat = Seat { model: ModelId::default(), band, tenant: TenantId::default() };
+        let waiting = Waiting { demand, waker, since: now, seat, found_waiting: 0, arrival, asked_for: model, bytes: held_bytes };
+        let ticket = self.requests.insert(State::Waiting(waiting));
         self.arrivals.insert(arrival, ticket);
-        self.fleet.models[home].queue.insert(arrival, ticket);
+        self.enqueue(ticket, home, now);
         self.pump(home, now);
-        if self.fleet.models[home].queue.len() > self.settings.admission.queue_capacity_per_band {
-            self.refuse(ticket, Error::QueueFull);
+
+        // A full queue is kept open to other tenants by putting out the one that fills most of it.
+        let queue = &self.fleet.models[home].queues[band];
+        if let Some(victim) = queue.greediest_by_count().filter(|_| queue.len() > self.settings.admission.queue_capacity_per_band) {
+            self.refuse(victim, if victim == ticket { Error::QueueFull } else { Error::Displaced }, now);
         }
         Ok(ticket)
     }
 
-    /// Dispatches from the head of a queue for as long as there is room.
-    pub(super) fn pump(&mut self, model: ModelId, now: Time) {
-        while let Some((_, &ticket)) = self.fleet.models.get(model).and_then(|model| model.queue.first_key_value()) {
-            if !self.place(ticket, model, now) {
-                return self.await_room(model, now);
+    /// Dispatches from the highest band down, for as long as there is room. A band that is blocked blocks those below.
+    pub(super) fn pump(&mut self, id: ModelId, now: Time) {
+        self.retries.remove(&id);
+        let Some(model) = self.fleet.models.get(id) else { return };
+        for ticket in model.parked.clone() {
+            if let Err(blocked) = self.place(ticket, now) {
+                self.await_room(id, blocked, now);
             }
         }
-        self.retries.remove(&model);
+        while let Some(ticket) = self.fleet.models[id].queues.iter().find_map(BandQueue::head) {
+            let Err(blocked) = self.place(ticket, now) else { continue };
+            self.await_room(id, blocked, now);
+            if !blocked.by_pin_alone {
+                return;
+            }
+            self.park(ticket, now);
+        }
     }
 
     /// Like [`Self::pump`], after a change in health that may have made a fallback the better home.
     pub(super) fn reconsider(&mut self, model: ModelId, now: Time) {
         if self.fleet.best_standing(model, now) != Some(Standing::Healthy) {
-            let queued: Vec<Ticket> =
-                self.fleet.models.get(model).into_iter().flat_map(|model| model.queue.values().copied()).collect();
+            let queued: Vec<Ticket> = self.fleet.models.get(model).into_iter().flat_map(|model| model.queued()).collect();
             let mut homes: Vec<ModelId> = queued.into_iter().filter_map(|ticket| self.rehome(ticket, now)).collect();
             homes.sort_unstable();
             homes.dedup();
@@ -67,66 +109,113 @@ impl<W> Dispatcher<W> {
 
     /// Moves a request to the queue in which it would start now, and returns that queue if it is another.
     pub(super) fn rehome(&mut self, ticket: Ticket, now: Time) -> Option<ModelId> {
-        let Some(State::Waiting(waiting)) = self.requests.get_mut(ticket) else { return None };
-        match self.fleet.home_of(&waiting.asked_for, now) {
-            Ok(home) if home == waiting.home => None,
+        let waiting = self.waiting(ticket)?;
+        match self.home_of(&waiting.asked_for, &waiting.demand, now) {
+            Ok(home) if home == waiting.seat.model => None,
             Ok(home) => {
-                if let Some(old) = self.fleet.models.get_mut(std::mem::replace(&mut waiting.home, home)) {
-                    old.queue.remove(&waiting.arrival);
-                }
-                self.fleet.models[home].queue.insert(waiting.arrival, ticket);
+                let (seat, arrival) = (waiting.seat, waiting.arrival);
+                self.unseat(ticket, seat, arrival);
+                seat.close(&mut self.fleet);
+                self.enqueue(ticket, home, now);
                 Some(home)
             }
             Err(error) => {
-                self.refuse(ticket, error);
+                self.refuse(ticket, error, now);
                 None
             }
         }
     }
 
-    pub(super) fn refuse(&mut self, ticket: Ticket, error: Error) {
+    pub(super) fn refuse(&mut self, ticket: Ticket, error: Error, now: Time) {
+        let trace = self.trace(ticket, now).unwrap_or_default();
         if let Some(waiting) = self.dequeue(ticket) {
-            self.events.push(Event::Decided(waiting.waker, Err(error)));
+            waiting.seat.close(&mut self.fleet);
+            self.events.push(Event::Decided(waiting.waker, Err(error), trace));
+            // It may have been all that held up the ones behind it.
+            self.retries.insert(waiting.seat.model, now);
         }
     }
 
-    /// A large request at the head may have been all that held up the ones behind it.
     pub(super) fn withdraw(&mut self, ticket: Ticket, now: Time) {
         if let Some(waiting) = self.dequeue(ticket) {
-            self.pump(waiting.home, now);
+            waiting.seat.close(&mut self.fleet);
+            self.pump(waiting.seat.model, now);
         }
     }
 
+    /// Its seat stays open.
     pub(super) fn dequeue(&mut self, ticket: Ticket) -> Option<Waiting<W>> {
         let state = self.requests.get_mut(ticket).filter(|state| matches!(state, State::Waiting(_)))?;
         let State::Waiting(waiting) = std::mem::replace(state, State::Over) else { return None };
         self.arrivals.remove(&waiting.arrival);
-        if let Some(model) = self.fleet.models.get_mut(waiting.home) {
-            model.queue.remove(&waiting.arrival);
-        }
+        self.unseat(ticket, waiting.seat, waiting.arrival);
+        self.release_bytes(waiting.bytes);
         Some(waiting)
+    }
+
+    pub(super) fn waiting(&self, ticket: Ticket) -> Option<&Waiting<W>> {
+        match self.requests.get(ticket)? {
+            State::Waiting(waiting) => Some(waiting),
+            _ => None,
+        }
     }
 
     /// The request that has waited longest, and when it expires.
     pub(super) fn oldest(&self) -> Option<(Ticket, Time)> {
         let (_, &ticket) = self.arrivals.first_key_value()?;
-        let State::Waiting(waiting) = self.requests.get(ticket)? else { return None };
-        Some((ticket, waiting.since + self.settings.admission.queue_ttl))
+        Some((ticket, self.waiting(ticket)?.since + self.settings.admission.queue_ttl))
+    }
+
+    /// A pinned request stays with its own model, whatever its health.
+    fn home_of(&self, name: &str, demand: &Demand, now: Time) -> Result<ModelId, Error> {
+        let Some(pin) = demand.caller.pin.as_deref() else { return self.fleet.home_of(name, now) };
+        let (id, _) = self.fleet.find(name)?;
+        let exists = self.fleet.replicas_of(id).any(|(_, replica)| &*replica.spec.name == pin);
+        if exists { Ok(id) } else { Err(Error::UnknownChoice { header: PIN_HEADER, value: excerpt(pin) }) }
+    }
+
+    fn enqueue(&mut self, ticket: Ticket, home: ModelId, now: Time) {
+        let weight = self.waiting(ticket).map_or(1.0, |waiting| self.weight_of(&waiting.demand.caller));
+        let Some(State::Waiting(waiting)) = self.requests.get_mut(ticket) else { return };
+        let (model, band) = (&mut self.fleet.models[home], waiting.seat.band);
+        waiting.found_waiting = model.queues[..=band].iter().map(BandQueue::len).sum();
+        let tenant = model.queues[band].push(&waiting.demand.caller.tenant, weight, waiting.arrival, ticket, waiting.bytes);
+        waiting.seat = Seat { model: home, band, tenant };
+        if model.activity.note(band, now) {
+            self.events.push(Event::BandActivated);
+        }
+    }
+
+    fn unseat(&mut self, ticket: Ticket, seat: Seat, arrival: u64) {
+        if let Some(model) = self.fleet.models.get_mut(seat.model) {
+            model.queues[seat.band].remove(seat.tenant, arrival);
+            model.parked.retain(|other| *other != ticket);
+        }
+    }
+
+    fn park(&mut self, ticket: Ticket, now: Time) {
+        let Some(&Waiting { seat, arrival, .. }) = self.waiting(ticket) else { return };
+        if self.fleet.models[seat.model].parked.len() >= MAX_PARKED {
+            return self.refuse(ticket, Error::QueueFull, now);
+        }
+        self.unseat(ticket, seat, arrival);
+        self.fleet.models[seat.model].parked.push(ticket);
     }
 
     /// Arranges to hear of room that no finishing request will announce.
-    fn await_room(&mut self, model: ModelId, now: Time) {
+    fn await_room(&mut self, model: ModelId, blocked: Blocked, now: Time) {
         let (admission, pickers) = (&self.settings.admission, self.fleet.pickers);
-        let unsure = self
-            .fleet
-            .replicas_of(model)
-            .filter(|(_, replica)| !replica.probe_requested && replica.may_hide_room(admission, pickers));
+        let replicas = || self.fleet.replicas_of(model);
+        let changes = replicas().filter_map(|(_, replica)| replica.health.next_change(now));
+        if let Some(at) = changes.chain(blocked.until).chain(self.retries.get(&model).copied()).min() {
+            self.retries.insert(model, at);
+        }
+        let unsure = replicas().filter(|(_, replica)| {
+            !replica.probe_requested && !replica.has_room(blocked.prompt_tokens, blocked.ceiling, admission, pickers)
+                && replica.may_hide_room(blocked.ceiling, admission, pickers)
+        });
         for id in unsure.map(|(id, _)| id).collect::<Vec<_>>() {
             self.request_probe(id);
         }
-        match self.fleet.replicas_of(model).filter_map(|(_, replica)| replica.health.next_change(now)).min() {
-            Some(at) => self.retries.insert(model, at),
-            None => self.retries.remove(&model),
-        };
     }
 }

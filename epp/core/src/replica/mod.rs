@@ -1,5 +1,6 @@
 //! What the picker knows of one engine: what it sent there, and what the engine last said.
 
+mod backlog;
 mod health;
 mod room;
 mod slots;
@@ -9,8 +10,8 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 pub use health::Standing;
 use llmgw_config::EngineKind;
 
-use self::{health::Health, slots::Slots};
-use crate::{Time, schedule::Scores, scrape::EngineStats};
+use self::{backlog::Backlog, health::Health, slots::{Circumstances, Slots}};
+use crate::{Time, prefix::PrefixIndex, rates::Throughput, schedule::Scores, scrape::EngineStats};
 
 /// A replica as the routes describe it.
 #[derive(Debug, Clone, PartialEq)]
@@ -20,6 +21,10 @@ pub struct ReplicaSpec {
     pub engine: EngineKind,
     pub pool: Arc<str>,
     pub max_concurrency: Option<u32>,
+    /// Its pool's: higher is filled first.
+    pub priority: u32,
+    /// Relative capacity, where 100 is usual.
+    pub weight: u32,
 }
 
 /// What one request puts on a replica.
@@ -32,12 +37,26 @@ pub(crate) struct Load {
     /// Streams that have begun. The engine is certainly running these.
     pub(crate) live_streams: u32,
     pub(crate) context_tokens: u64,
+    /// Uncached prompt tokens of the silent streams.
+    pub(crate) unread_streamed: u64,
+    /// Those of answers that are not streamed, which do not show when they have been read.
+    pub(crate) unread_unstreamed: u64,
 }
 
 #[derive(Debug)]
 pub(crate) struct Replica {
     pub(crate) spec: Arc<ReplicaSpec>,
+    /// The spec's weight over 100.
+    pub(crate) capacity: f64,
+    pub(crate) priority: u32,
+    /// The same on every picker.
+    pub(crate) name_hash: u64,
     pub(crate) health: Health,
+    pub(crate) index: PrefixIndex,
+    pub(crate) completions: Throughput,
+    /// Its place in the round-robin order.
+    pub(crate) next_turn: f64,
+    backlog: Backlog,
     pub(crate) load: Load,
     /// From the latest pick in which it took part.
     pub(crate) scores: Scores,
@@ -78,7 +97,14 @@ impl Replica {
     pub(crate) fn new(spec: ReplicaSpec, now: Time) -> Self {
         Self {
             slots: Slots::declared(spec.max_concurrency),
+            capacity: f64::from(spec.weight.max(1)) / 100.0,
+            priority: spec.priority,
+            name_hash: xxhash_rust::xxh3::xxh3_64(spec.name.as_bytes()),
             spec: Arc::new(spec),
+            index: PrefixIndex::default(),
+            completions: Throughput::default(),
+            next_turn: 0.0,
+            backlog: Backlog::default(),
             health: Health::default(),
             load: Load::default(),
             scores: Scores::default(),
@@ -93,6 +119,7 @@ impl Replica {
 
     pub(crate) fn respecify(&mut self, spec: ReplicaSpec) {
         self.slots.declared = spec.max_concurrency;
+        (self.capacity, self.priority) = (f64::from(spec.weight.max(1)) / 100.0, spec.priority);
         self.spec = Arc::new(spec);
     }
 
@@ -104,8 +131,13 @@ impl Replica {
         load.silent_streams = load.silent_streams + new.silent_streams - old.silent_streams;
         load.live_streams = load.live_streams + new.live_streams - old.live_streams;
         load.context_tokens = load.context_tokens + new.context_tokens - old.context_tokens;
+        load.unread_streamed = load.unread_streamed + new.unread_streamed - old.unread_streamed;
+        load.unread_unstreamed = load.unread_unstreamed + new.unread_unstreamed - old.unread_unstreamed;
         self.ended_while_scraping =
             self.ended_while_scraping.saturating_add(old.sequences.saturating_sub(new.sequences));
+        if new.requests < old.requests && old.silent_streams == 0 {
+            self.slots.saw_end();
+        }
         self.activity.had_request |= new.requests > 0;
         self.activity.had_silent_stream |= new.silent_streams > 0;
         self.slots.saw_running(self.load.live_streams);
@@ -124,8 +156,7 @@ impl Replica {
         self.ended_while_scraping = 0;
     }
 
-    /// Returns whether the engine has restarted since the last reading.
-    pub(crate) fn observe(&mut self, stats: EngineStats, now: Time) -> bool {
+    pub(crate) fn observe(&mut self, stats: EngineStats, bands_compete: bool, now: Time) {
         let previous = self.reading.map(|reading| reading.stats);
         let restarted = previous.is_some_and(|old| {
             old.start_time != stats.start_time || stats.work_done.is_some_and(|work| Some(work) < old.work_done)
@@ -133,6 +164,7 @@ impl Replica {
         if restarted {
             self.slots = Slots::declared(self.spec.max_concurrency);
             self.health = Health::default();
+            self.index.clear();
         }
         // During a long prefill, only KV use moves.
         let moved = previous.is_some_and(|old| old.work_done != stats.work_done || old.kv_usage < stats.kv_usage);
@@ -142,11 +174,11 @@ impl Replica {
         let our_sequences = self.load.sequences.saturating_add(self.ended_while_scraping);
         let frozen = previous.is_some() && !moved && our_sequences == 0;
         if !frozen {
-            self.slots.observe(&stats, our_sequences.min(self.load.sequences), now);
+            let stagger = self.name_hash as f64 / u64::MAX as f64;
+            self.slots.observe(&stats, Circumstances { ours: self.load.sequences, bands_compete, stagger }, now);
         }
         self.reading = Some(Reading { stats, our_sequences, our_tokens: self.load.context_tokens, frozen });
         self.stale = false;
-        restarted
     }
 
     /// Closes the interval since the last call, and returns for how long it has held work without progress.
@@ -167,6 +199,10 @@ impl Replica {
 
     pub(crate) fn forget_silence(&mut self) {
         self.activity.silence = Duration::ZERO;
+    }
+
+    pub(crate) fn cache_tokens(&self) -> Option<u64> {
+        self.reading.and_then(|reading| reading.stats.kv_capacity_tokens)
     }
 
     /// Whether the engine's gauges show any request.

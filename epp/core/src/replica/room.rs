@@ -5,16 +5,44 @@ use llmgw_config::settings::Admission;
 use super::{Reading, Replica};
 
 impl Replica {
-    pub(crate) fn has_room(&self, prompt_tokens: u64, admission: &Admission, pickers: u32) -> bool {
+    /// `ceiling` is the band's: the share of slots and KV that it may fill.
+    pub(crate) fn has_room(&self, prompt_tokens: u64, ceiling: f64, admission: &Admission, pickers: u32) -> bool {
         // Whatever its gauges say, and however large the request is, one request can always be tried.
         self.load.requests == 0
-            || (self.load.sequences < self.allowance(admission, pickers)
-                && self.kv_usage(prompt_tokens, pickers).is_none_or(|usage| usage <= admission.kv_ceiling))
+            || (self.load.sequences < self.allowance(self.limit(ceiling, admission), pickers)
+                && self.kv_usage(prompt_tokens, pickers).is_none_or(|usage| usage <= admission.kv_ceiling * ceiling))
     }
 
     /// Whether a new reading could find room that our own counts cannot.
-    pub(crate) fn may_hide_room(&self, admission: &Admission, pickers: u32) -> bool {
-        !self.stale && (self.slots.known().is_none() || self.load.sequences < self.limit(admission) || pickers > 1)
+    pub(crate) fn may_hide_room(&self, ceiling: f64, admission: &Admission, pickers: u32) -> bool {
+        !self.stale && (self.slots.known().is_none() || self.load.sequences < self.limit(ceiling, admission) || pickers > 1)
+    }
+
+    /// 1 when its slots or its KV ceiling are full.
+    pub(crate) fn saturation(&self, admission: &Admission, pickers: u32) -> f64 {
+        let slots = self.slots.known().unwrap_or_else(|| self.limit(1.0, admission)).max(1);
+        let kv = self.kv_usage(0, pickers).unwrap_or(0.0) / admission.kv_ceiling;
+        kv.max(f64::from(self.sequences()) / f64::from(slots))
+    }
+
+    /// Ours, and those that others had there at the last reading.
+    pub(crate) fn sequences(&self) -> u32 {
+        self.load.sequences + self.foreign()
+    }
+
+    /// How long one more sequence would wait for a slot, behind this many.
+    pub(crate) fn slot_wait_seconds(&self, sequences: u32) -> f64 {
+        let to_end = self.slots.last_known().map_or(0, |slots| (sequences + 1).saturating_sub(slots));
+        if to_end == 0 { 0.0 } else { self.completions.per_second().map_or(0.0, |rate| f64::from(to_end) / rate) }
+    }
+
+    /// Tokens of context in its batch: ours, and the rest of its KV use if others send to it.
+    pub(crate) fn context_tokens(&self) -> u64 {
+        let others = self.fresh().filter(|_| self.foreign() > 0).and_then(|reading| {
+            let used = reading.stats.kv_usage? * reading.stats.kv_capacity_tokens? as f64;
+            Some((used as u64).saturating_sub(reading.our_tokens))
+        });
+        self.load.context_tokens.saturating_add(others.unwrap_or(0))
     }
 
     pub(crate) fn known_slots(&self) -> Option<u32> {
@@ -26,7 +54,7 @@ impl Replica {
         let scraped = self.fresh().map_or(0, |reading| reading.stats.waiting);
         let ended_since = self.fresh().map_or(0, |reading| reading.our_sequences.saturating_sub(self.load.sequences));
         let beyond_slots =
-            self.slots.known().map_or(0, |slots| (self.load.sequences + self.foreign()).saturating_sub(slots));
+            self.slots.known().map_or(0, |slots| self.sequences().saturating_sub(slots));
         scraped.saturating_sub(ended_since).max(beyond_slots)
     }
 
@@ -41,17 +69,19 @@ impl Replica {
     }
 
     /// Sequences that the engine should hold, from all senders together.
-    fn limit(&self, admission: &Admission) -> u32 {
-        match self.slots.known() {
-            Some(slots) => slots + admission.target_waiting_per_replica,
-            None if self.stale => admission.stale_max_inflight,
-            None => self.slots.guess(admission.target_waiting_per_replica),
-        }
+    fn limit(&self, ceiling: f64, admission: &Admission) -> u32 {
+        let (whole, share) = match self.slots.known() {
+            Some(slots) if ceiling < 1.0 => (slots, ceiling),
+            Some(slots) => (slots + admission.target_waiting_per_replica, ceiling),
+            None if self.stale => (admission.stale_max_inflight, ceiling),
+            // The size cannot be learned without reaching it, so there is no reserve yet.
+            None => (self.slots.guess(admission.target_waiting_per_replica), ceiling.max(1.0)),
+        };
+        ((f64::from(whole) * share + 1e-9) as u32).max(1)
     }
 
     /// Sequences that this picker may have there: those it had at the last reading, and its share of the headroom.
-    fn allowance(&self, admission: &Admission, pickers: u32) -> u32 {
-        let limit = self.limit(admission);
+    fn allowance(&self, limit: u32, pickers: u32) -> u32 {
         let share = limit.div_ceil(pickers);
         let Some(reading) = self.fresh() else { return share };
         if pickers == 1 {

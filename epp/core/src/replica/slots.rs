@@ -5,8 +5,10 @@ use std::time::Duration;
 use crate::{Time, scrape::EngineStats};
 
 const FIRST_GUESS: u32 = 32;
-const FIRST_RECHECK: Duration = Duration::from_secs(10);
-const MAX_RECHECK: Duration = Duration::from_secs(600);
+/// Long prompts also make an engine queue, so a finding is tested again, by filling the engine beyond it.
+const RECHECK: Duration = Duration::from_secs(30);
+/// That takes the reserve for a moment, so it is rare while a higher band is there to need it.
+const RECHECK_WHILE_CONTESTED: Duration = Duration::from_secs(900);
 
 /// The guess doubles while the engine queues nothing, creeps once it has, and settles when it is seen full.
 #[derive(Debug, Default)]
@@ -19,9 +21,19 @@ pub(crate) struct Slots {
     was_ever_full: bool,
     /// The last reading showed a queue behind a batch as large as any so far.
     looked_full: bool,
-    /// A long prefill also makes a queue, so the finding is tested again from time to time.
-    full_until: Option<Time>,
-    recheck: Duration,
+    found_full_at: Option<Time>,
+    /// Requests have ended since it began to look full, and the batch has been refilled to the same size.
+    has_turned_over: bool,
+}
+
+/// What the picker knows beside a reading.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Circumstances {
+    /// Sequences that we have sent to the engine.
+    pub(crate) ours: u32,
+    pub(crate) bands_compete: bool,
+    /// From 0 to 1, and different for each replica, so that they are not all tested at once.
+    pub(crate) stagger: f64,
 }
 
 impl Slots {
@@ -30,7 +42,12 @@ impl Slots {
     }
 
     pub(crate) fn known(&self) -> Option<u32> {
-        self.declared.or(self.full_until.map(|_| self.most_running))
+        self.declared.or(self.found_full_at.map(|_| self.most_running))
+    }
+
+    /// Also while the finding is being tested again.
+    pub(crate) fn last_known(&self) -> Option<u32> {
+        self.declared.or(self.was_ever_full.then_some(self.most_running))
     }
 
     /// How many to allow while the number is unknown.
@@ -46,21 +63,27 @@ impl Slots {
     pub(crate) fn saw_running(&mut self, running: u32) {
         if running > self.most_running {
             self.most_running = running;
-            (self.looked_full, self.full_until, self.recheck) = (false, None, Duration::ZERO);
+            (self.looked_full, self.found_full_at) = (false, None);
         }
     }
 
-    /// `ours` is what we had sent to the engine when it was read.
-    pub(crate) fn observe(&mut self, stats: &EngineStats, ours: u32, now: Time) {
+    pub(crate) fn saw_end(&mut self) {
+        self.has_turned_over |= self.looked_full && self.found_full_at.is_none();
+    }
+
+    pub(crate) fn observe(&mut self, stats: &EngineStats, around: Circumstances, now: Time) {
         self.saw_running(stats.running);
         self.queues_now = stats.waiting > 0;
-        self.unqueued = if self.queues_now { 0 } else { ours };
-        self.full_until.take_if(|until| now >= *until);
-        let looks_full =
-            self.queues_now && stats.running > 0 && stats.running + self.most_running / 16 >= self.most_running;
-        if std::mem::replace(&mut self.looked_full, looks_full) && looks_full && self.full_until.is_none() {
-            self.recheck = (self.recheck * 2).clamp(FIRST_RECHECK, MAX_RECHECK);
-            (self.was_ever_full, self.full_until) = (true, Some(now + self.recheck));
+        self.unqueued = if self.queues_now { 0 } else { around.ours };
+        let trust = if around.bands_compete && self.has_turned_over { RECHECK_WHILE_CONTESTED } else { RECHECK };
+        self.found_full_at.take_if(|at| now >= *at + trust.mul_f64(0.5 + around.stagger));
+
+        let looks_full = self.queues_now && stats.running > 0 && stats.running + self.most_running / 16 >= self.most_running;
+        let is_second_time = std::mem::replace(&mut self.looked_full, looks_full) && looks_full;
+        match self.found_full_at {
+            None if is_second_time => (self.was_ever_full, self.found_full_at) = (true, Some(now)),
+            None => self.has_turned_over = false,
+            Some(_) => {}
         }
     }
 }

@@ -2,11 +2,13 @@ use std::ops::Range;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::prompt::{Place, Prompt};
+use super::{Caller, prompt::{Place, Prompt, Section}};
 use crate::{
     Api, Error,
+    dispatch::Demand,
     error::excerpt,
     json::{Cursor, Kind},
+    prefix::Prefix,
 };
 
 const MAX_FIELDS: usize = 256;
@@ -41,6 +43,9 @@ pub struct Request {
     pub prompt_tokens: u64,
     /// Sequences that the engine will run for it: prompts times `n`.
     pub sequences: u32,
+    prefix: Prefix,
+    /// A hash of the field that best identifies a conversation or a user.
+    session: Option<u64>,
     pub(super) bytes: Vec<u8>,
     pub(super) fields: Vec<Field>,
 }
@@ -78,8 +83,7 @@ impl Request {
 
         let mut reader = Reader {
             api,
-            prompt: Prompt::new(allowed_media_hosts),
-            model: None,
+            prompt: Prompt::new(allowed_media_hosts, text.len()), model: None, sessions: [None; 2],
             stream: false,
             prompts: 1,
             choices: 1,
@@ -109,9 +113,18 @@ impl Request {
             stream: reader.stream && api.generates(),
             prompt_tokens: reader.prompt.tokens(),
             sequences: reader.prompts.saturating_mul(reader.choices).clamp(1, MAX_SEQUENCES) as u32,
+            prefix: reader.prompt.prefix(),
+            session: reader.sessions.into_iter().flatten().next(),
             bytes,
             fields,
         })
+    }
+
+    /// What it will ask of an engine. A session header outranks the body's fields.
+    pub fn demand(&self, caller: Caller) -> Demand {
+        let Self { prompt_tokens, sequences, stream, .. } = *self;
+        let caller = Caller { session: caller.session.or(self.session), ..caller };
+        Demand { caller, prompt_tokens, sequences, stream, prefix: self.prefix.clone() }
     }
 }
 
@@ -128,6 +141,8 @@ struct Reader<'a> {
     api: Api,
     prompt: Prompt<'a>,
     model: Option<String>,
+    /// From `prompt_cache_key`, and from the user's id.
+    sessions: [Option<u64>; 2],
     stream: bool,
     prompts: u64,
     choices: u64,
@@ -135,7 +150,19 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     fn read_field(&mut self, name: &str, cursor: &mut Cursor<'_>) -> Result<(), Error> {
+        self.prompt.section = match name {
+            "tools" | "functions" => Section::Tools,
+            "system" | "instructions" | "query" => Section::Instructions,
+            _ => Section::Turns,
+        };
         match (name, self.api) {
+            ("prompt_cache_key", _) => self.sessions[0] = session_of(cursor)?,
+            ("user", _) => self.sessions[1] = session_of(cursor)?,
+            ("metadata", Api::Messages) if cursor.peek() == Kind::Object => cursor.object(|cursor, key, _| {
+                let session = session_of(cursor)?;
+                self.sessions[1] = session.filter(|_| key.raw == "user_id").or(self.sessions[1]);
+                Ok(())
+            })?,
             ("model", _) if cursor.peek() == Kind::String => self.model = Some(excerpt(&cursor.string()?.decoded())),
             ("stream", _) => self.stream = cursor.raw_value()? == "true",
             ("n", _) => self.choices = cursor.raw_value()?.parse().unwrap_or(1),
@@ -154,6 +181,11 @@ impl Reader<'_> {
         }
         Ok(())
     }
+}
+
+fn session_of(cursor: &mut Cursor<'_>) -> Result<Option<u64>, Error> {
+    let id = cursor.raw_value()?.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
+    Ok(id.filter(|id| !id.is_empty()).map(|id| xxh3_64(id.as_bytes())))
 }
 
 fn refuse_if_set(name: &'static str, cursor: &mut Cursor<'_>) -> Result<(), Error> {

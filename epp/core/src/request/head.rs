@@ -1,6 +1,7 @@
-use llmgw_config::ByteSize;
+use llmgw_config::Settings;
 use percent_encoding::percent_decode_str;
 
+use super::Caller;
 use crate::{Api, Dialect, Error, error::excerpt};
 
 /// What a request's method and path ask for.
@@ -17,6 +18,7 @@ pub struct Head {
     pub call: Result<Call, Error>,
     pub dialect: Dialect,
     pub request_id: String,
+    pub caller: Caller,
     pub has_query: bool,
     /// Headers to remove. Engines take orders from headers, so only a few known ones pass.
     pub withheld: Vec<String>,
@@ -24,10 +26,11 @@ pub struct Head {
 
 impl Head {
     /// `headers` have lower-case names, and include `:method` and `:path`.
-    pub fn read(headers: impl IntoIterator<Item = (String, Vec<u8>)>, max_body: ByteSize) -> Self {
+    pub fn read(headers: impl IntoIterator<Item = (String, Vec<u8>)>, settings: &Settings) -> Self {
+        let (max_body, mut caller) = (settings.limits.max_request_bytes, Caller::anonymous(settings));
         let (mut method, mut target, mut request_id) = (String::new(), String::new(), String::new());
         let mut withheld = Vec::new();
-        let mut body_fault = None;
+        let mut fault = None;
         for (name, value) in headers {
             let value =
                 String::from_utf8(value).unwrap_or_else(|bad| String::from_utf8_lossy(bad.as_bytes()).into_owned());
@@ -35,25 +38,28 @@ impl Head {
                 ":method" => method = value,
                 ":path" => target = value,
                 "x-request-id" => request_id = value,
-                "content-type" if !is_json(&value) => body_fault = Some(Error::ContentType(excerpt(&value))),
+                "content-type" if !is_json(&value) => fault = Some(Error::ContentType(excerpt(&value))),
                 "content-encoding" if !value.is_empty() && !value.eq_ignore_ascii_case("identity") => {
-                    body_fault = Some(Error::ContentEncoding(excerpt(&value)));
+                    fault = Some(Error::ContentEncoding(excerpt(&value)));
                 }
                 "content-length" if value.parse().is_ok_and(|length: usize| length > max_body.0) => {
-                    body_fault = Some(Error::TooLarge(max_body));
+                    fault = Some(Error::TooLarge(max_body));
                 }
                 ":authority" | ":scheme" | "content-type" | "content-length" | "accept" | "user-agent"
                 | "traceparent" | "tracestate" | "anthropic-version" | "anthropic-beta" | "x-forwarded-proto" => {}
-                _ => withheld.push(name),
+                _ => {
+                    fault = caller.read_header(&name, &value, settings).err().or(fault);
+                    withheld.push(name);
+                }
             }
         }
         let (path, query) = target.split_once('?').map_or((target.as_str(), None), |(path, query)| (path, Some(query)));
-        let call = call_at(&method, path).and_then(|call| match (&call, body_fault) {
+        let call = call_at(&method, path).and_then(|call| match (&call, fault) {
             (Call::Infer(_), Some(fault)) => Err(fault),
             _ => Ok(call),
         });
         let dialect = if path.starts_with(Api::Messages.path()) { Dialect::Anthropic } else { Dialect::OpenAi };
-        Self { call, dialect, request_id, has_query: query.is_some(), withheld }
+        Self { call, dialect, request_id, caller, has_query: query.is_some(), withheld }
     }
 }
 
@@ -85,7 +91,9 @@ mod tests {
 
     fn head(method: &str, path: &str, extra: &[(&str, &str)]) -> Head {
         let headers = [(":method", method), (":path", path)].into_iter().chain(extra.iter().copied());
-        Head::read(headers.map(|(name, value)| (name.to_owned(), value.into())), ByteSize(100))
+        let mut settings = Settings::default();
+        settings.limits.max_request_bytes = llmgw_config::ByteSize(100);
+        Head::read(headers.map(|(name, value)| (name.to_owned(), value.into())), &settings)
     }
 
     #[test]
@@ -115,6 +123,16 @@ mod tests {
         assert_eq!(status(("content-type", "multipart/form-data; boundary=x")), Some(415));
         assert_eq!(status(("content-type", "application/json; charset=utf-16")), Some(415));
         assert_eq!(status(("content-encoding", "gzip")), Some(415));
+    }
+
+    #[test]
+    fn band_and_tenant_come_from_headers() {
+        let caller = head("POST", "/v1/completions", &[("x-llmgw-band", "Bronze"), ("x-llmgw-tenant", "équipe a")]).caller;
+        assert_eq!((caller.band, &*caller.tenant), (3, "équipe a"));
+        assert_eq!(head("POST", "/v1/completions", &[]).caller.band, 1);
+        for header in [("x-llmgw-band", "tin"), ("x-llmgw-tenant", &"t".repeat(129))] {
+            assert_eq!(head("POST", "/v1/completions", &[header]).call.unwrap_err().status(), 400);
+        }
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! Reads what a client sent, and prepares what an engine gets.
 
 mod body;
+mod caller;
 mod head;
 mod media;
 mod prompt;
@@ -9,5 +10,7 @@ mod rewrite;
 mod tests;
 
 pub use body::Request;
+pub use caller::Caller;
+pub(crate) use caller::{PIN_HEADER, PROFILE_HEADER};
 pub use head::{Call, Head};
 pub use rewrite::Rewrite;

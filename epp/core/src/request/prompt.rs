@@ -1,12 +1,14 @@
 //! Walks a prompt of any shape. It asks nothing of the structure: the engine is the judge of that.
 
+use xxhash_rust::xxh3::xxh3_64;
+
 use super::media;
 use crate::{
     Error,
     json::{Cursor, Kind, RawString},
+    prefix::{self, BYTES_PER_TOKEN, Prefix},
 };
 
-const BYTES_PER_TOKEN: u64 = 4;
 /// A picture costs about this much, however large its file is.
 const TOKENS_PER_MEDIA_PART: u64 = 1000;
 
@@ -50,16 +52,36 @@ impl Place {
     }
 }
 
+/// The parts of a prompt in the order in which chat templates put them, which need not be the body's.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Section {
+    Tools,
+    Instructions,
+    Turns,
+}
+
 #[derive(Debug)]
 pub(super) struct Prompt<'a> {
     allowed_media_hosts: &'a [String],
     text_bytes: u64,
     exact_tokens: u64,
+    pub(super) section: Section,
+    /// What the model will see, without the JSON around it, so that different spellings of a prompt still match.
+    content: [Vec<u8>; 3],
+    content_room: usize,
 }
 
 impl<'a> Prompt<'a> {
-    pub(super) fn new(allowed_media_hosts: &'a [String]) -> Self {
-        Self { allowed_media_hosts, text_bytes: 0, exact_tokens: 0 }
+    pub(super) fn new(allowed_media_hosts: &'a [String], body_bytes: usize) -> Self {
+        let content = [Vec::new(), Vec::new(), Vec::with_capacity(body_bytes.min(prefix::MAX_BYTES))];
+        Self { allowed_media_hosts, text_bytes: 0, exact_tokens: 0, section: Section::Turns, content, content_room: prefix::MAX_BYTES }
+    }
+
+    pub(super) fn prefix(&self) -> Prefix {
+        match &self.content {
+            [tools, instructions, turns] if tools.is_empty() && instructions.is_empty() => Prefix::of(turns),
+            sections => Prefix::of(&sections.concat()),
+        }
     }
 
     /// An estimate, except for token ids.
@@ -84,7 +106,7 @@ impl<'a> Prompt<'a> {
         match cursor.peek() {
             Kind::Object => cursor.object(|cursor, key, _| {
                 if place == Place::Text {
-                    self.text_bytes += key.raw.len() as u64;
+                    self.add_text(key.raw);
                 }
                 self.read(cursor, place.under(&key.decoded()))
             }),
@@ -96,7 +118,7 @@ impl<'a> Prompt<'a> {
 
     fn read_item(&mut self, cursor: &mut Cursor<'_>, place: Place) -> Result<(), Error> {
         if place == Place::Content && cursor.peek() == Kind::Number {
-            self.exact_tokens += 1;
+            return cursor.raw_value().map(|id| self.add_opaque(id, 1));
         }
         self.read(cursor, place)
     }
@@ -104,18 +126,36 @@ impl<'a> Prompt<'a> {
     fn add_string(&mut self, string: RawString<'_>, place: Place) -> Result<(), Error> {
         match place {
             Place::Ignored => {}
-            Place::Document if starts_like_base64(string.raw) => self.exact_tokens += TOKENS_PER_MEDIA_PART,
+            Place::Document if starts_like_base64(string.raw) => self.add_opaque(string.raw, TOKENS_PER_MEDIA_PART),
             Place::Content | Place::Text | Place::Source | Place::Document => {
-                self.text_bytes += string.raw.len() as u64
+                self.add_text(string.raw)
             }
             Place::Media | Place::Inline => {
                 if place == Place::Media || starts_like_url(string.raw) {
                     media::check(string, self.allowed_media_hosts)?;
                 }
-                self.exact_tokens += TOKENS_PER_MEDIA_PART;
+                self.add_opaque(string.raw, TOKENS_PER_MEDIA_PART);
             }
         }
         Ok(())
+    }
+
+    fn add_text(&mut self, text: &str) {
+        self.text_bytes += text.len() as u64;
+        self.add_content(text.as_bytes());
+    }
+
+    /// Stands in the content for as many bytes as its tokens would take.
+    fn add_opaque(&mut self, identity: &str, tokens: u64) {
+        self.exact_tokens += tokens;
+        let mark = (xxh3_64(identity.as_bytes()) as u32).to_le_bytes();
+        (0..tokens.min(self.content_room as u64)).for_each(|_| self.add_content(&mark));
+    }
+
+    fn add_content(&mut self, bytes: &[u8]) {
+        let bytes = &bytes[..bytes.len().min(self.content_room)];
+        self.content_room -= bytes.len();
+        self.content[self.section as usize].extend_from_slice(bytes);
     }
 }
 

@@ -13,6 +13,8 @@ pub struct Rewrite<'a> {
     /// The name by which the chosen engine knows the model.
     pub model: &'a str,
     pub inject_usage: bool,
+    /// The band, as the engine counts priority.
+    pub priority: Option<i32>,
 }
 
 impl Request {
@@ -25,7 +27,7 @@ impl Request {
         let new_model = (self.model != rewrite.model).then(|| serde_json::Value::from(rewrite.model).to_string());
         let is_clean = self.fields.iter().all(|field| field.role != Role::Steering);
         let (Some(first), Some(last)) = (self.fields.first(), self.fields.last()) else { return (self.bytes, false) };
-        if is_clean && new_options.is_none() && new_model.is_none() {
+        if is_clean && new_options.is_none() && new_model.is_none() && rewrite.priority.is_none() {
             return (self.bytes, false);
         }
 
@@ -50,6 +52,9 @@ impl Request {
         if let (None, Some(value)) = (options, &new_options) {
             body.extend_from_slice(br#","stream_options":"#);
             body.extend_from_slice(value.as_bytes());
+        }
+        if let Some(priority) = rewrite.priority {
+            body.extend_from_slice(format!(r#","priority":{priority}"#).as_bytes());
         }
         body.extend_from_slice(&self.bytes[last.span.end..]);
         (body, new_options.is_some())

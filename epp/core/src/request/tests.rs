@@ -13,7 +13,7 @@ fn code(api: Api, body: impl ToString) -> &'static str {
 }
 
 fn rewritten(body: &str, model: &str) -> (String, bool) {
-    let (bytes, injected) = read(Api::Chat, body).unwrap().into_engine_body(Rewrite { model, inject_usage: true });
+    let (bytes, injected) = read(Api::Chat, body).unwrap().into_engine_body(Rewrite { model, inject_usage: true, priority: None });
     (String::from_utf8(bytes).unwrap(), injected)
 }
 
@@ -181,6 +181,54 @@ fn usage_is_asked_for_only_on_streams_that_lack_it() {
             (&options, injected)
         );
     }
+}
+
+#[test]
+fn the_bands_priority_replaces_the_clients() {
+    let request = read(Api::Chat, r#"{"priority":-9,"model":"m"}"#).unwrap();
+    let (body, _) = request.into_engine_body(Rewrite { model: "m", inject_usage: true, priority: Some(200) });
+    assert_eq!(body, br#"{"model":"m","priority":200}"#);
+}
+
+fn demand(api: Api, body: Value) -> crate::dispatch::Demand {
+    read(api, body).unwrap().demand(Caller::default())
+}
+
+#[test]
+fn every_api_shape_and_spelling_of_a_prompt_has_the_same_prefix() {
+    let (tools, rules, question) = (json!([{"name": "t".repeat(600)}]), "r".repeat(600), "q".repeat(600));
+    let turns = json!([{"role": "user", "content": question}]);
+    let parts = json!([{"role": "user", "content": [{"type": "text", "text": question, "cache_control": {"ttl": "1h"}}]}]);
+    let reference = demand(Api::Messages, json!({"model": "m", "tools": tools, "system": rules, "messages": turns})).prefix;
+    assert_eq!(reference.hashes().len(), 7);
+    for (api, body) in [
+        (Api::Messages, json!({"messages": parts, "system": rules, "seed": 1, "tools": tools, "model": "alias"})),
+        (Api::Responses, json!({"model": "m", "input": turns, "instructions": rules, "tools": tools})),
+    ] {
+        assert_eq!(demand(api, body).prefix, reference);
+    }
+    let other_tools = demand(Api::Messages, json!({"model": "m", "tools": [{"name": "u".repeat(600)}], "system": rules, "messages": turns}));
+    assert!(other_tools.prefix.hashes().iter().all(|hash| !reference.hashes().contains(hash)));
+}
+
+#[test]
+fn a_longer_conversation_or_list_of_ids_extends_the_prefix() {
+    let turn = json!({"role": "user", "content": [{"text": "x".repeat(700)}, {"image_url": {"url": "data:,a"}}]});
+    let ids = |count: u32| (0..count).collect::<Vec<_>>();
+    for (api, field, short, long) in [(Api::Chat, "messages", json!([turn]), json!([turn, turn])), (Api::Completions, "prompt", json!(ids(300)), json!(ids(900)))] {
+        let [short, long] = [short, long].map(|prompt| demand(api, json!({"model": "m", field: prompt})).prefix);
+        assert!(!short.hashes().is_empty() && long.hashes().len() > short.hashes().len() && long.hashes().starts_with(short.hashes()));
+    }
+}
+
+#[test]
+fn a_session_comes_from_the_cache_key_or_the_user() {
+    let session = |api, body| demand(api, body).caller.session;
+    let expected = session(Api::Chat, json!({"model": "m", "user": "a"}));
+    assert!(expected.is_some());
+    assert_eq!(session(Api::Chat, json!({"model": "m", "prompt_cache_key": "a", "user": "b"})), expected);
+    assert_eq!(session(Api::Messages, json!({"model": "m", "metadata": {"user_id": "a", "x": "b"}})), expected);
+    assert_eq!(session(Api::Chat, json!({"model": "m", "user": null})), None);
 }
 
 proptest! {

@@ -1,12 +1,14 @@
+mod bands;
 mod health;
 mod queueing;
+mod scheduling;
 
-use std::collections::HashMap;
+use std::{collections::HashMap, time::Duration};
 
 use llmgw_config::EngineKind;
 
 use super::*;
-use crate::{SCORER_NAMES, scrape::EngineStats};
+use crate::{SCORER_NAMES, response::Usage, scrape::EngineStats};
 
 /// A dispatcher on a virtual clock. Requests are numbered in the order in which they were sent.
 struct Rig {
@@ -14,12 +16,13 @@ struct Rig {
     now: Time,
     tickets: Vec<Ticket>,
     decisions: HashMap<usize, Result<Grant, Error>>,
+    traces: HashMap<usize, Trace>,
 }
 
 /// The first byte of a name gives the replica its address.
 fn replica(name: &str, max_concurrency: Option<u32>) -> ReplicaSpec {
     let address = ([10, 0, 0, name.as_bytes()[0]], 8000).into();
-    ReplicaSpec { name: name.into(), address, engine: EngineKind::Vllm, pool: "p".into(), max_concurrency }
+    ReplicaSpec { name: name.into(), address, engine: EngineKind::Vllm, pool: "p".into(), max_concurrency, priority: 100, weight: 100 }
 }
 
 fn model(name: &str, replicas: &[&str], slots: Option<u32>) -> ModelRoute {
@@ -39,14 +42,23 @@ fn stats(running: u32, waiting: u32, work_done: u64) -> EngineStats {
 }
 
 fn stream(prompt_tokens: u64) -> Demand {
-    Demand { prompt_tokens, sequences: 1, stream: true }
+    from(GOLD, "default", prompt_tokens)
+}
+
+const PLATINUM: usize = 0;
+const GOLD: usize = 1;
+const BRONZE: usize = 3;
+
+fn from(band: usize, tenant: &str, prompt_tokens: u64) -> Demand {
+    let caller = Caller { band, tenant: tenant.into(), ..Caller::default() };
+    Demand { caller, prompt_tokens, sequences: 1, stream: true, prefix: Prefix::default() }
 }
 
 impl Rig {
     fn new(settings: &str, models: Vec<ModelRoute>) -> Self {
         let settings = Settings::parse("settings", settings.as_bytes(), SCORER_NAMES).unwrap();
         let dispatcher = Dispatcher::new(Arc::new(settings), 1);
-        let mut rig = Self { dispatcher, now: Time::from_secs(1000), tickets: Vec::new(), decisions: HashMap::new() };
+        let mut rig = Self { dispatcher, now: Time::from_secs(1000), tickets: Vec::new(), decisions: HashMap::new(), traces: HashMap::new() };
         rig.apply(models, 1);
         rig
     }
@@ -57,7 +69,7 @@ impl Rig {
 
     fn submit(&mut self, model: &str, demand: Demand) -> usize {
         let number = self.tickets.len();
-        self.tickets.push(self.dispatcher.submit(model.into(), demand, number, self.now).unwrap());
+        self.tickets.push(self.dispatcher.submit(model.into(), demand, 0, number, self.now).unwrap());
         number
     }
 
@@ -71,7 +83,8 @@ impl Rig {
 
     fn decision(&mut self, request: usize) -> Option<&Result<Grant, Error>> {
         for event in self.dispatcher.take_events() {
-            if let Event::Decided(number, decision) = event {
+            if let Event::Decided(number, decision, trace) = event {
+ self.traces.insert(number, trace);
                 assert!(self.decisions.insert(number, decision).is_none(), "request {number} was decided twice");
             }
         }
@@ -101,7 +114,7 @@ impl Rig {
     }
 
     fn finish(&mut self, request: usize, outcome: Outcome) {
-        self.dispatcher.finish(self.tickets[request], outcome, self.now);
+        self.dispatcher.finish(self.tickets[request], outcome, Usage { estimated: true, ..Usage::default() }, self.now);
     }
 
     fn status(&self, name: &str) -> ReplicaStatus {

@@ -10,7 +10,7 @@ fn requests_wait_in_order_for_a_slot() {
     let sent = rig.send_many(3);
     rig.wait(2.0);
     rig.finish(sent[0], Outcome::Completed);
-    assert_eq!(rig.decision(sent[1]).unwrap().as_ref().unwrap().waited, Duration::from_secs(2));
+    assert_eq!((rig.route(sent[1]).len(), rig.traces[&sent[1]].waited), (1, Duration::from_secs(2)));
     assert!(rig.decision(sent[2]).is_none());
 }
 
@@ -29,9 +29,9 @@ fn a_full_queue_refuses_at_once_and_an_old_request_expires() {
 fn draining_turns_away_the_queue_and_spares_what_runs() {
     let mut rig = Rig::new(NO_ENGINE_QUEUE, vec![model("m", &["a"], Some(1))]);
     let sent = rig.send_many(2);
-    rig.dispatcher.drain();
+    rig.dispatcher.drain(rig.now);
     assert_eq!((rig.error(sent[1]), rig.inflight("a")), (Some(Error::ShuttingDown), 1));
-    assert_eq!(rig.dispatcher.submit("m".into(), stream(1), 9, rig.now), Err(Error::ShuttingDown));
+    assert_eq!(rig.dispatcher.submit("m".into(), stream(1), 0, 9, rig.now), Err(Error::ShuttingDown));
 }
 
 #[test]
@@ -39,7 +39,10 @@ fn a_request_with_four_choices_loads_a_replica_four_times() {
     let mut rig = Rig::new("", vec![model("m", &["a", "b"], None)]);
     let wide = rig.submit("m", Demand { sequences: 4, ..stream(10) });
     let taken = rig.route(wide)[0].clone();
-    for request in rig.send_many(4) {
+    rig.token(wide);
+    for _ in 0..4 {
+        let request = rig.send();
+        rig.token(request);
         assert_ne!(rig.route(request)[0], taken);
     }
 }
@@ -68,6 +71,22 @@ fn an_unknown_size_is_found_by_doubling_and_settles_when_the_engine_is_full() {
 }
 
 #[test]
+fn a_size_that_a_long_prefill_faked_is_corrected_for_a_low_band() {
+    let mut rig = Rig::new("admission: {queueTtl: 1h}", vec![ModelRoute { active_bands: vec![GOLD], ..model("m", &["a"], None) }]);
+    for _ in 0..200 {
+        rig.submit("m", Demand { stream: false, ..from(BRONZE, "t", 10) });
+    }
+    (1..3).for_each(|work| rig.scrape("a", stats(5, 27, work)));
+    (0..32).for_each(|request| rig.finish(request, Outcome::Completed));
+    assert_eq!((rig.status("a").slots, rig.inflight("a")), (Some(5), 4));
+    for work in 3..45 {
+        rig.wait(2.0);
+        rig.scrape("a", stats(rig.inflight("a"), 0, work));
+    }
+    assert!(rig.inflight("a") > 100, "{}", rig.inflight("a"));
+}
+
+#[test]
 fn work_from_other_senders_takes_room() {
     let mut rig = Rig::new("", vec![model("m", &["a"], Some(10))]);
     rig.scrape("a", stats(9, 0, 1));
@@ -88,7 +107,7 @@ fn prompts_sent_since_the_last_scrape_count_against_the_kv_ceiling() {
 #[test]
 fn scrapes_steer_requests_away_from_a_queue_or_a_full_cache() {
     for loaded in [stats(1, 4, 1), EngineStats { kv_usage: Some(0.8), ..stats(1, 0, 1) }] {
-        let mut rig = Rig::new("", vec![model("m", &["a", "b"], None)]);
+        let mut rig = Rig::new("routing: {defaultProfile: batch}", vec![model("m", &["a", "b"], None)]);
         rig.scrape("a", loaded);
         rig.scrape("b", stats(1, 0, 1));
         (0..10).for_each(|_| assert_eq!(rig.try_route(), ["b", "a"]));
@@ -146,7 +165,7 @@ proptest! {
         for (action, number) in steps {
             let request = rig.tickets.len().saturating_sub(1 + number % 16);
             match action {
-                0..=3 => drop(rig.submit("m", Demand { sequences: 1 + number as u32 % 3, stream: number % 2 == 0, ..stream(10) })),
+                0..=3 => drop(rig.submit("m", Demand { sequences: 1 + number as u32 % 3, stream: number % 2 == 0, ..from(number % 4, ["x", "y", "z"][number % 3], 10) })),
                 4 => rig.wait(number as f64 / 4.0),
                 5 => rig.probe("a", [Probe::Down, Probe::Blind, Probe::Silent, Probe::Read(stats(2, 1, number as u64))][number % 4]),
                 6 => rig.apply(routes(&["a", "b", "c"][..1 + number % 3]), 1 + number as u32 % 2),
@@ -160,6 +179,7 @@ proptest! {
         (0..rig.tickets.len()).for_each(|request| rig.finish(request, Outcome::NoVerdict));
         rig.decision(0);
         prop_assert!(rig.dispatcher.requests.is_empty() && rig.dispatcher.arrivals.is_empty() && rig.queued() == 0);
+        prop_assert!(rig.dispatcher.fleet.models.values().flat_map(|model| &model.queues).all(|queue| queue.tenants_known_and_open().1 == 0));
         prop_assert!(rig.dispatcher.fleet.replicas.values().all(|replica| replica.load == Default::default()));
     }
 }

@@ -3,5 +3,5 @@
 use crate::schedule::Field;
 
 pub(super) fn score(field: &Field<'_>, scores: &mut [f64]) {
-    field.rate_against_worst(scores, |replica| f64::from(replica.load.sequences));
+    field.rate_against_worst(scores, |replica| f64::from(replica.load.sequences) / replica.capacity);
 }

@@ -1,4 +1,4 @@
-//! Each scorer rates every candidate from 0 to 1, where 1 is best.
+//! Each scorer rates every candidate from 0 to 1, where 1 is best. Loads are divided by the replica's capacity.
 
 use super::Field;
 
@@ -14,7 +14,14 @@ macro_rules! register {
 }
 
 register! {
+    "token-cost" => token_cost,
+    "prefill-wait" => prefill_wait,
+    "prefill-product" => prefill_product,
+    "prefix" => prefix,
+    "session" => session,
     "queue" => queue,
     "kv" => kv,
+    "load" => load,
     "inflight" => inflight,
+    "pool-priority" => pool_priority,
 }

@@ -1,0 +1,37 @@
+//! Workloads on the real clock. `haste` runs everything that many times faster, and is undone in the results.
+
+use std::{net::SocketAddr, time::Instant};
+
+use llmgw_sim::engine::EngineConfig;
+use llmgw_testkit::{
+    Client, Process,
+    workload::{Call, Served, engine_flags},
+};
+use serde_json::Value;
+
+pub(crate) async fn engines(count: usize, config: &EngineConfig, haste: u32) -> (Vec<Process>, Vec<SocketAddr>) {
+    let line = format!("sim-engine --listen 127.0.0.1:0 {}", engine_flags(config, haste));
+    let processes: Vec<Process> = (0..count).map(|_| Process::llmgw(&Vec::from_iter(line.split_whitespace()))).collect();
+    let addresses = futures_util::future::join_all(processes.iter().map(|process| process.address("listen"))).await;
+    (processes, addresses)
+}
+
+/// The simulator sends nothing before a chat's first token, so the first byte is that token.
+pub(crate) async fn call(client: &Client, call: Call, start: Instant, haste: u32) -> Served {
+    let body = call.body();
+    let sent = start.elapsed() * haste;
+    let answer = client.post("/v1/chat/completions", &call.headers(), body).await;
+    let total = start.elapsed() * haste - sent;
+    let usage = |body: &[u8]| -> Option<Value> {
+        let tail = String::from_utf8_lossy(&body[body.len().saturating_sub(1000)..]);
+        Some(serde_json::from_str::<Value>(tail.rsplit("data: ").nth(1)?).ok()?["usage"].take())
+    };
+    let whole = answer.ok().and_then(|answer| Some((answer.first_byte?, usage(&answer.body)?)));
+    match whole.filter(|(_, usage)| usage["completion_tokens"] == call.output_tokens) {
+        Some((first_byte, usage)) => {
+            let cached_tokens = usage["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap_or(0) as u32;
+            Served { call, sent, ttft: first_byte * haste, total, cached_tokens, engine: Some(0) }
+        }
+        None => Served { call, sent, total, ..Served::default() },
+    }
+}

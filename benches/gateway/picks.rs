@@ -1,0 +1,105 @@
+//! The cost of the picker's own logic, without I/O.
+
+use std::{hint::black_box, sync::Arc, time::Instant};
+
+use llmgw_config::{EngineKind, Settings};
+use llmgw_epp_core::{
+    Api, Time,
+    dispatch::{Demand, Dispatcher, ModelRoute, Outcome, Probe, ReplicaSpec, RouteTable},
+    request::{Caller, Request},
+    response::Usage,
+    scrape::EngineStats,
+};
+use llmgw_testkit::workload::Call;
+
+use crate::measure::{median, peak_mebibytes, print_header, quantile};
+
+const NOW: Time = Time::from_secs(1000);
+const KV_TOKENS: u64 = 1_200_000;
+
+fn fleet(replicas: u16, kv_tokens: u64) -> Dispatcher<()> {
+    let mut dispatcher = Dispatcher::new(Arc::new(Settings::default()), 1);
+    let replicas = (0..replicas).map(|port| ReplicaSpec {
+        name: format!("m/e{port}").into(),
+        address: ([127, 0, 0, 1], port).into(),
+        engine: EngineKind::Vllm,
+        pool: "p".into(),
+        max_concurrency: Some(256),
+        priority: 100,
+        weight: 100,
+    });
+    let models = vec![ModelRoute { served_name: "m".into(), replicas: replicas.collect(), ..ModelRoute::default() }];
+    dispatcher.apply(RouteTable { models, pickers: 1 }, NOW);
+    let stats = EngineStats { kv_usage: Some(0.0), kv_capacity_tokens: Some(kv_tokens), ..EngineStats::default() };
+    dispatcher.replicas(NOW).into_iter().for_each(|replica| dispatcher.probed(replica.id, Probe::Read(stats), NOW));
+    dispatcher
+}
+
+/// 4 KB, of which the first 2.5 KB are one of 20 system prompts.
+fn small_prompt(number: u64) -> Demand {
+    let mut call = Call::unique(number, 820, 1);
+    call.blocks[0] = number % 20;
+    Request::read(Api::Chat, call.body().into(), &[]).unwrap().demand(Caller { band: 1, ..Caller::default() })
+}
+
+/// Microseconds for each submit, with 20 requests open on each replica and 60 earlier prompts in its index.
+fn pick_times(replicas: u16) -> Vec<f64> {
+    let (mut dispatcher, mut open, mut times) = (fleet(replicas, KV_TOKENS), std::collections::VecDeque::new(), Vec::new());
+    let warm_up = u64::from(replicas) * 60;
+    for number in 0..warm_up + 10_000 {
+        let (model, demand) = (Arc::from("m"), small_prompt(number));
+        let started = Instant::now();
+        let ticket = dispatcher.submit(model, demand, 0, (), NOW).unwrap();
+        black_box(dispatcher.take_events());
+        times.push(started.elapsed().as_secs_f64() * 1e6);
+        dispatcher.progress(ticket, 1, NOW);
+        open.push_back(ticket);
+        if open.len() > usize::from(replicas) * 20 {
+            dispatcher.finish(open.pop_front().unwrap(), Outcome::NoVerdict, Usage::default(), NOW);
+        }
+    }
+    assert!(dispatcher.queues().iter().all(|queue| queue.depth == 0));
+    times.split_off(warm_up as usize)
+}
+
+fn read_times(escape_every: usize) -> Vec<f64> {
+    let plain = Call::unique(0, 80_000, 1).body();
+    let words = plain.split_inclusive(' ').enumerate();
+    let body: String = words.flat_map(|(index, word)| [word, if (index + 1) % escape_every == 0 { "\\n" } else { "" }]).collect();
+    assert!(body.len() >= 399_000);
+    let time = |_| {
+        let bytes = body.clone().into_bytes();
+        let started = Instant::now();
+        black_box(Request::read(Api::Chat, bytes, &[]).unwrap());
+        started.elapsed().as_secs_f64() * 1e6
+    };
+    (0..1000).map(time).collect()
+}
+
+pub(crate) fn run() {
+    print_header("Index memory: 100 replicas, each with a cache of 1.2M tokens", &["Distinct prompts", "Blocks", "Peak growth, MiB"]);
+    let (mut dispatcher, before) = (fleet(100, KV_TOKENS), peak_mebibytes(&[std::process::id()]));
+    let prompts_to_fill = 100 * KV_TOKENS / 1024;
+    for number in 1..=prompts_to_fill * 10 {
+        let body = format!(r#"{{"model":"m","prompt":"{}"}}"#, format!("{number:08}").repeat(512));
+        let demand = Request::read(Api::Completions, body.into(), &[]).unwrap().demand(Caller::default());
+        let ticket = dispatcher.submit("m".into(), demand, 0, (), NOW).unwrap();
+        dispatcher.finish(ticket, Outcome::Completed, Usage { estimated: true, ..Usage::default() }, NOW);
+        dispatcher.take_events();
+        if [1, 3, 10].map(|times| times * prompts_to_fill).contains(&number) {
+            let blocks: usize = dispatcher.replicas(NOW).iter().map(|replica| replica.indexed_blocks).sum();
+            let growth = peak_mebibytes(&[std::process::id()]) - before;
+            println!("| {}x what the caches hold | {blocks} | {growth:.0} |", number / prompts_to_fill);
+        }
+    }
+
+    print_header("Picks", &["Work", "Median, µs", "p99, µs", "Target, µs"]);
+    for (work, times, target) in [
+        ("pick among 100 replicas, 4 KB prompt", pick_times(100), 20),
+        ("pick among 1,000 replicas, 4 KB prompt", pick_times(1000), 200),
+        ("read and hash a 400 KB prompt", read_times(usize::MAX), 500),
+        ("the same, with a line break every 8 words", read_times(8), 500),
+    ] {
+        println!("| {work} | {:.1} | {:.1} | {target} |", median(times.clone()), quantile(times, 0.99));
+    }
+}

@@ -1,0 +1,76 @@
+//! Routing rules on whole traces, on the virtual clock.
+
+use std::time::Duration;
+
+use llmgw_sim::engine::EngineConfig;
+use llmgw_testkit::{
+    virtual_fleet::{Router, VirtualFleet},
+    workload::{Call, Served, engine_config},
+};
+
+use crate::{
+    measure::{print_header, quantile},
+    traces::{self, COLUMNS, print_row, sped_up, ttfts},
+};
+
+pub(crate) const ENGINES: usize = 8;
+/// The load for the Mooncake trace is the one at which round-robin gives this p90 TTFT.
+const ROUND_ROBIN_P90_SECONDS: f64 = 4.0;
+
+fn replay(router: Router, config: &EngineConfig, trace: &[(Duration, Call)]) -> Vec<Served> {
+    let mut fleet = VirtualFleet::new(router, ENGINES, config);
+    trace.iter().for_each(|(at, call)| fleet.send(*at, call.clone(), None));
+    fleet.run(|_| None)
+}
+
+pub(crate) fn calibrated_speed(trace: &[(Duration, Call)], config: &EngineConfig) -> f64 {
+    let (mut low, mut high) = (0.1, 100.0_f64);
+    while high / low > 1.01 {
+        let speed = (low * high).sqrt();
+        let p90 = quantile(ttfts(&replay(Router::RoundRobin, config, &sped_up(trace, speed))), 0.9);
+        *(if p90 < ROUND_ROBIN_P90_SECONDS { &mut low } else { &mut high }) = speed;
+    }
+    low
+}
+
+fn compare(title: &str, config: &EngineConfig, trace: &[(Duration, Call)], speed: f64) {
+    print_header(&format!("{title}: {} requests at {speed:.2}x, {ENGINES} replicas, virtual clock", trace.len()), &COLUMNS);
+    let only = |scorer: &str| Router::gateway(1, &format!("routing: {{profiles: {{chat: {{scorers: {{{scorer}: 4}}}}}}}}"));
+    let blend = "routing: {profiles: {chat: {scorers: {prefix: 3, queue: 1, kv: 1, inflight: 1}}}}";
+    let routers = [
+        ("round-robin", Router::RoundRobin),
+        ("least-loaded", Router::LeastLoaded),
+        ("blend of `prefix`, `queue`, `kv`, `inflight`", Router::gateway(1, blend)),
+        ("`prefill-wait`", only("prefill-wait")),
+        ("`prefill-product`", only("prefill-product")),
+        ("`token-cost` (the default)", Router::gateway(1, "")),
+        ("`token-cost`, slots learned", Router::Gateway { pickers: 1, settings: String::new(), declared: false }),
+        ("`token-cost`, two pickers", Router::gateway(2, "")),
+    ];
+    let trace = sped_up(trace, speed);
+    for (name, router) in routers {
+        print_row(name, &replay(router, config, &trace));
+    }
+}
+
+pub(crate) fn run() {
+    let config = engine_config();
+    if let Some(trace) = traces::mooncake() {
+        compare("Mooncake", &config, &trace, calibrated_speed(&trace, &config));
+        // The rule must not owe its result to the simulator's usual constants.
+        let other = EngineConfig {
+            step_time: Duration::from_millis(25),
+            prefill_token_time: Duration::from_micros(20),
+            context_token_time: Duration::from_nanos(60),
+            kv_tokens: 600_000,
+            prefill_chunk: 8192,
+            ..engine_config()
+        };
+        compare("Mooncake on other engines", &other, &trace, calibrated_speed(&trace, &other));
+    }
+    if let Some(trace) = traces::azure() {
+        for speed in [6.0, 10.0] {
+            compare("Azure", &config, &trace, speed);
+        }
+    }
+}

@@ -1,0 +1,140 @@
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::{Check, is_label};
+
+/// How to choose among the replicas that have room.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Profile {
+    pub scorers: BTreeMap<String, f64>,
+    pub picker: Picker,
+    /// Use a pool of lower priority only when the higher ones are full. Otherwise all pools are scored together.
+    pub pool_first: bool,
+}
+
+impl Default for Profile {
+    fn default() -> Self {
+        Self { scorers: BTreeMap::new(), picker: Picker::default(), pool_first: true }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Picker {
+    #[serde(rename = "type")]
+    pub kind: PickerKind,
+    /// For softmax alone.
+    pub temperature: f64,
+}
+
+impl Default for Picker {
+    fn default() -> Self {
+        Self { kind: PickerKind::MaxScore, temperature: 0.2 }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum PickerKind {
+    MaxScore,
+    P2c,
+    Softmax,
+    RoundRobin,
+}
+
+impl Profile {
+    pub(super) fn built_in() -> BTreeMap<String, Self> {
+        let profile = |name: &str, kind, scorers: &[(&str, f64)]| {
+            let scorers = scorers.iter().map(|(scorer, weight)| ((*scorer).to_owned(), *weight)).collect();
+            (name.to_owned(), Self { scorers, picker: Picker { kind, ..Picker::default() }, pool_first: true })
+        };
+        BTreeMap::from([
+            profile("chat", PickerKind::MaxScore, &[("token-cost", 4.0), ("session", 2.0)]),
+            profile("batch", PickerKind::MaxScore, &[("queue", 3.0), ("kv", 1.0), ("load", 1.0), ("prefix", 0.5)]),
+            profile("long-context", PickerKind::Softmax, &[("kv", 3.0), ("prefix", 2.0), ("queue", 1.0)]),
+            profile("debug", PickerKind::RoundRobin, &[]),
+        ])
+    }
+
+    pub(super) fn check(&self, name: &str, check: &mut Check<'_>) {
+        let field = format!("routing.profiles.{name}");
+        if !is_label(name) {
+            check.fail(&field, "a profile's name must be up to 63 letters, digits, `-` and `_`");
+        }
+        check.within(&format!("{field}.picker.temperature"), self.picker.temperature, 0.0..=1e6);
+        for (scorer, weight) in &self.scorers {
+            let field = format!("{field}.scorers.{scorer}");
+            check.within(&field, *weight, 0.0..=1e6);
+            if !check.scorers.contains(&scorer.as_str()) {
+                check.fail(&field, format!("is not a scorer; there are: {}", check.scorers.join(", ")));
+            }
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Prefix {
+    pub session_affinity: SessionAffinity,
+    pub approx_tree: ApproxTree,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct SessionAffinity {
+    pub enabled: bool,
+    pub header: String,
+    /// A session leaves its replica when that holds this multiple of the mean load.
+    pub load_factor: f64,
+}
+
+impl Default for SessionAffinity {
+    fn default() -> Self {
+        Self { enabled: true, header: "x-session-id".into(), load_factor: 1.25 }
+    }
+}
+
+/// The picker's estimate of what each engine has cached.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct ApproxTree {
+    pub enabled: bool,
+    /// The share of a prompt that must match for a hit.
+    pub cache_threshold: f64,
+    /// A replica's cache is ignored while its load exceeds the least by both of these.
+    pub balance_abs_threshold: u32,
+    pub balance_rel_threshold: f64,
+    /// Blocks remembered for all replicas together.
+    pub max_tree_size: usize,
+    /// The size assumed for a cache whose engine does not state one.
+    pub default_cache_tokens: u64,
+}
+
+impl Default for ApproxTree {
+    fn default() -> Self {
+        Self {
+            enabled: true,
+            cache_threshold: 0.3,
+            balance_abs_threshold: 16,
+            balance_rel_threshold: 1.5,
+            max_tree_size: 2_000_000,
+            default_cache_tokens: 250_000,
+        }
+    }
+}
+
+impl Prefix {
+    pub(super) fn check(&self, check: &mut Check<'_>) {
+        let Self { session_affinity: session, approx_tree: tree } = self;
+        if !is_label(&session.header) {
+            check.fail("routing.prefix.sessionAffinity.header", "must be a header's name");
+        }
+        check.within("routing.prefix.sessionAffinity.loadFactor", session.load_factor, 1.0..=1000.0);
+        check.within("routing.prefix.approxTree.cacheThreshold", tree.cache_threshold, 0.0..=1.0);
+        check.within("routing.prefix.approxTree.balanceRelThreshold", tree.balance_rel_threshold, 1.0..=1000.0);
+        check.within("routing.prefix.approxTree.maxTreeSize", tree.max_tree_size, 1..=1_000_000_000);
+        check.within("routing.prefix.approxTree.defaultCacheTokens", tree.default_cache_tokens, 1..=1_000_000_000);
+    }
+}

@@ -1,0 +1,138 @@
+//! One band's queue. The tenant that has been served the fewest tokens for its weight goes next.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
+
+use slotmap::SlotMap;
+
+use super::{TenantId, Ticket};
+
+/// Idle tenants whose last requests have not been made up for yet are remembered up to this number.
+const MAX_DEBTORS: usize = 1024;
+
+#[derive(Debug, Default)]
+pub(super) struct BandQueue {
+    tenants: SlotMap<TenantId, Tenant>,
+    by_name: HashMap<Arc<str>, TenantId>,
+    /// The tenants with a request in the queue.
+    backlogged: Vec<TenantId>,
+    /// What the latest tenant to be dispatched had been served before that.
+    clock: f64,
+    len: usize,
+    sweep_at: usize,
+}
+
+#[derive(Debug, Default)]
+struct Tenant {
+    weight: f64,
+    /// Tokens over weight.
+    served: f64,
+    /// By arrival, with each body's size.
+    queue: BTreeMap<u64, (Ticket, usize)>,
+    queued_bytes: usize,
+    /// Requests that are queued or in flight.
+    open: u32,
+}
+
+impl BandQueue {
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(super) fn tickets(&self) -> impl Iterator<Item = Ticket> {
+        self.backlogged.iter().flat_map(|id| self.tenants[*id].queue.values().map(|(ticket, _)| *ticket))
+    }
+
+    /// The tenant stays known until a matching [`Self::close`].
+    pub(super) fn push(&mut self, name: &Arc<str>, weight: f64, arrival: u64, ticket: Ticket, bytes: usize) -> TenantId {
+        let id = self.by_name.get(name).copied().unwrap_or_else(|| self.enrol(name, weight));
+        if self.tenants[id].queue.is_empty() {
+            // It starts level with the others: time spent idle earns no credit.
+            let level = self.least_served().map_or(self.clock, |tenant| tenant.served);
+            self.tenants[id].served = self.tenants[id].served.max(level);
+            self.backlogged.push(id);
+        }
+        let tenant = &mut self.tenants[id];
+        tenant.queue.insert(arrival, (ticket, bytes));
+        (tenant.queued_bytes, tenant.open, self.len) = (tenant.queued_bytes + bytes, tenant.open + 1, self.len + 1);
+        id
+    }
+
+    pub(super) fn head(&self) -> Option<Ticket> {
+        self.least_served()?.queue.first_key_value().map(|(_, (ticket, _))| *ticket)
+    }
+
+    pub(super) fn remove(&mut self, id: TenantId, arrival: u64) {
+        let Some(tenant) = self.tenants.get_mut(id) else { return };
+        let Some((_, bytes)) = tenant.queue.remove(&arrival) else { return };
+        (tenant.queued_bytes, self.len) = (tenant.queued_bytes - bytes, self.len - 1);
+        if tenant.queue.is_empty() {
+            self.backlogged.retain(|other| *other != id);
+        }
+    }
+
+    pub(super) fn dispatched(&mut self, id: TenantId, tokens: u64) {
+        self.clock = self.tenants.get(id).map_or(self.clock, |tenant| tenant.served.max(self.clock));
+        self.charge(id, tokens as f64);
+    }
+
+    /// Negative `tokens` correct an estimate that was too high.
+    pub(super) fn charge(&mut self, id: TenantId, tokens: f64) {
+        if let Some(tenant) = self.tenants.get_mut(id) {
+            tenant.served += tokens / tenant.weight;
+        }
+    }
+
+    pub(super) fn close(&mut self, id: TenantId) {
+        if let Some(tenant) = self.tenants.get_mut(id) {
+            tenant.open -= 1;
+        }
+    }
+
+    /// The newest request of the tenant with the most in the queue for its weight. Of equals, the one that came last.
+    pub(super) fn greediest_by_count(&self) -> Option<Ticket> {
+        self.greediest(|tenant| tenant.queue.len()).map(|(_, ticket)| ticket)
+    }
+
+    /// The same by bytes, unless `rival` would have as many once it has `more`.
+    pub(super) fn greediest_by_bytes(&self, rival: Option<(&str, f64, usize)>) -> Option<Ticket> {
+        let (share, ticket) = self.greediest(|tenant| tenant.queued_bytes)?;
+        let rivals_share = rival.map_or(f64::MIN, |(name, weight, more)| {
+            (self.by_name.get(name).map_or(0, |id| self.tenants[*id].queued_bytes) + more) as f64 / weight
+        });
+        (share > rivals_share).then_some(ticket)
+    }
+
+    fn greediest(&self, amount: impl Fn(&Tenant) -> usize) -> Option<(f64, Ticket)> {
+        let newest = self.backlogged.iter().map(|id| &self.tenants[*id]).filter_map(|tenant| {
+            let (arrival, (ticket, _)) = tenant.queue.last_key_value()?;
+            Some((amount(tenant) as f64 / tenant.weight, *arrival, *ticket))
+        });
+        newest.max_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1))).map(|(share, _, ticket)| (share, ticket))
+    }
+
+    /// Of equals, the one that has been backlogged longest.
+    fn least_served(&self) -> Option<&Tenant> {
+        self.backlogged.iter().map(|id| &self.tenants[*id]).min_by(|a, b| a.served.total_cmp(&b.served))
+    }
+
+    /// Tenants' names come from clients, so those that no longer matter are swept out as the table grows.
+    fn enrol(&mut self, name: &Arc<str>, weight: f64) -> TenantId {
+        if self.tenants.len() >= self.sweep_at {
+            let (clock, mut debtors) = (self.clock, 0..MAX_DEBTORS);
+            self.tenants.retain(|_, tenant| tenant.open > 0 || (tenant.served > clock && debtors.next().is_some()));
+            self.by_name.retain(|_, id| self.tenants.contains_key(*id));
+            self.sweep_at = (self.tenants.len() * 2).max(64);
+        }
+        let id = self.tenants.insert(Tenant { weight, ..Tenant::default() });
+        self.by_name.insert(name.clone(), id);
+        id
+    }
+
+    #[cfg(test)]
+    pub(super) fn tenants_known_and_open(&self) -> (usize, u32) {
+        (self.by_name.len(), self.tenants.values().map(|tenant| tenant.open).sum())
+    }
+}

@@ -1,0 +1,69 @@
+//! What a request's end says about its replica's health.
+
+use llmgw_config::{EngineKind, settings::Routing};
+
+use crate::{Error, Time, replica::Replica, response::Ending};
+
+/// How a request ended, as far as its replica's health is concerned.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Outcome {
+    Completed,
+    /// The engine answered 429 or 503, or Envoy could not reach it.
+    TurnedAway,
+    /// The engine answered 500.
+    InternalError,
+    /// The engine answered another 5xx, or spoiled its stream.
+    Fault,
+    /// Held against the replica only if it did nothing for anyone meanwhile.
+    TimedOut,
+    /// The client left or was at fault.
+    NoVerdict,
+}
+
+impl Outcome {
+    pub fn of(ending: &Ending) -> Self {
+        match ending {
+            Ending::Complete => Self::Completed,
+            Ending::EngineError { status, .. } => Self::of_error_status(*status),
+            Ending::Failed(error) | Ending::Severed(error) => match error {
+                // The fault itself is counted when Envoy reports the connection.
+                Error::EngineUnreachable => Self::TurnedAway,
+                Error::Truncated => Self::Fault,
+                Error::FirstTokenTimeout(_) | Error::IdleTimeout(_) | Error::TotalTimeout(_) => Self::TimedOut,
+                _ => Self::NoVerdict,
+            },
+        }
+    }
+
+    pub(super) fn of_error_status(status: u16) -> Self {
+        match status {
+            429 | 503 => Self::TurnedAway,
+            // llama.cpp's answer to a route that its model does not have.
+            501 => Self::NoVerdict,
+            500 => Self::InternalError,
+            502.. => Self::Fault,
+            _ => Self::NoVerdict,
+        }
+    }
+
+    /// `last_heard` is when the request was sent, or gave its latest token.
+    pub(super) fn weigh(self, replica: &mut Replica, has_begun: bool, last_heard: Time, routing: &Routing, now: Time) {
+        match self {
+            Self::Completed => {
+                replica.progressed(now);
+                if !has_begun {
+                    replica.health.answered();
+                }
+                replica.health.completed();
+            }
+            Self::TurnedAway => replica.health.turned_away(now),
+            // llama.cpp also answers 500 to a request that it does not understand.
+            Self::InternalError if replica.spec.engine == EngineKind::Llamacpp => replica.health.inconclusive(now),
+            Self::InternalError | Self::Fault => replica.health.faulted(routing, now),
+            // The engine has finished, so it is the client that has stopped reading.
+            Self::TimedOut if has_begun && replica.claims_idleness() => replica.health.inconclusive(now),
+            Self::TimedOut if !replica.has_progressed_since(last_heard) => replica.health.faulted(routing, now),
+            Self::TimedOut | Self::NoVerdict => replica.health.inconclusive(now),
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Keeps lower bands' prompts out of the way of higher bands'.
+//!
+//! A free slot is not enough for a fast first token: a request also waits for any prefill that is under way. So while
+//! bands compete, the replicas take turns at being quiet, and lower bands start nothing that would still be read during
+//! a replica's turn. Turns follow the wall clock, so that pickers agree on them without talking.
+
+use std::time::Duration;
+
+use llmgw_config::settings::Admission;
+
+use super::{ModelId, ReplicaId, Standing, fleet::Fleet};
+use crate::{Time, replica::Replica};
+
+/// A band counts as active for this long after its last request.
+const MEMORY: Duration = Duration::from_secs(120);
+/// A replica stays closed for this part of a turn more, for the request that chose it at the last moment.
+const GUARD_DIVISOR: u32 = 8;
+
+/// The bands in which a model has been asked for lately.
+#[derive(Debug, Default)]
+pub(super) struct Activity {
+    last_seen: Vec<Option<Time>>,
+    /// One bit for each band, from all pickers by way of the controller.
+    reported: u32,
+}
+
+impl Activity {
+    /// Returns whether the band was idle until now.
+    pub(super) fn note(&mut self, band: usize, now: Time) -> bool {
+        self.last_seen.resize(self.last_seen.len().max(band + 1), None);
+        self.last_seen[band].replace(now).is_none_or(|last| last + MEMORY <= now)
+    }
+
+    pub(super) fn set_reported(&mut self, bands: &[usize]) {
+        self.reported = bands.iter().fold(0, |bits, band| bits | 1 << (band % 32));
+    }
+
+    pub(super) fn own(&self, now: Time) -> impl Iterator<Item = usize> {
+        let bands = self.last_seen.iter().enumerate();
+        bands.filter(move |(_, last)| last.is_some_and(|last| last + MEMORY > now)).map(|(band, _)| band)
+    }
+
+    /// The highest band that must make way: it keeps a reserve, and a band above it is active. All below it must too.
+    pub(super) fn first_to_yield(&self, admission: &Admission, now: Time) -> Option<usize> {
+        let active = self.own(now).fold(self.reported, |bits, band| bits | 1 << band);
+        let mut below_highest = active.trailing_zeros() as usize + 1..admission.bands.len();
+        below_highest.find(|band| active & 1 << band != 0 && admission.bands[*band].saturation_ceiling < 1.0)
+    }
+}
+
+/// The turns of one model's replicas, as they bear on one request.
+pub(super) struct Turns {
+    /// The healthy replicas of the best pool, which is where higher bands go.
+    rota: Vec<ReplicaId>,
+    length: Duration,
+    /// Turns since the epoch.
+    number: u128,
+    into_turn: Duration,
+    pub(super) must_yield: bool,
+    prefill_seconds: Option<f64>,
+    step_seconds: f64,
+}
+
+impl Turns {
+    /// `None` while no bands compete.
+    pub(super) fn of(fleet: &Fleet, id: ModelId, band: usize, admission: &Admission, now: Time) -> Option<Self> {
+        let (model, length) = (fleet.models.get(id)?, admission.quiet_turn);
+        let first_to_yield = model.activity.first_to_yield(admission, now).filter(|_| !length.is_zero())?;
+        let healthy = || fleet.replicas_of(id).filter(|(_, replica)| replica.health.standing(now) == Standing::Healthy);
+        let best = healthy().map(|(_, replica)| replica.priority).max()?;
+        Some(Self {
+            rota: healthy().filter(|(_, replica)| replica.priority == best).map(|(id, _)| id).collect(),
+            length,
+            number: now.as_nanos() / length.as_nanos(),
+            into_turn: Duration::from_nanos((now.as_nanos() % length.as_nanos()) as u64),
+            must_yield: band >= first_to_yield,
+            prefill_seconds: model.rates.prefill_seconds(),
+            step_seconds: model.rates.step_seconds().unwrap_or(0.0),
+        })
+    }
+
+    pub(super) fn quiet_replica(&self) -> Option<ReplicaId> {
+        (self.rota.len() > 1).then(|| self.rota[(self.number % self.rota.len() as u128) as usize])
+    }
+
+    /// A replica's place in the rota, for a caller that goes through the model's replicas in order.
+    pub(super) fn place_of(&self, id: ReplicaId, next_place: &mut usize) -> Option<usize> {
+        let place = Some(*next_place).filter(|place| self.rota.get(*place) == Some(&id))?;
+        *next_place += 1;
+        Some(place)
+    }
+
+    /// Whether a lower band may start `tokens` of prefill on the replica at `place`.
+    pub(super) fn allows(&self, place: usize, replica: &Replica, tokens: f64, now: Time) -> bool {
+        let pending = replica.pending_prefill(self.prefill_seconds, now);
+        let seconds = |tokens: f64| tokens * self.prefill_seconds.unwrap_or(0.0) / replica.capacity;
+        let is_nearly_idle = seconds(pending) <= self.step_seconds;
+        // A higher band that cannot use the quiet replica should find no more than one prompt ahead of it.
+        let is_paced = is_nearly_idle || seconds(pending + tokens) <= self.guard().as_secs_f64();
+        let size = self.rota.len();
+        if size == 1 {
+            return is_paced;
+        }
+        let turns_since_own = ((self.number % size as u128) as usize + size - place) % size;
+        if turns_since_own == 0 || (turns_since_own == 1 && self.into_turn < self.guard()) {
+            return false;
+        }
+        let open = (self.length * (size - 1) as u32 - self.guard()).as_secs_f64();
+        let left = (self.length * (size - turns_since_own) as u32 - self.into_turn).as_secs_f64();
+        // A prompt too long to fit between two turns must still run, and does least harm at the start.
+        is_paced && (seconds(pending + tokens) + self.step_seconds <= left || left > open * 0.75)
+    }
+
+    /// When one of the `closed` replicas may next open: at the end of its turn, or when it has read its prompts.
+    pub(super) fn next_opening<'a>(&self, closed: impl Iterator<Item = &'a Replica>, now: Time) -> Time {
+        let turn_start = now - self.into_turn;
+        let next_turn = turn_start + self.guard() + if self.into_turn < self.guard() { Duration::ZERO } else { self.length };
+        let busy_for = closed.map(|replica| {
+            replica.pending_prefill(self.prefill_seconds, now) * self.prefill_seconds.unwrap_or(0.0) / replica.capacity - self.step_seconds
+        });
+        let soonest = busy_for.filter(|seconds| *seconds > 0.0).reduce(f64::min).and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        soonest.map_or(next_turn, |wait| next_turn.min(now + wait.clamp(self.guard() / 16, self.length)))
+    }
+
+    fn guard(&self) -> Duration {
+        self.length / GUARD_DIVISOR
+    }
+}

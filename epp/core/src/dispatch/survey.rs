@@ -1,0 +1,136 @@
+//! The filters: how each of a model's replicas stands to one request.
+
+use llmgw_config::Settings;
+
+use super::{Demand, ReplicaId, Standing, Verdict, fleet::Fleet, quiet::Turns, waiting::Seat};
+use crate::{Time, rates::Rates, replica::Replica, schedule::Candidate};
+
+pub(super) struct Survey<'a> {
+    pub(super) entries: Vec<Entry<'a>>,
+    /// The request's estimate, corrected by what the model's engines have counted before.
+    pub(super) prompt_tokens: u64,
+    pub(super) ceiling: f64,
+    pub(super) turns: Option<Turns>,
+    demand: &'a Demand,
+    rates: &'a Rates,
+    settings: &'a Settings,
+    pickers: u32,
+}
+
+pub(super) struct Entry<'a> {
+    pub(super) id: ReplicaId,
+    pub(super) replica: &'a Replica,
+    pub(super) state: Fitness,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Fitness {
+    Open,
+    LowerPool,
+    NotPinned,
+    Quiet,
+    Full,
+    Busy,
+    Ejected,
+}
+
+impl From<Fitness> for Verdict {
+    fn from(fitness: Fitness) -> Self {
+        match fitness {
+            Fitness::Open => Self::Open,
+            Fitness::LowerPool => Self::LowerPool,
+            Fitness::NotPinned => Self::NotPinned,
+            Fitness::Quiet => Self::Quiet,
+            Fitness::Full => Self::Full,
+            Fitness::Busy => Self::Busy,
+            Fitness::Ejected => Self::Ejected,
+        }
+    }
+}
+
+impl<'a> Survey<'a> {
+    /// `None` if the model is gone or has no replica.
+    pub(super) fn take(fleet: &'a Fleet, seat: Seat, demand: &'a Demand, pool_first: bool, settings: &'a Settings, now: Time) -> Option<Self> {
+        let (model, best) = (fleet.models.get(seat.model)?, fleet.best_standing(seat.model, now)?);
+        let mut survey = Self {
+            entries: Vec::with_capacity(model.replicas.len()),
+            prompt_tokens: (demand.prompt_tokens as f64 * model.rates.token_scale()) as u64,
+            ceiling: settings.admission.bands[seat.band].saturation_ceiling,
+            turns: Turns::of(fleet, seat.model, seat.band, &settings.admission, now),
+            demand,
+            rates: &model.rates,
+            settings,
+            pickers: fleet.pickers,
+        };
+        let (mut next_place, mut top_priority) = (0, 0);
+        for (id, replica) in fleet.replicas_of(seat.model) {
+            let place = survey.turns.as_ref().filter(|turns| turns.must_yield).and_then(|turns| turns.place_of(id, &mut next_place));
+            let state = survey.fitness(replica, best, place, now);
+            if state == Fitness::Open {
+                top_priority = top_priority.max(replica.priority);
+            }
+            survey.entries.push(Entry { id, replica, state });
+        }
+        let open = survey.entries.iter_mut().filter(|entry| pool_first && entry.state == Fitness::Open);
+        open.filter(|entry| entry.replica.priority < top_priority).for_each(|entry| entry.state = Fitness::LowerPool);
+        Some(survey)
+    }
+
+    pub(super) fn those(&self, state: Fitness) -> impl Iterator<Item = &Entry<'a>> {
+        self.entries.iter().filter(move |entry| entry.state == state)
+    }
+
+    pub(super) fn is_sheltered(&self) -> bool {
+        self.turns.as_ref().is_some_and(|turns| !turns.must_yield)
+    }
+
+    pub(super) fn has_room(&self, replica: &Replica) -> bool {
+        replica.has_room(self.prompt_tokens, self.ceiling, &self.settings.admission, self.pickers)
+    }
+
+    /// The open replicas, in the order of [`Self::those`].
+    pub(super) fn candidates(&self, now: Time) -> Vec<Candidate<'a>> {
+        let (tree, prefill_seconds) = (&self.settings.routing.prefix.approx_tree, self.rates.prefill_seconds());
+        let load = |replica: &Replica| f64::from(replica.sequences()) / replica.capacity;
+        let least = self.those(Fitness::Open).map(|entry| load(entry.replica)).fold(f64::MAX, f64::min);
+        let overload = (least + f64::from(tree.balance_abs_threshold)).max(least * tree.balance_rel_threshold);
+        // Other pickers' lower bands may be reading a prompt anywhere but on the quiet replica.
+        let quiet = self.turns.as_ref().filter(|_| self.is_sheltered() && self.pickers > 1).and_then(Turns::quiet_replica);
+        let unseen = quiet.map_or(0.0, |_| self.rates.usual_uncached_tokens().unwrap_or(0.0).max(self.prompt_tokens as f64));
+
+        let mut candidates = Vec::with_capacity(self.entries.len());
+        let mut matched_blocks = 0;
+        for &Entry { id, replica, .. } in self.those(Fitness::Open) {
+            matched_blocks = replica.index.matched(&self.demand.prefix, matched_blocks);
+            let sequences = replica.sequences();
+            let slot_wait = prefill_seconds.map_or(0.0, |seconds| replica.slot_wait_seconds(sequences) * replica.capacity / seconds);
+            let credited_match = if f64::from(sequences) > overload * replica.capacity { 0.0 } else { self.demand.prefix.share_of(matched_blocks) };
+            candidates.push(Candidate {
+                replica,
+                matched_blocks,
+                credited_match,
+                uncached_tokens: self.prompt_tokens as f64 * (1.0 - credited_match),
+                sequences,
+                wait: replica.pending_prefill(prefill_seconds, now) + slot_wait + if quiet == Some(id) { 0.0 } else { unseen },
+            });
+        }
+        candidates
+    }
+
+    /// `place` is the replica's in the rota of quiet turns, if the request must make way.
+    fn fitness(&self, replica: &Replica, best: Standing, place: Option<usize>, now: Time) -> Fitness {
+        let is_pinned = self.demand.caller.pin.as_deref().map(|pin| pin == &*replica.spec.name);
+        let is_closed = |(turns, place): (&Turns, usize)| {
+            let cached = self.demand.prefix.share_of(replica.index.matched(&self.demand.prefix, 0));
+            !turns.allows(place, replica, self.prompt_tokens as f64 * (1.0 - cached), now)
+        };
+        match replica.health.standing(now) {
+            Standing::Busy if best < Standing::Busy && is_pinned != Some(true) => Fitness::Busy,
+            Standing::Ejected if best < Standing::Ejected && is_pinned != Some(true) => Fitness::Ejected,
+            _ if !self.has_room(replica) => Fitness::Full,
+            _ if self.turns.as_ref().zip(place).is_some_and(is_closed) => Fitness::Quiet,
+            _ if is_pinned == Some(false) => Fitness::NotPinned,
+            _ => Fitness::Open,
+        }
+    }
+}

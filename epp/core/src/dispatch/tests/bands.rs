@@ -1,0 +1,195 @@
+use super::*;
+
+const TIGHT: &str = "admission: {targetWaitingPerReplica: 0, quietTurn: 0s, queueCapacityPerBand: 4}\n\
+                     limits: {maxRequestBytes: 1KiB, maxQueuedBytes: 3000B}";
+
+/// One slot, which the first request has taken.
+fn occupied(settings: &str) -> Rig {
+    let mut rig = Rig::new(settings, vec![model("m", &["a"], Some(1))]);
+    rig.send();
+    rig
+}
+
+/// Ends each request as it gets the slot, and returns their order.
+fn serve_all(rig: &mut Rig, mut running: usize, output_tokens: impl Fn(usize) -> u64) -> Vec<usize> {
+    let mut order = vec![running];
+    loop {
+        rig.dispatcher.progress(rig.tickets[running], output_tokens(running), rig.now);
+        rig.finish(running, Outcome::Completed);
+        let Some(next) = (running.min(order[0])..rig.tickets.len()).find(|next| !order.contains(next) && !rig.route(*next).is_empty()) else {
+            return order.split_off(1);
+        };
+        order.push(next);
+        running = next;
+    }
+}
+
+fn upload(rig: &mut Rig, demand: Demand, bytes: usize) -> Result<usize, Error> {
+    rig.dispatcher.hold_bytes(&demand.caller, 0, bytes, rig.now)?;
+    let number = rig.tickets.len();
+    rig.tickets.push(rig.dispatcher.submit("m".into(), demand, bytes, number, rig.now).unwrap());
+    Ok(number)
+}
+
+#[test]
+fn a_higher_band_goes_first() {
+    let mut rig = occupied(TIGHT);
+    let sent = [BRONZE, GOLD, BRONZE, PLATINUM].map(|band| rig.submit("m", from(band, "t", 10)));
+    assert_eq!(serve_all(&mut rig, 0, |_| 1), [sent[3], sent[1], sent[0], sent[2]]);
+    assert_eq!((rig.traces[&sent[2]].found_waiting, rig.traces[&sent[3]].found_waiting), (2, 0));
+}
+
+#[test]
+fn a_low_band_leaves_a_reserve_of_slots_and_of_kv() {
+    for (prompt_tokens, bronze, all) in [(10, 90, 104), (1000, 81, 90)] {
+        let mut rig = Rig::new(TIGHT.replace("PerReplica: 0", "PerReplica: 4").as_str(), vec![model("m", &["a"], Some(100))]);
+        rig.scrape("a", EngineStats { kv_capacity_tokens: Some(100_001), ..stats(0, 0, 1) });
+        for (band, expected) in [(BRONZE, bronze), (PLATINUM, all)] {
+            for _ in 0..200 {
+                rig.submit("m", from(band, "t", prompt_tokens));
+            }
+            assert_eq!(rig.inflight("a"), expected);
+        }
+        assert!(rig.dispatcher.pools(rig.now)[0].saturation > 0.99);
+    }
+}
+
+#[test]
+fn tenants_take_turns_by_tokens_both_in_and_out() {
+    let settings = "admission: {targetWaitingPerReplica: 0, tenantWeights: {heavy: 2}}";
+    for (tenant, prompt, output, expected) in [("long", 1000, 1, 1), ("wordy", 10, 991, 1), ("equal", 100, 1, 10), ("heavy", 100, 1, 20)] {
+        let mut rig = occupied(settings);
+        let first: Vec<usize> = (0..50).map(|_| rig.submit("m", from(GOLD, tenant, prompt))).collect();
+        let second: Vec<usize> = (0..10).map(|_| rig.submit("m", from(GOLD, "short", 100))).collect();
+        let order = serve_all(&mut rig, 0, |request| if first.contains(&request) { output } else { 1 });
+        let before_the_last = order.iter().take_while(|request| **request != second[9]).filter(|request| first.contains(request));
+        assert!(before_the_last.count().abs_diff(expected) <= 1, "{tenant}: {order:?}");
+    }
+}
+
+#[test]
+fn an_idle_tenant_earns_no_credit() {
+    let mut rig = occupied("admission: {targetWaitingPerReplica: 0}");
+    for tenant in ["idle"].into_iter().chain(["busy"; 100]) {
+        rig.submit("m", from(GOLD, tenant, 100));
+    }
+    serve_all(&mut rig, 0, |_| 1);
+    let running = rig.submit("m", from(GOLD, "busy", 100));
+    let tenants = [["idle"; 10], ["busy"; 10]].concat();
+    for tenant in &tenants {
+        rig.submit("m", from(GOLD, tenant, 100));
+    }
+    let order = serve_all(&mut rig, running, |_| 1);
+    assert!(order[..10].iter().filter(|request| tenants[**request - running - 1] == "idle").count() <= 6, "{order:?}");
+}
+
+#[test]
+fn the_engines_count_corrects_a_tenants_account() {
+    let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0}", vec![model("m", &["a"], Some(1))]);
+    let sent = ["unstreamed", "unstreamed", "other", "other"].map(|tenant| rig.submit("m", from(GOLD, tenant, 10)));
+    rig.dispatcher.finish(rig.tickets[sent[0]], Outcome::Completed, Usage { prompt: 10, completion: 500, ..Usage::default() }, rig.now);
+    assert_eq!(serve_all(&mut rig, sent[2], |_| 1)[0], sent[3]);
+}
+
+#[test]
+fn one_tenant_cannot_keep_others_out_of_a_full_queue() {
+    let mut rig = occupied(TIGHT);
+    let flood = [0; 5].map(|_| rig.submit("m", from(GOLD, "flood", 10)));
+    let others = [0; 3].map(|_| rig.submit("m", from(GOLD, "other", 10)));
+    let displaced = Some(Error::Displaced);
+    assert_eq!(flood.map(|request| rig.error(request)), [None, None, displaced.clone(), displaced, Some(Error::QueueFull)]);
+    assert_eq!(others.map(|request| rig.error(request)), [None, None, Some(Error::QueueFull)]);
+}
+
+#[test]
+fn bytes_go_to_higher_bands_and_then_to_lighter_tenants() {
+    let mut rig = occupied(TIGHT);
+    let bronze = [0; 3].map(|_| upload(&mut rig, from(BRONZE, "flood", 10), 1000).unwrap());
+    assert_eq!(upload(&mut rig, from(BRONZE, "flood", 10), 1000), Err(Error::Overloaded));
+    upload(&mut rig, from(BRONZE, "other", 10), 500).unwrap();
+    upload(&mut rig, from(GOLD, "t", 10), 1000).unwrap();
+    assert_eq!(bronze.map(|request| rig.error(request)), [None, Some(Error::Displaced), Some(Error::Displaced)]);
+    assert_eq!(rig.dispatcher.held_bytes(), 2500);
+    assert_eq!(rig.dispatcher.displace_for(&from(BRONZE, "t", 1).caller, rig.now), Err(Error::Overloaded));
+    assert_eq!(rig.dispatcher.displace_for(&from(PLATINUM, "t", 1).caller, rig.now), Ok(()));
+    serve_all(&mut rig, 0, |_| 1);
+    assert_eq!((rig.error(bronze[0]), rig.dispatcher.held_bytes()), (Some(Error::Displaced), 0));
+}
+
+#[test]
+fn tenants_that_have_left_are_forgotten() {
+    let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
+    for number in 0..20_000 {
+        let request = rig.submit("m", from(GOLD, &number.to_string(), 10));
+        rig.finish(request, Outcome::Completed);
+    }
+    let (known, _) = rig.dispatcher.fleet.models.values().next().unwrap().queues[GOLD].tenants_known_and_open();
+    assert!(known <= 2048, "{known}");
+}
+
+#[test]
+fn the_band_becomes_the_engines_priority_where_all_attempts_read_it_alike() {
+    use EngineKind::{Llamacpp, Sglang, Vllm};
+    for (engines, expected) in [
+        ([Vllm, Vllm], [Some(-100), None, Some(200)]),
+        ([Sglang, Sglang], [Some(400), Some(300), Some(100)]),
+        ([Llamacpp, Llamacpp], [None; 3]),
+        ([Vllm, Sglang], [None; 3]),
+    ] {
+        let replicas = ["a", "b"].into_iter().zip(engines).map(|(name, engine)| ReplicaSpec { engine, ..replica(name, None) });
+        let mut rig = Rig::new(TIGHT, vec![ModelRoute { replicas: replicas.collect(), ..model("m", &[], None) }]);
+        let sent = [PLATINUM, GOLD, BRONZE].map(|band| rig.submit("m", from(band, "t", 10)));
+        assert_eq!(sent.map(|request| rig.decision(request).unwrap().as_ref().unwrap().engine_priority), expected);
+    }
+}
+
+fn replicas_open_to_bronze(rig: &mut Rig) -> Vec<String> {
+    let request = rig.submit("m", from(BRONZE, "t", 10));
+    rig.decision(request);
+    rig.finish(request, Outcome::NoVerdict);
+    let scored = rig.traces[&request].considered.iter().filter(|entry| entry.verdict.name() == "scored");
+    let mut names: Vec<String> = scored.map(|entry| entry.replica.name.to_string()).collect();
+    names.sort();
+    names
+}
+
+#[test]
+fn replicas_take_quiet_turns_only_while_a_higher_band_is_active() {
+    let routes = |active_bands| vec![ModelRoute { active_bands, ..model("m", &["a", "b", "c"], Some(10)) }];
+    let mut rig = Rig::new("", routes(vec![]));
+    rig.wait(0.6);
+    assert_eq!(replicas_open_to_bronze(&mut rig), ["a", "b", "c"]);
+    rig.try_route();
+    for expected in [["b", "c"], ["a", "c"], ["a", "b"]] {
+        assert_eq!(replicas_open_to_bronze(&mut rig), expected);
+        rig.wait(0.5);
+    }
+    rig.wait(120.0);
+    assert_eq!(replicas_open_to_bronze(&mut rig), ["a", "b", "c"]);
+    rig.apply(routes(vec![PLATINUM]), 2);
+    assert_eq!(replicas_open_to_bronze(&mut rig), ["b", "c"], "another picker's traffic counts");
+}
+
+#[test]
+fn a_queue_wakes_when_a_quiet_turn_ends() {
+    let mut rig = Rig::new("", vec![ModelRoute { active_bands: vec![GOLD], ..model("m", &["a", "b"], Some(1)) }]);
+    rig.wait(0.1);
+    let sent = [0; 2].map(|_| rig.submit("m", from(BRONZE, "t", 10)));
+    assert_eq!((rig.route(sent[0])[0].as_str(), rig.queued()), ("b", 1));
+    rig.wait(0.5);
+    assert_eq!(rig.route(sent[1])[0], "a");
+}
+
+#[test]
+fn pickers_share_the_headroom_and_none_is_shut_out() {
+    let mut rig = Rig::new(TIGHT.replace("Band: 4", "Band: 999").as_str(), vec![]);
+    rig.apply(vec![model("m", &["a"], Some(90))], 3);
+    rig.scrape("a", stats(0, 0, 1));
+    let sent = rig.send_many(200);
+    assert_eq!(rig.inflight("a"), 30);
+    rig.scrape("a", stats(30, 0, 2));
+    assert_eq!(rig.inflight("a"), 50, "the others have left theirs unused");
+    rig.scrape("a", stats(90, 10, 3));
+    sent[..20].iter().for_each(|request| rig.finish(*request, Outcome::Completed));
+    assert_eq!(rig.inflight("a"), 40, "it gives way to the others");
+}

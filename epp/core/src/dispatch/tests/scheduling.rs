@@ -1,0 +1,196 @@
+use super::*;
+
+/// A prompt of `shared` common tokens, and then `own` that depend on `text`.
+fn prompt(shared: usize, text: u32, own: usize) -> Demand {
+    let content = [b"same".repeat(shared), text.to_le_bytes().repeat(own)].concat();
+    Demand { prefix: Prefix::of(&content), ..stream((shared + own) as u64) }
+}
+
+fn with(demand: Demand, change: impl FnOnce(&mut Caller)) -> Demand {
+    let mut demand = demand;
+    change(&mut demand.caller);
+    demand
+}
+
+fn fleet(settings: &str, replicas: Vec<ReplicaSpec>) -> Rig {
+    Rig::new(settings, vec![ModelRoute { replicas, ..model("m", &[], None) }])
+}
+
+/// Sends a request and lets it begin. Returns its replica and the cache decision.
+fn start(rig: &mut Rig, demand: Demand) -> (String, CacheDecision) {
+    let request = rig.submit("m", demand);
+    rig.token(request);
+    (rig.route(request)[0].clone(), rig.decision(request).unwrap().as_ref().unwrap().cache)
+}
+
+fn complete(rig: &mut Rig, demand: Demand) -> (String, CacheDecision) {
+    let result = start(rig, demand);
+    rig.finish(rig.tickets.len() - 1, Outcome::Completed);
+    result
+}
+
+#[test]
+fn a_conversation_returns_to_the_replica_that_has_it() {
+    for profile in ["chat", "batch", "long-context"] {
+        let mut rig = Rig::new(&format!("routing: {{defaultProfile: {profile}}}"), vec![model("m", &["a", "b", "c", "d"], None)]);
+        for text in 0..10 {
+            let (first, decision) = complete(&mut rig, prompt(0, text, 2000));
+            assert_eq!(decision, CacheDecision::MissMinLoad);
+            assert_eq!(complete(&mut rig, prompt(0, text, 2100)), (first, CacheDecision::Hit), "{profile}");
+        }
+    }
+}
+
+#[test]
+fn a_prompt_goes_where_it_waits_for_the_least_prefill() {
+    let mut rig = Rig::new("", vec![model("m", &["a", "b"], None)]);
+    let long = rig.submit("m", prompt(0, 0, 50_000));
+    let taken = rig.route(long)[0].clone();
+    for text in 1..6 {
+        assert_ne!(start(&mut rig, prompt(0, text, 1000)).0, taken);
+    }
+}
+
+#[test]
+fn load_overrides_a_prefix_that_everyone_shares() {
+    let mut rig = Rig::new("", vec![model("m", &["a", "b", "c"], Some(200))]);
+    let decisions: Vec<_> = (0..150).map(|text| start(&mut rig, prompt(4096, text, 10)).1).collect();
+    assert_eq!(decisions.iter().filter(|decision| **decision == CacheDecision::BalanceOverride).count(), 2);
+    assert!(["a", "b", "c"].iter().all(|name| (45..=55).contains(&rig.inflight(name))));
+
+    rig.apply(vec![model("m", &["a", "b", "c", "d"], Some(200))], 1);
+    assert_eq!(start(&mut rig, prompt(4096, 999, 10)), ("d".into(), CacheDecision::BalanceOverride));
+}
+
+#[test]
+fn a_restart_empties_the_index() {
+    let before = EngineStats { start_time: Some(1), ..stats(0, 0, 500) };
+    for sign in [Probe::Down, Probe::Read(EngineStats { start_time: Some(2), ..before }), Probe::Read(EngineStats { work_done: Some(0), ..before })] {
+        let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
+        rig.scrape("a", before);
+        complete(&mut rig, prompt(4096, 0, 0));
+        rig.scrape("a", before);
+        assert_eq!(complete(&mut rig, prompt(4096, 0, 0)).1, CacheDecision::Hit);
+        rig.probe("a", sign);
+        assert_ne!(complete(&mut rig, prompt(4096, 0, 0)).1, CacheDecision::Hit);
+    }
+}
+
+#[test]
+fn the_index_is_as_large_as_the_engines_cache_and_never_over_its_bound() {
+    for (settings, kv_tokens, expected) in [("", 64_000, 1000), ("routing: {prefix: {approxTree: {maxTreeSize: 300}}}", 64_000, 300)] {
+        let mut rig = Rig::new(settings, vec![model("m", &["a"], None)]);
+        rig.scrape("a", EngineStats { kv_capacity_tokens: Some(kv_tokens), ..stats(0, 0, 1) });
+        for text in 0..1000 {
+            complete(&mut rig, prompt(0, text, 640));
+        }
+        assert_eq!(rig.status("a").indexed_blocks, expected);
+    }
+}
+
+#[test]
+fn a_prompt_is_indexed_only_where_it_was_read() {
+    let mut rig = Rig::new("", vec![model("m", &["a", "b"], None)]);
+    let request = rig.submit("m", prompt(0, 0, 640));
+    let route = rig.route(request);
+    rig.dispatcher.served_by(rig.tickets[request], 2, rig.now);
+    assert_eq!([rig.status(&route[0]).indexed_blocks, rig.status(&route[1]).indexed_blocks], [0, 10]);
+    rig.finish(request, Outcome::of_error_status(400));
+    assert_eq!(rig.status(&route[1]).indexed_blocks, 0);
+}
+
+#[test]
+fn the_decision_says_when_there_is_no_index_or_no_metrics() {
+    let mut rig = Rig::new("routing: {prefix: {approxTree: {enabled: false}}}", vec![model("m", &["a"], None)]);
+    assert_eq!([0; 2].map(|_| complete(&mut rig, prompt(4096, 0, 0)).1), [CacheDecision::NoTree; 2]);
+    let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
+    rig.probe("a", Probe::Blind);
+    assert_eq!(complete(&mut rig, prompt(4096, 0, 0)).1, CacheDecision::Stale);
+}
+
+#[test]
+fn a_session_keeps_its_replica_until_that_is_overloaded() {
+    let session = |id| with(stream(10), |caller| caller.session = Some(id));
+    let homes = |rig: &mut Rig| (0..200).map(|id| complete(rig, session(id)).0).collect::<Vec<_>>();
+    let mut rig = Rig::new("", vec![model("m", &["a", "b", "c", "d"], Some(100))]);
+    let before = homes(&mut rig);
+    assert!((30..70).contains(&before.iter().filter(|home| *home == "a").count()));
+    rig.apply(vec![model("m", &["d", "c", "b"], Some(100))], 1);
+    assert!(before.iter().zip(homes(&mut rig)).all(|(old, new)| old == "a" || *old == new));
+
+    for _ in 0..90 {
+        start(&mut rig, session(7));
+    }
+    assert!(["b", "c", "d"].iter().all(|name| rig.inflight(name) <= 38));
+}
+
+#[test]
+fn the_best_pool_fills_before_the_next_is_used() {
+    let pools = || vec![ReplicaSpec { priority: 50, pool: "slow".into(), ..replica("z", Some(4)) }, replica("a", Some(2)), replica("b", Some(2))];
+    let mut rig = fleet("admission: {targetWaitingPerReplica: 0}", pools());
+    let sent = rig.send_many(4);
+    assert_eq!((rig.inflight("z"), rig.route(sent[0])[2].as_str()), (0, "z"));
+    assert_eq!(rig.dispatcher.pools(rig.now).iter().map(|pool| pool.saturation).collect::<Vec<_>>(), [1.0, 0.0]);
+    rig.send();
+    assert_eq!(rig.inflight("z"), 1);
+
+    let mut rig = fleet("routing: {profiles: {chat: {poolFirst: false, scorers: {pool-priority: 1, inflight: 1}}}}", pools());
+    let firsts: Vec<String> = (0..3).map(|_| start(&mut rig, stream(10)).0).collect();
+    assert_eq!(firsts.iter().position(|name| name == "z"), Some(2));
+}
+
+#[test]
+fn load_follows_capacity_under_every_picker() {
+    for picker in ["max-score", "p2c", "softmax, temperature: 0.01", "round-robin"] {
+        let settings = format!("routing: {{profiles: {{chat: {{scorers: {{inflight: 1}}, picker: {{type: {picker}}}}}}}}}");
+        let mut rig = fleet(&settings, vec![ReplicaSpec { weight: 300, ..replica("a", Some(500)) }, replica("b", Some(500))]);
+        rig.send_many(200);
+        assert!(rig.inflight("a").abs_diff(150) <= 3, "{picker}: {}", rig.inflight("a"));
+    }
+}
+
+#[test]
+fn pickers_give_the_best_replica_their_known_shares() {
+    // One of four replicas scores 1 and the others 0.
+    for (picker, expected) in [("max-score", 1.0), ("p2c", 0.5), ("softmax, temperature: 1", 0.475), ("softmax, temperature: 0", 1.0), ("round-robin", 0.25)] {
+        let settings = format!("routing: {{profiles: {{p: {{scorers: {{session: 1}}, picker: {{type: {picker}}}}}}}}}");
+        let mut rig = Rig::new(&settings, vec![model("m", &["a", "b", "c", "d"], None)]);
+        let demand = with(stream(10), |caller| caller.session = Some(1));
+        let home = complete(&mut rig, demand.clone()).0;
+        let demand = with(demand, |caller| caller.profile = Some("p".into()));
+        let share = (0..2000).filter(|_| complete(&mut rig, demand.clone()).0 == home).count() as f64 / 2000.0;
+        assert!((share - expected).abs() < 0.04, "{picker}: {share}");
+    }
+}
+
+#[test]
+fn the_load_scorer_finds_a_slow_replica() {
+    let mut rig = Rig::new("routing: {profiles: {chat: {scorers: {load: 1}}}}", vec![model("m", &["a", "b"], Some(500))]);
+    for (name, seconds) in [("a", 1.0), ("b", 4.0)] {
+        let request = rig.submit("m", with(stream(10), |caller| caller.pin = Some(name.into())));
+        rig.wait(seconds);
+        rig.dispatcher.finish(rig.tickets[request], Outcome::Completed, Usage::default(), rig.now);
+    }
+    rig.send_many(100);
+    assert!((75..=82).contains(&rig.inflight("a")), "{}", rig.inflight("a"));
+}
+
+#[test]
+fn a_pinned_request_waits_for_its_replica_without_holding_up_others() {
+    let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0}", vec![model("m", &["a", "b"], Some(1))]);
+    let pinned = [0; 2].map(|_| rig.submit("m", with(stream(10), |caller| caller.pin = Some("a".into()))));
+    let free = rig.send();
+    assert_eq!((rig.route(pinned[0]), rig.route(free)[0].as_str(), rig.queued()), (vec!["a".to_owned()], "b", 1));
+    rig.finish(free, Outcome::Completed);
+    assert_eq!(rig.queued(), 1);
+    rig.finish(pinned[0], Outcome::Completed);
+    assert_eq!(rig.route(pinned[1]), ["a"]);
+}
+
+#[test]
+fn an_unknown_profile_or_replica_is_refused() {
+    let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
+    for demand in [with(stream(1), |caller| caller.pin = Some("x".into())), with(stream(1), |caller| caller.profile = Some("x".into()))] {
+        assert_eq!(rig.dispatcher.submit("m".into(), demand, 0, 0, rig.now).unwrap_err().code(), "invalid_header");
+    }
+}

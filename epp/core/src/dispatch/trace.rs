@@ -1,0 +1,88 @@
+//! Why a request went where it went, or went nowhere.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{ReplicaSpec, Scores};
+
+/// No more replicas are described for one request.
+pub(super) const MAX_CONSIDERED: usize = 16;
+
+#[derive(Debug, Clone, Default)]
+pub struct Trace {
+    /// The model in whose queue it waited last.
+    pub queue: Arc<str>,
+    /// Requests of its own and higher bands that were in that queue when it came.
+    pub found_waiting: usize,
+    pub waited: Duration,
+    pub profile: Arc<str>,
+    /// The replicas as they stood at the end of its wait: its choice and backups first.
+    pub considered: Vec<Consideration>,
+    pub scored: usize,
+    pub filtered: usize,
+}
+
+#[derive(Debug, Clone)]
+pub struct Consideration {
+    pub replica: Arc<ReplicaSpec>,
+    pub sequences: u32,
+    pub verdict: Verdict,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Verdict {
+    Scored { scores: Scores, match_ratio: f32, wait_tokens: u32 },
+    /// It had room, but the request's turn had not come.
+    Open,
+    /// For the request's band.
+    Full,
+    /// Kept free of this band's prompts for the moment.
+    Quiet,
+    /// A pool of higher priority had room.
+    LowerPool,
+    /// The request is pinned to another.
+    NotPinned,
+    Busy,
+    Ejected,
+}
+
+impl Verdict {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Scored { .. } => "scored",
+            Self::Open => "open",
+            Self::Full => "full",
+            Self::Quiet => "quiet",
+            Self::LowerPool => "lower_pool",
+            Self::NotPinned => "not_pinned",
+            Self::Busy => "busy",
+            Self::Ejected => "ejected",
+        }
+    }
+}
+
+/// What the prefix index had to do with a pick.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum CacheDecision {
+    /// The choice has enough of the prompt cached.
+    Hit,
+    /// No replica has, so load decided.
+    MissMinLoad,
+    /// Another replica has, but was too busy.
+    BalanceOverride,
+    /// No replica has, and the choice's metrics cannot be read.
+    Stale,
+    /// The index is off, or the prompt is shorter than a block.
+    NoTree,
+}
+
+impl CacheDecision {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Hit => "hit",
+            Self::MissMinLoad => "miss_min_load",
+            Self::BalanceOverride => "balance_override",
+            Self::Stale => "stale",
+            Self::NoTree => "no_tree",
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! An estimate of what an engine has cached, from the prompts that were sent to it. It needs no tokenizer.
+
+use std::{fmt, sync::Arc};
+
+use rustc_hash::FxBuildHasher;
+use schnellru::{LruMap, UnlimitedCompact};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+pub(crate) const BYTES_PER_TOKEN: u64 = 4;
+/// No more of a prompt is hashed.
+pub(crate) const MAX_BYTES: usize = 4 << 20;
+
+/// Blocks grow along a prompt: a long one then costs few entries, and a match is still right to within an eighth.
+fn block_end(blocks: usize) -> usize {
+    let small = blocks.min(32);
+    let medium = (blocks - small).min(56);
+    small * 256 + medium * 1024 + (blocks - small - medium) * 4096
+}
+
+/// A name for each whole block of a prompt, together with all that precedes it.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct Prefix {
+    hashes: Arc<[u64]>,
+    bytes: usize,
+}
+
+impl Prefix {
+    pub(crate) fn of(content: &[u8]) -> Self {
+        let blocks = (0..).map_while(|index| content.get(block_end(index)..block_end(index + 1)));
+        let hashes = blocks.scan(0, |chain, block| {
+            *chain = xxh3_64_with_seed(block, *chain);
+            Some(*chain)
+        });
+        Self { hashes: hashes.collect(), bytes: content.len() }
+    }
+
+    pub(crate) fn hashes(&self) -> &[u64] {
+        &self.hashes
+    }
+
+    /// The share of the prompt that its first `blocks` hold.
+    pub(crate) fn share_of(&self, blocks: usize) -> f64 {
+        block_end(blocks) as f64 / self.bytes.max(1) as f64
+    }
+}
+
+/// How much one replica's index may hold.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Room {
+    /// The prompt text that would fill the engine's cache.
+    pub(crate) bytes: usize,
+    pub(crate) blocks: usize,
+}
+
+/// One replica's blocks, which leave in the order in which the engine evicts its own.
+pub(crate) struct PrefixIndex {
+    sizes: LruMap<u64, u16, UnlimitedCompact, FxBuildHasher>,
+    bytes: usize,
+}
+
+impl Default for PrefixIndex {
+    fn default() -> Self {
+        Self { sizes: LruMap::with_hasher(UnlimitedCompact, FxBuildHasher), bytes: 0 }
+    }
+}
+
+impl fmt::Debug for PrefixIndex {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "PrefixIndex({} blocks)", self.len())
+    }
+}
+
+impl PrefixIndex {
+    pub(crate) fn len(&self) -> usize {
+        self.sizes.len()
+    }
+
+    /// How many of the prompt's blocks it has. Most replicas give the same answer, so the last one's is the `guess`.
+    pub(crate) fn matched(&self, prefix: &Prefix, guess: usize) -> usize {
+        let hashes = prefix.hashes();
+        // A block is never evicted before those that follow it, so the matches are one run from the start.
+        let has = |hash: &u64| self.sizes.peek(hash).is_some();
+        match hashes.split_at(guess.min(hashes.len())) {
+            ([earlier @ .., last], _) if !has(last) => earlier.partition_point(has),
+            (known, [next, later @ ..]) if has(next) => known.len() + 1 + later.partition_point(has),
+            (known, _) => known.len(),
+        }
+    }
+
+    pub(crate) fn insert(&mut self, prefix: &Prefix, room: Room) {
+        for (index, hash) in prefix.hashes().iter().enumerate().rev() {
+            if self.sizes.get(hash).is_some() {
+                continue;
+            }
+            let size = block_end(index + 1) - block_end(index);
+            while self.bytes + size > room.bytes || self.len() >= room.blocks {
+                let Some((_, evicted)) = self.sizes.pop_oldest() else { break };
+                self.bytes -= usize::from(evicted);
+            }
+            self.sizes.insert(*hash, size as u16);
+            self.bytes += size;
+        }
+    }
+
+    /// Takes back the blocks after the first `kept`, when the engine turns out not to have read them.
+    pub(crate) fn retract(&mut self, prefix: &Prefix, kept: usize) {
+        for hash in prefix.hashes().iter().skip(kept) {
+            self.bytes -= self.sizes.remove(hash).map_or(0, usize::from);
+        }
+    }
+
+    pub(crate) fn clear(&mut self) {
+        *self = Self::default();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const ROOMY: Room = Room { bytes: usize::MAX, blocks: usize::MAX };
+
+    fn prompt(shared: usize, own: u8, length: usize) -> Prefix {
+        Prefix::of(&(0..length).map(|at| if at < shared { 0 } else { own }).collect::<Vec<_>>())
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(200))]
+
+        #[test]
+        fn a_match_is_close_to_what_is_shared_whatever_the_guess(shared in 0..200_000usize, guess in 0..200usize) {
+            let mut index = PrefixIndex::default();
+            index.insert(&prompt(shared, 1, 200_000), ROOMY);
+            let matched = block_end(index.matched(&prompt(shared, 2, 200_000), guess));
+            prop_assert!(matched <= shared && shared - matched <= 256.max(shared / 8));
+        }
+    }
+
+    #[test]
+    fn the_end_of_the_least_recently_used_prompt_goes_first() {
+        let mut index = PrefixIndex::default();
+        for own in [1, 2, 1, 3] {
+            index.insert(&prompt(0, own, 2560), Room { bytes: 256 * 25, ..ROOMY });
+        }
+        assert_eq!([1, 2, 3].map(|own| index.matched(&prompt(0, own, 2560), 0)), [10, 5, 10]);
+    }
+
+    #[test]
+    fn memory_stops_growing_at_the_bound() {
+        let mut index = PrefixIndex::default();
+        let mut fill = |prompts: std::ops::Range<u32>| {
+            prompts.for_each(|number| index.insert(&Prefix::of(&number.to_le_bytes().repeat(640)), Room { blocks: 1000, ..ROOMY }));
+            (index.len(), index.sizes.memory_usage())
+        };
+        let (blocks, bytes) = fill(0..5000);
+        assert!(blocks == 1000 && bytes < 1000 * 120, "{bytes}");
+        assert_eq!(fill(5000..10_000), (blocks, bytes));
+    }
+}

@@ -1,0 +1,52 @@
+use std::sync::Arc;
+
+use llmgw_config::Settings;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::{Error, error::excerpt};
+
+const BAND_HEADER: &str = "x-llmgw-band";
+const TENANT_HEADER: &str = "x-llmgw-tenant";
+pub(crate) const PROFILE_HEADER: &str = "x-llmgw-profile";
+pub(crate) const PIN_HEADER: &str = "x-llmgw-replica";
+const MAX_TENANT_BYTES: usize = 128;
+
+/// Who a request is from, and how it asks to be routed.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Caller {
+    /// Its place in the settings, so 0 is the highest.
+    pub band: usize,
+    pub tenant: Arc<str>,
+    pub profile: Option<String>,
+    /// The only replica that may answer.
+    pub pin: Option<String>,
+    /// A hash of the session's id.
+    pub session: Option<u64>,
+}
+
+impl Caller {
+    pub fn anonymous(settings: &Settings) -> Self {
+        Self { band: settings.admission.default_band(), tenant: "default".into(), ..Self::default() }
+    }
+
+    pub(super) fn read_header(&mut self, name: &str, value: &str, settings: &Settings) -> Result<(), Error> {
+        match name {
+            _ if value.is_empty() => {}
+            BAND_HEADER => {
+                let unknown = || Error::UnknownChoice { header: BAND_HEADER, value: excerpt(value) };
+                self.band = settings.admission.band_named(value).ok_or_else(unknown)?;
+            }
+            TENANT_HEADER if value.len() > MAX_TENANT_BYTES => {
+                return Err(Error::InvalidRequest("The header `x-llmgw-tenant` is longer than 128 bytes."));
+            }
+            TENANT_HEADER => self.tenant = value.into(),
+            PROFILE_HEADER => self.profile = Some(excerpt(value)),
+            PIN_HEADER => self.pin = Some(value[..value.floor_char_boundary(1024)].to_owned()),
+            _ if name.eq_ignore_ascii_case(&settings.routing.prefix.session_affinity.header) => {
+                self.session = Some(xxh3_64(value.as_bytes()));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,57 @@
+//! What a scorer may look at, and the usual ways to turn that into a rating.
+
+use llmgw_config::Settings;
+
+use crate::{rates::Rates, replica::Replica};
+
+pub(crate) struct Field<'a> {
+    pub(crate) candidates: &'a [Candidate<'a>],
+    pub(crate) session: Option<u64>,
+    /// Lower bands are making way for this request, so its first token is all that counts.
+    pub(crate) is_sheltered: bool,
+    pub(crate) rates: &'a Rates,
+    pub(crate) settings: &'a Settings,
+    pub(crate) pickers: u32,
+}
+
+/// A replica with room, as it stands to one request.
+pub(crate) struct Candidate<'a> {
+    pub(crate) replica: &'a Replica,
+    pub(crate) matched_blocks: usize,
+    /// The share of the prompt that it has cached. 0 while it is so much busier than the others that this must not count.
+    pub(crate) credited_match: f64,
+    pub(crate) uncached_tokens: f64,
+    pub(crate) sequences: u32,
+    /// What comes before this prompt, in prompt tokens' worth of time: other prompts, and the wait for a slot.
+    pub(crate) wait: f64,
+}
+
+impl Field<'_> {
+    pub(super) fn rate(&self, scores: &mut [f64], rate: impl Fn(&Candidate<'_>) -> f64) {
+        scores.iter_mut().zip(self.candidates).for_each(|(score, candidate)| *score = rate(candidate));
+    }
+
+    /// A stale replica gets the worst fresh rating: it must neither attract traffic nor be shut out.
+    pub(super) fn rate_by_scrape(&self, scores: &mut [f64], rate: impl Fn(&Replica) -> f64) {
+        self.rate(scores, |candidate| rate(candidate.replica));
+        let fresh = scores.iter().zip(self.candidates).filter(|(_, candidate)| !candidate.replica.stale);
+        let worst_fresh = fresh.map(|(score, _)| *score).fold(1.0, f64::min);
+        for (score, _) in scores.iter_mut().zip(self.candidates).filter(|(_, candidate)| candidate.replica.stale) {
+            *score = score.min(worst_fresh);
+        }
+    }
+
+    /// 1 for no burden, and 0 for the heaviest.
+    pub(super) fn rate_against_worst(&self, scores: &mut [f64], burden: impl Fn(&Replica) -> f64) {
+        self.rate(scores, |candidate| burden(candidate.replica));
+        let worst = scores.iter().copied().fold(f64::MIN_POSITIVE, f64::max);
+        scores.iter_mut().for_each(|score| *score = 1.0 - *score / worst);
+    }
+
+    /// `the least cost / this one's`, where a cost in tokens is divided by the replica's capacity.
+    pub(super) fn rate_against_best(&self, scores: &mut [f64], tokens: impl Fn(&Candidate<'_>) -> f64) {
+        self.rate(scores, |candidate| tokens(candidate).max(1.0) / candidate.replica.capacity);
+        let best = scores.iter().copied().fold(f64::MAX, f64::min);
+        scores.iter_mut().for_each(|score| *score = best / *score);
+    }
+}

@@ -1,0 +1,298 @@
+//! The real dispatcher and the simulated engines, joined on a virtual clock.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use llmgw_config::{EngineKind, Settings};
+use llmgw_epp_core::{
+    Api, SCORER_NAMES, Time,
+    dispatch::{Dispatcher, Event, ModelRoute, Outcome, Probe, ReplicaId, ReplicaSpec, RouteTable, Ticket},
+    request::{Caller, Request},
+    response::Usage,
+    scrape::EngineStats,
+};
+use llmgw_sim::engine::{Engine, EngineConfig, Token};
+
+use crate::workload::{Call, Served};
+
+/// From a pick to the engine's queue. By then the engine has begun another step.
+const TRANSIT: Duration = Duration::from_millis(1);
+const EPOCH: Time = Time::from_secs(1_000_000);
+
+#[derive(Debug, Clone)]
+pub enum Router {
+    /// `declared`: the Model states `maxConcurrency`, so it need not be learned.
+    Gateway { pickers: usize, settings: String, declared: bool },
+    RoundRobin,
+    LeastLoaded,
+}
+
+impl Router {
+    pub fn gateway(pickers: usize, settings: &str) -> Self {
+        Self::Gateway { pickers, settings: settings.to_owned(), declared: true }
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+enum Happening {
+    Arrival(usize),
+    Delivery(usize),
+    StepEnd(usize),
+    Scrape { picker: usize, engine: usize, round: u64 },
+    Alarm(usize),
+    Report,
+}
+
+struct Node {
+    engine: Engine,
+    is_stepping: bool,
+    inflight: usize,
+}
+
+struct Picker {
+    dispatcher: Dispatcher<usize>,
+    /// For each engine: its id, when it was last scraped, and how often.
+    replicas: Vec<(ReplicaId, Time, u64)>,
+    alarm: Option<Time>,
+}
+
+#[derive(Default)]
+struct Open {
+    served: Served,
+    picker: usize,
+    ticket: Ticket,
+    priority: i64,
+}
+
+pub struct VirtualFleet {
+    router: Router,
+    settings: Arc<Settings>,
+    config: EngineConfig,
+    nodes: Vec<Node>,
+    pickers: Vec<Picker>,
+    calls: Vec<Open>,
+    ended: Vec<usize>,
+    unfinished: usize,
+    agenda: BTreeMap<(Time, u64), Happening>,
+    planned: u64,
+    now: Time,
+    rng: fastrand::Rng,
+}
+
+impl VirtualFleet {
+    pub fn new(router: Router, engines: usize, config: &EngineConfig) -> Self {
+        let (count, text) = match &router {
+            Router::Gateway { pickers, settings, .. } => (*pickers, settings.as_str()),
+            _ => (0, ""),
+        };
+        let settings = Arc::new(Settings::parse("settings", text.as_bytes(), SCORER_NAMES).unwrap());
+        let picker = |seed| Picker { dispatcher: Dispatcher::new(settings.clone(), seed), replicas: Vec::new(), alarm: None };
+        let mut fleet = Self {
+            pickers: (0..count as u64).map(picker).collect(),
+            nodes: (0..engines).map(|_| Node { engine: Engine::new(config.clone()), is_stepping: false, inflight: 0 }).collect(),
+            config: config.clone(),
+            router,
+            settings,
+            calls: Vec::new(),
+            ended: Vec::new(),
+            unfinished: 0,
+            agenda: BTreeMap::new(),
+            planned: 0,
+            now: EPOCH,
+            rng: fastrand::Rng::with_seed(1),
+        };
+        fleet.publish_routes();
+        for picker in 0..count {
+            let statuses = fleet.pickers[picker].dispatcher.replicas(EPOCH);
+            fleet.pickers[picker].replicas = statuses.iter().map(|status| (status.id, EPOCH, 0)).collect();
+            (0..engines).for_each(|engine| fleet.scrape(picker, engine, 0));
+        }
+        fleet
+    }
+
+    /// Each call goes to a picker chosen at random, unless `picker` names one.
+    pub fn send(&mut self, at: Duration, call: Call, picker: Option<usize>) {
+        let picker = picker.unwrap_or_else(|| self.rng.usize(..self.pickers.len().max(1)));
+        self.plan(EPOCH + at, Happening::Arrival(self.calls.len()));
+        self.calls.push(Open { served: Served { call, sent: at, ..Served::default() }, picker, ..Open::default() });
+        self.unfinished += 1;
+    }
+
+    /// Runs until every call has ended. `then` may answer each end with a new call, which goes to the same picker.
+    pub fn run(mut self, mut then: impl FnMut(&Served) -> Option<Call>) -> Vec<Served> {
+        while self.unfinished > 0 {
+            let ((now, _), happening) = self.agenda.pop_first().unwrap();
+            self.now = now;
+            self.handle(happening);
+            for index in std::mem::take(&mut self.ended) {
+                self.unfinished -= 1;
+                if let Some(call) = then(&self.calls[index].served) {
+                    // A client that was refused obeys Retry-After.
+                    let pause = if self.calls[index].served.engine.is_some() { TRANSIT } else { Duration::from_secs(1) };
+                    self.send(now - EPOCH + pause, call, Some(self.calls[index].picker));
+                }
+            }
+        }
+        self.calls.into_iter().map(|open| open.served).collect()
+    }
+
+    fn plan(&mut self, at: Time, happening: Happening) {
+        self.planned += 1;
+        self.agenda.insert((at, self.planned), happening);
+    }
+
+    fn handle(&mut self, happening: Happening) {
+        match happening {
+            Happening::Arrival(index) => self.arrive(index),
+            Happening::Delivery(index) => {
+                let Open { served, priority, .. } = &self.calls[index];
+                let engine = served.engine.unwrap();
+                self.nodes[engine].engine.submit(served.call.job(index as u64, *priority));
+                self.begin_step(engine);
+            }
+            Happening::StepEnd(engine) => {
+                let mut tokens = Vec::new();
+                self.nodes[engine].engine.end_step(|token| tokens.push(token));
+                self.nodes[engine].is_stepping = false;
+                self.begin_step(engine);
+                tokens.into_iter().for_each(|token| self.receive(engine, token));
+            }
+            Happening::Scrape { picker, engine, round } => self.scrape(picker, engine, round),
+            Happening::Alarm(picker) => {
+                self.pickers[picker].alarm.take_if(|alarm| *alarm <= self.now);
+                self.pickers[picker].dispatcher.tick(self.now);
+                self.react(picker);
+            }
+            Happening::Report => self.publish_routes(),
+        }
+    }
+
+    fn arrive(&mut self, index: usize) {
+        let count = self.nodes.len();
+        match self.router {
+            Router::RoundRobin => return self.forward(index, index % count),
+            Router::LeastLoaded => {
+                let start = self.rng.usize(..count);
+                return self.forward(index, (start..count).chain(0..start).min_by_key(|engine| self.nodes[*engine].inflight).unwrap());
+            }
+            Router::Gateway { .. } => {}
+        }
+        let open = &mut self.calls[index];
+        let (call, anonymous) = (&open.served.call, Caller::anonymous(&self.settings));
+        let band = self.settings.admission.band_named(call.band).unwrap_or(anonymous.band);
+        let demand = Request::read(Api::Chat, call.body().into(), &[]).unwrap().demand(Caller { band, tenant: call.tenant.into(), ..anonymous });
+        open.ticket = self.pickers[open.picker].dispatcher.submit("sim".into(), demand, 0, index, self.now).unwrap();
+        self.react(self.calls[index].picker);
+    }
+
+    fn forward(&mut self, index: usize, engine: usize) {
+        self.nodes[engine].inflight += 1;
+        self.calls[index].served.engine = Some(engine);
+        self.plan(self.now + TRANSIT, Happening::Delivery(index));
+    }
+
+    fn begin_step(&mut self, engine: usize) {
+        let node = &mut self.nodes[engine];
+        if let Some(step) = (!node.is_stepping).then(|| node.engine.begin_step()).flatten() {
+            node.is_stepping = true;
+            self.plan(self.now + step, Happening::StepEnd(engine));
+        }
+    }
+
+    fn receive(&mut self, engine: usize, token: Token) {
+        let Open { served, picker, ticket, .. } = &mut self.calls[token.job as usize];
+        served.total = self.now - EPOCH - served.sent;
+        if token.index == 0 {
+            (served.ttft, served.cached_tokens) = (served.total, token.cached_tokens);
+        }
+        if token.is_last {
+            self.nodes[engine].inflight -= 1;
+            self.ended.push(token.job as usize);
+        }
+        let picker = *picker;
+        let Some(Picker { dispatcher, .. }) = self.pickers.get_mut(picker) else { return };
+        dispatcher.progress(*ticket, 1, self.now);
+        if token.is_last {
+            let (prompt, completion) = (served.call.prompt_tokens.into(), served.call.output_tokens.into());
+            let usage = Usage { prompt, cached: Some(token.cached_tokens.into()), completion, estimated: false };
+            dispatcher.finish(*ticket, Outcome::Completed, usage, self.now);
+        }
+        self.react(picker);
+    }
+
+    fn scrape(&mut self, picker: usize, engine: usize, round: u64) {
+        let Picker { dispatcher, replicas, .. } = &mut self.pickers[picker];
+        let (id, _, current_round) = replicas[engine];
+        if round != current_round {
+            return;
+        }
+        replicas[engine] = (id, self.now, round + 1);
+        let counters = self.nodes[engine].engine.counters();
+        let stats = EngineStats {
+            running: counters.running,
+            waiting: counters.waiting,
+            kv_usage: Some(counters.kv_usage),
+            kv_capacity_tokens: Some(self.config.kv_tokens.into()),
+            work_done: Some(counters.prompt_tokens + counters.generated_tokens),
+            counts_live: true,
+            start_time: None,
+        };
+        dispatcher.probe_started(id);
+        dispatcher.probed(id, Probe::Read(stats), self.now);
+        let next = self.now + self.settings.routing.scrape_interval.mul_f64(0.9 + 0.2 * self.rng.f64());
+        self.plan(next, Happening::Scrape { picker, engine, round: round + 1 });
+        self.react(picker);
+    }
+
+    /// Does for a dispatcher what the picker's tasks do.
+    fn react(&mut self, picker: usize) {
+        for event in self.pickers[picker].dispatcher.take_events() {
+            match event {
+                Event::Decided(index, Ok(grant), _) => {
+                    self.calls[index].priority = grant.engine_priority.unwrap_or(0).into();
+                    self.forward(index, grant.replicas[0].address.port().into());
+                }
+                Event::Decided(index, Err(_), _) => {
+                    let Open { served, ticket, .. } = &mut self.calls[index];
+                    served.total = self.now - EPOCH - served.sent;
+                    self.pickers[picker].dispatcher.finish(*ticket, Outcome::NoVerdict, Usage::default(), self.now);
+                    self.ended.push(index);
+                }
+                Event::ProbeWanted(id) => {
+                    let replicas = &self.pickers[picker].replicas;
+                    let engine = replicas.iter().position(|replica| replica.0 == id).unwrap();
+                    let (_, last, round) = replicas[engine];
+                    let at = self.now.max(last + self.settings.routing.scrape_interval / 8);
+                    self.plan(at, Happening::Scrape { picker, engine, round });
+                }
+                Event::BandActivated => self.plan(self.now + 10 * TRANSIT, Happening::Report),
+                Event::HealthChanged(replica, reason) => panic!("{} changed its health: {reason:?}", replica.name),
+            }
+        }
+        let Picker { dispatcher, alarm, .. } = &mut self.pickers[picker];
+        if let Some(at) = dispatcher.next_wakeup().filter(|at| alarm.is_none_or(|alarm| *at < alarm)) {
+            *alarm = Some(at);
+            self.plan(at.max(self.now), Happening::Alarm(picker));
+        }
+    }
+
+    /// Does what the controller does. An engine's number is its port.
+    fn publish_routes(&mut self) {
+        let is_declared = matches!(self.router, Router::Gateway { declared: true, .. });
+        let replicas = (0..self.nodes.len() as u16).map(|number| ReplicaSpec {
+            name: format!("sim/e{number}").into(),
+            address: ([127, 0, 0, 1], number).into(),
+            engine: EngineKind::Sim,
+            pool: "external".into(),
+            max_concurrency: is_declared.then_some(self.config.slots),
+            priority: 100,
+            weight: 100,
+        });
+        let active_bands = self.pickers.iter().flat_map(|picker| picker.dispatcher.active_bands(self.now)).map(|(_, band)| band);
+        let model = ModelRoute { served_name: "sim".into(), replicas: replicas.collect(), active_bands: active_bands.collect(), ..ModelRoute::default() };
+        let table = RouteTable { models: vec![model], pickers: self.pickers.len() as u32 };
+        for picker in 0..self.pickers.len() {
+            self.pickers[picker].dispatcher.apply(table.clone(), self.now);
+            self.react(picker);
+        }
+    }
+}
