@@ -6,7 +6,10 @@ use anyhow::{Context, Result};
 use axum::{
     Json, Router,
     extract::Path,
-    http::{HeaderMap, StatusCode, header::{AUTHORIZATION, CONTENT_TYPE}},
+    http::{
+        HeaderMap, StatusCode,
+        header::{AUTHORIZATION, CONTENT_TYPE},
+    },
     routing::get,
 };
 use llmgw_epp::Picker;
@@ -38,10 +41,8 @@ pub(crate) async fn start(
     let readiness = async move || {
         if is_ready() { (StatusCode::OK, "ok\n") } else { (StatusCode::SERVICE_UNAVAILABLE, "not ready\n") }
     };
-    let router = api
-        .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(readiness))
-        .route("/metrics", get(metrics));
+    let router =
+        api.route("/healthz", get(async || "ok\n")).route("/readyz", get(readiness)).route("/metrics", get(metrics));
     tokio::spawn(axum::serve(listener, router).into_future());
     Ok(bound)
 }
@@ -50,13 +51,16 @@ pub(crate) async fn start(
 pub(crate) fn picker_api(picker: &Picker) -> Router {
     let token = std::env::var(TOKEN_VARIABLE).ok().filter(|token| !token.trim().is_empty());
     let (expected, explain) = (token.map(|token| format!("Bearer {}", token.trim())), picker.explainer());
-    let error = |status, code: &str, message: &str| (status, Json(json!({"error": {"code": code, "message": message}})));
+    let error =
+        |status, code: &str, message: &str| (status, Json(json!({"error": {"code": code, "message": message}})));
     let handler = async move |headers: HeaderMap, Path(request_id): Path<String>| {
         let given = headers.get(AUTHORIZATION).map_or(&[][..], |value| value.as_bytes());
         if expected.is_some_and(|expected| !bool::from(expected.as_bytes().ct_eq(given))) {
             return Err(error(StatusCode::UNAUTHORIZED, "invalid_admin_token", "The admin token is missing or wrong."));
         }
-        explain(&request_id).map(Json).ok_or_else(|| error(StatusCode::NOT_FOUND, "request_not_found", "No recent request has this id."))
+        explain(&request_id)
+            .map(Json)
+            .ok_or_else(|| error(StatusCode::NOT_FOUND, "request_not_found", "No recent request has this id."))
     };
     Router::new().route("/admin/v1/requests/{id}", get(handler))
 }

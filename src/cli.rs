@@ -152,7 +152,14 @@ pub(crate) struct EnvoyConfigArgs {
 #[command(after_help = "LLMGW_ADMIN_TOKEN holds the admin token, if the server has one.")]
 pub(crate) struct CtlArgs {
     /// The admin port; with several pickers, give each one's
-    #[arg(long, global = true, value_name = "URL", env = "LLMGW_SERVER", value_delimiter = ',', default_value = "http://127.0.0.1:9090")]
+    #[arg(
+        long,
+        global = true,
+        value_name = "URL",
+        env = "LLMGW_SERVER",
+        value_delimiter = ',',
+        default_value = "http://127.0.0.1:9090"
+    )]
     pub(crate) server: Vec<String>,
     /// Output format
     #[arg(short, long, global = true, value_enum, default_value_t = Output::Text)]

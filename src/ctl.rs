@@ -48,7 +48,8 @@ async fn get(server: &str, path: &str) -> Result<Option<Value>> {
         let client = Client::builder(TokioExecutor::new()).build_http();
         let response = client.request(request.body(Empty::<Bytes>::new())?).await?;
         let status = response.status();
-        let body = Limited::new(response.into_body(), MAX_ANSWER_BYTES).collect().await.map_err(anyhow::Error::from_boxed)?;
+        let body =
+            Limited::new(response.into_body(), MAX_ANSWER_BYTES).collect().await.map_err(anyhow::Error::from_boxed)?;
         let json: Value = serde_json::from_slice(&body.to_bytes()).unwrap_or_default();
         match status {
             StatusCode::OK if json["requestId"].is_string() => Ok(Some(json)),
@@ -77,7 +78,13 @@ fn describe(request: &Value) -> String {
         (true, true) => format!("{} after {} ms", field("status"), field("durationMs")),
         (true, false) => format!("{} {} after {} ms", field("status"), field("code"), field("durationMs")),
     };
-    let waited = format!("{} ms in the {} queue of {}, which held {} at or above its band", queue("waitedMs"), field("band"), queue("model"), queue("foundWaiting"));
+    let waited = format!(
+        "{} ms in the {} queue of {}, which held {} at or above its band",
+        queue("waitedMs"),
+        field("band"),
+        queue("model"),
+        queue("foundWaiting")
+    );
     let lines = [
         ("Request", "requestId", format!("{} {}", field("requestId"), field("route"))),
         ("Model", "model", field("model")),
@@ -114,15 +121,20 @@ fn candidates_table(candidates: &[Value]) -> String {
         ("WAIT", "waitTokens"),
         ("SCORE", "score"),
     ];
-    let header = columns.iter().map(|(title, _)| (*title).to_owned()).chain(scorers.iter().map(|name| name.to_uppercase()));
+    let header =
+        columns.iter().map(|(title, _)| (*title).to_owned()).chain(scorers.iter().map(|name| name.to_uppercase()));
     let mut rows: Vec<Vec<String>> = vec![header.collect()];
     for candidate in candidates {
-        let values = columns.iter().map(|(_, key)| &candidate[key]).chain(scorers.iter().map(|name| &candidate["scorers"][name]));
+        let values = columns
+            .iter()
+            .map(|(_, key)| &candidate[key])
+            .chain(scorers.iter().map(|name| &candidate["scorers"][name]));
         rows.push(values.map(show).collect());
     }
     let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
     let line = |row: &Vec<String>| {
-        let cells: Vec<String> = row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}", width(column))).collect();
+        let cells: Vec<String> =
+            row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}", width(column))).collect();
         format!("{}\n", cells.join("  ").trim_end())
     };
     format!("\n{}", rows.iter().map(line).collect::<String>())

@@ -44,7 +44,8 @@ pub(crate) async fn epp(args: EppArgs, settings: Arc<Settings>) -> Result<()> {
     let options = llmgw_epp::Options { settings, listener, controller: args.controller, state_dir: args.state_dir };
     let picker = Picker::start(options, &mut registry)?;
     let readiness = picker.readiness();
-    let admin = admin::start(args.admin_listen, registry, admin::picker_api(&picker), move || *readiness.borrow()).await?;
+    let admin =
+        admin::start(args.admin_listen, registry, admin::picker_api(&picker), move || *readiness.borrow()).await?;
     info!(%listen, %admin, "listening");
     signals.next().await;
     picker.drain(signals.next()).await;

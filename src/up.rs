@@ -48,9 +48,10 @@ pub(crate) async fn run(args: UpArgs, settings: Arc<Settings>) -> Result<()> {
 
     let is_serving = Arc::new(AtomicBool::new(false));
     let (serving, readiness) = (is_serving.clone(), picker.readiness());
-    let admin =
-        admin::start(args.admin_listen, registry, admin::picker_api(&picker), move || serving.load(Ordering::Relaxed) && *readiness.borrow())
-            .await?;
+    let admin = admin::start(args.admin_listen, registry, admin::picker_api(&picker), move || {
+        serving.load(Ordering::Relaxed) && *readiness.borrow()
+    })
+    .await?;
     let config_path = args.state_dir.as_deref().unwrap_or(sockets.path()).join("envoy.json");
     let start = async {
         picker.readiness().wait_for(|ready| *ready).await?;

@@ -9,13 +9,14 @@ use llmgw_testkit::{
     flood::{self, BRONZE_CLIENTS, ENGINES},
     model,
     virtual_fleet::Router,
-    workload::{Served, engine_config},
+    workload::Served,
 };
 use serde_json::json;
 
 use crate::{live, measure::print_header, plot};
 
-const COLUMNS: [&str; 6] = ["Platinum prompt", "Set-up", "TTFT p50, ms", "TTFT p99, ms", "p99 over idle's", "Bronze throughput"];
+const COLUMNS: [&str; 6] =
+    ["Platinum prompt", "Set-up", "TTFT p50, ms", "TTFT p99, ms", "p99 over idle's", "Bronze throughput"];
 
 fn print_row(prompt_tokens: u32, name: &str, [served, idle, direct]: [&[Served]; 3], end: Duration) {
     let [p50, p99] = [0.5, 0.99].map(|share| flood::platinum_ttft(served, share) * 1e3);
@@ -38,8 +39,16 @@ pub(crate) fn run_virtual() {
             ("one picker", Router::gateway(1, ""), false),
             ("two pickers", Router::gateway(2, ""), false),
             ("two pickers, one for each band", Router::gateway(2, ""), true),
-            ("one picker, slots learned", Router::Gateway { pickers: 1, settings: String::new(), declared: false }, false),
-            ("two pickers, slots learned", Router::Gateway { pickers: 2, settings: String::new(), declared: false }, false),
+            (
+                "one picker, slots learned",
+                Router::Gateway { pickers: 1, settings: String::new(), declared: false },
+                false,
+            ),
+            (
+                "two pickers, slots learned",
+                Router::Gateway { pickers: 2, settings: String::new(), declared: false },
+                false,
+            ),
             ("one picker, `quietTurn: 0s`", Router::gateway(1, "admission: {quietTurn: 0s}"), false),
         ] {
             print(name, &run(router, BRONZE_CLIENTS, apart));
@@ -60,19 +69,21 @@ pub(crate) async fn run_live() {
     print("one picker", &one);
     let two = live_flood(2, BRONZE_CLIENTS, PROMPT_TOKENS, end).await;
     print("two pickers", &two);
-    let series = [("idle", idle), ("no gateway", direct), ("one picker", one), ("two pickers", two)].map(|(name, all)| {
-        let platinum = all.iter().filter(|served| served.call.band == "platinum");
-        (name.to_owned(), platinum.map(|served| served.ttft.as_secs_f64()).collect())
-    });
+    let series =
+        [("idle", idle), ("no gateway", direct), ("one picker", one), ("two pickers", two)].map(|(name, all)| {
+            let platinum = all.iter().filter(|served| served.call.band == "platinum");
+            (name.to_owned(), platinum.map(|served| served.ttft.as_secs_f64()).collect())
+        });
     plot::distributions("isolation", "Platinum time to first token during a bronze flood", &series);
 }
 
 /// Without pickers, the clients are spread evenly over the engines.
 async fn live_flood(pickers: usize, bronze_clients: usize, prompt_tokens: u32, end: Duration) -> Vec<Served> {
-    let (_engines, addresses) = live::engines(ENGINES, &engine_config(), 1).await;
+    let (_engines, addresses) = live::engines(ENGINES, 1, "").await;
     let deployment = Deployment::new(&model("sim", &addresses, json!({})), "");
     let mut processes = vec![deployment.controller().await];
-    let mut doors: Vec<Client> = if pickers == 0 { addresses.into_iter().map(Client::new).collect() } else { Vec::new() };
+    let mut doors: Vec<Client> =
+        if pickers == 0 { addresses.into_iter().map(Client::new).collect() } else { Vec::new() };
     for name in &["a", "b"][..pickers] {
         let (picker, (envoy, client)) = (deployment.picker(name).await, deployment.envoy(name).await);
         Admin::of(&picker).await.until_metric("llmgw_live_pickers", &[], doors.len() as f64 + 1.0).await;
@@ -84,15 +95,19 @@ async fn live_flood(pickers: usize, bronze_clients: usize, prompt_tokens: u32, e
     let bronze = (0..bronze_clients).map(async |number| {
         let (mut rng, mut all) = (Rng::with_seed(number as u64 + 10), Vec::new());
         let door = &doors[number % doors.len()];
-        while let Ok(served) = tokio::time::timeout_at((start + end).into(), live::call(door, flood::bronze(&mut rng), start, 1)).await {
+        while let Ok(served) =
+            tokio::time::timeout_at((start + end).into(), live::call(door, flood::bronze(&mut rng), start, 1)).await
+        {
             all.push(served);
         }
         all
     });
-    let platinum = flood::platinum(prompt_tokens, end, &mut Rng::with_seed(2)).into_iter().enumerate().map(async |(number, (at, call))| {
-        tokio::time::sleep_until((start + at).into()).await;
-        live::call(&doors[number % doors.len()], call, start, 1).await
-    });
+    let platinum = flood::platinum(prompt_tokens, end, &mut Rng::with_seed(2)).into_iter().enumerate().map(
+        async |(number, (at, call))| {
+            tokio::time::sleep_until((start + at).into()).await;
+            live::call(&doors[number % doors.len()], call, start, 1).await
+        },
+    );
     let (bronze, platinum) = tokio::join!(join_all(bronze), join_all(platinum));
     [bronze.concat(), platinum].concat()
 }

@@ -2,16 +2,16 @@
 
 use std::{net::SocketAddr, time::Instant};
 
-use llmgw_sim::engine::EngineConfig;
 use llmgw_testkit::{
     Client, Process,
-    workload::{Call, Served, engine_flags},
+    workload::{Call, Served, engine_config, engine_flags},
 };
 use serde_json::Value;
 
-pub(crate) async fn engines(count: usize, config: &EngineConfig, haste: u32) -> (Vec<Process>, Vec<SocketAddr>) {
-    let line = format!("sim-engine --listen 127.0.0.1:0 {}", engine_flags(config, haste));
-    let processes: Vec<Process> = (0..count).map(|_| Process::llmgw(&Vec::from_iter(line.split_whitespace()))).collect();
+pub(crate) async fn engines(count: usize, haste: u32, extra_flags: &str) -> (Vec<Process>, Vec<SocketAddr>) {
+    let line = format!("sim-engine --listen 127.0.0.1:0 {} {extra_flags}", engine_flags(&engine_config(), haste));
+    let processes: Vec<Process> =
+        (0..count).map(|_| Process::llmgw(&Vec::from_iter(line.split_whitespace()))).collect();
     let addresses = futures_util::future::join_all(processes.iter().map(|process| process.address("listen"))).await;
     (processes, addresses)
 }

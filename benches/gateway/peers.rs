@@ -2,6 +2,7 @@
 
 use std::{
     any::Any,
+    collections::{BTreeSet, HashSet},
     net::{SocketAddr, TcpListener},
     process::Command,
     time::{Duration, Instant},
@@ -10,7 +11,7 @@ use std::{
 use futures_util::future::join_all;
 use llmgw_testkit::{
     Client, Gateway, Process, model, tools, until,
-    workload::{Call, Served, engine_config},
+    workload::{BLOCK_TOKENS, Call, Served, engine_config},
 };
 use serde_json::json;
 
@@ -26,45 +27,98 @@ const REQUESTS: usize = 2000;
 /// Two cores can carry this much faster a clock, and a run then takes under two minutes.
 const HASTE: u32 = 3;
 
+/// The engines' event sources are added to these. It is the only set-up here that knows exactly what is cached.
+const WITH_KV_EVENTS: &str = "--policy kv_aware --kv-event-block-size 512 --kv-event-model sim";
+
 /// Each peer's program and flags. Their trees are sized to the engines' caches: 1.2M tokens of 5 characters.
-const PEERS: [(&str, &str); 8] = [
+const PEERS: [(&str, &str); 9] = [
     ("vllm-router", "--policy round_robin"),
+    ("vllm-router", WITH_KV_EVENTS),
     ("vllm-router", "--policy kv_aware"),
     ("vllm-router", "--policy cache_aware"),
-    ("vllm-router", "--policy cache_aware --cache-threshold 0.1 --balance-abs-threshold 16 --max-tree-size 6000000 --eviction-interval-secs 5"),
-    ("vllm-router", "--policy cache_aware --cache-threshold 0.5 --balance-abs-threshold 8 --max-tree-size 6000000 --eviction-interval-secs 5"),
+    (
+        "vllm-router",
+        "--policy cache_aware --cache-threshold 0.1 --balance-abs-threshold 16 --max-tree-size 6000000 --eviction-interval-secs 5",
+    ),
+    (
+        "vllm-router",
+        "--policy cache_aware --cache-threshold 0.5 --balance-abs-threshold 8 --max-tree-size 6000000 --eviction-interval-secs 5",
+    ),
     ("smg", "--policy cache_aware --load-monitor-interval 1"),
-    ("smg", "--policy cache_aware --load-monitor-interval 1 --cache-threshold 0.1 --balance-abs-threshold 16 --max-tree-size 48000000 --eviction-interval-secs 5 --overlap-decay 1"),
-    ("smg", "--policy cache_aware --load-monitor-interval 1 --cache-threshold 0.5 --balance-abs-threshold 8 --max-tree-size 48000000 --eviction-interval-secs 5 --selection-accounting-ttl-ms 1000"),
+    (
+        "smg",
+        "--policy cache_aware --load-monitor-interval 1 --cache-threshold 0.1 --balance-abs-threshold 16 --max-tree-size 48000000 --eviction-interval-secs 5 --overlap-decay 1",
+    ),
+    (
+        "smg",
+        "--policy cache_aware --load-monitor-interval 1 --cache-threshold 0.5 --balance-abs-threshold 8 --max-tree-size 48000000 --eviction-interval-secs 5 --selection-accounting-ttl-ms 1000",
+    ),
 ];
 
 pub(crate) async fn run() {
     let Some(mut trace) = traces::mooncake().filter(|_| tools::are_installed(&["peers"])) else { return };
-    trace.truncate(std::env::var("N").map_or(REQUESTS, |n| n.parse().unwrap()));
+    trace.truncate(REQUESTS);
     let speed = calibrated_speed(&trace, &engine_config());
     let trace = sped_up(&trace, speed);
-    print_header(&format!("Mooncake: {} requests at {speed:.2}x, {ENGINES} replicas, real clock", trace.len()), &COLUMNS);
+    print_header(
+        &format!("Mooncake: {} requests at {speed:.2}x, {ENGINES} replicas, real clock", trace.len()),
+        &COLUMNS,
+    );
     let mut results: Vec<(String, Vec<f64>)> = Vec::new();
-    for (program, flags) in PEERS.into_iter().filter(|p| std::env::var("P").is_ok_and(|x| p.1.contains(&x)) || std::env::var("P").is_err()).chain([("llmgw", "")]) {
+    for (program, flags) in PEERS.into_iter().chain([("llmgw", "")]) {
         let served = replay(program, flags, &trace).await;
         print_row(&format!("{program} `{flags}`").replace(" ``", ""), &served);
-        results.push((if flags.ends_with("round_robin") { "round-robin" } else { program }.to_owned(), ttfts(&served)));
+        let group = match flags {
+            "--policy round_robin" => "round-robin",
+            WITH_KV_EVENTS => "vllm-router with KV events",
+            _ => program,
+        };
+        results.push((group.to_owned(), ttfts(&served)));
     }
 
     let p90 = |(_, ttfts): &(String, Vec<f64>)| quantile(ttfts.clone(), 0.9);
-    let best_of = |name: &str| results.iter().filter(|result| result.0 == name).min_by(|a, b| p90(a).total_cmp(&p90(b))).cloned().unwrap();
-    let best = ["round-robin", "vllm-router", "smg", "llmgw"].map(best_of);
-    println!("\nllmgw's p90 TTFT is {:.2}x the best peer's (target: 0.7x).", p90(&best[3]) / p90(&best[1]).min(p90(&best[2])));
+    let best_of = |name: &str| {
+        results.iter().filter(|result| result.0 == name).min_by(|a, b| p90(a).total_cmp(&p90(b))).cloned().unwrap()
+    };
+    let best = ["round-robin", "vllm-router", "smg", "llmgw", "vllm-router with KV events"].map(best_of);
+    let [_, vllm_router, smg, llmgw, with_events] = best.each_ref().map(p90);
+    let (overall, without_events) = (llmgw / vllm_router.min(smg).min(with_events), llmgw / vllm_router.min(smg));
+    println!(
+        "\nllmgw's p90 TTFT is {overall:.2}x the best peer's (target: 0.7x), and {without_events:.2}x the best without KV events."
+    );
+    println!(
+        "No router could go below {:.2} s: every prompt alone on an engine that has cached all earlier ones.",
+        floor(&trace)
+    );
     plot::distributions("peers", "Mooncake trace: time to first token, each peer at its best", &best);
 }
 
+fn floor(trace: &[(Duration, Call)]) -> f64 {
+    let (config, mut seen) = (engine_config(), HashSet::new());
+    let ttfts = trace.iter().map(|(_, call)| {
+        let cached = call.blocks.iter().take_while(|block| seen.contains(*block)).count() as u32 * BLOCK_TOKENS;
+        seen.extend(call.blocks.iter().copied());
+        let uncached = call.prompt_tokens.saturating_sub(cached).max(1);
+        (config.step_time * uncached.div_ceil(config.prefill_chunk) + config.prefill_token_time * uncached)
+            .as_secs_f64()
+    });
+    quantile(ttfts, 0.9)
+}
+
 async fn replay(program: &str, flags: &str, trace: &[(Duration, Call)]) -> Vec<Served> {
-    let (engines, addresses) = live::engines(ENGINES, &engine_config(), HASTE).await;
+    let has_events = flags == WITH_KV_EVENTS;
+    let (engines, addresses) =
+        live::engines(ENGINES, HASTE, if has_events { "--kv-events 127.0.0.1:0" } else { "" }).await;
+    let mut flags = flags.to_owned();
+    for (engine, address) in engines.iter().zip(&addresses).filter(|_| has_events) {
+        let source = engine.logged("publishing KV events").await;
+        flags += &format!(" --kv-event-source http://{address}={}", source["endpoint"].as_str().unwrap());
+    }
     let (client, _router): (Client, Box<dyn Any>) = if program == "llmgw" {
         let gateway = Gateway::up(&model("sim", &addresses, json!({})), "").await;
         (gateway.client.clone(), Box::new(gateway))
     } else {
-        let (address, peer) = start_peer(program, flags, &addresses);
+        let (address, peer) = start_peer(program, &flags, &addresses);
         (Client::new(address), Box::new(peer))
     };
     let answers = async || live::call(&client, Call::unique(0, 8, 1), Instant::now(), 1).await.engine.is_some();
@@ -82,7 +136,11 @@ async fn replay(program: &str, flags: &str, trace: &[(Duration, Call)]) -> Vec<S
     });
     let served = join_all(calls).await.into_iter().map(Result::unwrap).collect();
     let log = engines[0].log();
-    let missing: std::collections::BTreeSet<_> = log.lines().filter_map(|line| line.split_once(r#""path":"#)).map(|(_, path)| path.trim_end_matches('}')).collect();
+    let missing: BTreeSet<_> = log
+        .lines()
+        .filter_map(|line| line.split_once(r#""path":"#))
+        .map(|(_, path)| path.trim_end_matches('}'))
+        .collect();
     if !missing.is_empty() {
         eprintln!("{program} asked for routes that the simulator lacks: {}", Vec::from_iter(missing).join(", "));
     }
@@ -90,15 +148,23 @@ async fn replay(program: &str, flags: &str, trace: &[(Duration, Call)]) -> Vec<S
 }
 
 fn start_peer(program: &str, flags: &str, engines: &[SocketAddr]) -> (SocketAddr, Process) {
-    let [address, metrics] = [0; 2].map(|_| TcpListener::bind("127.0.0.1:0").unwrap()).map(|socket| socket.local_addr().unwrap());
+    let [address, metrics] =
+        [0; 2].map(|_| TcpListener::bind("127.0.0.1:0").unwrap()).map(|socket| socket.local_addr().unwrap());
     let own = match program {
         "smg" => "launch --backend vllm --disable-tokenizer-autoload --history-backend none",
         _ => "--worker-startup-check-interval 1",
     };
     let (port, metrics_port) = (address.port(), metrics.port());
-    let line = format!("{own} {flags} --host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {metrics_port} --log-level error");
+    let line = format!(
+        "{own} {flags} --host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {metrics_port} --log-level error"
+    );
     let mut command = Command::new(tools::path("peers/bin").join(program));
     command.args(line.split(' ')).arg("--worker-urls").args(engines.iter().map(|engine| format!("http://{engine}")));
-    command.envs([("HF_HUB_OFFLINE", "1"), ("HF_HUB_DISABLE_TELEMETRY", "1"), ("DO_NOT_TRACK", "1"), ("NO_PROXY", "127.0.0.1")]);
+    command.envs([
+        ("HF_HUB_OFFLINE", "1"),
+        ("HF_HUB_DISABLE_TELEMETRY", "1"),
+        ("DO_NOT_TRACK", "1"),
+        ("NO_PROXY", "127.0.0.1"),
+    ]);
     (address, Process::spawn(&mut command))
 }

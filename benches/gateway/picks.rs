@@ -44,7 +44,8 @@ fn small_prompt(number: u64) -> Demand {
 
 /// Microseconds for each submit, with 20 requests open on each replica and 60 earlier prompts in its index.
 fn pick_times(replicas: u16) -> Vec<f64> {
-    let (mut dispatcher, mut open, mut times) = (fleet(replicas, KV_TOKENS), std::collections::VecDeque::new(), Vec::new());
+    let (mut dispatcher, mut open, mut times) =
+        (fleet(replicas, KV_TOKENS), std::collections::VecDeque::new(), Vec::new());
     let warm_up = u64::from(replicas) * 60;
     for number in 0..warm_up + 10_000 {
         let (model, demand) = (Arc::from("m"), small_prompt(number));
@@ -65,7 +66,8 @@ fn pick_times(replicas: u16) -> Vec<f64> {
 fn read_times(escape_every: usize) -> Vec<f64> {
     let plain = Call::unique(0, 80_000, 1).body();
     let words = plain.split_inclusive(' ').enumerate();
-    let body: String = words.flat_map(|(index, word)| [word, if (index + 1) % escape_every == 0 { "\\n" } else { "" }]).collect();
+    let body: String =
+        words.flat_map(|(index, word)| [word, if (index + 1) % escape_every == 0 { "\\n" } else { "" }]).collect();
     assert!(body.len() >= 399_000);
     let time = |_| {
         let bytes = body.clone().into_bytes();
@@ -77,7 +79,10 @@ fn read_times(escape_every: usize) -> Vec<f64> {
 }
 
 pub(crate) fn run() {
-    print_header("Index memory: 100 replicas, each with a cache of 1.2M tokens", &["Distinct prompts", "Blocks", "Peak growth, MiB"]);
+    print_header(
+        "Index memory: 100 replicas, each with a cache of 1.2M tokens",
+        &["Distinct prompts", "Blocks", "Peak growth, MiB"],
+    );
     let (mut dispatcher, before) = (fleet(100, KV_TOKENS), peak_mebibytes(&[std::process::id()]));
     let prompts_to_fill = 100 * KV_TOKENS / 1024;
     for number in 1..=prompts_to_fill * 10 {

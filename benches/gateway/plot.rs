@@ -24,17 +24,29 @@ pub(crate) fn distributions(file: &str, title: &str, series: &[(String, Vec<f64>
     );
     for (index, label) in DECADES.iter().enumerate() {
         let at = LEFT + WIDTH * index as f64 / 4.0;
-        writeln!(svg, "<path d='M{at} {TOP}v{HEIGHT}' stroke='#ddd'/><text x='{at}' y='318' text-anchor='middle'>{label}</text>").unwrap();
+        writeln!(
+            svg,
+            "<path d='M{at} {TOP}v{HEIGHT}' stroke='#ddd'/><text x='{at}' y='318' text-anchor='middle'>{label}</text>"
+        )
+        .unwrap();
     }
     for percent in [0, 25, 50, 75, 90, 100] {
         let at = y(f64::from(percent) / 100.0);
-        writeln!(svg, "<path d='M{LEFT} {at}h{WIDTH}' stroke='#ddd'/><text x='54' y='{}' text-anchor='end'>{percent}%</text>", at + 4.0).unwrap();
+        writeln!(
+            svg,
+            "<path d='M{LEFT} {at}h{WIDTH}' stroke='#ddd'/><text x='54' y='{}' text-anchor='end'>{percent}%</text>",
+            at + 4.0
+        )
+        .unwrap();
     }
     for (index, ((name, samples), colour)) in series.iter().zip(COLOURS).enumerate() {
         let shares = (0..=200).map(|step| f64::from(step) / 200.0);
-        let points: Vec<String> = shares.map(|share| format!("{:.1},{:.1}", x(quantile(samples.clone(), share)), y(share))).collect();
-        writeln!(svg, "<polyline fill='none' stroke='{colour}' stroke-width='2' points='{}'/>", points.join(" ")).unwrap();
-        writeln!(svg, "<text x='615' y='{}' text-anchor='end' fill='{colour}'>{name}</text>", 222 + 17 * index).unwrap();
+        let points: Vec<String> =
+            shares.map(|share| format!("{:.1},{:.1}", x(quantile(samples.clone(), share)), y(share))).collect();
+        writeln!(svg, "<polyline fill='none' stroke='{colour}' stroke-width='2' points='{}'/>", points.join(" "))
+            .unwrap();
+        writeln!(svg, "<text x='615' y='{}' text-anchor='end' fill='{colour}'>{name}</text>", 222 + 17 * index)
+            .unwrap();
     }
     let folder = tools::repository().join("docs/plots");
     std::fs::create_dir_all(&folder).unwrap();

@@ -34,8 +34,12 @@ pub(crate) fn calibrated_speed(trace: &[(Duration, Call)], config: &EngineConfig
 }
 
 fn compare(title: &str, config: &EngineConfig, trace: &[(Duration, Call)], speed: f64) {
-    print_header(&format!("{title}: {} requests at {speed:.2}x, {ENGINES} replicas, virtual clock", trace.len()), &COLUMNS);
-    let only = |scorer: &str| Router::gateway(1, &format!("routing: {{profiles: {{chat: {{scorers: {{{scorer}: 4}}}}}}}}"));
+    print_header(
+        &format!("{title}: {} requests at {speed:.2}x, {ENGINES} replicas, virtual clock", trace.len()),
+        &COLUMNS,
+    );
+    let only =
+        |scorer: &str| Router::gateway(1, &format!("routing: {{profiles: {{chat: {{scorers: {{{scorer}: 4}}}}}}}}"));
     let blend = "routing: {profiles: {chat: {scorers: {prefix: 3, queue: 1, kv: 1, inflight: 1}}}}";
     let routers = [
         ("round-robin", Router::RoundRobin),

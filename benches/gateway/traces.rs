@@ -27,7 +27,10 @@ pub(crate) fn mooncake() -> Option<Trace> {
         let number = |name: &str| record[name].as_f64().unwrap();
         let blocks = record["hash_ids"].as_array().unwrap().iter().map(|id| id.as_u64().unwrap()).collect();
         let (prompt_tokens, output_tokens) = (number("input_length") as u32, (number("output_length") as u32).max(1));
-        (Duration::from_secs_f64(number("timestamp") / 1000.0), Call { blocks, prompt_tokens, output_tokens, ..Call::default() })
+        (
+            Duration::from_secs_f64(number("timestamp") / 1000.0),
+            Call { blocks, prompt_tokens, output_tokens, ..Call::default() },
+        )
     };
     Some(read(&name)?.lines().map(parse).collect())
 }
@@ -47,8 +50,16 @@ pub(crate) fn sped_up(trace: &[(Duration, Call)], factor: f64) -> Trace {
     trace.iter().map(|(at, call)| (at.div_f64(factor), call.clone())).collect()
 }
 
-pub(crate) const COLUMNS: [&str; 8] =
-    ["Router", "Cache hits", "TTFT p50, s", "TTFT p90, s", "TTFT p99, s", "End to end, mean, s", "Output tokens/s", "Failed"];
+pub(crate) const COLUMNS: [&str; 8] = [
+    "Router",
+    "Cache hits",
+    "TTFT p50, s",
+    "TTFT p90, s",
+    "TTFT p99, s",
+    "End to end, mean, s",
+    "Output tokens/s",
+    "Failed",
+];
 
 /// A request that failed counts as infinitely slow.
 pub(crate) fn ttfts(all: &[Served]) -> Vec<f64> {

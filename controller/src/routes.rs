@@ -1,6 +1,10 @@
 //! The gRPC service from which pickers get their routes.
 
-use std::{collections::{BTreeMap, BTreeSet}, pin::Pin, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    pin::Pin,
+    sync::Arc,
+};
 
 use llmgw_controller_core::{Catalog, Model};
 use llmgw_proto::v1::{
@@ -25,7 +29,8 @@ pub(crate) struct Publisher {
 
 impl Publisher {
     pub(crate) fn new(catalog: &Catalog, registry: &mut Registry) -> Self {
-        let publisher = Self { snapshot: Arc::new(watch::Sender::default()), reports: Arc::default(), pickers: Gauge::default() };
+        let publisher =
+            Self { snapshot: Arc::new(watch::Sender::default()), reports: Arc::default(), pickers: Gauge::default() };
         registry.register("llmgw_pickers_connected", "Pickers that are watching routes", publisher.pickers.clone());
         publisher.publish(catalog);
         publisher

@@ -39,7 +39,8 @@ fn explanation(record: &Record) -> Value {
     let millis = |duration: Duration| duration.as_millis() as u64;
     let (grant, trace) = (record.grant.as_ref(), record.trace.as_ref());
     let order = |name: &str| grant.and_then(|grant| grant.replicas.iter().position(|replica| &*replica.name == name));
-    let candidates = trace.iter().flat_map(|trace| &trace.considered).map(|entry| candidate(entry, order(&entry.replica.name)));
+    let candidates =
+        trace.iter().flat_map(|trace| &trace.considered).map(|entry| candidate(entry, order(&entry.replica.name)));
     json!({
         "requestId": record.request_id,
         "route": record.api.map(Api::path),

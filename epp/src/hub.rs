@@ -111,7 +111,6 @@ impl Hub {
             }
         }
     }
-
 }
 
 /// Wall-clock time at start, advanced by the monotonic clock.

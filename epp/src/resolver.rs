@@ -57,7 +57,7 @@ impl Resolver {
             let replicas = model.endpoints.iter().flat_map(|endpoint| self.replicas_of(endpoint));
             let active = snapshot.active_bands.iter().filter(|active| active.model == model.served_name);
             ModelRoute {
- active_bands: active.filter_map(|active| admission.band_named(&active.band)).collect(),
+                active_bands: active.filter_map(|active| admission.band_named(&active.band)).collect(),
                 served_name: model.served_name.clone(),
                 aliases: model.aliases.clone(),
                 fallbacks: model.fallbacks.clone(),
@@ -81,8 +81,8 @@ impl Resolver {
             engine: endpoint.engine.parse().unwrap_or_default(),
             pool: endpoint.pool.as_str().into(),
             max_concurrency: Some(endpoint.max_concurrency).filter(|slots| *slots > 0),
- priority: endpoint.priority,
- weight: endpoint.weight,
+            priority: endpoint.priority,
+            weight: endpoint.weight,
         };
         ips.iter().map(replica).collect()
     }

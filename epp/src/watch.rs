@@ -57,7 +57,11 @@ async fn stay_connected(hub: &Arc<Hub>, controller: &Address, latest: &watch::Se
     }
 }
 
-async fn receive(hub: &Arc<Hub>, controller: &Address, latest: &watch::Sender<Latest>) -> Result<Infallible, WatchError> {
+async fn receive(
+    hub: &Arc<Hub>,
+    controller: &Address,
+    latest: &watch::Sender<Latest>,
+) -> Result<Infallible, WatchError> {
     let mut client = RoutesClient::new(controller.connect().await?).max_decoding_message_size(MAX_SNAPSHOT_BYTES);
     let mut snapshots = client.watch(reports(hub.clone())).await?.into_inner();
     while let Some(snapshot) = snapshots.message().await? {

@@ -20,13 +20,15 @@ pub(crate) fn tokenize(text: &str, tokens: &mut Vec<u32>) {
 /// A prompt's continuation, and the names of the cache blocks of both together.
 pub(crate) struct Continuation {
     pub(crate) words: Vec<&'static str>,
+    pub(crate) tokens: Vec<u32>,
     pub(crate) blocks: Vec<u64>,
 }
 
 /// Each word depends on all the tokens before it and on `choice`, so an answer that was cut can be resumed.
 pub(crate) fn continue_from(prompt: &[u32], length: u32, choice: u32, salt: &str, block_size: u32) -> Continuation {
     let salt = xxh3_64(salt.as_bytes());
-    let mut result = Continuation { words: Vec::with_capacity(length as usize), blocks: Vec::new() };
+    let mut result =
+        Continuation { words: Vec::with_capacity(length as usize), tokens: Vec::new(), blocks: Vec::new() };
     let mut state = 0;
     for position in 0..prompt.len() + length as usize {
         let token = prompt.get(position).copied().unwrap_or_else(|| {
@@ -34,6 +36,7 @@ pub(crate) fn continue_from(prompt: &[u32], length: u32, choice: u32, salt: &str
             result.words.push(word);
             token_of(word.as_bytes())
         });
+        result.tokens.push(token);
         state = mix(state, token);
         if (position + 1).is_multiple_of(block_size as usize) {
             result.blocks.push(state ^ salt);

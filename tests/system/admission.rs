@@ -21,7 +21,10 @@ async fn enqueue(gateway: &Gateway, band: &str, tenant: &str, body: Value) -> Jo
 
 async fn explain(gateway: &Gateway, flags: &[&str], request_id: &str) -> Result<String, String> {
     let mut command = tokio::process::Command::new(tools::llmgw());
-    command.args(["ctl", "explain", request_id]).args(flags).env("LLMGW_SERVER", gateway.process.address("admin").await.to_string());
+    command
+        .args(["ctl", "explain", request_id])
+        .args(flags)
+        .env("LLMGW_SERVER", gateway.process.address("admin").await.to_string());
     let output = command.output().await.unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
@@ -55,11 +58,13 @@ async fn requests_leave_by_band_and_then_by_tenant_with_their_engine_priority() 
 
 #[tokio::test]
 async fn a_higher_band_displaces_the_newest_low_one_and_explain_says_so() {
-    let settings = "admission: {targetWaitingPerReplica: 0, queueTtl: 5m}\nlimits: {maxRequestBytes: 1MiB, maxQueuedBytes: 1MiB}";
+    let settings =
+        "admission: {targetWaitingPerReplica: 0, queueTtl: 5m}\nlimits: {maxRequestBytes: 1MiB, maxQueuedBytes: 1MiB}";
     let (mock, gateway) = one_slot(settings).await;
     let _running = (open(&gateway.client, CHAT, &[], chat(1, false)), mock.receive().await);
     let large = json!({"model": "sim", "prompt": "x".repeat(400_000)});
-    let (older, newer) = (enqueue(&gateway, "bronze", "a", large.clone()).await, enqueue(&gateway, "bronze", "a", large.clone()).await);
+    let (older, newer) =
+        (enqueue(&gateway, "bronze", "a", large.clone()).await, enqueue(&gateway, "bronze", "a", large.clone()).await);
     let _platinum = open(&gateway.client, CHAT, &[("x-llmgw-band", "platinum")], large);
     let answer = finish(newer).await;
     assert_error(&answer, 503, "displaced");
@@ -67,7 +72,13 @@ async fn a_higher_band_displaces_the_newest_low_one_and_explain_says_so() {
     gateway.admin.until_metric("llmgw_admission_rejected_total", &[r#"{band="bronze",reason="displaced"}"#], 1.0).await;
 
     let text = explain(&gateway, &[], answer.header("x-request-id")).await.unwrap();
-    for expected in ["tenant a, band bronze", "503 displaced", "put out of a full queue", "in the bronze queue of sim, which held 1", "sim/e0   external  full"] {
+    for expected in [
+        "tenant a, band bronze",
+        "503 displaced",
+        "put out of a full queue",
+        "in the bronze queue of sim, which held 1",
+        "sim/e0   external  full",
+    ] {
         assert!(text.contains(expected), "{text}");
     }
     assert!(explain(&gateway, &[], "no such/id").await.unwrap_err().contains("no record of request `no such/id`"));
@@ -87,9 +98,14 @@ async fn a_prompt_returns_to_its_cache_until_the_engine_restarts() {
         assert_eq!((answer.header("x-llmgw-replica"), answer.header("x-llmgw-cache-decision")), (home, "hit"));
         assert!(gateway.record_of(&answer).await["cached_tokens"].as_u64() > Some(1900));
         gateway.admin.settled().await;
-        let why: Value = serde_json::from_str(&explain(&gateway, &["-o", "json"], answer.header("x-request-id")).await.unwrap()).unwrap();
+        let why: Value =
+            serde_json::from_str(&explain(&gateway, &["-o", "json"], answer.header("x-request-id")).await.unwrap())
+                .unwrap();
         let [best, second] = [&why["candidates"][0], &why["candidates"][1]];
-        assert_eq!([&best["replica"], &best["scorers"]["token-cost"], &second["matchRatio"]], [&json!(home), &json!(1.0), &json!(0.0)]);
+        assert_eq!(
+            [&best["replica"], &best["scorers"]["token-cost"], &second["matchRatio"]],
+            [&json!(home), &json!(1.0), &json!(0.0)]
+        );
     }
     assert_eq!(gateway.admin.metric("llmgw_cache_decision_total", &["hit"]).await, 3.0);
     assert_eq!(gateway.admin.metric("llmgw_prefix_match_ratio_count", &[]).await, 4.0);
@@ -108,7 +124,15 @@ async fn headers_choose_the_session_the_profile_and_the_replica() {
     let replicas_used = async |header| {
         let mut used = std::collections::BTreeSet::new();
         for _ in 0..9 {
-            used.insert(gateway.client.post(CHAT, &[header], chat(1, false).to_string()).await.unwrap().header("x-llmgw-replica").to_owned());
+            used.insert(
+                gateway
+                    .client
+                    .post(CHAT, &[header], chat(1, false).to_string())
+                    .await
+                    .unwrap()
+                    .header("x-llmgw-replica")
+                    .to_owned(),
+            );
         }
         Vec::from_iter(used)
     };
@@ -116,7 +140,11 @@ async fn headers_choose_the_session_the_profile_and_the_replica() {
     assert_eq!(replicas_used(("x-llmgw-profile", "debug")).await, ["sim/e0", "sim/e1", "sim/e2"]);
     assert_eq!(replicas_used(("x-llmgw-replica", "sim/e2")).await, ["sim/e2"]);
     for name in ["x-llmgw-band", "x-llmgw-profile", "x-llmgw-replica"] {
-        assert_error(&gateway.client.post(CHAT, &[(name, "absent")], chat(1, false).to_string()).await.unwrap(), 400, "invalid_header");
+        assert_error(
+            &gateway.client.post(CHAT, &[(name, "absent")], chat(1, false).to_string()).await.unwrap(),
+            400,
+            "invalid_header",
+        );
     }
     gateway.admin.settled().await;
 }
@@ -140,7 +168,10 @@ async fn two_pickers_split_the_slots_and_keep_the_reserve_for_each_other() {
     }
     sim.until_holding(18).await;
     for (_, client) in &envoys {
-        assert_eq!(client.post(CHAT, &[("x-llmgw-band", "platinum")], chat(2, true).to_string()).await.unwrap().status, 200);
+        assert_eq!(
+            client.post(CHAT, &[("x-llmgw-band", "platinum")], chat(2, true).to_string()).await.unwrap().status,
+            200
+        );
     }
     flood.iter().for_each(JoinHandle::abort);
     for admin in &admins {
@@ -156,7 +187,9 @@ async fn a_picker_makes_way_for_a_band_that_only_another_picker_serves() {
     let pickers = [deployment.picker("a").await, deployment.picker("b").await];
     let envoys = [deployment.envoy("a").await, deployment.envoy("b").await];
     let admin = Admin::of(&pickers[1]).await;
-    let ask = async |picker: usize, band| envoys[picker].1.post(CHAT, &[("x-llmgw-band", band)], chat(1, true).to_string()).await.unwrap();
+    let ask = async |picker: usize, band| {
+        envoys[picker].1.post(CHAT, &[("x-llmgw-band", band)], chat(1, true).to_string()).await.unwrap()
+    };
     until("platinum is served", async || ask(0, "platinum").await.status == 200).await;
     until("a replica is quiet", async || {
         let path = format!("/admin/v1/requests/{}", ask(1, "bronze").await.header("x-request-id"));
@@ -169,11 +202,23 @@ async fn a_picker_makes_way_for_a_band_that_only_another_picker_serves() {
 async fn explain_needs_the_admin_token_if_there_is_one() {
     let mut command = Command::new(tools::llmgw());
     let deployment = Deployment::new("", "");
-    command.args(["epp", "--admin-listen", "127.0.0.1:0", "--listen", &deployment.socket("a"), "--controller", &deployment.socket("none")]);
+    command.args([
+        "epp",
+        "--admin-listen",
+        "127.0.0.1:0",
+        "--listen",
+        &deployment.socket("a"),
+        "--controller",
+        &deployment.socket("none"),
+    ]);
     let picker = llmgw_testkit::Process::spawn(command.env("LLMGW_ADMIN_TOKEN", "right"));
     let server = format!("http://{}", picker.address("admin").await);
     for (token, expected) in [("wrong", "wants its admin token"), ("right", "no record of request")] {
-        let output = Command::new(tools::llmgw()).args(["ctl", "--server", &server, "explain", "x"]).env("LLMGW_ADMIN_TOKEN", token).output().unwrap();
+        let output = Command::new(tools::llmgw())
+            .args(["ctl", "--server", &server, "explain", "x"])
+            .env("LLMGW_ADMIN_TOKEN", token)
+            .output()
+            .unwrap();
         assert!(String::from_utf8_lossy(&output.stderr).contains(expected) && !output.status.success());
     }
 }

@@ -15,11 +15,22 @@ fn platinum_stays_fast_under_a_flood_and_bronze_keeps_its_throughput() {
     let idle = flood::platinum_ttft(&flood::run_virtual(Router::gateway(1, ""), 0, 2000, false, END), 0.99);
     let direct = flood::run_virtual(Router::LeastLoaded, BRONZE_CLIENTS, 2000, false, END);
     assert!(flood::platinum_ttft(&direct, 0.5) > 10.0 * idle, "the flood is too weak to show anything");
-    for (pickers, apart, declared) in [(1, false, true), (2, false, true), (2, true, true), (3, false, true), (1, false, false), (2, false, false)] {
-        let served = flood::run_virtual(Router::Gateway { pickers, settings: String::new(), declared }, BRONZE_CLIENTS, 2000, apart, END);
+    for (pickers, apart, declared) in
+        [(1, false, true), (2, false, true), (2, true, true), (3, false, true), (1, false, false), (2, false, false)]
+    {
+        let served = flood::run_virtual(
+            Router::Gateway { pickers, settings: String::new(), declared },
+            BRONZE_CLIENTS,
+            2000,
+            apart,
+            END,
+        );
         let slowdown = flood::platinum_ttft(&served, 0.99) / idle;
         let throughput = flood::bronze_throughput(&served, END) / flood::bronze_throughput(&direct, END);
-        assert!(slowdown <= 1.5 && throughput >= 0.85, "{pickers} pickers, apart {apart}, declared {declared}: {slowdown}, {throughput}");
+        assert!(
+            slowdown <= 1.5 && throughput >= 0.85,
+            "{pickers} pickers, apart {apart}, declared {declared}: {slowdown}, {throughput}"
+        );
     }
 }
 
@@ -27,20 +38,30 @@ fn platinum_stays_fast_under_a_flood_and_bronze_keeps_its_throughput() {
 fn backlogged_tenants_get_tokens_in_proportion_to_their_weights() {
     let end = Duration::from_secs(300);
     // Clients and prompt tokens of each tenant, and the first one's weight.
-    for (first, second, weight) in [((3000, 200), (30, 200), 1.0), ((40, 20_000), (40, 200), 1.0), ((40, 200), (40, 20_000), 3.0)] {
-        let settings = format!("admission: {{tenantWeights: {{first: {weight}}}, queueCapacityPerBand: 4000, queueTtl: 1h}}");
+    for (first, second, weight) in
+        [((3000, 200), (30, 200), 1.0), ((40, 20_000), (40, 200), 1.0), ((40, 200), (40, 20_000), 3.0)]
+    {
+        let settings =
+            format!("admission: {{tenantWeights: {{first: {weight}}}, queueCapacityPerBand: 4000, queueTtl: 1h}}");
         let config = llmgw_sim::engine::EngineConfig { slots: 8, ..engine_config() };
         let mut fleet = VirtualFleet::new(Router::gateway(1, &settings), 2, &config);
         let mut rng = fastrand::Rng::with_seed(4);
-        let mut call = |tenant, prompt_tokens| Call { tenant, ..Call::unique(rng.u64(..1 << 40), prompt_tokens, rng.u32(20..100)) };
+        let mut call = |tenant, prompt_tokens| Call {
+            tenant,
+            ..Call::unique(rng.u64(..1 << 40), prompt_tokens, rng.u32(20..100))
+        };
         for (tenant, (clients, prompt_tokens)) in [("first", first), ("second", second)] {
             (0..clients).for_each(|_| fleet.send(Duration::ZERO, call(tenant, prompt_tokens), None));
         }
-        let all = fleet.run(|served| (served.sent + served.total < end).then(|| call(served.call.tenant, served.call.prompt_tokens)));
+        let all = fleet.run(|served| {
+            (served.sent + served.total < end).then(|| call(served.call.tenant, served.call.prompt_tokens))
+        });
         // The first tenant fills the idle engines before the second has sent anything.
         let window = Duration::from_secs(60)..end;
         let tokens = |tenant| -> f64 {
-            let counted = all.iter().filter(|served| served.call.tenant == tenant && window.contains(&(served.sent + served.total)));
+            let counted = all
+                .iter()
+                .filter(|served| served.call.tenant == tenant && window.contains(&(served.sent + served.total)));
             counted.map(|served| f64::from(served.call.prompt_tokens + served.call.output_tokens)).sum()
         };
         let ratio = tokens("first") / tokens("second") / weight;
@@ -52,7 +73,8 @@ fn backlogged_tenants_get_tokens_in_proportion_to_their_weights() {
 fn a_burst_is_spread_before_any_scrape_can_show_it() {
     for pickers in [1, 3] {
         let mut fleet = VirtualFleet::new(Router::gateway(pickers, ""), 4, &engine_config());
-        (0..200).for_each(|number| fleet.send(Duration::from_micros(number * 50), Call::unique(number, 500, 200), None));
+        (0..200)
+            .for_each(|number| fleet.send(Duration::from_micros(number * 50), Call::unique(number, 500, 200), None));
         let all = fleet.run(|_| None);
         for engine in 0..4 {
             let count = all.iter().filter(|served| served.engine == Some(engine)).count();

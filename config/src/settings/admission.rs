@@ -40,14 +40,20 @@ pub struct Band {
 
 impl Default for Admission {
     fn default() -> Self {
-        let band = |(name, priority, saturation_ceiling): (&str, _, _)| Band { name: name.into(), priority, saturation_ceiling };
+        let band = |(name, priority, saturation_ceiling): (&str, _, _)| Band {
+            name: name.into(),
+            priority,
+            saturation_ceiling,
+        };
         Self {
             target_waiting_per_replica: 4,
             kv_ceiling: 0.9,
             queue_ttl: Duration::from_secs(30),
             queue_capacity_per_band: 2000,
             stale_max_inflight: 64,
-            bands: [("platinum", 400, 1.0), ("gold", 300, 1.0), ("silver", 200, 0.95), ("bronze", 100, 0.9)].map(band).into(),
+            bands: [("platinum", 400, 1.0), ("gold", 300, 1.0), ("silver", 200, 0.95), ("bronze", 100, 0.9)]
+                .map(band)
+                .into(),
             default_band: None,
             tenant_weights: BTreeMap::new(),
             quiet_turn: Duration::from_millis(500),
@@ -99,9 +105,13 @@ impl Admission {
             }
             check.within(&field("priority"), band.priority, -1_000_000..=1_000_000);
             check.within(&field("saturationCeiling"), band.saturation_ceiling, 0.01..=1000.0);
-            let outranks = |other: &&Band| other.priority > band.priority && other.saturation_ceiling < band.saturation_ceiling;
+            let outranks =
+                |other: &&Band| other.priority > band.priority && other.saturation_ceiling < band.saturation_ceiling;
             if let Some(higher) = self.bands.iter().find(outranks) {
-                check.fail(&field("saturationCeiling"), format!("must not be above that of `{}`, a higher band", higher.name));
+                check.fail(
+                    &field("saturationCeiling"),
+                    format!("must not be above that of `{}`, a higher band", higher.name),
+                );
             }
         }
     }

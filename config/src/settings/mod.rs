@@ -194,7 +194,9 @@ mod tests {
 
     #[test]
     fn bands_are_sorted_and_must_make_sense_together() {
-        let bands = |low: &str| parse(&format!("admission:\n  bands:\n  - {low}\n  - {{name: hi, priority: 9, saturationCeiling: 1}}"));
+        let bands = |low: &str| {
+            parse(&format!("admission:\n  bands:\n  - {low}\n  - {{name: hi, priority: 9, saturationCeiling: 1}}"))
+        };
         let admission = bands("{name: lo, priority: 1, saturationCeiling: 0.5}").unwrap().admission;
         assert_eq!((admission.band_named("lo"), admission.default_band()), (Some(1), 0));
         for (low, field) in [

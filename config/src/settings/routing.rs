@@ -51,8 +51,8 @@ impl Default for Routing {
             endpoint_cache_max_age: Duration::from_secs(300),
             default_profile: "chat".into(),
             profiles: BTreeMap::new(),
- prefix: Prefix::default(),
- explain_history: 10_000,
+            prefix: Prefix::default(),
+            explain_history: 10_000,
         }
     }
 }

@@ -1,6 +1,9 @@
 //! The Model resource.
 
-use std::{collections::{HashMap, HashSet}, net::IpAddr};
+use std::{
+    collections::{HashMap, HashSet},
+    net::IpAddr,
+};
 
 use http::Uri;
 use llmgw_config::{EngineKind, Problem, Problems, yaml::Document};
@@ -88,8 +91,13 @@ impl Model {
                     problems.push(problem("url", "is listed twice"));
                 }
                 Ok(endpoint) if !names.insert(endpoint.name.clone()) => problems.push(problem("name", "is used twice")),
-                Ok(endpoint) if *priorities.entry(endpoint.pool.clone()).or_insert(endpoint.priority) != endpoint.priority => {
-                    problems.push(problem("priority", "must be the same throughout a pool; give this endpoint a `pool` of its own"));
+                Ok(endpoint)
+                    if *priorities.entry(endpoint.pool.clone()).or_insert(endpoint.priority) != endpoint.priority =>
+                {
+                    problems.push(problem(
+                        "priority",
+                        "must be the same throughout a pool; give this endpoint a `pool` of its own",
+                    ));
                 }
                 Ok(endpoint) => endpoints.push(endpoint),
                 Err(problem) => problems.push(problem),

@@ -151,7 +151,9 @@ mod tests {
     fn memory_stops_growing_at_the_bound() {
         let mut index = PrefixIndex::default();
         let mut fill = |prompts: std::ops::Range<u32>| {
-            prompts.for_each(|number| index.insert(&Prefix::of(&number.to_le_bytes().repeat(640)), Room { blocks: 1000, ..ROOMY }));
+            prompts.for_each(|number| {
+                index.insert(&Prefix::of(&number.to_le_bytes().repeat(640)), Room { blocks: 1000, ..ROOMY })
+            });
             (index.len(), index.sizes.memory_usage())
         };
         let (blocks, bytes) = fill(0..5000);

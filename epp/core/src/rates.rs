@@ -21,7 +21,9 @@ struct Line {
 
 impl Line {
     fn add(&mut self, x: f64, y: f64) {
-        for (sum, term) in [(&mut self.count, 1.0), (&mut self.x, x), (&mut self.y, y), (&mut self.xx, x * x), (&mut self.xy, x * y)] {
+        for (sum, term) in
+            [(&mut self.count, 1.0), (&mut self.x, x), (&mut self.y, y), (&mut self.xx, x * x), (&mut self.xy, x * y)]
+        {
             *sum = *sum * MEMORY + term;
         }
     }
@@ -29,7 +31,8 @@ impl Line {
     /// `None` if the samples are too few or too alike to show one.
     fn slope(&self) -> Option<f64> {
         let spread = self.count * self.xx - self.x * self.x;
-        (self.count >= 4.0 && spread > self.x * self.x / 100.0).then(|| (self.count * self.xy - self.x * self.y) / spread)
+        (self.count >= 4.0 && spread > self.x * self.x / 100.0)
+            .then(|| (self.count * self.xy - self.x * self.y) / spread)
     }
 
     /// The slope of the line through the origin.
@@ -90,7 +93,8 @@ impl Rates {
 
     /// The delay that one token of context adds to a whole answer, in prompt tokens' worth of time.
     pub(crate) fn context_cost(&self) -> f64 {
-        let per_step = self.decode.slope().zip(self.decode.ratio()).map_or(0.0, |(slope, ratio)| slope.min(ratio).max(0.0));
+        let per_step =
+            self.decode.slope().zip(self.decode.ratio()).map_or(0.0, |(slope, ratio)| slope.min(ratio).max(0.0));
         self.prefill_seconds().map_or(0.0, |prefill| per_step * self.lengths.mean_y().unwrap_or(0.0) / prefill)
     }
 

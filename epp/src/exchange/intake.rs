@@ -155,8 +155,11 @@ impl Exchange {
     ) -> Phase {
         let settings = self.hub.settings.clone();
         let Request { api, stream, sequences, prompt_tokens, .. } = request;
-        let (body, withhold_usage) = request
-            .into_engine_body(Rewrite { model: &grant.served_model, inject_usage: settings.routing.inject_usage, priority: grant.engine_priority });
+        let (body, withhold_usage) = request.into_engine_body(Rewrite {
+            model: &grant.served_model,
+            inject_usage: settings.routing.inject_usage,
+            priority: grant.engine_priority,
+        });
 
         let mut edits = HeaderEdits::removing(head.withheld);
         edits.set("content-type", "application/json");

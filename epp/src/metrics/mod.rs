@@ -54,7 +54,7 @@ impl Metrics {
         let counter = Counter::default;
         Self {
             controller_connected: Gauge::default(),
- live_pickers: Gauge::default(),
+            live_pickers: Gauge::default(),
             requests: Table::new("llmgw_requests", "Requests, by how they ended", ["model", "pool", "status"], counter),
             errors: Table::new("llmgw_request_errors", "Failed requests, by error code", ["model", "code"], counter),
             duration: Table::new(
@@ -102,8 +102,18 @@ impl Metrics {
                 ["model"],
                 replica_counts,
             ),
-            cache_decisions: Table::new("llmgw_cache_decision", "Picks, by the part that caches had in them", ["model", "decision"], counter),
-            match_ratio: Table::new("llmgw_prefix_match_ratio", "The share of a prompt that its replica had", ["model"], shares),
+            cache_decisions: Table::new(
+                "llmgw_cache_decision",
+                "Picks, by the part that caches had in them",
+                ["model", "decision"],
+                counter,
+            ),
+            match_ratio: Table::new(
+                "llmgw_prefix_match_ratio",
+                "The share of a prompt that its replica had",
+                ["model"],
+                shares,
+            ),
             filtered: Table::new("llmgw_candidates_filtered", "Replicas left out of picks", ["model"], counter),
         }
     }

@@ -11,7 +11,9 @@ type Labels<'a> = Vec<(&'static str, &'a str)>;
 type PerReplica = (&'static str, &'static str, fn(&ReplicaStatus) -> Option<f64>);
 
 const PER_REPLICA: [PerReplica; 6] = [
-    ("llmgw_prefix_index_blocks", "Prompt blocks that the replica is thought to have", |replica| Some(replica.indexed_blocks as f64)),
+    ("llmgw_prefix_index_blocks", "Prompt blocks that the replica is thought to have", |replica| {
+        Some(replica.indexed_blocks as f64)
+    }),
     ("llmgw_endpoint_inflight", "Sequences that this picker has at the replica", |replica| {
         Some(replica.inflight.into())
     }),
@@ -28,7 +30,9 @@ const PER_REPLICA: [PerReplica; 6] = [
 ];
 
 pub(super) fn encode(hub: &Hub, encoder: &mut DescriptorEncoder<'_>) -> fmt::Result {
-    let (replicas, queues, pools, held_bytes) = hub.dispatch(|dispatcher, now| (dispatcher.replicas(now), dispatcher.queues(), dispatcher.pools(now), dispatcher.held_bytes()));
+    let (replicas, queues, pools, held_bytes) = hub.dispatch(|dispatcher, now| {
+        (dispatcher.replicas(now), dispatcher.queues(), dispatcher.pools(now), dispatcher.held_bytes())
+    });
     for (name, help, value) in PER_REPLICA {
         let series =
             replicas.iter().filter_map(|replica| Some((vec![("replica", &*replica.spec.name)], value(replica)?)));
@@ -41,7 +45,9 @@ pub(super) fn encode(hub: &Hub, encoder: &mut DescriptorEncoder<'_>) -> fmt::Res
             .map(|(scorer, value)| (vec![("scorer", scorer), ("replica", &*replica.spec.name)], value.into()))
     });
     gauge(encoder, "llmgw_scorer_value", "Each scorer's rating in the replica's latest pick", by_scorer)?;
-    let depths = queues.iter().map(|queue| (vec![("band", &*hub.bands[queue.band]), ("model", &*queue.model)], queue.depth as f64));
+    let depths = queues
+        .iter()
+        .map(|queue| (vec![("band", &*hub.bands[queue.band]), ("model", &*queue.model)], queue.depth as f64));
     gauge(encoder, "llmgw_admission_queue_depth", "Requests in the queue", depths)?;
     let saturations = pools.iter().map(|pool| (vec![("model", &*pool.model), ("pool", &*pool.pool)], pool.saturation));
     gauge(encoder, "llmgw_pool_saturation", "1 when the pool's slots or KV are full", saturations)?;
@@ -51,7 +57,7 @@ pub(super) fn encode(hub: &Hub, encoder: &mut DescriptorEncoder<'_>) -> fmt::Res
         ("llmgw_requests_open", "Requests that have arrived and are not yet counted as ended", open as i64),
         ("llmgw_admission_queued_bytes", "Bytes of the bodies that are uploading or queued", held_bytes as i64),
         ("llmgw_controller_connected", "1 while the picker is watching routes", hub.metrics.controller_connected.get()),
-("llmgw_live_pickers", "Pickers among which this one divides headroom", hub.metrics.live_pickers.get()),
+        ("llmgw_live_pickers", "Pickers among which this one divides headroom", hub.metrics.live_pickers.get()),
     ] {
         encoder.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&value)?;
     }

@@ -13,6 +13,22 @@ pub(super) struct BlockPool {
     /// Cached blocks that nobody holds, least recently used first.
     idle: BTreeMap<u64, u64>,
     releases: u64,
+    /// `None` unless someone reads them.
+    pub(super) changes: Option<Vec<CacheChange>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum CacheChange {
+    /// Block number `index` of a job.
+    Stored {
+        job: u64,
+        index: usize,
+        hash: u64,
+        parent: Option<u64>,
+    },
+    Removed {
+        hash: u64,
+    },
 }
 
 #[derive(Debug)]
@@ -30,7 +46,7 @@ pub(super) struct Holding {
 
 impl BlockPool {
     pub(super) fn new(capacity: usize) -> Self {
-        Self { capacity, used: 0, cached: FxHashMap::default(), idle: BTreeMap::new(), releases: 0 }
+        Self { capacity, used: 0, cached: FxHashMap::default(), idle: BTreeMap::new(), releases: 0, changes: None }
     }
 
     pub(super) fn usage(&self) -> f64 {
@@ -59,14 +75,23 @@ impl BlockPool {
         self.used += more;
         holding.private += more;
         while self.used + self.idle.len() > self.capacity {
-            self.idle.pop_first().map(|(_, hash)| self.cached.remove(&hash));
+            let Some((_, hash)) = self.idle.pop_first() else { break };
+            self.evict(hash);
         }
         true
     }
 
     /// Offers the blocks of `computed` to later requests.
-    pub(super) fn publish(&mut self, holding: &mut Holding, computed: &[u64]) {
-        for hash in computed.iter().skip(holding.shared).take(holding.private) {
+    pub(super) fn publish(&mut self, holding: &mut Holding, job: u64, computed: &[u64]) {
+        for (index, hash) in computed.iter().enumerate().skip(holding.shared).take(holding.private) {
+            if let Some(changes) = self.changes.as_mut().filter(|_| !self.cached.contains_key(hash)) {
+                changes.push(CacheChange::Stored {
+                    job,
+                    index,
+                    hash: *hash,
+                    parent: computed[..index].last().copied(),
+                });
+            }
             self.used -= 1;
             self.hold(*hash);
             (holding.shared, holding.private) = (holding.shared + 1, holding.private - 1);
@@ -90,8 +115,13 @@ impl BlockPool {
 
     pub(super) fn forget_idle(&mut self) {
         for hash in std::mem::take(&mut self.idle).into_values() {
-            self.cached.remove(&hash);
+            self.evict(hash);
         }
+    }
+
+    fn evict(&mut self, hash: u64) {
+        self.cached.remove(&hash);
+        self.changes.iter_mut().for_each(|changes| changes.push(CacheChange::Removed { hash }));
     }
 
     fn hold(&mut self, hash: u64) {

@@ -6,6 +6,7 @@ mod tests;
 
 use std::{collections::BTreeMap, time::Duration};
 
+pub(crate) use self::cache::CacheChange;
 use self::cache::{BlockPool, Holding};
 
 #[derive(Debug, Clone, PartialEq, clap::Args)]
@@ -141,6 +142,11 @@ impl Engine {
         self.pool.forget_idle();
     }
 
+    /// The changes since the last call. They are recorded from the first call on.
+    pub(crate) fn take_cache_changes(&mut self) -> Vec<CacheChange> {
+        self.pool.changes.replace(Vec::new()).unwrap_or_default()
+    }
+
     pub fn counters(&self) -> Counters {
         Counters {
             running: self.running.len() as u32,
@@ -163,7 +169,7 @@ impl Engine {
             budget -= if is_decoding { 0 } else { read };
             sequence.computed += read;
             let full_blocks = ((sequence.computed / self.config.block_size) as usize).min(sequence.job.blocks.len());
-            self.pool.publish(&mut sequence.holding, &sequence.job.blocks[..full_blocks]);
+            self.pool.publish(&mut sequence.holding, sequence.job.id, &sequence.job.blocks[..full_blocks]);
             index += 1;
         }
         let config = &self.config;

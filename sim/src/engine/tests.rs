@@ -82,6 +82,17 @@ fn the_cache_evicts_the_tail_of_the_least_recently_used_prompt() {
 }
 
 #[test]
+fn cache_changes_tell_what_is_stored_and_evicted() {
+    let mut engine = Engine::new(EngineConfig { kv_tokens: 16 * 3, ..plain() });
+    engine.take_cache_changes();
+    run(&mut engine, [job(1, 0, 33, 1)]);
+    let stored = |index: usize, parent| CacheChange::Stored { job: 1, index, hash: index as u64, parent };
+    assert_eq!(engine.take_cache_changes(), [stored(0, None), stored(1, Some(0))]);
+    run(&mut engine, [job(2, 0, 33, 1), Job { blocks: Vec::new(), ..job(3, 0, 20, 1) }]);
+    assert_eq!(engine.take_cache_changes(), [CacheChange::Removed { hash: 1 }]);
+}
+
+#[test]
 fn every_job_gets_all_its_tokens_though_kv_runs_out() {
     let mut rng = fastrand::Rng::with_seed(3);
     let mut engine = Engine::new(EngineConfig { kv_tokens: 2048, prefill_chunk: 256, ..plain() });

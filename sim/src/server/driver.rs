@@ -9,8 +9,11 @@ use tokio::{
     time::Instant,
 };
 
-use super::Faults;
-use crate::engine::{Engine, EngineConfig, Job, Token};
+use super::{
+    Faults,
+    kv_events::{KvEvent, Publisher},
+};
+use crate::engine::{CacheChange, Engine, EngineConfig, Job, Token};
 
 pub(super) struct Driver {
     pub(super) state: Mutex<State>,
@@ -20,14 +23,37 @@ pub(super) struct Driver {
 pub(super) struct State {
     pub(super) engine: Engine,
     pub(super) faults: Faults,
-    /// A channel holds at most its request's `max_tokens`.
-    listeners: FxHashMap<u64, mpsc::UnboundedSender<Token>>,
+    listeners: FxHashMap<u64, Listener>,
     next_job: u64,
+    block_size: usize,
+}
+
+struct Listener {
+    /// Holds at most its request's `max_tokens`.
+    channel: mpsc::UnboundedSender<Token>,
+    /// Of the prompt and the answer.
+    tokens: Vec<u32>,
+}
+
+impl State {
+    fn take_kv_events(&mut self) -> Vec<KvEvent> {
+        let events = self.engine.take_cache_changes().into_iter().filter_map(|change| match change {
+            CacheChange::Stored { job, index, hash, parent } => Some(KvEvent::stored(
+                hash,
+                parent,
+                self.listeners.get(&job)?.tokens.chunks(self.block_size).nth(index)?,
+            )),
+            CacheChange::Removed { hash } => Some(KvEvent::removed(hash)),
+        });
+        events.collect()
+    }
 }
 
 impl Driver {
     pub(super) fn new(config: EngineConfig, faults: Faults) -> Self {
-        let state = State { engine: Engine::new(config), faults, listeners: FxHashMap::default(), next_job: 0 };
+        let block_size = config.block_size as usize;
+        let state =
+            State { engine: Engine::new(config), faults, listeners: FxHashMap::default(), next_job: 0, block_size };
         Self { state: Mutex::new(state), wake: Notify::new() }
     }
 
@@ -36,26 +62,33 @@ impl Driver {
         self.wake.notify_one();
     }
 
-    pub(super) fn start(self: &Arc<Self>, jobs: Vec<Job>) -> Generation {
+    pub(super) fn start(self: &Arc<Self>, jobs: Vec<(Job, Vec<u32>)>) -> Generation {
         let (sender, tokens) = mpsc::unbounded_channel();
         let mut state = self.state.lock();
         let (first_job, count) = (state.next_job, jobs.len() as u64);
         state.next_job += count;
-        for (id, job) in (first_job..).zip(jobs) {
-            state.listeners.insert(id, sender.clone());
+        for (id, (job, tokens)) in (first_job..).zip(jobs) {
+            state.listeners.insert(id, Listener { channel: sender.clone(), tokens });
             state.engine.submit(Job { id, ..job });
         }
         self.wake.notify_one();
         Generation { driver: self.clone(), first_job, count, tokens }
     }
 
-    pub(super) async fn run(&self) {
+    pub(super) async fn run(&self, mut publisher: Option<Publisher>) {
+        if publisher.is_some() {
+            self.state.lock().engine.take_cache_changes();
+        }
         let mut step_end = Instant::now();
         loop {
-            let step = {
+            let (step, kv_events) = {
                 let mut state = self.state.lock();
-                if state.faults.hang { None } else { state.engine.begin_step() }
+                let step = if state.faults.hang { None } else { state.engine.begin_step() };
+                (step, if publisher.is_some() { state.take_kv_events() } else { Vec::new() })
             };
+            if let Some(publisher) = publisher.as_mut().filter(|_| !kv_events.is_empty()) {
+                publisher.publish(kv_events).await;
+            }
             let Some(step) = step else {
                 self.wake.notified().await;
                 step_end = Instant::now();
@@ -70,7 +103,7 @@ impl Driver {
             }
             let State { engine, listeners, .. } = &mut *self.state.lock();
             engine.end_step(|token| {
-                listeners.get(&token.job).map(|listener| listener.send(token));
+                listeners.get(&token.job).map(|listener| listener.channel.send(token));
                 if token.is_last {
                     listeners.remove(&token.job);
                 }

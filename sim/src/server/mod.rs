@@ -2,6 +2,7 @@
 
 mod answer;
 mod driver;
+mod kv_events;
 mod metrics;
 mod order;
 mod routes;
@@ -16,7 +17,7 @@ use hyper_util::{
 use serde::Deserialize;
 use tokio::{net::TcpSocket, task::JoinSet};
 
-use self::driver::Driver;
+use self::{driver::Driver, kv_events::Publisher};
 use crate::engine::EngineConfig;
 
 #[derive(Debug, Clone, clap::Parser)]
@@ -36,6 +37,9 @@ pub struct Options {
     /// Close a connection that has been idle for this long
     #[arg(long, default_value = "5s", value_parser = humantime::parse_duration)]
     keep_alive: Duration,
+    /// Publish KV cache events over ZeroMQ on this address
+    #[arg(long, value_name = "ADDRESS")]
+    kv_events: Option<SocketAddr>,
     #[command(flatten, next_help_heading = "Engine")]
     engine: EngineConfig,
     /// Refuse connections for this long, as vLLM does while it loads
@@ -95,13 +99,18 @@ impl Server {
     pub async fn run(self, on_ready: impl FnOnce()) -> io::Result<()> {
         tokio::time::sleep(self.options.startup_delay).await;
         let listener = self.socket.listen(8192)?;
+        let mut publisher = None;
+        if let Some(address) = self.options.kv_events {
+            let bound = publisher.insert(Publisher::bind(address).await?);
+            tracing::info!(endpoint = %bound.endpoint, "publishing KV events");
+        }
         on_ready();
         let driver = Arc::new(Driver::new(self.options.engine.clone(), self.options.faults.clone()));
         let mut http = http1::Builder::new();
         http.timer(TokioTimer::new()).header_read_timeout(self.options.keep_alive);
         let service = TowerToHyperService::new(routes::router(self.options, driver.clone()));
         let mut tasks = JoinSet::new();
-        tasks.spawn(async move { driver.run().await });
+        tasks.spawn(async move { driver.run(publisher).await });
         loop {
             let Ok((stream, _)) = listener.accept().await else {
                 tokio::time::sleep(Duration::from_millis(10)).await;

@@ -91,13 +91,9 @@ impl Sim {
                 let text =
                     continue_from(prompt, order.output_tokens, choice, &order.salt, self.options.engine.block_size);
                 let Order { output_tokens, priority, .. } = order;
-                jobs.push(Job {
-                    id: 0,
-                    blocks: text.blocks,
-                    prompt_tokens: prompt.len() as u32,
-                    output_tokens,
-                    priority,
-                });
+                let job =
+                    Job { id: 0, blocks: text.blocks, prompt_tokens: prompt.len() as u32, output_tokens, priority };
+                jobs.push((job, text.tokens));
                 words.push(text.words);
             }
         }

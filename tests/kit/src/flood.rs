@@ -21,22 +21,35 @@ pub fn bronze(rng: &mut Rng) -> Call {
 /// One in each second up to `end`, at a random moment in it.
 pub fn platinum(prompt_tokens: u32, end: Duration, rng: &mut Rng) -> Vec<(Duration, Call)> {
     let call = |rng: &mut Rng| Call { band: "platinum", ..Call::unique(rng.u64(..1 << 40), prompt_tokens, 100) };
-    (SETTLING.as_secs()..end.as_secs()).map(|second| (Duration::from_secs_f64(second as f64 + rng.f64()), call(rng))).collect()
+    (SETTLING.as_secs()..end.as_secs())
+        .map(|second| (Duration::from_secs_f64(second as f64 + rng.f64()), call(rng)))
+        .collect()
 }
 
 /// With `apart`, all of the flood goes to the first picker and all platinum traffic to the last.
-pub fn run_virtual(router: Router, bronze_clients: usize, platinum_tokens: u32, apart: bool, end: Duration) -> Vec<Served> {
+pub fn run_virtual(
+    router: Router,
+    bronze_clients: usize,
+    platinum_tokens: u32,
+    apart: bool,
+    end: Duration,
+) -> Vec<Served> {
     let last = if let Router::Gateway { pickers, .. } = router { pickers - 1 } else { 0 };
     let mut fleet = VirtualFleet::new(router, ENGINES, &engine_config());
     let mut rng = Rng::with_seed(2);
-    platinum(platinum_tokens, end, &mut rng).into_iter().for_each(|(at, call)| fleet.send(at, call, apart.then_some(last)));
+    platinum(platinum_tokens, end, &mut rng)
+        .into_iter()
+        .for_each(|(at, call)| fleet.send(at, call, apart.then_some(last)));
     (0..bronze_clients).for_each(|_| fleet.send(Duration::ZERO, bronze(&mut rng), apart.then_some(0)));
     fleet.run(|served| (served.call.band == "bronze" && served.sent + served.total < end).then(|| bronze(&mut rng)))
 }
 
 pub fn platinum_ttft(all: &[Served], share: f64) -> f64 {
     let platinum = all.iter().filter(|served| served.call.band == "platinum");
-    quantile(platinum.map(|served| if served.engine.is_some() { served.ttft.as_secs_f64() } else { f64::INFINITY }), share)
+    quantile(
+        platinum.map(|served| if served.engine.is_some() { served.ttft.as_secs_f64() } else { f64::INFINITY }),
+        share,
+    )
 }
 
 /// Output tokens a second, of the bronze requests that ended between the settling and `end`.

@@ -21,7 +21,11 @@ const EPOCH: Time = Time::from_secs(1_000_000);
 #[derive(Debug, Clone)]
 pub enum Router {
     /// `declared`: the Model states `maxConcurrency`, so it need not be learned.
-    Gateway { pickers: usize, settings: String, declared: bool },
+    Gateway {
+        pickers: usize,
+        settings: String,
+        declared: bool,
+    },
     RoundRobin,
     LeastLoaded,
 }
@@ -85,10 +89,13 @@ impl VirtualFleet {
             _ => (0, ""),
         };
         let settings = Arc::new(Settings::parse("settings", text.as_bytes(), SCORER_NAMES).unwrap());
-        let picker = |seed| Picker { dispatcher: Dispatcher::new(settings.clone(), seed), replicas: Vec::new(), alarm: None };
+        let picker =
+            |seed| Picker { dispatcher: Dispatcher::new(settings.clone(), seed), replicas: Vec::new(), alarm: None };
         let mut fleet = Self {
             pickers: (0..count as u64).map(picker).collect(),
-            nodes: (0..engines).map(|_| Node { engine: Engine::new(config.clone()), is_stepping: false, inflight: 0 }).collect(),
+            nodes: (0..engines)
+                .map(|_| Node { engine: Engine::new(config.clone()), is_stepping: false, inflight: 0 })
+                .collect(),
             config: config.clone(),
             router,
             settings,
@@ -127,7 +134,8 @@ impl VirtualFleet {
                 self.unfinished -= 1;
                 if let Some(call) = then(&self.calls[index].served) {
                     // A client that was refused obeys Retry-After.
-                    let pause = if self.calls[index].served.engine.is_some() { TRANSIT } else { Duration::from_secs(1) };
+                    let pause =
+                        if self.calls[index].served.engine.is_some() { TRANSIT } else { Duration::from_secs(1) };
                     self.send(now - EPOCH + pause, call, Some(self.calls[index].picker));
                 }
             }
@@ -172,14 +180,21 @@ impl VirtualFleet {
             Router::RoundRobin => return self.forward(index, index % count),
             Router::LeastLoaded => {
                 let start = self.rng.usize(..count);
-                return self.forward(index, (start..count).chain(0..start).min_by_key(|engine| self.nodes[*engine].inflight).unwrap());
+                return self.forward(
+                    index,
+                    (start..count).chain(0..start).min_by_key(|engine| self.nodes[*engine].inflight).unwrap(),
+                );
             }
             Router::Gateway { .. } => {}
         }
         let open = &mut self.calls[index];
         let (call, anonymous) = (&open.served.call, Caller::anonymous(&self.settings));
         let band = self.settings.admission.band_named(call.band).unwrap_or(anonymous.band);
-        let demand = Request::read(Api::Chat, call.body().into(), &[]).unwrap().demand(Caller { band, tenant: call.tenant.into(), ..anonymous });
+        let demand = Request::read(Api::Chat, call.body().into(), &[]).unwrap().demand(Caller {
+            band,
+            tenant: call.tenant.into(),
+            ..anonymous
+        });
         open.ticket = self.pickers[open.picker].dispatcher.submit("sim".into(), demand, 0, index, self.now).unwrap();
         self.react(self.calls[index].picker);
     }
@@ -287,8 +302,14 @@ impl VirtualFleet {
             priority: 100,
             weight: 100,
         });
-        let active_bands = self.pickers.iter().flat_map(|picker| picker.dispatcher.active_bands(self.now)).map(|(_, band)| band);
-        let model = ModelRoute { served_name: "sim".into(), replicas: replicas.collect(), active_bands: active_bands.collect(), ..ModelRoute::default() };
+        let active_bands =
+            self.pickers.iter().flat_map(|picker| picker.dispatcher.active_bands(self.now)).map(|(_, band)| band);
+        let model = ModelRoute {
+            served_name: "sim".into(),
+            replicas: replicas.collect(),
+            active_bands: active_bands.collect(),
+            ..ModelRoute::default()
+        };
         let table = RouteTable { models: vec![model], pickers: self.pickers.len() as u32 };
         for picker in 0..self.pickers.len() {
             self.pickers[picker].dispatcher.apply(table.clone(), self.now);

@@ -17,7 +17,8 @@ pub fn engine_config() -> EngineConfig {
 pub fn engine_flags(config: &EngineConfig, haste: u32) -> String {
     let EngineConfig { slots, kv_tokens, block_size, prefill_chunk, .. } = config;
     let [step, prefill, sequence, context] =
-        [config.step_time, config.prefill_token_time, config.sequence_time, config.context_token_time].map(|time| (time / haste).as_nanos());
+        [config.step_time, config.prefill_token_time, config.sequence_time, config.context_token_time]
+            .map(|time| (time / haste).as_nanos());
     format!(
         "--slots {slots} --kv-tokens {kv_tokens} --block-size {block_size} --prefill-chunk {prefill_chunk} --step-time {step}ns \
          --prefill-token-time {prefill}ns --sequence-time {sequence}ns --context-token-time {context}ns"
@@ -38,7 +39,8 @@ pub struct Call {
 impl Call {
     /// A prompt that shares nothing with that of any other `number`.
     pub fn unique(number: u64, prompt_tokens: u32, output_tokens: u32) -> Self {
-        let blocks = (0..u64::from(prompt_tokens.div_ceil(BLOCK_TOKENS))).map(|block| 1 << 62 | number << 16 | block).collect();
+        let blocks =
+            (0..u64::from(prompt_tokens.div_ceil(BLOCK_TOKENS))).map(|block| 1 << 62 | number << 16 | block).collect();
         Self { blocks, prompt_tokens, output_tokens, ..Self::default() }
     }
 
@@ -51,7 +53,9 @@ impl Call {
             let mut rng = fastrand::Rng::with_seed(*block);
             for _ in 0..words.min(BLOCK_TOKENS) {
                 let letters = rng.u64(..).to_le_bytes();
-                text.extend(letters[1..3 + usize::from(letters[0] % 5)].iter().map(|byte| char::from(b'a' + byte % 26)));
+                text.extend(
+                    letters[1..3 + usize::from(letters[0] % 5)].iter().map(|byte| char::from(b'a' + byte % 26)),
+                );
                 text.push(' ');
             }
             words = words.saturating_sub(BLOCK_TOKENS);
@@ -62,7 +66,10 @@ impl Call {
     }
 
     pub fn headers(&self) -> Vec<(&'static str, &'static str)> {
-        [("x-llmgw-band", self.band), ("x-llmgw-tenant", self.tenant)].into_iter().filter(|(_, value)| !value.is_empty()).collect()
+        [("x-llmgw-band", self.band), ("x-llmgw-tenant", self.tenant)]
+            .into_iter()
+            .filter(|(_, value)| !value.is_empty())
+            .collect()
     }
 
     pub(crate) fn job(&self, id: u64, priority: i64) -> Job {

@@ -46,7 +46,14 @@ impl BandQueue {
     }
 
     /// The tenant stays known until a matching [`Self::close`].
-    pub(super) fn push(&mut self, name: &Arc<str>, weight: f64, arrival: u64, ticket: Ticket, bytes: usize) -> TenantId {
+    pub(super) fn push(
+        &mut self,
+        name: &Arc<str>,
+        weight: f64,
+        arrival: u64,
+        ticket: Ticket,
+        bytes: usize,
+    ) -> TenantId {
         let id = self.by_name.get(name).copied().unwrap_or_else(|| self.enrol(name, weight));
         if self.tenants[id].queue.is_empty() {
             // It starts level with the others: time spent idle earns no credit.

@@ -43,10 +43,29 @@ struct Stay {
 }
 
 impl Flight {
-    pub(super) fn begin(demand: Demand, prompt_tokens: u64, seat: Seat, order: Vec<ReplicaId>, fleet: &mut Fleet, settings: &Settings, now: Time) -> Self {
+    pub(super) fn begin(
+        demand: Demand,
+        prompt_tokens: u64,
+        seat: Seat,
+        order: Vec<ReplicaId>,
+        fleet: &mut Fleet,
+        settings: &Settings,
+        now: Time,
+    ) -> Self {
         let first = order.first().copied().unwrap_or_default();
         let stay = Stay::default();
-        let mut flight = Self { demand, prompt_tokens, seat, order, stay, charged: 0, generated: 0, started: now, last_heard: now, first_token: None };
+        let mut flight = Self {
+            demand,
+            prompt_tokens,
+            seat,
+            order,
+            stay,
+            charged: 0,
+            generated: 0,
+            started: now,
+            last_heard: now,
+            first_token: None,
+        };
         flight.arrive(first, fleet, settings, now);
         fleet.replicas.get_mut(first).into_iter().for_each(|replica| replica.health.dispatched(now));
         flight.charged = flight.stay.uncached_tokens.max(1);
@@ -62,7 +81,9 @@ impl Flight {
     fn arrive(&mut self, id: ReplicaId, fleet: &mut Fleet, settings: &Settings, now: Time) {
         self.stay = Stay::default();
         let (tree, replicas) = (&settings.routing.prefix.approx_tree, fleet.replicas.len());
-        let (Some(replica), Some(model)) = (fleet.replicas.get_mut(id), fleet.models.get(self.seat.model)) else { return };
+        let (Some(replica), Some(model)) = (fleet.replicas.get_mut(id), fleet.models.get(self.seat.model)) else {
+            return;
+        };
         let Demand { prefix, stream, sequences, .. } = &self.demand;
         let matched_blocks = replica.index.matched(prefix, 0);
         let uncached_tokens = (self.prompt_tokens as f64 * (1.0 - prefix.share_of(matched_blocks))) as u64;
@@ -100,7 +121,8 @@ impl Flight {
         let Some(model) = fleet.models.get_mut(self.seat.model) else { return };
         let guessed_cached = self.prompt_tokens - self.stay.uncached_tokens.min(self.prompt_tokens);
         let uncached = usage.prompt.saturating_sub(usage.cached.unwrap_or(guessed_cached));
-        model.queues[self.seat.band].charge(self.seat.tenant, (uncached + usage.completion) as f64 - self.charged as f64);
+        model.queues[self.seat.band]
+            .charge(self.seat.tenant, (uncached + usage.completion) as f64 - self.charged as f64);
         model.rates.saw_prompt(self.demand.prompt_tokens, usage.prompt);
         model.rates.saw_lengths(uncached, usage.completion);
         let Some(replica) = fleet.replicas.get_mut(self.stay.replica) else { return };
@@ -137,7 +159,8 @@ impl<W> Dispatcher<W> {
         let Some(model) = self.fleet.models.get_mut(flight.seat.model) else { return };
         model.queues[flight.seat.band].charge(flight.seat.tenant, tokens as f64);
         let (is_first, gap) = (flight.generated == 0, now.saturating_sub(flight.last_heard));
-        (flight.charged, flight.generated, flight.last_heard) = (flight.charged + tokens, flight.generated + tokens, now);
+        (flight.charged, flight.generated, flight.last_heard) =
+            (flight.charged + tokens, flight.generated + tokens, now);
 
         let Some(replica) = self.fleet.replicas.get_mut(flight.stay.replica) else { return };
         let old = flight.stay.load;
@@ -153,7 +176,11 @@ impl<W> Dispatcher<W> {
         if is_first {
             flight.first_token = flight.stay.was_alone.then_some(gap);
             replica.prefill_ended(model.rates.prefill_seconds(), now);
-        } else if flight.generated.is_multiple_of(STEP_SAMPLE_INTERVAL) && tokens == 1 && flight.demand.sequences == 1 && replica.has_only_decoded_since(now - gap) {
+        } else if flight.generated.is_multiple_of(STEP_SAMPLE_INTERVAL)
+            && tokens == 1
+            && flight.demand.sequences == 1
+            && replica.has_only_decoded_since(now - gap)
+        {
             model.rates.saw_step(replica.context_tokens(), gap, replica.capacity);
         }
         if !is_first && !replica.health.is_stalled() {

@@ -21,8 +21,8 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use fastrand::Rng;
 pub use fleet::{ModelRoute, RouteTable};
-pub use outcome::Outcome;
 use llmgw_config::Settings;
+pub use outcome::Outcome;
 pub use probes::Probe;
 use slotmap::{SlotMap, new_key_type};
 pub use status::{PoolStatus, QueueStatus, ReplicaStatus};
@@ -122,7 +122,7 @@ impl<W> Dispatcher<W> {
             next_arrival: 0,
             retries: BTreeMap::new(),
             held_bytes: 0,
- draining: false,
+            draining: false,
             rng: Rng::with_seed(seed),
             events: Vec::new(),
         }

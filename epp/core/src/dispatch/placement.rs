@@ -5,7 +5,8 @@ use std::sync::Arc;
 use llmgw_config::PriorityOrder;
 
 use super::{
-    CacheDecision, Consideration, Dispatcher, Event, Grant, ReplicaId, ReplicaSpec, Scores, Standing, State, Ticket, Trace, Verdict,
+    CacheDecision, Consideration, Dispatcher, Event, Grant, ReplicaId, ReplicaSpec, Scores, Standing, State, Ticket,
+    Trace, Verdict,
     flight::Flight,
     survey::{Entry, Fitness, Survey},
     trace::MAX_CONSIDERED,
@@ -37,12 +38,25 @@ impl<W> Dispatcher<W> {
             let turns = survey.turns.as_ref().filter(|_| survey.those(Fitness::Quiet).next().is_some());
             let by_pin_alone = survey.those(Fitness::NotPinned).next().is_some();
             let Survey { prompt_tokens, ceiling, .. } = survey;
-            return Err(Blocked { prompt_tokens, ceiling, until: turns.map(|turns| turns.next_opening(survey.those(Fitness::Quiet).map(|entry| entry.replica), now)), by_pin_alone });
+            return Err(Blocked {
+                prompt_tokens,
+                ceiling,
+                until: turns
+                    .map(|turns| turns.next_opening(survey.those(Fitness::Quiet).map(|entry| entry.replica), now)),
+                by_pin_alone,
+            });
         }
 
         let (model, settings, demand) = (&self.fleet.models[waiting.seat.model], &*self.settings, &waiting.demand);
         let (prompt_tokens, session, pickers) = (survey.prompt_tokens, demand.caller.session, self.fleet.pickers);
-        let scores = profile.score(&Field { candidates: &candidates, session, is_sheltered: survey.is_sheltered(), rates: &model.rates, settings, pickers });
+        let scores = profile.score(&Field {
+            candidates: &candidates,
+            session,
+            is_sheltered: survey.is_sheltered(),
+            rates: &model.rates,
+            settings,
+            pickers,
+        });
         let attempts = if demand.caller.pin.is_some() { 1 } else { settings.routing.retries + 1 };
         let picked = profile.pick(&candidates, &scores, attempts, &mut rng);
         let ids: Vec<ReplicaId> = survey.those(Fitness::Open).map(|entry| entry.id).collect();
@@ -59,7 +73,8 @@ impl<W> Dispatcher<W> {
             match_ratio: demand.prefix.share_of(choice.matched_blocks),
         };
         let others = (0..candidates.len()).filter(|index| !picked.contains(index));
-        let scored = picked.iter().copied().chain(others).map(|index| scored(&candidates[index], scores[index], &demand.prefix));
+        let scored =
+            picked.iter().copied().chain(others).map(|index| scored(&candidates[index], scores[index], &demand.prefix));
         let unscored = survey.entries.iter().filter(|entry| entry.state != Fitness::Open).map(unscored);
         let trace = Trace {
             considered: scored.chain(unscored).take(MAX_CONSIDERED).collect(),
@@ -76,7 +91,8 @@ impl<W> Dispatcher<W> {
             *turn = turn.max(replica.next_turn);
             replica.next_turn = *turn + 1.0 / replica.capacity;
         }
-        let flight = Flight::begin(waiting.demand, prompt_tokens, waiting.seat, order, &mut self.fleet, &self.settings, now);
+        let flight =
+            Flight::begin(waiting.demand, prompt_tokens, waiting.seat, order, &mut self.fleet, &self.settings, now);
         self.requests[ticket] = State::Flying(flight);
         self.events.push(Event::Decided(waiting.waker, Ok(grant), trace));
         Ok(())
@@ -105,7 +121,8 @@ impl<W> Dispatcher<W> {
         let names = [&waiting.demand.caller.profile, &self.fleet.models.get(waiting.seat.model)?.profile];
         let mut names = names.into_iter().flatten().chain([&self.settings.routing.default_profile]);
         let profile = names.find_map(|name| self.profiles.get_key_value(name.as_str()))?;
-        let survey = Survey::take(&self.fleet, waiting.seat, &waiting.demand, profile.1.pool_first, &self.settings, now)?;
+        let survey =
+            Survey::take(&self.fleet, waiting.seat, &waiting.demand, profile.1.pool_first, &self.settings, now)?;
         Some((waiting, profile, survey))
     }
 
@@ -117,16 +134,29 @@ impl<W> Dispatcher<W> {
         let priority = admission.bands[band].priority;
         match order {
             // The default band gets 0, which is also what the engine gives to requests from elsewhere.
-            PriorityOrder::LowerFirst => Some(admission.bands[admission.default_band()].priority - priority).filter(|value| *value != 0),
+            PriorityOrder::LowerFirst => {
+                Some(admission.bands[admission.default_band()].priority - priority).filter(|value| *value != 0)
+            }
             PriorityOrder::HigherFirst => Some(priority),
             PriorityOrder::Unsupported => None,
         }
     }
 
-    fn cache_decision(&self, prefix: &Prefix, choice: &Candidate<'_>, candidates: &[Candidate<'_>], survey: &Survey<'_>) -> CacheDecision {
-        let is_hit = |blocks: usize| blocks > 0 && prefix.share_of(blocks) >= self.settings.routing.prefix.approx_tree.cache_threshold;
+    fn cache_decision(
+        &self,
+        prefix: &Prefix,
+        choice: &Candidate<'_>,
+        candidates: &[Candidate<'_>],
+        survey: &Survey<'_>,
+    ) -> CacheDecision {
+        let is_hit = |blocks: usize| {
+            blocks > 0 && prefix.share_of(blocks) >= self.settings.routing.prefix.approx_tree.cache_threshold
+        };
         let full = survey.entries.iter().filter(|entry| matches!(entry.state, Fitness::Full | Fitness::Quiet));
-        let mut elsewhere = candidates.iter().map(|other| other.matched_blocks).chain(full.map(|entry| entry.replica.index.matched(prefix, 0)));
+        let mut elsewhere = candidates
+            .iter()
+            .map(|other| other.matched_blocks)
+            .chain(full.map(|entry| entry.replica.index.matched(prefix, 0)));
         match () {
             () if prefix.hashes().is_empty() => CacheDecision::NoTree,
             () if is_hit(choice.matched_blocks) => CacheDecision::Hit,
@@ -159,5 +189,9 @@ fn scored(candidate: &Candidate<'_>, scores: Scores, prefix: &Prefix) -> Conside
 }
 
 fn unscored(entry: &Entry<'_>) -> Consideration {
-    Consideration { replica: entry.replica.spec.clone(), sequences: entry.replica.sequences(), verdict: entry.state.into() }
+    Consideration {
+        replica: entry.replica.spec.clone(),
+        sequences: entry.replica.sequences(),
+        verdict: entry.state.into(),
+    }
 }

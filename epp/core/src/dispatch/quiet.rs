@@ -114,11 +114,16 @@ impl Turns {
     /// When one of the `closed` replicas may next open: at the end of its turn, or when it has read its prompts.
     pub(super) fn next_opening<'a>(&self, closed: impl Iterator<Item = &'a Replica>, now: Time) -> Time {
         let turn_start = now - self.into_turn;
-        let next_turn = turn_start + self.guard() + if self.into_turn < self.guard() { Duration::ZERO } else { self.length };
+        let next_turn =
+            turn_start + self.guard() + if self.into_turn < self.guard() { Duration::ZERO } else { self.length };
         let busy_for = closed.map(|replica| {
-            replica.pending_prefill(self.prefill_seconds, now) * self.prefill_seconds.unwrap_or(0.0) / replica.capacity - self.step_seconds
+            replica.pending_prefill(self.prefill_seconds, now) * self.prefill_seconds.unwrap_or(0.0) / replica.capacity
+                - self.step_seconds
         });
-        let soonest = busy_for.filter(|seconds| *seconds > 0.0).reduce(f64::min).and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        let soonest = busy_for
+            .filter(|seconds| *seconds > 0.0)
+            .reduce(f64::min)
+            .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         soonest.map_or(next_turn, |wait| next_turn.min(now + wait.clamp(self.guard() / 16, self.length)))
     }
 

@@ -9,7 +9,9 @@ impl<W> Dispatcher<W> {
         while self.held_bytes + bytes > self.settings.limits.max_queued_bytes.0 {
             let rival = (&*caller.tenant, self.weight_of(caller), so_far + bytes);
             let mut own_band = self.fleet.models.values().filter_map(|model| model.queues.get(caller.band));
-            let victim = self.lowest_below(caller.band).or_else(|| own_band.find_map(|queue| queue.greediest_by_bytes(Some(rival))));
+            let victim = self
+                .lowest_below(caller.band)
+                .or_else(|| own_band.find_map(|queue| queue.greediest_by_bytes(Some(rival))));
             self.refuse(victim.ok_or(Error::Overloaded)?, Error::Displaced, now);
         }
         self.held_bytes += bytes;
@@ -33,7 +35,8 @@ impl<W> Dispatcher<W> {
     /// A newest request in the lowest band, since it has invested the least waiting.
     fn lowest_below(&self, band: usize) -> Option<Ticket> {
         (band + 1..self.settings.admission.bands.len()).rev().find_map(|lower| {
-            let longest = self.fleet.models.values().map(|model| &model.queues[lower]).max_by_key(|queue| queue.len())?;
+            let longest =
+                self.fleet.models.values().map(|model| &model.queues[lower]).max_by_key(|queue| queue.len())?;
             longest.greediest_by_bytes(None)
         })
     }

@@ -45,7 +45,7 @@ impl<W> Dispatcher<W> {
             stale: replica.stale,
             slots: replica.known_slots(),
             scores: replica.scores,
- indexed_blocks: replica.index.len(),
+            indexed_blocks: replica.index.len(),
         });
         statuses.collect()
     }
@@ -54,7 +54,11 @@ impl<W> Dispatcher<W> {
         let mut statuses = Vec::new();
         for model in self.fleet.models.values() {
             for (band, queue) in model.queues.iter().enumerate() {
-                let parked = model.parked.iter().filter_map(|ticket| self.waiting(*ticket)).filter(|waiting| waiting.seat.band == band);
+                let parked = model
+                    .parked
+                    .iter()
+                    .filter_map(|ticket| self.waiting(*ticket))
+                    .filter(|waiting| waiting.seat.band == band);
                 statuses.push(QueueStatus { model: model.name.clone(), band, depth: queue.len() + parked.count() });
             }
         }
@@ -66,12 +70,15 @@ impl<W> Dispatcher<W> {
         for (id, model) in &self.fleet.models {
             for (_, replica) in self.fleet.replicas_of(id) {
                 let is_out = replica.health.standing(now) == Standing::Ejected;
-                let saturation = if is_out { 1.0 } else { replica.saturation(&self.settings.admission, self.fleet.pickers) };
+                let saturation =
+                    if is_out { 1.0 } else { replica.saturation(&self.settings.admission, self.fleet.pickers) };
                 let (filled, capacity) = sums.entry((model.name.clone(), replica.spec.pool.clone())).or_default();
                 (*filled, *capacity) = (*filled + saturation * replica.capacity, *capacity + replica.capacity);
             }
         }
-        sums.into_iter().map(|((model, pool), (filled, capacity))| PoolStatus { model, pool, saturation: filled / capacity }).collect()
+        sums.into_iter()
+            .map(|((model, pool), (filled, capacity))| PoolStatus { model, pool, saturation: filled / capacity })
+            .collect()
     }
 
     /// Each model and band that this picker has served lately.

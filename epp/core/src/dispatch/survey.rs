@@ -50,7 +50,14 @@ impl From<Fitness> for Verdict {
 
 impl<'a> Survey<'a> {
     /// `None` if the model is gone or has no replica.
-    pub(super) fn take(fleet: &'a Fleet, seat: Seat, demand: &'a Demand, pool_first: bool, settings: &'a Settings, now: Time) -> Option<Self> {
+    pub(super) fn take(
+        fleet: &'a Fleet,
+        seat: Seat,
+        demand: &'a Demand,
+        pool_first: bool,
+        settings: &'a Settings,
+        now: Time,
+    ) -> Option<Self> {
         let (model, best) = (fleet.models.get(seat.model)?, fleet.best_standing(seat.model, now)?);
         let mut survey = Self {
             entries: Vec::with_capacity(model.replicas.len()),
@@ -64,7 +71,11 @@ impl<'a> Survey<'a> {
         };
         let (mut next_place, mut top_priority) = (0, 0);
         for (id, replica) in fleet.replicas_of(seat.model) {
-            let place = survey.turns.as_ref().filter(|turns| turns.must_yield).and_then(|turns| turns.place_of(id, &mut next_place));
+            let place = survey
+                .turns
+                .as_ref()
+                .filter(|turns| turns.must_yield)
+                .and_then(|turns| turns.place_of(id, &mut next_place));
             let state = survey.fitness(replica, best, place, now);
             if state == Fitness::Open {
                 top_priority = top_priority.max(replica.priority);
@@ -95,23 +106,32 @@ impl<'a> Survey<'a> {
         let least = self.those(Fitness::Open).map(|entry| load(entry.replica)).fold(f64::MAX, f64::min);
         let overload = (least + f64::from(tree.balance_abs_threshold)).max(least * tree.balance_rel_threshold);
         // Other pickers' lower bands may be reading a prompt anywhere but on the quiet replica.
-        let quiet = self.turns.as_ref().filter(|_| self.is_sheltered() && self.pickers > 1).and_then(Turns::quiet_replica);
-        let unseen = quiet.map_or(0.0, |_| self.rates.usual_uncached_tokens().unwrap_or(0.0).max(self.prompt_tokens as f64));
+        let quiet =
+            self.turns.as_ref().filter(|_| self.is_sheltered() && self.pickers > 1).and_then(Turns::quiet_replica);
+        let unseen =
+            quiet.map_or(0.0, |_| self.rates.usual_uncached_tokens().unwrap_or(0.0).max(self.prompt_tokens as f64));
 
         let mut candidates = Vec::with_capacity(self.entries.len());
         let mut matched_blocks = 0;
         for &Entry { id, replica, .. } in self.those(Fitness::Open) {
             matched_blocks = replica.index.matched(&self.demand.prefix, matched_blocks);
             let sequences = replica.sequences();
-            let slot_wait = prefill_seconds.map_or(0.0, |seconds| replica.slot_wait_seconds(sequences) * replica.capacity / seconds);
-            let credited_match = if f64::from(sequences) > overload * replica.capacity { 0.0 } else { self.demand.prefix.share_of(matched_blocks) };
+            let slot_wait = prefill_seconds
+                .map_or(0.0, |seconds| replica.slot_wait_seconds(sequences) * replica.capacity / seconds);
+            let credited_match = if f64::from(sequences) > overload * replica.capacity {
+                0.0
+            } else {
+                self.demand.prefix.share_of(matched_blocks)
+            };
             candidates.push(Candidate {
                 replica,
                 matched_blocks,
                 credited_match,
                 uncached_tokens: self.prompt_tokens as f64 * (1.0 - credited_match),
                 sequences,
-                wait: replica.pending_prefill(prefill_seconds, now) + slot_wait + if quiet == Some(id) { 0.0 } else { unseen },
+                wait: replica.pending_prefill(prefill_seconds, now)
+                    + slot_wait
+                    + if quiet == Some(id) { 0.0 } else { unseen },
             });
         }
         candidates

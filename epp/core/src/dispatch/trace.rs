@@ -30,7 +30,11 @@ pub struct Consideration {
 
 #[derive(Debug, Clone, Copy)]
 pub enum Verdict {
-    Scored { scores: Scores, match_ratio: f32, wait_tokens: u32 },
+    Scored {
+        scores: Scores,
+        match_ratio: f32,
+        wait_tokens: u32,
+    },
     /// It had room, but the request's turn had not come.
     Open,
     /// For the request's band.

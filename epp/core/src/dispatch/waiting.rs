@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Demand, Dispatcher, Event, ModelId, Standing, State, TenantId, Ticket, fair::BandQueue, fleet::Fleet, placement::Blocked};
+use super::{
+    Demand, Dispatcher, Event, ModelId, Standing, State, TenantId, Ticket, fair::BandQueue, fleet::Fleet,
+    placement::Blocked,
+};
 use crate::{
     Error, Time,
     error::excerpt,
@@ -47,7 +50,14 @@ impl<W> Dispatcher<W> {
     /// An [`Event::Decided`] follows, at once if a replica has room. The ticket must be finished either way.
     ///
     /// On success, the body's `held_bytes` are released when it leaves the queue.
-    pub fn submit(&mut self, model: Arc<str>, mut demand: Demand, held_bytes: usize, waker: W, now: Time) -> Result<Ticket, Error> {
+    pub fn submit(
+        &mut self,
+        model: Arc<str>,
+        mut demand: Demand,
+        held_bytes: usize,
+        waker: W,
+        now: Time,
+    ) -> Result<Ticket, Error> {
         if self.draining {
             return Err(Error::ShuttingDown);
         }
@@ -62,7 +72,8 @@ impl<W> Dispatcher<W> {
         let arrival = self.next_arrival;
         self.next_arrival += 1;
         let seat = Seat { model: ModelId::default(), band, tenant: TenantId::default() };
-        let waiting = Waiting { demand, waker, since: now, seat, found_waiting: 0, arrival, asked_for: model, bytes: held_bytes };
+        let waiting =
+            Waiting { demand, waker, since: now, seat, found_waiting: 0, arrival, asked_for: model, bytes: held_bytes };
         let ticket = self.requests.insert(State::Waiting(waiting));
         self.arrivals.insert(arrival, ticket);
         self.enqueue(ticket, home, now);
@@ -70,7 +81,9 @@ impl<W> Dispatcher<W> {
 
         // A full queue is kept open to other tenants by putting out the one that fills most of it.
         let queue = &self.fleet.models[home].queues[band];
-        if let Some(victim) = queue.greediest_by_count().filter(|_| queue.len() > self.settings.admission.queue_capacity_per_band) {
+        if let Some(victim) =
+            queue.greediest_by_count().filter(|_| queue.len() > self.settings.admission.queue_capacity_per_band)
+        {
             self.refuse(victim, if victim == ticket { Error::QueueFull } else { Error::Displaced }, now);
         }
         Ok(ticket)
@@ -98,7 +111,8 @@ impl<W> Dispatcher<W> {
     /// Like [`Self::pump`], after a change in health that may have made a fallback the better home.
     pub(super) fn reconsider(&mut self, model: ModelId, now: Time) {
         if self.fleet.best_standing(model, now) != Some(Standing::Healthy) {
-            let queued: Vec<Ticket> = self.fleet.models.get(model).into_iter().flat_map(|model| model.queued()).collect();
+            let queued: Vec<Ticket> =
+                self.fleet.models.get(model).into_iter().flat_map(|model| model.queued()).collect();
             let mut homes: Vec<ModelId> = queued.into_iter().filter_map(|ticket| self.rehome(ticket, now)).collect();
             homes.sort_unstable();
             homes.dedup();
@@ -179,7 +193,8 @@ impl<W> Dispatcher<W> {
         let Some(State::Waiting(waiting)) = self.requests.get_mut(ticket) else { return };
         let (model, band) = (&mut self.fleet.models[home], waiting.seat.band);
         waiting.found_waiting = model.queues[..=band].iter().map(BandQueue::len).sum();
-        let tenant = model.queues[band].push(&waiting.demand.caller.tenant, weight, waiting.arrival, ticket, waiting.bytes);
+        let tenant =
+            model.queues[band].push(&waiting.demand.caller.tenant, weight, waiting.arrival, ticket, waiting.bytes);
         waiting.seat = Seat { model: home, band, tenant };
         if model.activity.note(band, now) {
             self.events.push(Event::BandActivated);
@@ -211,7 +226,8 @@ impl<W> Dispatcher<W> {
             self.retries.insert(model, at);
         }
         let unsure = replicas().filter(|(_, replica)| {
-            !replica.probe_requested && !replica.has_room(blocked.prompt_tokens, blocked.ceiling, admission, pickers)
+            !replica.probe_requested
+                && !replica.has_room(blocked.prompt_tokens, blocked.ceiling, admission, pickers)
                 && replica.may_hide_room(blocked.ceiling, admission, pickers)
         });
         for id in unsure.map(|(id, _)| id).collect::<Vec<_>>() {

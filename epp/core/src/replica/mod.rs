@@ -10,7 +10,11 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 pub use health::Standing;
 use llmgw_config::EngineKind;
 
-use self::{backlog::Backlog, health::Health, slots::{Circumstances, Slots}};
+use self::{
+    backlog::Backlog,
+    health::Health,
+    slots::{Circumstances, Slots},
+};
 use crate::{Time, prefix::PrefixIndex, rates::Throughput, schedule::Scores, scrape::EngineStats};
 
 /// A replica as the routes describe it.

@@ -15,7 +15,8 @@ impl Replica {
 
     /// Whether a new reading could find room that our own counts cannot.
     pub(crate) fn may_hide_room(&self, ceiling: f64, admission: &Admission, pickers: u32) -> bool {
-        !self.stale && (self.slots.known().is_none() || self.load.sequences < self.limit(ceiling, admission) || pickers > 1)
+        !self.stale
+            && (self.slots.known().is_none() || self.load.sequences < self.limit(ceiling, admission) || pickers > 1)
     }
 
     /// 1 when its slots or its KV ceiling are full.
@@ -53,8 +54,7 @@ impl Replica {
     pub(crate) fn waiting(&self) -> u32 {
         let scraped = self.fresh().map_or(0, |reading| reading.stats.waiting);
         let ended_since = self.fresh().map_or(0, |reading| reading.our_sequences.saturating_sub(self.load.sequences));
-        let beyond_slots =
-            self.slots.known().map_or(0, |slots| self.sequences().saturating_sub(slots));
+        let beyond_slots = self.slots.known().map_or(0, |slots| self.sequences().saturating_sub(slots));
         scraped.saturating_sub(ended_since).max(beyond_slots)
     }
 

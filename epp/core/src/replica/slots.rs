@@ -78,7 +78,8 @@ impl Slots {
         let trust = if around.bands_compete && self.has_turned_over { RECHECK_WHILE_CONTESTED } else { RECHECK };
         self.found_full_at.take_if(|at| now >= *at + trust.mul_f64(0.5 + around.stagger));
 
-        let looks_full = self.queues_now && stats.running > 0 && stats.running + self.most_running / 16 >= self.most_running;
+        let looks_full =
+            self.queues_now && stats.running > 0 && stats.running + self.most_running / 16 >= self.most_running;
         let is_second_time = std::mem::replace(&mut self.looked_full, looks_full) && looks_full;
         match self.found_full_at {
             None if is_second_time => (self.was_ever_full, self.found_full_at) = (true, Some(now)),

@@ -2,7 +2,10 @@ use std::ops::Range;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Caller, prompt::{Place, Prompt, Section}};
+use super::{
+    Caller,
+    prompt::{Place, Prompt, Section},
+};
 use crate::{
     Api, Error,
     dispatch::Demand,
@@ -83,7 +86,9 @@ impl Request {
 
         let mut reader = Reader {
             api,
-            prompt: Prompt::new(allowed_media_hosts, text.len()), model: None, sessions: [None; 2],
+            prompt: Prompt::new(allowed_media_hosts, text.len()),
+            model: None,
+            sessions: [None; 2],
             stream: false,
             prompts: 1,
             choices: 1,

@@ -127,7 +127,8 @@ mod tests {
 
     #[test]
     fn band_and_tenant_come_from_headers() {
-        let caller = head("POST", "/v1/completions", &[("x-llmgw-band", "Bronze"), ("x-llmgw-tenant", "équipe a")]).caller;
+        let caller =
+            head("POST", "/v1/completions", &[("x-llmgw-band", "Bronze"), ("x-llmgw-tenant", "équipe a")]).caller;
         assert_eq!((caller.band, &*caller.tenant), (3, "équipe a"));
         assert_eq!(head("POST", "/v1/completions", &[]).caller.band, 1);
         for header in [("x-llmgw-band", "tin"), ("x-llmgw-tenant", &"t".repeat(129))] {

@@ -74,7 +74,14 @@ pub(super) struct Prompt<'a> {
 impl<'a> Prompt<'a> {
     pub(super) fn new(allowed_media_hosts: &'a [String], body_bytes: usize) -> Self {
         let content = [Vec::new(), Vec::new(), Vec::with_capacity(body_bytes.min(prefix::MAX_BYTES))];
-        Self { allowed_media_hosts, text_bytes: 0, exact_tokens: 0, section: Section::Turns, content, content_room: prefix::MAX_BYTES }
+        Self {
+            allowed_media_hosts,
+            text_bytes: 0,
+            exact_tokens: 0,
+            section: Section::Turns,
+            content,
+            content_room: prefix::MAX_BYTES,
+        }
     }
 
     pub(super) fn prefix(&self) -> Prefix {
@@ -127,9 +134,7 @@ impl<'a> Prompt<'a> {
         match place {
             Place::Ignored => {}
             Place::Document if starts_like_base64(string.raw) => self.add_opaque(string.raw, TOKENS_PER_MEDIA_PART),
-            Place::Content | Place::Text | Place::Source | Place::Document => {
-                self.add_text(string.raw)
-            }
+            Place::Content | Place::Text | Place::Source | Place::Document => self.add_text(string.raw),
             Place::Media | Place::Inline => {
                 if place == Place::Media || starts_like_url(string.raw) {
                     media::check(string, self.allowed_media_hosts)?;

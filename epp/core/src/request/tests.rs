@@ -13,7 +13,8 @@ fn code(api: Api, body: impl ToString) -> &'static str {
 }
 
 fn rewritten(body: &str, model: &str) -> (String, bool) {
-    let (bytes, injected) = read(Api::Chat, body).unwrap().into_engine_body(Rewrite { model, inject_usage: true, priority: None });
+    let (bytes, injected) =
+        read(Api::Chat, body).unwrap().into_engine_body(Rewrite { model, inject_usage: true, priority: None });
     (String::from_utf8(bytes).unwrap(), injected)
 }
 
@@ -198,8 +199,10 @@ fn demand(api: Api, body: Value) -> crate::dispatch::Demand {
 fn every_api_shape_and_spelling_of_a_prompt_has_the_same_prefix() {
     let (tools, rules, question) = (json!([{"name": "t".repeat(600)}]), "r".repeat(600), "q".repeat(600));
     let turns = json!([{"role": "user", "content": question}]);
-    let parts = json!([{"role": "user", "content": [{"type": "text", "text": question, "cache_control": {"ttl": "1h"}}]}]);
-    let reference = demand(Api::Messages, json!({"model": "m", "tools": tools, "system": rules, "messages": turns})).prefix;
+    let parts =
+        json!([{"role": "user", "content": [{"type": "text", "text": question, "cache_control": {"ttl": "1h"}}]}]);
+    let reference =
+        demand(Api::Messages, json!({"model": "m", "tools": tools, "system": rules, "messages": turns})).prefix;
     assert_eq!(reference.hashes().len(), 7);
     for (api, body) in [
         (Api::Messages, json!({"messages": parts, "system": rules, "seed": 1, "tools": tools, "model": "alias"})),
@@ -207,7 +210,10 @@ fn every_api_shape_and_spelling_of_a_prompt_has_the_same_prefix() {
     ] {
         assert_eq!(demand(api, body).prefix, reference);
     }
-    let other_tools = demand(Api::Messages, json!({"model": "m", "tools": [{"name": "u".repeat(600)}], "system": rules, "messages": turns}));
+    let other_tools = demand(
+        Api::Messages,
+        json!({"model": "m", "tools": [{"name": "u".repeat(600)}], "system": rules, "messages": turns}),
+    );
     assert!(other_tools.prefix.hashes().iter().all(|hash| !reference.hashes().contains(hash)));
 }
 
@@ -215,9 +221,16 @@ fn every_api_shape_and_spelling_of_a_prompt_has_the_same_prefix() {
 fn a_longer_conversation_or_list_of_ids_extends_the_prefix() {
     let turn = json!({"role": "user", "content": [{"text": "x".repeat(700)}, {"image_url": {"url": "data:,a"}}]});
     let ids = |count: u32| (0..count).collect::<Vec<_>>();
-    for (api, field, short, long) in [(Api::Chat, "messages", json!([turn]), json!([turn, turn])), (Api::Completions, "prompt", json!(ids(300)), json!(ids(900)))] {
+    for (api, field, short, long) in [
+        (Api::Chat, "messages", json!([turn]), json!([turn, turn])),
+        (Api::Completions, "prompt", json!(ids(300)), json!(ids(900))),
+    ] {
         let [short, long] = [short, long].map(|prompt| demand(api, json!({"model": "m", field: prompt})).prefix);
-        assert!(!short.hashes().is_empty() && long.hashes().len() > short.hashes().len() && long.hashes().starts_with(short.hashes()));
+        assert!(
+            !short.hashes().is_empty()
+                && long.hashes().len() > short.hashes().len()
+                && long.hashes().starts_with(short.hashes())
+        );
     }
 }
 

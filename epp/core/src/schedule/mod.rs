@@ -73,7 +73,13 @@ impl Profile {
         all
     }
 
-    pub(crate) fn pick(&self, candidates: &[Candidate<'_>], scores: &[Scores], count: usize, rng: &mut Rng) -> Vec<usize> {
+    pub(crate) fn pick(
+        &self,
+        candidates: &[Candidate<'_>],
+        scores: &[Scores],
+        count: usize,
+        rng: &mut Rng,
+    ) -> Vec<usize> {
         pickers::pick(self.picker, candidates, scores, count, rng)
     }
 }

@@ -6,7 +6,13 @@ use llmgw_config::settings::{Picker, PickerKind};
 use super::{Candidate, Scores};
 
 /// Up to `count` positions among the candidates: the choice, then its backups in order of score.
-pub(super) fn pick(picker: Picker, candidates: &[Candidate<'_>], scores: &[Scores], count: usize, rng: &mut Rng) -> Vec<usize> {
+pub(super) fn pick(
+    picker: Picker,
+    candidates: &[Candidate<'_>],
+    scores: &[Scores],
+    count: usize,
+    rng: &mut Rng,
+) -> Vec<usize> {
     let size = scores.len();
     if size == 0 {
         return Vec::new();
@@ -22,7 +28,9 @@ pub(super) fn pick(picker: Picker, candidates: &[Candidate<'_>], scores: &[Score
             let noisy = all().map(|index| (index, scores[index].total / picker.temperature - (-rng.f64().ln()).ln()));
             noisy.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(index, _)| index)
         }
-        PickerKind::RoundRobin => (0..size).min_by(|a, b| candidates[*a].replica.next_turn.total_cmp(&candidates[*b].replica.next_turn)),
+        PickerKind::RoundRobin => {
+            (0..size).min_by(|a, b| candidates[*a].replica.next_turn.total_cmp(&candidates[*b].replica.next_turn))
+        }
         PickerKind::MaxScore | PickerKind::P2c | PickerKind::Softmax => None,
     };
     let mut order = Vec::with_capacity(count + 1);

@@ -16,7 +16,9 @@ fn serve_all(rig: &mut Rig, mut running: usize, output_tokens: impl Fn(usize) ->
     loop {
         rig.dispatcher.progress(rig.tickets[running], output_tokens(running), rig.now);
         rig.finish(running, Outcome::Completed);
-        let Some(next) = (running.min(order[0])..rig.tickets.len()).find(|next| !order.contains(next) && !rig.route(*next).is_empty()) else {
+        let Some(next) = (running.min(order[0])..rig.tickets.len())
+            .find(|next| !order.contains(next) && !rig.route(*next).is_empty())
+        else {
             return order.split_off(1);
         };
         order.push(next);
@@ -42,7 +44,8 @@ fn a_higher_band_goes_first() {
 #[test]
 fn a_low_band_leaves_a_reserve_of_slots_and_of_kv() {
     for (prompt_tokens, bronze, all) in [(10, 90, 104), (1000, 81, 90)] {
-        let mut rig = Rig::new(TIGHT.replace("PerReplica: 0", "PerReplica: 4").as_str(), vec![model("m", &["a"], Some(100))]);
+        let mut rig =
+            Rig::new(TIGHT.replace("PerReplica: 0", "PerReplica: 4").as_str(), vec![model("m", &["a"], Some(100))]);
         rig.scrape("a", EngineStats { kv_capacity_tokens: Some(100_001), ..stats(0, 0, 1) });
         for (band, expected) in [(BRONZE, bronze), (PLATINUM, all)] {
             for _ in 0..200 {
@@ -57,12 +60,15 @@ fn a_low_band_leaves_a_reserve_of_slots_and_of_kv() {
 #[test]
 fn tenants_take_turns_by_tokens_both_in_and_out() {
     let settings = "admission: {targetWaitingPerReplica: 0, tenantWeights: {heavy: 2}}";
-    for (tenant, prompt, output, expected) in [("long", 1000, 1, 1), ("wordy", 10, 991, 1), ("equal", 100, 1, 10), ("heavy", 100, 1, 20)] {
+    for (tenant, prompt, output, expected) in
+        [("long", 1000, 1, 1), ("wordy", 10, 991, 1), ("equal", 100, 1, 10), ("heavy", 100, 1, 20)]
+    {
         let mut rig = occupied(settings);
         let first: Vec<usize> = (0..50).map(|_| rig.submit("m", from(GOLD, tenant, prompt))).collect();
         let second: Vec<usize> = (0..10).map(|_| rig.submit("m", from(GOLD, "short", 100))).collect();
         let order = serve_all(&mut rig, 0, |request| if first.contains(&request) { output } else { 1 });
-        let before_the_last = order.iter().take_while(|request| **request != second[9]).filter(|request| first.contains(request));
+        let before_the_last =
+            order.iter().take_while(|request| **request != second[9]).filter(|request| first.contains(request));
         assert!(before_the_last.count().abs_diff(expected) <= 1, "{tenant}: {order:?}");
     }
 }
@@ -87,7 +93,12 @@ fn an_idle_tenant_earns_no_credit() {
 fn the_engines_count_corrects_a_tenants_account() {
     let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0}", vec![model("m", &["a"], Some(1))]);
     let sent = ["unstreamed", "unstreamed", "other", "other"].map(|tenant| rig.submit("m", from(GOLD, tenant, 10)));
-    rig.dispatcher.finish(rig.tickets[sent[0]], Outcome::Completed, Usage { prompt: 10, completion: 500, ..Usage::default() }, rig.now);
+    rig.dispatcher.finish(
+        rig.tickets[sent[0]],
+        Outcome::Completed,
+        Usage { prompt: 10, completion: 500, ..Usage::default() },
+        rig.now,
+    );
     assert_eq!(serve_all(&mut rig, sent[2], |_| 1)[0], sent[3]);
 }
 
@@ -97,7 +108,10 @@ fn one_tenant_cannot_keep_others_out_of_a_full_queue() {
     let flood = [0; 5].map(|_| rig.submit("m", from(GOLD, "flood", 10)));
     let others = [0; 3].map(|_| rig.submit("m", from(GOLD, "other", 10)));
     let displaced = Some(Error::Displaced);
-    assert_eq!(flood.map(|request| rig.error(request)), [None, None, displaced.clone(), displaced, Some(Error::QueueFull)]);
+    assert_eq!(
+        flood.map(|request| rig.error(request)),
+        [None, None, displaced.clone(), displaced, Some(Error::QueueFull)]
+    );
     assert_eq!(others.map(|request| rig.error(request)), [None, None, Some(Error::QueueFull)]);
 }
 
@@ -136,7 +150,8 @@ fn the_band_becomes_the_engines_priority_where_all_attempts_read_it_alike() {
         ([Llamacpp, Llamacpp], [None; 3]),
         ([Vllm, Sglang], [None; 3]),
     ] {
-        let replicas = ["a", "b"].into_iter().zip(engines).map(|(name, engine)| ReplicaSpec { engine, ..replica(name, None) });
+        let replicas =
+            ["a", "b"].into_iter().zip(engines).map(|(name, engine)| ReplicaSpec { engine, ..replica(name, None) });
         let mut rig = Rig::new(TIGHT, vec![ModelRoute { replicas: replicas.collect(), ..model("m", &[], None) }]);
         let sent = [PLATINUM, GOLD, BRONZE].map(|band| rig.submit("m", from(band, "t", 10)));
         assert_eq!(sent.map(|request| rig.decision(request).unwrap().as_ref().unwrap().engine_priority), expected);

@@ -22,7 +22,15 @@ struct Rig {
 /// The first byte of a name gives the replica its address.
 fn replica(name: &str, max_concurrency: Option<u32>) -> ReplicaSpec {
     let address = ([10, 0, 0, name.as_bytes()[0]], 8000).into();
-    ReplicaSpec { name: name.into(), address, engine: EngineKind::Vllm, pool: "p".into(), max_concurrency, priority: 100, weight: 100 }
+    ReplicaSpec {
+        name: name.into(),
+        address,
+        engine: EngineKind::Vllm,
+        pool: "p".into(),
+        max_concurrency,
+        priority: 100,
+        weight: 100,
+    }
 }
 
 fn model(name: &str, replicas: &[&str], slots: Option<u32>) -> ModelRoute {
@@ -58,7 +66,13 @@ impl Rig {
     fn new(settings: &str, models: Vec<ModelRoute>) -> Self {
         let settings = Settings::parse("settings", settings.as_bytes(), SCORER_NAMES).unwrap();
         let dispatcher = Dispatcher::new(Arc::new(settings), 1);
-        let mut rig = Self { dispatcher, now: Time::from_secs(1000), tickets: Vec::new(), decisions: HashMap::new(), traces: HashMap::new() };
+        let mut rig = Self {
+            dispatcher,
+            now: Time::from_secs(1000),
+            tickets: Vec::new(),
+            decisions: HashMap::new(),
+            traces: HashMap::new(),
+        };
         rig.apply(models, 1);
         rig
     }
@@ -84,7 +98,7 @@ impl Rig {
     fn decision(&mut self, request: usize) -> Option<&Result<Grant, Error>> {
         for event in self.dispatcher.take_events() {
             if let Event::Decided(number, decision, trace) = event {
- self.traces.insert(number, trace);
+                self.traces.insert(number, trace);
                 assert!(self.decisions.insert(number, decision).is_none(), "request {number} was decided twice");
             }
         }

@@ -72,7 +72,10 @@ fn an_unknown_size_is_found_by_doubling_and_settles_when_the_engine_is_full() {
 
 #[test]
 fn a_size_that_a_long_prefill_faked_is_corrected_for_a_low_band() {
-    let mut rig = Rig::new("admission: {queueTtl: 1h}", vec![ModelRoute { active_bands: vec![GOLD], ..model("m", &["a"], None) }]);
+    let mut rig = Rig::new(
+        "admission: {queueTtl: 1h}",
+        vec![ModelRoute { active_bands: vec![GOLD], ..model("m", &["a"], None) }],
+    );
     for _ in 0..200 {
         rig.submit("m", Demand { stream: false, ..from(BRONZE, "t", 10) });
     }

@@ -32,7 +32,8 @@ fn complete(rig: &mut Rig, demand: Demand) -> (String, CacheDecision) {
 #[test]
 fn a_conversation_returns_to_the_replica_that_has_it() {
     for profile in ["chat", "batch", "long-context"] {
-        let mut rig = Rig::new(&format!("routing: {{defaultProfile: {profile}}}"), vec![model("m", &["a", "b", "c", "d"], None)]);
+        let mut rig =
+            Rig::new(&format!("routing: {{defaultProfile: {profile}}}"), vec![model("m", &["a", "b", "c", "d"], None)]);
         for text in 0..10 {
             let (first, decision) = complete(&mut rig, prompt(0, text, 2000));
             assert_eq!(decision, CacheDecision::MissMinLoad);
@@ -65,7 +66,11 @@ fn load_overrides_a_prefix_that_everyone_shares() {
 #[test]
 fn a_restart_empties_the_index() {
     let before = EngineStats { start_time: Some(1), ..stats(0, 0, 500) };
-    for sign in [Probe::Down, Probe::Read(EngineStats { start_time: Some(2), ..before }), Probe::Read(EngineStats { work_done: Some(0), ..before })] {
+    for sign in [
+        Probe::Down,
+        Probe::Read(EngineStats { start_time: Some(2), ..before }),
+        Probe::Read(EngineStats { work_done: Some(0), ..before }),
+    ] {
         let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
         rig.scrape("a", before);
         complete(&mut rig, prompt(4096, 0, 0));
@@ -78,7 +83,9 @@ fn a_restart_empties_the_index() {
 
 #[test]
 fn the_index_is_as_large_as_the_engines_cache_and_never_over_its_bound() {
-    for (settings, kv_tokens, expected) in [("", 64_000, 1000), ("routing: {prefix: {approxTree: {maxTreeSize: 300}}}", 64_000, 300)] {
+    for (settings, kv_tokens, expected) in
+        [("", 64_000, 1000), ("routing: {prefix: {approxTree: {maxTreeSize: 300}}}", 64_000, 300)]
+    {
         let mut rig = Rig::new(settings, vec![model("m", &["a"], None)]);
         rig.scrape("a", EngineStats { kv_capacity_tokens: Some(kv_tokens), ..stats(0, 0, 1) });
         for text in 0..1000 {
@@ -126,7 +133,13 @@ fn a_session_keeps_its_replica_until_that_is_overloaded() {
 
 #[test]
 fn the_best_pool_fills_before_the_next_is_used() {
-    let pools = || vec![ReplicaSpec { priority: 50, pool: "slow".into(), ..replica("z", Some(4)) }, replica("a", Some(2)), replica("b", Some(2))];
+    let pools = || {
+        vec![
+            ReplicaSpec { priority: 50, pool: "slow".into(), ..replica("z", Some(4)) },
+            replica("a", Some(2)),
+            replica("b", Some(2)),
+        ]
+    };
     let mut rig = fleet("admission: {targetWaitingPerReplica: 0}", pools());
     let sent = rig.send_many(4);
     assert_eq!((rig.inflight("z"), rig.route(sent[0])[2].as_str()), (0, "z"));
@@ -134,7 +147,8 @@ fn the_best_pool_fills_before_the_next_is_used() {
     rig.send();
     assert_eq!(rig.inflight("z"), 1);
 
-    let mut rig = fleet("routing: {profiles: {chat: {poolFirst: false, scorers: {pool-priority: 1, inflight: 1}}}}", pools());
+    let mut rig =
+        fleet("routing: {profiles: {chat: {poolFirst: false, scorers: {pool-priority: 1, inflight: 1}}}}", pools());
     let firsts: Vec<String> = (0..3).map(|_| start(&mut rig, stream(10)).0).collect();
     assert_eq!(firsts.iter().position(|name| name == "z"), Some(2));
 }
@@ -142,8 +156,10 @@ fn the_best_pool_fills_before_the_next_is_used() {
 #[test]
 fn load_follows_capacity_under_every_picker() {
     for picker in ["max-score", "p2c", "softmax, temperature: 0.01", "round-robin"] {
-        let settings = format!("routing: {{profiles: {{chat: {{scorers: {{inflight: 1}}, picker: {{type: {picker}}}}}}}}}");
-        let mut rig = fleet(&settings, vec![ReplicaSpec { weight: 300, ..replica("a", Some(500)) }, replica("b", Some(500))]);
+        let settings =
+            format!("routing: {{profiles: {{chat: {{scorers: {{inflight: 1}}, picker: {{type: {picker}}}}}}}}}");
+        let mut rig =
+            fleet(&settings, vec![ReplicaSpec { weight: 300, ..replica("a", Some(500)) }, replica("b", Some(500))]);
         rig.send_many(200);
         assert!(rig.inflight("a").abs_diff(150) <= 3, "{picker}: {}", rig.inflight("a"));
     }
@@ -152,7 +168,13 @@ fn load_follows_capacity_under_every_picker() {
 #[test]
 fn pickers_give_the_best_replica_their_known_shares() {
     // One of four replicas scores 1 and the others 0.
-    for (picker, expected) in [("max-score", 1.0), ("p2c", 0.5), ("softmax, temperature: 1", 0.475), ("softmax, temperature: 0", 1.0), ("round-robin", 0.25)] {
+    for (picker, expected) in [
+        ("max-score", 1.0),
+        ("p2c", 0.5),
+        ("softmax, temperature: 1", 0.475),
+        ("softmax, temperature: 0", 1.0),
+        ("round-robin", 0.25),
+    ] {
         let settings = format!("routing: {{profiles: {{p: {{scorers: {{session: 1}}, picker: {{type: {picker}}}}}}}}}");
         let mut rig = Rig::new(&settings, vec![model("m", &["a", "b", "c", "d"], None)]);
         let demand = with(stream(10), |caller| caller.session = Some(1));
@@ -165,7 +187,8 @@ fn pickers_give_the_best_replica_their_known_shares() {
 
 #[test]
 fn the_load_scorer_finds_a_slow_replica() {
-    let mut rig = Rig::new("routing: {profiles: {chat: {scorers: {load: 1}}}}", vec![model("m", &["a", "b"], Some(500))]);
+    let mut rig =
+        Rig::new("routing: {profiles: {chat: {scorers: {load: 1}}}}", vec![model("m", &["a", "b"], Some(500))]);
     for (name, seconds) in [("a", 1.0), ("b", 4.0)] {
         let request = rig.submit("m", with(stream(10), |caller| caller.pin = Some(name.into())));
         rig.wait(seconds);
@@ -190,7 +213,10 @@ fn a_pinned_request_waits_for_its_replica_without_holding_up_others() {
 #[test]
 fn an_unknown_profile_or_replica_is_refused() {
     let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
-    for demand in [with(stream(1), |caller| caller.pin = Some("x".into())), with(stream(1), |caller| caller.profile = Some("x".into()))] {
+    for demand in [
+        with(stream(1), |caller| caller.pin = Some("x".into())),
+        with(stream(1), |caller| caller.profile = Some("x".into())),
+    ] {
         assert_eq!(rig.dispatcher.submit("m".into(), demand, 0, 0, rig.now).unwrap_err().code(), "invalid_header");
     }
 }

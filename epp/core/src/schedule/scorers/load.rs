@@ -3,7 +3,10 @@
 use crate::schedule::Field;
 
 pub(super) fn score(field: &Field<'_>, scores: &mut [f64]) {
-    let known = field.candidates.iter().filter_map(|candidate| Some(candidate.replica.completions.per_second()? / candidate.replica.capacity));
+    let known = field
+        .candidates
+        .iter()
+        .filter_map(|candidate| Some(candidate.replica.completions.per_second()? / candidate.replica.capacity));
     // A replica that has completed nothing yet is taken to be as fast as the best, so that it gets its chance.
     let usual = known.reduce(f64::max).unwrap_or(1.0);
     field.rate_against_worst(scores, |replica| {

@@ -11,7 +11,9 @@ pub(super) fn score(field: &Field<'_>, scores: &mut [f64]) {
     let replicas = || field.candidates.iter().map(|candidate| candidate.replica);
     let total: f64 = replicas().map(|replica| f64::from(replica.sequences())).sum();
     let bound = affinity.load_factor * (total + 1.0) / replicas().map(|replica| replica.capacity).sum::<f64>();
-    let within_bound = replicas().enumerate().filter(|(_, replica)| f64::from(replica.sequences()) < (bound * replica.capacity).ceil());
+    let within_bound = replicas()
+        .enumerate()
+        .filter(|(_, replica)| f64::from(replica.sequences()) < (bound * replica.capacity).ceil());
     // The least of these draws falls to each replica in proportion to its capacity.
     let draws = within_bound.map(|(index, replica)| {
         let uniform = xxh3_64_with_seed(&session.to_le_bytes(), replica.name_hash) as f64 / u64::MAX as f64;
