@@ -31,15 +31,11 @@ const HASTE: u32 = 3;
 const WITH_KV_EVENTS: &str = "--policy kv_aware --kv-event-block-size 512 --kv-event-model sim";
 
 /// Each peer's program and flags. Their trees are sized to the engines' caches: 1.2M tokens of 5 characters.
-const PEERS: [(&str, &str); 9] = [
+const PEERS: [(&str, &str); 8] = [
     ("vllm-router", "--policy round_robin"),
     ("vllm-router", WITH_KV_EVENTS),
     ("vllm-router", "--policy kv_aware"),
     ("vllm-router", "--policy cache_aware"),
-    (
-        "vllm-router",
-        "--policy cache_aware --cache-threshold 0.1 --balance-abs-threshold 16 --max-tree-size 6000000 --eviction-interval-secs 5",
-    ),
     (
         "vllm-router",
         "--policy cache_aware --cache-threshold 0.5 --balance-abs-threshold 8 --max-tree-size 6000000 --eviction-interval-secs 5",

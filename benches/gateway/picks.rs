@@ -1,6 +1,6 @@
 //! The cost of the picker's own logic, without I/O.
 
-use std::{hint::black_box, sync::Arc, time::Instant};
+use std::{collections::VecDeque, hint::black_box, sync::Arc, time::Instant};
 
 use llmgw_config::{EngineKind, Settings};
 use llmgw_epp_core::{
@@ -43,20 +43,26 @@ fn small_prompt(number: u64) -> Demand {
 }
 
 /// Microseconds for each submit, with 20 requests open on each replica and 60 earlier prompts in its index.
-fn pick_times(replicas: u16) -> Vec<f64> {
-    let (mut dispatcher, mut open, mut times) =
-        (fleet(replicas, KV_TOKENS), std::collections::VecDeque::new(), Vec::new());
-    let warm_up = u64::from(replicas) * 60;
+///
+/// `contested` takes the longest path: bronze requests with a session, while platinum is active.
+fn pick_times(replicas: u16, contested: bool) -> Vec<f64> {
+    let (mut dispatcher, mut open, mut times) = (fleet(replicas, KV_TOKENS), VecDeque::new(), Vec::new());
+    let (warm_up, mut now) = (u64::from(replicas) * 60, NOW);
     for number in 0..warm_up + 10_000 {
-        let (model, demand) = (Arc::from("m"), small_prompt(number));
+        let (model, mut demand) = (Arc::from("m"), small_prompt(number));
+        if contested {
+            (demand.caller.band, demand.caller.session) = (if number % 100 == 0 { 0 } else { 3 }, Some(number));
+        }
         let started = Instant::now();
-        let ticket = dispatcher.submit(model, demand, 0, (), NOW).unwrap();
+        let ticket = dispatcher.submit(model, demand, 0, (), now).unwrap();
         black_box(dispatcher.take_events());
         times.push(started.elapsed().as_secs_f64() * 1e6);
-        dispatcher.progress(ticket, 1, NOW);
+        now += Time::from_millis(30);
+        dispatcher.progress(ticket, 1, now);
         open.push_back(ticket);
         if open.len() > usize::from(replicas) * 20 {
-            dispatcher.finish(open.pop_front().unwrap(), Outcome::NoVerdict, Usage::default(), NOW);
+            let usage = Usage { prompt: 820, cached: None, completion: 100, estimated: false };
+            dispatcher.finish(open.pop_front().unwrap(), Outcome::Completed, usage, now);
         }
     }
     assert!(dispatcher.queues().iter().all(|queue| queue.depth == 0));
@@ -100,8 +106,10 @@ pub(crate) fn run() {
 
     print_header("Picks", &["Work", "Median, µs", "p99, µs", "Target, µs"]);
     for (work, times, target) in [
-        ("pick among 100 replicas, 4 KB prompt", pick_times(100), 20),
-        ("pick among 1,000 replicas, 4 KB prompt", pick_times(1000), 200),
+        ("pick among 100 replicas, 4 KB prompt", pick_times(100, false), 20),
+        ("the same, with a session and competing bands", pick_times(100, true), 20),
+        ("pick among 1,000 replicas, 4 KB prompt", pick_times(1000, false), 200),
+        ("the same, with a session and competing bands", pick_times(1000, true), 200),
         ("read and hash a 400 KB prompt", read_times(usize::MAX), 500),
         ("the same, with a line break every 8 words", read_times(8), 500),
     ] {

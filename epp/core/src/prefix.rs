@@ -88,6 +88,10 @@ impl PrefixIndex {
     }
 
     pub(crate) fn insert(&mut self, prefix: &Prefix, room: Room) {
+        // The engine will refuse a prompt that is larger than its whole cache, and evict nothing for it.
+        if prefix.bytes > room.bytes {
+            return;
+        }
         for (index, hash) in prefix.hashes().iter().enumerate().rev() {
             if self.sizes.get(hash).is_some() {
                 continue;
@@ -144,6 +148,7 @@ mod tests {
         for own in [1, 2, 1, 3] {
             index.insert(&prompt(0, own, 2560), Room { bytes: 256 * 25, ..ROOMY });
         }
+        index.insert(&prompt(0, 4, 100_000), Room { bytes: 256 * 25, ..ROOMY });
         assert_eq!([1, 2, 3].map(|own| index.matched(&prompt(0, own, 2560), 0)), [10, 5, 10]);
     }
 

@@ -161,8 +161,9 @@ impl Exchange {
         let Phase::Answering(mut answer) = std::mem::replace(&mut self.phase, Phase::Over) else { return };
         let ending = ending.or_else(|| answer.reply.ending_so_far());
         self.record.usage = answer.reply.usage();
+        answer.lease.usage = self.record.usage;
         let Some(ending) = ending else { return };
-        (answer.lease.outcome, answer.lease.usage) = (Outcome::of(&ending), self.record.usage);
+        answer.lease.outcome = Outcome::of(&ending);
         match ending {
             Ending::Complete => self.record.succeed(answer.engine_status),
             Ending::EngineError { status, code } => (self.record.status, self.record.code) = (status, Some(code)),

@@ -74,12 +74,13 @@ impl Exchange {
         let mut head = Head::read(wire::into_pairs(headers), &self.hub.settings);
         (self.record.band, self.record.tenant) = (self.hub.bands[head.caller.band].clone(), head.caller.tenant.clone());
         (self.dialect, self.record.request_id) = (head.dialect, std::mem::take(&mut head.request_id));
-        if self.hub.open_requests.len() > limits.max_concurrent_requests as usize {
+        let call = head.call.clone()?;
+        if matches!(call, Call::Infer(_)) && self.hub.open_requests.len() > limits.max_concurrent_requests as usize {
             self.hub.dispatch(|dispatcher, now| dispatcher.displace_for(&head.caller, now))?;
         }
 
         let created = self.hub.clock.started.as_secs();
-        let listing = match head.call.clone()? {
+        let listing = match call {
             Call::Infer(api) => return self.infer(api, head, upload).await,
             Call::ListModels => model_list(
                 self.hub.dispatch(|dispatcher, _| dispatcher.model_names())?.iter().map(Arc::as_ref),

@@ -5,7 +5,8 @@ use std::{io, net::SocketAddr, time::SystemTime};
 use serde::Serialize;
 use zeromq::{Endpoint, PubSocket, Socket, SocketSend, ZmqMessage};
 
-const TOPIC: &str = "kv";
+/// vLLM's default.
+const TOPIC: &str = "";
 const MEDIUM: &str = "GPU";
 
 #[derive(Serialize)]

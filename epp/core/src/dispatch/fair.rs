@@ -57,8 +57,7 @@ impl BandQueue {
         let id = self.by_name.get(name).copied().unwrap_or_else(|| self.enrol(name, weight));
         if self.tenants[id].queue.is_empty() {
             // It starts level with the others: time spent idle earns no credit.
-            let level = self.least_served().map_or(self.clock, |tenant| tenant.served);
-            self.tenants[id].served = self.tenants[id].served.max(level);
+            self.tenants[id].served = self.tenants[id].served.max(self.clock);
             self.backlogged.push(id);
         }
         let tenant = &mut self.tenants[id];

@@ -87,9 +87,10 @@ impl Flight {
         let Demand { prefix, stream, sequences, .. } = &self.demand;
         let matched_blocks = replica.index.matched(prefix, 0);
         let uncached_tokens = (self.prompt_tokens as f64 * (1.0 - prefix.share_of(matched_blocks))) as u64;
+        let ceiling = settings.admission.bands[self.seat.band].saturation_ceiling;
         let load = Load {
             requests: 1,
-            sequences: *sequences,
+            sequences: replica.sequences_to_count(*sequences, ceiling, &settings.admission),
             silent_streams: (*stream).into(),
             live_streams: 0,
             context_tokens: self.prompt_tokens,
@@ -202,6 +203,9 @@ impl<W> Dispatcher<W> {
         flight.leave(&mut self.fleet, has_begun || outcome == Outcome::Completed);
         if outcome == Outcome::Completed && !usage.estimated {
             flight.settle(usage, &mut self.fleet, now);
+        } else if let Some(queue) = flight.seat.queue(&mut self.fleet).filter(|_| usage == Usage::default()) {
+            // No engine took it.
+            queue.charge(flight.seat.tenant, -(flight.charged as f64));
         }
         flight.seat.close(&mut self.fleet);
         self.judge(replica, |replica, routing| outcome.weigh(replica, has_begun, flight.last_heard, routing, now));

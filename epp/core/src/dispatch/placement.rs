@@ -15,14 +15,14 @@ use super::{
 use crate::{
     Time,
     prefix::Prefix,
+    replica::Need,
     schedule::{Candidate, Field, Profile},
 };
 
 /// No replica can take the request now.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Blocked {
-    pub(super) prompt_tokens: u64,
-    pub(super) ceiling: f64,
+    pub(super) need: Need,
     /// When a replica that has room ends its quiet turn.
     pub(super) until: Option<Time>,
     /// Other replicas have room, but the request is pinned.
@@ -37,10 +37,8 @@ impl<W> Dispatcher<W> {
         if candidates.is_empty() {
             let turns = survey.turns.as_ref().filter(|_| survey.those(Fitness::Quiet).next().is_some());
             let by_pin_alone = survey.those(Fitness::NotPinned).next().is_some();
-            let Survey { prompt_tokens, ceiling, .. } = survey;
             return Err(Blocked {
-                prompt_tokens,
-                ceiling,
+                need: survey.need,
                 until: turns
                     .map(|turns| turns.next_opening(survey.those(Fitness::Quiet).map(|entry| entry.replica), now)),
                 by_pin_alone,
@@ -48,7 +46,7 @@ impl<W> Dispatcher<W> {
         }
 
         let (model, settings, demand) = (&self.fleet.models[waiting.seat.model], &*self.settings, &waiting.demand);
-        let (prompt_tokens, session, pickers) = (survey.prompt_tokens, demand.caller.session, self.fleet.pickers);
+        let (prompt_tokens, session, pickers) = (survey.need.tokens, demand.caller.session, self.fleet.pickers);
         let scores = profile.score(&Field {
             candidates: &candidates,
             session,

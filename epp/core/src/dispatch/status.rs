@@ -52,14 +52,13 @@ impl<W> Dispatcher<W> {
 
     pub fn queues(&self) -> Vec<QueueStatus> {
         let mut statuses = Vec::new();
-        for model in self.fleet.models.values() {
+        for (id, model) in &self.fleet.models {
             for (band, queue) in model.queues.iter().enumerate() {
-                let parked = model
-                    .parked
-                    .iter()
-                    .filter_map(|ticket| self.waiting(*ticket))
-                    .filter(|waiting| waiting.seat.band == band);
-                statuses.push(QueueStatus { model: model.name.clone(), band, depth: queue.len() + parked.count() });
+                statuses.push(QueueStatus {
+                    model: model.name.clone(),
+                    band,
+                    depth: queue.len() + self.parked_in(id, band).count(),
+                });
             }
         }
         statuses

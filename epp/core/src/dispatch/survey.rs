@@ -3,13 +3,17 @@
 use llmgw_config::Settings;
 
 use super::{Demand, ReplicaId, Standing, Verdict, fleet::Fleet, quiet::Turns, waiting::Seat};
-use crate::{Time, rates::Rates, replica::Replica, schedule::Candidate};
+use crate::{
+    Time,
+    rates::Rates,
+    replica::{Need, Replica},
+    schedule::Candidate,
+};
 
 pub(super) struct Survey<'a> {
     pub(super) entries: Vec<Entry<'a>>,
-    /// The request's estimate, corrected by what the model's engines have counted before.
-    pub(super) prompt_tokens: u64,
-    pub(super) ceiling: f64,
+    /// Its tokens are the request's estimate, corrected by what the model's engines have counted before.
+    pub(super) need: Need,
     pub(super) turns: Option<Turns>,
     demand: &'a Demand,
     rates: &'a Rates,
@@ -61,8 +65,11 @@ impl<'a> Survey<'a> {
         let (model, best) = (fleet.models.get(seat.model)?, fleet.best_standing(seat.model, now)?);
         let mut survey = Self {
             entries: Vec::with_capacity(model.replicas.len()),
-            prompt_tokens: (demand.prompt_tokens as f64 * model.rates.token_scale()) as u64,
-            ceiling: settings.admission.bands[seat.band].saturation_ceiling,
+            need: Need {
+                tokens: (demand.prompt_tokens as f64 * model.rates.token_scale()) as u64,
+                sequences: demand.sequences,
+                ceiling: settings.admission.bands[seat.band].saturation_ceiling,
+            },
             turns: Turns::of(fleet, seat.model, seat.band, &settings.admission, now),
             demand,
             rates: &model.rates,
@@ -96,7 +103,7 @@ impl<'a> Survey<'a> {
     }
 
     pub(super) fn has_room(&self, replica: &Replica) -> bool {
-        replica.has_room(self.prompt_tokens, self.ceiling, &self.settings.admission, self.pickers)
+        replica.has_room(self.need, &self.settings.admission, self.pickers)
     }
 
     /// The open replicas, in the order of [`Self::those`].
@@ -109,7 +116,7 @@ impl<'a> Survey<'a> {
         let quiet =
             self.turns.as_ref().filter(|_| self.is_sheltered() && self.pickers > 1).and_then(Turns::quiet_replica);
         let unseen =
-            quiet.map_or(0.0, |_| self.rates.usual_uncached_tokens().unwrap_or(0.0).max(self.prompt_tokens as f64));
+            quiet.map_or(0.0, |_| self.rates.usual_uncached_tokens().unwrap_or(0.0).max(self.need.tokens as f64));
 
         let mut candidates = Vec::with_capacity(self.entries.len());
         let mut matched_blocks = 0;
@@ -127,7 +134,7 @@ impl<'a> Survey<'a> {
                 replica,
                 matched_blocks,
                 credited_match,
-                uncached_tokens: self.prompt_tokens as f64 * (1.0 - credited_match),
+                uncached_tokens: self.need.tokens as f64 * (1.0 - credited_match),
                 sequences,
                 wait: replica.pending_prefill(prefill_seconds, now)
                     + slot_wait
@@ -142,7 +149,7 @@ impl<'a> Survey<'a> {
         let is_pinned = self.demand.caller.pin.as_deref().map(|pin| pin == &*replica.spec.name);
         let is_closed = |(turns, place): (&Turns, usize)| {
             let cached = self.demand.prefix.share_of(replica.index.matched(&self.demand.prefix, 0));
-            !turns.allows(place, replica, self.prompt_tokens as f64 * (1.0 - cached), now)
+            !turns.allows(place, replica, self.need.tokens as f64 * (1.0 - cached), now)
         };
         match replica.health.standing(now) {
             Standing::Busy if best < Standing::Busy && is_pinned != Some(true) => Fitness::Busy,

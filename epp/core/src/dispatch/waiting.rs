@@ -12,7 +12,7 @@ use crate::{
     request::{PIN_HEADER, PROFILE_HEADER},
 };
 
-/// Pinned requests step aside while their replica is full. That is outside fair share, so only this many may.
+/// Pinned requests step aside while their replica is full. That is outside fair share, so a band has only this many.
 const MAX_PARKED: usize = 16;
 
 #[derive(Debug)]
@@ -92,20 +92,26 @@ impl<W> Dispatcher<W> {
     /// Dispatches from the highest band down, for as long as there is room. A band that is blocked blocks those below.
     pub(super) fn pump(&mut self, id: ModelId, now: Time) {
         self.retries.remove(&id);
-        let Some(model) = self.fleet.models.get(id) else { return };
-        for ticket in model.parked.clone() {
-            if let Err(blocked) = self.place(ticket, now) {
+        for band in 0..self.fleet.models.get(id).map_or(0, |model| model.queues.len()) {
+            for ticket in self.parked_in(id, band).collect::<Vec<_>>() {
+                if let Err(blocked) = self.place(ticket, now) {
+                    self.await_room(id, blocked, now);
+                }
+            }
+            while let Some(ticket) = self.fleet.models[id].queues[band].head() {
+                let Err(blocked) = self.place(ticket, now) else { continue };
                 self.await_room(id, blocked, now);
+                if !blocked.by_pin_alone {
+                    return;
+                }
+                self.park(ticket, now);
             }
         }
-        while let Some(ticket) = self.fleet.models[id].queues.iter().find_map(BandQueue::head) {
-            let Err(blocked) = self.place(ticket, now) else { continue };
-            self.await_room(id, blocked, now);
-            if !blocked.by_pin_alone {
-                return;
-            }
-            self.park(ticket, now);
-        }
+    }
+
+    pub(super) fn parked_in(&self, model: ModelId, band: usize) -> impl Iterator<Item = Ticket> {
+        let parked = self.fleet.models[model].parked.iter().copied();
+        parked.filter(move |ticket| self.waiting(*ticket).is_some_and(|waiting| waiting.seat.band == band))
     }
 
     /// Like [`Self::pump`], after a change in health that may have made a fallback the better home.
@@ -210,7 +216,7 @@ impl<W> Dispatcher<W> {
 
     fn park(&mut self, ticket: Ticket, now: Time) {
         let Some(&Waiting { seat, arrival, .. }) = self.waiting(ticket) else { return };
-        if self.fleet.models[seat.model].parked.len() >= MAX_PARKED {
+        if self.parked_in(seat.model, seat.band).count() >= MAX_PARKED {
             return self.refuse(ticket, Error::QueueFull, now);
         }
         self.unseat(ticket, seat, arrival);
@@ -227,8 +233,8 @@ impl<W> Dispatcher<W> {
         }
         let unsure = replicas().filter(|(_, replica)| {
             !replica.probe_requested
-                && !replica.has_room(blocked.prompt_tokens, blocked.ceiling, admission, pickers)
-                && replica.may_hide_room(blocked.ceiling, admission, pickers)
+                && !replica.has_room(blocked.need, admission, pickers)
+                && replica.may_hide_room(blocked.need.ceiling, admission, pickers)
         });
         for id in unsure.map(|(id, _)| id).collect::<Vec<_>>() {
             self.request_probe(id);

@@ -9,6 +9,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 pub use health::Standing;
 use llmgw_config::EngineKind;
+pub(crate) use room::Need;
 
 use self::{
     backlog::Backlog,

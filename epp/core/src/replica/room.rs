@@ -4,13 +4,32 @@ use llmgw_config::settings::Admission;
 
 use super::{Reading, Replica};
 
+/// What a request needs of a replica.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Need {
+    pub(crate) tokens: u64,
+    pub(crate) sequences: u32,
+    /// Its band's: the share of slots and KV that it may fill.
+    pub(crate) ceiling: f64,
+}
+
 impl Replica {
-    /// `ceiling` is the band's: the share of slots and KV that it may fill.
-    pub(crate) fn has_room(&self, prompt_tokens: u64, ceiling: f64, admission: &Admission, pickers: u32) -> bool {
+    pub(crate) fn has_room(&self, need: Need, admission: &Admission, pickers: u32) -> bool {
         // Whatever its gauges say, and however large the request is, one request can always be tried.
-        self.load.requests == 0
-            || (self.load.sequences < self.allowance(self.limit(ceiling, admission), pickers)
-                && self.kv_usage(prompt_tokens, pickers).is_none_or(|usage| usage <= admission.kv_ceiling * ceiling))
+        if self.load.requests == 0 {
+            return true;
+        }
+        // A very large request asks for only part of its room. Waiting for all of it would idle the pool behind it.
+        let allowance = self.allowance(self.limit(need.ceiling, admission), pickers);
+        let sequences = if need.ceiling < 1.0 { need.sequences.min(allowance / 2).max(1) } else { 1 };
+        let tokens = self.cache_tokens().map_or(need.tokens, |capacity| need.tokens.min(capacity / 4));
+        self.load.sequences + sequences <= allowance
+            && self.kv_usage(tokens, pickers).is_none_or(|usage| usage <= admission.kv_ceiling * need.ceiling)
+    }
+
+    /// A request counts for no more than its band may hold, or it would shut higher bands out until all of it had run.
+    pub(crate) fn sequences_to_count(&self, sequences: u32, ceiling: f64, admission: &Admission) -> u32 {
+        if ceiling < 1.0 { sequences.min(self.limit(ceiling, admission)) } else { sequences }
     }
 
     /// Whether a new reading could find room that our own counts cannot.
@@ -82,7 +101,8 @@ impl Replica {
 
     /// Sequences that this picker may have there: those it had at the last reading, and its share of the headroom.
     fn allowance(&self, limit: u32, pickers: u32) -> u32 {
-        let share = limit.div_ceil(pickers);
+        // Rounded up, the shares together would take the reserve.
+        let share = (limit / pickers).max(1);
         let Some(reading) = self.fresh() else { return share };
         if pickers == 1 {
             return limit.saturating_sub(self.foreign());

@@ -103,6 +103,57 @@ fn the_engines_count_corrects_a_tenants_account() {
 }
 
 #[test]
+fn a_request_that_the_engine_refused_costs_its_tenant_nothing() {
+    let mut rig = Rig::new(TIGHT, vec![model("m", &["a"], Some(1))]);
+    let sent = [("refused", 50_000), ("refused", 10), ("other", 10), ("other", 10)]
+        .map(|(tenant, tokens)| rig.submit("m", from(GOLD, tenant, tokens)));
+    rig.dispatcher.finish(rig.tickets[sent[0]], Outcome::of_error_status(400), Usage::default(), rig.now);
+    assert_eq!(rig.route(sent[1]), ["a"]);
+}
+
+#[test]
+fn a_tenant_with_one_small_request_at_a_time_does_not_alternate_with_huge_ones() {
+    let mut rig = Rig::new(TIGHT, vec![model("m", &["a"], Some(1))]);
+    let huge = [0; 2].map(|_| rig.submit("m", from(GOLD, "huge", 20_000)));
+    let mut running = huge[0];
+    for _ in 0..50 {
+        let small = rig.submit("m", from(GOLD, "small", 200));
+        rig.finish(std::mem::replace(&mut running, small), Outcome::Completed);
+        assert_eq!(rig.route(small), ["a"]);
+    }
+}
+
+#[test]
+fn wide_requests_leave_the_reserve_and_huge_ones_do_not_block_the_pool() {
+    for (sequences, expected) in [(16, 48), (500, 57)] {
+        let mut rig = Rig::new(TIGHT, vec![model("m", &["a"], Some(64))]);
+        for _ in 0..5 {
+            rig.submit("m", Demand { sequences, ..from(BRONZE, "t", 10) });
+        }
+        assert_eq!((rig.inflight("a"), rig.try_route().len()), (expected, 1));
+    }
+    let mut rig = Rig::new(TIGHT, vec![model("m", &["a", "b"], Some(16))]);
+    ["a", "b"]
+        .iter()
+        .for_each(|name| rig.scrape(name, EngineStats { kv_capacity_tokens: Some(100_000), ..stats(0, 0, 1) }));
+    for tokens in [10, 10, 200_000, 10] {
+        rig.submit("m", stream(tokens));
+    }
+    assert_eq!(rig.queued(), 0);
+}
+
+#[test]
+fn pickers_shares_never_add_up_to_the_reserve() {
+    let mut rig = Rig::new(TIGHT, vec![]);
+    rig.apply(vec![model("m", &["a"], Some(8))], 2);
+    for _ in 0..7 {
+        rig.submit("m", from(BRONZE, "t", 10));
+    }
+    rig.scrape("a", stats(7, 0, 1));
+    assert_eq!(rig.inflight("a"), 3);
+}
+
+#[test]
 fn one_tenant_cannot_keep_others_out_of_a_full_queue() {
     let mut rig = occupied(TIGHT);
     let flood = [0; 5].map(|_| rig.submit("m", from(GOLD, "flood", 10)));

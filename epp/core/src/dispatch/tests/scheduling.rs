@@ -206,7 +206,10 @@ fn a_pinned_request_waits_for_its_replica_without_holding_up_others() {
     assert_eq!((rig.route(pinned[0]), rig.route(free)[0].as_str(), rig.queued()), (vec!["a".to_owned()], "b", 1));
     rig.finish(free, Outcome::Completed);
     assert_eq!(rig.queued(), 1);
+    let urgent = rig.submit("m", with(from(PLATINUM, "t", 10), |caller| caller.pin = Some("a".into())));
     rig.finish(pinned[0], Outcome::Completed);
+    assert_eq!(rig.route(urgent), ["a"]);
+    rig.finish(urgent, Outcome::Completed);
     assert_eq!(rig.route(pinned[1]), ["a"]);
 }
 
