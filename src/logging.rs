@@ -1,5 +1,10 @@
 //! One JSON object a line, on standard error.
 
+use std::{
+    io::{self, BufWriter, Stderr, Write},
+    time::Duration,
+};
+
 use llmgw_config::settings::LogLevel;
 use tracing::Level;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
@@ -16,9 +21,25 @@ pub(crate) fn start(level: LogLevel) -> WorkerGuard {
         LogLevel::Info => Level::INFO,
         LogLevel::Debug => Level::DEBUG,
     };
-    let (writer, guard) = NonBlockingBuilder::default().buffered_lines_limit(BACKLOG_LINES).finish(std::io::stderr());
+    let (writer, guard) =
+        NonBlockingBuilder::default().buffered_lines_limit(BACKLOG_LINES).finish(Batched(BufWriter::new(io::stderr())));
     let format = tracing_subscriber::fmt::layer().json().flatten_event(true).with_target(false).with_writer(writer);
     // Libraries' debug output would include request bodies.
     tracing_subscriber::registry().with(format).with(Targets::new().with_target("llmgw", level)).init();
     guard
+}
+
+/// Rests after each batch. Otherwise every request would wake the log's thread, which competes with the next request.
+struct Batched(BufWriter<Stderr>);
+
+impl Write for Batched {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        let result = self.0.flush();
+        std::thread::sleep(Duration::from_millis(20));
+        result
+    }
 }
