@@ -22,8 +22,8 @@ pub(crate) struct Slots {
     /// The last reading showed a queue behind a batch as large as any so far.
     looked_full: bool,
     found_full_at: Option<Time>,
-    /// Requests have ended since it began to look full, and the batch has been refilled to the same size.
-    has_turned_over: bool,
+    /// A request has ended since that reading.
+    has_seen_end: bool,
 }
 
 /// What the picker knows beside a reading.
@@ -68,23 +68,22 @@ impl Slots {
     }
 
     pub(crate) fn saw_end(&mut self) {
-        self.has_turned_over |= self.looked_full && self.found_full_at.is_none();
+        self.has_seen_end = true;
     }
 
     pub(crate) fn observe(&mut self, stats: &EngineStats, around: Circumstances, now: Time) {
         self.saw_running(stats.running);
         self.queues_now = stats.waiting > 0;
         self.unqueued = if self.queues_now { 0 } else { around.ours };
-        let trust = if around.bands_compete && self.has_turned_over { RECHECK_WHILE_CONTESTED } else { RECHECK };
+        let trust = if around.bands_compete { RECHECK_WHILE_CONTESTED } else { RECHECK };
         self.found_full_at.take_if(|at| now >= *at + trust.mul_f64(0.5 + around.stagger));
 
         let looks_full =
             self.queues_now && stats.running > 0 && stats.running + self.most_running / 16 >= self.most_running;
         let is_second_time = std::mem::replace(&mut self.looked_full, looks_full) && looks_full;
-        match self.found_full_at {
-            None if is_second_time => (self.was_ever_full, self.found_full_at) = (true, Some(now)),
-            None => self.has_turned_over = false,
-            Some(_) => {}
+        // A long prefill also holds a batch still. Only a full one is refilled to the same size after a request ends.
+        if std::mem::take(&mut self.has_seen_end) && is_second_time && self.found_full_at.is_none() {
+            (self.was_ever_full, self.found_full_at) = (true, Some(now));
         }
     }
 }

@@ -65,22 +65,25 @@ fn an_unknown_size_is_found_by_doubling_and_settles_when_the_engine_is_full() {
         rig.scrape("a", stats(running, waiting, 1));
         assert_eq!(rig.inflight("a"), allowed);
     }
+    assert_eq!(rig.status("a").slots, None, "a long prefill would look the same");
+    rig.token(sent[0]);
+    rig.finish(sent[0], Outcome::Completed);
+    rig.scrape("a", stats(100, 27, 2));
     assert_eq!(rig.status("a").slots, Some(100));
-    sent[..50].iter().for_each(|request| rig.finish(*request, Outcome::Completed));
+    sent[1..50].iter().for_each(|request| rig.finish(*request, Outcome::Completed));
     assert_eq!(rig.inflight("a"), 104);
 }
 
 #[test]
-fn a_size_that_a_long_prefill_faked_is_corrected_for_a_low_band() {
-    let mut rig = Rig::new(
-        "admission: {queueTtl: 1h}",
-        vec![ModelRoute { active_bands: vec![GOLD], ..model("m", &["a"], None) }],
-    );
+fn a_size_that_long_prompts_faked_is_corrected_for_a_low_band() {
+    let mut rig = Rig::new("admission: {queueTtl: 1h}", vec![model("m", &["a"], None)]);
     for _ in 0..200 {
         rig.submit("m", Demand { stream: false, ..from(BRONZE, "t", 10) });
     }
-    (1..3).for_each(|work| rig.scrape("a", stats(5, 27, work)));
-    (0..32).for_each(|request| rig.finish(request, Outcome::Completed));
+    rig.scrape("a", stats(5, 27, 1));
+    rig.finish(0, Outcome::Completed);
+    rig.scrape("a", stats(5, 26, 2));
+    (1..32).for_each(|request| rig.finish(request, Outcome::Completed));
     assert_eq!((rig.status("a").slots, rig.inflight("a")), (Some(5), 4));
     for work in 3..45 {
         rig.wait(2.0);
