@@ -26,7 +26,7 @@ pub use outcome::Outcome;
 pub use probes::Probe;
 use slotmap::{SlotMap, new_key_type};
 pub use status::{PoolStatus, QueueStatus, ReplicaStatus};
-pub use trace::{CacheDecision, Consideration, Trace, Verdict};
+pub use trace::{CacheDecision, Consideration, Fitness, Trace, Verdict};
 
 use self::{fleet::Fleet, flight::Flight, waiting::Waiting};
 use crate::{Error, Time, prefix::Prefix, request::Caller, schedule::Profile};

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use llmgw_config::PriorityOrder;
 
 use super::{
-    CacheDecision, Consideration, Dispatcher, Event, Grant, ReplicaId, ReplicaSpec, Scores, Standing, State, Ticket,
-    Trace, Verdict,
+    CacheDecision, Consideration, Dispatcher, Event, Fitness, Grant, ReplicaId, ReplicaSpec, Scores, Standing, State,
+    Ticket, Trace, Verdict,
     flight::Flight,
-    survey::{Entry, Fitness, Survey},
+    survey::{Entry, Survey},
     trace::MAX_CONSIDERED,
     waiting::Waiting,
 };
@@ -190,6 +190,6 @@ fn unscored(entry: &Entry<'_>) -> Consideration {
     Consideration {
         replica: entry.replica.spec.clone(),
         sequences: entry.replica.sequences(),
-        verdict: entry.state.into(),
+        verdict: Verdict::Unscored(entry.state),
     }
 }

@@ -93,7 +93,7 @@ impl Turns {
     /// Whether a lower band may start `tokens` of prefill on the replica at `place`.
     pub(super) fn allows(&self, place: usize, replica: &Replica, tokens: f64, now: Time) -> bool {
         let pending = replica.pending_prefill(self.prefill_seconds, now);
-        let seconds = |tokens: f64| tokens * self.prefill_seconds.unwrap_or(0.0) / replica.capacity;
+        let seconds = |tokens| self.seconds_to_read(tokens, replica);
         let is_nearly_idle = seconds(pending) <= self.step_seconds;
         // A higher band that cannot use the quiet replica should find no more than one prompt ahead of it.
         let is_paced = is_nearly_idle || seconds(pending + tokens) <= self.guard().as_secs_f64();
@@ -117,14 +117,17 @@ impl Turns {
         let next_turn =
             turn_start + self.guard() + if self.into_turn < self.guard() { Duration::ZERO } else { self.length };
         let busy_for = closed.map(|replica| {
-            replica.pending_prefill(self.prefill_seconds, now) * self.prefill_seconds.unwrap_or(0.0) / replica.capacity
-                - self.step_seconds
+            self.seconds_to_read(replica.pending_prefill(self.prefill_seconds, now), replica) - self.step_seconds
         });
         let soonest = busy_for
             .filter(|seconds| *seconds > 0.0)
             .reduce(f64::min)
             .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         soonest.map_or(next_turn, |wait| next_turn.min(now + wait.clamp(self.guard() / 16, self.length)))
+    }
+
+    fn seconds_to_read(&self, tokens: f64, replica: &Replica) -> f64 {
+        tokens * self.prefill_seconds.unwrap_or(0.0) / replica.capacity
     }
 
     fn guard(&self) -> Duration {

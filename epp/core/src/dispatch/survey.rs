@@ -2,7 +2,7 @@
 
 use llmgw_config::Settings;
 
-use super::{Demand, ReplicaId, Standing, Verdict, fleet::Fleet, quiet::Turns, waiting::Seat};
+use super::{Demand, Fitness, ReplicaId, Standing, fleet::Fleet, quiet::Turns, waiting::Seat};
 use crate::{
     Time,
     rates::Rates,
@@ -25,31 +25,6 @@ pub(super) struct Entry<'a> {
     pub(super) id: ReplicaId,
     pub(super) replica: &'a Replica,
     pub(super) state: Fitness,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Fitness {
-    Open,
-    LowerPool,
-    NotPinned,
-    Quiet,
-    Full,
-    Busy,
-    Ejected,
-}
-
-impl From<Fitness> for Verdict {
-    fn from(fitness: Fitness) -> Self {
-        match fitness {
-            Fitness::Open => Self::Open,
-            Fitness::LowerPool => Self::LowerPool,
-            Fitness::NotPinned => Self::NotPinned,
-            Fitness::Quiet => Self::Quiet,
-            Fitness::Full => Self::Full,
-            Fitness::Busy => Self::Busy,
-            Fitness::Ejected => Self::Ejected,
-        }
-    }
 }
 
 impl<'a> Survey<'a> {

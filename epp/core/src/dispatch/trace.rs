@@ -30,12 +30,14 @@ pub struct Consideration {
 
 #[derive(Debug, Clone, Copy)]
 pub enum Verdict {
-    Scored {
-        scores: Scores,
-        match_ratio: f32,
-        wait_tokens: u32,
-    },
-    /// It had room, but the request's turn had not come.
+    Scored { scores: Scores, match_ratio: f32, wait_tokens: u32 },
+    Unscored(Fitness),
+}
+
+/// How the filters found a replica.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Fitness {
+    /// It can take the request. In a trace, this means that the request's turn had not come.
     Open,
     /// For the request's band.
     Full,
@@ -53,6 +55,14 @@ impl Verdict {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Scored { .. } => "scored",
+            Self::Unscored(fitness) => fitness.name(),
+        }
+    }
+}
+
+impl Fitness {
+    fn name(self) -> &'static str {
+        match self {
             Self::Open => "open",
             Self::Full => "full",
             Self::Quiet => "quiet",

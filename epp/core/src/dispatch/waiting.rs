@@ -81,8 +81,8 @@ impl<W> Dispatcher<W> {
 
         // A full queue is kept open to other tenants by putting out the one that fills most of it.
         let queue = &self.fleet.models[home].queues[band];
-        if let Some(victim) =
-            queue.greediest_by_count().filter(|_| queue.len() > self.settings.admission.queue_capacity_per_band)
+        if queue.len() > self.settings.admission.queue_capacity_per_band
+            && let Some(victim) = queue.greediest_by_count()
         {
             self.refuse(victim, if victim == ticket { Error::QueueFull } else { Error::Displaced }, now);
         }
