@@ -30,7 +30,7 @@ const HASTE: u32 = 3;
 /// The engines' event sources are added to these. It is the only set-up here that knows exactly what is cached.
 const WITH_KV_EVENTS: &str = "--policy kv_aware --kv-event-block-size 512 --kv-event-model sim";
 
-/// Each peer's program and flags. Their trees are sized to the engines' caches: 1.2M tokens of 5 characters.
+/// Each peer's program and flags. The tuned ones' trees match the engines' caches: 1.2M tokens of 5 characters.
 const PEERS: [(&str, &str); 8] = [
     ("vllm-router", "--policy round_robin"),
     ("vllm-router", WITH_KV_EVENTS),

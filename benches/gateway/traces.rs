@@ -61,9 +61,8 @@ pub(crate) const COLUMNS: [&str; 8] = [
     "Failed",
 ];
 
-/// A request that failed counts as infinitely slow.
 pub(crate) fn ttfts(all: &[Served]) -> Vec<f64> {
-    all.iter().map(|served| if served.engine.is_some() { served.ttft.as_secs_f64() } else { f64::INFINITY }).collect()
+    all.iter().map(Served::ttft_seconds).collect()
 }
 
 /// A row under [`COLUMNS`].

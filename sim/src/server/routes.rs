@@ -150,8 +150,13 @@ async fn models(State(sim): Shared) -> Json<Value> {
     Json(json!({"object": "list", "data": Value::from_iter(cards)}))
 }
 
+/// For the routes that take either shape of request.
+fn api_of(body: &Value) -> Api {
+    if body["messages"].is_null() { Api::Completions } else { Api::Chat }
+}
+
 async fn tokenize(State(sim): Shared, Json(body): Json<Value>) -> Response {
-    let api = if body["messages"].is_null() { Api::Completions } else { Api::Chat };
+    let api = api_of(&body);
     match prompts_of(api, &body).map(|prompts| prompts.concat()) {
         Ok(tokens) => Json(json!({"count": tokens.len(), "max_model_len": sim.options.context_length(), "tokens": tokens, "token_strs": null})).into_response(),
         Err(rejection) => refuse(api, &rejection),
@@ -160,7 +165,7 @@ async fn tokenize(State(sim): Shared, Json(body): Json<Value>) -> Response {
 
 /// The token ids that a request would have. vLLM gives a list of these for completions, which may hold several prompts.
 async fn render(Json(body): Json<Value>) -> Response {
-    let api = if body["messages"].is_null() { Api::Completions } else { Api::Chat };
+    let api = api_of(&body);
     let rendered = |tokens| json!({"token_ids": tokens, "model": body["model"], "sampling_params": {}});
     match prompts_of(api, &body) {
         Ok(prompts) if api == Api::Chat => Json(rendered(prompts.concat())).into_response(),

@@ -46,10 +46,7 @@ pub fn run_virtual(
 
 pub fn platinum_ttft(all: &[Served], share: f64) -> f64 {
     let platinum = all.iter().filter(|served| served.call.band == "platinum");
-    quantile(
-        platinum.map(|served| if served.engine.is_some() { served.ttft.as_secs_f64() } else { f64::INFINITY }),
-        share,
-    )
+    quantile(platinum.map(Served::ttft_seconds), share)
 }
 
 /// Output tokens a second, of the bronze requests that ended between the settling and `end`.

@@ -90,6 +90,13 @@ pub struct Served {
     pub engine: Option<usize>,
 }
 
+impl Served {
+    /// A request that failed counts as infinitely slow.
+    pub fn ttft_seconds(&self) -> f64 {
+        if self.engine.is_some() { self.ttft.as_secs_f64() } else { f64::INFINITY }
+    }
+}
+
 pub fn quantile(samples: impl IntoIterator<Item = f64>, share: f64) -> f64 {
     let mut sorted: Vec<f64> = samples.into_iter().collect();
     sorted.sort_by(f64::total_cmp);

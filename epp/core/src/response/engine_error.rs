@@ -11,7 +11,7 @@ const MAX_MESSAGE_BYTES: usize = 4096;
 /// The status that an error event would have had, had it come before the stream.
 pub(super) fn status_of_event(data: &[u8]) -> u16 {
     let json: Value = serde_json::from_slice(data).unwrap_or_default();
-    let fields = if json["error"].is_object() { &json["error"] } else { &json };
+    let fields = fields_of(&json);
     match (fields["code"].as_u64(), fields["type"].as_str()) {
         (Some(code @ 400..600), _) => code as u16,
         (_, Some("invalid_request_error" | "BadRequestError")) => 400,
@@ -23,7 +23,7 @@ pub(super) fn status_of_event(data: &[u8]) -> u16 {
 /// The reply, and a code from a fixed set for logs and metrics.
 pub(super) fn normalise(status: u16, body: &[u8], dialect: Dialect) -> (ErrorReply, &'static str) {
     let json: Value = serde_json::from_slice(body).unwrap_or_default();
-    let fields = if json["error"].is_object() { &json["error"] } else { &json };
+    let fields = fields_of(&json);
     let stated = [&fields["message"], &json["error"], &json["detail"]].into_iter().find_map(Value::as_str);
     let text = String::from_utf8_lossy(body);
     let message = stated.unwrap_or(&text).trim();
@@ -41,4 +41,9 @@ pub(super) fn normalise(status: u16, body: &[u8], dialect: Dialect) -> (ErrorRep
     };
     let code = fields["code"].as_str().unwrap_or(class);
     (Described { status, code, param: fields["param"].as_str(), message }.reply(dialect), class)
+}
+
+/// Most engines nest an error under `error`, and SGLang does not.
+fn fields_of(json: &Value) -> &Value {
+    if json["error"].is_object() { &json["error"] } else { json }
 }
