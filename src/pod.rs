@@ -36,7 +36,8 @@ async fn test(controller: String, gateway: &str, has_tls: bool) -> Result<()> {
         TcpStream::connect(gateway).await.with_context(|| format!("cannot reach the gateway {gateway}"))?;
     if !has_tls {
         let answer = llmgw_sim::client::Client::new(connection.peer_addr()?).get("/v1/models").await?;
-        ensure!(answer.status == 200, "the gateway answers {}: {}", answer.status, answer.text());
+        let has_keys = answer.json()["error"]["code"] == "missing_api_key";
+        ensure!(answer.status == 200 || has_keys, "the gateway answers {}: {}", answer.status, answer.text());
     }
     println!("the gateway answers");
     Ok(())

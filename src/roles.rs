@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result, bail, ensure};
 use llmgw_agent::{Agent, Engines};
 use llmgw_config::Settings;
-use llmgw_controller::{Controller, Files, StateFile, kubernetes};
+use llmgw_controller::{Controller, Files, StateFile, Store, kubernetes};
 use llmgw_envoy::Envoy;
 use llmgw_epp::{Extension, Picker};
 use llmgw_proto::{
@@ -41,16 +41,18 @@ pub(crate) async fn controller(args: ControllerArgs, settings: Arc<Settings>) ->
     let mut registry = Registry::default();
     let files = Files::open(&args.files, settings.clone(), &mut registry)?;
     let listener = bind(&args.listen).await?;
-    let (journal, memory) = StateFile::open(&state::directory(args.state_dir, "controller")?)?;
-    let controller = Controller::new(files, journal, memory, settings, &mut registry)?;
+    let state_dir = state::directory(args.state_dir, "controller")?;
+    let ((journal, memory), store) = (StateFile::open(&state_dir)?, Store::open(&settings.store, &state_dir).await?);
+    let controller = Controller::new(files, journal, memory, store, settings, &mut registry)?;
     let admin = admin::start(args.admin_listen, registry, controller.api(), || true).await?;
     info!(listen = %listener.address(), %admin, "listening");
     let stop = CancellationToken::new();
-    tokio::join!(controller.run(listener, stop.clone()), async {
-        signals.next().await;
-        stop.cancel();
-    });
-    Ok(())
+    Ok(tokio::join!(controller.run(listener, stop.clone()), cancel_on_signal(&stop, &mut signals)).0?)
+}
+
+async fn cancel_on_signal(stop: &CancellationToken, signals: &mut StopSignals) {
+    stop.run_until_cancelled(signals.next()).await;
+    stop.cancel();
 }
 
 async fn candidate(args: ControllerArgs, settings: Arc<Settings>) -> Result<()> {
@@ -58,6 +60,7 @@ async fn candidate(args: ControllerArgs, settings: Arc<Settings>) -> Result<()> 
     let mut registry = Registry::default();
     let options = kubernetes::Options {
         client: pod::cluster().await?,
+        store: Store::open(&settings.store, &state::directory(args.state_dir, "controller")?).await?,
         settings,
         identity: format!("{}_{}", rustix::system::uname().nodename().to_string_lossy(), args.pod_address),
         pod_address: args.pod_address,
@@ -68,16 +71,12 @@ async fn candidate(args: ControllerArgs, settings: Arc<Settings>) -> Result<()> 
     let admin = admin::start(args.admin_listen, registry, candidate.api(), candidate.readiness()).await?;
     info!(listen = %listener.address(), %admin, "listening");
     let stop = CancellationToken::new();
-    let (ended, _) = tokio::join!(candidate.run(listener, webhook, stop.clone()), async {
-        stop.run_until_cancelled(signals.next()).await;
-        stop.cancel();
-    });
-    Ok(ended?)
+    Ok(tokio::join!(candidate.run(listener, webhook, stop.clone()), cancel_on_signal(&stop, &mut signals)).0?)
 }
 
 pub(crate) async fn envoy(args: EnvoyArgs, settings: Arc<Settings>) -> Result<()> {
     let address = args.front.listen;
-    args.exposure.check("--listen", &address.into())?;
+    args.exposure.check_gateway(address, &settings)?;
     let (mut signals, directory) = (StopSignals::listen()?, up::socket_dir()?);
     let [config, admin] = ["envoy.json", "admin"].map(|name| directory.path().join(name));
     let mut envoy = Envoy::spawn(&args.envoy, &settings, args.front.sockets(None), &config, admin)?;
@@ -118,9 +117,10 @@ pub(crate) async fn epp(args: EppArgs, settings: Arc<Settings>) -> Result<()> {
         }),
         _ => None,
     };
+    let (cache_dir, journal_dir) = (args.state_dir.clone(), args.state_dir);
     let options =
-        llmgw_epp::Options { settings, listener, controller: args.controller, state_dir: args.state_dir, extension };
-    let picker = Picker::start(options, &mut registry)?;
+        llmgw_epp::Options { settings, listener, controller: args.controller, cache_dir, journal_dir, extension };
+    let picker = Picker::start(options, &mut registry).await?;
     let readiness = picker.readiness();
     let admin =
         admin::start(args.admin_listen, registry, admin::picker_api(&picker), move || *readiness.borrow()).await?;

@@ -31,6 +31,21 @@ pub(crate) fn joined(parts: impl IntoIterator<Item = String>, separator: &str) -
     Some(Vec::from_iter(parts).join(separator)).filter(|text| !text.is_empty()).unwrap_or_else(|| "-".into())
 }
 
+/// An object on one line. A member that has `from` and `to` is a change.
+pub(crate) fn pairs(object: &Value) -> String {
+    let plain = |value: &Value| if value.as_array().is_some_and(Vec::is_empty) { "none".into() } else { show(value) };
+    let pair = |(name, value): (&String, &Value)| match value.get("from").zip(value.get("to")) {
+        Some((from, to)) => format!("{name}={} (was {})", plain(to), plain(from)),
+        None => format!("{name}={}", plain(value)),
+    };
+    joined(object.as_object().into_iter().flatten().map(pair), " ")
+}
+
+/// `PROMPT-TOKENS` for `promptTokens`.
+pub(crate) fn title(field: &str) -> String {
+    field.chars().flat_map(|c| c.is_uppercase().then_some('-').into_iter().chain([c.to_ascii_uppercase()])).collect()
+}
+
 pub(crate) fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }

@@ -4,7 +4,7 @@ use std::{
     fs::Permissions,
     net::{SocketAddr, TcpListener},
     os::unix::fs::PermissionsExt,
-    path::Path,
+    path::{Path, PathBuf},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -14,7 +14,7 @@ use std::{
 use anyhow::{Context, Result};
 use llmgw_agent::{Agent, Engines};
 use llmgw_config::Settings;
-use llmgw_controller::{Controller, Files, StateFile};
+use llmgw_controller::{Controller, Files, StateFile, Store};
 use llmgw_envoy::{Envoy, Sockets};
 use llmgw_epp::Picker;
 use llmgw_proto::transport::Address;
@@ -29,7 +29,7 @@ use crate::{admin, cli::UpArgs, roles::bind, signals::StopSignals, state};
 pub(crate) const AGENT_STATE: &str = "agent";
 
 pub(crate) async fn run(args: UpArgs, settings: Arc<Settings>) -> Result<()> {
-    args.exposure.check("--listen", &args.listen.into())?;
+    args.exposure.check_gateway(args.listen, &settings)?;
     let mut signals = StopSignals::listen()?;
     let mut registry = Registry::default();
     let files = Files::open(&args.resources.files, settings.clone(), &mut registry)?;
@@ -39,6 +39,10 @@ pub(crate) async fn run(args: UpArgs, settings: Arc<Settings>) -> Result<()> {
     let sockets = socket_dir()?;
     let state_dir = args.state_dir.clone().unwrap_or_else(|| sockets.path().join("state"));
     state::create(&state_dir)?;
+    // Keys and usage must not end with a temporary directory.
+    let books_dir =
+        if settings.auth.enabled { state::directory(args.state_dir.clone(), "up")? } else { state_dir.clone() };
+    let store = Store::open(&settings.store, &books_dir).await?;
     let node_name = llmgw_agent::node_name(&settings).await?;
     let (journal, memory) = StateFile::open(&state_dir)?;
     let memory = memory.unwrap_or_default().confined_to(&node_name);
@@ -48,14 +52,23 @@ pub(crate) async fn run(args: UpArgs, settings: Arc<Settings>) -> Result<()> {
     let options = llmgw_agent::Options { settings: settings.clone(), node_name, engines };
     let mut agent = Agent::start(options, &mut registry).await?;
 
-    let controller = Controller::new(files, journal, Some(memory), settings.clone(), &mut registry)?;
+    let controller = Controller::new(files, journal, Some(memory), store, settings.clone(), &mut registry)?;
     let (api, address, stop) =
         (controller.api(), Address::Unix(sockets.path().join("controller")), CancellationToken::new());
-    tokio::spawn(controller.run(bind(&address).await?, stop.clone()));
-    let gateway =
-        Gateway { args, settings, registry, api, controller: address, sockets: sockets.path(), state_dir: &state_dir };
+    let controller = tokio::spawn(controller.run(bind(&address).await?, stop.clone()));
+    let gateway = Gateway {
+        args,
+        settings,
+        registry,
+        api,
+        controller: address,
+        sockets: sockets.path(),
+        state_dir: &state_dir,
+        books_dir,
+    };
     let served = gateway.serve(&mut agent, &mut signals).await;
     stop.cancel();
+    let served = served.and(controller.await?.map_err(Into::into));
     // After a failure, the next `up` adopts what it can.
     if served.is_ok() || engines_die_with_it {
         agent.stop_engines().await;
@@ -72,22 +85,24 @@ struct Gateway<'a> {
     controller: Address,
     sockets: &'a Path,
     state_dir: &'a Path,
+    books_dir: PathBuf,
 }
 
 impl Gateway<'_> {
     /// Returns when it has drained. No engine is started until it serves.
     async fn serve(self, agent: &mut Agent, signals: &mut StopSignals) -> Result<()> {
-        let Self { args, settings, mut registry, api, controller, sockets, state_dir } = self;
+        let Self { args, settings, mut registry, api, controller, sockets, state_dir, books_dir } = self;
         let picker_address = Address::Unix(sockets.join("picker"));
         let listener = bind(&picker_address).await?;
         let options = llmgw_epp::Options {
             settings: settings.clone(),
             listener,
             controller: controller.clone(),
-            state_dir: None,
+            cache_dir: None,
+            journal_dir: Some(books_dir),
             extension: None,
         };
-        let picker = Picker::start(options, &mut registry)?;
+        let picker = Picker::start(options, &mut registry).await?;
 
         let is_serving = Arc::new(AtomicBool::new(false));
         let (serving, readiness) = (is_serving.clone(), picker.readiness());

@@ -1,29 +1,43 @@
-//! The admin API's routes for the fleet.
+//! The admin API's routes for the fleet, and its errors.
 
 use std::{io, sync::Arc, time::Duration};
 
 use axum::{
     Json, Router,
-    extract::{Path, Query, State, rejection::QueryRejection},
+    extract::{
+        Path, Query, State,
+        rejection::{JsonRejection, QueryRejection},
+    },
     http::StatusCode,
     response::{IntoResponse, Response},
     routing::{delete, get, post},
 };
-use llmgw_controller_core::{AdminError, Cordon, Fleet};
+use llmgw_controller_core::{AdminError, Cordon, Fleet, tenancy::TenancyError};
 use llmgw_proto::v1::ReadLogs;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::hub::Hub;
+use crate::{
+    hub::Hub,
+    store::StoreError,
+    tenancy::{self, BooksError},
+};
 
 const LOG_TIMEOUT: Duration = Duration::from_secs(8);
 const USUAL_TAIL: u32 = 200;
 
-type Shared = State<Arc<Hub>>;
-type Answer = Result<Json<Value>, ApiError>;
+pub(crate) type Params<T> = Result<Query<T>, QueryRejection>;
+pub(crate) type Shared = State<Arc<Hub>>;
+pub(crate) type Answer = Result<Json<Value>, ApiError>;
 
 #[derive(Debug, thiserror::Error)]
-enum ApiError {
+pub(crate) enum ApiError {
+    #[error(transparent)]
+    Books(#[from] BooksError),
+    #[error("{}", .0.body_text())]
+    Body(#[from] JsonRejection),
+    #[error("{0}")]
+    Invalid(&'static str),
     #[error(transparent)]
     Fleet(#[from] AdminError),
     #[error("{}", .0.body_text())]
@@ -36,6 +50,12 @@ enum ApiError {
     NoLog(String),
 }
 
+impl From<StoreError> for ApiError {
+    fn from(error: StoreError) -> Self {
+        Self::Books(error.into())
+    }
+}
+
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let (status, code) = match &self {
@@ -45,7 +65,21 @@ impl IntoResponse for ApiError {
             Self::Fleet(AdminError::UnknownRank(..)) => (StatusCode::NOT_FOUND, "rank_not_found"),
             Self::Fleet(AdminError::NodeConnected(_)) => (StatusCode::CONFLICT, "node_connected"),
             Self::Fleet(AdminError::Settling) => (StatusCode::SERVICE_UNAVAILABLE, "starting"),
-            Self::Query(_) => (StatusCode::BAD_REQUEST, "invalid_query"),
+            Self::Books(BooksError::Tenancy(error)) => match error {
+                TenancyError::NotFound(_) | TenancyError::NoParent(_) | TenancyError::UnknownLink => {
+                    (StatusCode::NOT_FOUND, "scope_not_found")
+                }
+                TenancyError::Exists(_) => (StatusCode::CONFLICT, "scope_exists"),
+                TenancyError::NotEmpty(_) => (StatusCode::CONFLICT, "scope_not_empty"),
+                TenancyError::Full => (StatusCode::CONFLICT, "too_many_scopes"),
+                TenancyError::Invalid { .. } => (StatusCode::BAD_REQUEST, "invalid_limits"),
+            },
+            Self::Books(BooksError::Store(StoreError::BadBackup(_))) => (StatusCode::BAD_REQUEST, "invalid_backup"),
+            Self::Books(BooksError::Store(StoreError::NotEmpty)) => (StatusCode::CONFLICT, "store_not_empty"),
+            Self::Books(BooksError::Store(StoreError::TooManyRows(_))) => (StatusCode::BAD_REQUEST, "too_many_rows"),
+            Self::Books(_) => (StatusCode::SERVICE_UNAVAILABLE, "store_unavailable"),
+            Self::Body(_) => (StatusCode::BAD_REQUEST, "invalid_body"),
+            Self::Query(_) | Self::Invalid(_) => (StatusCode::BAD_REQUEST, "invalid_query"),
             Self::NotSaved(_) => (StatusCode::INTERNAL_SERVER_ERROR, "not_saved"),
             Self::NoAgent(_) => (StatusCode::SERVICE_UNAVAILABLE, "agent_unavailable"),
             Self::NoLog(_) => (StatusCode::NOT_FOUND, "log_not_found"),
@@ -70,6 +104,7 @@ pub(crate) fn router(hub: Arc<Hub>) -> Router {
         .route("/admin/v1/models/{name}/retry", post(command(Fleet::retry)))
         .route("/admin/v1/models/{name}/placement", get(placement))
         .route("/admin/v1/replicas/{name}/logs", get(logs))
+        .merge(tenancy::router())
         .with_state(hub)
 }
 
@@ -95,11 +130,7 @@ struct DrainQuery {
     force: bool,
 }
 
-async fn drain(
-    State(hub): Shared,
-    Path(name): Path<String>,
-    query: Result<Query<DrainQuery>, QueryRejection>,
-) -> Answer {
+async fn drain(State(hub): Shared, Path(name): Path<String>, query: Params<DrainQuery>) -> Answer {
     let cordon = if query?.force { Cordon::Forced } else { Cordon::Draining };
     change(&hub, |fleet| fleet.cordon(&name, cordon)).await
 }
@@ -117,11 +148,7 @@ struct LogQuery {
     cursor: Option<u64>,
 }
 
-async fn logs(
-    State(hub): Shared,
-    Path(replica): Path<String>,
-    query: Result<Query<LogQuery>, QueryRejection>,
-) -> Answer {
+async fn logs(State(hub): Shared, Path(replica): Path<String>, query: Params<LogQuery>) -> Answer {
     let LogQuery { rank, tail, cursor } = query?.0;
     let node = hub.read(|fleet, _| fleet.node_of(&replica, rank).map(String::from))?;
     let read = ReadLogs { request: hub.new_id(), replica, cursor, tail: tail.unwrap_or(USUAL_TAIL) };

@@ -20,7 +20,7 @@ use tokio::{
 };
 use tracing::{error, info, warn};
 
-use crate::{Journal, agents::Sessions, routes::Publisher};
+use crate::{Journal, agents::Sessions, routes::Publisher, store::Store, tenancy::Books};
 
 /// Deadlines are noticed this often.
 const TICK: Duration = Duration::from_millis(500);
@@ -40,6 +40,7 @@ pub(crate) enum Keeping {
 pub(crate) struct Hub {
     pub(crate) settings: Arc<Settings>,
     pub(crate) epoch: u64,
+    pub(crate) books: Books,
     pub(crate) publisher: Publisher,
     /// Taken after `fleet`, when both are.
     pub(crate) sessions: Mutex<Sessions>,
@@ -60,6 +61,7 @@ pub(crate) struct Hub {
 impl Hub {
     pub(crate) fn new(
         settings: Arc<Settings>,
+        store: Store,
         keeping: Keeping,
         fleet: impl FnOnce([u8; 32], Time) -> Fleet,
     ) -> io::Result<Arc<Self>> {
@@ -68,6 +70,7 @@ impl Hub {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let fleet = fleet(seed, now);
         Ok(Arc::new(Self {
+            books: Books::new(store, settings.clone()),
             settings,
             epoch: fleet.epoch(),
             publisher: Publisher::new(fleet.epoch()),

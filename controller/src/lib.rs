@@ -10,6 +10,8 @@ mod metrics;
 mod routes;
 mod server;
 mod source;
+mod store;
+mod tenancy;
 
 use std::{
     io,
@@ -21,10 +23,11 @@ pub use files::Files;
 pub use journal::StateFile;
 use llmgw_config::{Problems, Settings};
 use llmgw_controller_core::Fleet;
-pub use llmgw_controller_core::{Catalog, Memory, Model};
+pub use llmgw_controller_core::{Catalog, Memory, Model, tenancy::read_manifest};
 use llmgw_proto::transport::Listener;
 use prometheus_client::registry::Registry;
 pub use source::{Journal, Source};
+pub use store::{OpenError, Store, StoreError};
 use tokio_util::sync::CancellationToken;
 
 use crate::hub::{Hub, Keeping};
@@ -46,11 +49,12 @@ impl<S: Source> Controller<S> {
         source: S,
         journal: impl Journal,
         memory: Option<Memory>,
+        store: Store,
         settings: Arc<Settings>,
         registry: &mut Registry,
     ) -> io::Result<Self> {
         let fleet = |seed, now| Fleet::new(settings.controller.clone(), source.catalog(), memory, seed, now);
-        let hub = Hub::new(settings.clone(), Keeping::Journal(Arc::new(journal)), fleet)?;
+        let hub = Hub::new(settings.clone(), store, Keeping::Journal(Arc::new(journal)), fleet)?;
         registry.register_collector(Box::new(metrics::Exporter(Arc::new(OnceLock::from(hub.clone())))));
         Ok(Self { hub, source })
     }
@@ -60,17 +64,21 @@ impl<S: Source> Controller<S> {
         api::router(self.hub.clone())
     }
 
-    pub async fn run(self, listener: Listener, stop: CancellationToken) {
+    pub async fn run(self, listener: Listener, stop: CancellationToken) -> Result<(), OpenError> {
         let serve = async {
             loop {
                 tokio::spawn(server::serve(listener.accept().await, self.hub.clone(), None, stop.clone()));
             }
         };
-        tokio::select! {
-            () = stop.cancelled() => {}
-            () = serve => {}
-            () = source::follow(self.source, &self.hub) => {}
-            () = self.hub.keep_reconciling() => {}
-        }
+        let ended = tokio::select! {
+            () = stop.cancelled() => Ok(()),
+            () = serve => Ok(()),
+            () = source::follow(self.source, &self.hub) => Ok(()),
+            () = self.hub.keep_reconciling() => Ok(()),
+            error = self.hub.books.run() => Err(error),
+        };
+        stop.cancel();
+        self.hub.books.store.close().await;
+        ended
     }
 }

@@ -36,6 +36,10 @@ impl Collector for Exporter {
         page.add("llmgw_pickers_connected", "Pickers that are watching routes", Gauge, [], pickers)?;
         let saves = [([], (!hub.cannot_save.load(Ordering::Relaxed)).into())];
         page.add("llmgw_state_saved", "0 while the controller's state cannot be written", Gauge, [], saves)?;
+        let is_up = [([], hub.books.is_up().into())];
+        page.add("llmgw_store_up", "0 while the store of keys and usage cannot be used", Gauge, [], is_up)?;
+        let stored = [([], hub.books.records_stored.load(Ordering::Relaxed))];
+        page.add("llmgw_usage_stored", "Usage records that this controller has stored", Counter, [], stored)?;
 
         let connected = nodes.iter().map(|node| ([&*node.name], (node.state == "Ready").into()));
         page.add("llmgw_agent_connected", "1 while a node's agent has its stream", Gauge, ["node"], connected)?;
@@ -93,6 +97,7 @@ impl Page<'_, '_> {
         for (values, sum) in sums {
             let pairs: Vec<_> = labels.into_iter().zip(values).collect();
             match kind {
+                Counter if pairs.is_empty() => family.encode_counter::<NoLabelSet, _, u64>(&sum, None)?,
                 Counter => family.encode_family(&pairs)?.encode_counter::<NoLabelSet, _, u64>(&sum, None)?,
                 _ if pairs.is_empty() => family.encode_gauge(&(sum as i64))?,
                 _ => family.encode_family(&pairs)?.encode_gauge(&(sum as i64))?,

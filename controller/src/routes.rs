@@ -11,6 +11,7 @@ use llmgw_proto::{
     tls::Role,
     v1::{ActiveBand, Endpoint, ModelRoute, PickerReport, RouteSnapshot, routes_server::Routes},
 };
+use llmgw_tenancy::Price;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_stream::Stream;
@@ -19,6 +20,9 @@ use tonic::{Request, Response, Status, Streaming};
 use tracing::info;
 
 use crate::{hub::Hub, server::Caller};
+
+/// The served name and the price behind each name that clients may send.
+pub(crate) type Models = BTreeMap<String, (String, Price)>;
 
 pub(crate) struct Publisher {
     /// Not sent until its generation is above 0.
@@ -47,6 +51,19 @@ impl Publisher {
         self.snapshot.borrow().live_pickers
     }
 
+    pub(crate) fn models(&self) -> Models {
+        let snapshot = self.snapshot.borrow();
+        let named = snapshot.models.iter().flat_map(|model| {
+            let price = model.price.map(Price::from).unwrap_or_default();
+            model
+                .aliases
+                .iter()
+                .chain([&model.served_name])
+                .map(move |name| (name.clone(), (model.served_name.clone(), price)))
+        });
+        named.collect()
+    }
+
     fn change(&self, change: impl FnOnce(&mut RouteSnapshot)) {
         self.snapshot.send_modify(|snapshot| {
             change(snapshot);
@@ -72,6 +89,8 @@ fn route_of(model: &Route) -> ModelRoute {
         fallbacks: model.fallbacks.clone(),
         routing_profile: model.routing_profile.clone().unwrap_or_default(),
         endpoints: endpoints.collect(),
+        price: Some(model.price.into()),
+        tokens_per_media_part: model.tokens_per_media_part,
     }
 }
 

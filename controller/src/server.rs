@@ -5,13 +5,13 @@ use std::sync::Arc;
 use llmgw_proto::{
     tls::{Callers, Credentials, Peer, Role, TlsError},
     transport::Connection,
-    v1::{agents_server::AgentsServer, routes_server::RoutesServer},
+    v1::{agents_server::AgentsServer, routes_server::RoutesServer, tenants_server::TenantsServer},
 };
 use tokio_util::sync::CancellationToken;
 use tonic::{Status, metadata::MetadataMap};
 use tracing::warn;
 
-use crate::{agents, hub::Hub, kubernetes::Tokens, routes};
+use crate::{agents, hub::Hub, kubernetes::Tokens, routes, tenancy};
 
 /// A node's report, with the whole spec and a log's tail for each shard.
 const MAX_REPORT_BYTES: usize = 32 << 20;
@@ -31,8 +31,10 @@ pub(crate) async fn serve(connection: Connection, hub: Arc<Hub>, tokens: Option<
         let unknown = tokens.filter(|_| hub.settings.tls.is_some()).map_or(Caller::Trusted, Caller::Unknown);
         let caller = peer.map_or(unknown, Caller::Certified);
         let agents = agents::Service { hub: hub.clone(), caller: caller.clone(), stop: stop.clone() };
+        let tenants = tenancy::Service::new(hub.clone(), caller.clone(), stop.clone());
         let routes = routes::Service { hub: hub.clone(), caller, stop: stop.clone() };
         tonic::service::Routes::new(RoutesServer::new(routes))
+            .add_service(TenantsServer::new(tenants))
             .add_service(AgentsServer::new(agents).max_decoding_message_size(MAX_REPORT_BYTES))
     };
     let served: Result<(), TlsError> = async {

@@ -47,6 +47,7 @@ fn explanation(record: &Record) -> Value {
         "model": record.model.as_deref(),
         "band": &*record.band,
         "tenant": &*record.tenant,
+        "key": record.key.as_deref(),
         "finished": record.is_finished,
         "status": record.is_finished.then_some(record.status),
         "code": record.code.filter(|_| record.is_finished),

@@ -17,7 +17,7 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{info, warn};
 
-use crate::{explain::History, failures::Failures, metrics::Metrics};
+use crate::{explain::History, failures::Failures, gate::Gate, metrics::Metrics};
 
 pub(crate) type Waker = oneshot::Sender<(Result<Grant, Error>, Trace)>;
 pub(crate) type Dispatcher = dispatch::Dispatcher<Waker>;
@@ -26,6 +26,8 @@ pub(crate) struct Hub {
     pub(crate) settings: Arc<Settings>,
     /// Set behind another gateway: the most endpoints to name for a request.
     pub(crate) destinations: Option<usize>,
+    /// Set when auth is on.
+    pub(crate) gate: Option<Arc<Gate>>,
     pub(crate) clock: Clock,
     pub(crate) metrics: Metrics,
     pub(crate) failures: Failures,
@@ -55,7 +57,7 @@ struct Core {
 }
 
 impl Hub {
-    pub(crate) fn new(settings: Arc<Settings>, destinations: Option<usize>) -> Self {
+    pub(crate) fn new(settings: Arc<Settings>, destinations: Option<usize>, gate: Option<Arc<Gate>>) -> Self {
         let clock = Clock::start();
         let seed = clock.started.subsec_nanos().into();
         Self {
@@ -64,6 +66,7 @@ impl Hub {
             bands: settings.admission.bands.iter().map(|band| band.name.as_str().into()).collect(),
             settings,
             destinations,
+            gate,
             clock,
             metrics: Metrics::new(),
             failures: Failures::default(),
@@ -76,6 +79,12 @@ impl Hub {
             applied: Mutex::default(),
             alarm_moved: Notify::new(),
         }
+    }
+
+    pub(crate) fn refresh_readiness(&self) {
+        let has_keys = self.gate.as_ref().is_none_or(|gate| gate.keys().is_some());
+        let has_routes = self.core.lock().dispatcher.has_routes();
+        self.ready.send_modify(|ready| *ready = has_keys && has_routes && !self.open_requests.is_closed());
     }
 
     /// Runs `action` under the lock, and then acts on the events that it caused.

@@ -3,15 +3,22 @@
 mod exchange;
 mod explain;
 mod failures;
+mod gate;
 mod hub;
+pub mod limiter;
 mod metrics;
 mod prober;
 mod resolver;
-mod route_cache;
+mod saved;
 mod server;
 mod watch;
 
-use std::{io, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    io,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use llmgw_config::Settings;
 pub use llmgw_epp_core::SCORER_NAMES;
@@ -19,21 +26,34 @@ use llmgw_proto::{
     tls::Acceptor,
     transport::{Address, Listener},
 };
+use llmgw_tenancy::{Millis, millis};
 use prometheus_client::registry::Registry;
 use tokio::task::JoinSet;
 use tracing::{info, warn};
 
-use crate::{hub::Hub, server::Server};
+use crate::{gate::Gate, hub::Hub, limiter::RedisSetupError, server::Server};
 
 /// For the errors of interrupted requests to reach Envoy.
 const LAST_WORDS: Duration = Duration::from_secs(2);
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("the usage journal in {} cannot be used: {error}", directory.display())]
+    Journal { directory: PathBuf, error: io::Error },
+    #[error(transparent)]
+    Redis(#[from] RedisSetupError),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
 
 pub struct Options {
     pub settings: Arc<Settings>,
     pub listener: Listener,
     pub controller: Address,
-    /// Where the last routes are saved, for a start while the controller is away.
-    pub state_dir: Option<PathBuf>,
+    /// Where the last routes and keys are saved, for a start while the controller is away.
+    pub cache_dir: Option<PathBuf>,
+    /// Where usage waits for the controller.
+    pub journal_dir: Option<PathBuf>,
     pub extension: Option<Extension>,
 }
 
@@ -54,17 +74,27 @@ pub struct Picker {
 }
 
 impl Picker {
-    pub fn start(options: Options, registry: &mut Registry) -> io::Result<Self> {
-        let hub = Arc::new(Hub::new(options.settings, options.extension.as_ref().map(|own| own.destinations)));
+    pub async fn start(options: Options, registry: &mut Registry) -> Result<Self, StartError> {
+        let settings = options.settings;
+        let (journal_dir, cache_dir) = (options.journal_dir.as_deref(), options.cache_dir.as_deref());
+        let gate = if settings.auth.enabled {
+            Some(Arc::new(Gate::open(settings.clone(), journal_dir, cache_dir, Arc::new(wall_clock)).await?))
+        } else {
+            None
+        };
+        let hub = Arc::new(Hub::new(settings, options.extension.as_ref().map(|own| own.destinations), gate));
         registry.register_collector(Box::new(metrics::Exporter(hub.clone())));
         let mut tasks = JoinSet::new();
         let server = Server::start(&hub, options.listener, options.extension, &mut tasks)?;
         tasks.spawn(hub.clone().keep_time());
-        tasks.spawn(watch::follow(hub.clone(), options.controller, options.state_dir));
+        if let Some(gate) = hub.gate.clone() {
+            tasks.spawn(gate.run(hub.clone(), options.controller.clone()));
+        }
+        tasks.spawn(watch::follow(hub.clone(), options.controller, options.cache_dir));
         Ok(Self { hub, server, _tasks: tasks })
     }
 
-    /// True from the first routes until the drain.
+    /// True from the first routes and keys until the drain.
     pub fn readiness(&self) -> tokio::sync::watch::Receiver<bool> {
         self.hub.ready.subscribe()
     }
@@ -97,10 +127,27 @@ impl Picker {
         let _ = tokio::time::timeout(LAST_WORDS, requests.wait()).await;
     }
 
-    /// Closes the connections to Envoy once what was sent on them has left.
+    /// Closes the connections to Envoy once what was sent on them has left, and hands over the last usage.
     pub async fn stop(self) {
         self.hub.unsettled.close();
         self.hub.unsettled.wait().await;
         let _ = tokio::time::timeout(LAST_WORDS, self.server.stop()).await;
+        // A request whose client has stopped reading ends only with its connection, and must still be charged.
+        self.server.cut();
+        let _ = tokio::time::timeout(LAST_WORDS, self.hub.open_requests.wait()).await;
+        self.hub.unsettled.wait().await;
+        if let Some(gate) = &self.hub.gate {
+            gate.close(self.hub.settings.usage.flush_timeout).await;
+        }
     }
+}
+
+/// Expiries and budgets follow the calendar, also across a suspend or a corrected clock.
+fn wall_clock() -> Millis {
+    millis(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
+}
+
+/// Tells one run of a picker from every other.
+fn random_id() -> io::Result<i64> {
+    getrandom::u64().map(|bits| (bits >> 1) as i64).map_err(|error| io::Error::other(error.to_string()))
 }

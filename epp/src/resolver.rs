@@ -62,6 +62,8 @@ impl Resolver {
                 aliases: model.aliases.clone(),
                 fallbacks: model.fallbacks.clone(),
                 routing_profile: Some(model.routing_profile.clone()).filter(|name| !name.is_empty()),
+                price: model.price.map(Into::into).unwrap_or_default(),
+                tokens_per_media_part: model.tokens_per_media_part,
                 replicas: replicas.filter(|replica| seen.insert(replica.address)).collect(),
             }
         });

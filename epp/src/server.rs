@@ -25,6 +25,7 @@ const READINESS_NAMES: [&str; 4] = ["", "readiness", "inference-extension", SERV
 
 pub(crate) struct Server {
     stop: CancellationToken,
+    cut: CancellationToken,
     connections: TaskTracker,
 }
 
@@ -36,7 +37,8 @@ impl Server {
         extension: Option<Extension>,
         tasks: &mut JoinSet<()>,
     ) -> io::Result<Self> {
-        let server = Self { stop: CancellationToken::new(), connections: TaskTracker::new() };
+        let server =
+            Self { stop: CancellationToken::new(), cut: CancellationToken::new(), connections: TaskTracker::new() };
         let (reporter, health) = tonic_health::server::health_reporter();
         let (tls, health_listener) = extension.map_or((None, None), |own| (own.tls, Some(own.health)));
         if let Some(listener) = health_listener {
@@ -79,14 +81,14 @@ impl Server {
     fn spawn_worker(&self, services: Routes, tls: Option<Acceptor>) -> io::Result<mpsc::Sender<Connection>> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let (sender, mut accepted) = mpsc::channel::<Connection>(16);
-        let (stop, connections) = (self.stop.clone(), self.connections.clone());
+        let (stop, cut, connections) = (self.stop.clone(), self.cut.clone(), self.connections.clone());
         std::thread::Builder::new().name("picker".into()).spawn(move || {
             runtime.block_on(async {
                 while let Some(connection) = accepted.recv().await {
                     let (services, tls, stop) = (services.clone(), tls.clone(), stop.clone());
-                    connections.spawn(async move {
-                        connection.serve_known(tls.as_ref(), |_| services, stop.cancelled()).await
-                    });
+                    let serve =
+                        async move { connection.serve_known(tls.as_ref(), |_| services, stop.cancelled()).await };
+                    connections.spawn(cut.clone().run_until_cancelled_owned(serve));
                 }
             });
         })?;
@@ -96,6 +98,10 @@ impl Server {
     /// Calls that are open go on.
     pub(crate) fn send_callers_away(&self) {
         self.stop.cancel();
+    }
+
+    pub(crate) fn cut(&self) {
+        self.cut.cancel();
     }
 
     pub(crate) async fn stop(&self) {

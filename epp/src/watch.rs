@@ -1,19 +1,25 @@
 //! Keeps the dispatcher's routes in step with the controller. Losing the controller changes nothing.
 
-use std::{convert::Infallible, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use futures_util::Stream;
 use llmgw_proto::{
-    MAX_SNAPSHOT_BYTES, tls,
+    MAX_SNAPSHOT_BYTES, Malformed, tls,
     transport::{Address, ConnectError, root_cause},
     v1::{ActiveBand, PickerReport, RouteSnapshot, routes_client::RoutesClient},
 };
+use prost::Message;
 use tokio::sync::watch;
 use tracing::{debug, info, warn};
 
-use crate::{hub::Hub, prober::Probers, resolver::Resolver, route_cache::RouteCache};
+use crate::{hub::Hub, prober::Probers, resolver::Resolver, saved::Saved};
 
-const RECONNECT_DELAY: Duration = Duration::from_millis(500);
+pub(crate) const RECONNECT_DELAY: Duration = Duration::from_millis(500);
 /// A band that wakes is reported at once. This is how soon one that has gone idle is.
 const REPORT_INTERVAL: Duration = Duration::from_secs(10);
 /// While the controller may be waiting for a replica to be left, or to come back.
@@ -28,11 +34,13 @@ struct Latest {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum WatchError {
+pub(crate) enum WatchError {
     #[error(transparent)]
     Connect(#[from] ConnectError),
     #[error("{}", root_cause(.0))]
     Call(#[from] tonic::Status),
+    #[error(transparent)]
+    Malformed(#[from] Malformed),
     #[error("the controller ended the watch")]
     Ended,
     #[error("its epoch is older than that of a controller before it")]
@@ -40,12 +48,13 @@ enum WatchError {
 }
 
 pub(crate) async fn follow(hub: Arc<Hub>, controller: Address, state_dir: Option<PathBuf>) {
-    let cache = state_dir.as_deref().map(RouteCache::in_directory);
+    let cache = state_dir.as_deref().map(|directory| Saved::new(directory, "routes"));
     let saved = match &cache {
         Some(cache) => cache.load(hub.settings.routing.endpoint_cache_max_age).await,
         None => None,
     };
-    let (sender, receiver) = watch::channel(Latest { snapshot: saved.map(Arc::new), is_current: false });
+    let (sender, receiver) =
+        watch::channel(Latest { snapshot: saved.map(|(routes, _)| Arc::new(routes)), is_current: false });
     tokio::join!(stay_connected(&hub, &controller, &sender), apply(hub.clone(), receiver, cache));
 }
 
@@ -122,7 +131,7 @@ fn report(hub: &Hub) -> PickerReport {
     }
 }
 
-async fn apply(hub: Arc<Hub>, mut latest: watch::Receiver<Latest>, mut cache: Option<RouteCache>) {
+async fn apply(hub: Arc<Hub>, mut latest: watch::Receiver<Latest>, mut cache: Option<Saved>) {
     let (mut resolver, mut probers) = (Resolver::default(), Probers::new(hub.clone()));
     let mut lookups = tokio::time::interval(hub.settings.routing.scrape_interval * SCRAPES_PER_LOOKUP);
     lookups.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
@@ -141,9 +150,10 @@ async fn apply(hub: Arc<Hub>, mut latest: watch::Receiver<Latest>, mut cache: Op
         resolver.resolve(&snapshot, only_new).await;
         let table = resolver.table(&snapshot, &hub.settings.admission);
         if applied.as_ref() != Some(&table) {
+            hub.gate.iter().for_each(|gate| gate.apply(&table));
             hub.dispatch(|dispatcher, now| dispatcher.apply(table.clone(), now));
             probers.reconcile();
-            hub.ready.send_modify(|ready| *ready = !hub.open_requests.is_closed());
+            hub.refresh_readiness();
             debug!(version = snapshot.version, "routes applied");
         }
         let routes = (snapshot.epoch, snapshot.generation);
@@ -155,7 +165,7 @@ async fn apply(hub: Arc<Hub>, mut latest: watch::Receiver<Latest>, mut cache: Op
         applied = Some(table);
         // Saving again also renews the file's age.
         if let Some(cache) = cache.as_mut().filter(|_| is_current) {
-            cache.save(&snapshot).await;
+            cache.save(SystemTime::now(), move || snapshot.encode_to_vec()).await;
         }
     }
 }

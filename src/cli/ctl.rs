@@ -3,7 +3,7 @@ use std::{path::PathBuf, time::Duration};
 use clap::{ArgGroup, Args, Subcommand, ValueEnum};
 use llmgw_config::EngineKind;
 
-use super::{ConfigArg, Output};
+use super::{ConfigArg, Format, tenancy::TenancyCommand, usage::StoreCommand};
 
 #[derive(Args)]
 #[command(
@@ -21,8 +21,8 @@ pub(crate) struct CtlArgs {
     )]
     pub(crate) server: Vec<String>,
     /// Output format
-    #[arg(short, long, global = true, value_enum, default_value_t = Output::Text)]
-    pub(crate) output: Output,
+    #[arg(short, long, global = true, value_enum, default_value_t = Format::Text)]
+    pub(crate) output: Format,
     #[command(subcommand)]
     pub(crate) command: CtlCommand,
 }
@@ -50,6 +50,10 @@ pub(crate) enum CtlCommand {
         /// From the response's x-request-id header, or from the log
         request_id: String,
     },
+    #[command(flatten)]
+    Tenancy(Box<TenancyCommand>),
+    #[command(flatten)]
+    Store(StoreCommand),
     /// Issue the certificates with which agents and pickers reach the controller
     #[command(subcommand)]
     Cert(CertCommand),

@@ -1,6 +1,8 @@
 mod ctl;
 mod envoy;
 mod pod;
+pub(crate) mod tenancy;
+pub(crate) mod usage;
 
 use std::{
     net::{IpAddr, SocketAddr, ToSocketAddrs},
@@ -74,6 +76,11 @@ pub(crate) struct ExposureArg {
 }
 
 impl ExposureArg {
+    pub(crate) fn check_gateway(&self, listen: SocketAddr, settings: &Settings) -> anyhow::Result<()> {
+        let checked = if settings.auth.enabled { Ok(()) } else { self.check("--listen", &listen.into()) };
+        checked.map_err(|error| anyhow::anyhow!("{error}, or set `auth.enabled`"))
+    }
+
     pub(crate) fn check(&self, flag: &str, address: &Address) -> anyhow::Result<()> {
         anyhow::ensure!(
             self.allow_unauthenticated || address.is_local(),
@@ -114,7 +121,7 @@ pub(crate) struct UpArgs {
     /// Address for /healthz, /readyz, /metrics and `llmgw ctl`
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9090", value_parser = socket_address)]
     pub(crate) admin_listen: SocketAddr,
-    /// Directory for the gateway's own files [default: a temporary one]
+    /// Directory for the gateway's own files [default: a temporary one, and ~/.local/state/llmgw/up for keys and usage when auth is on]
     #[arg(long, value_name = "DIR")]
     pub(crate) state_dir: Option<PathBuf>,
     /// Envoy's executable
@@ -129,8 +136,8 @@ pub(crate) struct ControllerArgs {
     /// Resource files, or directories of them; reloaded when they change
     #[arg(short = 'f', long = "filename", value_name = "FILE|DIR", num_args = 1.., required_unless_present = "kubernetes")]
     pub(crate) files: Vec<PathBuf>,
-    /// Take resources from Kubernetes, and keep all state there
-    #[arg(long, conflicts_with_all = ["files", "state_dir"])]
+    /// Take resources from Kubernetes, and keep the fleet's state there
+    #[arg(long, conflicts_with = "files")]
     pub(crate) kubernetes: bool,
     /// Where other controllers reach this one
     #[arg(long, value_name = "IP", default_value = "127.0.0.1", requires = "kubernetes")]
@@ -146,7 +153,7 @@ pub(crate) struct ControllerArgs {
     /// Address for /healthz, /readyz, /metrics and `llmgw ctl`
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9090", value_parser = socket_address)]
     pub(crate) admin_listen: SocketAddr,
-    /// Directory for cordons and what else must survive a restart [default: ~/.local/state/llmgw/controller]
+    /// Directory for the store, cordons and what else must survive a restart [default: ~/.local/state/llmgw/controller]
     #[arg(long, value_name = "DIR")]
     pub(crate) state_dir: Option<PathBuf>,
     #[command(flatten)]
@@ -166,7 +173,7 @@ pub(crate) struct EppArgs {
     /// Address for /healthz, /readyz, /metrics and `llmgw ctl`
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9091", value_parser = socket_address)]
     pub(crate) admin_listen: SocketAddr,
-    /// Directory in which to save routes, for a start while the controller is away
+    /// Directory for usage, and for the routes and keys with which to start while the controller is away
     #[arg(long, value_name = "DIR")]
     pub(crate) state_dir: Option<PathBuf>,
     #[command(flatten)]
@@ -261,6 +268,15 @@ pub(crate) enum AgentCommand {
 pub(crate) enum Output {
     Text,
     Json,
+}
+
+/// What `ctl` can print.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Format {
+    Text,
+    Json,
+    /// For `usage` and `audit`
+    Csv,
 }
 
 /// Also takes `localhost:8080`, and `:8080` for every interface.

@@ -1,21 +1,28 @@
 //! `llmgw ctl`: a client of the admin API, and the tools that need no server.
 
+mod backup;
 mod cert;
 mod client;
+mod csv;
 mod drain;
 mod engine_check;
 mod explain;
 mod get;
 mod logs;
+mod tenancy;
+mod usage;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use http::Method;
 
 pub(crate) use self::client::Client;
 use self::client::escaped;
-use crate::cli::{CtlArgs, CtlCommand};
+use crate::cli::{CtlArgs, CtlCommand, Format, Output, usage::StoreCommand};
 
-pub(crate) async fn run(CtlArgs { server, output, command }: CtlArgs) -> Result<()> {
+pub(crate) async fn run(CtlArgs { server, output: format, command }: CtlArgs) -> Result<()> {
+    let has_rows = matches!(command, CtlCommand::Store(StoreCommand::Usage(_) | StoreCommand::Audit(_)));
+    ensure!(format != Format::Csv || has_rows, "only `usage` and `audit` print CSV");
+    let output = if format == Format::Json { Output::Json } else { Output::Text };
     let client = Client::new(server);
     let change =
         async |method, path: String, done: String| output.print(&client.ask(method, &path).await?, |_| done + "\n");
@@ -41,6 +48,13 @@ pub(crate) async fn run(CtlArgs { server, output, command }: CtlArgs) -> Result<
                 format!("model {model} will be tried again"),
             )
             .await
+        }
+        CtlCommand::Tenancy(command) => tenancy::run(&client, *command, output).await,
+        CtlCommand::Store(StoreCommand::Usage(args)) => usage::usage(&client, &args, format).await,
+        CtlCommand::Store(StoreCommand::Audit(selection)) => usage::audit(&client, &selection, format).await,
+        CtlCommand::Store(StoreCommand::Backup { file }) => backup::save(&client, &file).await,
+        CtlCommand::Store(StoreCommand::Restore { file, replace }) => {
+            backup::restore(&client, &file, replace, output).await
         }
         CtlCommand::Cert(command) => cert::run(command, output),
         CtlCommand::EngineCheck(args) => engine_check::run(args, output).await,

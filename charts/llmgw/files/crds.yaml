@@ -83,6 +83,34 @@ spec:
                 description: >-
                   How a replica is picked for a request. The setting `routing.defaultProfile` if
                   left out.
+              price:
+                type: object
+                properties:
+                  input:
+                    type: number
+                    description: For the prompt.
+                    minimum: 0
+                  cachedInput:
+                    type: number
+                    description: For the part of a prompt that the engine had cached. As `input` if left out.
+                    minimum: 0
+                  output:
+                    type: number
+                    description: For the answer, reasoning included.
+                    minimum: 0
+                required:
+                - input
+                - output
+                description: >-
+                  What requests cost against budgets. 1 unit for a million tokens of any kind if
+                  left out.
+              tokensPerMediaPart:
+                type: integer
+                minimum: 0
+                description: >-
+                  What an image or another media part is taken to be, until the engine has
+                  counted. 1,000 if left out.
+                maximum: 1000000
               endpoints:
                 type: array
                 items:

@@ -47,10 +47,13 @@ impl Default for Kubernetes {
 }
 
 impl Kubernetes {
-    /// The allowed host path that `path` lies in.
+    /// The innermost allowed host path that `path` lies in.
     pub fn host_path_above(&self, path: &str) -> Option<&str> {
-        let above = self.allowed_host_paths.iter().find(|allowed| Path::new(path).starts_with(allowed));
-        above.filter(|_| is_plain(path)).map(|allowed| allowed.trim_end_matches('/'))
+        let above = self.allowed_host_paths.iter().filter(|allowed| Path::new(path).starts_with(allowed));
+        above
+            .max_by_key(|allowed| allowed.len())
+            .filter(|_| is_plain(path))
+            .map(|allowed| allowed.trim_end_matches('/'))
     }
 
     pub(super) fn check(&self, check: &mut Check<'_>) {
@@ -88,5 +91,7 @@ mod tests {
         let settings = Kubernetes::default();
         assert_eq!(["/models", "/models/a/"].map(|path| settings.host_path_above(path)), [Some("/models"); 2]);
         assert_eq!(["/models/../etc", "/models2", "models", "/"].map(|path| settings.host_path_above(path)), [None; 4]);
+        let nested = Kubernetes { allowed_host_paths: vec!["/models".into(), "/models/a".into()], ..settings };
+        assert_eq!(nested.host_path_above("/models/a"), Some("/models/a"));
     }
 }

@@ -7,6 +7,7 @@ mod kubernetes;
 mod routing;
 mod scheduling;
 mod serving;
+mod tenancy;
 
 use std::{collections::BTreeMap, fmt::Display, ops::RangeInclusive, path::Path, time::Duration};
 
@@ -17,7 +18,8 @@ pub use kubernetes::{Kubernetes, PullPolicy};
 pub use routing::Routing;
 pub use scheduling::{ApproxTree, Picker, PickerKind, Prefix, Profile, SessionAffinity};
 use serde::{Deserialize, Deserializer};
-pub use serving::{Auth, Limits, Log, LogLevel, Runtime, Timeouts};
+pub use serving::{Limits, Log, LogLevel, Runtime, Timeouts};
+pub use tenancy::{Auth, Redis, RedisMode, Store, Usage, WhenDown};
 
 use crate::{
     EngineKind, EngineMetrics, MetricOverrides, PriorityOrder, Problems,
@@ -29,6 +31,12 @@ use crate::{
 pub struct Settings {
     #[serde(deserialize_with = "section")]
     pub auth: Auth,
+    #[serde(deserialize_with = "section")]
+    pub store: Store,
+    #[serde(deserialize_with = "section")]
+    pub redis: Redis,
+    #[serde(deserialize_with = "section")]
+    pub usage: Usage,
     #[serde(deserialize_with = "section")]
     pub admission: Admission,
     #[serde(deserialize_with = "section")]
@@ -109,6 +117,9 @@ impl Settings {
 
     fn check(&self, check: &mut Check<'_>) {
         self.auth.check(check);
+        self.store.check(check);
+        self.redis.check(check);
+        self.usage.check(check);
         self.admission.check(check);
         self.routing.check(check);
         self.limits.check(check);
@@ -209,6 +220,8 @@ mod tests {
                 "s.yaml:4: agent.fabrics[1].hcas: `mlx5_0` is already in `a`",
             ),
             ("tls:\n  ca: ca.pem\n  cert: a.pem\n", "s.yaml:1: tls.key: is required"),
+            ("redis:\n  urls: [redis:6379]\n", "s.yaml:2: redis.urls[0]: must be a URL"),
+            ("store: {sqlitePath: a, postgresUrlFile: b}", "s.yaml:1: store: takes only one"),
             ("log: {}\n---\nlog: {}\n", "s.yaml:3: settings must be one YAML document"),
         ] {
             let message = parse(text).unwrap_err();

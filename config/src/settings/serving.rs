@@ -5,20 +5,6 @@ use serde::Deserialize;
 use super::Check;
 use crate::{ByteSize, units::duration};
 
-#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub struct Auth {
-    pub enabled: bool,
-}
-
-impl Auth {
-    pub(super) fn check(&self, check: &mut Check<'_>) {
-        if self.enabled {
-            check.fail("auth.enabled", "must be false: this version has no API keys");
-        }
-    }
-}
-
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Limits {
@@ -29,6 +15,8 @@ pub struct Limits {
     pub max_concurrent_requests: u32,
     /// Hosts from which an engine may fetch images, audio and files. `*.example.com` covers subdomains.
     pub allowed_media_hosts: Vec<String>,
+    /// What is reserved for the answer to a request that does not cap it.
+    pub default_output_tokens: u64,
 }
 
 impl Default for Limits {
@@ -39,6 +27,7 @@ impl Default for Limits {
             max_header_bytes: ByteSize::kib(60),
             max_concurrent_requests: 50_000,
             allowed_media_hosts: Vec::new(),
+            default_output_tokens: 1024,
         }
     }
 }
@@ -48,6 +37,7 @@ impl Limits {
         check.within("limits.maxRequestBytes", self.max_request_bytes, ByteSize::kib(1)..=ByteSize::mib(1024));
         check.within("limits.maxHeaderBytes", self.max_header_bytes, ByteSize::kib(4)..=ByteSize::mib(1));
         check.within("limits.maxConcurrentRequests", self.max_concurrent_requests, 1..=1_000_000);
+        check.within("limits.defaultOutputTokens", self.default_output_tokens, 1..=1_000_000);
         if self.max_queued_bytes < self.max_request_bytes {
             let least = self.max_request_bytes;
             check.fail("limits.maxQueuedBytes", format!("must be at least limits.maxRequestBytes ({least})"));

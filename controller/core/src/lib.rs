@@ -1,9 +1,11 @@
 //! The controller's logic, without I/O: what users' resources mean, and how to make the fleet match them.
 
+mod entropy;
 mod fleet;
 mod node;
 mod placement;
 mod resources;
+pub mod tenancy;
 
 pub use fleet::{AdminError, Event, Fleet, Memory, Part, PickerReport, Refusal, Route, Subject, views};
 pub use node::{ClusterNode, Cordon};

@@ -1,4 +1,4 @@
-//! The controller on Kubernetes. One pod leads, and keeps all that it knows in the API server.
+//! The controller on Kubernetes. One pod leads, and keeps all that it knows of the fleet in the API server.
 
 mod crds;
 mod events;
@@ -34,7 +34,7 @@ pub use uninstall::uninstall;
 
 use self::{lease::Election, mirror::Mirror, nodes::Nodes, objects::Objects, source::Resources, standby::Standby};
 use crate::{
-    Source,
+    OpenError, Source, Store,
     hub::{Hub, Keeping},
     metrics, server,
 };
@@ -49,6 +49,8 @@ pub enum ClusterError {
     #[error("{0} was written by a newer llmgw")]
     NewerState(String),
     #[error(transparent)]
+    Store(#[from] OpenError),
+    #[error(transparent)]
     Api(#[from] kube::Error),
     #[error(transparent)]
     Io(#[from] io::Error),
@@ -58,6 +60,7 @@ pub enum ClusterError {
 pub struct Options {
     pub client: Client,
     pub settings: Arc<Settings>,
+    pub store: Store,
     /// Differs from that of every other controller that is running.
     pub identity: String,
     pub pod_address: IpAddr,
@@ -68,6 +71,7 @@ pub struct Options {
 pub struct Candidate {
     client: Client,
     settings: Arc<Settings>,
+    store: Store,
     election: Election,
     standby: Standby,
     hub: Arc<OnceLock<Arc<Hub>>>,
@@ -75,11 +79,11 @@ pub struct Candidate {
 
 impl Candidate {
     pub fn new(options: Options, registry: &mut Registry) -> Self {
-        let Options { client, settings, identity, pod_address, admin_port } = options;
+        let Options { client, settings, store, identity, pod_address, admin_port } = options;
         let election = Election::new(client.clone(), &settings.kubernetes, identity, pod_address);
         let hub = Arc::<OnceLock<_>>::default();
         registry.register_collector(Box::new(metrics::Exporter(hub.clone())));
-        Self { standby: Standby::new(election.rival(), admin_port), client, settings, election, hub }
+        Self { standby: Standby::new(election.rival(), admin_port), client, settings, store, election, hub }
     }
 
     /// The routes under `/admin`. The caller must guard them.
@@ -114,7 +118,7 @@ impl Candidate {
             () = self.accept(&webhook, webhook::serve) => Ok(()),
         };
         stop.cancel();
-        self.election.resign().await;
+        tokio::join!(self.election.resign(), self.store.close());
         ended
     }
 
@@ -138,7 +142,7 @@ impl Candidate {
         let mut nodes = Nodes::watch(&self.client, &settings.kubernetes, &mut watches).await;
         let (memory, resources) = (objects.memory()?, Resources::new(objects.clone(), settings.clone()));
         let (flush, flushes) = mpsc::channel(MAX_FLUSHES);
-        let hub = Hub::new(settings.clone(), Keeping::Mirror(flush), |seed, now| {
+        let hub = Hub::new(settings.clone(), self.store.clone(), Keeping::Mirror(flush), |seed, now| {
             let fleet = Fleet::new(settings.controller.clone(), resources.catalog(), Some(memory), seed, now);
             fleet.in_cluster(nodes.current(), epoch)
         })?;
@@ -150,13 +154,18 @@ impl Candidate {
                 hub.change(|fleet, _| fleet.set_cluster_nodes(nodes.current()));
             }
         };
-        tokio::join!(
-            events::record(self.client.clone(), hub, &objects),
-            hub.keep_reconciling(),
-            crate::source::follow(resources, hub),
-            mirror.run(hub, flushes),
-            follow_nodes,
-        );
-        Ok(())
+        let run_fleet = async {
+            tokio::join!(
+                events::record(self.client.clone(), hub, &objects),
+                hub.keep_reconciling(),
+                crate::source::follow(resources, hub),
+                mirror.run(hub, flushes),
+                follow_nodes,
+            )
+        };
+        tokio::select! {
+            _ = run_fleet => Ok(()),
+            error = hub.books.run() => Err(error.into()),
+        }
     }
 }

@@ -29,7 +29,8 @@ use crate::{api, hub::Hub};
 
 /// Every agent of the largest fleet, and its pickers.
 const MAX_CONNECTIONS: usize = 12_000;
-const ADMIN_TIMEOUT: Duration = Duration::from_secs(30);
+/// Long enough for a restore. A call also ends when its caller does.
+const ADMIN_TIMEOUT: Duration = Duration::from_secs(3600);
 /// Two standbys may each take the other for the leader, for a moment.
 const PASSED_ON: &str = "x-llmgw-passed-on";
 

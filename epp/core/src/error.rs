@@ -5,7 +5,10 @@ use std::{borrow::Cow, time::Duration};
 use llmgw_config::ByteSize;
 use serde_json::{Value, json};
 
-use crate::{Api, Dialect};
+use crate::{
+    Api, Dialect,
+    tenancy::{Bound, Excess},
+};
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -35,6 +38,28 @@ pub enum Error {
     UnknownModel(String),
     #[error("The header `{header}` names `{value}`, which does not exist.")]
     UnknownChoice { header: &'static str, value: String },
+    #[error("The request has no API key. Send one as `Authorization: Bearer KEY`, or in `x-api-key`.")]
+    MissingKey,
+    #[error("The API key is not known. It may have been revoked or rotated.")]
+    InvalidKey,
+    #[error("The API key has expired.")]
+    ExpiredKey,
+    #[error("This gateway does not use API keys.")]
+    AuthOff,
+    #[error("This link has been used, has expired or was never valid. Ask for a new one.")]
+    UnknownClaim,
+    #[error("Keys cannot be claimed at the moment. Try again shortly.")]
+    ClaimsUnavailable,
+    #[error("This key may not use the model `{0}`.")]
+    ModelForbidden(String),
+    #[error("This key may not choose a replica.")]
+    PinForbidden,
+    #[error("{0}")]
+    Limited(Box<Excess>),
+    #[error("The request can never be admitted: {0}. Shorten the prompt, or lower the cap on its output.")]
+    NeverFits(String),
+    #[error("Limits cannot be checked at the moment.")]
+    LimiterDown,
     #[error("The request did not arrive in full within {0:?}.")]
     UploadTimeout(Duration),
     #[error("The queue is full.")]
@@ -74,6 +99,14 @@ impl Error {
             Self::Stateful(param) => (400, "unsupported_parameter", Some(param)),
             Self::MediaUrl => (400, "media_url_not_allowed", None),
             Self::UnknownChoice { header, .. } => (400, "invalid_header", Some(header)),
+            Self::NeverFits(_) => (400, "request_exceeds_limit", None),
+            Self::MissingKey => (401, "missing_api_key", None),
+            Self::InvalidKey => (401, "invalid_api_key", None),
+            Self::ExpiredKey => (401, "expired_api_key", None),
+            Self::ModelForbidden(_) => (403, "model_not_allowed", Some("model")),
+            Self::PinForbidden => (403, "pinning_not_allowed", None),
+            Self::AuthOff => (404, "auth_disabled", None),
+            Self::UnknownClaim => (404, "claim_not_found", None),
             Self::UnknownPath(_) => (404, "unknown_path", None),
             Self::UnknownModel(_) => (404, "model_not_found", Some("model")),
             Self::Method(_) => (405, "method_not_allowed", None),
@@ -81,7 +114,10 @@ impl Error {
             Self::TooLarge(_) => (413, "request_too_large", None),
             Self::ContentType(_) => (415, "unsupported_content_type", None),
             Self::ContentEncoding(_) => (415, "unsupported_content_encoding", None),
+            Self::Limited(excess) => (429, excess.bound.code(), None),
             Self::Truncated => (502, "stream_truncated", None),
+            Self::LimiterDown => (503, "limiter_unavailable", None),
+            Self::ClaimsUnavailable => (503, "claims_unavailable", None),
             Self::QueueFull => (503, "queue_full", None),
             Self::Displaced => (503, "displaced", None),
             Self::Overloaded => (503, "gateway_overloaded", None),
@@ -106,8 +142,18 @@ impl Error {
 
     pub fn reply(&self, dialect: Dialect) -> ErrorReply {
         let mut reply = self.described().reply(dialect);
-        if let Self::Method(allowed) = self {
-            reply.headers.push(("allow", allowed));
+        match self {
+            Self::Method(allowed) => reply.headers.push(("allow", (*allowed).into())),
+            Self::Limited(excess) => {
+                reply.headers.retain(|(name, _)| *name != "retry-after");
+                reply.headers.push(("retry-after", excess.wait_seconds.to_string()));
+                // OpenAI's and Anthropic's clients would otherwise try again at once.
+                reply
+                    .headers
+                    .extend(matches!(excess.bound, Bound::Spent(_)).then(|| ("x-should-retry", "false".into())));
+            }
+            _ if reply.status == 401 => reply.headers.push(("www-authenticate", "Bearer".into())),
+            _ => {}
         }
         reply
     }
@@ -139,7 +185,7 @@ impl Error {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ErrorReply {
     pub status: u16,
-    pub headers: Vec<(&'static str, &'static str)>,
+    pub headers: Vec<(&'static str, String)>,
     pub body: Vec<u8>,
 }
 
@@ -153,9 +199,9 @@ pub(crate) struct Described<'a> {
 
 impl Described<'_> {
     pub(crate) fn reply(&self, dialect: Dialect) -> ErrorReply {
-        let mut headers = vec![("content-type", "application/json")];
+        let mut headers = vec![("content-type", "application/json".into())];
         if matches!(self.status, 429 | 503) {
-            headers.push(("retry-after", "1"));
+            headers.push(("retry-after", "1".into()));
         }
         ErrorReply { status: self.status, headers, body: self.body(dialect).to_string().into_bytes() }
     }
@@ -163,6 +209,8 @@ impl Described<'_> {
     fn body(&self, dialect: Dialect) -> Value {
         let kind = match (dialect, self.status) {
             (_, 429) => "rate_limit_error",
+            (_, 401) => "authentication_error",
+            (_, 403) => "permission_error",
             (Dialect::Anthropic, 404) => "not_found_error",
             (Dialect::Anthropic, 413) => "request_too_large",
             (Dialect::Anthropic, 503) => "overloaded_error",

@@ -10,6 +10,7 @@ mod replica;
 pub mod request;
 pub mod response;
 mod schedule;
+pub mod tenancy;
 
 pub use api::{Api, Dialect, model_card, model_list};
 pub use error::{Error, ErrorReply};

@@ -34,6 +34,11 @@ impl Prefix {
         Self { hashes: hashes.collect(), bytes: content.len() }
     }
 
+    /// Matches only prompts with the same salt.
+    pub(crate) fn salted(&self, salt: u64) -> Self {
+        Self { hashes: self.hashes.iter().map(|hash| hash ^ salt).collect(), bytes: self.bytes }
+    }
+
     pub(crate) fn hashes(&self) -> &[u64] {
         &self.hashes
     }

@@ -133,6 +133,12 @@ impl Exchange {
         }
         if ending.is_some() {
             self.conclude(ending);
+        } else if let Phase::Answering(answer) = &mut self.phase
+            && answer.reply.ending_so_far() == Some(Ending::Complete)
+        {
+            // A client that has seen the closing event may send its next request before this one has ended.
+            let usage = answer.reply.usage();
+            self.settle(usage);
         }
     }
 
@@ -153,6 +159,7 @@ impl Exchange {
 
     fn gateway_headers(&self) -> HeaderEdits {
         let mut edits = HeaderEdits::default();
+        edits.set_all(&self.account.headers);
         if let (Some(grant), Some(replica)) = (&self.record.grant, self.record.replica()) {
             edits.set("x-llmgw-replica", &*replica.name);
             edits.set("x-llmgw-pool", &*replica.pool);
@@ -171,6 +178,7 @@ impl Exchange {
         let ending = ending.or_else(|| answer.reply.ending_so_far());
         self.record.usage = answer.reply.usage();
         answer.lease.usage = self.record.usage;
+        self.settle(self.record.usage);
         let Some(ending) = ending else { return };
         answer.lease.outcome = Outcome::of(&ending);
         match ending {

@@ -5,18 +5,19 @@ use std::{sync::Arc, time::Duration};
 use envoy_types::pb::envoy::service::ext_proc::v3::{ProcessingRequest, processing_request::Request as Message};
 use llmgw_epp_core::{
     Api, Error, Time,
-    dispatch::Grant,
-    model_card, model_list,
-    request::{Call, Caller, Head, Request, Rewrite},
+    dispatch::{Demand, Grant},
+    request::{Call, Head, Request, Rewrite},
     response::{Expectation, Reply},
+    tenancy::Identity,
 };
 use llmgw_proto::envoy::MAX_RETRIES_HEADER;
+use llmgw_tenancy::Level;
 use tokio::sync::oneshot;
 
 use super::{
     Exchange, Phase, Received,
     answer::Answer,
-    extension,
+    extension, local,
     wire::{self, HeaderEdits},
 };
 use crate::hub::Lease;
@@ -55,6 +56,7 @@ impl Exchange {
             Err(Halt::Overtaken(message)) => self.echo(message.map(|message| *message)),
             Err(Halt::Refused(error)) => {
                 self.held.release();
+                self.account.reservation = None;
                 self.record.fail(&error);
                 if let Err(Halt::Overtaken(message)) = self.discard_rest(&mut upload).await {
                     return self.echo(message.map(|message| *message));
@@ -77,32 +79,34 @@ impl Exchange {
             other => return Err(Halt::Overtaken(other.map(Box::new))),
         };
         upload.is_complete = headers.end_of_stream;
-        let limits = &self.hub.settings.limits;
         let mut head = Head::read(wire::into_pairs(headers), &self.hub.settings);
         (head.caller.subset, head.caller.max_attempts) = (subset, self.hub.destinations);
-        (self.record.band, self.record.tenant) = (self.hub.bands[head.caller.band].clone(), head.caller.tenant.clone());
         (self.dialect, self.record.request_id) = (head.dialect, std::mem::take(&mut head.request_id));
-        let call = head.call.clone()?;
-        if matches!(call, Call::Infer(_)) && self.hub.open_requests.len() > limits.max_concurrent_requests as usize {
-            self.hub.dispatch(|dispatcher, now| dispatcher.displace_for(&head.caller, now))?;
-        }
-
-        let created = self.hub.clock.started.as_secs();
-        let listing = match call {
-            Call::Infer(api) => return self.infer(api, head, upload).await,
-            Call::ListModels => model_list(
-                self.hub.dispatch(|dispatcher, _| dispatcher.model_names())?.iter().map(Arc::as_ref),
-                created,
-            ),
-            Call::GetModel(name) => {
-                self.hub.dispatch(|dispatcher, _| dispatcher.resolve(&name)).map(|_| model_card(&name, created))?
+        let identity = self.identify(&mut head);
+        (self.record.band, self.record.tenant) = (self.hub.bands[head.caller.band].clone(), head.caller.tenant.clone());
+        let (identity, call) = (identity?, head.call.clone()?);
+        if let Call::Infer(api) = call {
+            if self.hub.open_requests.len() > self.hub.settings.limits.max_concurrent_requests as usize {
+                self.hub.dispatch(|dispatcher, now| dispatcher.displace_for(&head.caller, now))?;
             }
-        };
+            return self.infer(api, head, upload).await;
+        }
+        let (content_type, body) =
+            local::answer(call, &self.hub, self.hub.gate.as_deref().zip(identity.as_ref())).await?;
         self.record.succeed(200);
-        Ok(self.answer_here(200, &[("content-type", "application/json")], listing))
+        Ok(self.answer_here(200, &[("content-type", content_type), ("cache-control", "no-store")], body))
     }
 
-    async fn infer(&mut self, api: Api, head: Head, upload: &mut Upload) -> Result<Phase, Halt> {
+    /// `None` where no key is needed.
+    fn identify(&mut self, head: &mut Head) -> Result<Option<Identity>, Error> {
+        let is_open = matches!(head.call, Ok(Call::ShowClaim | Call::Claim(_)) | Err(Error::UnknownPath(_)));
+        let Some(gate) = self.hub.gate.as_ref().filter(|_| !is_open) else { return Ok(None) };
+        let identity = gate.identify(&head.keys)?;
+        self.record.key = Some(identity.scope(Level::Key).path.text().clone());
+        identity.stamp(&mut head.caller, &self.hub.settings).map(|()| Some(identity))
+    }
+
+    async fn infer(&mut self, api: Api, mut head: Head, upload: &mut Upload) -> Result<Phase, Halt> {
         self.record.api = Some(api);
         let mut body = Vec::new();
         while let Some(chunk) = self.next_chunk(upload, upload.deadline).await? {
@@ -115,22 +119,28 @@ impl Exchange {
         }
         let (settings, is_small) = (self.hub.settings.clone(), body.len() <= INLINE_BYTES);
         let read = move || Request::read(api, body, &settings.limits.allowed_media_hosts);
-        let request = if is_small {
+        let mut request = if is_small {
             read()
         } else {
             tokio::task::spawn_blocking(read).await.unwrap_or(Err(Error::ShuttingDown))
         }?;
-        let (lease, grant) = self.queue(&request, head.caller.clone()).await?;
+        // The key is looked up again after each wait, since it may have been revoked meanwhile.
+        let gate = self.hub.gate.clone();
+        let model = match &gate {
+            Some(gate) => self.reserve(gate, &gate.identify(&head.keys)?, &mut request, &mut head.caller).await?,
+            None => {
+                self.record.model.insert(self.hub.dispatch(|dispatcher, _| dispatcher.resolve(&request.model))?).clone()
+            }
+        };
+        let (lease, grant) = self.queue(model, request.demand(head.caller.clone())).await?;
+        gate.map(|gate| gate.identify(&head.keys)).transpose()?;
         Ok(self.release(request, head, upload.trailer_names.take(), lease, grant))
     }
 
-    async fn queue(&mut self, request: &Request, caller: Caller) -> Result<(Lease, Grant), Halt> {
-        let demand = request.demand(caller);
+    async fn queue(&mut self, model: Arc<str>, demand: Demand) -> Result<(Lease, Grant), Halt> {
         let (waker, decision) = oneshot::channel();
-        let ticket = self.hub.dispatch(|dispatcher, now| {
-            let model = self.record.model.insert(dispatcher.resolve(&request.model)?);
-            dispatcher.submit(model.clone(), demand, self.held.count, waker, now)
-        })?;
+        let ticket =
+            self.hub.dispatch(|dispatcher, now| dispatcher.submit(model, demand, self.held.count, waker, now))?;
         self.held.count = 0;
         self.queued = Some(Lease::new(self.hub.clone(), ticket));
         tokio::select! {
@@ -168,6 +178,7 @@ impl Exchange {
             model: &grant.served_model,
             inject_usage: settings.routing.inject_usage,
             priority: grant.engine_priority,
+            salt: head.caller.salt,
         });
 
         let mut edits = HeaderEdits::removing(head.withheld);
@@ -193,8 +204,9 @@ impl Exchange {
         Phase::Answering(Box::new(Answer::new(Reply::new(expected, &settings.timeouts, self.hub.clock.now()), lease)))
     }
 
-    fn answer_here(&mut self, status: u16, headers: &[(&str, &str)], body: Vec<u8>) -> Phase {
+    fn answer_here(&mut self, status: u16, headers: &[(&str, impl AsRef<str>)], body: Vec<u8>) -> Phase {
         let mut edits = HeaderEdits::default();
+        edits.set_all(&self.account.headers);
         edits.set_all(headers);
         self.send(wire::immediate(status, edits, body));
         Phase::Over

@@ -3,10 +3,12 @@
 //! The exchange runs as the body of the gRPC response. So a client that stops reading slows its engine's connection,
 //! and one that leaves drops everything that its request held.
 
+mod account;
 mod answer;
 mod extension;
 mod framing;
 mod intake;
+mod local;
 mod record;
 mod wire;
 
@@ -26,7 +28,7 @@ use tokio::{sync::mpsc, time::Sleep};
 use tokio_util::{sync::WaitForCancellationFutureOwned, task::task_tracker::TaskTrackerToken};
 use tonic::{Request, Response, Status, Streaming};
 
-use self::{answer::Answer, framing::Framing, wire::HeaderEdits};
+use self::{account::Account, answer::Answer, framing::Framing, wire::HeaderEdits};
 use crate::hub::{HeldBytes, Hub, Lease};
 
 pub(crate) struct Processor(pub(crate) Arc<Hub>);
@@ -64,6 +66,7 @@ struct Exchange {
     phase: Phase,
     dialect: Dialect,
     record: Record,
+    account: Account,
     held: HeldBytes,
     queued: Option<Lease>,
     _open: TaskTrackerToken,
@@ -87,6 +90,7 @@ impl Exchange {
             phase: Phase::Intake,
             dialect: Dialect::OpenAi,
             record: Record::new(now),
+            account: Account::default(),
             held: HeldBytes::new(hub.clone()),
             queued: None,
             _open: hub.open_requests.token(),
@@ -141,6 +145,7 @@ impl Drop for Exchange {
     fn drop(&mut self) {
         self.leave_queue();
         self.conclude(None);
+        self.account.reservation = None;
         std::mem::take(&mut self.record).close(&self.hub);
     }
 }

@@ -7,6 +7,8 @@ use llmgw_epp_core::{
     dispatch::{Grant, ReplicaSpec, Trace},
     response::Usage,
 };
+use llmgw_proto::v1::UsageRecord;
+use llmgw_tenancy::{Amount, Millis, ScopeId};
 use tracing::info;
 
 use crate::hub::Hub;
@@ -14,6 +16,16 @@ use crate::hub::Hub;
 /// The customary status for a client that left.
 const CLIENT_GONE: u16 = 499;
 const CLIENT_GONE_CODE: &str = "client_gone";
+/// Behind another gateway, the client may have chosen the id.
+const MAX_ID_BYTES: usize = 128;
+
+/// Of a request that its limits admitted.
+#[derive(Clone, Copy)]
+pub(super) struct Bill {
+    pub(super) key_id: ScopeId,
+    pub(super) at: Millis,
+    pub(super) cost: Amount,
+}
 
 #[derive(Clone, Default)]
 pub(crate) struct Record {
@@ -24,6 +36,9 @@ pub(crate) struct Record {
     pub(crate) model: Option<Arc<str>>,
     pub(crate) band: Arc<str>,
     pub(crate) tenant: Arc<str>,
+    /// Its path, not its secret.
+    pub(crate) key: Option<Arc<str>>,
+    pub(super) bill: Option<Bill>,
     pub(crate) trace: Option<Trace>,
     pub(crate) grant: Option<Grant>,
     pub(crate) attempts: usize,
@@ -94,9 +109,33 @@ impl Record {
         });
     }
 
+    fn for_store(&self, Bill { key_id, at, cost }: Bill) -> UsageRecord {
+        let millis = |duration: Duration| duration.as_millis() as u32;
+        UsageRecord {
+            request_id: self.request_id[..self.request_id.floor_char_boundary(MAX_ID_BYTES)].into(),
+            at,
+            key_id,
+            model: self.model.as_deref().unwrap_or_default().into(),
+            served_model: self.served_model().into(),
+            pool: self.pool().into(),
+            status: self.status.into(),
+            prompt_tokens: self.usage.prompt,
+            cached_tokens: self.usage.cached.unwrap_or(0),
+            completion_tokens: self.usage.completion,
+            cost: cost.0,
+            estimated: self.usage.estimated,
+            queue_ms: self.trace.as_ref().map(|trace| millis(trace.waited)),
+            ttft_ms: self.ttft.map(millis),
+            duration_ms: millis(self.duration),
+        }
+    }
+
     fn publish(mut self, hub: &Hub) {
         self.is_finished = true;
         hub.metrics.count(&self);
+        if let (Some(gate), Some(bill)) = (&hub.gate, self.bill) {
+            gate.usage.add(self.for_store(bill));
+        }
         let millis = |duration: Duration| duration.as_millis() as u64;
         let usage = self.grant.as_ref().map(|_| self.usage);
         info!(
@@ -110,6 +149,7 @@ impl Record {
             attempts = self.attempts,
             band = &*self.band,
             tenant = &*self.tenant,
+            key = self.key.as_deref(),
             cache = self.grant.as_ref().map(|grant| grant.cache.name()),
             queue_ms = self.trace.as_ref().map(|trace| millis(trace.waited)),
             ttft_ms = self.ttft.map(millis),
@@ -118,6 +158,7 @@ impl Record {
             cached_tokens = usage.and_then(|usage| usage.cached),
             completion_tokens = usage.map(|usage| usage.completion),
             estimated = usage.map(|usage| usage.estimated),
+            cost_micros = self.bill.map(|bill| bill.cost.0),
             "request"
         );
         hub.history.add(self);

@@ -41,8 +41,8 @@ impl HeaderEdits {
         });
     }
 
-    pub(super) fn set_all(&mut self, headers: &[(&str, &str)]) {
-        headers.iter().for_each(|(name, value)| self.set(name, *value));
+    pub(super) fn set_all(&mut self, headers: &[(&str, impl AsRef<str>)]) {
+        headers.iter().for_each(|(name, value)| self.set(name, value.as_ref()));
     }
 
     fn into_response(self) -> HeadersResponse {

@@ -3,9 +3,12 @@
 use std::fmt;
 
 use llmgw_epp_core::dispatch::{ReplicaStatus, Standing};
-use prometheus_client::{encoding::DescriptorEncoder, metrics::MetricType};
+use prometheus_client::{
+    encoding::{DescriptorEncoder, NoLabelSet},
+    metrics::MetricType,
+};
 
-use crate::hub::Hub;
+use crate::{gate::Gate, hub::Hub};
 
 type Labels<'a> = Vec<(&'static str, &'a str)>;
 type PerReplica = (&'static str, &'static str, fn(&ReplicaStatus) -> Option<f64>);
@@ -61,7 +64,28 @@ pub(super) fn encode(hub: &Hub, encoder: &mut DescriptorEncoder<'_>) -> fmt::Res
     ] {
         encoder.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&value)?;
     }
-    Ok(())
+    hub.gate.as_ref().map_or(Ok(()), |gate| encode_gate(gate, encoder))
+}
+
+fn encode_gate(gate: &Gate, encoder: &mut DescriptorEncoder<'_>) -> fmt::Result {
+    let reservations = gate.ledger.lock().open();
+    for (name, help, value) in [
+        ("llmgw_keys", "Secrets that the picker knows", gate.keys().unwrap_or(0) as i64),
+        ("llmgw_usage_pending", "1 while any usage is not yet stored", gate.usage.is_pending().into()),
+        ("llmgw_keys_current", "1 while the picker is watching keys", gate.is_following().into()),
+        ("llmgw_limiter_degraded", "1 while Redis cannot be used", gate.limiter.is_degraded().into()),
+        ("llmgw_reservations_open", "Requests that hold a part of a limit", reservations as i64),
+        (
+            "llmgw_usage_journal_bytes",
+            "Usage that the controller has not stored yet",
+            gate.usage.waiting_bytes() as i64,
+        ),
+    ] {
+        encoder.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&value)?;
+    }
+    let help = "Usage records for which the journal had no room";
+    let mut dropped = encoder.encode_descriptor("llmgw_usage_dropped", help, None, MetricType::Counter)?;
+    dropped.encode_counter::<NoLabelSet, _, u64>(&gate.usage.dropped(), None)
 }
 
 fn gauge<'a>(

@@ -2,6 +2,7 @@
 
 mod hardware;
 mod replica;
+mod tenancy;
 
 use std::net::IpAddr;
 

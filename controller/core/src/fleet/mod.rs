@@ -5,7 +5,6 @@
 mod admin;
 mod agents;
 mod cluster;
-mod entropy;
 mod failures;
 mod history;
 mod memory;
@@ -27,8 +26,8 @@ pub use memory::{Memory, Part};
 pub use pickers::PickerReport;
 pub use routes::Route;
 
-use self::{entropy::Entropy, history::History, pickers::Pickers, replica::Replicas, rollout::Shortfall};
-use crate::{ByName, Catalog, ClusterNode, Model, Pool, node::Node, placement::Reason};
+use self::{history::History, pickers::Pickers, replica::Replicas, rollout::Shortfall};
+use crate::{ByName, Catalog, ClusterNode, Model, Pool, entropy::Entropy, node::Node, placement::Reason};
 
 /// Something that an operator would want to find in the log.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use llmgw_tenancy::Price;
+
 use super::{Fleet, replica::Replica};
 use crate::{Endpoint, Model, Profile};
 
@@ -11,6 +13,8 @@ pub struct Route {
     pub aliases: Vec<String>,
     pub fallbacks: Vec<String>,
     pub routing_profile: Option<String>,
+    pub price: Price,
+    pub tokens_per_media_part: Option<u32>,
     pub endpoints: Vec<Endpoint>,
 }
 
@@ -42,6 +46,8 @@ impl Fleet {
             aliases: model.aliases.iter().chain(is_renaming.then_some(&model.served_name)).cloned().collect(),
             fallbacks: model.fallbacks.clone(),
             routing_profile: model.routing_profile.clone(),
+            price: model.price,
+            tokens_per_media_part: model.tokens_per_media_part,
             endpoints: model.endpoints.iter().filter(|_| !is_renaming).cloned().chain(managed).collect(),
         }
     }

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use llmgw_config::{OBJECT_NAME_RULE, Problems, duration, is_object_name, yaml::Document};
+use llmgw_tenancy::{Amount, Price};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Deserialize;
 
@@ -16,6 +17,7 @@ const NAME_RULE: &str = "must be 1 to 253 printable ASCII characters without spa
 const NAME_PATTERN: &str = "^[!-~]{1,253}$";
 const MAX_REPLICAS: u32 = 10_000;
 const MAX_PROFILES: usize = 32;
+const MAX_MEDIA_TOKENS: u32 = 1_000_000;
 
 /// A valid Model.
 #[derive(Debug, Clone, PartialEq)]
@@ -28,6 +30,8 @@ pub struct Model {
     /// Served names, once the model is in a [`crate::Catalog`].
     pub fallbacks: Vec<String>,
     pub routing_profile: Option<String>,
+    pub price: Price,
+    pub tokens_per_media_part: Option<u32>,
     /// Engines that something else runs.
     pub endpoints: Vec<Endpoint>,
     /// Engines that llmgw runs, of any of the profiles.
@@ -59,6 +63,27 @@ impl Default for Rollout {
     }
 }
 
+/// Units for a million tokens, with up to 6 decimal places.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct PriceSpec {
+    /// For the prompt.
+    #[schemars(with = "f64", range(min = 0))]
+    input: Amount,
+    /// For the part of a prompt that the engine had cached. As `input` if left out.
+    #[schemars(with = "Option<f64>", range(min = 0))]
+    cached_input: Option<Amount>,
+    /// For the answer, reasoning included.
+    #[schemars(with = "f64", range(min = 0))]
+    output: Amount,
+}
+
+impl From<PriceSpec> for Price {
+    fn from(PriceSpec { input, cached_input, output }: PriceSpec) -> Self {
+        Self { input, cached_input: cached_input.unwrap_or(input), output }
+    }
+}
+
 /// What to serve, and the ways in which llmgw may run it.
 #[derive(Deserialize, JsonSchema)]
 #[schemars(extend("x-kubernetes-validations" = [
@@ -82,6 +107,11 @@ struct ModelSpec {
     fallbacks: Vec<String>,
     /// How a replica is picked for a request. The setting `routing.defaultProfile` if left out.
     routing_profile: Option<String>,
+    /// What requests cost against budgets. 1 unit for a million tokens of any kind if left out.
+    price: Option<PriceSpec>,
+    /// What an image or another media part is taken to be, until the engine has counted. 1,000 if left out.
+    #[schemars(range(max = MAX_MEDIA_TOKENS))]
+    tokens_per_media_part: Option<u32>,
     /// Engines that something else runs.
     endpoints: Option<Vec<EndpointSpec>>,
     /// The path of the weights, as the engine sees it.
@@ -131,6 +161,8 @@ impl Model {
             aliases: spec.aliases,
             fallbacks: spec.fallbacks,
             routing_profile: spec.routing_profile,
+            price: spec.price.map(Into::into).unwrap_or_default(),
+            tokens_per_media_part: spec.tokens_per_media_part,
             endpoints,
             replicas: spec.replicas.unwrap_or((!profiles.is_empty()).into()),
             profiles,
@@ -149,6 +181,8 @@ impl ModelSpec {
         for (index, alias) in self.aliases.iter().enumerate() {
             require(is_header_safe(alias), &format!("aliases[{index}]"), NAME_RULE);
         }
+        let at_most = format!("must be at most {MAX_MEDIA_TOKENS}");
+        require(self.tokens_per_media_part <= Some(MAX_MEDIA_TOKENS), "tokensPerMediaPart", &at_most);
         let profiles = self.profiles.as_ref().map_or(0, Vec::len);
         if profiles == 0 {
             let is_managed = self.source.is_some() || self.replicas.is_some() || self.rollout.is_some();

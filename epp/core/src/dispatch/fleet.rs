@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use llmgw_tenancy::Price;
 use rustc_hash::FxHashMap;
 use slotmap::{SecondaryMap, SlotMap};
 
 use super::{ModelId, ReplicaId, ReplicaSpec, Standing, Ticket, fair::BandQueue, quiet::Activity};
-use crate::{Error, Time, rates::Rates, replica::Replica};
+use crate::{Error, Time, rates::Rates, replica::Replica, request::Caller};
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct RouteTable {
@@ -21,6 +22,8 @@ pub struct ModelRoute {
     pub aliases: Vec<String>,
     pub fallbacks: Vec<String>,
     pub routing_profile: Option<String>,
+    pub price: Price,
+    pub tokens_per_media_part: Option<u32>,
     pub replicas: Vec<ReplicaSpec>,
     /// The bands in which any picker has served it lately, by their place in the settings.
     pub active_bands: Vec<usize>,
@@ -118,12 +121,14 @@ impl Fleet {
     }
 
     /// The model that should answer for `name`: itself, unless a fallback's replicas stand better than all of its own.
-    pub(super) fn home_of(&self, name: &str, now: Time) -> Result<ModelId, Error> {
+    pub(super) fn home_of(&self, name: &str, caller: &Caller, now: Time) -> Result<ModelId, Error> {
         let (own, model) = self.find(name)?;
         if model.fallbacks.is_empty() && !model.replicas.is_empty() {
             return Ok(own);
         }
-        let options = [own].into_iter().chain(model.fallbacks.iter().copied());
+        let is_permitted =
+            |id: &ModelId| caller.fallbacks.as_ref().is_none_or(|own| own.contains(&self.models[*id].name));
+        let options = [own].into_iter().chain(model.fallbacks.iter().copied().filter(is_permitted));
         let best =
             options.filter_map(|id| Some((self.best_standing(id, now)?, id))).min_by_key(|(standing, _)| *standing);
         best.map(|(_, id)| id).ok_or_else(|| Error::NoReplica(name.to_owned()))

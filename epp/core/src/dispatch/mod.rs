@@ -140,9 +140,18 @@ impl<W> Dispatcher<W> {
         }
     }
 
+    pub fn has_routes(&self) -> bool {
+        self.fleet.pickers > 0
+    }
+
     /// The served name behind a name or an alias.
     pub fn resolve(&self, name: &str) -> Result<Arc<str>, Error> {
         self.fleet.find(name).map(|(_, model)| model.name.clone())
+    }
+
+    /// The served name of the model that would answer for `name` now.
+    pub fn stand_in(&self, name: &str, caller: &Caller, now: Time) -> Option<Arc<str>> {
+        self.fleet.home_of(name, caller, now).ok().map(|id| self.fleet.models[id].name.clone())
     }
 
     /// Every name that clients may send, sorted.

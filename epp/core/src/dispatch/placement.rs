@@ -114,10 +114,11 @@ impl<W> Dispatcher<W> {
         }
     }
 
-    /// The profile is the request's own, or else its model's, or else the default.
+    /// The profile is the request's own, or else its key's, or its model's, or else the default.
     fn survey(&self, ticket: Ticket, now: Time) -> Option<(&Waiting<W>, NamedProfile<'_>, Survey<'_>)> {
         let waiting = self.waiting(ticket)?;
-        let names = [&waiting.demand.caller.profile, &self.fleet.models.get(waiting.seat.model)?.profile];
+        let caller = &waiting.demand.caller;
+        let names = [&caller.profile, &caller.key_profile, &self.fleet.models.get(waiting.seat.model)?.profile];
         let mut names = names.into_iter().flatten().chain([&self.settings.routing.default_profile]);
         let profile = names.find_map(|name| self.profiles.get_key_value(name.as_str()))?;
         let survey =

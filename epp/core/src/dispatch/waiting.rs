@@ -190,7 +190,7 @@ impl<W> Dispatcher<W> {
     /// A pinned request stays with its own model, whatever its health.
     fn home_of(&self, name: &str, demand: &Demand, now: Time) -> Result<ModelId, Error> {
         let Some(pin) = demand.caller.pin.as_deref() else {
-            let home = self.fleet.home_of(name, now)?;
+            let home = self.fleet.home_of(name, &demand.caller, now)?;
             let is_eligible = |(_, replica): (_, &Replica)| {
                 let standing = replica.health.standing(now);
                 demand.caller.can_reach(replica.spec.address)

@@ -1,10 +1,11 @@
 use std::ops::Range;
 
+use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     Caller,
-    prompt::{Place, Prompt, Section},
+    prompt::{Place, Prompt, Section, TOKENS_PER_MEDIA_PART},
 };
 use crate::{
     Api, Error,
@@ -46,11 +47,41 @@ pub struct Request {
     pub prompt_tokens: u64,
     /// Sequences that the engine will run for it: prompts times `n`.
     pub sequences: u32,
+    pub(crate) output_cap: OutputCap,
+    media_parts: u64,
     prefix: Prefix,
     /// A hash of the field that best identifies a conversation or a user.
     session: Option<u64>,
     pub(super) bytes: Vec<u8>,
     pub(super) fields: Vec<Field>,
+}
+
+/// What a request says of the length of each sequence.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct OutputCap {
+    pub(crate) largest: u64,
+    /// In a field that its API has, which engines are sure to heed.
+    is_named: bool,
+    /// Some engines take a negative number for no limit.
+    is_lifted: bool,
+}
+
+impl OutputCap {
+    pub(crate) fn binds(self) -> bool {
+        self.is_named && !self.is_lifted
+    }
+
+    fn read(&mut self, name: &str, api: Api, value: &str) {
+        let is_own = match api {
+            Api::Chat => matches!(name, "max_tokens" | "max_completion_tokens"),
+            Api::Responses => name == "max_output_tokens",
+            _ => name == "max_tokens",
+        };
+        match count_of(value) {
+            Some(count) => (self.largest, self.is_named) = (self.largest.max(count), self.is_named || is_own),
+            None => self.is_lifted |= value != "null",
+        }
+    }
 }
 
 /// A top-level member.
@@ -92,6 +123,7 @@ impl Request {
             stream: false,
             prompts: 1,
             choices: 1,
+            output_cap: OutputCap::default(),
         };
         let mut fields: Vec<Field> = Vec::with_capacity(8);
         cursor.object(|cursor, key, start| {
@@ -118,6 +150,8 @@ impl Request {
             stream: reader.stream && api.generates(),
             prompt_tokens: reader.prompt.tokens(),
             sequences: reader.prompts.saturating_mul(reader.choices).clamp(1, MAX_SEQUENCES) as u32,
+            output_cap: reader.output_cap,
+            media_parts: reader.prompt.media_parts,
             prefix: reader.prompt.prefix(),
             session: reader.sessions.into_iter().flatten().next(),
             bytes,
@@ -129,7 +163,14 @@ impl Request {
     pub fn demand(&self, caller: Caller) -> Demand {
         let Self { prompt_tokens, sequences, stream, .. } = *self;
         let caller = Caller { session: caller.session.or(self.session), ..caller };
-        Demand { caller, prompt_tokens, sequences, stream, prefix: self.prefix.clone() }
+        let prefix = caller.salt.map_or_else(|| self.prefix.clone(), |salt| self.prefix.salted(salt));
+        Demand { caller, prompt_tokens, sequences, stream, prefix }
+    }
+
+    /// Counts each media part as `tokens`, in place of the usual number.
+    pub fn weigh_media(&mut self, tokens: u32) {
+        let parts = std::mem::take(&mut self.media_parts);
+        self.prompt_tokens = self.prompt_tokens - parts * TOKENS_PER_MEDIA_PART + parts * u64::from(tokens);
     }
 }
 
@@ -151,6 +192,7 @@ struct Reader<'a> {
     stream: bool,
     prompts: u64,
     choices: u64,
+    output_cap: OutputCap,
 }
 
 impl Reader<'_> {
@@ -169,8 +211,11 @@ impl Reader<'_> {
                 Ok(())
             })?,
             ("model", _) if cursor.peek() == Kind::String => self.model = Some(excerpt(&cursor.string()?.decoded())),
-            ("stream", _) => self.stream = cursor.raw_value()? == "true",
-            ("n", _) => self.choices = cursor.raw_value()?.parse().unwrap_or(1),
+            ("stream", _) => self.stream = is_true(cursor.raw_value()?),
+            ("n" | "n_cmpl", _) => self.choices = self.choices.max(count_of(cursor.raw_value()?).unwrap_or(1)),
+            ("max_tokens" | "max_completion_tokens" | "max_output_tokens" | "n_predict", _) => {
+                self.output_cap.read(name, self.api, cursor.raw_value()?);
+            }
             ("previous_response_id", Api::Responses) => refuse_if_set("previous_response_id", cursor)?,
             ("conversation", Api::Responses) => refuse_if_set("conversation", cursor)?,
             ("background", Api::Responses) => refuse_if_set("background", cursor)?,
@@ -180,12 +225,33 @@ impl Reader<'_> {
             ("messages" | "input" | "prompt" | "system" | "instructions" | "query" | "suffix", _) => {
                 self.prompt.read(cursor, Place::Content)?;
             }
-            ("tools" | "functions", _) => self.prompt.read(cursor, Place::Text)?,
+            ("tools" | "functions" | "documents" | "chat_template" | "chat_template_kwargs", _) => {
+                self.prompt.read(cursor, Place::Text)?
+            }
             ("image_data" | "video_data" | "audio_data", _) => self.prompt.read(cursor, Place::Media)?,
             _ => cursor.skip()?,
         }
         Ok(())
     }
+}
+
+/// As leniently as vLLM and SGLang read it, or a stream could pass without being asked for its usage.
+fn is_true(value: &str) -> bool {
+    match Some(value).filter(|value| !value.starts_with(['{', '['])).and_then(|value| serde_json::from_str(value).ok())
+    {
+        Some(Value::Bool(flag)) => flag,
+        Some(Value::Number(number)) => number.as_f64() == Some(1.0),
+        Some(Value::String(word)) => {
+            ["true", "t", "yes", "y", "on", "1"].iter().any(|yes| word.eq_ignore_ascii_case(yes))
+        }
+        _ => false,
+    }
+}
+
+/// Engines also take `64.0` and `"64"` for a number.
+fn count_of(value: &str) -> Option<u64> {
+    let number = value.trim_matches('"').trim().parse::<f64>().ok();
+    number.filter(|number| *number >= 0.0).map(|number| number.ceil() as u64)
 }
 
 fn session_of(cursor: &mut Cursor<'_>) -> Result<Option<u64>, Error> {

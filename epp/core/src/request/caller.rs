@@ -21,6 +21,8 @@ pub struct Caller {
     pub band: usize,
     pub tenant: Arc<str>,
     pub profile: Option<String>,
+    /// Unlike `profile`, this is passed over if the settings lack it.
+    pub key_profile: Option<String>,
     /// The only replica that may answer.
     pub pin: Option<String>,
     /// A hash of the session's id.
@@ -29,6 +31,10 @@ pub struct Caller {
     pub subset: Option<Vec<(IpAddr, Option<u16>)>>,
     /// The most replicas that another gateway can try in turn.
     pub max_attempts: Option<usize>,
+    /// The only fallbacks that may answer, by their served names.
+    pub fallbacks: Option<Vec<Arc<str>>>,
+    /// Keeps its prompts from matching others' in any cache.
+    pub salt: Option<u64>,
 }
 
 impl Caller {
@@ -45,6 +51,7 @@ impl Caller {
     pub(super) fn read_header(&mut self, name: &str, value: &str, settings: &Settings) -> Result<(), Error> {
         match name {
             _ if value.is_empty() => {}
+            BAND_HEADER | TENANT_HEADER if settings.auth.enabled => {}
             BAND_HEADER => {
                 let unknown = || Error::UnknownChoice { header: BAND_HEADER, value: excerpt(value) };
                 self.band = settings.admission.band_named(value).ok_or_else(unknown)?;

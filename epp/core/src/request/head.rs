@@ -1,4 +1,5 @@
 use llmgw_config::Settings;
+use llmgw_tenancy::secret::{self, Hash};
 use percent_encoding::percent_decode_str;
 
 use super::Caller;
@@ -10,6 +11,10 @@ pub enum Call {
     Infer(Api),
     ListModels,
     GetModel(String),
+    Me,
+    /// Opening a claim link spends nothing, since chat programs open links for their previews.
+    ShowClaim,
+    Claim(String),
 }
 
 /// What a request's headers say.
@@ -19,6 +24,8 @@ pub struct Head {
     pub dialect: Dialect,
     pub request_id: String,
     pub caller: Caller,
+    /// Of the key in `Authorization` and of that in `x-api-key`. Some clients fill both.
+    pub keys: [Option<Hash>; 2],
     pub has_query: bool,
     /// Headers to remove. Engines take orders from headers, so only a few known ones pass.
     pub withheld: Vec<String>,
@@ -30,7 +37,7 @@ impl Head {
         let (max_body, mut caller) = (settings.limits.max_request_bytes, Caller::anonymous(settings));
         let (mut method, mut target, mut request_id) = (String::new(), String::new(), String::new());
         let mut withheld = Vec::new();
-        let mut fault = None;
+        let (mut fault, mut keys) = (None, [None; 2]);
         for (name, value) in headers {
             let value =
                 String::from_utf8(value).unwrap_or_else(|bad| String::from_utf8_lossy(bad.as_bytes()).into_owned());
@@ -44,6 +51,10 @@ impl Head {
                 }
                 "content-length" if value.parse().is_ok_and(|length: usize| length > max_body.0) => {
                     fault = Some(Error::TooLarge(max_body));
+                }
+                "authorization" | "x-api-key" if settings.auth.enabled => {
+                    keys[usize::from(name == "x-api-key")] = key_in(&value).map(secret::hash);
+                    withheld.push(name);
                 }
                 ":authority" | ":scheme" | "content-type" | "content-length" | "accept" | "user-agent"
                 | "traceparent" | "tracestate" | "anthropic-version" | "anthropic-beta" | "x-forwarded-proto" => {}
@@ -59,7 +70,7 @@ impl Head {
             _ => Ok(call),
         });
         let dialect = if path.starts_with(Api::Messages.path()) { Dialect::Anthropic } else { Dialect::OpenAi };
-        Self { call, dialect, request_id, caller, has_query: query.is_some(), withheld }
+        Self { call, dialect, request_id, caller, keys, has_query: query.is_some(), withheld }
     }
 }
 
@@ -70,10 +81,18 @@ fn call_at(method: &str, path: &str) -> Result<Call, Error> {
         (Call::ListModels, "GET")
     } else if let Some(name) = path.strip_prefix("/v1/models/") {
         (Call::GetModel(excerpt(&percent_decode_str(name).decode_utf8_lossy())), "GET")
+    } else if path == "/me" {
+        (Call::Me, "GET")
+    } else if let Some(token) = path.strip_prefix("/claim/") {
+        if method == "GET" { (Call::ShowClaim, "GET") } else { (Call::Claim(excerpt(token)), "POST") }
     } else {
         return Err(Error::UnknownPath(excerpt(path)));
     };
     if method == allowed { Ok(call) } else { Err(Error::Method(allowed)) }
+}
+
+fn key_in(header: &str) -> Option<&str> {
+    header.split_ascii_whitespace().find(|word| !word.eq_ignore_ascii_case("bearer"))
 }
 
 fn is_json(content_type: &str) -> bool {

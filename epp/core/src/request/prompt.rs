@@ -10,7 +10,10 @@ use crate::{
 };
 
 /// A picture costs about this much, however large its file is.
-const TOKENS_PER_MEDIA_PART: u64 = 1000;
+pub(super) const TOKENS_PER_MEDIA_PART: u64 = 1000;
+
+/// A longer string is counted wherever it stands, since a chat template may print it.
+const MAX_LABEL_BYTES: usize = 128;
 
 /// What the strings at some place in a prompt are.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -65,6 +68,7 @@ pub(super) struct Prompt<'a> {
     allowed_media_hosts: &'a [String],
     text_bytes: u64,
     exact_tokens: u64,
+    pub(super) media_parts: u64,
     pub(super) section: Section,
     /// What the model will see, without the JSON around it, so that different spellings of a prompt still match.
     content: [Vec<u8>; 3],
@@ -78,6 +82,7 @@ impl<'a> Prompt<'a> {
             allowed_media_hosts,
             text_bytes: 0,
             exact_tokens: 0,
+            media_parts: 0,
             section: Section::Turns,
             content,
             content_room: prefix::MAX_BYTES,
@@ -132,14 +137,15 @@ impl<'a> Prompt<'a> {
 
     fn add_string(&mut self, string: RawString<'_>, place: Place) -> Result<(), Error> {
         match place {
+            Place::Ignored if string.raw.len() > MAX_LABEL_BYTES => self.add_text(string.raw),
             Place::Ignored => {}
-            Place::Document if starts_like_base64(string.raw) => self.add_opaque(string.raw, TOKENS_PER_MEDIA_PART),
+            Place::Document if starts_like_base64(string.raw) => self.add_media(string.raw),
             Place::Content | Place::Text | Place::Source | Place::Document => self.add_text(string.raw),
             Place::Media | Place::Inline => {
                 if place == Place::Media || starts_like_url(string.raw) {
                     media::check(string, self.allowed_media_hosts)?;
                 }
-                self.add_opaque(string.raw, TOKENS_PER_MEDIA_PART);
+                self.add_media(string.raw);
             }
         }
         Ok(())
@@ -148,6 +154,11 @@ impl<'a> Prompt<'a> {
     fn add_text(&mut self, text: &str) {
         self.text_bytes += text.len() as u64;
         self.add_content(text.as_bytes());
+    }
+
+    fn add_media(&mut self, identity: &str) {
+        self.media_parts += 1;
+        self.add_opaque(identity, TOKENS_PER_MEDIA_PART);
     }
 
     /// Stands in the content for as many bytes as its tokens would take.

@@ -15,6 +15,7 @@ pub struct Rewrite<'a> {
     pub inject_usage: bool,
     /// The band, as the engine counts priority.
     pub priority: Option<i32>,
+    pub salt: Option<u64>,
 }
 
 impl Request {
@@ -27,7 +28,8 @@ impl Request {
         let new_model = (self.model != rewrite.model).then(|| serde_json::Value::from(rewrite.model).to_string());
         let is_clean = self.fields.iter().all(|field| field.role != Role::Steering);
         let (Some(first), Some(last)) = (self.fields.first(), self.fields.last()) else { return (self.bytes, false) };
-        if is_clean && new_options.is_none() && new_model.is_none() && rewrite.priority.is_none() {
+        let salt = rewrite.salt.filter(|_| self.api.generates());
+        if is_clean && new_options.is_none() && new_model.is_none() && rewrite.priority.is_none() && salt.is_none() {
             return (self.bytes, false);
         }
 
@@ -55,6 +57,9 @@ impl Request {
         }
         if let Some(priority) = rewrite.priority {
             body.extend_from_slice(format!(r#","priority":{priority}"#).as_bytes());
+        }
+        if let Some(salt) = salt {
+            body.extend_from_slice(format!(r#","cache_salt":"{salt:016x}""#).as_bytes());
         }
         body.extend_from_slice(&self.bytes[last.span.end..]);
         (body, new_options.is_some())

@@ -13,8 +13,12 @@ fn code(api: Api, body: impl ToString) -> &'static str {
 }
 
 fn rewritten(body: &str, model: &str) -> (String, bool) {
-    let (bytes, injected) =
-        read(Api::Chat, body).unwrap().into_engine_body(Rewrite { model, inject_usage: true, priority: None });
+    let (bytes, injected) = read(Api::Chat, body).unwrap().into_engine_body(Rewrite {
+        model,
+        inject_usage: true,
+        priority: None,
+        salt: None,
+    });
     (String::from_utf8(bytes).unwrap(), injected)
 }
 
@@ -36,6 +40,13 @@ fn nulls_and_odd_types_are_left_to_the_engine() {
     {
         assert_eq!(read(Api::Chat, body).unwrap().sequences, 1);
     }
+}
+
+#[test]
+fn whatever_an_engine_takes_for_true_is_a_stream() {
+    let is_stream = |value| read(Api::Chat, json!({"model": "m", "stream": value})).unwrap().stream;
+    assert_eq!([json!(true), json!(1.0), json!("Yes")].map(is_stream), [true; 3]);
+    assert_eq!([json!(null), json!(0), json!("false")].map(is_stream), [false; 3]);
 }
 
 #[test]
@@ -187,7 +198,8 @@ fn usage_is_asked_for_only_on_streams_that_lack_it() {
 #[test]
 fn the_bands_priority_replaces_the_clients() {
     let request = read(Api::Chat, r#"{"priority":-9,"model":"m"}"#).unwrap();
-    let (body, _) = request.into_engine_body(Rewrite { model: "m", inject_usage: true, priority: Some(200) });
+    let (body, _) =
+        request.into_engine_body(Rewrite { model: "m", inject_usage: true, priority: Some(200), salt: None });
     assert_eq!(body, br#"{"model":"m","priority":200}"#);
 }
 

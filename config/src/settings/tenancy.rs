@@ -1,0 +1,187 @@
+use std::{path::PathBuf, time::Duration};
+
+use serde::Deserialize;
+
+use super::Check;
+use crate::{ByteSize, units::duration};
+
+const DAY: Duration = Duration::from_secs(86_400);
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Auth {
+    pub enabled: bool,
+    /// Where people reach the gateway, for claim links.
+    pub public_url: String,
+}
+
+impl Default for Auth {
+    fn default() -> Self {
+        Self { enabled: false, public_url: "http://localhost:8080".into() }
+    }
+}
+
+impl Auth {
+    pub(super) fn check(&self, check: &mut Check<'_>) {
+        if !is_url(&self.public_url, &["http", "https"]) {
+            check.fail("auth.publicUrl", "must be a URL such as https://llm.example.com");
+        }
+    }
+}
+
+/// SQLite in the state directory, unless one of these is set.
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Store {
+    pub sqlite_path: Option<PathBuf>,
+    pub postgres_url: Option<String>,
+    pub postgres_url_file: Option<PathBuf>,
+}
+
+impl Store {
+    pub(super) fn check(&self, check: &mut Check<'_>) {
+        let given = [self.sqlite_path.is_some(), self.postgres_url.is_some(), self.postgres_url_file.is_some()];
+        if given.iter().filter(|given| **given).count() > 1 {
+            check.fail("store", "takes only one of `sqlitePath`, `postgresUrl` and `postgresUrlFile`");
+        }
+        if self.postgres_url.as_deref().is_some_and(|url| !is_url(url, &["postgres", "postgresql"])) {
+            check.fail("store.postgresUrl", "must be a URL such as postgres://llmgw@db.example.com/llmgw");
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Usage {
+    /// Of the record of each request.
+    #[serde(deserialize_with = "duration")]
+    pub retention: Duration,
+    /// Beyond about this many, the oldest of those records go early.
+    pub max_requests: u64,
+    /// Of the sums by hour.
+    #[serde(deserialize_with = "duration")]
+    pub hourly_retention: Duration,
+    /// Records that a picker keeps on disk until the controller has stored them.
+    pub max_journal_bytes: ByteSize,
+    /// For how long a picker that is stopping tries to deliver them.
+    #[serde(deserialize_with = "duration")]
+    pub flush_timeout: Duration,
+}
+
+impl Default for Usage {
+    fn default() -> Self {
+        Self {
+            retention: 7 * DAY,
+            max_requests: 50_000_000,
+            hourly_retention: 800 * DAY,
+            max_journal_bytes: ByteSize::mib(256),
+            flush_timeout: Duration::from_secs(5),
+        }
+    }
+}
+
+impl Usage {
+    pub(super) fn check(&self, check: &mut Check<'_>) {
+        if self.hourly_retention < 32 * DAY {
+            check.fail("usage.hourlyRetention", "must be at least 32days, since monthly budgets are rebuilt from it");
+        }
+        check.duration("usage.flushTimeout", self.flush_timeout);
+        check.within("usage.maxJournalBytes", self.max_journal_bytes, ByteSize::kib(64)..=ByteSize::mib(1 << 16));
+    }
+}
+
+/// Without `urls`, each picker counts for itself.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Redis {
+    /// The server, or the sentinels, or some nodes of the cluster.
+    pub urls: Vec<String>,
+    pub mode: RedisMode,
+    /// The name under which the sentinels know the primary.
+    pub sentinel_service: String,
+    pub username: Option<String>,
+    pub password_file: Option<PathBuf>,
+    pub sentinel_password_file: Option<PathBuf>,
+    pub ca_file: Option<PathBuf>,
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+    pub key_prefix: String,
+    /// The longest that a request waits for Redis.
+    #[serde(deserialize_with = "duration")]
+    pub timeout: Duration,
+    /// For how long the reservations of a picker that has died go on counting.
+    #[serde(deserialize_with = "duration")]
+    pub lease_ttl: Duration,
+    pub when_down: WhenDown,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum RedisMode {
+    Single,
+    Sentinel,
+    Cluster,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum WhenDown {
+    /// Each picker enforces its share of every limit.
+    Share,
+    Refuse,
+}
+
+impl Default for Redis {
+    fn default() -> Self {
+        Self {
+            urls: Vec::new(),
+            mode: RedisMode::Single,
+            sentinel_service: "mymaster".into(),
+            username: None,
+            password_file: None,
+            sentinel_password_file: None,
+            ca_file: None,
+            cert_file: None,
+            key_file: None,
+            key_prefix: "llmgw".into(),
+            timeout: Duration::from_millis(250),
+            lease_ttl: Duration::from_secs(30),
+            when_down: WhenDown::Share,
+        }
+    }
+}
+
+impl Redis {
+    pub(super) fn check(&self, check: &mut Check<'_>) {
+        for (index, url) in self.urls.iter().enumerate() {
+            if !is_url(url, &["redis", "rediss"]) {
+                check.fail(
+                    &format!("redis.urls[{index}]"),
+                    "must be a URL such as redis://HOST:6379, or rediss:// for TLS",
+                );
+            }
+        }
+        if self.urls.len() > 1 && self.mode == RedisMode::Single {
+            check.fail("redis.urls", "can have several only when `mode` is sentinel or cluster");
+        }
+        if self.cert_file.is_some() != self.key_file.is_some() {
+            check.fail("redis.certFile", "and `keyFile` go together");
+        }
+        let has_certificates = self.ca_file.is_some() || self.cert_file.is_some();
+        if has_certificates && self.urls.iter().any(|url| url.starts_with("redis:")) {
+            check.fail("redis.urls", "must start with rediss:// beside `caFile` or `certFile`");
+        }
+        if !super::is_label(&self.key_prefix) {
+            check.fail("redis.keyPrefix", "must be 1 to 63 letters, digits, `-` and `_`");
+        }
+        check.duration("redis.timeout", self.timeout);
+        if !(Duration::from_secs(1)..=Duration::from_secs(3600)).contains(&self.lease_ttl) {
+            check.fail("redis.leaseTtl", "must be from 1s to 1h");
+        }
+    }
+}
+
+fn is_url(text: &str, schemes: &[&str]) -> bool {
+    let is_whole = |(scheme, rest): (&str, &str)| schemes.contains(&scheme) && !rest.is_empty();
+    text.split_once("://").is_some_and(is_whole) && text.bytes().all(|b| b.is_ascii_graphic())
+}

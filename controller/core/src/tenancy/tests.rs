@@ -1,0 +1,60 @@
+use llmgw_config::Settings;
+use llmgw_tenancy::{Amount, Limits, Path};
+
+use super::*;
+
+fn path(text: &str) -> Path {
+    text.parse().unwrap()
+}
+
+fn edit<T>(
+    tree: &mut Tree,
+    now: i64,
+    change: impl FnOnce(&mut Editor<'_>) -> Result<T, TenancyError>,
+) -> Result<T, TenancyError> {
+    let (settings, seed) = (Settings::default(), llmgw_tenancy::secret::hash(&now.to_string()));
+    let mut editor = Editor::new(tree, &settings, seed, now);
+    let result = change(&mut editor)?;
+    editor.finish().entries.into_iter().for_each(|entry| tree.put(entry));
+    Ok(result)
+}
+
+fn with_keys(paths: &[&str]) -> Tree {
+    let mut tree = Tree::default();
+    edit(&mut tree, 0, |editor| {
+        paths.iter().try_for_each(|key| editor.create(&path(key), Limits::default(), None, true))
+    })
+    .unwrap();
+    tree
+}
+
+#[test]
+fn a_link_lapses_and_a_newer_one_replaces_it() {
+    let (mut tree, key) = (with_keys(&["o/t/p/k"]), path("o/t/p/k"));
+    edit(&mut tree, 1, |editor| editor.issue(&key, Delivery::Shown, 0)).unwrap();
+    let [first, second] =
+        [2, 3].map(|now| match edit(&mut tree, now, |editor| editor.issue(&key, Delivery::LinkForMs(100), 50)) {
+            Ok(Issued::Link { token, .. }) => token,
+            other => panic!("{other:?}"),
+        });
+    let expiries =
+        |tree: &Tree| Vec::from_iter(tree.find(&key).unwrap().scope.secrets.iter().map(|secret| secret.expires_at));
+    for (token, now) in [(&*first, 4), (&second, 103), (&second[..20], 4), ("é".repeat(9).as_str(), 4)] {
+        assert_eq!(edit(&mut tree, now, |editor| editor.claim(token)), Err(TenancyError::UnknownLink));
+    }
+    assert_eq!(expiries(&tree), [None]);
+    edit(&mut tree, 102, |editor| editor.claim(&second)).unwrap();
+    assert_eq!(expiries(&tree), [Some(152), None]);
+}
+
+#[test]
+fn deleting_a_team_spares_its_namesakes_and_leaves_its_spend_with_the_org() {
+    let (mut tree, mut spending) = (with_keys(&["o/t/p/k", "o/t 2/p/k", "o/t2/p/k"]), Spending::default());
+    let id = |tree: &Tree, text| tree.find(&path(text)).map(|entry| entry.scope.id);
+    let (org, key) = (id(&tree, "o").unwrap(), id(&tree, "o/t/p/k").unwrap());
+    edit(&mut tree, 1, |editor| editor.delete(&path("o/t"), true)).unwrap();
+    assert_eq!((tree.live_count(), id(&tree, "o/t/p/k")), (7, None));
+    edit(&mut tree, 2, |editor| editor.create(&path("o/t"), Limits::default(), None, false)).unwrap();
+    spending.add(&tree, key, 1, Amount(5));
+    assert_eq!((spending.of(org).unwrap()[0].amount, spending.of(id(&tree, "o/t").unwrap())), (Amount(5), None));
+}

@@ -1,0 +1,76 @@
+use std::collections::BTreeMap;
+
+use llmgw_tenancy::{Millis, Path, Scope, ScopeId, secret::Hash};
+use rustc_hash::FxHashMap;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Entry {
+    pub scope: Scope,
+    pub created_at: Millis,
+    /// What is deleted or revoked stays, so that its usage keeps its owner.
+    pub deleted_at: Option<Millis>,
+    pub link: Option<Link>,
+}
+
+/// A key's unspent claim link. The secret is made only when it is claimed, so there is none to steal before.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Link {
+    pub token_hash: Hash,
+    pub expires_at: Millis,
+    /// For how long after the claim the key's older secrets work.
+    pub overlap: Millis,
+}
+
+#[derive(Debug, Default)]
+pub struct Tree {
+    entries: FxHashMap<ScopeId, Entry>,
+    live: BTreeMap<Path, ScopeId>,
+}
+
+impl Tree {
+    pub fn put(&mut self, entry: Entry) {
+        let (id, path) = (entry.scope.id, &entry.scope.path);
+        if entry.deleted_at.is_none() {
+            self.live.insert(path.clone(), id);
+        } else if self.live.get(path) == Some(&id) {
+            self.live.remove(path);
+        }
+        self.entries.insert(id, entry);
+    }
+
+    pub fn get(&self, id: ScopeId) -> Option<&Entry> {
+        self.entries.get(&id)
+    }
+
+    pub fn find(&self, path: &Path) -> Option<&Entry> {
+        self.get(*self.live.get(path)?)
+    }
+
+    /// Deleted ones too, in no order.
+    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.values()
+    }
+
+    /// `top` and the live scopes below it, parents first.
+    pub fn within<'a>(&'a self, top: &'a Path) -> impl Iterator<Item = &'a Entry> {
+        let near = self.live.range(top..).take_while(|(path, _)| path.text().starts_with(&**top.text()));
+        near.filter(|(path, _)| path.is_within(top)).filter_map(|(_, id)| self.get(*id))
+    }
+
+    /// From `id` up to its org.
+    pub fn lineage(&self, id: ScopeId) -> impl Iterator<Item = &Entry> {
+        std::iter::successors(self.get(id), |entry| self.get(entry.scope.parent?)).take(4)
+    }
+
+    pub fn live_count(&self) -> usize {
+        self.live.len()
+    }
+}
+
+impl FromIterator<Entry> for Tree {
+    fn from_iter<I: IntoIterator<Item = Entry>>(entries: I) -> Self {
+        let mut tree = Self::default();
+        entries.into_iter().for_each(|entry| tree.put(entry));
+        tree
+    }
+}

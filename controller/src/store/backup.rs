@@ -1,0 +1,123 @@
+//! The whole store as lines of JSON, which either dialect can take.
+//!
+//! The first line has the version, and the last the number of rows. Between them, each table's rows follow its heading.
+
+use std::{io, pin::pin};
+
+use futures_util::{Stream, StreamExt};
+use llmgw_controller_core::tenancy::Note;
+use llmgw_tenancy::Millis;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use sqlx::AnyConnection;
+
+use super::{
+    Store, StoreError, VERSION,
+    rows::{Cell, TABLES, Table, cells, query},
+    scopes,
+};
+
+const PIECE_BYTES: usize = 64 << 10;
+const CELLS_PER_WRITE: usize = 20_000;
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged, rename_all_fields = "camelCase")]
+enum Line {
+    Row(Vec<Cell>),
+    Start { llmgw_backup: i64 },
+    Heading { table: String, columns: Vec<String> },
+    End { rows: u64 },
+}
+
+impl Store {
+    pub(crate) fn backup(self) -> impl Stream<Item = Result<Vec<u8>, StoreError>> {
+        async_stream::try_stream! {
+            let (mut snapshot, mut piece, mut rows) = (self.snapshot(&self.pools.readers()).await?, Vec::new(), 0);
+            write(&mut piece, &Line::Start { llmgw_backup: VERSION })?;
+            for table in TABLES {
+                let columns = table.columns.iter().map(|column| (*column).into()).collect();
+                write(&mut piece, &Line::Heading { table: table.name.into(), columns })?;
+                let mut found = query(table.select(), []).fetch(&mut *snapshot);
+                while let Some(row) = found.next().await {
+                    write(&mut piece, &Line::Row(cells(&row?)?))?;
+                    rows += 1;
+                    if piece.len() >= PIECE_BYTES {
+                        yield std::mem::take(&mut piece);
+                    }
+                }
+            }
+            write(&mut piece, &Line::End { rows })?;
+            yield piece;
+        }
+    }
+
+    /// All of it or none. Returns the number of rows.
+    pub(crate) async fn restore(
+        &self,
+        lines: impl Stream<Item = io::Result<String>>,
+        replace: bool,
+        actor: &str,
+        now: Millis,
+    ) -> Result<u64, StoreError> {
+        let mut transaction = self.pools.writers().begin().await?;
+        sqlx::query("UPDATE llmgw_store SET revision = revision + 1").execute(&mut *transaction).await?;
+        for table in TABLES {
+            let emptied = query(format!("DELETE FROM {}", table.name), []).execute(&mut *transaction).await?;
+            if emptied.rows_affected() > 0 && !replace {
+                return Err(StoreError::NotEmpty);
+            }
+        }
+        let rows = copy(lines, &mut transaction).await?;
+        scopes::tree(&mut transaction).await.map_err(|error| StoreError::BadBackup(error.to_string()))?;
+        let catch_up = "UPDATE llmgw_store SET revision = revision + (SELECT COALESCE(MAX(revision), 0) FROM audit)";
+        sqlx::query(catch_up).execute(&mut *transaction).await?;
+        let note = Note { action: "store.restore".into(), subject: String::new(), detail: json!({"rows": rows}) };
+        let revision = scopes::revision(&mut transaction).await?;
+        scopes::audit(&mut transaction, &[note], revision, actor, now).await?;
+        transaction.commit().await?;
+        Ok(rows)
+    }
+}
+
+fn write(piece: &mut Vec<u8>, line: &Line) -> io::Result<()> {
+    serde_json::to_writer(&mut *piece, line)?;
+    piece.push(b'\n');
+    Ok(())
+}
+
+async fn copy(
+    lines: impl Stream<Item = io::Result<String>>,
+    connection: &mut AnyConnection,
+) -> Result<u64, StoreError> {
+    let bad = |why: String| StoreError::BadBackup(why);
+    let (mut lines, mut number) = (pin!(lines), 0);
+    let (mut table, mut waiting, mut count): (Option<&Table>, Vec<Cell>, u64) = Default::default();
+    while let Some(text) = lines.next().await {
+        number += 1;
+        let text = text.map_err(|error| bad(format!("line {number} cannot be read: {error}")))?;
+        let line = serde_json::from_str(text.trim_start_matches('\u{feff}')).ok();
+        if let Some(table) = table.filter(|_| waiting.len() >= CELLS_PER_WRITE || !matches!(line, Some(Line::Row(_)))) {
+            let written = table.insert(connection, std::mem::take(&mut waiting), "").await;
+            written.map_err(|error| bad(format!("a row before line {number} was refused: {error}")))?;
+        }
+        match (number, line) {
+            (1, Some(Line::Start { llmgw_backup })) if llmgw_backup > VERSION => {
+                return Err(bad(StoreError::Newer(llmgw_backup).to_string()));
+            }
+            (1, Some(Line::Start { .. })) => {}
+            (1, _) => return Err(bad("it was not made by `llmgw ctl backup`".into())),
+            (_, Some(Line::Heading { table: name, columns })) => {
+                let known = TABLES.into_iter().find(|table| table.name == name && table.columns == columns);
+                table = Some(known.ok_or_else(|| bad(format!("line {number} names an unknown table or column")))?);
+            }
+            (_, Some(Line::Row(row))) if table.is_some_and(|table| table.columns.len() == row.len()) => {
+                waiting.extend(row);
+                count += 1;
+            }
+            (_, Some(Line::End { rows })) if rows == count => return Ok(count),
+            (_, Some(Line::End { rows })) => return Err(bad(format!("it should have {rows} rows, and has {count}"))),
+            _ => return Err(bad(format!("line {number} is damaged"))),
+        }
+    }
+    Err(bad("it ends early".into()))
+}

@@ -1,0 +1,174 @@
+//! Keys, usage and the audit log, in SQLite or PostgreSQL. The SQL outside `migrations/` is the same for both.
+
+mod backup;
+mod pools;
+mod reports;
+mod rows;
+mod scopes;
+mod usage;
+
+use std::{io, path::Path, sync::Arc, time::Duration};
+
+use llmgw_config::settings;
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
+pub(crate) use reports::{Filter, Grouping, Interval};
+use sqlx::{AnyConnection, AnyPool};
+use tracing::warn;
+
+use self::pools::Pools;
+
+/// SQLite's and PostgreSQL's. A store's version is the number of these that it has had.
+const MIGRATIONS: [[&str; 2]; 1] =
+    [[include_str!("../../migrations/sqlite/1.sql"), include_str!("../../migrations/postgres/1.sql")]];
+const VERSION: i64 = MIGRATIONS.len() as i64;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("it has version {0}, from a newer llmgw; this one knows up to {VERSION}")]
+    Newer(i64),
+    #[error("the database failed: {0}")]
+    Sql(String),
+    #[error("a stored scope cannot be read: {0}")]
+    Damaged(String),
+    #[error("the store was changed from elsewhere meanwhile; try again")]
+    Outrun,
+    #[error("the backup cannot be restored: {0}")]
+    BadBackup(String),
+    #[error("the store is not empty; --replace gives up all that is in it")]
+    NotEmpty,
+    #[error("the answer would have more than {0} rows; choose a shorter time, or fewer groups")]
+    TooManyRows(usize),
+    #[error("{0}")]
+    Io(#[from] io::Error),
+}
+
+/// As text, since sqlx's message and its source say the same.
+impl From<sqlx::Error> for StoreError {
+    fn from(error: sqlx::Error) -> Self {
+        Self::Sql(error.to_string())
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the store {place} cannot be used: {cause}")]
+pub struct OpenError {
+    place: String,
+    cause: StoreError,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Dialect {
+    Sqlite,
+    Postgres,
+}
+
+#[derive(Clone)]
+pub struct Store {
+    pools: Arc<Pools>,
+    dialect: Dialect,
+    /// For messages. It has no password.
+    place: String,
+}
+
+impl Store {
+    /// Changes nothing. PostgreSQL may be away, so that the fleet does not depend on it.
+    pub async fn open(settings: &settings::Store, state_dir: &Path) -> Result<Self, OpenError> {
+        let file = settings.sqlite_path.clone().unwrap_or_else(|| state_dir.join("store.db"));
+        let (dialect, place, url) = match (&settings.postgres_url, &settings.postgres_url_file) {
+            (Some(url), _) => (Dialect::Postgres, "at store.postgresUrl".into(), Ok(url.clone())),
+            (_, Some(path)) => (Dialect::Postgres, format!("whose URL is in {}", path.display()), read_url(path).await),
+            _ => (Dialect::Sqlite, file.display().to_string(), sqlite_url(&file).await),
+        };
+        let pools = url.map_err(StoreError::from).and_then(|url| Pools::new(&url, dialect));
+        let store =
+            Self { pools: Arc::new(pools.map_err(|cause| OpenError { place: place.clone(), cause })?), dialect, place };
+        match async { store.version(&mut *store.pools.writers().acquire().await?).await }.await {
+            Err(StoreError::Sql(error)) if dialect == Dialect::Postgres => {
+                warn!(error, "PostgreSQL cannot be reached yet")
+            }
+            Err(cause) => {
+                store.close().await;
+                return Err(store.unusable(cause));
+            }
+            Ok(_) => {}
+        }
+        Ok(store)
+    }
+
+    pub(crate) fn unusable(&self, cause: StoreError) -> OpenError {
+        OpenError { place: self.place.clone(), cause }
+    }
+
+    /// Brings it to this version, all the way or not at all.
+    pub async fn migrate(&self) -> Result<(), StoreError> {
+        if self.version(&mut *self.pools.writers().acquire().await?).await? == VERSION {
+            return Ok(());
+        }
+        let mut transaction = match self.dialect {
+            Dialect::Sqlite => {
+                sqlx::raw_sql("PRAGMA journal_mode = WAL").execute(&self.pools.writers()).await?;
+                self.pools.writers().begin_with("BEGIN IMMEDIATE").await?
+            }
+            Dialect::Postgres => {
+                self.pools.writers().begin_with("BEGIN; DO $$BEGIN PERFORM pg_advisory_xact_lock(7443); END$$").await?
+            }
+        };
+        let version = self.version(&mut transaction).await?;
+        for scripts in MIGRATIONS.iter().skip(version as usize) {
+            sqlx::raw_sql(scripts[self.dialect as usize]).execute(&mut *transaction).await?;
+        }
+        sqlx::query("UPDATE llmgw_store SET version = $1").bind(VERSION).execute(&mut *transaction).await?;
+        Ok(transaction.commit().await?)
+    }
+
+    /// A database that hangs must not hold every later write behind it.
+    pub(crate) async fn within<T>(
+        &self,
+        patience: Duration,
+        work: impl Future<Output = Result<T, StoreError>>,
+    ) -> Result<T, StoreError> {
+        tokio::time::timeout(patience, work).await.unwrap_or_else(|_| {
+            self.pools.abandon();
+            Err(StoreError::Sql(format!("no answer within {patience:?}")))
+        })
+    }
+
+    /// Leaves SQLite as one whole file.
+    pub async fn close(&self) {
+        let _ = tokio::time::timeout(Duration::from_secs(2), self.pools.close()).await;
+    }
+
+    /// 0 for an empty database.
+    async fn version(&self, connection: &mut AnyConnection) -> Result<i64, StoreError> {
+        let exists = match self.dialect {
+            Dialect::Sqlite => "SELECT COUNT(*) FROM sqlite_master WHERE name = 'llmgw_store'",
+            Dialect::Postgres => {
+                "SELECT COUNT(*) FROM pg_class WHERE relname = 'llmgw_store' AND pg_table_is_visible(oid)"
+            }
+        };
+        if sqlx::query_scalar::<_, i64>(exists).fetch_one(&mut *connection).await? == 0 {
+            return Ok(0);
+        }
+        let version = sqlx::query_scalar("SELECT version FROM llmgw_store").fetch_one(connection).await?;
+        if version > VERSION { Err(StoreError::Newer(version)) } else { Ok(version) }
+    }
+
+    /// A transaction that sees the store as it was at one moment.
+    async fn snapshot(&self, pool: &AnyPool) -> Result<sqlx::Transaction<'static, sqlx::Any>, StoreError> {
+        let begin = if self.dialect == Dialect::Postgres { "BEGIN ISOLATION LEVEL REPEATABLE READ" } else { "BEGIN" };
+        Ok(pool.begin_with(begin).await?)
+    }
+}
+
+async fn read_url(path: &Path) -> io::Result<String> {
+    let url = tokio::fs::read_to_string(path).await?.trim_start_matches('\u{feff}').trim().to_owned();
+    let is_postgres = url.starts_with("postgres://") || url.starts_with("postgresql://");
+    if is_postgres { Ok(url) } else { Err(io::Error::other("the URL must start with postgres://")) }
+}
+
+/// Creates the file, for its owner alone.
+async fn sqlite_url(path: &Path) -> io::Result<String> {
+    tokio::fs::File::options().append(true).create(true).mode(0o600).open(path).await?;
+    let path = std::path::absolute(path)?;
+    Ok(format!("sqlite:{}", percent_encode(path.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC)))
+}

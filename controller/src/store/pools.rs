@@ -1,0 +1,48 @@
+//! Connections. Reports and backups have their own, so that they cannot hold up a revocation.
+
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use sqlx::{AnyPool, any::AnyPoolOptions};
+
+use super::{Dialect, StoreError};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// The locks of a controller whose node has died would otherwise last for hours.
+const POSTGRES_TIMEOUTS: &str = "SET lock_timeout = '20s'; SET idle_in_transaction_session_timeout = '60s'";
+
+pub(super) struct Pools(Mutex<[AnyPool; 2]>);
+
+impl Pools {
+    pub(super) fn new(url: &str, dialect: Dialect) -> Result<Self, StoreError> {
+        sqlx::any::install_default_drivers();
+        let options = || AnyPoolOptions::new().max_connections(4).acquire_timeout(CONNECT_TIMEOUT);
+        let writers = match dialect {
+            Dialect::Sqlite => options(),
+            Dialect::Postgres => options().after_connect(|connection, _| {
+                Box::pin(async move { sqlx::Executor::execute(connection, POSTGRES_TIMEOUTS).await.map(drop) })
+            }),
+        };
+        Ok(Self(Mutex::new([writers.connect_lazy(url)?, options().connect_lazy(url)?])))
+    }
+
+    pub(super) fn writers(&self) -> AnyPool {
+        self.0.lock()[0].clone()
+    }
+
+    pub(super) fn readers(&self) -> AnyPool {
+        self.0.lock()[1].clone()
+    }
+
+    /// A connection to a server that has vanished keeps its place in a pool until TCP gives up.
+    pub(super) fn abandon(&self) {
+        for pool in &mut *self.0.lock() {
+            *pool = pool.options().clone().connect_lazy_with((*pool.connect_options()).clone());
+        }
+    }
+
+    pub(super) async fn close(&self) {
+        self.readers().close().await;
+        self.writers().close().await;
+    }
+}

@@ -1,0 +1,147 @@
+//! Reading usage and the audit log.
+
+use std::collections::BTreeMap;
+
+use llmgw_tenancy::{Level, Millis, Path, Period};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{
+    Store, StoreError,
+    rows::{Cell, SUMS, cells, query},
+    usage::HOUR,
+};
+
+const MAX_ROWS: usize = 200_000;
+/// The tables that [`OWNERS`] joins, by level.
+const ALIASES: [&str; 4] = ["o", "t", "p", "k"];
+/// After a restore, a picker may bring usage of a key that the store does not have.
+const OWNERS: &str = "LEFT JOIN scopes k ON k.id = u.key_id LEFT JOIN scopes p ON p.id = k.parent_id \
+                      LEFT JOIN scopes t ON t.id = p.parent_id LEFT JOIN scopes o ON o.id = t.parent_id";
+
+pub(crate) struct Filter {
+    pub(crate) from: Millis,
+    pub(crate) to: Millis,
+    pub(crate) under: Option<Path>,
+    pub(crate) model: Option<String>,
+}
+
+pub(crate) struct Grouping {
+    pub(crate) interval: Option<Interval>,
+    pub(crate) level: Option<Level>,
+    pub(crate) by_model: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Interval {
+    Hour,
+    Day,
+    Month,
+}
+
+/// Where an interval begins, a path and a model. What is not grouped by is zero or empty.
+pub(crate) type Group = (Millis, String, String);
+
+impl Filter {
+    pub(crate) fn is_in_whole_hours(&self) -> bool {
+        self.from % HOUR == 0 && (self.to % HOUR == 0 || self.to == Millis::MAX)
+    }
+
+    fn clause(&self) -> (String, Vec<Cell>) {
+        let (mut clause, mut values) =
+            ("WHERE u.at >= $1 AND u.at < $2".to_owned(), vec![self.from.into(), self.to.into()]);
+        let under =
+            self.under.as_ref().map(|path| (format!("{}.path", ALIASES[path.level() as usize]), &**path.text()));
+        for (column, value) in
+            under.into_iter().chain(self.model.as_deref().map(|model| ("u.served_model".into(), model)))
+        {
+            values.push(value.into());
+            clause += &format!(" AND {column} = ${}", values.len());
+        }
+        (clause, values)
+    }
+}
+
+impl Store {
+    /// Requests, failed ones, estimated ones, prompt, cached and completion tokens, and cost.
+    pub(crate) async fn sums(&self, filter: &Filter, by: &Grouping) -> Result<BTreeMap<Group, [i64; 7]>, StoreError> {
+        let start = match by.interval {
+            None => "u.at * 0",
+            Some(Interval::Hour) => "u.at",
+            Some(Interval::Day | Interval::Month) => "u.at - u.at % 86400000",
+        };
+        let nothing = "CAST('' AS TEXT)";
+        let owner =
+            by.level.map_or(nothing.into(), |level| format!("COALESCE({}.path, '(unknown)')", ALIASES[level as usize]));
+        let model = if by.by_model { "u.served_model" } else { nothing };
+        let sums = Vec::from_iter(SUMS.iter().map(|sum| format!("CAST(SUM(u.{sum}) AS BIGINT)"))).join(", ");
+        let (clause, values) = filter.clause();
+        let sql = format!(
+            "SELECT {start}, {owner}, {model}, {sums} FROM usage_hourly u {OWNERS} {clause} GROUP BY 1, 2, 3 LIMIT {}",
+            MAX_ROWS + 1
+        );
+        let mut groups = BTreeMap::new();
+        for row in self.rows(sql, values).await? {
+            let [Cell::Number(Some(at)), Cell::Text(owner), Cell::Text(model), sums @ ..] = &row[..] else { continue };
+            // The dialects have no calendar in common.
+            let at = if by.interval == Some(Interval::Month) { Period::Month.start(*at) } else { *at };
+            let totals = groups.entry((at, owner.clone(), model.clone())).or_insert([0_i64; 7]);
+            for (total, sum) in totals.iter_mut().zip(sums) {
+                *total = total.saturating_add(if let Cell::Number(Some(sum)) = sum { *sum } else { 0 });
+            }
+        }
+        Ok(groups)
+    }
+
+    /// The latest ones, oldest first.
+    pub(crate) async fn requests(&self, filter: &Filter, limit: u32) -> Result<Vec<Value>, StoreError> {
+        let fields = [
+            ("at", "u.at"),
+            ("requestId", "u.request_id"),
+            ("key", "COALESCE(k.path, '(unknown)')"),
+            ("model", "u.model"),
+            ("servedModel", "u.served_model"),
+            ("pool", "u.pool"),
+            ("status", "u.status"),
+            ("estimated", "u.estimated"),
+            ("promptTokens", "u.prompt_tokens"),
+            ("cachedTokens", "u.cached_tokens"),
+            ("completionTokens", "u.completion_tokens"),
+            ("cost", "u.cost"),
+            ("queueMs", "u.queue_ms"),
+            ("ttftMs", "u.ttft_ms"),
+            ("durationMs", "u.duration_ms"),
+        ];
+        let (clause, values) = filter.clause();
+        self.latest(&fields, &format!("usage_requests u {OWNERS} {clause} ORDER BY u.at DESC"), values, limit).await
+    }
+
+    /// The latest entries, oldest first.
+    pub(crate) async fn audit(&self, filter: &Filter, limit: u32) -> Result<Vec<Value>, StoreError> {
+        let fields = ["at", "actor", "action", "subject", "detail"].map(|name| (name, name));
+        let prefix = filter.under.as_ref().map_or(String::new(), |path| format!("{path}/"));
+        let source = "audit WHERE at >= $1 AND at < $2 AND SUBSTR(subject || '/', 1, LENGTH($3)) = $3 ORDER BY revision DESC, step DESC";
+        self.latest(&fields, source, vec![filter.from.into(), filter.to.into(), prefix.as_str().into()], limit).await
+    }
+
+    async fn latest(
+        &self,
+        fields: &[(&str, &str)],
+        source: &str,
+        values: Vec<Cell>,
+        limit: u32,
+    ) -> Result<Vec<Value>, StoreError> {
+        let columns = Vec::from_iter(fields.iter().map(|(_, column)| *column)).join(", ");
+        let rows = self
+            .rows(format!("SELECT {columns} FROM {source} LIMIT {}", (limit as usize).min(MAX_ROWS + 1)), values)
+            .await?;
+        let object = |row: Vec<Cell>| fields.iter().zip(row).map(|((name, _), cell)| (*name, json!(cell))).collect();
+        Ok(rows.into_iter().rev().map(object).collect())
+    }
+
+    async fn rows(&self, sql: String, values: Vec<Cell>) -> Result<Vec<Vec<Cell>>, StoreError> {
+        let rows = query(sql, values).fetch_all(&self.pools.readers()).await?;
+        if rows.len() > MAX_ROWS { Err(StoreError::TooManyRows(MAX_ROWS)) } else { rows.iter().map(cells).collect() }
+    }
+}

@@ -1,0 +1,113 @@
+//! The tables, and writing many rows to one.
+
+use sqlx::{AnyConnection, AssertSqlSafe};
+
+use super::StoreError;
+
+/// Only a few sizes, so that every statement stays prepared.
+const ROWS_PER_STATEMENT: [usize; 3] = [64, 8, 1];
+
+pub(super) struct Table {
+    pub(super) name: &'static str,
+    pub(super) columns: &'static [&'static str],
+}
+
+pub(super) const SCOPES: Table = Table {
+    name: "scopes",
+    columns: &["id", "parent_id", "path", "limits", "credentials", "created_at", "expires_at", "deleted_at"],
+};
+pub(super) const KEY_USE: Table = Table { name: "key_use", columns: &["key_id", "last_used_at"] };
+pub(super) const AUDIT: Table =
+    Table { name: "audit", columns: &["revision", "step", "at", "actor", "action", "subject", "detail"] };
+#[rustfmt::skip]
+pub(super) const REQUESTS: Table = Table {
+    name: "usage_requests",
+    columns: &[
+        "at", "request_id", "key_id", "model", "served_model", "pool", "status", "estimated",
+        "prompt_tokens", "cached_tokens", "completion_tokens", "cost", "queue_ms", "ttft_ms", "duration_ms",
+    ],
+};
+#[rustfmt::skip]
+pub(super) const HOURLY: Table = Table {
+    name: "usage_hourly",
+    columns: &[
+        "at", "key_id", "served_model",
+        "requests", "failed", "estimated", "prompt_tokens", "cached_tokens", "completion_tokens", "cost",
+    ],
+};
+/// The columns of [`HOURLY`] that are sums.
+pub(super) const SUMS: &[&str] = HOURLY.columns.split_at(3).1;
+const WRITERS: Table = Table { name: "usage_writers", columns: &["id", "sequence", "seen_at"] };
+pub(super) const TABLES: [&Table; 6] = [&SCOPES, &KEY_USE, &AUDIT, &REQUESTS, &HOURLY, &WRITERS];
+
+/// Only numbers are ever null.
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
+#[serde(untagged)]
+pub(super) enum Cell {
+    Number(Option<i64>),
+    Text(String),
+}
+
+impl From<i64> for Cell {
+    fn from(number: i64) -> Self {
+        Self::Number(Some(number))
+    }
+}
+
+impl From<Option<i64>> for Cell {
+    fn from(number: Option<i64>) -> Self {
+        Self::Number(number)
+    }
+}
+
+/// PostgreSQL refuses a NUL in text.
+impl From<&str> for Cell {
+    fn from(text: &str) -> Self {
+        Self::Text(text.replace('\0', ""))
+    }
+}
+
+pub(super) type Query = sqlx::query::Query<'static, sqlx::Any, sqlx::any::AnyArguments>;
+
+/// `sql` must be made of our own words alone.
+pub(super) fn query(sql: String, cells: impl IntoIterator<Item = Cell>) -> Query {
+    cells.into_iter().fold(sqlx::query(AssertSqlSafe(sql)), |query, cell| match cell {
+        Cell::Number(number) => query.bind(number),
+        Cell::Text(text) => query.bind(text),
+    })
+}
+
+pub(super) fn cells(row: &sqlx::any::AnyRow) -> Result<Vec<Cell>, StoreError> {
+    use sqlx::Row;
+    let cell = |index| row.try_get(index).map(Cell::Number).or_else(|_| row.try_get(index).map(Cell::Text));
+    Ok((0..row.len()).map(cell).collect::<Result<_, _>>()?)
+}
+
+impl Table {
+    pub(super) fn select(&self) -> String {
+        format!("SELECT {} FROM {}", self.columns.join(", "), self.name)
+    }
+
+    /// `cells` are the rows, one after another.
+    pub(super) async fn insert(
+        &self,
+        connection: &mut AnyConnection,
+        cells: Vec<Cell>,
+        on_conflict: &str,
+    ) -> Result<(), StoreError> {
+        let (width, mut cells) = (self.columns.len(), cells.into_iter());
+        let statement = |rows: usize| {
+            let row = |row| Vec::from_iter((1..=width).map(|column| format!("${}", row * width + column))).join(",");
+            let values = Vec::from_iter((0..rows).map(row)).join("),(");
+            format!("INSERT INTO {} ({}) VALUES ({values}) {on_conflict}", self.name, self.columns.join(","))
+        };
+        for rows in ROWS_PER_STATEMENT {
+            let mut sql = None;
+            while cells.len() >= rows * width {
+                let sql = sql.get_or_insert_with(|| statement(rows)).clone();
+                query(sql, cells.by_ref().take(rows * width)).execute(&mut *connection).await?;
+            }
+        }
+        Ok(())
+    }
+}

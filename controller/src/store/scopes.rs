@@ -1,0 +1,134 @@
+//! The tenancy tree and its audit log.
+
+use std::collections::HashMap;
+
+use llmgw_controller_core::tenancy::{Change, Entry, Link, Note, Tree};
+use llmgw_tenancy::{Millis, Scope, ScopeId, Secret, secret::Hash};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use sqlx::{AnyConnection, AssertSqlSafe};
+
+use super::{
+    Store, StoreError,
+    rows::{AUDIT, Cell, SCOPES},
+};
+
+type Row = (ScopeId, Option<ScopeId>, String, String, String, Millis, Option<Millis>, Option<Millis>);
+
+#[derive(Serialize, Deserialize)]
+struct Credentials {
+    secrets: Vec<StoredSecret>,
+    link: Option<StoredLink>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct StoredSecret {
+    #[serde(with = "hex")]
+    sha256: Hash,
+    prefix: String,
+    expires_at: Option<Millis>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct StoredLink {
+    #[serde(with = "hex")]
+    sha256: Hash,
+    expires_at: Millis,
+    overlap_ms: Millis,
+}
+
+impl Store {
+    pub(crate) async fn revision(&self) -> Result<i64, StoreError> {
+        revision(&mut *self.pools.writers().acquire().await?).await
+    }
+
+    /// With its revision.
+    pub(crate) async fn tree(&self) -> Result<(Tree, i64), StoreError> {
+        let mut snapshot = self.snapshot(&self.pools.writers()).await?;
+        Ok((tree(&mut snapshot).await?, revision(&mut snapshot).await?))
+    }
+
+    /// Makes the revision after `base`, unless someone else has.
+    pub(crate) async fn commit(&self, change: &Change, base: i64, actor: &str, now: Millis) -> Result<(), StoreError> {
+        let mut transaction = self.pools.writers().begin().await?;
+        let advance = sqlx::query("UPDATE llmgw_store SET revision = revision + 1 WHERE revision = $1").bind(base);
+        if advance.execute(&mut *transaction).await?.rows_affected() == 0 {
+            return Err(StoreError::Outrun);
+        }
+        let replace = "ON CONFLICT (id) DO UPDATE SET limits = excluded.limits, credentials = excluded.credentials, \
+                       deleted_at = excluded.deleted_at";
+        SCOPES.insert(&mut transaction, change.entries.iter().flat_map(cells_of).collect(), replace).await?;
+        audit(&mut transaction, &change.notes, base + 1, actor, now).await?;
+        Ok(transaction.commit().await?)
+    }
+
+    pub(crate) async fn last_uses(&self) -> Result<HashMap<ScopeId, Millis>, StoreError> {
+        Ok(sqlx::query_as("SELECT key_id, last_used_at FROM key_use")
+            .fetch_all(&self.pools.readers())
+            .await?
+            .into_iter()
+            .collect())
+    }
+}
+
+pub(super) async fn revision(connection: &mut AnyConnection) -> Result<i64, StoreError> {
+    Ok(sqlx::query_scalar("SELECT revision FROM llmgw_store").fetch_one(connection).await?)
+}
+
+pub(super) async fn tree(connection: &mut AnyConnection) -> Result<Tree, StoreError> {
+    let rows: Vec<Row> = sqlx::query_as(AssertSqlSafe(SCOPES.select())).fetch_all(connection).await?;
+    let read = move || {
+        rows.into_iter().map(|row| entry_of(row).map_err(|error| StoreError::Damaged(error.to_string()))).collect()
+    };
+    tokio::task::spawn_blocking(read).await.map_err(std::io::Error::from)?
+}
+
+pub(super) async fn audit(
+    connection: &mut AnyConnection,
+    notes: &[Note],
+    revision: i64,
+    actor: &str,
+    now: Millis,
+) -> Result<(), StoreError> {
+    let row = |(step, note): (i64, &Note)| {
+        let texts = [actor, &note.action, &note.subject, &note.detail.to_string()].map(Cell::from);
+        [revision, step, now].map(Cell::from).into_iter().chain(texts)
+    };
+    AUDIT.insert(connection, (0..).zip(notes).flat_map(row).collect(), "").await
+}
+
+fn cells_of(Entry { scope, created_at, deleted_at, link }: &Entry) -> [Cell; 8] {
+    let secret = |secret: &Secret| StoredSecret {
+        sha256: secret.hash,
+        prefix: secret.prefix.clone(),
+        expires_at: secret.expires_at,
+    };
+    let link = link.as_ref().map(|link| StoredLink {
+        sha256: link.token_hash,
+        expires_at: link.expires_at,
+        overlap_ms: link.overlap,
+    });
+    let credentials = Credentials { secrets: scope.secrets.iter().map(secret).collect(), link };
+    [
+        scope.id.into(),
+        scope.parent.into(),
+        Cell::Text(scope.path.to_string()),
+        Cell::Text(json!(scope.limits).to_string()),
+        Cell::Text(json!(credentials).to_string()),
+        (*created_at).into(),
+        scope.expires_at.into(),
+        (*deleted_at).into(),
+    ]
+}
+
+fn entry_of(row: Row) -> Result<Entry, Box<dyn std::error::Error>> {
+    let (id, parent, path, limits, credentials, created_at, expires_at, deleted_at) = row;
+    let Credentials { secrets, link } = serde_json::from_str(&credentials)?;
+    let secret = |StoredSecret { sha256, prefix, expires_at }| Secret { hash: sha256, prefix, expires_at };
+    let link = link.map(|link| Link { token_hash: link.sha256, expires_at: link.expires_at, overlap: link.overlap_ms });
+    let (path, limits, secrets) =
+        (path.parse()?, serde_json::from_str(&limits)?, secrets.into_iter().map(secret).collect());
+    Ok(Entry { scope: Scope { id, parent, path, limits, expires_at, secrets }, created_at, deleted_at, link })
+}

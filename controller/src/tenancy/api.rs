@@ -1,0 +1,190 @@
+//! The admin API's routes for the tenancy tree.
+
+use std::sync::Arc;
+
+use axum::{
+    Json, Router,
+    extract::{DefaultBodyLimit, Query, State, rejection::JsonRejection},
+    routing::{get, post},
+};
+use llmgw_controller_core::tenancy::{Declaration, Delivery, Issued, Note, TenancyError};
+use llmgw_tenancy::{Level, Limits, Millis, Path};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::{
+    BooksError, now, reports,
+    views::{instant, model_warnings},
+};
+use crate::{
+    api::{Answer, Params, Shared},
+    hub::Hub,
+};
+
+/// Whoever holds the admin token.
+pub(super) const ACTOR: &str = "admin";
+const MAX_BODY_BYTES: usize = 64 << 20;
+const MAX_WARNINGS: usize = 20;
+
+type Body<T> = Result<Json<T>, JsonRejection>;
+
+pub(crate) fn router() -> Router<Arc<Hub>> {
+    Router::new()
+        .route("/admin/v1/scopes", get(list).post(create).delete(delete).put(apply))
+        .route("/admin/v1/limits", get(limits).patch(patch))
+        .route("/admin/v1/secrets", post(issue))
+        .route("/admin/v1/usage", get(reports::usage))
+        .route("/admin/v1/usage/requests", get(reports::requests))
+        .route("/admin/v1/audit", get(reports::audit))
+        .route("/admin/v1/backup", get(reports::backup).put(reports::restore))
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Listing {
+    level: Level,
+    under: Option<Path>,
+    #[serde(default)]
+    all: bool,
+}
+
+async fn list(State(hub): Shared, query: Params<Listing>) -> Answer {
+    let (Query(Listing { level, under, all }), books) = (query?, &hub.books);
+    books.loaded().await?;
+    let last_uses = if level == Level::Key { books.store.last_uses().await? } else { Default::default() };
+    let (state, now) = (books.state.lock(), now());
+    if let Some(missing) = under.as_ref().filter(|under| !all && state.tree.find(under).is_none()) {
+        return Err(BooksError::from(TenancyError::NotFound(missing.clone())).into());
+    }
+    let is_wanted = |path: &Path| path.level() == level && under.as_ref().is_none_or(|under| path.is_within(under));
+    let mut found = Vec::from_iter(
+        state.tree.entries().filter(|entry| is_wanted(&entry.scope.path) && (all || entry.deleted_at.is_none())),
+    );
+    found.sort_by_key(|entry| (&entry.scope.path, entry.created_at));
+    let views = found.into_iter().map(|entry| state.view(entry, last_uses.get(&entry.scope.id).copied(), now));
+    Ok(Json(Value::from_iter([("items", Value::from_iter(views))])))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Creation {
+    path: Path,
+    #[serde(default)]
+    limits: Limits,
+    #[serde(default)]
+    parents: bool,
+    expires_at: Option<Millis>,
+    #[serde(default)]
+    delivery: Delivery,
+}
+
+async fn create(State(hub): Shared, body: Body<Creation>) -> Answer {
+    let Json(Creation { path, limits, parents, expires_at, delivery }) = body?;
+    let warnings = model_warnings(&path, &limits, &hub.publisher.models());
+    let edit = hub.books.edit(ACTOR, |editor| {
+        editor.create(&path, limits, expires_at, parents)?;
+        (path.level() == Level::Key).then(|| editor.issue(&path, delivery, 0)).transpose()
+    });
+    let (issued, notes) = edit.await?;
+    Ok(outcome(&hub, notes, issued, warnings))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Deletion {
+    path: Path,
+    #[serde(default)]
+    recursive: bool,
+}
+
+async fn delete(State(hub): Shared, query: Params<Deletion>) -> Answer {
+    let Query(Deletion { path, recursive }) = query?;
+    let ((), notes) = hub.books.edit(ACTOR, |editor| editor.delete(&path, recursive)).await?;
+    Ok(outcome(&hub, notes, None, Vec::new()))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Application {
+    scopes: Vec<Declaration>,
+    #[serde(default)]
+    prune: bool,
+    #[serde(default)]
+    dry_run: bool,
+}
+
+async fn apply(State(hub): Shared, body: Body<Application>) -> Answer {
+    let (Json(Application { scopes, prune, dry_run }), models) = (body?, hub.publisher.models());
+    let warnings = scopes.iter().flat_map(|scope| model_warnings(&scope.path, &scope.limits, &models));
+    let warnings = warnings.take(MAX_WARNINGS).collect();
+    hub.books.loaded().await?;
+    let notes = if dry_run {
+        hub.books.rehearse(|editor| editor.apply(&scopes, prune))?.1.notes
+    } else {
+        hub.books.edit(ACTOR, |editor| editor.apply(&scopes, prune)).await?.1
+    };
+    Ok(outcome(&hub, notes, None, warnings))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Place {
+    path: Path,
+}
+
+async fn limits(State(hub): Shared, query: Params<Place>) -> Answer {
+    let (Query(Place { path }), models) = (query?, hub.publisher.models());
+    hub.books.loaded().await?;
+    let state = hub.books.state.lock();
+    let entry = state.tree.find(&path).ok_or_else(|| BooksError::from(TenancyError::NotFound(path.clone())))?;
+    Ok(Json(state.limits_view(entry, &models, now())))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Patch {
+    path: Path,
+    limits: Map<String, Value>,
+}
+
+async fn patch(State(hub): Shared, body: Body<Patch>) -> Answer {
+    let Json(Patch { path, limits }) = body?;
+    let warnings = model_warnings(
+        &path,
+        &serde_json::from_value(limits.clone().into()).unwrap_or_default(),
+        &hub.publisher.models(),
+    );
+    let ((), notes) = hub.books.edit(ACTOR, |editor| editor.patch(&path, limits)).await?;
+    Ok(outcome(&hub, notes, None, warnings))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Rotation {
+    path: Path,
+    overlap_ms: Millis,
+    #[serde(default)]
+    delivery: Delivery,
+}
+
+async fn issue(State(hub): Shared, body: Body<Rotation>) -> Answer {
+    let Json(Rotation { path, overlap_ms, delivery }) = body?;
+    let (issued, notes) = hub.books.edit(ACTOR, |editor| editor.issue(&path, delivery, overlap_ms)).await?;
+    Ok(outcome(&hub, notes, Some(issued), Vec::new()))
+}
+
+fn outcome(hub: &Hub, changes: Vec<Note>, issued: Option<Issued>, mut warnings: Vec<String>) -> Json<Value> {
+    let auth = &hub.settings.auth;
+    warnings.extend((!auth.enabled).then(|| "keys and limits have no effect until `auth.enabled` is set".into()));
+    let mut outcome = json!({"changes": changes, "warnings": warnings});
+    match issued {
+        Some(Issued::Key(key)) => outcome["key"] = key.into(),
+        Some(Issued::Link { token, expires_at }) => {
+            outcome["link"] = format!("{}/claim/{token}", auth.public_url.trim_end_matches('/')).into();
+            outcome["linkExpiresAt"] = instant(expires_at);
+        }
+        None => {}
+    }
+    Json(outcome)
+}

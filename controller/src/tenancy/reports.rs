@@ -1,0 +1,145 @@
+//! The admin API's routes for usage, the audit log and backups.
+
+use std::{io, time::Duration};
+
+use axum::{
+    Json,
+    body::Body,
+    extract::{Query, State},
+};
+use futures_util::TryStreamExt;
+use llmgw_controller_core::tenancy::TenancyError;
+use llmgw_tenancy::{Amount, Level, Millis, Path, Period};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio_stream::StreamExt;
+use tokio_util::{
+    codec::{FramedRead, LinesCodec},
+    io::StreamReader,
+};
+
+use super::{Books, BooksError, api::ACTOR, now, views::instant};
+use crate::{
+    api::{Answer, ApiError, Params, Shared},
+    store::{Filter, Grouping, Interval},
+};
+
+const USUAL_LIMIT: u32 = 100;
+const MAX_LINE_BYTES: usize = 1 << 20;
+/// A restore holds up every other write.
+const LINE_TIMEOUT: Duration = Duration::from_secs(20);
+const COUNTS: [&str; 6] = ["requests", "failed", "estimated", "promptTokens", "cachedTokens", "completionTokens"];
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub(super) struct Question {
+    from: Option<Millis>,
+    to: Option<Millis>,
+    under: Option<Path>,
+    model: Option<String>,
+    level: Option<Level>,
+    #[serde(default)]
+    by_model: bool,
+    period: Option<Interval>,
+    limit: Option<u32>,
+}
+
+impl Question {
+    /// A mistyped path must not pass for one that has spent nothing.
+    async fn checked(query: Params<Self>, books: &Books) -> Result<Self, ApiError> {
+        let Query(question) = query?;
+        books.loaded().await?;
+        let is_known = |path: &&Path| books.state.lock().tree.entries().any(|entry| entry.scope.path == **path);
+        match question.under.as_ref().filter(|path| !is_known(path)) {
+            Some(unknown) => Err(BooksError::from(TenancyError::NotFound(unknown.clone())).into()),
+            None => Ok(question),
+        }
+    }
+
+    fn filter(&self, usual_from: Millis) -> Result<Filter, ApiError> {
+        let (from, to) = (self.from.unwrap_or(usual_from), self.to.unwrap_or(Millis::MAX));
+        let filter = Filter { from, to, under: self.under.clone(), model: self.model.clone() };
+        if from < to { Ok(filter) } else { Err(ApiError::Invalid("`from` must be before `to`")) }
+    }
+}
+
+pub(super) async fn usage(State(hub): Shared, query: Params<Question>) -> Answer {
+    let question = Question::checked(query, &hub.books).await?;
+    let filter = question.filter(Period::Month.start(question.to.map_or_else(now, |to| to.max(1) - 1)))?;
+    if !filter.is_in_whole_hours() {
+        return Err(ApiError::Invalid("usage is summed by the hour, so `from` and `to` must be whole hours of UTC"));
+    }
+    let by = Grouping { interval: question.period, level: question.level, by_model: question.by_model };
+    let item = |((at, owner, model), [counts @ .., cost]): ((Millis, String, String), [i64; 7])| {
+        let groups = [
+            by.interval.map(|_| ("period", instant(at))),
+            by.level.map(|level| (level.name(), owner.into())),
+            by.by_model.then(|| ("model", model.into())),
+        ];
+        let sums = COUNTS.into_iter().zip(counts.map(Value::from)).chain([("cost", json!(Amount(cost)))]);
+        Value::from_iter(groups.into_iter().flatten().chain(sums))
+    };
+    let items = hub.books.store.sums(&filter, &by).await?.into_iter().map(item).collect();
+    Ok(Json(Value::from_iter([
+        ("from", instant(filter.from)),
+        ("to", question.to.map(instant).into()),
+        ("items", items),
+    ])))
+}
+
+pub(super) async fn requests(State(hub): Shared, query: Params<Question>) -> Answer {
+    let question = Question::checked(query, &hub.books).await?;
+    let rows = hub.books.store.requests(&question.filter(0)?, question.limit.unwrap_or(USUAL_LIMIT)).await?;
+    Ok(listed(rows, |row| {
+        row["estimated"] = (row["estimated"] == 1).into();
+        row["cost"] = json!(row["cost"].as_i64().map(Amount));
+    }))
+}
+
+pub(super) async fn audit(State(hub): Shared, query: Params<Question>) -> Answer {
+    let question = Question::checked(query, &hub.books).await?;
+    let rows = hub.books.store.audit(&question.filter(0)?, question.limit.unwrap_or(USUAL_LIMIT)).await?;
+    Ok(listed(rows, |row| {
+        row["detail"] = serde_json::from_str(row["detail"].as_str().unwrap_or_default()).unwrap_or_default()
+    }))
+}
+
+fn listed(mut rows: Vec<Value>, dress: impl Fn(&mut Value)) -> Json<Value> {
+    for row in &mut rows {
+        row["at"] = row["at"].as_i64().map(instant).into();
+        dress(row);
+    }
+    Json(Value::from_iter([("items", rows)]))
+}
+
+pub(super) async fn backup(State(hub): Shared) -> Result<Body, ApiError> {
+    hub.books.loaded().await?;
+    Ok(Body::from_stream(hub.books.store.clone().backup()))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Restoration {
+    #[serde(default)]
+    replace: bool,
+}
+
+pub(super) async fn restore(State(hub): Shared, query: Params<Restoration>, body: Body) -> Answer {
+    let (Query(Restoration { replace }), books) = (query?, &hub.books);
+    let bytes = StreamReader::new(body.into_data_stream().map_err(io::Error::other));
+    let mut lines = FramedRead::new(bytes, LinesCodec::new_with_max_length(MAX_LINE_BYTES));
+    let mut pen = books.turn().await?;
+    let revoked = Vec::from_iter(
+        books.state.lock().tree.entries().filter(|entry| entry.deleted_at.is_some()).map(|entry| entry.scope.id),
+    );
+    let timely = (&mut lines).timeout(LINE_TIMEOUT).map(|line| line?.map_err(io::Error::other));
+    let restored = books.store.restore(timely, replace, ACTOR, now()).await;
+    books.refresh(&mut pen).await?;
+    drop(pen);
+    // A client that is still sending would see a broken pipe instead of the answer.
+    let _ = tokio::time::timeout(LINE_TIMEOUT, tokio::io::copy(lines.get_mut(), &mut tokio::io::sink())).await;
+    let state = books.state.lock();
+    let revived = revoked.iter().filter_map(|id| state.tree.get(*id)).filter(|entry| entry.deleted_at.is_none());
+    let keys = revived.map(|entry| &entry.scope.path).filter(|path| path.level() == Level::Key);
+    Ok(Json(json!({"rows": restored?, "revivedKeys": Vec::from_iter(keys)})))
+}

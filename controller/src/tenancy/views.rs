@@ -1,0 +1,78 @@
+//! Scopes as the admin API shows them.
+
+use jiff::Timestamp;
+use llmgw_controller_core::tenancy::Entry;
+use llmgw_tenancy::{Level, Limits, Millis, Path, Period};
+use serde_json::{Value, json};
+
+use super::State;
+use crate::routes::Models;
+
+pub(super) fn instant(at: Millis) -> Value {
+    Timestamp::from_millisecond(at).ok().map(|at| format!("{at:.0}")).into()
+}
+
+impl State {
+    pub(super) fn view(&self, entry: &Entry, last_used: Option<Millis>, now: Millis) -> Value {
+        let (scope, spend) = (&entry.scope, self.spending.of(entry.scope.id).unwrap_or_default());
+        let [day, month] = Period::BOTH.map(|period| spend[period as usize].since(period.start(now)));
+        let mut view = json!({
+            "path": scope.path,
+            "level": scope.path.level(),
+            "state": state(entry, now),
+            "limits": scope.limits,
+            "spentToday": day,
+            "spentThisMonth": month,
+            "createdAt": instant(entry.created_at),
+            "deletedAt": entry.deleted_at.map(instant),
+        });
+        if scope.path.level() == Level::Key {
+            let working = scope.secrets.iter().filter(|secret| secret.expires_at.is_none_or(|at| at > now));
+            view["secrets"] = working
+                .map(|secret| json!({"prefix": secret.prefix, "expiresAt": secret.expires_at.map(instant)}))
+                .collect();
+            (view["expiresAt"], view["lastUsedAt"]) =
+                (scope.expires_at.map(instant).into(), last_used.map(instant).into());
+        }
+        view
+    }
+
+    /// The levels from the org down to `entry`, and what they come to together.
+    pub(super) fn limits_view(&self, entry: &Entry, models: &Models, now: Millis) -> Value {
+        let upwards = Vec::from_iter(self.tree.lineage(entry.scope.id));
+        let served = |name: &String| models.get(name).map_or(name, |(served, _)| served).clone();
+        let by_served_names = |limits: &Limits| Limits {
+            models: limits.models.as_ref().map(|names| names.iter().map(served).collect()),
+            ..limits.clone()
+        };
+        let effective = upwards.iter().map(|entry| by_served_names(&entry.scope.limits)).reduce(Limits::under);
+        let levels = upwards.iter().rev().map(|entry| self.view(entry, None, now));
+        json!({"items": Value::from_iter(levels), "effective": effective})
+    }
+}
+
+fn state(Entry { scope, deleted_at, link, .. }: &Entry, now: Millis) -> &'static str {
+    match (scope.path.level(), deleted_at) {
+        (Level::Key, Some(_)) => "revoked",
+        (_, Some(_)) => "deleted",
+        _ if scope.expires_at.is_some_and(|at| at <= now) => "expired",
+        (Level::Key, _) if scope.secrets.is_empty() && link.as_ref().is_some_and(|link| link.expires_at > now) => {
+            "unclaimed"
+        }
+        (Level::Key, _) if scope.secrets.is_empty() => "unissued",
+        _ => "active",
+    }
+}
+
+/// Models may come later than the limits that name them, so these are no errors.
+pub(super) fn model_warnings(path: &Path, limits: &Limits, models: &Models) -> Vec<String> {
+    let named = limits.models.iter().flatten().chain(&limits.budget_fallback);
+    let unknown = named
+        .filter(|name| !models.contains_key(*name))
+        .map(|name| format!("`{path}`: no model is served as `{name}` now"));
+    let paid =
+        limits.budget_fallback.iter().filter(|name| models.get(*name).is_some_and(|(_, price)| !price.is_free()));
+    unknown
+        .chain(paid.map(|name| format!("`{path}`: the budget fallback `{name}` is used only while its price is 0")))
+        .collect()
+}

@@ -1,0 +1,47 @@
+use std::sync::Arc;
+
+use llmgw_config::Settings;
+use llmgw_tenancy::{Level, Limits, Scope};
+
+use crate::{Error, request::Caller};
+
+/// A key, with the org, the team and the project above it.
+#[derive(Debug, Clone)]
+pub struct Identity {
+    pub(super) chain: [Arc<Scope>; 4],
+}
+
+impl Identity {
+    pub fn scope(&self, level: Level) -> &Scope {
+        &self.chain[level as usize]
+    }
+
+    /// Gives a request its key's band, tenant, profile and salt.
+    pub fn stamp(&self, caller: &mut Caller, settings: &Settings) -> Result<(), Error> {
+        let team = self.scope(Level::Team);
+        (caller.band, caller.tenant) = (self.band(settings), team.path.text().clone());
+        caller.key_profile = self.routing_profile().map(Into::into);
+        caller.salt = self.nearest(|limits| limits.isolate_cache).unwrap_or(false).then_some(team.id as u64);
+        let may_pin = self.nearest(|limits| limits.allow_pinning).unwrap_or(false);
+        if caller.pin.is_some() && !may_pin { Err(Error::PinForbidden) } else { Ok(()) }
+    }
+
+    /// A band that has left the settings counts as the lowest.
+    pub(super) fn band(&self, settings: &Settings) -> usize {
+        let admission = &settings.admission;
+        let named = |name| admission.band_named(name).unwrap_or(admission.bands.len() - 1);
+        self.nearest(|limits| limits.band.as_deref()).map_or_else(|| admission.default_band(), named)
+    }
+
+    pub(super) fn routing_profile(&self) -> Option<&str> {
+        self.nearest(|limits| limits.routing_profile.as_deref())
+    }
+
+    pub(super) fn limits(&self) -> impl DoubleEndedIterator<Item = &Limits> {
+        self.chain.iter().map(|scope| &scope.limits)
+    }
+
+    pub(super) fn nearest<'a, T>(&'a self, field: impl Fn(&'a Limits) -> Option<T>) -> Option<T> {
+        self.limits().rev().find_map(field)
+    }
+}

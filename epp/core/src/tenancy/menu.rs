@@ -1,0 +1,108 @@
+//! The models' names and prices, and which of them a key may reach.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use llmgw_tenancy::{Limits, Price};
+
+use super::Identity;
+use crate::{Error, dispatch::RouteTable};
+
+#[derive(Debug, Default)]
+pub struct Menu {
+    by_name: BTreeMap<String, Arc<Item>>,
+}
+
+#[derive(Debug)]
+struct Item {
+    served_name: Arc<str>,
+    aliases: Vec<String>,
+    fallbacks: Vec<String>,
+    price: Price,
+    tokens_per_media_part: Option<u32>,
+}
+
+/// What a request may be served by.
+#[derive(Debug)]
+pub struct Order {
+    pub asked: Choice,
+    /// Stands in when a budget does not cover the request.
+    pub free: Option<Choice>,
+    pub tokens_per_media_part: Option<u32>,
+    pub(super) price: Price,
+}
+
+/// A model and its permitted fallbacks, by their served names.
+#[derive(Debug)]
+pub struct Choice {
+    pub model: Arc<str>,
+    pub fallbacks: Vec<Arc<str>>,
+}
+
+impl Menu {
+    pub fn new(table: &RouteTable) -> Self {
+        let mut by_name = BTreeMap::new();
+        for route in &table.models {
+            let item = Arc::new(Item {
+                served_name: route.served_name.as_str().into(),
+                aliases: route.aliases.clone(),
+                fallbacks: route.fallbacks.clone(),
+                price: route.price,
+                tokens_per_media_part: route.tokens_per_media_part,
+            });
+            by_name.extend(route.aliases.iter().chain([&route.served_name]).map(|name| (name.clone(), item.clone())));
+        }
+        Self { by_name }
+    }
+
+    pub fn price(&self, name: &str) -> Price {
+        self.by_name.get(name).map(|item| item.price).unwrap_or_default()
+    }
+
+    /// Every name that the key may send, sorted.
+    pub fn names<'a>(&'a self, identity: &'a Identity) -> impl Iterator<Item = &'a str> {
+        self.by_name.iter().filter(|(_, item)| item.is_allowed(identity)).map(|(name, _)| name.as_str())
+    }
+
+    pub fn order(&self, identity: &Identity, name: &str) -> Result<Order, Error> {
+        let item = self.by_name.get(name).ok_or_else(|| Error::UnknownModel(name.into()))?;
+        if !item.is_allowed(identity) {
+            return Err(Error::ModelForbidden(name.into()));
+        }
+        let free = identity.nearest(|limits| limits.budget_fallback.as_deref()).and_then(|name| self.by_name.get(name));
+        let free = free.filter(|free| free.price.is_free() && free.is_allowed(identity));
+        Ok(Order {
+            asked: self.choice(item, identity),
+            free: free.map(|free| self.choice(free, identity)),
+            tokens_per_media_part: item.tokens_per_media_part,
+            price: item.price,
+        })
+    }
+
+    /// No budget is checked for a free model, so under a budget it falls back only on other free ones.
+    fn choice(&self, item: &Item, identity: &Identity) -> Choice {
+        let must_be_free = item.price.is_free() && identity.limits().any(Limits::has_budget);
+        let fallbacks = item.fallbacks.iter().filter_map(|name| self.by_name.get(name));
+        let permitted =
+            fallbacks.filter(|other| other.is_allowed(identity) && (other.price.is_free() || !must_be_free));
+        Choice {
+            model: item.served_name.clone(),
+            fallbacks: permitted.map(|other| other.served_name.clone()).collect(),
+        }
+    }
+}
+
+impl Order {
+    /// Reserves enough for a fallback that is about to answer at `price`.
+    pub fn allow_for(&mut self, price: Price) {
+        let Price { input, output, .. } = self.price;
+        self.price = Price { input: input.max(price.input), output: output.max(price.output), ..self.price };
+    }
+}
+
+impl Item {
+    /// Every level that has a list must name it, by any of its names.
+    fn is_allowed(&self, identity: &Identity) -> bool {
+        let is_mine = |name: &String| **name == *self.served_name || self.aliases.contains(name);
+        identity.limits().filter_map(|limits| limits.models.as_ref()).all(|names| names.iter().any(is_mine))
+    }
+}

@@ -1,0 +1,48 @@
+//! The body of `GET /me`.
+
+use jiff::Timestamp;
+use llmgw_config::Settings;
+use llmgw_tenancy::{Level, Millis, Period, Scope, Spend};
+use serde_json::{Value, json};
+
+use super::{Identity, Ledger, Menu};
+
+impl Identity {
+    pub fn spend(&self, ledger: &Ledger) -> [[Spend; 2]; 4] {
+        self.chain.each_ref().map(|scope| ledger.spend(scope.id))
+    }
+
+    pub fn describe(&self, menu: &Menu, spend: [[Spend; 2]; 4], settings: &Settings, now: Millis) -> Vec<u8> {
+        let key = self.scope(Level::Key);
+        let model = |name| {
+            let price = menu.price(name);
+            json!({"id": name, "price": {"input": price.input, "cachedInput": price.cached_input, "output": price.output}})
+        };
+        let levels =
+            self.chain.iter().zip(spend).map(|(scope, spend)| (scope.path.level().name(), level(scope, spend, now)));
+        let description = json!({
+            "key": key.path,
+            "expiresAt": key.expires_at.and_then(instant),
+            "band": settings.admission.bands[self.band(settings)].name,
+            "routingProfile": self.routing_profile(),
+            "budgetFallback": self.nearest(|limits| limits.budget_fallback.as_deref()),
+            "models": Value::from_iter(menu.names(self).map(model)),
+            "levels": Value::from_iter(levels),
+        });
+        format!("{description:#}\n").into_bytes()
+    }
+}
+
+fn level(scope: &Scope, spend: [Spend; 2], now: Millis) -> Value {
+    let limits = &scope.limits;
+    let [day, month] = Period::BOTH.map(|period| {
+        // An org's spend is largely that of other teams.
+        let spent = (scope.path.level() > Level::Org).then(|| spend[period as usize].since(period.start(now)));
+        json!({"budget": limits.budget(period), "spent": spent, "resetsAt": instant(period.end(now))})
+    });
+    json!({"path": scope.path, "rpm": limits.rpm, "tpm": limits.tpm, "concurrency": limits.concurrency, "day": day, "month": month})
+}
+
+fn instant(at: Millis) -> Option<String> {
+    Timestamp::from_millisecond(at).ok().map(|at| format!("{at:.0}"))
+}

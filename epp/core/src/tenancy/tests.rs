@@ -1,0 +1,86 @@
+//! What the limiters' common suite does not reach: shares, and the bound on any minute.
+
+use std::sync::Arc;
+
+use llmgw_tenancy::{Amount, Limits, Period, Scope, Secret, Spend, secret};
+use proptest::prelude::*;
+
+use super::*;
+use crate::Error;
+
+const NOON: i64 = 1_900_000_000_000;
+
+fn scope(id: i64, path: &str, limits: Limits) -> Scope {
+    Scope {
+        id,
+        parent: (id > 1).then_some(id - 1),
+        path: path.parse().unwrap(),
+        limits,
+        expires_at: None,
+        secrets: Vec::new(),
+    }
+}
+
+fn claim(limits: Limits, at: i64, tokens: u64, cost: i64) -> Claim {
+    Claim { org: 1, scopes: vec![Arc::new(scope(1, "o", limits))], at, tokens, cost: Amount(cost), may_waive: false }
+}
+
+/// Returns whether it was admitted.
+fn spend(ledger: &mut Ledger, claim: &Claim) -> bool {
+    let is_admitted = ledger.reserve(claim).refusal.is_none();
+    if is_admitted {
+        ledger.release(claim, false, Some(Used { tokens: claim.tokens, cost: claim.cost }), claim.at);
+        ledger.charge(claim, claim.cost, claim.at);
+    }
+    is_admitted
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(64))]
+
+    #[test]
+    fn no_minute_holds_more_than_its_limits(arrivals in prop::collection::vec((0..4000_i64, 1..90_u64), 300)) {
+        let (mut ledger, mut at, mut admitted) = (Ledger::default(), NOON, Vec::new());
+        for (gap, tokens) in arrivals {
+            at += gap;
+            let within = |span| admitted.iter().filter(move |(then, _)| at - then <= span).fold((1, tokens), |sum, (_, tokens)| (sum.0 + 1, sum.1 + tokens));
+            let fits = |(requests, tokens): (u64, u64)| requests <= 12 && tokens <= 500;
+            if spend(&mut ledger, &claim(Limits { rpm: Some(12), tpm: Some(500), ..Limits::default() }, at, tokens, 0)) {
+                prop_assert!(fits(within(60_000)));
+                admitted.push((at, tokens));
+            } else {
+                prop_assert!(!fits(within(61_000)));
+            }
+        }
+    }
+
+    #[test]
+    fn pickers_that_hear_nothing_overshoot_a_budget_by_less_than_a_request_each(
+        pickers in 1..6_u32,
+        costs in prop::collection::vec(1..50_i64, 400),
+    ) {
+        let limits = Limits { daily_budget: Some(Amount(1000)), ..Limits::default() };
+        let mut total = 400;
+        for _ in 0..pickers {
+            let mut ledger = Ledger::default();
+            ledger.set_pickers(pickers);
+            ledger.learn(1, Period::BOTH.map(|period| Spend { start: period.start(NOON), amount: Amount(400) }), NOON);
+            total += costs.iter().filter(|cost| spend(&mut ledger, &claim(limits.clone(), NOON, 1, **cost))).sum::<i64>();
+        }
+        prop_assert!((950..1000 + 50 * i64::from(pickers - 1) + 1).contains(&total), "{total}");
+    }
+}
+
+#[test]
+fn a_key_needs_its_whole_chain_and_ends_at_its_expiry() {
+    let (mut directory, hash) = (Directory::default(), secret::hash("k"));
+    for (id, path) in (1..).zip(["o", "o/t", "o/t/p"]) {
+        directory.insert(scope(id, path, Limits::default()));
+    }
+    let secrets = vec![Secret { hash, prefix: String::new(), expires_at: None }];
+    directory.insert(Scope { expires_at: Some(NOON), secrets, ..scope(4, "o/t/p/k", Limits::default()) });
+    let error = |directory: &Directory, now| directory.identify(&[None, Some(hash)], now).err();
+    assert_eq!([NOON - 1, NOON].map(|now| error(&directory, now)), [None, Some(Error::ExpiredKey)]);
+    directory.remove(2);
+    assert_eq!(error(&directory, 0), Some(Error::InvalidKey));
+}

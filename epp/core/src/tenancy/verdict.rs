@@ -1,0 +1,127 @@
+//! A limiter's answer, and how a client is told of it.
+
+use std::fmt;
+
+use llmgw_tenancy::{Limits, Period, Scope};
+
+use super::Claim;
+use crate::Error;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Verdict {
+    pub refusal: Option<Refusal>,
+    /// A budget did not cover the request, so it goes on at no cost.
+    pub waived: bool,
+    /// One for each of the claim's scopes, this request included if it was admitted.
+    pub readings: Vec<Reading>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Refusal {
+    /// Its place among the claim's scopes.
+    pub scope: usize,
+    pub bound: Bound,
+    /// For the bounds that go by the minute.
+    pub wait_seconds: i64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Bound {
+    Requests,
+    Tokens,
+    Concurrency,
+    Spent(Period),
+    /// The budget would cover the request, but for what open requests have reserved.
+    Reserved(Period),
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Reading {
+    pub requests: u64,
+    pub tokens: u64,
+    pub reset_seconds: i64,
+}
+
+/// A refusal in words.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Excess {
+    pub(crate) bound: Bound,
+    pub(crate) wait_seconds: i64,
+    message: String,
+}
+
+impl Bound {
+    pub(crate) fn code(self) -> &'static str {
+        match self {
+            Self::Requests => "request_rate_exceeded",
+            Self::Tokens => "token_rate_exceeded",
+            Self::Concurrency => "concurrency_exceeded",
+            Self::Spent(_) => "budget_exceeded",
+            Self::Reserved(_) => "budget_reserved",
+        }
+    }
+}
+
+impl fmt::Display for Excess {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl Verdict {
+    pub fn error(&self, claim: &Claim) -> Option<Error> {
+        let Refusal { scope, bound, wait_seconds } = self.refusal?;
+        let wait_seconds = match bound {
+            Bound::Spent(period) => (period.end(claim.at) - claim.at) / 1000 + 1,
+            _ => wait_seconds.max(1),
+        };
+        let message = claim.scopes.get(scope).map(|scope| describe(bound, scope, claim)).unwrap_or_default();
+        Some(Error::Limited(Box::new(Excess { bound, wait_seconds, message })))
+    }
+
+    /// OpenAI's, each for the level that has the least left.
+    pub fn headers(&self, claim: &Claim) -> Vec<(&'static str, String)> {
+        let mut headers = Vec::new();
+        let mut add = |names: [&'static str; 3], limit: fn(&Limits) -> Option<u64>, used: fn(&Reading) -> u64| {
+            let levels = claim.scopes.iter().zip(&self.readings).filter_map(|(scope, reading)| {
+                limit(&scope.limits).map(|limit| (limit.saturating_sub(used(reading)), limit, reading.reset_seconds))
+            });
+            if let Some((left, limit, reset)) = levels.min() {
+                headers.extend(names.into_iter().zip([limit.to_string(), left.to_string(), format!("{reset}s")]));
+            }
+        };
+        add(
+            ["x-ratelimit-limit-requests", "x-ratelimit-remaining-requests", "x-ratelimit-reset-requests"],
+            |limits| limits.rpm,
+            |reading| reading.requests,
+        );
+        add(
+            ["x-ratelimit-limit-tokens", "x-ratelimit-remaining-tokens", "x-ratelimit-reset-tokens"],
+            |limits| limits.tpm,
+            |reading| reading.tokens,
+        );
+        headers
+    }
+}
+
+fn describe(bound: Bound, Scope { path, limits, .. }: &Scope, claim: &Claim) -> String {
+    let owner = format!("{} `{path}`", path.level());
+    let count = |limit: Option<u64>| limit.unwrap_or_default();
+    match bound {
+        Bound::Requests => format!("The {owner} has reached its limit of {} requests a minute.", count(limits.rpm)),
+        Bound::Tokens => {
+            format!("The {owner} has {} tokens a minute, and no room now for {} more.", count(limits.tpm), claim.tokens)
+        }
+        Bound::Concurrency => {
+            format!("The {owner} has reached its limit of {} open requests.", count(limits.concurrency))
+        }
+        Bound::Spent(period) => format!(
+            "What is left of the {} budget of the {owner} does not cover this request, which may cost {}.",
+            period.adjective(),
+            claim.cost
+        ),
+        Bound::Reserved(period) => {
+            format!("Open requests have reserved the rest of the {} budget of the {owner}.", period.adjective())
+        }
+    }
+}

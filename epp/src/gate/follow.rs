@@ -1,0 +1,102 @@
+//! Keeps keys, limits and spend in step with the controller. Losing the controller changes nothing.
+
+use std::{convert::Infallible, sync::atomic::Ordering};
+
+use llmgw_epp_core::tenancy::Directory;
+use llmgw_proto::{
+    MAX_SNAPSHOT_BYTES, tls,
+    transport::{Address, ConnectError},
+    v1::{TenantUpdate, WatchTenants, tenants_client::TenantsClient},
+};
+use tracing::{info, warn};
+
+use super::Gate;
+use crate::{
+    hub::Hub,
+    watch::{RECONNECT_DELAY, WatchError},
+};
+
+struct Follower<'a> {
+    gate: &'a Gate,
+    hub: &'a Hub,
+    epoch: u64,
+    /// A whole tree that is still arriving.
+    draft: Option<Directory>,
+}
+
+pub(super) async fn run(gate: &Gate, hub: &Hub, controller: &Address) {
+    let mut follower = Follower { gate, hub, epoch: 0, draft: None };
+    if let Some(cache) = &gate.cache
+        && let Some(saved) = cache.lock().await.load(gate.settings.routing.endpoint_cache_max_age).await
+    {
+        let _ = follower.apply(saved);
+    }
+    follower.stay_connected(controller).await;
+}
+
+impl Follower<'_> {
+    async fn stay_connected(&mut self, controller: &Address) {
+        let mut logged = None;
+        loop {
+            let Err(error) = self.receive(controller).await;
+            let (error, was_following) = (error.to_string(), self.gate.controller.send_replace(None).is_some());
+            if was_following || logged.as_ref() != Some(&error) {
+                warn!(%controller, error, "no controller; keeping the last keys and trying again");
+            }
+            logged = Some(error);
+            tokio::time::sleep(RECONNECT_DELAY).await;
+        }
+    }
+
+    async fn receive(&mut self, controller: &Address) -> Result<Infallible, WatchError> {
+        let files = self.gate.settings.tls.as_ref();
+        let mut client =
+            TenantsClient::new(controller.connect(files).await?).max_decoding_message_size(MAX_SNAPSHOT_BYTES);
+        let call = tls::call(WatchTenants {}, files).await.map_err(ConnectError::from)?;
+        let mut updates = client.watch(call).await?.into_inner();
+        while let Some(update) = updates.message().await? {
+            let ends_tree = update.ends_tree;
+            self.apply(update)?;
+            if ends_tree && self.gate.controller.send_replace(Some(client.clone())).is_none() {
+                info!(%controller, keys = self.gate.keys(), "watching keys");
+            }
+        }
+        Err(WatchError::Ended)
+    }
+
+    fn apply(&mut self, update: TenantUpdate) -> Result<(), WatchError> {
+        if update.epoch < self.epoch {
+            return Err(WatchError::Stale);
+        }
+        self.epoch = update.epoch;
+        if update.begins_tree {
+            self.draft = Some(Directory::default());
+        }
+        let scopes = update.scopes.into_iter().map(TryInto::try_into).collect::<Result<Vec<_>, _>>()?;
+        let changes_tree = update.ends_tree || !scopes.is_empty() || !update.removed.is_empty();
+        let (gate, now) = (self.gate, (self.gate.clock)());
+        for spend in update.spend {
+            gate.ledger.lock().learn(spend.id, spend.into(), now);
+        }
+        let mut current = gate.directory.write();
+        if let Some(directory) = self.draft.as_mut().or(current.as_mut()) {
+            scopes.into_iter().for_each(|scope| directory.insert(scope));
+            update.removed.iter().for_each(|id| directory.remove(*id));
+        }
+        // The old tree is freed only when requests can read the new one.
+        let _old = self.draft.take_if(|_| update.ends_tree).and_then(|whole| current.replace(whole));
+        drop(current);
+        if let Some(directory) = gate.directory.read().as_ref().filter(|_| update.ends_tree) {
+            gate.ledger.lock().retain(|id| directory.contains(id));
+        }
+        update.removed.iter().for_each(|id| gate.ledger.lock().forget(*id));
+        gate.has_news.store(true, Ordering::Relaxed);
+        if changes_tree {
+            gate.tree_changed.notify_one();
+        }
+        if update.ends_tree {
+            self.hub.refresh_readiness();
+        }
+        Ok(())
+    }
+}

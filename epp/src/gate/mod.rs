@@ -1,0 +1,142 @@
+//! What a picker has when auth is on: keys, limits and the way back for usage.
+
+mod cache;
+mod follow;
+mod journal;
+mod usage;
+
+use std::{
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use llmgw_config::Settings;
+use llmgw_epp_core::{
+    Error,
+    dispatch::RouteTable,
+    tenancy::{Directory, Identity, Menu},
+};
+use llmgw_proto::{
+    tls,
+    transport::Address,
+    v1::{ClaimRequest, tenants_client::TenantsClient},
+};
+use llmgw_tenancy::secret::Hash;
+use parking_lot::RwLock;
+use tokio::{
+    sync::{Mutex, Notify, Semaphore, watch},
+    time::timeout,
+};
+use tonic::{Code, transport::Channel};
+
+use self::{cache::KeyCache, usage::Outbox};
+use crate::{
+    StartError,
+    hub::Hub,
+    limiter::{Clock, Limiter, MemoryLimiter, RedisLimiter, SharedLedger},
+};
+
+/// Anyone may try a link, and each try is a call to the controller.
+const MAX_CLAIMS: usize = 8;
+const CLAIM_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(crate) struct Gate {
+    pub(crate) clock: Clock,
+    pub(crate) ledger: SharedLedger,
+    pub(crate) limiter: Box<dyn Limiter>,
+    pub(crate) usage: Outbox,
+    settings: Arc<Settings>,
+    directory: RwLock<Option<Directory>>,
+    menu: RwLock<Option<Arc<Menu>>>,
+    cache: Option<Mutex<KeyCache>>,
+    /// The cache is behind.
+    has_news: AtomicBool,
+    tree_changed: Notify,
+    /// Set while the controller is being watched.
+    controller: watch::Sender<Option<TenantsClient<Channel>>>,
+    claims: Semaphore,
+}
+
+impl Gate {
+    pub(crate) async fn open(
+        settings: Arc<Settings>,
+        journal_dir: Option<&Path>,
+        cache_dir: Option<&Path>,
+        clock: Clock,
+    ) -> Result<Self, StartError> {
+        let ledger = SharedLedger::default();
+        let limiter: Box<dyn Limiter> = if settings.redis.urls.is_empty() {
+            Box::new(MemoryLimiter::new(ledger.clone(), clock.clone()))
+        } else {
+            Box::new(RedisLimiter::start(&settings, ledger.clone(), clock.clone()).await?)
+        };
+        Ok(Self {
+            usage: Outbox::open(journal_dir, settings.usage.max_journal_bytes)?,
+            clock,
+            ledger,
+            limiter,
+            settings,
+            directory: RwLock::default(),
+            menu: RwLock::default(),
+            cache: cache_dir.map(KeyCache::in_directory).map(Mutex::new),
+            tree_changed: Notify::new(),
+            has_news: AtomicBool::new(false),
+            controller: watch::Sender::new(None),
+            claims: Semaphore::new(MAX_CLAIMS),
+        })
+    }
+
+    pub(crate) async fn run(self: Arc<Self>, hub: Arc<Hub>, controller: Address) {
+        tokio::join!(follow::run(&self, &hub, &controller), cache::keep_saving(&self), usage::keep_delivering(&self));
+    }
+
+    pub(crate) fn apply(&self, table: &RouteTable) {
+        *self.menu.write() = Some(Arc::new(Menu::new(table)));
+        self.ledger.lock().set_pickers(table.pickers);
+    }
+
+    /// `None` until it has keys.
+    pub(crate) fn keys(&self) -> Option<usize> {
+        self.directory.read().as_ref().map(Directory::secrets)
+    }
+
+    pub(crate) fn is_following(&self) -> bool {
+        self.controller.borrow().is_some()
+    }
+
+    pub(crate) fn identify(&self, keys: &[Option<Hash>]) -> Result<Identity, Error> {
+        self.directory.read().as_ref().ok_or(Error::NotReady)?.identify(keys, (self.clock)())
+    }
+
+    pub(crate) fn menu(&self) -> Result<Arc<Menu>, Error> {
+        self.menu.read().clone().ok_or(Error::NotReady)
+    }
+
+    /// The key behind a one-time link.
+    pub(crate) async fn claim(&self, token: String) -> Result<String, Error> {
+        let _turn = self.claims.try_acquire().map_err(|_| Error::ClaimsUnavailable)?;
+        let mut controller = self.controller.borrow().clone().ok_or(Error::ClaimsUnavailable)?;
+        let call = tls::call(ClaimRequest { token }, self.settings.tls.as_ref()).await;
+        match timeout(CLAIM_TIMEOUT, controller.claim(call.map_err(|_| Error::ClaimsUnavailable)?)).await {
+            Ok(Ok(claimed)) => Ok(claimed.into_inner().key),
+            Ok(Err(status)) if status.code() == Code::NotFound => Err(Error::UnknownClaim),
+            _ => Err(Error::ClaimsUnavailable),
+        }
+    }
+
+    /// Hands over the last settlements and usage, and saves what it knows.
+    pub(crate) async fn close(self: &Arc<Self>, patience: Duration) {
+        let settle_and_save = async {
+            self.limiter.flush().await;
+            if let Some(cache) = &self.cache {
+                self.has_news.store(true, Ordering::Relaxed);
+                cache.lock().await.save(self).await;
+            }
+        };
+        let _ = tokio::join!(timeout(patience, settle_and_save), usage::deliver_last(self, patience));
+    }
+}

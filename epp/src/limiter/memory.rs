@@ -1,0 +1,33 @@
+use std::{future::ready, sync::Arc};
+
+use futures_util::future::BoxFuture;
+use llmgw_epp_core::{Error, tenancy::Claim};
+
+use super::{Clock, Decision, Limiter, Reservation, SharedLedger};
+
+/// Enforces this picker's share of every limit, which is all of it for the only picker.
+pub struct MemoryLimiter {
+    ledger: SharedLedger,
+    clock: Clock,
+}
+
+impl MemoryLimiter {
+    pub fn new(ledger: SharedLedger, clock: Clock) -> Self {
+        Self { ledger, clock }
+    }
+}
+
+impl Limiter for MemoryLimiter {
+    fn reserve(&self, claim: Arc<Claim>) -> BoxFuture<'_, Result<Decision, Error>> {
+        let verdict = self.ledger.lock().reserve(&claim);
+        let reservation = verdict.refusal.is_none().then(|| {
+            let (ledger, clock, waived) = (self.ledger.clone(), self.clock.clone(), verdict.waived);
+            Reservation::new(move |used| {
+                let (mut ledger, now) = (ledger.lock(), clock());
+                ledger.release(&claim, waived, used, now);
+                used.into_iter().for_each(|used| ledger.charge(&claim, used.cost, now));
+            })
+        });
+        Box::pin(ready(Ok((verdict, reservation))))
+    }
+}

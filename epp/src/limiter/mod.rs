@@ -1,0 +1,60 @@
+//! Reserving and settling, in this picker's memory or in Redis.
+
+mod memory;
+mod redis;
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use llmgw_epp_core::{
+    Error,
+    tenancy::{Claim, Ledger, Used, Verdict},
+};
+use llmgw_tenancy::Millis;
+use parking_lot::Mutex;
+
+pub use self::{
+    memory::MemoryLimiter,
+    redis::{RedisLimiter, RedisSetupError},
+};
+
+pub type Clock = Arc<dyn Fn() -> Millis + Send + Sync>;
+pub type SharedLedger = Arc<Mutex<Ledger>>;
+/// There is a reservation unless the verdict is a refusal.
+pub type Decision = (Verdict, Option<Reservation>);
+
+pub trait Limiter: Send + Sync {
+    /// Reserves at every level, or at none.
+    fn reserve(&self, claim: Arc<Claim>) -> BoxFuture<'_, Result<Decision, Error>>;
+
+    /// The counts that pickers share cannot be reached.
+    fn is_degraded(&self) -> bool {
+        false
+    }
+
+    /// Completes when what has been settled so far has left the picker.
+    fn flush(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {})
+    }
+}
+
+type Settle = Box<dyn FnOnce(Option<Used>) + Send + Sync>;
+
+/// A request's hold on its limits. Dropping it unsettled refunds everything.
+pub struct Reservation(Option<Settle>);
+
+impl Reservation {
+    fn new(settle: impl FnOnce(Option<Used>) + Send + Sync + 'static) -> Self {
+        Self(Some(Box::new(settle)))
+    }
+
+    pub fn settle(mut self, used: Used) {
+        self.0.take().into_iter().for_each(|settle| settle(Some(used)));
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(|settle| settle(None));
+    }
+}

@@ -1,0 +1,134 @@
+//! One server, the primary that sentinels name, or a cluster.
+
+use std::{path::PathBuf, time::Duration};
+
+use llmgw_config::settings::{Redis, RedisMode};
+use redis::{
+    AsyncConnectionConfig, Client, ClientTlsConfig, Cmd, ConnectionAddr, ConnectionInfo, ErrorKind, FromRedisValue,
+    IntoConnectionInfo, RedisResult, TlsCertificates, TlsMode,
+    aio::MultiplexedConnection,
+    cluster::ClusterClient,
+    cluster_async::ClusterConnection,
+    io::tcp::TcpSettings,
+    sentinel::{SentinelClient, SentinelClientBuilder, SentinelServerType},
+};
+
+use super::RedisSetupError;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub(super) enum Link {
+    Server(MultiplexedConnection),
+    Cluster(ClusterConnection),
+}
+
+impl Link {
+    pub(super) async fn ask<T: FromRedisValue>(&mut self, command: &Cmd) -> RedisResult<T> {
+        match self {
+            Self::Server(connection) => command.query_async(connection).await,
+            Self::Cluster(connection) => command.query_async(connection).await,
+        }
+    }
+}
+
+pub(super) enum Connector {
+    Single(Box<Client>),
+    /// A client for each sentinel, so that one which is frozen does not hide the others.
+    Sentinels(Vec<SentinelClient>),
+    Cluster(Box<ClusterClient>),
+}
+
+impl Connector {
+    /// The files are read for each connection, so renewing them needs no restart.
+    pub(super) async fn read(settings: &Redis) -> Result<Self, RedisSetupError> {
+        let password = read_password("passwordFile", &settings.password_file).await?;
+        let identity = read("certFile", &settings.cert_file).await?.zip(read("keyFile", &settings.key_file).await?);
+        let certificates = TlsCertificates {
+            client_tls: identity.map(|(client_cert, client_key)| ClientTlsConfig { client_cert, client_key }),
+            root_cert: read("caFile", &settings.ca_file).await?,
+        };
+        let server = |url: &String| -> RedisResult<ConnectionInfo> {
+            let server = url.as_str().into_connection_info()?;
+            let mut login = server.redis_settings().clone();
+            login = settings.username.iter().fold(login, |login, name| login.set_username(name));
+            login = password.iter().fold(login, |login, password| login.set_password(password));
+            Ok(server.set_redis_settings(login).set_tcp_settings(tcp()))
+        };
+        let servers = settings.urls.iter().map(server).collect::<RedisResult<Vec<_>>>()?;
+        let first = servers
+            .first()
+            .cloned()
+            .ok_or_else(|| redis::RedisError::from((ErrorKind::InvalidClientConfig, "no URL")))?;
+        let certificates = matches!(first.addr(), ConnectionAddr::TcpTls { .. }).then_some(certificates);
+        Ok(match (settings.mode, certificates) {
+            (RedisMode::Single, None) => Self::Single(Client::open(first)?.into()),
+            (RedisMode::Single, Some(certificates)) => {
+                Self::Single(Client::build_with_tls(first, certificates)?.into())
+            }
+            (RedisMode::Cluster, certificates) => {
+                let cluster = ClusterClient::builder(servers).tcp_settings(tcp()).connection_timeout(CONNECT_TIMEOUT);
+                Self::Cluster(certificates.into_iter().fold(cluster, |cluster, own| cluster.certs(own)).build()?.into())
+            }
+            (RedisMode::Sentinel, certificates) => {
+                let password = read_password("sentinelPasswordFile", &settings.sentinel_password_file).await?;
+                let client = |server| sentinel(server, &settings.sentinel_service, &password, &certificates);
+                Self::Sentinels(servers.iter().map(client).collect::<RedisResult<_>>()?)
+            }
+        })
+    }
+
+    /// Successive `attempt`s go round the sentinels.
+    pub(super) async fn connect(self, attempt: usize) -> RedisResult<Link> {
+        let config =
+            AsyncConnectionConfig::new().set_connection_timeout(Some(CONNECT_TIMEOUT)).set_response_timeout(None);
+        match self {
+            Self::Single(client) => {
+                client.get_multiplexed_async_connection_with_config(&config).await.map(Link::Server)
+            }
+            Self::Sentinels(mut clients) => {
+                let index = attempt % clients.len();
+                clients[index].get_async_connection_with_config(&config).await.map(Link::Server)
+            }
+            Self::Cluster(client) => client.get_async_connection().await.map(Link::Cluster),
+        }
+    }
+}
+
+/// The URL's user, password and database are the primary's.
+fn sentinel(
+    server: &ConnectionInfo,
+    service: &str,
+    password: &Option<String>,
+    certificates: &Option<TlsCertificates>,
+) -> RedisResult<SentinelClient> {
+    let login = server.redis_settings();
+    let mut client = SentinelClientBuilder::new([server.addr().clone()], service, SentinelServerType::Master)?
+        .set_client_to_redis_db(login.db())
+        .set_client_to_redis_tcp_settings(tcp());
+    client = login.username().into_iter().fold(client, SentinelClientBuilder::set_client_to_redis_username);
+    client = login.password().into_iter().fold(client, SentinelClientBuilder::set_client_to_redis_password);
+    client = password.iter().fold(client, SentinelClientBuilder::set_client_to_sentinel_password);
+    if let Some(certificates) = certificates {
+        client = client
+            .set_client_to_redis_tls_mode(TlsMode::Secure)
+            .set_client_to_redis_certificates(certificates.clone())
+            .set_client_to_sentinel_tls_mode(TlsMode::Secure)
+            .set_client_to_sentinel_certificates(certificates.clone());
+    }
+    client.build()
+}
+
+fn tcp() -> TcpSettings {
+    TcpSettings::default().set_nodelay(true)
+}
+
+async fn read(setting: &'static str, path: &Option<PathBuf>) -> Result<Option<Vec<u8>>, RedisSetupError> {
+    let Some(path) = path else { return Ok(None) };
+    tokio::fs::read(path).await.map(Some).map_err(|error| RedisSetupError::File { setting, path: path.clone(), error })
+}
+
+async fn read_password(setting: &'static str, path: &Option<PathBuf>) -> Result<Option<String>, RedisSetupError> {
+    let tidy = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).trim_matches(['\u{feff}', '\r', '\n']).to_owned();
+    Ok(read(setting, path).await?.map(tidy))
+}

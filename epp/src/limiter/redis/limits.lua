@@ -1,0 +1,178 @@
+-- One step of one request, at all its levels at once. It follows the same rules as the picker's own ledger.
+-- Each level has two keys: a hash of counts, and a sorted set of leases named ID:COST, scored by their expiry.
+
+local call = cjson.decode(ARGV[1])
+local SPAN = 61
+local IDLE_TTL = 86400
+local FIELDS = {
+  'requests', 'tokens', 'oldest', 'latest', 'reserved',
+  'dayStart', 'day', 'dayRaised', 'monthStart', 'month', 'monthRaised',
+}
+local PERIODS = { 'day', 'month' }
+local ADMITTED, REQUESTS, TOKENS, CONCURRENCY, SPENT, RESERVED = 0, 1, 2, 3, 4, 6
+local second = math.floor(call.now / 1000)
+
+local function bucket(level, at)
+  local counts = redis.call('HMGET', level.key, 'r' .. at, 't' .. at)
+  return tonumber(counts[1]) or 0, tonumber(counts[2]) or 0
+end
+
+local function count(level, at, requests, tokens)
+  redis.call('HINCRBY', level.key, 'r' .. at, requests)
+  redis.call('HINCRBY', level.key, 't' .. at, tokens)
+  level.requests, level.tokens = level.requests + requests, level.tokens + tokens
+  level.oldest = level.oldest == 0 and at or math.min(level.oldest, at)
+  level.latest = math.max(level.latest, at)
+end
+
+local function slide(level)
+  if level.oldest == 0 then return end
+  for at = level.oldest, math.min(level.latest, second - SPAN) do
+    local requests, tokens = bucket(level, at)
+    redis.call('HDEL', level.key, 'r' .. at, 't' .. at)
+    level.requests, level.tokens = level.requests - requests, level.tokens - tokens
+  end
+  level.oldest = math.max(level.oldest, second - SPAN + 1)
+  if level.oldest > level.latest then level.oldest = 0 end
+end
+
+local function release(level, lease)
+  if redis.call('ZREM', level.leases, lease) == 0 then return false end
+  level.reserved = math.max(0, level.reserved - tonumber(string.match(lease, ':(%d+)$')))
+  return true
+end
+
+local function lease_of(cost)
+  return string.format('%s:%.0f', call.id, cost)
+end
+
+local function lease(level, cost)
+  if redis.call('ZADD', level.leases, call.now + call.ttl, lease_of(cost)) == 0 then return false end
+  level.reserved = level.reserved + cost
+  return true
+end
+
+local function open(index)
+  local level = { key = KEYS[2 * index - 1], leases = KEYS[2 * index], terms = call.levels[index] }
+  local values = redis.call('HMGET', level.key, unpack(FIELDS))
+  for place, field in ipairs(FIELDS) do level[field] = tonumber(values[place]) or 0 end
+  slide(level)
+  for _, expired in ipairs(redis.call('ZRANGEBYSCORE', level.leases, '-inf', call.now, 'LIMIT', 0, 1000)) do
+    release(level, expired)
+  end
+  level.open = redis.call('ZCARD', level.leases)
+  if level.open == 0 then level.reserved = 0 end
+  for place, period in ipairs(PERIODS) do
+    if call.starts[place] > level[period .. 'Start'] then
+      level[period .. 'Start'], level[period] = call.starts[place], 0
+    end
+    -- The picker knows a figure that the truth is not below. This is what restores spend that Redis has lost.
+    local floor = level.terms.floors and level.terms.floors[place] or 0
+    if call.starts[place] == level[period .. 'Start'] and floor > level[period] then
+      level[period], level[period .. 'Raised'] = floor, call.now
+    end
+  end
+  return level
+end
+
+local function save(level)
+  local values = {}
+  for place, field in ipairs(FIELDS) do values[2 * place - 1], values[2 * place] = field, level[field] end
+  redis.call('HSET', level.key, unpack(values))
+  redis.call('EXPIRE', level.key, IDLE_TTL)
+  redis.call('EXPIRE', level.leases, IDLE_TTL)
+end
+
+local function wait_for(level, kind, total, room)
+  for at = math.max(level.oldest, second - SPAN), level.latest do
+    total = total - (select(kind, bucket(level, at)))
+    if total <= room then return at + SPAN - second end
+  end
+  return SPAN
+end
+
+local function over_budget(levels)
+  local reserved
+  for index, level in ipairs(levels) do
+    for place = #PERIODS, 1, -1 do
+      local budget = level.terms[PERIODS[place]]
+      local room = budget and call.cost > 0 and budget - level[PERIODS[place]] - call.cost
+      if room and room < 0 then return { SPENT + place - 1, index, 0 } end
+      if room and level.reserved > room then reserved = reserved or { RESERVED + place - 1, index, 0 } end
+    end
+  end
+  return reserved
+end
+
+local function over_rate(levels)
+  local longest
+  local function refuse(bound, index, wait)
+    if not longest or wait > longest[3] then longest = { bound, index, wait } end
+  end
+  for index, level in ipairs(levels) do
+    local terms = level.terms
+    if terms.rpm and level.requests >= terms.rpm then
+      refuse(REQUESTS, index, wait_for(level, REQUESTS, level.requests, terms.rpm - 1))
+    end
+    if terms.tpm and level.tokens + call.tokens > terms.tpm then
+      refuse(TOKENS, index, wait_for(level, TOKENS, level.tokens, terms.tpm - call.tokens))
+    end
+    if terms.concurrency and level.open >= terms.concurrency then refuse(CONCURRENCY, index, 0) end
+  end
+  return longest
+end
+
+-- Each step returns three numbers and a flag: for a reservation that it was waived, for a settlement that it was charged.
+local steps = {}
+
+function steps.reserve(levels)
+  local uncovered = over_budget(levels)
+  local waived = call.mayWaive and uncovered ~= nil
+  local refusal = not waived and uncovered or over_rate(levels)
+  for _, level in ipairs(levels) do
+    if not refusal and lease(level, waived and 0 or call.cost) then count(level, second, 1, call.tokens) end
+  end
+  return refusal or { ADMITTED, 0, 0 }, waived
+end
+
+-- A lease that Redis has lost, or never had, is made anew.
+function steps.renew(levels)
+  for _, level in ipairs(levels) do lease(level, call.cost) end
+  return { ADMITTED, 0, 0 }, false
+end
+
+-- Only the call that ends the lease counts, so repeating it changes nothing.
+function steps.settle(levels)
+  local charged, began, used = true, math.floor(call.began / 1000), call.used or { tokens = 0, cost = 0 }
+  for _, level in ipairs(levels) do
+    if release(level, lease_of(call.cost)) or release(level, lease_of(0)) then
+      local requests, tokens = bucket(level, began)
+      if requests > 0 then
+        count(level, began, call.used and 0 or -1, 0 - math.min(tokens, math.max(0, call.tokens - used.tokens)))
+      end
+      if used.tokens > call.tokens then count(level, second, 0, used.tokens - call.tokens) end
+      for place, period in ipairs(PERIODS) do
+        -- A floor that came after the request ended may include it. Counting too little heals, and too much does not.
+        if call.starts[place] == level[period .. 'Start'] and level[period .. 'Raised'] <= call.now then
+          level[period] = level[period] + used.cost
+        end
+      end
+    else
+      charged = false
+    end
+  end
+  return { ADMITTED, 0, 0 }, charged
+end
+
+-- A full server refuses a script only if its first write could take memory.
+redis.call('HSETNX', KEYS[1], 'requests', 0)
+local levels = {}
+for index = 1, #call.levels do levels[index] = open(index) end
+local outcome, flag = steps[call.step](levels)
+local readings = {}
+for index, level in ipairs(levels) do
+  save(level)
+  local reset = level.oldest == 0 and 0 or level.latest + SPAN - second
+  readings[index] = { level.requests, level.tokens, reset, level.dayStart, level.day, level.monthStart, level.month }
+end
+return { outcome, flag and 1 or 0, readings }

@@ -1,0 +1,84 @@
+//! Counts that all pickers share.
+
+mod connect;
+mod script;
+mod worker;
+
+use std::{
+    io,
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use futures_util::future::BoxFuture;
+use llmgw_config::Settings;
+use llmgw_epp_core::{Error, tenancy::Claim};
+use tokio::sync::{mpsc, oneshot};
+
+use self::{
+    connect::Connector,
+    worker::{Job, Worker},
+};
+use super::{Clock, Decision, Limiter, SharedLedger};
+
+#[derive(Debug, thiserror::Error)]
+pub enum RedisSetupError {
+    #[error("redis.{setting}: {} cannot be read: {error}", path.display())]
+    File { setting: &'static str, path: PathBuf, error: io::Error },
+    #[error("the `redis` settings cannot be used: {0}")]
+    Unusable(#[from] redis::RedisError),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+pub struct RedisLimiter {
+    jobs: mpsc::Sender<Job>,
+    is_down: Arc<AtomicBool>,
+}
+
+impl RedisLimiter {
+    /// Returns after a first attempt to connect, whether or not it worked.
+    ///
+    /// Redis gets a thread of its own, so that no other work can make it look slow.
+    pub async fn start(settings: &Settings, ledger: SharedLedger, clock: Clock) -> Result<Self, RedisSetupError> {
+        Connector::read(&settings.redis).await?;
+        // Each open request keeps a place for its settlement, and takes another while it asks.
+        let (jobs, inbox) = mpsc::channel(2 * settings.limits.max_concurrent_requests as usize + 64);
+        let (is_down, (tried, has_tried)) = (Arc::new(AtomicBool::new(true)), oneshot::channel());
+        let (settings, flag, writer) = (settings.redis.clone(), is_down.clone(), crate::random_id()?);
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        std::thread::Builder::new()
+            .name("redis".into())
+            .spawn(move || runtime.block_on(Worker::new(settings, ledger, clock, writer, flag).run(inbox, tried)))?;
+        let _ = has_tried.await;
+        Ok(Self { jobs, is_down })
+    }
+}
+
+impl Limiter for RedisLimiter {
+    fn reserve(&self, claim: Arc<Claim>) -> BoxFuture<'_, Result<Decision, Error>> {
+        Box::pin(async move {
+            let settlement = self.jobs.clone().try_reserve_owned().map_err(|_| Error::Overloaded)?;
+            let (answer, decision) = oneshot::channel();
+            self.jobs
+                .try_send(Job::Reserve(claim, worker::Asker { answer, settlement }))
+                .map_err(|_| Error::Overloaded)?;
+            decision.await.map_err(|_| Error::ShuttingDown)?
+        })
+    }
+
+    fn is_degraded(&self) -> bool {
+        self.is_down.load(Ordering::Relaxed)
+    }
+
+    fn flush(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async {
+            let (done, is_done) = oneshot::channel();
+            let _ = self.jobs.send(Job::Flush(done)).await;
+            let _ = is_done.await;
+        })
+    }
+}

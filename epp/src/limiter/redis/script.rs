@@ -1,0 +1,189 @@
+//! The calls of `limits.lua`, and its replies.
+
+use std::sync::LazyLock;
+
+use llmgw_config::settings::Redis;
+use llmgw_epp_core::tenancy::{Bound, Claim, Ledger, Reading, Refusal, Used, Verdict};
+use llmgw_tenancy::{Amount, Millis, Period, ScopeId, Spend, millis};
+use redis::{ErrorKind, RedisResult, Script, ServerErrorKind};
+use serde::Serialize;
+
+use super::connect::Link;
+
+const SOURCE: &str = include_str!("limits.lua");
+static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
+/// By the script's numbers, from 1.
+const BOUNDS: [Bound; 7] = [
+    Bound::Requests,
+    Bound::Tokens,
+    Bound::Concurrency,
+    Bound::Spent(Period::Day),
+    Bound::Spent(Period::Month),
+    Bound::Reserved(Period::Day),
+    Bound::Reserved(Period::Month),
+];
+
+pub(super) struct Calls {
+    prefix: String,
+    lease_ttl: Millis,
+    writer: i64,
+    /// Redis's clock less ours. Windows, leases and periods go by Redis's, so that pickers need not agree.
+    pub(super) skew: Millis,
+}
+
+pub(super) struct Call {
+    keys: Vec<String>,
+    argument: Vec<u8>,
+}
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Argument {
+    step: &'static str,
+    id: String,
+    now: Millis,
+    began: Millis,
+    starts: [Millis; 2],
+    ttl: Millis,
+    tokens: u64,
+    cost: i64,
+    may_waive: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    used: Option<Charge>,
+    levels: Vec<Terms>,
+}
+
+#[derive(Serialize)]
+struct Charge {
+    tokens: u64,
+    cost: i64,
+}
+
+/// Lua takes JSON's null for a value, so what is not set is left out.
+#[derive(Default, Serialize)]
+struct Terms {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rpm: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tpm: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    concurrency: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    day: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    month: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    floors: Option<[i64; 2]>,
+}
+
+pub(super) struct Reply {
+    refusal: Option<Refusal>,
+    /// A reservation was waived, or a settlement was charged.
+    pub(super) flag: bool,
+    levels: Vec<[i64; 7]>,
+}
+
+impl Calls {
+    pub(super) fn new(settings: &Redis, writer: i64) -> Self {
+        Self { prefix: settings.key_prefix.clone(), lease_ttl: millis(settings.lease_ttl), writer, skew: 0 }
+    }
+
+    pub(super) fn reserve(&self, id: u64, claim: &Claim, ledger: &Ledger) -> Call {
+        let mut argument = self.argument("reserve", id, claim, claim.at);
+        for (terms, scope) in argument.levels.iter_mut().zip(&claim.scopes) {
+            let (limits, spend) = (&scope.limits, ledger.spend(scope.id));
+            let floor = |(spend, start): (Spend, Millis)| if spend.start == start { spend.amount.0 } else { 0 };
+            *terms = Terms {
+                rpm: limits.rpm,
+                tpm: limits.tpm,
+                concurrency: limits.concurrency,
+                day: limits.daily_budget.map(|budget| budget.0),
+                month: limits.monthly_budget.map(|budget| budget.0),
+                floors: Some([0, 1].map(|place| floor((spend[place], argument.starts[place])))),
+            };
+        }
+        self.call(claim, &argument)
+    }
+
+    pub(super) fn renew(&self, id: u64, claim: &Claim, waived: bool, now: Millis) -> Call {
+        let cost = if waived { 0 } else { claim.cost.0 };
+        self.call(claim, &Argument { cost, ..self.argument("renew", id, claim, now) })
+    }
+
+    pub(super) fn settle(&self, id: u64, claim: &Claim, used: Option<Used>, ended: Millis) -> Call {
+        let used = used.map(|used| Charge { tokens: used.tokens, cost: used.cost.0 });
+        self.call(claim, &Argument { used, ..self.argument("settle", id, claim, ended) })
+    }
+
+    /// Writes where `org` is kept, which fails on a replica, a full server and a cluster's dead shard.
+    pub(super) fn probe(&self, org: ScopeId) -> Call {
+        let argument = Argument { step: "settle", levels: vec![Terms::default()], ..Argument::default() };
+        Call { keys: self.keys(org, 0).into(), argument: serde_json::to_vec(&argument).unwrap_or_default() }
+    }
+
+    fn argument(&self, step: &'static str, id: u64, claim: &Claim, now: Millis) -> Argument {
+        Argument {
+            step,
+            id: format!("{:x}-{id:x}", self.writer),
+            now: now + self.skew,
+            began: claim.at + self.skew,
+            starts: Period::BOTH.map(|period| period.start(claim.at + self.skew)),
+            ttl: self.lease_ttl,
+            tokens: claim.tokens,
+            cost: claim.cost.0,
+            may_waive: claim.may_waive,
+            used: None,
+            levels: claim.scopes.iter().map(|_| Terms::default()).collect(),
+        }
+    }
+
+    fn call(&self, claim: &Claim, argument: &Argument) -> Call {
+        let keys = claim.scopes.iter().flat_map(|scope| self.keys(claim.org, scope.id)).collect();
+        Call { keys, argument: serde_json::to_vec(argument).unwrap_or_default() }
+    }
+
+    /// The braces keep an org on one shard of a cluster. The number is that of the layout.
+    fn keys(&self, org: ScopeId, scope: ScopeId) -> [String; 2] {
+        ["counts", "leases"].map(|kind| format!("{}:1:{{{org:x}}}:{scope:x}:{kind}", self.prefix))
+    }
+}
+
+impl Call {
+    pub(super) async fn make(&self, link: &mut Link) -> RedisResult<Reply> {
+        let command = |name, script: &str| {
+            let mut command = redis::cmd(name);
+            command.arg(script).arg(self.keys.len()).arg(&self.keys).arg(&self.argument);
+            command
+        };
+        let answer = match link.ask(&command("EVALSHA", SCRIPT.get_hash())).await {
+            // Unlike SCRIPT LOAD, this needs no other node of a cluster.
+            Err(error) if error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) => {
+                link.ask(&command("EVAL", SOURCE)).await
+            }
+            answer => answer,
+        };
+        let ([bound, scope, wait_seconds], flag, levels): ([i64; 3], bool, Vec<[i64; 7]>) = answer?;
+        let bound = usize::try_from(bound - 1).ok().and_then(|index| BOUNDS.get(index));
+        let refusal = bound.map(|bound| Refusal { scope: (scope - 1) as usize, bound: *bound, wait_seconds });
+        Ok(Reply { refusal, flag, levels })
+    }
+}
+
+impl Reply {
+    pub(super) fn verdict(&self) -> Verdict {
+        let reading = |&[requests, tokens, reset_seconds, ..]: &[i64; 7]| Reading {
+            requests: requests.max(0) as u64,
+            tokens: tokens.max(0) as u64,
+            reset_seconds,
+        };
+        Verdict { refusal: self.refusal, waived: self.flag, readings: self.levels.iter().map(reading).collect() }
+    }
+
+    pub(super) fn teach(&self, claim: &Claim, ledger: &mut Ledger, now: Millis) {
+        for (scope, &[.., day_start, day, month_start, month]) in claim.scopes.iter().zip(&self.levels) {
+            let spend =
+                [(day_start, day), (month_start, month)].map(|(start, amount)| Spend { start, amount: Amount(amount) });
+            ledger.learn(scope.id, spend, now);
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! The controller's last word on disk, so that a picker can start while the controller is away.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
+
+use prost::Message;
+use tokio::task::spawn_blocking;
+use tracing::{info, warn};
+
+pub(crate) struct Saved {
+    /// What it holds, in the plural.
+    what: &'static str,
+    path: PathBuf,
+    pub(crate) is_failing: bool,
+}
+
+impl Saved {
+    pub(crate) fn new(directory: &Path, what: &'static str) -> Self {
+        Self { what, path: directory.join(what).with_extension("bin"), is_failing: false }
+    }
+
+    fn header(&self) -> String {
+        format!("llmgw {} 1\n", self.what)
+    }
+
+    /// With the time at which the controller last vouched for it.
+    pub(crate) async fn load<M: Message + Default>(&self, max_age: Duration) -> Option<(M, SystemTime)> {
+        let vouched = tokio::fs::metadata(&self.path).await.and_then(|file| file.modified()).ok()?;
+        let (what, age) = (self.what, vouched.elapsed().unwrap_or_default());
+        let bytes = tokio::fs::read(&self.path).await.ok()?;
+        let message = bytes.strip_prefix(self.header().as_bytes()).and_then(|rest| M::decode(rest).ok());
+        match &message {
+            None => warn!(path = %self.path.display(), "saved {what} are damaged; waiting for the controller"),
+            Some(_) if age > max_age => info!("saved {what} are too old; waiting for the controller"),
+            Some(_) => info!(age_s = age.as_secs(), "starting from saved {what}"),
+        }
+        message.filter(|_| age <= max_age).map(|message| (message, vouched))
+    }
+
+    /// `encode` runs on another thread.
+    pub(crate) async fn save(&mut self, vouched: SystemTime, encode: impl FnOnce() -> Vec<u8> + Send + 'static) {
+        let (path, header) = (self.path.clone(), self.header());
+        let write = move || {
+            let draft = path.with_extension("tmp");
+            let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+            file.write_all(header.as_bytes())?;
+            file.write_all(&encode())?;
+            file.set_modified(vouched)?;
+            file.sync_data()?;
+            fs::rename(draft, path)
+        };
+        let result = spawn_blocking(write).await.unwrap_or_else(|error| Err(io::Error::other(error)));
+        if let (false, Err(error)) = (std::mem::replace(&mut self.is_failing, result.is_err()), result) {
+            warn!(path = %self.path.display(), %error, "{} cannot be saved", self.what);
+        }
+    }
+
+    /// For content that has not changed.
+    pub(crate) async fn renew(&self, vouched: SystemTime) {
+        let path = self.path.clone();
+        let _ = spawn_blocking(move || File::open(path)?.set_modified(vouched)).await;
+    }
+}

@@ -1,0 +1,197 @@
+use std::{path::PathBuf, time::Duration};
+
+use clap::{Args, Subcommand, ValueEnum};
+use llmgw_tenancy::{Amount, Millis, Path};
+use serde::Serialize;
+
+use super::usage::future_time;
+
+#[derive(Subcommand)]
+pub(crate) enum TenancyCommand {
+    /// Create, list and delete organizations
+    #[command(subcommand, alias = "org")]
+    Orgs(GroupCommand),
+    /// Create, list and delete teams, named ORG/TEAM
+    #[command(subcommand, alias = "team")]
+    Teams(GroupCommand),
+    /// Create, list and delete projects, named ORG/TEAM/PROJECT
+    #[command(subcommand, alias = "project")]
+    Projects(GroupCommand),
+    /// Create, list, rotate and revoke API keys, named ORG/TEAM/PROJECT/KEY
+    #[command(subcommand, alias = "key")]
+    Keys(KeyCommand),
+    /// Show and change the limits of an org, a team, a project or a key
+    #[command(subcommand)]
+    Limits(LimitsCommand),
+    /// Make orgs, teams, projects and their limits match a file
+    Apply(ApplyArgs),
+}
+
+#[derive(Subcommand)]
+pub(crate) enum GroupCommand {
+    /// Create one
+    Create(Box<CreateArgs>),
+    /// List them, with their limits and spend
+    List(ListArgs),
+    /// Delete one. Its usage is kept
+    Delete {
+        path: Path,
+        /// Also delete all that is in it, and revoke its keys
+        #[arg(short, long)]
+        recursive: bool,
+    },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum KeyCommand {
+    /// Create a key, and print it once. A plain NAME goes into the project default/default/default
+    Create {
+        #[command(flatten)]
+        scope: Box<CreateArgs>,
+        /// When it stops working: a duration such as 90d, or a date or time
+        #[arg(long, value_name = "WHEN", value_parser = future_time)]
+        expires: Option<Millis>,
+        #[command(flatten)]
+        link: LinkArgs,
+    },
+    /// List keys, with their limits and spend
+    List(ListArgs),
+    /// Give a key a new secret. Its limits and its spend stay
+    Rotate {
+        /// Its path, or the start of its secret as `keys list` shows it
+        key: String,
+        /// For how long the old secret goes on working
+        #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = humantime::parse_duration)]
+        overlap: Duration,
+        #[command(flatten)]
+        link: LinkArgs,
+    },
+    /// End a key for good
+    Revoke {
+        /// Its path, or the start of its secret as `keys list` shows it
+        key: String,
+    },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum LimitsCommand {
+    /// Show each level's limits down to PATH, and what they come to
+    #[command(alias = "show")]
+    Get { path: Path },
+    /// Change the limits that are named, and leave the others
+    Set {
+        path: Path,
+        #[command(flatten)]
+        limits: Box<LimitArgs>,
+    },
+    /// Remove limits
+    Unset {
+        path: Path,
+        #[arg(required = true, value_name = "LIMIT", value_delimiter = ',')]
+        limits: Vec<LimitName>,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct CreateArgs {
+    pub(crate) path: Path,
+    /// Also create the levels above it that are missing
+    #[arg(short, long)]
+    pub(crate) parents: bool,
+    #[command(flatten)]
+    pub(crate) limits: LimitArgs,
+}
+
+#[derive(Args)]
+pub(crate) struct ListArgs {
+    /// Only those in this org, team or project
+    pub(crate) under: Option<Path>,
+    /// Also those that are deleted or revoked
+    #[arg(short, long)]
+    pub(crate) all: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct LinkArgs {
+    /// Print a link that gives its holder the key once, instead of the key
+    #[arg(long)]
+    pub(crate) link: bool,
+    /// For how long the link works
+    #[arg(long, value_name = "DURATION", default_value = "72h", requires = "link", value_parser = humantime::parse_duration)]
+    pub(crate) link_ttl: Duration,
+}
+
+#[derive(Args)]
+pub(crate) struct ApplyArgs {
+    /// The file, or - for standard input
+    #[arg(short = 'f', long = "filename", value_name = "FILE")]
+    pub(crate) file: PathBuf,
+    /// Delete the other teams and projects of the orgs in the file, and revoke their keys
+    #[arg(long)]
+    pub(crate) prune: bool,
+    /// Only print what would change
+    #[arg(long)]
+    pub(crate) dry_run: bool,
+}
+
+#[derive(Args, Serialize)]
+#[command(next_help_heading = "Limits")]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct LimitArgs {
+    /// Requests in any minute
+    #[arg(long, value_name = "COUNT")]
+    rpm: Option<u64>,
+    /// Tokens in any minute
+    #[arg(long, value_name = "COUNT")]
+    tpm: Option<u64>,
+    /// Requests that are open at once
+    #[arg(long, value_name = "COUNT")]
+    concurrency: Option<u64>,
+    /// For each day of UTC, in the units of the models' prices
+    #[arg(long, value_name = "UNITS")]
+    daily_budget: Option<Amount>,
+    /// For each calendar month
+    #[arg(long, value_name = "UNITS")]
+    monthly_budget: Option<Amount>,
+    /// The only models that may be used, with commas between them; '' allows none
+    #[arg(long, value_name = "NAMES", value_parser = names)]
+    models: Option<Names>,
+    /// A free model, which answers when a budget does not cover a request
+    #[arg(long, value_name = "MODEL")]
+    budget_fallback: Option<String>,
+    /// The priority band
+    #[arg(long, value_name = "NAME")]
+    band: Option<String>,
+    /// The routing profile of requests that name none
+    #[arg(long, value_name = "NAME")]
+    routing_profile: Option<String>,
+    /// Share no prefix cache with other teams
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    isolate_cache: Option<bool>,
+    /// Let requests name their replica
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    allow_pinning: Option<bool>,
+}
+
+#[derive(Clone, Serialize)]
+struct Names(Vec<String>);
+
+fn names(text: &str) -> Result<Names, std::convert::Infallible> {
+    Ok(Names(text.split(',').map(str::trim).filter(|name| !name.is_empty()).map(Into::into).collect()))
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum LimitName {
+    Rpm,
+    Tpm,
+    Concurrency,
+    DailyBudget,
+    MonthlyBudget,
+    Models,
+    BudgetFallback,
+    Band,
+    RoutingProfile,
+    IsolateCache,
+    AllowPinning,
+}

@@ -1,0 +1,81 @@
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand, ValueEnum};
+use jiff::{Timestamp, civil::DateTime, tz::Offset};
+use llmgw_tenancy::{Millis, Path, millis};
+use serde::Serialize;
+
+#[derive(Subcommand)]
+pub(crate) enum StoreCommand {
+    /// Sum requests, tokens and cost
+    Usage(UsageArgs),
+    /// Show who changed which key or limit, and when
+    Audit(Selection),
+    /// Write keys, limits, usage and the audit log to a file, or to standard output for -
+    Backup { file: PathBuf },
+    /// Load a backup into an empty store, from standard input for -
+    Restore {
+        file: PathBuf,
+        /// Give up all that is in the store
+        #[arg(long)]
+        replace: bool,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct Selection {
+    /// Only this org, team, project or key
+    pub(crate) under: Option<Path>,
+    /// From this month, date or time, in UTC unless it has an offset [default for sums: the start of the month]
+    #[arg(long, value_name = "WHEN", value_parser = time)]
+    pub(crate) from: Option<Millis>,
+    /// Up to this one, which is left out
+    #[arg(long, value_name = "WHEN", value_parser = time)]
+    pub(crate) to: Option<Millis>,
+    /// How many of the latest to show, where they are not summed
+    #[arg(long, value_name = "COUNT", default_value_t = 100)]
+    pub(crate) limit: u32,
+}
+
+#[derive(Args)]
+pub(crate) struct UsageArgs {
+    #[command(flatten)]
+    pub(crate) selection: Selection,
+    /// One row for each of these, such as team,model,day
+    #[arg(long, value_name = "GROUPS", value_delimiter = ',', default_value = "team")]
+    pub(crate) by: Vec<Group>,
+    /// Only what this model served
+    #[arg(long, value_name = "SERVED_NAME")]
+    pub(crate) model: Option<String>,
+    /// List single requests instead of sums
+    #[arg(long, conflicts_with = "by")]
+    pub(crate) requests: bool,
+}
+
+/// Coarsest first, within levels and within periods.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Group {
+    Org,
+    Team,
+    Project,
+    Key,
+    Model,
+    Month,
+    Day,
+    Hour,
+}
+
+fn time(text: &str) -> Result<Millis, String> {
+    let in_utc = |text: &str| Offset::UTC.to_timestamp(text.parse::<DateTime>()?);
+    let text = text.trim();
+    let found = text.parse::<Timestamp>().or_else(|_| in_utc(text)).or_else(|_| in_utc(&format!("{text}-01")));
+    found.map(Timestamp::as_millisecond).map_err(|_| "expected 2026-03, 2026-03-31 or 2026-03-31T14:00Z".into())
+}
+
+pub(super) fn future_time(text: &str) -> Result<Millis, String> {
+    let later = |wait| Timestamp::now().as_millisecond().saturating_add(millis(wait));
+    time(text).or_else(|why| {
+        humantime::parse_duration(text).map(later).map_err(|_| format!("{why}, or a duration such as 90d"))
+    })
+}

@@ -1,0 +1,209 @@
+//! `ctl orgs`, `teams`, `projects`, `keys`, `limits` and `apply`.
+
+use std::{collections::BTreeMap, path::Path as FilePath};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use http::Method;
+use llmgw_config::yaml;
+use llmgw_tenancy::{
+    Level, Path, millis,
+    secret::{self, KEY_PREFIX},
+};
+use serde_json::{Value, json};
+
+use super::client::{Client, with_query};
+use crate::{
+    cli::{
+        Output,
+        tenancy::{
+            ApplyArgs, CreateArgs, GroupCommand, KeyCommand, LimitArgs, LimitsCommand, LinkArgs, ListArgs,
+            TenancyCommand,
+        },
+    },
+    table::{self, Column, joined, list, pairs, show},
+};
+
+const DEFAULT_PROJECT: &str = "default/default/default";
+const FORMS: [&str; 4] = ["ORG", "ORG/TEAM", "ORG/TEAM/PROJECT", "ORG/TEAM/PROJECT/KEY"];
+
+const PATH: Column = ("PATH", |scope| show(&scope["path"]));
+const STATE: Column = ("STATE", |scope| show(&scope["state"]));
+const TODAY: Column = ("SPENT-TODAY", |scope| show(&scope["spentToday"]));
+const MONTH: Column = ("THIS-MONTH", |scope| show(&scope["spentThisMonth"]));
+const LIMITS: Column = ("LIMITS", |scope| pairs(&scope["limits"]));
+const KEYS: &[Column] = &[
+    PATH,
+    ("SECRET", |key| joined(list(&key["secrets"]).iter().map(|secret| show(&secret["prefix"])), ",")),
+    STATE,
+    ("EXPIRES", |key| show(&key["expiresAt"])),
+    ("LAST-USED", |key| show(&key["lastUsedAt"])),
+    TODAY,
+    MONTH,
+    LIMITS,
+];
+
+pub(super) async fn run(client: &Client, command: TenancyCommand, output: Output) -> Result<()> {
+    let tenancy = Tenancy { client, output };
+    match command {
+        TenancyCommand::Orgs(command) => tenancy.groups(Level::Org, command).await,
+        TenancyCommand::Teams(command) => tenancy.groups(Level::Team, command).await,
+        TenancyCommand::Projects(command) => tenancy.groups(Level::Project, command).await,
+        TenancyCommand::Keys(command) => tenancy.keys(command).await,
+        TenancyCommand::Limits(command) => tenancy.limits(command).await,
+        TenancyCommand::Apply(args) => tenancy.apply(&args).await,
+    }
+}
+
+struct Tenancy<'a> {
+    client: &'a Client,
+    output: Output,
+}
+
+impl Tenancy<'_> {
+    async fn groups(&self, level: Level, command: GroupCommand) -> Result<()> {
+        match command {
+            GroupCommand::Create(args) => {
+                let body = json!({"path": at_level(args.path, level)?, "parents": args.parents, "limits": given(&args.limits)});
+                self.change(Method::POST, "scopes", &body).await
+            }
+            GroupCommand::List(args) => self.list(level, &args, &[PATH, STATE, TODAY, MONTH, LIMITS]).await,
+            GroupCommand::Delete { path, recursive } => self.delete(&at_level(path, level)?, recursive).await,
+        }
+    }
+
+    async fn keys(&self, command: KeyCommand) -> Result<()> {
+        match command {
+            KeyCommand::Create { scope, expires, link } => {
+                let CreateArgs { path, parents, limits } = *scope;
+                let parents = parents || path.level() == Level::Org;
+                let body = json!({
+                    "path": key_path(path)?, "parents": parents, "limits": given(&limits), "expiresAt": expires, "delivery": delivery(&link),
+                });
+                self.change(Method::POST, "scopes", &body).await
+            }
+            KeyCommand::List(args) => self.list(Level::Key, &args, KEYS).await,
+            KeyCommand::Rotate { key, overlap, link } => {
+                let body = json!({"path": self.find_key(&key).await?, "overlapMs": millis(overlap), "delivery": delivery(&link)});
+                self.change(Method::POST, "secrets", &body).await
+            }
+            KeyCommand::Revoke { key } => self.delete(&self.find_key(&key).await?, false).await,
+        }
+    }
+
+    async fn limits(&self, command: LimitsCommand) -> Result<()> {
+        let (path, limits) = match command {
+            LimitsCommand::Set { path, limits } => (path, given(&limits)),
+            LimitsCommand::Unset { path, limits } => {
+                (path, json!(BTreeMap::from_iter(limits.into_iter().map(|name| (name, ())))))
+            }
+            LimitsCommand::Get { path } => {
+                let chain = self.client.ask(Method::GET, &with_query("limits", &json!({"path": path}))).await?;
+                return self.output.print(&chain, |chain| {
+                    format!(
+                        "{}\nIn force: {}\n",
+                        table::of(&chain["items"], &[PATH, TODAY, MONTH, LIMITS]),
+                        pairs(&chain["effective"])
+                    )
+                });
+            }
+        };
+        ensure!(limits != json!({}), "name at least one limit, such as --rpm 600");
+        self.change(Method::PATCH, "limits", &json!({"path": path, "limits": limits})).await
+    }
+
+    async fn apply(&self, ApplyArgs { file, prune, dry_run }: &ApplyArgs) -> Result<()> {
+        let file = if file == "-" { FilePath::new("/dev/stdin") } else { file };
+        let bytes = yaml::read_file(file).map_err(|problem| anyhow!("{problem}"))?;
+        let scopes = llmgw_controller::read_manifest(&file.display().to_string(), &bytes)?;
+        self.change(Method::PUT, "scopes", &json!({"scopes": scopes, "prune": prune, "dryRun": dry_run})).await?;
+        if *dry_run {
+            eprintln!("This was a dry run, and changed nothing.");
+        }
+        Ok(())
+    }
+
+    async fn list(&self, level: Level, ListArgs { under, all }: &ListArgs, columns: &[Column]) -> Result<()> {
+        let route = with_query("scopes", &json!({"level": level, "under": under, "all": all}));
+        self.output.print(&self.client.ask(Method::GET, &route).await?, |found| table::of(&found["items"], columns))
+    }
+
+    async fn delete(&self, path: &Path, recursive: bool) -> Result<()> {
+        self.change(Method::DELETE, &with_query("scopes", &json!({"path": path, "recursive": recursive})), &Value::Null)
+            .await
+    }
+
+    /// A secret is alone on standard output, so that a script can take it.
+    async fn change(&self, method: Method, route: &str, body: &Value) -> Result<()> {
+        let outcome = self.client.tell(method, route, body).await?;
+        list(&outcome["warnings"]).iter().for_each(|warning| eprintln!("warning: {}", show(warning)));
+        self.output.print(&outcome, |outcome| {
+            let changes = joined(list(&outcome["changes"]).iter().map(describe), "\n");
+            match (outcome["key"].as_str(), outcome["link"].as_str()) {
+                (Some(key), _) => {
+                    eprintln!("{changes}\nThe key is shown only this once:");
+                    format!("{key}\n")
+                }
+                (_, Some(link)) => {
+                    eprintln!("{changes}\nThe link works once, until {}:", show(&outcome["linkExpiresAt"]));
+                    format!("{link}\n")
+                }
+                _ if list(&outcome["changes"]).is_empty() => "nothing to change\n".into(),
+                _ => changes + "\n",
+            }
+        })
+    }
+
+    /// A secret is matched here by its first characters, and is never sent.
+    async fn find_key(&self, key: &str) -> Result<Path> {
+        let key = key.trim();
+        if !key.starts_with(KEY_PREFIX) {
+            return key_path(key.parse().map_err(|why: String| anyhow!(why))?);
+        }
+        let (prefix, keys) = (secret::prefix(key), self.client.list("scopes?level=key").await?);
+        let mut found = keys.iter().filter(|key| list(&key["secrets"]).iter().any(|secret| secret["prefix"] == prefix));
+        let path = found.next().with_context(|| format!("no working key starts with {prefix}"))?["path"].clone();
+        ensure!(found.next().is_none(), "several keys start with {prefix}; name one by its path");
+        Ok(serde_json::from_value(path)?)
+    }
+}
+
+fn describe(change: &Value) -> String {
+    let action = show(&change["action"]);
+    let (level, verb) = action.split_once('.').unwrap_or_default();
+    let done = match verb {
+        "limits" => "changed",
+        "link" => "has a claim link",
+        _ => &format!("{verb}d"),
+    };
+    let detail = Some(pairs(&change["detail"])).filter(|detail| detail != "-").map(|detail| format!(": {detail}"));
+    format!("{level} {} {done}{}", show(&change["subject"]), detail.unwrap_or_default())
+}
+
+fn at_level(path: Path, level: Level) -> Result<Path> {
+    if path.level() != level {
+        bail!(
+            "`{path}` is the path of {} {}; write {}",
+            if path.level() == Level::Org { "an" } else { "a" },
+            path.level(),
+            FORMS[level as usize]
+        );
+    }
+    Ok(path)
+}
+
+fn key_path(path: Path) -> Result<Path> {
+    if path.level() != Level::Org {
+        return at_level(path, Level::Key);
+    }
+    format!("{DEFAULT_PROJECT}/{path}").parse().map_err(|why: String| anyhow!(why))
+}
+
+fn given(limits: &LimitArgs) -> Value {
+    let mut limits = json!(limits);
+    limits.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+    limits
+}
+
+fn delivery(LinkArgs { link, link_ttl }: &LinkArgs) -> Value {
+    if *link { json!({"linkForMs": millis(*link_ttl)}) } else { "shown".into() }
+}

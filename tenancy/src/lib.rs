@@ -1,0 +1,14 @@
+//! Organizations, teams, projects and keys, with their limits and money, as the controller and the picker both see them.
+
+mod limits;
+mod money;
+mod path;
+mod period;
+mod scope;
+pub mod secret;
+
+pub use limits::Limits;
+pub use money::{Amount, Price};
+pub use path::{Level, Path};
+pub use period::{Millis, Period, Spend, millis};
+pub use scope::{Scope, ScopeId, Secret};

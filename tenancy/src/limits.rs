@@ -1,0 +1,99 @@
+use serde::{Deserialize, Serialize};
+
+use crate::{Amount, Period};
+
+const MAX_COUNT: u64 = 1_000_000_000_000;
+const MAX_MODELS: usize = 256;
+const MAX_NAME_BYTES: usize = 253;
+
+/// What one org, team, project or key sets. Every level's counts, budgets and models bind; of the rest, the nearest to the key does.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Limits {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rpm: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tpm: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub concurrency: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub daily_budget: Option<Amount>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub monthly_budget: Option<Amount>,
+    /// Served names or aliases. An empty list allows none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub models: Option<Vec<String>>,
+    /// A free model, which answers when a budget does not cover a request.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub budget_fallback: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub band: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub routing_profile: Option<String>,
+    /// The team shares no prefix cache with other teams.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub isolate_cache: Option<bool>,
+    /// Requests may name their replica.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allow_pinning: Option<bool>,
+}
+
+impl Limits {
+    pub fn budget(&self, period: Period) -> Option<Amount> {
+        if period == Period::Day { self.daily_budget } else { self.monthly_budget }
+    }
+
+    pub fn has_budget(&self) -> bool {
+        self.daily_budget.or(self.monthly_budget).is_some()
+    }
+
+    /// Whether requests must be counted here.
+    pub fn is_metered(&self) -> bool {
+        self.rpm.or(self.tpm).or(self.concurrency).is_some() || self.has_budget()
+    }
+
+    /// What holds for a scope with these limits, below one with those.
+    pub fn under(self, above: Self) -> Self {
+        fn least<T: Ord>(own: Option<T>, above: Option<T>) -> Option<T> {
+            own.into_iter().chain(above).min()
+        }
+        let models = match (self.models, above.models) {
+            (Some(own), Some(above)) => Some(own.into_iter().filter(|name| above.contains(name)).collect()),
+            (own, above) => own.or(above),
+        };
+        Self {
+            rpm: least(self.rpm, above.rpm),
+            tpm: least(self.tpm, above.tpm),
+            concurrency: least(self.concurrency, above.concurrency),
+            daily_budget: least(self.daily_budget, above.daily_budget),
+            monthly_budget: least(self.monthly_budget, above.monthly_budget),
+            models,
+            budget_fallback: self.budget_fallback.or(above.budget_fallback),
+            band: self.band.or(above.band),
+            routing_profile: self.routing_profile.or(above.routing_profile),
+            isolate_cache: self.isolate_cache.or(above.isolate_cache),
+            allow_pinning: self.allow_pinning.or(above.allow_pinning),
+        }
+    }
+
+    /// The first field that is out of range, and why.
+    pub fn mistake(&self) -> Option<(&'static str, String)> {
+        let counts = [("rpm", self.rpm), ("tpm", self.tpm), ("concurrency", self.concurrency)];
+        if let Some((field, _)) = counts.iter().find(|(_, count)| count.is_some_and(|n| !(1..=MAX_COUNT).contains(&n)))
+        {
+            return Some((field, format!("must be from 1 to {MAX_COUNT}; leave it unset for no limit")));
+        }
+        let models = self.models.as_deref().unwrap_or_default();
+        if models.len() > MAX_MODELS {
+            return Some(("models", format!("must have at most {MAX_MODELS} names")));
+        }
+        let is_name =
+            |name: &str| (1..=MAX_NAME_BYTES).contains(&name.len()) && name.bytes().all(|b| b.is_ascii_graphic());
+        let mut names = models
+            .iter()
+            .map(|name| ("models", name))
+            .chain(self.budget_fallback.iter().map(|name| ("budgetFallback", name)));
+        let (field, _) = names.find(|(_, name)| !is_name(name))?;
+        Some((field, "a model's name is 1 to 253 printable ASCII characters without spaces".into()))
+    }
+}

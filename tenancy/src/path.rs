@@ -1,0 +1,115 @@
+use std::{fmt, str::FromStr, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+const MAX_NAME_CHARS: usize = 63;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Org,
+    Team,
+    Project,
+    Key,
+}
+
+impl Level {
+    pub const ALL: [Self; 4] = [Self::Org, Self::Team, Self::Project, Self::Key];
+
+    pub fn name(self) -> &'static str {
+        ["org", "team", "project", "key"][self as usize]
+    }
+}
+
+impl fmt::Display for Level {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// `ORG/TEAM/PROJECT/KEY`, or the start of that.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Path(Arc<str>);
+
+impl Path {
+    /// The path of `name` below `parent`, or of an org.
+    pub fn below(parent: Option<&Self>, name: &str) -> Result<Self, String> {
+        if name.contains('/') {
+            return Err("a name cannot hold `/`".into());
+        }
+        parent.map_or_else(|| name.parse(), |parent| format!("{parent}/{name}").parse())
+    }
+
+    pub fn level(&self) -> Level {
+        Level::ALL[self.0.matches('/').count()]
+    }
+
+    pub fn parent(&self) -> Option<Self> {
+        self.0.rsplit_once('/').map(|(parent, _)| Self(parent.into()))
+    }
+
+    /// True of itself, too.
+    pub fn is_within(&self, other: &Self) -> bool {
+        self.0.strip_prefix(&*other.0).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    }
+
+    pub fn text(&self) -> &Arc<str> {
+        &self.0
+    }
+}
+
+impl FromStr for Path {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.split('/').nth(Level::ALL.len()).is_some() {
+            return Err("a path has at most four names: ORG/TEAM/PROJECT/KEY".into());
+        }
+        // What cannot be seen would make two names that look alike.
+        let is_unseen = |c: char| {
+            c.is_control()
+                || (c.is_whitespace() && c != ' ')
+                || matches!(c, '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}')
+        };
+        for name in text.split('/') {
+            if !(1..=MAX_NAME_CHARS).contains(&name.chars().count()) {
+                return Err(format!("a name must have 1 to {MAX_NAME_CHARS} characters"));
+            }
+            if name.trim() != name || name.contains(is_unseen) {
+                return Err("a name cannot hold invisible characters, or start or end with a space".into());
+            }
+        }
+        Ok(Self(text.into()))
+    }
+}
+
+impl TryFrom<String> for Path {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for Path {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_has_one_to_four_visible_names() {
+        let path = |text: &str| text.parse::<Path>();
+        assert_eq!(path("acme/Équipe R&D").unwrap().level(), Level::Team);
+        assert!(path("a/b/c").unwrap().is_within(&path("a/b").unwrap()));
+        assert!(!path("a/bc").unwrap().is_within(&path("a/b").unwrap()));
+        for text in ["", "a/", "/a", "a/b/c/d/e", "a /b", "a\nb", "a\u{200b}", "a\u{a0}b", &"n".repeat(64)] {
+            assert!(path(text).is_err(), "{text:?}");
+        }
+    }
+}
