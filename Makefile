@@ -23,12 +23,13 @@ demo: prerequisites
 
 test: prerequisites
 	@$(FETCH) envoy
-	@$(FETCH) clients llama model || echo "WARNING: the tests that need this will be SKIPPED." >&2
+	@$(FETCH) redis postgres clients llama model || echo "WARNING: the tests that need this will be SKIPPED." >&2
 	cargo test --locked --workspace --no-fail-fast
 
 test-cluster: prerequisites
 	@[ -n "$$KUBECONFIG" ] && [ -n "$$REGISTRY" ] || \
 		{ echo "Set KUBECONFIG to a cluster that can be thrown away, and REGISTRY; see docs/development.md." >&2; exit 1; }
+	@$(FETCH) postgres
 	cargo test --locked --workspace --test cluster -- --test-threads 1 $(TEST)
 
 crds:
@@ -49,7 +50,7 @@ fmt: prerequisites
 	$(VENV)/ruff format
 
 bench: prerequisites
-	@$(FETCH) envoy
+	@$(FETCH) envoy redis postgres
 	@[ -z "$$LLMGW_TEST_DATA" ] || $(FETCH) peers || echo "WARNING: the comparison with them will be SKIPPED." >&2
 	cargo bench --locked --bench gateway -- $(BENCH)
 

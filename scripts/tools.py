@@ -16,9 +16,12 @@ TOOLS = Path(os.environ.get("LLMGW_TOOLS") or SCRIPTS.parent / ".tools").resolve
 PYTHON = TOOLS / "venv/bin/python"
 ENVOY = TOOLS / "envoy/envoy/_bin/envoy"
 LLAMA_SERVER = TOOLS / "llama/bin/llama-server"
+POSTGRES = TOOLS / "postgres/bin/postgres"
 MODEL = TOOLS / "smol.gguf"
 
 LLAMA_PACKAGE = "llama.cpp ==9222 cpu*"
+REDIS_PACKAGE = "redis-server ==8.8.0"
+POSTGRES_PACKAGE = "postgresql ==18.6"
 MODEL_REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
 WEIGHTS_SHA256 = "5af571cbf074e6d21a03528d2330792e532ca608f24ac70a143f6b369968ab8c"
@@ -47,10 +50,10 @@ def install_envoy() -> None:
     run(ENVOY, "--version")
 
 
-def install_llama() -> None:
-    pip_install("llama")
-    run(PYTHON, SCRIPTS / "conda_install.py", LLAMA_PACKAGE, TOOLS / "llama", TOOLS / "conda-cache")
-    run(LLAMA_SERVER, "--version")
+def conda_install(package: str, program: Path) -> None:
+    pip_install("conda")
+    run(PYTHON, SCRIPTS / "conda_install.py", package, program.parent.parent, TOOLS / "conda-cache")
+    run(program, "--version")
 
 
 def install_model() -> None:
@@ -68,10 +71,12 @@ def install_model() -> None:
         (download / "model.gguf").replace(MODEL)
 
 
-# Each tool's description, its installer, and what pins it beside its requirements file.
+# Each tool's description, its installer, and what pins it beside a requirements file of its name.
 INSTALLERS: dict[str, tuple[str, Callable[[], None], str]] = {
     "envoy": ("Envoy", install_envoy, ""),
-    "llama": ("llama.cpp", install_llama, LLAMA_PACKAGE),
+    "llama": ("llama.cpp", lambda: conda_install(LLAMA_PACKAGE, LLAMA_SERVER), LLAMA_PACKAGE),
+    "redis": ("Redis", lambda: conda_install(REDIS_PACKAGE, TOOLS / "redis/bin/redis-server"), REDIS_PACKAGE),
+    "postgres": ("PostgreSQL", lambda: conda_install(POSTGRES_PACKAGE, POSTGRES), POSTGRES_PACKAGE),
     "model": ("SmolLM2-135M-Instruct", install_model, WEIGHTS_SHA256),
     "clients": ("the openai and anthropic clients", lambda: pip_install("clients"), ""),
     "peers": ("vllm-router and smg", lambda: pip_install("peers", python=TOOLS / "peers/bin/python"), ""),
@@ -82,7 +87,8 @@ INSTALLERS: dict[str, tuple[str, Callable[[], None], str]] = {
 def ensure(tool: str) -> None:
     """Does nothing if the same pins were installed in the same place before."""
     description, install, pin = INSTALLERS[tool]
-    wanted = f"{TOOLS}\n{pin}\n" + (SCRIPTS / f"requirements/{tool}.txt").read_text()
+    requirements = SCRIPTS / f"requirements/{tool}.txt"
+    wanted = f"{TOOLS}\n{pin}\n" + (requirements.read_text() if requirements.exists() else "")
     stamp = TOOLS / f"{tool}.installed"
     if stamp.exists() and stamp.read_text() == wanted:
         return

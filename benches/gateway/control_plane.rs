@@ -74,8 +74,9 @@ pub(crate) async fn run() {
     let credentials =
         |role, name: &str| save(name, &authority.issue_client(&Peer { role, name: name.into() }, PHASE * 60).unwrap());
     let ports = ["--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0", "--webhook-listen", "127.0.0.1:0"];
-    let controller =
-        Process::spawn(files.llmgw(&["controller", "--kubernetes"]).args(ports).env("KUBECONFIG", kubeconfig));
+    let controller = Process::spawn(
+        files.llmgw(&["controller", "--kubernetes", "--state-dir", "state"]).args(ports).env("KUBECONFIG", kubeconfig),
+    );
     let (address, ledger) = (Address::from(controller.address("listen").await), Arc::<Mutex<Ledger>>::default());
     let admin = llmgw_testkit::Admin::of(&controller).await;
     until("it leads", async || admin.is_ready().await).await;

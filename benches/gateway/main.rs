@@ -13,13 +13,24 @@ mod peers;
 mod picks;
 mod plot;
 mod rules;
+mod tenancy;
 mod traces;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const BENCHMARKS: [&str; 9] =
-    ["picks", "overhead", "isolation", "isolation-live", "rules", "peers", "placement", "agent", "control-plane"];
+const BENCHMARKS: [&str; 10] = [
+    "picks",
+    "overhead",
+    "isolation",
+    "isolation-live",
+    "rules",
+    "peers",
+    "placement",
+    "agent",
+    "control-plane",
+    "tenancy",
+];
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
@@ -39,6 +50,7 @@ async fn main() {
             "placement" => fleet::placement(),
             "agent" => fleet::idle_agent().await,
             "control-plane" => control_plane::run().await,
+            "tenancy" => tenancy::run().await,
             "peers" => peers::run().await,
             other => panic!("there is no benchmark `{other}`; there are: {}", BENCHMARKS.join(", ")),
         }

@@ -30,6 +30,7 @@ pub enum ClientError {
 pub struct Client {
     inner: legacy::Client<HttpConnector, Full<Bytes>>,
     server: SocketAddr,
+    key: Option<String>,
 }
 
 impl Client {
@@ -46,7 +47,12 @@ impl Client {
         connector.set_nodelay(true);
         let mut builder = legacy::Client::builder(TokioExecutor::new());
         builder.pool_timer(TokioTimer::new()).pool_idle_timeout(Duration::from_secs(3)).http2_only(http2);
-        Self { inner: builder.build(connector), server }
+        Self { inner: builder.build(connector), server, key: None }
+    }
+
+    /// Sends this API key with every request.
+    pub fn with_key(self, key: &str) -> Self {
+        Self { key: Some(key.into()), ..self }
     }
 
     pub async fn get(&self, path: &str) -> Result<Answer, ClientError> {
@@ -74,6 +80,7 @@ impl Client {
         if !headers.iter().any(|(name, _)| *name == "content-type") {
             request = request.header("content-type", "application/json");
         }
+        let request = self.key.iter().fold(request, |request, key| request.header("x-api-key", key));
         let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
         let sent = Instant::now();
         let (head, rest) = self.inner.request(request.body(Full::new(body.into()))?).await?.into_parts();

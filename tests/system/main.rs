@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, clippy::panic, reason = "helpers fail as tests do")]
 
+mod accounting;
 mod admission;
 mod bad_input;
 mod commands;
@@ -10,30 +11,41 @@ mod extension;
 mod failover;
 mod fleet;
 mod isolation;
+mod keys;
 mod lifecycle;
+mod limiter;
+mod limits;
 mod load;
 mod node_facts;
 mod placement;
 mod real_engine;
 mod reconciliation;
+mod redis_faults;
 mod requests;
 mod roles;
 mod runtime;
 mod security;
+mod store;
 mod streams;
 
 use http::Method;
-use llmgw_testkit::{Answer, Client, Gateway, Mock};
+use llmgw_testkit::{Answer, Client, Gateway, Mock, Redis};
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
 
 const CHAT: &str = "/v1/chat/completions";
+const FAST: &str = "--step-time 100us --prefill-token-time 0us";
 const EVENTS: &str = "text/event-stream";
 const TOKEN: &str = "data: {\"choices\":[{\"index\":0,\"delta\":{\"content\":\"é\"},\"finish_reason\":null}]}\n\n";
 const DONE: &str = "data: [DONE]\n\n";
 
 fn chat(max_tokens: u32, stream: bool) -> Value {
     json!({"model": "sim", "messages": [{"role": "user", "content": "hello there"}], "max_tokens": max_tokens, "stream": stream})
+}
+
+/// Patient, so that a loaded machine does not pass for an outage.
+fn redis_settings(redis: &Redis, extra: &str) -> String {
+    format!("redis: {{urls: [{}], timeout: 20s, {extra}}}\n", redis.url())
 }
 
 async fn mock_behind_gateway(settings: &str) -> (Mock, Gateway) {

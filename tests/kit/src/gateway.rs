@@ -117,7 +117,11 @@ impl Gateway {
             "127.0.0.1:0",
         ]);
         let process = Process::spawn(
-            command.env("LLMGW_ENVOY", tools::envoy()).env("TMPDIR", directory.path()).current_dir(&directory),
+            command
+                .env("LLMGW_ENVOY", tools::envoy())
+                .env("TMPDIR", directory.path())
+                .env("XDG_STATE_HOME", directory.path())
+                .current_dir(&directory),
         );
         let address = process.address("listen").await;
         Self { admin: Admin::of(&process).await, client: Client::new(address), address, process, directory }

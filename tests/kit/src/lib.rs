@@ -8,6 +8,8 @@ mod engines;
 pub mod flood;
 mod gateway;
 mod process;
+mod servers;
+mod site;
 pub mod tools;
 mod traffic;
 pub mod virtual_cluster;
@@ -22,6 +24,8 @@ pub use engines::{Mock, Received, Scripted, Sim};
 pub use gateway::{Admin, Gateway, model};
 pub use llmgw_sim::client::{Answer, Client};
 pub use process::Process;
+pub use servers::{Postgres, Redis};
+pub use site::{Door, Site};
 pub use traffic::{Sent, Traffic};
 
 /// Long enough for a loaded machine. Nothing that passes waits this long.

@@ -1,0 +1,126 @@
+//! A controller and several gateways, with auth on.
+
+use std::process::Output;
+
+use http::Method;
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::{Admin, Answer, Client, Deployment, Process, until};
+
+pub struct Site {
+    pub files: Deployment,
+    pub controller: Option<Process>,
+    pub doors: Vec<Door>,
+}
+
+/// Envoy and its picker.
+pub struct Door {
+    pub picker: Process,
+    pub admin: Admin,
+    pub client: Client,
+    _envoy: Process,
+}
+
+impl Site {
+    pub async fn start(resources: &str, settings: &str, gateways: usize) -> Self {
+        let files = Deployment::new(resources, &format!("auth: {{enabled: true}}\n{settings}"));
+        let mut site = Self { controller: Some(files.controller().await), files, doors: Vec::new() };
+        for name in (0..gateways).map(picker_name) {
+            let (picker, (envoy, client)) = (site.files.picker(&name).await, site.files.envoy(&name).await);
+            site.doors.push(Door { admin: Admin::of(&picker).await, picker, client, _envoy: envoy });
+        }
+        for door in &site.doors {
+            door.admin.until_metric("llmgw_live_pickers", &[], gateways as f64).await;
+            door.until_serving().await;
+        }
+        site
+    }
+
+    pub async fn restart_controller(&mut self) {
+        self.controller = None;
+        self.controller = Some(self.files.controller().await);
+    }
+
+    pub async fn restart_picker(&mut self, index: usize, signal: Signal) {
+        let door = &mut self.doors[index];
+        door.picker.signal(signal);
+        door.picker.exit().await;
+        door.picker = self.files.picker(&picker_name(index)).await;
+        door.admin = Admin::of(&door.picker).await;
+        door.until_serving().await;
+    }
+
+    /// Words are split at spaces, and a `~` in one stands for a space.
+    pub async fn run_ctl(&self, line: &str) -> Output {
+        let server = self.controller.as_ref().unwrap().address("admin").await.to_string();
+        let mut command = crate::tools::llmgw_command();
+        command.args(["ctl", "--server", &server]).args(line.split_whitespace().map(|word| word.replace('~', " ")));
+        command.current_dir(self.files.path(""));
+        tokio::task::spawn_blocking(move || command.output().unwrap()).await.unwrap()
+    }
+
+    pub async fn ctl(&self, line: &str) -> String {
+        let output = self.run_ctl(line).await;
+        assert!(output.status.success(), "ctl {line}: {}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    pub async fn ctl_error(&self, line: &str) -> String {
+        let output = self.run_ctl(line).await;
+        assert!(!output.status.success(), "ctl {line} succeeded");
+        String::from_utf8(output.stderr).unwrap()
+    }
+
+    pub async fn items(&self, line: &str) -> Vec<Value> {
+        serde_json::from_str::<Value>(&self.ctl(&format!("{line} -o json")).await).unwrap()["items"]
+            .as_array()
+            .unwrap()
+            .clone()
+    }
+
+    /// Creates a key, and waits until every picker has it, and with it every earlier change.
+    pub async fn key(&self, path_and_flags: &str) -> String {
+        let key = self.ctl(&format!("keys create -p {path_and_flags}")).await.trim().to_owned();
+        self.until_status(&key, 200).await;
+        key
+    }
+
+    pub async fn until_status(&self, key: &str, status: u16) {
+        for door in &self.doors {
+            until(&format!("the key gets {status}"), async || door.get(key, "/me").await.status == status).await;
+        }
+    }
+
+    /// Waits until no picker holds anything for a request, and all usage is stored.
+    pub async fn settled(&self) {
+        for door in &self.doors {
+            door.admin.settled().await;
+            door.admin.until_metric("llmgw_reservations_open", &[], 0.0).await;
+            door.admin.until_metric("llmgw_usage_pending", &[], 0.0).await;
+        }
+    }
+}
+
+fn picker_name(index: usize) -> String {
+    format!("picker{index}")
+}
+
+impl Door {
+    async fn until_serving(&self) {
+        until("the gateway asks for a key", async || {
+            self.client.get("/me").await.is_ok_and(|answer| answer.status == 401)
+        })
+        .await;
+        until("the picker is ready", async || self.admin.is_ready().await).await;
+    }
+
+    pub async fn get(&self, key: &str, path: &str) -> Answer {
+        self.client.open(Method::GET, path, &[("x-api-key", key)], "").await.unwrap().finish().await.unwrap()
+    }
+
+    pub async fn chat(&self, key: &str, body: &Value) -> Answer {
+        let authorization = format!("Bearer {key}");
+        self.client.post("/v1/chat/completions", &[("authorization", &authorization)], body.to_string()).await.unwrap()
+    }
+}
