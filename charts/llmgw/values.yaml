@@ -10,8 +10,15 @@ imagePullSecrets: []
 # "[::]" on a cluster with IPv6 pods.
 listenAddress: 0.0.0.0
 
-# The tree of `--config`; see docs/settings.md. The chart writes `tls` and `kubernetes` itself.
+# The tree of `--config`; see docs/settings.md. The chart writes `tls`, `store` and `kubernetes` itself.
 config:
+  auth:
+    enabled: true
+    # Where people reach the gateway, for claim links.
+    publicUrl: http://localhost:8080
+  usage:
+    # A gateway's journal goes with its pod, and a drain may move the controller at the same time.
+    flushTimeout: 90s
   agent:
     engines:
       # Where llama.cpp's own images have it.
@@ -59,10 +66,41 @@ gateway:
   priorityClassName: ""
 
 controller:
-  # Further ones stand by. Engines and traffic carry on without any.
+  # Further ones stand by, and need store.postgresSecret. Engines and traffic carry on without any.
   replicas: 1
   resources:
     requests: {cpu: 50m, memory: 128Mi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  podAnnotations: {}
+  priorityClassName: ""
+
+# Keys, limits, usage and the audit log: in SQLite on a volume, unless there is a PostgreSQL.
+store:
+  # A Secret whose `url` is postgres://USER:PASSWORD@HOST/DATABASE. Its other keys are files in /etc/postgres, for `sslrootcert`.
+  postgresSecret: ""
+  volume:
+    # For a trial, false does without a volume. All keys then end with the controller's pod.
+    enabled: true
+    # Otherwise the chart makes a claim, and keeps it on uninstall. SQLite cannot use NFS.
+    existingClaim: ""
+    # The cluster's default if null.
+    storageClassName: null
+    size: 20Gi
+
+# Gateways share their limits through Redis. The chart runs one, unless config.redis.urls names yours.
+redis:
+  # false leaves each gateway with its share of every limit.
+  bundled: true
+  # A Secret with `password`, for either. The chart makes one for its own Redis, as it does `secrets`.
+  passwordSecret: ""
+  # A Secret whose keys become files in /etc/redis, for config.redis.caFile and the like.
+  filesSecret: ""
+  # It needs no volume, since spend is restored from the store.
+  image: redis:8-alpine
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
   nodeSelector: {}
   tolerations: []
   affinity: {}

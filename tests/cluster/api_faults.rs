@@ -43,7 +43,7 @@ impl Outside {
 
     async fn controller(&self, address: &str) -> Process {
         let ports = format!("--listen {address}:7443 --admin-listen {address}:9090 --webhook-listen {address}:0");
-        self.role(&format!("controller --pod-address {address} {ports}")).await
+        self.role(&format!("controller --pod-address {address} {ports} --state-dir state-{address}")).await
     }
 
     async fn agent(&self, controller: &str) -> Process {

@@ -1,6 +1,8 @@
 //! Everyday changes, under traffic.
 
-use llmgw_testkit::Traffic;
+use std::net::UdpSocket;
+
+use llmgw_testkit::{Postgres, Traffic};
 use serde_json::json;
 
 use crate::kubectl::*;
@@ -29,14 +31,14 @@ async fn no_everyday_change_fails_a_request() {
     let engines = each(ENGINES, "/metadata/uid").await;
     assert!(engines.iter().all(|uid| !before.contains(uid)));
 
-    let ours = async || each("pods -n llmgw", "/metadata/uid").await;
+    let ours = async || each("pods -n llmgw -l app.kubernetes.io/component!=redis", "/metadata/uid").await;
     let (pods, certificate) = (ours().await, get(TLS).await["data"].take());
     helm("--set config.routing.retries=2").await;
     assert!(ours().await.iter().all(|uid| !pods.contains(uid)), "each of llmgw's pods is new");
     assert_eq!(get(TLS).await["data"], certificate);
     run("kubectl -n llmgw rollout restart daemonset/llmgw-agent").await;
     until_rolled_out().await;
-    run("kubectl -n llmgw delete pod -l app.kubernetes.io/component=controller").await;
+    run("kubectl -n llmgw delete pod -l 'app.kubernetes.io/component in (controller, redis)'").await;
     until_rolled_out().await;
 
     let [first, ..] = nodes().await;
@@ -55,7 +57,20 @@ async fn no_everyday_change_fails_a_request() {
 
 #[tokio::test]
 async fn a_settled_cluster_gets_no_writes_even_from_a_new_leader() {
-    fresh("--set controller.replicas=2").await;
+    let refusal = try_run("helm template charts/llmgw --set controller.replicas=2", "").await.unwrap_err();
+    assert!(refusal.contains("need store.postgresSecret"), "{refusal}");
+    fresh("").await;
+    // Connecting sends nothing, and tells by which of its addresses the nodes know this machine.
+    let towards_nodes = UdpSocket::bind("0.0.0.0:0").unwrap();
+    towards_nodes.connect(service_address().await).unwrap();
+    let postgres = Postgres::start_at(towards_nodes.local_addr().unwrap().ip()).await;
+    run(&format!(
+        "kubectl -n llmgw delete secret postgres --ignore-not-found
+         kubectl -n llmgw create secret generic postgres --from-literal url={}",
+        postgres.url
+    ))
+    .await;
+    let client = fresh("--set controller.replicas=2,store.postgresSecret=postgres").await;
     let unplaced = model("unplaced", 1, json!({"gpuClass": "none"}));
     apply(&(cpu_pool() + &model("m", 2, json!({})) + &unplaced)).await;
     settled("m").await;
@@ -100,4 +115,7 @@ async fn a_settled_cluster_gets_no_writes_even_from_a_new_leader() {
             run(&format!("kubectl -n llmgw exec {pod} -- llmgw ctl explain-placement m")).await.contains("m is Ready")
         );
     }
+    until_answers(&client, "m").await;
+    until("the new leader has stored the usage", async || ctl("usage -o csv").await.contains("\ntests/a,")).await;
+    helm("").await;
 }

@@ -23,7 +23,7 @@ async fn a_replica_stays_on_one_fabric_and_comes_back_when_its_node_is_cut_off()
     let Some(link) = tools::variable("LLMGW_TEST_LINK") else { return };
     let [first, second, third] = nodes().await;
     let on_first = |role| format!(r"--set {role}.nodeSelector.kubernetes\\.io/hostname={first} ");
-    let client = fresh(&(on_first("gateway") + &on_first("controller"))).await;
+    let client = fresh(&(on_first("gateway") + &on_first("controller") + &on_first("redis"))).await;
     run(&format!(
         "kubectl label node {first} example.com/hall=b; kubectl label node {second} {third} example.com/hall=a"
     ))

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use llmgw_testkit::tools;
+use llmgw_testkit::{Client, tools};
 use serde_json::json;
 
 use crate::kubectl::*;
@@ -20,7 +20,7 @@ async fn the_readme_leads_to_a_streamed_answer_and_uninstalling_stops_the_engine
 
     run("helm test llmgw --namespace llmgw").await;
     run("kubectl apply --dry-run=server -f manifests/examples/kubernetes").await;
-    let log = run("kubectl -n llmgw exec deploy/llmgw-controller -- llmgw ctl logs demo").await;
+    let log = ctl("logs demo").await;
     assert!(log.contains("listening"), "{log}");
     assert_eq!(list(ENGINES).await.len(), 2);
     uninstall().await;
@@ -28,6 +28,24 @@ async fn the_readme_leads_to_a_streamed_answer_and_uninstalling_stops_the_engine
     assert_eq!(get("-n llmgw-models model/demo").await["status"], json!(null));
     helm("").await;
     assert_eq!(settled("demo").await.len(), 2);
+
+    // The key and its usage have outlived the release.
+    assert!(ctl("usage default --by key -o csv").await.contains("\ndefault/default/default/first,"));
+    ctl("keys revoke first").await;
+    let (_, key) = new_key("--rpm 5").await;
+    let gateways = each("pods -n llmgw -l app.kubernetes.io/component=gateway", "/metadata/name").await;
+    for pod in &gateways {
+        let metrics = format!("kubectl get --raw /api/v1/namespaces/llmgw/pods/{pod}:9091/proxy/metrics");
+        until("the gateway uses Redis", async || run(&metrics).await.contains("\nllmgw_limiter_degraded 0")).await;
+    }
+    // A new connection for each, so that both gateways get some.
+    let (address, mut left) = (service_address().await, Vec::new());
+    for _ in 0..12 {
+        let body = json!({"model": "demo", "prompt": "a", "max_tokens": 1}).to_string();
+        let answer = Client::new(address).with_key(&key).post("/v1/completions", &[], body).await.unwrap();
+        left.extend((answer.status == 200).then(|| answer.header("x-ratelimit-remaining-requests").to_owned()));
+    }
+    assert_eq!((gateways.len(), left.concat()), (2, "43210".into()));
 }
 
 #[tokio::test]
@@ -52,8 +70,9 @@ async fn clients_get_tls_and_another_gateway_gets_pickers() {
     assert!(pool.contains("kind: InferencePool") && pool.contains("failureMode: FailClose"));
 
     let address = service_address().await;
+    let (_, key) = new_key("").await;
     let curl = format!(
-        "curl -sS --retry 5 --retry-connrefused --cacert {dir}/ca.pem --connect-to ::{address} https://llm.example.com/v1/models"
+        "curl -sS -H 'x-api-key: {key}' --retry 5 --retry-connrefused --cacert {dir}/ca.pem --connect-to ::{address} https://llm.example.com/v1/models"
     );
     assert!(run(&curl).await.contains(r#""object":"list""#));
     run("helm test llmgw --namespace llmgw").await;

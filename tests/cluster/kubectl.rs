@@ -3,7 +3,7 @@
 use std::{
     net::SocketAddr,
     process::Stdio,
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use llmgw_testkit::{Client, resource, tools};
@@ -149,11 +149,22 @@ pub(crate) async fn until_rolled_out() {
     .await;
 }
 
-/// An installation without Models or Pools, and a client of its Service.
+/// An installation without Models or Pools, and a client of its Service whose key has limits.
 pub(crate) async fn fresh(flags: &str) -> Client {
     clear().await;
     helm(flags).await;
-    Client::new(service_address().await)
+    Client::new(service_address().await).with_key(&new_key("--rpm 1000000").await.1)
+}
+
+pub(crate) async fn ctl(line: &str) -> String {
+    run(&format!("kubectl -n llmgw exec deploy/llmgw-controller -- llmgw ctl {line}")).await
+}
+
+/// Its path and its secret. The store outlives each test.
+pub(crate) async fn new_key(limits: &str) -> (String, String) {
+    let path = format!("tests/a/p/{:x}", SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos());
+    let secret = ctl(&format!("keys create --parents {path} {limits}")).await;
+    (path, secret.trim().into())
 }
 
 pub(crate) async fn service_address() -> SocketAddr {

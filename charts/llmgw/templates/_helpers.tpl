@@ -14,6 +14,19 @@
 {{ .Values.gateway.service.port | default (empty .Values.gateway.tls.secretName | ternary 80 443) }}
 {{- end -}}
 
+{{/* Each of these three is empty for false. */}}
+{{- define "llmgw.hasAuth" -}}
+{{ dig "auth" "enabled" false (.Values.config | default dict) | ternary "yes" "" }}
+{{- end -}}
+
+{{- define "llmgw.runsRedis" -}}
+{{ if and (include "llmgw.hasAuth" .) .Values.redis.bundled (not (dig "redis" "urls" list .Values.config)) }}yes{{ end }}
+{{- end -}}
+
+{{- define "llmgw.redisPasswordSecret" -}}
+{{ .Values.redis.passwordSecret | default (empty (include "llmgw.runsRedis" .) | ternary "" (printf "%s-redis" (include "llmgw.name" .))) }}
+{{- end -}}
+
 {{/* Takes a component. A cluster has one installation, so the release is not part of it. */}}
 {{- define "llmgw.selector" -}}
 {app.kubernetes.io/name: llmgw, app.kubernetes.io/component: {{ . }}}
@@ -45,6 +58,21 @@ metadata:
 {{- $_ := set $settings "kubernetes" (dict "name" (include "llmgw.name" $) "namespace" $.Release.Namespace "modelsNamespace" $models.namespace "image" (include "llmgw.image" $) "imagePullPolicy" $.Values.image.pullPolicy "imagePullSecrets" $secrets "allowedHostPaths" ($models.allowedHostPaths | default list) "allowHostNetwork" $models.allowHostNetwork) -}}
 {{- $proof := eq (index . 1) "controller" | ternary (dict "cert" "/etc/llmgw/tls.crt" "key" "/etc/llmgw/tls.key") (dict "token" "/etc/llmgw/token") -}}
 {{- $_ := set $settings "tls" (set $proof "ca" "/etc/llmgw/ca.crt") -}}
+{{- if ne (index . 1) "gateway" -}}
+{{- $_ := unset $settings "redis" -}}
+{{- else -}}
+{{- $redis := $settings.redis | default dict -}}
+{{- if include "llmgw.runsRedis" $ -}}
+{{- $_ := set $redis "urls" (list (printf "redis://%s-redis.%s.svc:6379" (include "llmgw.name" $) $.Release.Namespace)) -}}
+{{- end -}}
+{{- if include "llmgw.redisPasswordSecret" $ -}}
+{{- $_ := set $redis "passwordFile" "/etc/llmgw/redis-password" -}}
+{{- end -}}
+{{- $_ := set $settings "redis" $redis -}}
+{{- end -}}
+{{- if and (eq (index . 1) "controller") $.Values.store.postgresSecret -}}
+{{- $_ := set $settings "store" (dict "postgresUrlFile" "/etc/postgres/url") -}}
+{{- end -}}
 {{- if eq (index . 1) "agent" -}}
 {{- $settings = mergeOverwrite (dict "agent" (dict "sysfsRoot" "/host/sys")) $settings -}}
 {{- end -}}
@@ -103,12 +131,15 @@ spec:
           {{- else }}
           - serviceAccountToken: {audience: llmgw, expirationSeconds: 3600, path: token}
           {{- end }}
+          {{- with and (eq $component "gateway") (include "llmgw.redisPasswordSecret" $) }}
+          - secret: {name: {{ quote . }}, items: [{key: password, path: redis-password}]}
+          {{- end }}
 {{- end -}}
 
 {{- define "llmgw.podDefaults" -}}
 enableServiceLinks: false
 imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-securityContext: {runAsNonRoot: true, runAsUser: 65532, runAsGroup: 65532, seccompProfile: {type: RuntimeDefault}}
+securityContext: {runAsNonRoot: true, runAsUser: 65532, runAsGroup: 65532, fsGroup: 65532, fsGroupChangePolicy: OnRootMismatch, seccompProfile: {type: RuntimeDefault}}
 {{- end -}}
 
 {{- define "llmgw.container" -}}

@@ -1,6 +1,25 @@
 {{- $own := list . "controller" .Release.Namespace }}
 {{- $listen := .Values.listenAddress }}
+{{- $store := .Values.store }}
+{{- $claim := $store.volume.existingClaim | default (printf "%s-store" (include "llmgw.name" .)) }}
+{{- $hasVolume := and $store.volume.enabled (not $store.postgresSecret) }}
+{{- if and (gt (int .Values.controller.replicas) 1) (not $store.postgresSecret) }}
+{{- fail "several controllers need store.postgresSecret, since only one can have SQLite" }}
+{{- end }}
 {{ include "llmgw.role" $own }}
+{{- if and $hasVolume (not $store.volume.existingClaim) }}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+{{ include "llmgw.metadata" (list . "store" .Release.Namespace) }}
+  annotations: {helm.sh/resource-policy: keep}
+spec:
+  accessModes: [ReadWriteOnce]
+  resources: {requests: {storage: {{ quote $store.volume.size }}}}
+  {{- if kindIs "string" $store.volume.storageClassName }}
+  storageClassName: {{ quote $store.volume.storageClassName }}
+  {{- end }}
+{{- end }}
 ---
 {{ include "llmgw.budget" $own }}
 ---
@@ -19,10 +38,22 @@ kind: Deployment
 {{ include "llmgw.metadata" $own }}
 spec:
   replicas: {{ .Values.controller.replicas }}
-  strategy: {rollingUpdate: {maxSurge: 1, maxUnavailable: 0}}
+  {{- if $store.postgresSecret }}
+  strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 1, maxUnavailable: 0}}
+  {{- else }}
+  strategy: {type: Recreate}
+  {{- end }}
   selector: {matchLabels: {{ include "llmgw.selector" "controller" }}}
   template:
     {{- include "llmgw.pod" (list . "controller" .Values.controller) | nindent 4 }}
+        {{- if $hasVolume }}
+        - {name: state, persistentVolumeClaim: {claimName: {{ quote $claim }}}}
+        {{- else }}
+        - {name: state, emptyDir: {}}
+        {{- end }}
+        {{- with $store.postgresSecret }}
+        - {name: postgres, secret: {secretName: {{ quote . }}}}
+        {{- end }}
       containers:
         - name: controller
           {{- include "llmgw.container" . | nindent 10 }}
@@ -31,11 +62,14 @@ spec:
             - controller
             - --kubernetes
             - --config=/etc/llmgw/settings.yaml
+            - --state-dir=/var/lib/llmgw
             - --pod-address=$(POD_IP)
             - --listen={{ $listen }}:7443
             - --admin-listen={{ $listen }}:9090
             - --webhook-listen={{ $listen }}:10250
           env:
+            # SQLite sorts large results in files.
+            - {name: SQLITE_TMPDIR, value: /var/lib/llmgw}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {{ include "llmgw.adminToken" . | nindent 14 | trim }}
           ports:
@@ -44,4 +78,9 @@ spec:
             # The kubelet's number, which managed control planes' firewalls let through.
             - {name: webhook, containerPort: 10250}
           resources: {{ toJson .Values.controller.resources }}
-          volumeMounts: [{name: config, mountPath: /etc/llmgw, readOnly: true}]
+          volumeMounts:
+            - {name: config, mountPath: /etc/llmgw, readOnly: true}
+            - {name: state, mountPath: /var/lib/llmgw}
+            {{- if $store.postgresSecret }}
+            - {name: postgres, mountPath: /etc/postgres, readOnly: true}
+            {{- end }}

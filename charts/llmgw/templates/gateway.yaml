@@ -24,6 +24,9 @@ spec:
   template:
     {{- include "llmgw.pod" (list . "gateway" $gateway) | nindent 4 }}
         - {name: run, emptyDir: {}}
+        {{- with .Values.redis.filesSecret }}
+        - {name: redis, secret: {secretName: {{ quote . }}}}
+        {{- end }}
         {{- with $gateway.tls.secretName }}
         - {name: client-tls, secret: {secretName: {{ quote . }}}}
         {{- end }}
@@ -48,6 +51,9 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/llmgw, readOnly: true}
             - {name: run, mountPath: /tmp}
+            {{- if .Values.redis.filesSecret }}
+            - {name: redis, mountPath: /etc/redis, readOnly: true}
+            {{- end }}
       containers:
         - name: envoy
           {{- include "llmgw.container" . | nindent 10 }}
@@ -57,7 +63,9 @@ spec:
             - --listen={{ .Values.listenAddress }}:8080
             - --picker=unix:/tmp/picker.sock
             - --linger={{ $gateway.lingerSeconds }}s
+            {{- if not (include "llmgw.hasAuth" .) }}
             - --allow-unauthenticated
+            {{- end }}
             {{- if $gateway.tls.secretName }}
             - --tls-cert=/etc/client-tls/tls.crt
             - --tls-key=/etc/client-tls/tls.key

@@ -46,6 +46,19 @@ spec:
         {{- end }}
     # No selector can name the API server, and the admin API has its token.
     - ports: [{port: 10250}, {port: 9090}]
+{{- if include "llmgw.runsRedis" . }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+{{ include "llmgw.metadata" (list . "redis" $home) }}
+spec:
+  podSelector: {matchLabels: {{ include "llmgw.selector" "redis" }}}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 6379}]
+      from:
+        - {{ include "llmgw.peer" (list "gateway" $home) | nindent 10 | trim }}
+{{- end }}
 {{- if $extension.enabled }}
 ---
 apiVersion: networking.k8s.io/v1
