@@ -46,13 +46,13 @@ pub(crate) enum GroupCommand {
 pub(crate) enum KeyCommand {
     /// Create a key, and print it once. A plain NAME goes into the project default/default/default
     Create {
-        #[command(flatten)]
-        scope: Box<CreateArgs>,
         /// When it stops working: a duration such as 90d, or a date or time
         #[arg(long, value_name = "WHEN", value_parser = future_time)]
         expires: Option<Millis>,
         #[command(flatten)]
         link: LinkArgs,
+        #[command(flatten)]
+        scope: Box<CreateArgs>,
     },
     /// List keys, with their limits and spend
     List(ListArgs),
@@ -94,6 +94,7 @@ pub(crate) enum LimitsCommand {
 
 #[derive(Args)]
 pub(crate) struct CreateArgs {
+    /// Its name after those above it, such as acme/search for a team
     pub(crate) path: Path,
     /// Also create the levels above it that are missing
     #[arg(short, long)]

@@ -236,6 +236,10 @@ async fn the_tree_is_applied_from_a_file() {
         ("orgs:\n  new:\n    teams:\n      t: {rpm: 5}\n", "t.yaml:4: orgs.new.teams.t.rpm: unknown field"),
         ("orgs:\n  new: {limits: {dailyBudget: $5}}\n", "t.yaml:2: orgs.new.limits.dailyBudget: `$5` is not an amount"),
         ("orgs:\n  new:\n  zz: {limits: {band: tin}}\n", "`zz`: band: `tin` is not one of platinum"),
+        (
+            "orgs:\n  new:\n    limits:\n      models:\n      # - a\n",
+            "t.yaml:4: orgs.new.limits.models: a limit needs a value",
+        ),
         ("# nothing\n", "t.yaml: declares no org"),
     ] {
         fs::write(site.files.path("t.yaml"), text).unwrap();

@@ -136,6 +136,7 @@ impl<'a> Editor<'a> {
     pub fn patch(&mut self, path: &Path, patch: Map<String, Value>) -> Result<(), TenancyError> {
         let mut fields = fields_of(&self.find(path)?.scope.limits);
         fields.extend(patch);
+        fields.retain(|_, value| !value.is_null());
         let limits =
             serde_json::from_value(fields.into()).map_err(|error| invalid(path, "limits", error.to_string()))?;
         self.set_limits(path, limits)
@@ -215,16 +216,17 @@ impl<'a> Editor<'a> {
 
     /// A band or a profile that has left the settings does not block other changes.
     fn check(&self, path: &Path, limits: &Limits, old: &Limits) -> Result<(), TenancyError> {
-        let unknown = |field, new: &Option<String>, old: &Option<String>, known: Vec<String>| {
-            let name = new.as_ref().filter(|name| new != old && !known.contains(name))?;
-            Some((field, format!("`{name}` is not one of {}", known.join(", "))))
-        };
+        let unknown =
+            |field, new: &Option<String>, old: &Option<String>, known: Vec<String>, same: fn(&str, &str) -> bool| {
+                let name = new.as_ref().filter(|name| new != old && !known.iter().any(|known| same(known, name)))?;
+                Some((field, format!("`{name}` is not one of {}", known.join(", "))))
+            };
         let bands = || self.settings.admission.bands.iter().map(|band| band.name.clone()).collect();
         let profiles = || self.settings.routing.profiles().into_keys().collect();
         let mistake = limits
             .mistake()
-            .or_else(|| unknown("band", &limits.band, &old.band, bands()))
-            .or_else(|| unknown("routingProfile", &limits.routing_profile, &old.routing_profile, profiles()));
+            .or_else(|| unknown("band", &limits.band, &old.band, bands(), str::eq_ignore_ascii_case))
+            .or_else(|| unknown("routingProfile", &limits.routing_profile, &old.routing_profile, profiles(), str::eq));
         mistake.map_or(Ok(()), |(field, message)| Err(invalid(path, field, message)))
     }
 
