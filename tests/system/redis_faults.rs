@@ -108,7 +108,7 @@ async fn a_lost_reply_does_not_charge_twice() {
         until("no lease is left", async || redis.leases() == 0).await;
     }
     let counts: Vec<String> = redis.ask("KEYS *:counts");
-    assert_eq!(counts.iter().map(|key| redis.ask::<i64>(&format!("HGET {key} day"))).sum::<i64>(), 4);
+    assert_eq!(counts.iter().filter_map(|key| redis.ask::<Option<i64>>(&format!("HGET {key} day"))).sum::<i64>(), 4);
 }
 
 #[tokio::test]

@@ -3,7 +3,7 @@
 
 local call = cjson.decode(ARGV[1])
 local SPAN = 61
-local IDLE_TTL = 86400
+local IDLE_TTL = '86400'
 local FIELDS = {
   'requests', 'tokens', 'oldest', 'latest', 'reserved',
   'dayStart', 'day', 'dayRaised', 'monthStart', 'month', 'monthRaised',
@@ -13,13 +13,15 @@ local ADMITTED, REQUESTS, TOKENS, CONCURRENCY, SPENT, RESERVED = 0, 1, 2, 3, 4, 
 local second = math.floor(call.now / 1000)
 
 local function bucket(level, at)
-  local counts = redis.call('HMGET', level.key, 'r' .. at, 't' .. at)
+  local name = string.format('%d', at)
+  local counts = redis.call('HMGET', level.key, 'r' .. name, 't' .. name)
   return tonumber(counts[1]) or 0, tonumber(counts[2]) or 0
 end
 
 local function count(level, at, requests, tokens)
-  redis.call('HINCRBY', level.key, 'r' .. at, requests)
-  redis.call('HINCRBY', level.key, 't' .. at, tokens)
+  local name = string.format('%d', at)
+  redis.call('HINCRBY', level.key, 'r' .. name, requests)
+  redis.call('HINCRBY', level.key, 't' .. name, tokens)
   level.requests, level.tokens = level.requests + requests, level.tokens + tokens
   level.oldest = level.oldest == 0 and at or math.min(level.oldest, at)
   level.latest = math.max(level.latest, at)
@@ -43,7 +45,7 @@ local function release(level, lease)
 end
 
 local function lease_of(cost)
-  return string.format('%s:%.0f', call.id, cost)
+  return string.format('%s:%d', call.id, cost)
 end
 
 local function lease(level, cost)
@@ -55,9 +57,13 @@ end
 local function open(index)
   local level = { key = KEYS[2 * index - 1], leases = KEYS[2 * index], terms = call.levels[index] }
   local values = redis.call('HMGET', level.key, unpack(FIELDS))
-  for place, field in ipairs(FIELDS) do level[field] = tonumber(values[place]) or 0 end
+  for place, field in ipairs(FIELDS) do
+    values[place] = tonumber(values[place]) or 0
+    level[field] = values[place]
+  end
+  level.stored = values
   slide(level)
-  for _, expired in ipairs(redis.call('ZRANGEBYSCORE', level.leases, '-inf', call.now, 'LIMIT', 0, 1000)) do
+  for _, expired in ipairs(redis.call('ZRANGEBYSCORE', level.leases, '-inf', call.now, 'LIMIT', '0', '1000')) do
     release(level, expired)
   end
   level.open = redis.call('ZCARD', level.leases)
@@ -76,9 +82,14 @@ local function open(index)
 end
 
 local function save(level)
-  local values = {}
-  for place, field in ipairs(FIELDS) do values[2 * place - 1], values[2 * place] = field, level[field] end
-  redis.call('HSET', level.key, unpack(values))
+  local changes = {}
+  for place, field in ipairs(FIELDS) do
+    if level[field] ~= level.stored[place] then
+      changes[#changes + 1] = field
+      changes[#changes + 1] = level[field]
+    end
+  end
+  if #changes > 0 then redis.call('HSET', level.key, unpack(changes)) end
   redis.call('EXPIRE', level.key, IDLE_TTL)
   redis.call('EXPIRE', level.leases, IDLE_TTL)
 end
