@@ -184,6 +184,7 @@ async fn without_the_controller_budgets_hold_and_a_picker_restarts_with_its_keys
     let (_sim, mut site, keys) = start(&redis_settings(&redis, "")).await;
     site.controller = None;
     spend(&site, &keys).await;
+    until("Redis has the settlement", async || redis.leases() == 0).await;
     assert_holds(&site, &keys).await;
     site.restart_picker(0, Signal::TERM).await;
     redis.ask::<()>("FLUSHALL");
@@ -212,7 +213,7 @@ async fn pickers_follow_a_failover_and_leave_a_demoted_primary() {
 
     primary.ask::<()>("REPLICAOF 127.0.0.1 1");
     until_degraded(&site, 1.0).await;
-    assert!(site.doors[0].picker.log().contains("read only replica"));
+    site.doors[0].picker.logged("read only replica").await;
     assert_holds(&site, &keys).await;
     primary.kill();
     until("the replica is promoted", async || sentinel.log().contains("+switch-master")).await;
