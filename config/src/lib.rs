@@ -10,7 +10,7 @@ pub mod yaml;
 
 pub use engine::{EngineKind, EngineMetrics, MetricOverrides, PriorityOrder};
 pub use fabric::{FabricLabel, UNKNOWN_FABRIC};
-pub use names::{OBJECT_NAME_PATTERN, OBJECT_NAME_RULE, is_object_name, is_variable_name};
+pub use names::{OBJECT_NAME_PATTERN, OBJECT_NAME_RULE, is_model_name, is_object_name, is_variable_name};
 pub use problem::{Problem, Problems};
 pub use settings::Settings;
 pub use units::{ByteSize, duration};

@@ -65,10 +65,8 @@ impl Hub {
         keeping: Keeping,
         fleet: impl FnOnce([u8; 32], Time) -> Fleet,
     ) -> io::Result<Arc<Self>> {
-        let mut seed = [0; 32];
-        getrandom::fill(&mut seed).map_err(|error| io::Error::other(error.to_string()))?;
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let fleet = fleet(seed, now);
+        let fleet = fleet(random_seed()?, now);
         Ok(Arc::new(Self {
             books: Books::new(store, settings.clone()),
             settings,
@@ -201,6 +199,11 @@ impl Hub {
         }
         result.map(|memory| *saved = Some(memory))
     }
+}
+
+pub(crate) fn random_seed() -> io::Result<[u8; 32]> {
+    let mut seed = [0; 32];
+    getrandom::fill(&mut seed).map(|()| seed).map_err(|error| io::Error::other(error.to_string()))
 }
 
 fn log(Event { what, is_warning, subject, detail }: &Event) {

@@ -78,7 +78,7 @@ impl Picker {
         let settings = options.settings;
         let (journal_dir, cache_dir) = (options.journal_dir.as_deref(), options.cache_dir.as_deref());
         let gate = if settings.auth.enabled {
-            Some(Arc::new(Gate::open(settings.clone(), journal_dir, cache_dir, Arc::new(wall_clock)).await?))
+            Some(Arc::new(Gate::open(settings.clone(), journal_dir, cache_dir).await?))
         } else {
             None
         };

@@ -10,5 +10,5 @@ pub mod secret;
 pub use limits::Limits;
 pub use money::{Amount, Price};
 pub use path::{Level, Path};
-pub use period::{Millis, Period, Spend, millis};
+pub use period::{Millis, Period, Spend, instant, millis};
 pub use scope::{Scope, ScopeId, Secret};

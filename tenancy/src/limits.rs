@@ -1,10 +1,10 @@
+use llmgw_config::is_model_name;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::{Amount, Period};
 
 const MAX_COUNT: u64 = 1_000_000_000_000;
 const MAX_MODELS: usize = 256;
-const MAX_NAME_BYTES: usize = 253;
 
 /// What one org, team, project or key sets. Every level's counts, budgets and models bind; of the rest, the nearest to the key does.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -93,13 +93,11 @@ impl Limits {
         if models.len() > MAX_MODELS {
             return Some(("models", format!("must have at most {MAX_MODELS} names")));
         }
-        let is_name =
-            |name: &str| (1..=MAX_NAME_BYTES).contains(&name.len()) && name.bytes().all(|b| b.is_ascii_graphic());
         let mut names = models
             .iter()
             .map(|name| ("models", name))
             .chain(self.budget_fallback.iter().map(|name| ("budgetFallback", name)));
-        let (field, _) = names.find(|(_, name)| !is_name(name))?;
+        let (field, _) = names.find(|(_, name)| !is_model_name(name))?;
         Some((field, "a model's name is 1 to 253 printable ASCII characters without spaces".into()))
     }
 }

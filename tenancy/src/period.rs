@@ -15,6 +15,11 @@ pub fn millis(time: Duration) -> Millis {
     time.as_millis().try_into().unwrap_or(Millis::MAX)
 }
 
+/// In RFC 3339, to the second. `None` beyond the calendar.
+pub fn instant(at: Millis) -> Option<String> {
+    Timestamp::from_millisecond(at).ok().map(|at| format!("{at:.0}"))
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Period {
     Day,

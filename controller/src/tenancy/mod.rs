@@ -29,7 +29,10 @@ use tokio::{
 use tracing::{error, info};
 
 use self::feed::News;
-use crate::store::{OpenError, Store, StoreError};
+use crate::{
+    hub::random_seed,
+    store::{OpenError, Store, StoreError},
+};
 
 /// Spend is pushed, and the store is asked for changes from elsewhere, this often.
 const TICK: Duration = Duration::from_millis(250);
@@ -183,8 +186,7 @@ impl Books {
         &self,
         edit: impl FnOnce(&mut Editor<'_>) -> Result<T, TenancyError>,
     ) -> Result<(T, Change), BooksError> {
-        let mut seed = [0; 32];
-        getrandom::fill(&mut seed).map_err(|error| StoreError::Io(std::io::Error::other(error.to_string())))?;
+        let seed = random_seed().map_err(StoreError::Io)?;
         let state = self.state.lock();
         let mut editor = Editor::new(&state.tree, &self.settings, seed, now());
         Ok((edit(&mut editor)?, editor.finish()))

@@ -1,6 +1,5 @@
 //! Scopes as the admin API shows them.
 
-use jiff::Timestamp;
 use llmgw_controller_core::tenancy::Entry;
 use llmgw_tenancy::{Level, Limits, Millis, Path, Period};
 use serde_json::{Value, json};
@@ -9,7 +8,7 @@ use super::State;
 use crate::routes::Models;
 
 pub(super) fn instant(at: Millis) -> Value {
-    Timestamp::from_millisecond(at).ok().map(|at| format!("{at:.0}")).into()
+    llmgw_tenancy::instant(at).into()
 }
 
 impl State {

@@ -11,7 +11,7 @@ use llmgw_epp_core::{
 use llmgw_tenancy::{Amount, Level};
 
 use super::{Exchange, record::Bill};
-use crate::{gate::Gate, limiter::Reservation};
+use crate::{gate::Gate, limiter::Reservation, wall_clock};
 
 #[derive(Default)]
 pub(super) struct Account {
@@ -45,7 +45,7 @@ impl Exchange {
         }
         order.tokens_per_media_part.into_iter().for_each(|tokens| request.weigh_media(tokens));
         let default_output = self.hub.settings.limits.default_output_tokens;
-        let claim = Arc::new(Claim::of(request, &order, identity, default_output, (gate.clock)())?);
+        let claim = Arc::new(Claim::of(request, &order, identity, default_output, wall_clock())?);
         let mut waived = false;
         if !claim.scopes.is_empty() {
             let (verdict, reservation) = gate.limiter.reserve(claim.clone()).await?;

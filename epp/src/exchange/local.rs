@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use llmgw_epp_core::{Error, model_card, model_list, request::Call, tenancy::Identity};
 
-use crate::{gate::Gate, hub::Hub};
+use crate::{gate::Gate, hub::Hub, wall_clock};
 
 const JSON: &str = "application/json";
 
@@ -28,7 +28,7 @@ pub(super) async fn answer(
             let (gate, identity) = holder.ok_or(Error::AuthOff)?;
             let menu = gate.menu()?;
             let spend = identity.spend(&gate.ledger.lock());
-            (JSON, identity.describe(&menu, spend, &hub.settings, (gate.clock)()))
+            (JSON, identity.describe(&menu, spend, &hub.settings, wall_clock()))
         }
         Call::ShowClaim => gate.map(|_| ("text/html; charset=utf-8", include_bytes!("claim.html").into()))?,
         Call::Claim(token) => ("text/plain; charset=utf-8", format!("{}\n", gate?.claim(token).await?).into()),

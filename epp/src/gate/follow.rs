@@ -13,6 +13,7 @@ use tracing::{info, warn};
 use super::Gate;
 use crate::{
     hub::Hub,
+    wall_clock,
     watch::{RECONNECT_DELAY, WatchError},
 };
 
@@ -74,7 +75,7 @@ impl Follower<'_> {
         }
         let scopes = update.scopes.into_iter().map(TryInto::try_into).collect::<Result<Vec<_>, _>>()?;
         let changes_tree = update.ends_tree || !scopes.is_empty() || !update.removed.is_empty();
-        let (gate, now) = (self.gate, (self.gate.clock)());
+        let (gate, now) = (self.gate, wall_clock());
         for spend in update.spend {
             gate.ledger.lock().learn(spend.id, spend.into(), now);
         }

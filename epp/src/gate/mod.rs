@@ -37,7 +37,8 @@ use self::{cache::KeyCache, usage::Outbox};
 use crate::{
     StartError,
     hub::Hub,
-    limiter::{Clock, Limiter, MemoryLimiter, RedisLimiter, SharedLedger},
+    limiter::{Limiter, MemoryLimiter, RedisLimiter, SharedLedger},
+    wall_clock,
 };
 
 /// Anyone may try a link, and each try is a call to the controller.
@@ -45,7 +46,6 @@ const MAX_CLAIMS: usize = 8;
 const CLAIM_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Gate {
-    pub(crate) clock: Clock,
     pub(crate) ledger: SharedLedger,
     pub(crate) limiter: Box<dyn Limiter>,
     pub(crate) usage: Outbox,
@@ -66,17 +66,15 @@ impl Gate {
         settings: Arc<Settings>,
         journal_dir: Option<&Path>,
         cache_dir: Option<&Path>,
-        clock: Clock,
     ) -> Result<Self, StartError> {
         let ledger = SharedLedger::default();
         let limiter: Box<dyn Limiter> = if settings.redis.urls.is_empty() {
-            Box::new(MemoryLimiter::new(ledger.clone(), clock.clone()))
+            Box::new(MemoryLimiter::new(ledger.clone(), Arc::new(wall_clock)))
         } else {
-            Box::new(RedisLimiter::start(&settings, ledger.clone(), clock.clone()).await?)
+            Box::new(RedisLimiter::start(&settings, ledger.clone(), Arc::new(wall_clock)).await?)
         };
         Ok(Self {
             usage: Outbox::open(journal_dir, settings.usage.max_journal_bytes)?,
-            clock,
             ledger,
             limiter,
             settings,
@@ -109,7 +107,7 @@ impl Gate {
     }
 
     pub(crate) fn identify(&self, keys: &[Option<Hash>]) -> Result<Identity, Error> {
-        self.directory.read().as_ref().ok_or(Error::NotReady)?.identify(keys, (self.clock)())
+        self.directory.read().as_ref().ok_or(Error::NotReady)?.identify(keys, wall_clock())
     }
 
     pub(crate) fn menu(&self) -> Result<Arc<Menu>, Error> {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use llmgw_config::{OBJECT_NAME_RULE, Problems, duration, is_object_name, yaml::Document};
+use llmgw_config::{OBJECT_NAME_RULE, Problems, duration, is_model_name, is_object_name, yaml::Document};
 use llmgw_tenancy::{Amount, Price};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Deserialize;
@@ -177,9 +177,9 @@ impl ModelSpec {
         let mut require = |holds: bool, field: &str, message: &str| {
             mistakes.extend((!holds).then(|| (format!("spec.{field}"), message.to_owned())));
         };
-        require(self.served_name.as_deref().is_none_or(is_header_safe), "servedName", NAME_RULE);
+        require(self.served_name.as_deref().is_none_or(is_model_name), "servedName", NAME_RULE);
         for (index, alias) in self.aliases.iter().enumerate() {
-            require(is_header_safe(alias), &format!("aliases[{index}]"), NAME_RULE);
+            require(is_model_name(alias), &format!("aliases[{index}]"), NAME_RULE);
         }
         let at_most = format!("must be at most {MAX_MEDIA_TOKENS}");
         require(self.tokens_per_media_part <= Some(MAX_MEDIA_TOKENS), "tokensPerMediaPart", &at_most);
@@ -199,9 +199,4 @@ impl ModelSpec {
         require(can_move, "rollout", "cannot have both `maxSurge` and `maxUnavailable` at 0");
         mistakes
     }
-}
-
-/// These names go into response headers and metric labels.
-fn is_header_safe(name: &str) -> bool {
-    (1..=253).contains(&name.len()) && name.bytes().all(|b| b.is_ascii_graphic())
 }

@@ -104,14 +104,13 @@ impl<'a> Editor<'a> {
         if expires_at.is_some_and(|at| at <= self.now || path.level() != Level::Key) {
             return Err(invalid(path, "expires", "is for keys, and must be in the future".into()));
         }
-        let parent = match path.parent() {
-            Some(parent) if self.find(&parent).is_err() && !parents => return Err(TenancyError::NoParent(parent)),
-            Some(parent) if self.find(&parent).is_err() => {
-                self.create(&parent, Limits::default(), None, true)?;
-                Some(self.find(&parent)?.scope.id)
+        if let Some(missing) = path.parent().filter(|parent| self.find(parent).is_err()) {
+            if !parents {
+                return Err(TenancyError::NoParent(missing));
             }
-            parent => parent.map(|parent| self.find(&parent).map(|entry| entry.scope.id)).transpose()?,
-        };
+            self.create(&missing, Limits::default(), None, true)?;
+        }
+        let parent = path.parent().map(|parent| self.find(&parent).map(|entry| entry.scope.id)).transpose()?;
         let id = self.entropy.bytes().first_chunk().map_or(0, |bytes| ScopeId::from_le_bytes(*bytes) & ScopeId::MAX);
         let detail = json!(limits);
         let scope = Scope { id, parent, path: path.clone(), limits, expires_at, secrets: Vec::new() };

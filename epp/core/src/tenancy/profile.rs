@@ -1,8 +1,7 @@
 //! The body of `GET /me`.
 
-use jiff::Timestamp;
 use llmgw_config::Settings;
-use llmgw_tenancy::{Level, Millis, Period, Scope, Spend};
+use llmgw_tenancy::{Level, Millis, Period, Scope, Spend, instant};
 use serde_json::{Value, json};
 
 use super::{Identity, Ledger, Menu};
@@ -41,8 +40,4 @@ fn level(scope: &Scope, spend: [Spend; 2], now: Millis) -> Value {
         json!({"budget": limits.budget(period), "spent": spent, "resetsAt": instant(period.end(now))})
     });
     json!({"path": scope.path, "rpm": limits.rpm, "tpm": limits.tpm, "concurrency": limits.concurrency, "day": day, "month": month})
-}
-
-fn instant(at: Millis) -> Option<String> {
-    Timestamp::from_millisecond(at).ok().map(|at| format!("{at:.0}"))
 }
