@@ -11,6 +11,7 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry --mount=type=cache,targe
 # NVIDIA's container runtime mounts NVML into an agent, and that needs glibc and ldconfig.
 FROM debian:bookworm-slim
 COPY --from=envoy /usr/local/bin/envoy /usr/local/bin/
+COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /llmgw /usr/local/bin/
 USER 65532:65532
 ENTRYPOINT ["llmgw"]

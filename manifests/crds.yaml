@@ -156,8 +156,96 @@ spec:
                 description: Engines that something else runs.
               source:
                 type: string
-                description: The path of the weights, as the engine sees it.
+                description: >-
+                  The path of the weights as the engine sees it, or `hf://org/repo@revision` or
+                  `s3://bucket/prefix` to have them downloaded.
                 maxLength: 4096
+              sourceSecret:
+                type: string
+                description: >-
+                  A Secret with `HF_TOKEN`, or with `AWS_ACCESS_KEY_ID` and
+                  `AWS_SECRET_ACCESS_KEY`, for the download.
+                maxLength: 253
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+              scaling:
+                type: object
+                properties:
+                  min:
+                    type: integer
+                    minimum: 0
+                    description: >-
+                      Replicas that stay, whatever the load and other Models' priority. With 0, a
+                      request starts one. 1 if left out.
+                    maximum: 10000
+                  max:
+                    type: integer
+                    minimum: 1
+                    description: Of all profiles together.
+                    maximum: 10000
+                  targetConcurrency:
+                    type: integer
+                    minimum: 1
+                    description: >-
+                      The sequences that fill a replica of a profile without an applied benchmark.
+                      Its `maxConcurrency` if left out, or else 32.
+                    maximum: 1000000
+                  targetUtilization:
+                    type: number
+                    description: >-
+                      How full replicas are kept. The rest is for bursts, and for growth while a new
+                      one starts. 0.9 if left out.
+                    minimum: 0.05
+                    maximum: 1
+                  window:
+                    type: string
+                    description: About how long load is averaged over. `1m` if left out.
+                    pattern: ^ *([0-9]+(\.[0-9]+)? *[a-zµ]+ *)+$
+                  scaleUpCooldown:
+                    type: string
+                    description: The least time from one scale-up to the next. `15s` if left out.
+                    pattern: ^ *([0-9]+(\.[0-9]+)? *[a-zµ]+ *)+$
+                  scaleDownCooldown:
+                    type: string
+                    description: >-
+                      For how long a replica must have been needless before it goes. `10m` if left
+                      out.
+                    pattern: ^ *([0-9]+(\.[0-9]+)? *[a-zµ]+ *)+$
+                  idleTimeout:
+                    type: string
+                    description: >-
+                      The time without a request after which only `min` replicas stay. As
+                      `scaleDownCooldown` if left out.
+                    pattern: ^ *([0-9]+(\.[0-9]+)? *[a-zµ]+ *)+$
+                  holdTimeout:
+                    type: string
+                    description: "With `min: 0`, how long a request waits for the first replica. The setting `admission.holdTimeout` if left out, and at most that."
+                    pattern: ^ *([0-9]+(\.[0-9]+)? *[a-zµ]+ *)+$
+                required:
+                - max
+                x-kubernetes-validations:
+                - rule: self.?min.orValue(1) <= self.max
+                  fieldPath: .max
+                  message: must be at least `min`
+                description: Lets the number of replicas follow the load, in place of `replicas`.
+              slo:
+                type: object
+                properties:
+                  ttftP99:
+                    type: string
+                    description: The time to the first token that 99% of requests must meet.
+                    pattern: ^ *([0-9]+(\.[0-9]+)? *[a-zµ]+ *)+$
+                  tpotP99:
+                    type: string
+                    description: The mean time for each further token that 99% of requests must meet.
+                    pattern: ^ *([0-9]+(\.[0-9]+)? *[a-zµ]+ *)+$
+                minProperties: 1
+                description: What `ctl bench` and `ctl plan` take capacity to mean. 2s and 50ms if left out.
+              priority:
+                type: integer
+                minimum: 0
+                description: >-
+                  When no GPU is free, it takes those of lower Models' replicas above their
+                  `scaling.min`. 100 if left out.
               replicas:
                 type: integer
                 minimum: 0
@@ -414,9 +502,9 @@ spec:
                   - rule: has(self.image) || self.?engine.orValue('') == 'sim'
                     fieldPath: .image
                     message: is required, except for the engine `sim`
-                  - rule: "!has(self.source) || self.source.startsWith('/')"
+                  - rule: "!has(self.source) || self.source.matches('^(/|hf://|s3://)')"
                     fieldPath: .source
-                    message: must be an absolute path
+                    message: must be an absolute path, hf://org/repo@revision or s3://bucket/prefix
                   - rule: has(self.gpuClass) || self.?engine.orValue('') != 'sglang'
                     fieldPath: .gpuClass
                     message: "is required: SGLang needs GPUs"
@@ -468,12 +556,15 @@ spec:
               message: needs `profiles`, or `endpoints` for engines that something else runs
             - rule: >-
                 has(self.profiles) || !(has(self.source) || has(self.replicas) ||
-                has(self.rollout))
+                has(self.scaling) || has(self.rollout))
               fieldPath: .profiles
-              message: is required beside `source`, `replicas` and `rollout`
-            - rule: "!has(self.source) || self.source.startsWith('/')"
+              message: is required beside `source`, `replicas`, `scaling` and `rollout`
+            - rule: "!has(self.replicas) || !has(self.scaling)"
+              fieldPath: .replicas
+              message: cannot stand beside `scaling`
+            - rule: "!has(self.source) || self.source.matches('^(/|hf://|s3://)')"
               fieldPath: .source
-              message: must be an absolute path, such as /models/Llama-3.3-70B-Instruct
+              message: must be an absolute path, hf://org/repo@revision or s3://bucket/prefix
             - rule: >-
                 has(self.source) || !has(self.profiles) || self.profiles.all(p, has(p.source)
                 || p.?engine.orValue('') == 'sim')
@@ -529,7 +620,7 @@ spec:
               desiredReplicas:
                 type: integer
                 minimum: 0
-                description: What the spec that is in force asks for.
+                description: What the spec that is in force asks for, or the autoscaler.
               replicas:
                 type: integer
                 minimum: 0
@@ -550,6 +641,32 @@ spec:
                 items:
                   type: string
                 description: Why each pool has no room for a replica that is lacking.
+              revisions:
+                type: object
+                additionalProperties:
+                  type: string
+                description: The revision that all replicas have, for each `hf://` or `s3://` source.
+              downloads:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    node:
+                      description: Its name.
+                      type: string
+                    doneBytes:
+                      description: What it has so far.
+                      type: integer
+                      minimum: 0
+                    totalBytes:
+                      description: 0 until the files are listed.
+                      type: integer
+                      minimum: 0
+                  required:
+                  - node
+                  - doneBytes
+                  - totalBytes
+                description: The nodes that are downloading its weights.
               lastFailure:
                 type: object
                 properties:
@@ -1074,7 +1191,7 @@ spec:
                   - status
                   - reason
                   - message
-                description: "`Ready`: its agent is connected, and can probe the hardware."
+                description: "`Ready`: its agent is connected, and can probe the hardware. `FabricMismatch`: it does not seem to be on a fabric that it claims."
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - type

@@ -13,6 +13,13 @@ pub(crate) async fn run(command: PodCommand) -> Result<()> {
             let weights = weights.map(|path| Weights { path, engine, is_any_format: any_format });
             llmgw_agent::prepare_pod(weights, leader).await.map_err(|why| anyhow!(why))
         }
+        PodCommand::OwnCache { directory, user } => {
+            // Weights that are on the nodes need no cache, so the agent starts either way.
+            if let Err(error) = std::os::unix::fs::chown(&directory, Some(user), Some(user)) {
+                eprintln!("cannot give {} to user {user}: {error}", directory.display());
+            }
+            Ok(())
+        }
         PodCommand::Test { controller, gateway, gateway_has_tls } => test(controller, &gateway, gateway_has_tls).await,
         PodCommand::Uninstall(config) => {
             let settings = config.load()?;

@@ -49,7 +49,12 @@ pub(crate) async fn run(args: UpArgs, settings: Arc<Settings>) -> Result<()> {
     // Nothing could adopt engines whose records are in a temporary directory.
     let engines_die_with_it = args.state_dir.is_none();
     let engines = Engines::Processes { state_dir: state_dir.join(AGENT_STATE), die_with_agent: engines_die_with_it };
-    let options = llmgw_agent::Options { settings: settings.clone(), node_name, engines };
+    let mut own = settings.clone();
+    if engines_die_with_it {
+        // Downloads must not end with it.
+        Arc::make_mut(&mut own).agent.weights.directory.get_or_insert_with(|| state::home().join("up/weights"));
+    }
+    let options = llmgw_agent::Options { settings: own, node_name, engines };
     let mut agent = Agent::start(options, &mut registry).await?;
 
     let controller = Controller::new(files, journal, Some(memory), store, settings.clone(), &mut registry)?;

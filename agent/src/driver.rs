@@ -23,7 +23,9 @@ use tracing::{info, warn};
 use crate::{
     discovery::Discovery,
     engine_probe::EngineProbe,
+    ibping::Pinger,
     runtime::{LogStart, Runtime},
+    weights::Cache,
 };
 
 /// Enough to reach past a Python traceback to its cause.
@@ -35,6 +37,8 @@ pub(crate) struct Driver {
     pub(crate) name: String,
     pub(crate) settings: Arc<Settings>,
     pub(crate) runtime: Arc<dyn Runtime>,
+    pub(crate) cache: Arc<Cache>,
+    pub(crate) pinger: Pinger,
     pub(crate) supervisor: Mutex<Supervisor>,
     /// Marked whenever the supervisor may have something new to report.
     pub(crate) changes: watch::Sender<()>,
@@ -49,14 +53,22 @@ enum Done {
 }
 
 impl Driver {
-    pub(crate) fn new(name: String, settings: Arc<Settings>, runtime: Arc<dyn Runtime>, records: Vec<Record>) -> Self {
+    pub(crate) fn new(
+        name: String,
+        settings: Arc<Settings>,
+        runtime: Arc<dyn Runtime>,
+        cache: Arc<Cache>,
+        records: Vec<Record>,
+    ) -> Self {
         // Two agents on one machine then seldom want the same ports.
         let seed = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().subsec_micros() as u16;
         Self {
             supervisor: Mutex::new(Supervisor::new(&name, settings.agent.clone(), records, seed, Time::ZERO)),
+            pinger: Pinger::new(settings.agent.ibping.clone()),
             name,
             settings,
             runtime,
+            cache,
             changes: watch::Sender::new(()),
             connected: AtomicBool::new(false),
             commanded: Notify::new(),
@@ -69,7 +81,10 @@ impl Driver {
     }
 
     pub(crate) fn command(&self, command: Command) {
-        self.supervisor.lock().command(command, self.origin.elapsed());
+        match command {
+            Command::Ping(targets) => drop(self.pinger.targets.send_replace(targets)),
+            command => self.supervisor.lock().command(command, self.origin.elapsed()),
+        }
         self.commanded.notify_one();
     }
 
@@ -89,10 +104,12 @@ impl Driver {
             {
                 let mut supervisor = self.supervisor.lock();
                 (now, is_empty) = (self.origin.elapsed(), supervisor.is_empty());
-                for (replica, action) in supervisor.poll(now) {
-                    let (runtime, probe) = (self.runtime.clone(), probe.clone());
+                let actions = supervisor.poll(now);
+                self.cache.set_in_use(supervisor.entries_in_use());
+                for (replica, action) in actions {
+                    let (runtime, cache, probe) = (self.runtime.clone(), self.cache.clone(), probe.clone());
                     running.spawn(async move {
-                        Done::Action(replica.clone(), perform(runtime, probe, replica, action).await)
+                        Done::Action(replica.clone(), perform(runtime, cache, probe, replica, action).await)
                     });
                 }
                 if supervisor.begin_survey(now) {
@@ -127,16 +144,25 @@ impl Driver {
                 if let Some(error) = result.as_ref().err().filter(|error| Some(error.as_str()) != known) {
                     warn!(error, "hardware probe failed; no replica will be placed on this node's GPUs");
                 }
+                result.iter().for_each(|hardware| self.pinger.set_ports(&hardware.ports));
                 supervisor.surveyed(result, &owners, now);
             }
         }
     }
 }
 
-async fn perform(runtime: Arc<dyn Runtime>, probe: EngineProbe, replica: String, action: Action) -> Outcome {
+async fn perform(
+    runtime: Arc<dyn Runtime>,
+    cache: Arc<Cache>,
+    probe: EngineProbe,
+    replica: String,
+    action: Action,
+) -> Outcome {
     match action {
         Action::Probe(question) => probe.ask(&question).await,
         Action::Save(record) => Outcome::Saved(blocking(move || runtime.save(&record)).await),
+        Action::Resolve(wanted) => Outcome::Resolved(cache.resolve(&wanted).await),
+        Action::Fetch(wanted, revision) => Outcome::Fetched(cache.fetch(wanted, revision).await),
         Action::Check(launch) => {
             let too_slow = |_| Err(Lack::Other("the weights or the engine could not be read within a minute".into()));
             Outcome::Checked(

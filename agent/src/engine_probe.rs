@@ -40,10 +40,26 @@ impl EngineProbe {
     pub(crate) async fn ask(&self, probe: &Probe) -> Outcome {
         if probe.question == Question::Readiness {
             let verdict = self.is_ready(probe).await;
-            return Outcome::Probed { has_answered: verdict.is_ok(), stats: None, objection: verdict.err() };
+            let version = if verdict.is_ok() { self.version(probe).await } else { None };
+            return Outcome::Probed { has_answered: verdict.is_ok(), stats: None, objection: verdict.err(), version };
         }
         let has_answered = probe.question == Question::Token && self.is_alive(probe).await;
-        Outcome::Probed { has_answered, stats: self.stats(probe).await, objection: None }
+        Outcome::Probed { has_answered, stats: self.stats(probe).await, objection: None, version: None }
+    }
+
+    async fn version(&self, probe: &Probe) -> Option<String> {
+        let (paths, field): (&[&str], _) = match probe.replica.workload.engine {
+            EngineKind::Vllm | EngineKind::Sim => (&["/version"], "version"),
+            EngineKind::Sglang => (&["/server_info", "/get_server_info"], "version"),
+            EngineKind::Llamacpp => (&["/props"], "build_info"),
+        };
+        for path in paths {
+            let about: Value = serde_json::from_slice(&self.send(probe, path, None).await?.1).unwrap_or_default();
+            if let Some(version) = about[field].as_str() {
+                return Some(version.chars().filter(char::is_ascii_graphic).take(64).collect());
+            }
+        }
+        None
     }
 
     async fn is_ready(&self, probe: &Probe) -> Result<(), String> {

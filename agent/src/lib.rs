@@ -4,6 +4,7 @@ mod discovery;
 mod driver;
 mod engine_check;
 mod engine_probe;
+mod ibping;
 mod identity;
 mod link;
 mod metrics;
@@ -32,7 +33,12 @@ use tokio::task::JoinSet;
 
 pub use weights::Weights;
 
-use crate::{driver::Driver, pods::PodRuntime, process::ProcessRuntime};
+use crate::{
+    driver::Driver,
+    pods::PodRuntime,
+    process::ProcessRuntime,
+    weights::{Cache, Secrets},
+};
 
 #[derive(Debug, thiserror::Error)]
 pub enum AgentError {
@@ -79,8 +85,21 @@ pub struct Agent {
 
 impl Agent {
     /// Adopts the engines that an earlier agent has left.
-    pub async fn start(options: Options, registry: &mut Registry) -> Result<Self, AgentError> {
+    pub async fn start(mut options: Options, registry: &mut Registry) -> Result<Self, AgentError> {
         let mut tasks = JoinSet::new();
+        let settings = Arc::make_mut(&mut options.settings);
+        let secrets = match &options.engines {
+            Engines::Processes { state_dir, .. } => {
+                let beside = std::path::absolute(state_dir.join("weights"));
+                let beside = beside.map_err(|error| AgentError::StateDir { path: state_dir.clone(), error })?;
+                settings.agent.weights.directory.get_or_insert(beside);
+                Secrets::Directory(settings.agent.weights.secrets_directory.clone())
+            }
+            Engines::Pods(client) => {
+                Secrets::Cluster(kube::Api::namespaced(client.clone(), &settings.kubernetes.models_namespace))
+            }
+        };
+        let cache = Cache::new(settings.agent.weights.clone(), secrets).await;
         let (runtime, records): (Arc<dyn runtime::Runtime>, _) = match &options.engines {
             Engines::Processes { state_dir, die_with_agent } => {
                 let (runtime, records) = ProcessRuntime::open(&options, state_dir, *die_with_agent).await?;
@@ -91,9 +110,11 @@ impl Agent {
                 (Arc::new(runtime), records)
             }
         };
-        let driver = Arc::new(Driver::new(options.node_name, options.settings, runtime, records));
+        let driver = Arc::new(Driver::new(options.node_name, options.settings, runtime, cache, records));
         registry.register_collector(Box::new(metrics::Exporter(driver.clone())));
         tasks.spawn(driver.clone().run());
+        let pinging = driver.clone();
+        tasks.spawn(async move { pinging.pinger.run().await });
         Ok(Self { driver, tasks, link: JoinSet::new() })
     }
 

@@ -151,15 +151,19 @@ impl Session<'_> {
     fn news(&self) -> Option<NodeReport> {
         let supervisor = self.driver.supervisor.lock();
         let ((hardware, probe_error), shards) = (supervisor.hardware()?, supervisor.statuses());
+        let (cached_weights, pings) = (self.driver.cache.entries(), self.driver.pinger.results.borrow().clone());
         let is_old = self.reported.as_ref().is_some_and(|old| {
             (&old.hardware, old.probe_error.as_deref(), &old.shards, old.commands_handled)
                 == (hardware, probe_error, &shards, self.handled)
+                && (&old.cached_weights, &old.pings) == (&cached_weights, &pings)
         });
         (!is_old).then(|| NodeReport {
             node: self.node.clone(),
             hardware: hardware.clone(),
             probe_error: probe_error.map(Into::into),
             shards,
+            cached_weights,
+            pings,
             commands_handled: self.handled,
         })
     }

@@ -222,7 +222,7 @@ async fn agent(controller: Address, tls: Tls, name: String, ledger: Arc<Mutex<Le
                 let Some(Heard::Command(command)) = message.unwrap().unwrap().kind else { continue };
                 match Command::try_from(command).unwrap() {
                     Command::Prepare(replica) => {
-                        report.shards.push(ShardStatus { replica, state: ShardState::Prepared, port: Some(8000), address: None, failure: None });
+                        report.shards.push(ShardStatus::new(replica, ShardState::Prepared, Some(8000)));
                     }
                     Command::Start { replica, .. } => {
                         enter(&replica, ShardState::Loading);
@@ -231,7 +231,7 @@ async fn agent(controller: Address, tls: Tls, name: String, ledger: Arc<Mutex<Le
                     Command::Drain(replica) => enter(&replica, ShardState::Draining),
                     Command::Stop(replica) => enter(&replica, ShardState::Stopped),
                     Command::Forget(replica) => report.shards.retain(|shard| shard.replica.id != replica),
-                    Command::Doubt(_) => {}
+                    Command::Doubt(_) | Command::Pin { .. } | Command::Ping(_) => {}
                 }
                 report.commands_handled += 1;
             }

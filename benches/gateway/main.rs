@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a benchmark that goes wrong must stop")]
 
+mod autoscaling;
 mod control_plane;
 mod do_nothing;
 mod fleet;
@@ -19,7 +20,7 @@ mod traces;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const BENCHMARKS: [&str; 10] = [
+const BENCHMARKS: [&str; 11] = [
     "picks",
     "overhead",
     "isolation",
@@ -30,6 +31,7 @@ const BENCHMARKS: [&str; 10] = [
     "agent",
     "control-plane",
     "tenancy",
+    "autoscaling",
 ];
 
 #[tokio::main(flavor = "current_thread")]
@@ -51,6 +53,7 @@ async fn main() {
             "agent" => fleet::idle_agent().await,
             "control-plane" => control_plane::run().await,
             "tenancy" => tenancy::run().await,
+            "autoscaling" => autoscaling::run(),
             "peers" => peers::run().await,
             other => panic!("there is no benchmark `{other}`; there are: {}", BENCHMARKS.join(", ")),
         }

@@ -25,6 +25,7 @@ fn fleet(replicas: u16, kv_tokens: u64) -> Dispatcher<()> {
         engine: EngineKind::Vllm,
         pool: "p".into(),
         max_concurrency: Some(256),
+        target_waiting: None,
         priority: 100,
         weight: 100,
     });

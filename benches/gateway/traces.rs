@@ -10,7 +10,7 @@ use crate::measure::{mean, quantile};
 pub(crate) type Trace = Vec<(Duration, Call)>;
 
 /// Says so loudly if the file is not there.
-fn read(name: &str) -> Option<String> {
+pub(crate) fn read(name: &str) -> Option<String> {
     let path = std::env::var_os("LLMGW_TEST_DATA").map(|folder| PathBuf::from(folder).join("traces").join(name));
     let text = path.and_then(|path| std::fs::read_to_string(path).ok());
     if text.is_none() {

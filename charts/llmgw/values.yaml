@@ -23,6 +23,11 @@ config:
     engines:
       # Where llama.cpp's own images have it.
       llamacpp: {command: [/app/llama-server]}
+    weights:
+      # On each node, for hf:// and s3:// sources. Agents and engines mount it at the same path.
+      directory: /var/lib/llmgw/weights
+      # A kubelet starts to evict pods at 15%.
+      keepFreeShare: 0.16
 
 models:
   # Models and engine pods live here, away from llmgw's own Secrets.

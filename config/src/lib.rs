@@ -13,4 +13,4 @@ pub use fabric::{FabricLabel, UNKNOWN_FABRIC};
 pub use names::{OBJECT_NAME_PATTERN, OBJECT_NAME_RULE, is_model_name, is_object_name, is_variable_name};
 pub use problem::{Problem, Problems};
 pub use settings::Settings;
-pub use units::{ByteSize, duration};
+pub use units::{ByteSize, duration, optional_duration};

@@ -2,6 +2,8 @@ use std::{fmt, str::FromStr, time::Duration};
 
 use serde::{Deserialize, Deserializer, de};
 
+const UNITS: [(u32, &str); 4] = [(40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")];
+
 /// A number of bytes, written with a unit: `32MiB`, `500kB`, `64Ki`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ByteSize(pub usize);
@@ -14,6 +16,12 @@ impl ByteSize {
     pub const fn mib(count: usize) -> Self {
         Self(count << 20)
     }
+
+    /// For a size that was measured, as in `1.5GiB`.
+    pub fn rounded(bytes: u64) -> String {
+        let unit = UNITS.into_iter().find(|(shift, _)| bytes >> shift > 0);
+        unit.map_or(format!("{bytes}B"), |(shift, unit)| format!("{:.1}{unit}", bytes as f64 / (1u64 << shift) as f64))
+    }
 }
 
 impl FromStr for ByteSize {
@@ -23,25 +31,26 @@ impl FromStr for ByteSize {
         let invalid = || format!("`{text}` is not a size; write a number and a unit, such as 512KiB or 32MiB");
         let unit_start = text.find(|c: char| !c.is_ascii_digit() && c != '.').ok_or_else(invalid)?;
         let (number, unit) = text.split_at(unit_start);
-        let scale: u32 = match unit.trim().to_ascii_lowercase().as_str() {
+        let scale: u64 = match unit.trim().to_ascii_lowercase().as_str() {
             "b" => 1,
             "k" | "kb" => 1_000,
             "m" | "mb" => 1_000_000,
             "g" | "gb" => 1_000_000_000,
+            "t" | "tb" => 1_000_000_000_000,
             "ki" | "kib" => 1 << 10,
             "mi" | "mib" => 1 << 20,
             "gi" | "gib" => 1 << 30,
+            "ti" | "tib" => 1 << 40,
             _ => return Err(invalid()),
         };
         let number: f64 = number.parse().map_err(|_| invalid())?;
-        Ok(Self((number * f64::from(scale)) as usize))
+        Ok(Self((number * scale as f64) as usize))
     }
 }
 
 impl fmt::Display for ByteSize {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
-        match units.into_iter().find(|(shift, _)| self.0 > 0 && self.0.is_multiple_of(1 << shift)) {
+        match UNITS.into_iter().find(|(shift, _)| self.0 > 0 && self.0.is_multiple_of(1 << shift)) {
             Some((shift, unit)) => write!(f, "{}{unit}", self.0 >> shift),
             None => write!(f, "{}B", self.0),
         }
@@ -60,6 +69,11 @@ pub fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, 
         humantime::parse_duration(text)
             .map_err(|_| format!("`{text}` is not a duration; write a number and a unit, such as 250ms, 30s or 5m"))
     }))
+}
+
+/// The same, for a field that may be left out.
+pub fn optional_duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
+    duration(deserializer).map(Some)
 }
 
 /// Parses inside the visitor, so that the error carries the value's own position.

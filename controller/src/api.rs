@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
+    capacity,
     hub::Hub,
     store::StoreError,
     tenancy::{self, BooksError},
@@ -48,6 +49,8 @@ pub(crate) enum ApiError {
     NoAgent(String),
     #[error("{0}")]
     NoLog(String),
+    #[error("{0}")]
+    Bench(String),
 }
 
 impl From<StoreError> for ApiError {
@@ -64,6 +67,11 @@ impl IntoResponse for ApiError {
             Self::Fleet(AdminError::UnknownReplica(_)) => (StatusCode::NOT_FOUND, "replica_not_found"),
             Self::Fleet(AdminError::UnknownRank(..)) => (StatusCode::NOT_FOUND, "rank_not_found"),
             Self::Fleet(AdminError::NodeConnected(_)) => (StatusCode::CONFLICT, "node_connected"),
+            Self::Fleet(AdminError::UnknownProfile(_)) => (StatusCode::NOT_FOUND, "profile_not_found"),
+            Self::Fleet(AdminError::NotMeasured(_)) => (StatusCode::NOT_FOUND, "benchmark_not_found"),
+            Self::Fleet(AdminError::Unusable(_)) => (StatusCode::CONFLICT, "benchmark_unusable"),
+            Self::Fleet(AdminError::BenchRunning(_)) => (StatusCode::CONFLICT, "benchmark_running"),
+            Self::Fleet(AdminError::NoSubject(_)) | Self::Bench(_) => (StatusCode::CONFLICT, "benchmark_failed"),
             Self::Fleet(AdminError::Settling) => (StatusCode::SERVICE_UNAVAILABLE, "starting"),
             Self::Books(BooksError::Tenancy(error)) => match error {
                 TenancyError::NotFound(_) | TenancyError::NoParent(_) | TenancyError::UnknownLink => {
@@ -104,11 +112,12 @@ pub(crate) fn router(hub: Arc<Hub>) -> Router {
         .route("/admin/v1/models/{name}/retry", post(command(Fleet::retry)))
         .route("/admin/v1/models/{name}/placement", get(placement))
         .route("/admin/v1/replicas/{name}/logs", get(logs))
+        .merge(capacity::router())
         .merge(tenancy::router())
         .with_state(hub)
 }
 
-fn items(views: Vec<impl Serialize>) -> Response {
+pub(crate) fn items(views: Vec<impl Serialize>) -> Response {
     #[derive(Serialize)]
     struct List<T> {
         items: Vec<T>,
@@ -117,7 +126,7 @@ fn items(views: Vec<impl Serialize>) -> Response {
 }
 
 /// Answers only once the change would survive a restart.
-async fn change(hub: &Hub, act: impl FnOnce(&mut Fleet) -> Result<(), AdminError>) -> Answer {
+pub(crate) async fn change(hub: &Hub, act: impl FnOnce(&mut Fleet) -> Result<(), AdminError>) -> Answer {
     hub.change(|fleet, _| act(fleet))?;
     hub.save().await?;
     Ok(Json(json!({})))

@@ -2,6 +2,7 @@
 
 mod agents;
 mod api;
+mod capacity;
 mod files;
 mod hub;
 mod journal;

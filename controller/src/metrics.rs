@@ -30,8 +30,9 @@ impl Collector for Exporter {
         let leads = [([], self.0.get().is_some().into())];
         page.add("llmgw_controller_leader", "0 in a standby, which has no other metric", Gauge, [], leads)?;
         let Some(hub) = self.0.get() else { return Ok(()) };
-        let (nodes, models, replicas) =
-            hub.read(|fleet, now| (fleet.node_views(), fleet.model_views(now), fleet.replica_views()));
+        let (nodes, models, replicas, benchmarks) = hub.read(|fleet, now| {
+            (fleet.node_views(), fleet.model_views(now), fleet.replica_views(), fleet.benchmark_views())
+        });
         let pickers = [([], hub.publisher.live_pickers().into())];
         page.add("llmgw_pickers_connected", "Pickers that are watching routes", Gauge, [], pickers)?;
         let saves = [([], (!hub.cannot_save.load(Ordering::Relaxed)).into())];
@@ -59,6 +60,43 @@ impl Collector for Exporter {
             barred,
         )?;
 
+        let claims = nodes.iter().flat_map(|node| node.fabrics.iter().map(move |fabric| (node, fabric)));
+        let strangers =
+            claims.map(|(node, fabric)| ([&*node.name, &**fabric], node.fabric_mismatches.contains_key(fabric).into()));
+        page.add(
+            "llmgw_fabric_mismatch",
+            "1 while a node does not seem to be on a fabric that it claims",
+            Gauge,
+            ["node", "fabric"],
+            strangers,
+        )?;
+
+        let loads = models.iter().map(|model| ([&*model.name], model.load.ceil() as u64));
+        page.add(
+            "llmgw_model_load",
+            "Sequences that are queued or at engines, over all pickers",
+            Gauge,
+            ["model"],
+            loads,
+        )?;
+        let stale = benchmarks.iter().map(|own| {
+            ([&*own.model, own.profile.as_deref().unwrap_or_default()], (own.stale.is_some() || own.has_lapsed).into())
+        });
+        page.add(
+            "llmgw_capacity_profile_stale",
+            "1 if a profile's benchmark no longer holds",
+            Gauge,
+            ["model", "profile"],
+            stale,
+        )?;
+        let preempted = models.iter().map(|model| ([&*model.name], model.preemptions));
+        page.add(
+            "llmgw_replicas_preempted",
+            "Replicas that a model has lost to others of higher priority",
+            Counter,
+            ["model"],
+            preempted,
+        )?;
         let zeros = models.iter().flat_map(|model| REPLICA_STATES.map(|state| ([&*model.name, state], 0)));
         let counts = zeros.chain(replicas.iter().map(|replica| ([&*replica.model, replica.state], 1)));
         page.add("llmgw_replicas", "Replicas that llmgw runs", Gauge, ["model", "state"], counts)?;

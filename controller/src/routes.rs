@@ -21,6 +21,9 @@ use tracing::info;
 
 use crate::{hub::Hub, server::Caller};
 
+/// More sequences than any picker can hold.
+const MAX_LOAD: f64 = 1e12;
+
 /// The served name and the price behind each name that clients may send.
 pub(crate) type Models = BTreeMap<String, (String, Price)>;
 
@@ -80,6 +83,7 @@ fn route_of(model: &Route) -> ModelRoute {
         engine: endpoint.engine.name().to_owned(),
         pool: endpoint.pool.clone(),
         max_concurrency: endpoint.max_concurrency.unwrap_or(0),
+        target_waiting: endpoint.target_waiting,
         priority: endpoint.priority,
         weight: endpoint.weight,
     });
@@ -91,6 +95,7 @@ fn route_of(model: &Route) -> ModelRoute {
         endpoints: endpoints.collect(),
         price: Some(model.price.into()),
         tokens_per_media_part: model.tokens_per_media_part,
+        hold_ms: model.hold.map_or(0, |hold| hold.as_millis().try_into().unwrap_or(u64::MAX)),
     }
 }
 
@@ -112,12 +117,14 @@ impl Presence {
     fn report(&mut self, report: PickerReport) {
         self.set_active(report.active_bands);
         let generation = if report.epoch == self.hub.epoch { report.generation } else { 0 };
+        let loads = report.loads.into_iter().filter(|load| (0.0..=MAX_LOAD).contains(&load.sequences));
         let report = CoreReport {
             generation,
             lingering: report.lingering.into_iter().collect(),
             ejected: report.ejected.into_iter().collect(),
+            loads: loads.map(|load| (load.model, load.sequences)).collect(),
         };
-        self.hub.change(|fleet, _| fleet.picker_reported(self.id, report));
+        self.hub.hear(|fleet, _| fleet.picker_reported(self.id, report));
     }
 
     fn set_active(&mut self, bands: Vec<ActiveBand>) {

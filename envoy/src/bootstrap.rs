@@ -129,7 +129,7 @@ fn ext_proc(settings: &Settings) -> Value {
         "grpc_service": {"envoy_grpc": {"cluster_name": "picker"}},
         "failure_mode_allow": false,
         // An hour is the most that Envoy takes. It does not run this timer while a full-duplex body is held.
-        "message_timeout": seconds((settings.admission.queue_ttl + MARGIN).min(Duration::from_secs(3600))),
+        "message_timeout": seconds((settings.admission.longest_wait() + MARGIN).min(Duration::from_secs(3600))),
         "processing_mode": {
             "request_header_mode": "SEND",
             "request_body_mode": "FULL_DUPLEX_STREAMED",
@@ -222,7 +222,7 @@ fn picker_cluster(settings: &Settings, picker: &Address) -> Value {
 
 /// A queued request and an answer that is not streamed are both silent.
 fn longest_silence(settings: &Settings) -> Duration {
-    settings.timeouts.upload + settings.admission.queue_ttl + settings.timeouts.total + MARGIN
+    settings.timeouts.upload + settings.admission.longest_wait() + settings.timeouts.total + MARGIN
 }
 
 fn ceiling(settings: &Settings) -> u32 {

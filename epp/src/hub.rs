@@ -105,7 +105,7 @@ impl Hub {
         match event {
             // If the client has gone meanwhile, its lease undoes the decision.
             Event::Decided(waker, decision, trace) => drop(waker.send((decision, trace))),
-            Event::BandActivated => self.report_due.notify_one(),
+            Event::ReportDue => self.report_due.notify_one(),
             Event::ProbeWanted(id) => self.probers.lock().get(&id).into_iter().for_each(|prober| prober.notify_one()),
             Event::HealthChanged(replica, complaint) => {
                 match complaint {

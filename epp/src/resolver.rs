@@ -64,6 +64,7 @@ impl Resolver {
                 routing_profile: Some(model.routing_profile.clone()).filter(|name| !name.is_empty()),
                 price: model.price.map(Into::into).unwrap_or_default(),
                 tokens_per_media_part: model.tokens_per_media_part,
+                hold: (model.hold_ms > 0).then(|| Duration::from_millis(model.hold_ms)),
                 replicas: replicas.filter(|replica| seen.insert(replica.address)).collect(),
             }
         });
@@ -83,6 +84,7 @@ impl Resolver {
             engine: endpoint.engine.parse().unwrap_or_default(),
             pool: endpoint.pool.as_str().into(),
             max_concurrency: Some(endpoint.max_concurrency).filter(|slots| *slots > 0),
+            target_waiting: endpoint.target_waiting,
             priority: endpoint.priority,
             weight: endpoint.weight,
         };

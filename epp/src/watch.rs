@@ -11,7 +11,7 @@ use futures_util::Stream;
 use llmgw_proto::{
     MAX_SNAPSHOT_BYTES, Malformed, tls,
     transport::{Address, ConnectError, root_cause},
-    v1::{ActiveBand, PickerReport, RouteSnapshot, routes_client::RoutesClient},
+    v1::{ActiveBand, ModelLoad, PickerReport, RouteSnapshot, routes_client::RoutesClient},
 };
 use prost::Message;
 use tokio::sync::watch;
@@ -20,8 +20,8 @@ use tracing::{debug, info, warn};
 use crate::{hub::Hub, prober::Probers, resolver::Resolver, saved::Saved};
 
 pub(crate) const RECONNECT_DELAY: Duration = Duration::from_millis(500);
-/// A band that wakes is reported at once. This is how soon one that has gone idle is.
-const REPORT_INTERVAL: Duration = Duration::from_secs(10);
+/// A band or a model that wakes is reported at once. This is how soon a change in load is.
+const REPORT_INTERVAL: Duration = Duration::from_secs(2);
 /// While the controller may be waiting for a replica to be left, or to come back.
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 const SCRAPES_PER_LOOKUP: u32 = 5;
@@ -119,6 +119,7 @@ fn report(hub: &Hub) -> PickerReport {
         hub.dispatch(|dispatcher, now| (dispatcher.active_bands(now), dispatcher.lingering(), dispatcher.ejected(now)));
     let band =
         |(model, band): (Arc<str>, usize)| ActiveBand { model: model.to_string(), band: hub.bands[band].to_string() };
+    let loads = hub.dispatch(|dispatcher, now| dispatcher.take_loads(now)).into_iter();
     let names = |names: Vec<Arc<str>>| names.iter().map(ToString::to_string).collect();
     let active_bands = active.into_iter().map(band).collect();
     PickerReport {
@@ -127,6 +128,7 @@ fn report(hub: &Hub) -> PickerReport {
         generation,
         lingering: names(lingering),
         ejected: names(ejected),
+        loads: loads.map(|(model, sequences)| ModelLoad { model: model.to_string(), sequences }).collect(),
         ..PickerReport::default()
     }
 }

@@ -120,6 +120,8 @@ pub struct Port {
     pub gid_prefix: Option<String>,
     /// The RoCE v2 entry to use. It differs from node to node.
     pub gid_index: Option<u32>,
+    /// The second half of its first GID, on InfiniBand.
+    pub guid: Option<String>,
     pub lid: Option<u32>,
     pub sm_lid: Option<u32>,
     pub bus_id: Option<String>,

@@ -3,6 +3,7 @@
 pub mod args;
 mod hardware;
 pub mod pod;
+pub mod remote;
 mod replica;
 mod report;
 pub mod rules;
@@ -10,7 +11,7 @@ pub mod scrape;
 
 pub use hardware::{Capability, Gpu, GpuProcess, Hardware, Interconnect, LinkLayer, Port};
 pub use replica::{LaunchMode, ReplicaSpec, ShardSpec, Workload};
-pub use report::{Cause, Command, Failure, NodeInfo, NodeReport, ShardState, ShardStatus};
+pub use report::{Cause, Command, Failure, NodeInfo, NodeReport, Ping, PingTarget, ShardState, ShardStatus};
 
 /// Time since the Unix epoch, or since the start of a virtual clock.
 pub type Time = std::time::Duration;

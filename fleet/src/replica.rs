@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Time, args,
     pod::{Container, GpuAllocation, PodTerms},
+    remote::{Download, Remote},
 };
 
 /// All of a profile that shapes its engines. A replica is out of date when its model has no equal workload.
@@ -17,7 +18,7 @@ use crate::{
 pub struct Workload {
     pub profile: String,
     pub served_name: String,
-    /// The weights' path on the node. Empty for the simulator.
+    /// The weights' path on the node, or a [`Remote`]. Empty for the simulator.
     pub source: String,
     pub engine: EngineKind,
     /// A key of the agent's `engines` setting.
@@ -52,6 +53,10 @@ impl Workload {
         format!("{:08x}", xxhash_rust::xxh3::xxh3_64(&serde_json::to_vec(self).unwrap_or_default()) as u32)
     }
 
+    pub fn remote(&self) -> Option<Remote> {
+        self.source.parse().ok()
+    }
+
     /// The sequences that one replica runs at once, if the profile tells.
     pub fn slots(&self) -> Option<u32> {
         let in_args = || args::value_of(&self.args, args::slot_flags(self.engine))?.parse().ok();
@@ -67,7 +72,7 @@ impl Workload {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ReplicaSpec {
     pub id: String,
@@ -84,6 +89,12 @@ pub struct ReplicaSpec {
     /// Set on Kubernetes, where each shard is a pod.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pod: Option<PodTerms>,
+    /// Set if the source is remote.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub download: Option<Download>,
+    /// It exists to be measured, and gets no route.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_for_bench: bool,
     /// By rank, each on a node of its own. The first serves HTTP.
     pub shards: Vec<ShardSpec>,
 }

@@ -4,13 +4,18 @@ use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Hardware, ReplicaSpec};
+use crate::{Hardware, ReplicaSpec, remote::Progress};
 
-/// Each names a replica, of which a node has at most one shard. Repeating one changes nothing.
+/// All but `Ping` name a replica, of which a node has at most one shard. Repeating one changes nothing.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Command {
     /// Check that the shard can run, and reserve its GPUs and ports.
     Prepare(Arc<ReplicaSpec>),
+    /// The revision of the weights that every shard of the model downloads.
+    Pin {
+        replica: String,
+        revision: String,
+    },
     /// Every shard is prepared, and the first has this port.
     Start {
         replica: String,
@@ -25,6 +30,25 @@ pub enum Command {
     Stop(String),
     /// The controller has seen how it ended.
     Forget(String),
+    /// Keep trying to reach these, instead of any before.
+    Ping(Vec<PingTarget>),
+}
+
+/// Another node on a fabric that this one claims.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct PingTarget {
+    pub fabric: String,
+    pub node: String,
+    /// For each rail: this node's port, as `mlx5_0:1`, and the GUID of the other's.
+    pub rails: Vec<(String, String)>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Ping {
+    pub fabric: String,
+    pub node: String,
+    /// On every rail.
+    pub is_reached: bool,
 }
 
 /// A node's whole state.
@@ -36,6 +60,10 @@ pub struct NodeReport {
     /// Why the latest probe failed.
     pub probe_error: Option<String>,
     pub shards: Vec<ShardStatus>,
+    /// The entries that its cache of weights has, or is getting.
+    pub cached_weights: Vec<String>,
+    /// `None` unless it runs `ibping` on its active ports.
+    pub pings: Option<Vec<Ping>>,
     /// How many of this stream's commands the report reflects.
     pub commands_handled: u64,
 }
@@ -63,6 +91,30 @@ pub struct ShardStatus {
     pub address: Option<IpAddr>,
     /// Set as soon as it fails, while its processes may still be stopping.
     pub failure: Option<Failure>,
+    /// Of remote weights: the one that it has looked up, until it is told which to use.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub revision: Option<String>,
+    /// Set while it waits for a download.
+    #[serde(skip)]
+    pub download: Option<Progress>,
+    /// As the engine tells it, once it is ready.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub engine_version: Option<String>,
+}
+
+impl ShardStatus {
+    pub fn new(replica: Arc<ReplicaSpec>, state: ShardState, port: Option<u16>) -> Self {
+        Self {
+            replica,
+            state,
+            port,
+            address: None,
+            failure: None,
+            revision: None,
+            download: None,
+            engine_version: None,
+        }
+    }
 }
 
 /// In the order in which a shard passes through them.

@@ -2,5 +2,6 @@
 
 pub mod client;
 pub mod engine;
+pub mod load;
 pub mod server;
 mod text;

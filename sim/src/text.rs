@@ -3,7 +3,7 @@
 use xxhash_rust::xxh3::xxh3_64;
 
 const MAX_TOKEN_BYTES: usize = 8;
-const WORDS: [&str; 32] = [
+pub(crate) const WORDS: [&str; 32] = [
     "the", "river", "carries", "small", "boats", "past", "quiet", "fields", "and", "old", "mills", "while", "birds",
     "circle", "above", "every", "morning", "people", "walk", "along", "its", "banks", "to", "market", "with", "bread",
     "apples", "cheese", "under", "a", "wide", "sky",

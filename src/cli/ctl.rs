@@ -3,7 +3,7 @@ use std::{path::PathBuf, time::Duration};
 use clap::{ArgGroup, Args, Subcommand, ValueEnum};
 use llmgw_config::EngineKind;
 
-use super::{ConfigArg, Format, tenancy::TenancyCommand, usage::StoreCommand};
+use super::{ConfigArg, Format, capacity::BenchArgs, tenancy::TenancyCommand, usage::StoreCommand};
 
 #[derive(Args)]
 #[command(
@@ -29,12 +29,21 @@ pub(crate) struct CtlArgs {
 
 #[derive(Subcommand)]
 pub(crate) enum CtlCommand {
-    /// List nodes, pools, models or replicas, or show one in detail
+    /// List nodes, pools, models, replicas or benchmarks, or show one in detail
     Get { kind: Kind, name: Option<String> },
     /// Print an engine's output
     Logs(LogsArgs),
     /// Show where a model's next replica would go, and why each other pool is rejected
     ExplainPlacement { model: String },
+    /// Measure how much one replica serves within the Model's SLO
+    Bench(BenchArgs),
+    /// Find the cheapest replicas that serve a load within the SLO, on the hardware that is free
+    Plan {
+        model: String,
+        /// Requests a second, of the size that was measured
+        #[arg(long, value_name = "RATE")]
+        target_rps: f64,
+    },
     /// Place no more replicas on a node
     Cordon { node: String },
     /// Open a node again, and release its GPUs from quarantine
@@ -71,6 +80,8 @@ pub(crate) enum Kind {
     Models,
     #[value(alias = "replica")]
     Replicas,
+    #[value(alias = "benchmark")]
+    Benchmarks,
 }
 
 #[derive(Args)]

@@ -1,3 +1,4 @@
+pub(crate) mod capacity;
 mod ctl;
 mod envoy;
 mod pod;

@@ -19,6 +19,12 @@ pub(crate) enum PodCommand {
         #[arg(long = "await")]
         leader: Option<SocketAddr>,
     },
+    /// Give the node's cache of weights to the agent's user
+    OwnCache {
+        directory: PathBuf,
+        #[arg(long)]
+        user: u32,
+    },
     /// Check that the controller has agents, and that the gateway answers
     Test {
         #[arg(long)]

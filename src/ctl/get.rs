@@ -6,7 +6,10 @@ use anyhow::{Context, Result};
 use http::Method;
 use serde_json::{Value, json};
 
-use super::client::{Client, escaped};
+use super::{
+    bench,
+    client::{Client, escaped},
+};
 use crate::{
     cli::{Kind, Output},
     discover::hardware_tables,
@@ -39,6 +42,9 @@ const POOLS: &[Column] = &[
 const MODELS: &[Column] = &[
     ("NAME", |model| show(&model["name"])),
     ("READY", |model| format!("{}/{}", model["ready"], model["replicas"])),
+    ("SCALING", |model| {
+        joined(model["scaling"].as_object().map(|range| format!("{}-{}", range["min"], range["max"])), "")
+    }),
     ("UP-TO-DATE", |model| show(&model["upToDate"])),
     ("EXTERNAL", |model| show(&model["endpoints"])),
     ("STATUS", |model| show(&model["status"])),
@@ -50,7 +56,7 @@ const REPLICAS: &[Column] = &[
     ("MODEL", |replica| show(&replica["model"])),
     ("PROFILE", |replica| show(&replica["profile"])),
     ("REVISION", |replica| show(&replica["revision"]) + if replica["upToDate"] == true { "" } else { " (old)" }),
-    ("STATE", |replica| show(&replica["state"])),
+    ("STATE", |replica| show(&replica["state"]) + if replica["forBench"] == true { " (bench)" } else { "" }),
     ("POOL", |replica| show(&replica["pool"])),
     ("SHARDS", shards),
     ("ENDPOINT", |replica| show(&replica["endpoint"])),
@@ -76,7 +82,8 @@ pub(super) async fn run(client: &Client, kind: Kind, name: Option<&str>, output:
     let (noun, columns, details): (_, _, fn(&Value) -> String) = match kind {
         Kind::Nodes => ("node", NODES, hardware_tables),
         Kind::Pools => ("pool", POOLS, |pool| format!("Nodes: {}\n", show(&pool["nodes"]))),
-        Kind::Models => ("model", MODELS, last_failure),
+        Kind::Models => ("model", MODELS, |model| revisions(model) + &last_failure(model)),
+        Kind::Benchmarks => ("benchmark", bench::COLUMNS, bench::describe),
         Kind::Replicas => ("replica", REPLICAS, |replica| table::of(&replica["shards"], SHARDS)),
     };
     let items = client.list(&format!("{noun}s")).await?;
@@ -127,7 +134,11 @@ fn node_notes(node: &Value) -> String {
         count("used by others", |gpu| gpu["busy"] == true && gpu["replica"].is_null()),
         node["probeError"].is_string().then(|| format!("probe failed: {}", show(&node["probeError"]))),
     ];
-    joined(notes.into_iter().flatten(), "; ")
+    let mismatches = node["fabricMismatches"].as_object().into_iter().flatten();
+    joined(
+        notes.into_iter().flatten().chain(mismatches.map(|(fabric, why)| format!("not on {fabric}: {}", show(why)))),
+        "; ",
+    )
 }
 
 fn shards(item: &Value) -> String {
@@ -144,6 +155,12 @@ fn shards(item: &Value) -> String {
     joined(list(&item["shards"]).iter().map(shard), " ")
 }
 
+fn revisions(model: &Value) -> String {
+    let pins = model["revisions"].as_object().into_iter().flatten();
+    pins.map(|(source, revision)| format!("Weights: {} is revision {}\n", show(&json!(source)), show(revision)))
+        .collect()
+}
+
 fn last_failure(model: &Value) -> String {
     let failure = &model["lastFailure"];
     if failure.is_null() {
@@ -154,7 +171,7 @@ fn last_failure(model: &Value) -> String {
     format!("Last failure: {replica} on {node}, {} ago: {message}\n{tail}", age(&failure["at"]))
 }
 
-fn age(since: &Value) -> String {
+pub(super) fn age(since: &Value) -> String {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
     match now.saturating_sub(since.as_u64().unwrap_or(now)) {
         seconds @ ..120 => format!("{seconds}s"),

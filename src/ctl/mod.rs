@@ -1,6 +1,7 @@
 //! `llmgw ctl`: a client of the admin API, and the tools that need no server.
 
 mod backup;
+mod bench;
 mod cert;
 mod client;
 mod csv;
@@ -9,6 +10,7 @@ mod engine_check;
 mod explain;
 mod get;
 mod logs;
+mod plan;
 mod tenancy;
 mod usage;
 
@@ -29,6 +31,8 @@ pub(crate) async fn run(CtlArgs { server, output: format, command }: CtlArgs) ->
     match command {
         CtlCommand::Get { kind, name } => get::run(&client, kind, name.as_deref(), output).await,
         CtlCommand::ExplainPlacement { model } => get::placement(&client, &model, output).await,
+        CtlCommand::Bench(args) => bench::run(&client, &args, output).await,
+        CtlCommand::Plan { model, target_rps } => plan::run(&client, &model, target_rps, output).await,
         CtlCommand::Logs(args) => logs::run(&client, &args, output).await,
         CtlCommand::Drain(args) => drain::run(&client, &args, output).await,
         CtlCommand::Explain { request_id } => explain::run(&client, &request_id, output).await,

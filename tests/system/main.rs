@@ -4,10 +4,13 @@
 
 mod accounting;
 mod admission;
+mod autoscaling;
 mod bad_input;
+mod capacity;
 mod commands;
 mod discovery;
 mod extension;
+mod fabrics;
 mod failover;
 mod fleet;
 mod isolation;
@@ -18,6 +21,7 @@ mod limits;
 mod load;
 mod node_facts;
 mod placement;
+mod preemption;
 mod real_engine;
 mod reconciliation;
 mod redis_faults;
@@ -27,6 +31,7 @@ mod runtime;
 mod security;
 mod store;
 mod streams;
+mod weights;
 
 use http::Method;
 use llmgw_testkit::{Answer, Client, Gateway, Mock, Redis};

@@ -1,6 +1,6 @@
 //! A real model on llama.cpp, started by the agent and asked through the stock Python clients.
 
-use llmgw_testkit::{Sim, managed, model, own_address, tools, until};
+use llmgw_testkit::{Origin, Sim, managed, model, own_address, tools, until};
 
 use super::*;
 
@@ -35,6 +35,30 @@ async fn llama_cpp_answers_the_openai_and_anthropic_clients() {
     assert_eq!(gateway.admin.metric("llmgw_requests_total", &[r#"model="smol""#, r#"status="200""#]).await, 8.0);
     assert_eq!(gateway.admin.metric("llmgw_usage_estimated_total", &[]).await, 0.0);
     assert_eq!(gateway.admin.metric("llmgw_endpoint_metrics_stale", &[]).await, 0.0);
+}
+
+#[tokio::test]
+async fn a_real_model_is_downloaded_served_and_measured() {
+    if !tools::are_installed(&["llama", "model"]) {
+        return;
+    }
+    let hub = Origin::start("127.0.0.1", [("q8/smol.gguf", std::fs::read(tools::path("smol.gguf")).unwrap())]).await;
+    let engines = json!({"llamacpp": {"command": [tools::path("llama/bin/llama-server")]}});
+    let agent =
+        json!({"address": own_address(), "engines": engines, "weights": {"hubEndpoint": hub.url(), "keepFree": "0B"}});
+    let profile = json!({"engine": "llamacpp", "maxConcurrency": 2, "args": ["--ctx-size", "1024", "--threads", "1"]});
+    let spec = json!({"source": "hf://org/repo/q8/smol.gguf", "slo": {"ttftP99": "5m"}, "profiles": [profile]});
+    let gateway = Gateway::up(&managed("sim", spec), &json!({"agent": agent}).to_string()).await;
+    gateway.settled("sim", 1).await;
+    assert_eq!(gateway.post(CHAT, &chat(2, false)).await.json()["usage"]["completion_tokens"], 2);
+
+    let run = "bench sim --prompt-tokens 16 --output-tokens 3 --max-concurrency 2 --step-duration 100ms --plot /dev/null -o json";
+    let result: Value = serde_json::from_str(&gateway.ctl(run).await.unwrap()).unwrap();
+    let capacity = &result["capacities"][0];
+    let tokens = capacity["lastStep"]["tokensPerSecond"].as_f64().unwrap()
+        / capacity["lastStep"]["requestsPerSecond"].as_f64().unwrap();
+    assert_eq!((&capacity["maxConcurrencyAtSlo"], tokens.round()), (&json!(2), 3.0), "{result}");
+    assert!(result["engineVersion"].as_str().unwrap().starts_with('b'), "{result}");
 }
 
 #[tokio::test]

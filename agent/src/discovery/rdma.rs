@@ -91,6 +91,9 @@ fn read_port(path: &Path) -> Port {
         physical_state: word("phys_state"),
         gid_prefix: prefix.map(|[a, b, c, d, ..]| format!("{a:04x}:{b:04x}:{c:04x}:{d:04x}")),
         gid_index,
+        guid: gid(0)
+            .filter(|_| link_layer == LinkLayer::InfiniBand)
+            .map(|gid| format!("0x{:016x}", gid.to_bits() as u64)),
         lid: hex("lid"),
         sm_lid: hex("sm_lid"),
         ..Port::default()

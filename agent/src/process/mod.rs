@@ -182,7 +182,7 @@ impl Runtime for ProcessRuntime {
     }
 
     fn check(&self, launch: &Launch) -> Result<(), Lack> {
-        prerequisites::check(launch, &self.plan(launch).map_err(Lack::Other)?)
+        prerequisites::check(launch, &self.plan(launch).map_err(Lack::Other)?, &self.host.settings)
     }
 
     fn start(&self, launch: &Launch) -> Result<(), String> {

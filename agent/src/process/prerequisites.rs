@@ -6,12 +6,12 @@ use llmgw_agent_core::{
     engines::{Launch, Plan},
     supervisor::Lack,
 };
-use llmgw_config::settings::PORTS_PER_SHARD;
+use llmgw_config::{Settings, settings::PORTS_PER_SHARD};
 use llmgw_fleet::args;
 
 use crate::Weights;
 
-pub(super) fn check(launch: &Launch, plan: &Plan) -> Result<(), Lack> {
+pub(super) fn check(launch: &Launch, plan: &Plan, settings: &Settings) -> Result<(), Lack> {
     let workload = &launch.replica.workload;
     for program in plan.steps.iter().filter_map(|step| step.program.first()) {
         if !can_run(program, plan) {
@@ -23,7 +23,7 @@ pub(super) fn check(launch: &Launch, plan: &Plan) -> Result<(), Lack> {
     }
     if !workload.source.is_empty() {
         let is_any_format = args::has_any(&workload.args, &["--load-format"]);
-        let weights = Weights { path: workload.source.clone().into(), engine: workload.engine, is_any_format };
+        let weights = Weights { path: launch.weights(settings).into(), engine: workload.engine, is_any_format };
         weights.check().map_err(|flaw| Lack::Other(weights.describe(&flaw)))?;
     }
     let address = launch.replica.shards[launch.rank].address;

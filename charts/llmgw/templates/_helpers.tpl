@@ -136,6 +136,10 @@ spec:
           {{- end }}
 {{- end -}}
 
+{{- define "llmgw.weightsDirectory" -}}
+{{- dig "agent" "weights" "directory" "/var/lib/llmgw/weights" (.Values.config | default dict) -}}
+{{- end -}}
+
 {{- define "llmgw.podDefaults" -}}
 enableServiceLinks: false
 imagePullSecrets: {{ toJson .Values.imagePullSecrets }}

@@ -60,10 +60,12 @@ spec:
         variables.isOld || (!variables.spec.?hostNetwork.orValue(false)
         && variables.containers.all(c, c.?ports.orValue([]).all(port, !has(port.hostPort))))
     {{- end }}
-    - message: an engine pod has only the kinds of volume that a Model can name, and no host path but the chart's models.allowedHostPaths
+    - message: an engine pod has only the kinds of volume that a Model can name, and no host path but the chart's models.allowedHostPaths and, to read, the cache of weights
       expression: >-
         variables.isOld || variables.spec.?volumes.orValue([]).all(v, has(v.hostPath)
           ? v.hostPath.path in {{ toJson $paths }}
+            || (v.hostPath.path == {{ include "llmgw.weightsDirectory" . | toJson }} && variables.containers.all(c,
+              c.?volumeMounts.orValue([]).all(mount, mount.name != v.name || mount.?readOnly.orValue(false))))
           : has(v.persistentVolumeClaim) || has(v.nfs) || has(v.configMap) || has(v.secret) || has(v.emptyDir))
 ---
 apiVersion: admissionregistration.k8s.io/v1

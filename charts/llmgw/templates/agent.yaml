@@ -1,4 +1,5 @@
 {{- $own := list . "agent" .Release.Namespace }}
+{{- $weights := include "llmgw.weightsDirectory" . }}
 {{ include "llmgw.role" $own }}
 ---
 apiVersion: apps/v1
@@ -11,12 +12,21 @@ spec:
     {{- include "llmgw.pod" (list . "agent" .Values.agent) | nindent 4 }}
         # A pod's own /sys lacks the RDMA devices of the node's network.
         - {name: sys, hostPath: {path: /sys, type: Directory}}
+        - {name: weights, hostPath: {path: {{ quote $weights }}, type: DirectoryOrCreate}}
         {{- range .Values.agent.extraVolumes }}
         - {{ toJson . }}
         {{- end }}
       {{- with .Values.agent.runtimeClassName }}
       runtimeClassName: {{ quote . }}
       {{- end }}
+      initContainers:
+        # The kubelet makes the directory for root, and fsGroup does not apply to a host path.
+        - name: own-cache
+          {{- $root := dict "runAsUser" 0 "runAsNonRoot" false "capabilities" (dict "drop" (list "ALL") "add" (list "CHOWN")) }}
+          {{- mergeOverwrite (include "llmgw.container" . | fromYaml) (dict "securityContext" $root) | toYaml | nindent 10 }}
+          args: [pod, own-cache, /weights, --user={{ dig "runAsUser" 65532 (.Values.agent.securityContext | default dict) | int }}]
+          resources: {{ toJson .Values.agent.resources }}
+          volumeMounts: [{name: weights, mountPath: /weights}]
       containers:
         - name: agent
           {{- $container := include "llmgw.container" . | fromYaml }}
@@ -44,6 +54,7 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/llmgw, readOnly: true}
             - {name: sys, mountPath: /host/sys, readOnly: true}
+            - {name: weights, mountPath: {{ quote $weights }}}
             {{- range .Values.agent.extraVolumeMounts }}
             - {{ toJson . }}
             {{- end }}

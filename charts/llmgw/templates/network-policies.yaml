@@ -22,7 +22,8 @@ spec:
   ingress:
     - ports: [{port: 8000}]
       from:
-        {{- range $callers }}
+        {{- /* The controller puts the load of `ctl bench` on them. */}}
+        {{- range append $callers (list "controller" $home) }}
         - {{ include "llmgw.peer" . | nindent 10 | trim }}
         {{- end }}
         {{- range $others }}

@@ -24,5 +24,6 @@
   (printf "core pods get,%s" $own)
   "core pods/log get"
   "core events list"
+  "core secrets get"
   "llmgw.dev replicas get"
 ) dict) }}

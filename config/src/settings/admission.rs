@@ -16,6 +16,9 @@ pub struct Admission {
     pub kv_ceiling: f64,
     #[serde(deserialize_with = "duration")]
     pub queue_ttl: Duration,
+    /// The longest that a request waits for a model that has scaled to zero.
+    #[serde(deserialize_with = "duration")]
+    pub hold_timeout: Duration,
     pub queue_capacity_per_band: usize,
     /// Requests that a replica may hold while its metrics cannot be read and its size is unknown.
     pub stale_max_inflight: u32,
@@ -49,6 +52,7 @@ impl Default for Admission {
             target_waiting_per_replica: 4,
             kv_ceiling: 0.9,
             queue_ttl: Duration::from_secs(30),
+            hold_timeout: Duration::from_secs(600),
             queue_capacity_per_band: 2000,
             stale_max_inflight: 64,
             bands: [("platinum", 400, 1.0), ("gold", 300, 1.0), ("silver", 200, 0.95), ("bronze", 100, 0.9)]
@@ -73,6 +77,10 @@ impl Admission {
         named.or_else(|| self.bands.iter().rposition(|band| band.saturation_ceiling >= 1.0)).unwrap_or(0)
     }
 
+    pub fn longest_wait(&self) -> Duration {
+        self.queue_ttl.max(self.hold_timeout)
+    }
+
     pub(super) fn sort_bands(&mut self) {
         self.bands.sort_by_key(|band| Reverse(band.priority));
     }
@@ -81,6 +89,7 @@ impl Admission {
         check.within("admission.targetWaitingPerReplica", self.target_waiting_per_replica, 0..=1_000_000);
         check.within("admission.kvCeiling", self.kv_ceiling, 0.05..=1.0);
         check.duration("admission.queueTtl", self.queue_ttl);
+        check.duration("admission.holdTimeout", self.hold_timeout);
         check.within("admission.queueCapacityPerBand", self.queue_capacity_per_band, 0..=1_000_000);
         check.within("admission.staleMaxInflight", self.stale_max_inflight, 1..=1_000_000);
         if !self.quiet_turn.is_zero() {

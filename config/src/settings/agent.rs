@@ -2,7 +2,7 @@ use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, time::Duration};
 
 use serde::Deserialize;
 
-use super::{Check, section};
+use super::{Check, WeightCache, section};
 use crate::{ByteSize, FabricLabel, OBJECT_NAME_RULE, is_object_name, is_variable_name, units::duration};
 
 /// Each shard gets this many ports in a row: HTTP, the rendezvous, and those that engines count on from there.
@@ -29,6 +29,10 @@ pub struct Agent {
     pub engines: BTreeMap<String, Install>,
     #[serde(deserialize_with = "section")]
     pub gpus: Gpus,
+    #[serde(deserialize_with = "section")]
+    pub weights: WeightCache,
+    /// The command with which fabrics are checked, if the node has it. Empty for none.
+    pub ibping: Vec<String>,
     pub sysfs_root: PathBuf,
     /// From SIGTERM to SIGKILL.
     #[serde(deserialize_with = "duration")]
@@ -53,6 +57,8 @@ impl Default for Agent {
             cpu_replicas: 8,
             engines: BTreeMap::new(),
             gpus: Gpus::default(),
+            weights: WeightCache::default(),
+            ibping: vec!["ibping".into()],
             sysfs_root: "/sys".into(),
             stop_timeout: Duration::from_secs(10),
             stall_timeout: Duration::from_secs(180),
@@ -177,6 +183,7 @@ impl Agent {
         for (name, _) in self.gpus.classes.iter().filter(|(_, class)| !is_object_name(class)) {
             check.fail(&format!("agent.gpus.classes.{name}"), OBJECT_NAME_RULE);
         }
+        self.weights.check(check);
         check.within("agent.cpuReplicas", self.cpu_replicas, 0..=256);
         check.within("agent.logSize", self.log_size, ByteSize::kib(64)..=ByteSize::mib(1024));
         check.duration("agent.gpus.probeInterval", self.gpus.probe_interval);

@@ -31,6 +31,8 @@ pub struct Controller {
     pub quarantine_after: u32,
     #[serde(deserialize_with = "duration")]
     pub quarantine_for: Duration,
+    /// Whether nodes that claim one fabric are checked against each other.
+    pub verify_fabrics: bool,
 }
 
 impl Default for Controller {
@@ -45,6 +47,7 @@ impl Default for Controller {
             max_restart_backoff: Duration::from_secs(300),
             quarantine_after: 3,
             quarantine_for: Duration::from_secs(6 * 3600),
+            verify_fabrics: true,
         }
     }
 }

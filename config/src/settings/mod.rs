@@ -8,6 +8,7 @@ mod routing;
 mod scheduling;
 mod serving;
 mod tenancy;
+mod weights;
 
 use std::{collections::BTreeMap, fmt::Display, ops::RangeInclusive, path::Path, time::Duration};
 
@@ -20,6 +21,7 @@ pub use scheduling::{ApproxTree, Picker, PickerKind, Prefix, Profile, SessionAff
 use serde::{Deserialize, Deserializer};
 pub use serving::{Limits, Log, LogLevel, Runtime, Timeouts};
 pub use tenancy::{Auth, Redis, RedisMode, Store, Usage, WhenDown};
+pub use weights::WeightCache;
 
 use crate::{
     EngineKind, EngineMetrics, MetricOverrides, PriorityOrder, Problems,

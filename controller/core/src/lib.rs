@@ -1,5 +1,6 @@
 //! The controller's logic, without I/O: what users' resources mean, and how to make the fleet match them.
 
+pub mod capacity;
 mod entropy;
 mod fleet;
 mod node;
@@ -7,10 +8,13 @@ mod placement;
 mod resources;
 pub mod tenancy;
 
-pub use fleet::{AdminError, Event, Fleet, Memory, Part, PickerReport, Refusal, Route, Subject, views};
+pub use fleet::{
+    AdminError, BenchTarget, Event, Fleet, Memory, Part, PickerReport, Readiness, Refusal, Route, Runner, Subject,
+    views,
+};
 pub use node::{ClusterNode, Cordon};
 pub use resources::{
-    Catalog, Declared, Endpoint, Model, Object, Pool, Profile, Rejected, ResourceFile, Rollout, Verdict,
+    Catalog, Declared, Endpoint, Model, Object, Pool, Profile, Rejected, ResourceFile, Rollout, Scaling, Slo, Verdict,
 };
 
 /// Kept sorted. A pass looks up every replica and node several times, which a tree of strings makes slow.

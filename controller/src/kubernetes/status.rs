@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use k8s_openapi::jiff::Timestamp;
 use llmgw_controller_core::{
     Rejected, Verdict,
-    views::{ModelStatus as Progress, ModelView, NodeView, PoolView, ReplicaView},
+    views::{DownloadView, ModelStatus as Progress, ModelView, NodeView, PoolView, ReplicaView},
 };
 use llmgw_fleet::pod::{MODEL_LABEL, RANK_LABEL, label_value};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-const MAX_REJECTIONS: usize = 32;
+const MAX_ITEMS: usize = 32;
 
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -64,7 +64,7 @@ pub(super) struct ModelStatus {
     conditions: Vec<Condition>,
     /// What clients send as `model`.
     served_name: Option<String>,
-    /// What the spec that is in force asks for.
+    /// What the spec that is in force asks for, or the autoscaler.
     desired_replicas: u32,
     /// Those that are starting or serving.
     replicas: u32,
@@ -76,10 +76,25 @@ pub(super) struct ModelStatus {
     selector: String,
     /// Why each pool has no room for a replica that is lacking.
     placement: Option<Vec<String>>,
+    /// The revision that all replicas have, for each `hf://` or `s3://` source.
+    revisions: Option<BTreeMap<String, String>>,
+    /// The nodes that are downloading its weights.
+    downloads: Option<Vec<Download>>,
     /// The latest replica to fail since the profiles last changed.
     last_failure: Option<Failure>,
     /// When a replica is next tried, after a failure.
     retry_at: Option<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+struct Download {
+    /// Its name.
+    node: String,
+    /// What it has so far.
+    done_bytes: u64,
+    /// 0 until the files are listed.
+    total_bytes: u64,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -109,12 +124,22 @@ impl ModelStatus {
         let (ready, generation) = if verdict.outcome.is_err() {
             (Condition::of_verdict("Ready", verdict), verdict.generation)
         } else {
-            let (is_ready, reason) = (view.status == Progress::Ready, format!("{:?}", view.status));
+            let (is_ready, reason) =
+                (matches!(view.status, Progress::Ready | Progress::Idle), format!("{:?}", view.status));
             (Condition::new("Ready", is_ready, &reason, view.message.as_deref()), view.observed_generation)
         };
-        let can_answer = view.ready > 0 || view.endpoints > 0;
-        let available = Condition::new("Available", can_answer, if can_answer { "Serving" } else { "NoReplica" }, None);
-        let rejections = Vec::from_iter(view.rejections.into_iter().take(MAX_REJECTIONS));
+        let available = match view.status {
+            _ if view.ready > 0 || view.endpoints > 0 => Condition::new("Available", true, "Serving", None),
+            Progress::Idle => Condition::new("Available", true, "OnDemand", None),
+            _ => Condition::new("Available", false, "NoReplica", None),
+        };
+        let download = |DownloadView { node, progress }| Download {
+            node,
+            done_bytes: progress.done_bytes,
+            total_bytes: progress.total_bytes,
+        };
+        let downloads = Vec::from_iter(view.downloads.into_iter().take(MAX_ITEMS).map(download));
+        let rejections = Vec::from_iter(view.rejections.into_iter().take(MAX_ITEMS));
         Self {
             observed_generation: generation,
             conditions: vec![accepted, available.at(generation), ready.at(generation)],
@@ -125,6 +150,8 @@ impl ModelStatus {
             updated_replicas: view.up_to_date,
             selector,
             placement: Some(rejections).filter(|rejections| !rejections.is_empty()),
+            revisions: Some(view.revisions).filter(|revisions| !revisions.is_empty()),
+            downloads: Some(downloads).filter(|downloads| !downloads.is_empty()),
             last_failure: view.last_failure.map(|failure| Failure {
                 replica: failure.replica,
                 node: failure.node,
@@ -232,7 +259,7 @@ pub(super) fn of_replica(view: ReplicaView) -> (ReplicaSpec, ReplicaStatus) {
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct NodeStatus {
-    /// `Ready`: its agent is connected, and can probe the hardware.
+    /// `Ready`: its agent is connected, and can probe the hardware. `FabricMismatch`: it does not seem to be on a fabric that it claims.
     conditions: Vec<Condition>,
     /// Ready, Unreachable or Lost, and then any of Cordoned, Draining and Drained.
     state: String,
@@ -305,8 +332,13 @@ impl NodeStatus {
             rate_gbps: port.rate_gbps.map(|rate| rate as u32),
             fabric: port.fabric.clone(),
         });
+        let mismatches = Vec::from_iter(view.fabric_mismatches.iter().map(|(fabric, why)| format!("{fabric}: {why}")));
+        let (has_one, why) = (!mismatches.is_empty(), mismatches.join("; "));
         Self {
-            conditions: vec![Condition::new("Ready", reason == "Ready", reason, view.probe_error.as_deref())],
+            conditions: vec![
+                Condition::new("Ready", reason == "Ready", reason, view.probe_error.as_deref()),
+                Condition::new("FabricMismatch", has_one, if has_one { "Mismatch" } else { "NoneFound" }, Some(&why)),
+            ],
             state: Vec::from_iter([Some(view.state), view.cordon].into_iter().flatten()).join(","),
             classes: Vec::from_iter(classes.iter().map(|(class, count)| format!("{count} x {class}"))).join(", "),
             free_gpus: view.gpus.iter().filter(|card| card.free).count(),

@@ -70,6 +70,8 @@ pub enum Error {
     Overloaded,
     #[error("The model `{0}` has no replica.")]
     NoReplica(String),
+    #[error("The model `{0}` had scaled to zero, and no replica became ready within {1:?}.")]
+    StillStarting(String, Duration),
     #[error("The gateway has not loaded its routes yet.")]
     NotReady,
     #[error("The gateway is shutting down.")]
@@ -122,6 +124,7 @@ impl Error {
             Self::Displaced => (503, "displaced", None),
             Self::Overloaded => (503, "gateway_overloaded", None),
             Self::NoReplica(_) => (503, "no_replica", None),
+            Self::StillStarting(..) => (503, "model_starting", None),
             Self::NotReady => (503, "not_ready", None),
             Self::ShuttingDown => (503, "shutting_down", None),
             Self::EngineUnreachable => (503, "engine_unreachable", None),

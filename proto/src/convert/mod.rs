@@ -7,9 +7,9 @@ mod tenancy;
 use std::net::IpAddr;
 
 use llmgw_config::is_object_name;
-use llmgw_fleet::{Command, NodeInfo, NodeReport};
+use llmgw_fleet::{Command, NodeInfo, NodeReport, Ping, PingTarget, remote::is_revision};
 
-use crate::v1::{self, command::Kind};
+use crate::v1::{self, command::Kind, ping_targets};
 
 /// A message with a field that is missing or cannot be right.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -42,6 +42,10 @@ fn port(number: u32) -> Result<u16, Malformed> {
     number.try_into().map_err(|_| Malformed("port"))
 }
 
+fn revision(text: String) -> Result<String, Malformed> {
+    if is_revision(&text) { Ok(text) } else { Err(Malformed("revision")) }
+}
+
 fn address(text: String) -> Result<IpAddr, Malformed> {
     text.parse().map_err(|_| Malformed("address"))
 }
@@ -53,6 +57,14 @@ impl From<Command> for v1::Command {
             Command::Start { replica, leader_port, leader_address } => {
                 let leader_address = leader_address.map(|address| address.to_string());
                 Kind::Start(v1::StartShard { replica, leader_port: leader_port.into(), leader_address })
+            }
+            Command::Pin { replica, revision } => Kind::Pin(v1::PinWeights { replica, revision }),
+            Command::Ping(targets) => {
+                let target = |PingTarget { fabric, node, rails }| {
+                    let rails = rails.into_iter().map(|(port, guid)| ping_targets::Rail { port, guid }).collect();
+                    ping_targets::Target { fabric, node, rails }
+                };
+                Kind::Ping(v1::PingTargets { targets: targets.into_iter().map(target).collect() })
             }
             Command::Doubt(replica) => Kind::Doubt(replica),
             Command::Drain(replica) => Kind::Drain(replica),
@@ -74,6 +86,15 @@ impl TryFrom<v1::Command> for Command {
                 leader_port: port(start.leader_port)?,
                 leader_address: start.leader_address.map(address).transpose()?,
             },
+            Kind::Pin(pin) => Self::Pin { replica: pin.replica, revision: revision(pin.revision)? },
+            Kind::Ping(ping) => {
+                let target = |ping_targets::Target { fabric, node, rails }| PingTarget {
+                    fabric,
+                    node,
+                    rails: rails.into_iter().map(|rail| (rail.port, rail.guid)).collect(),
+                };
+                Self::Ping(ping.targets.into_iter().map(target).collect())
+            }
             Kind::Doubt(replica) => Self::Doubt(replica),
             Kind::Drain(replica) => Self::Drain(replica),
             Kind::Stop(replica) => Self::Stop(replica),
@@ -85,6 +106,7 @@ impl TryFrom<v1::Command> for Command {
 impl From<NodeReport> for v1::NodeReport {
     fn from(report: NodeReport) -> Self {
         let NodeInfo { name, instance, address, version, labels, cpu_replicas } = report.node;
+        let ping = |Ping { fabric, node, is_reached }| v1::pings::Ping { fabric, node, reached: is_reached };
         Self {
             name,
             instance,
@@ -95,6 +117,8 @@ impl From<NodeReport> for v1::NodeReport {
             hardware: Some(report.hardware.into()),
             probe_error: report.probe_error,
             shards: report.shards.into_iter().map(Into::into).collect(),
+            cached_weights: report.cached_weights,
+            pings: report.pings.map(|pings| v1::Pings { pings: pings.into_iter().map(ping).collect() }),
             commands_handled: report.commands_handled,
         }
     }
@@ -104,6 +128,7 @@ impl TryFrom<v1::NodeReport> for NodeReport {
     type Error = Malformed;
 
     fn try_from(report: v1::NodeReport) -> Result<Self, Malformed> {
+        let ping = |v1::pings::Ping { fabric, node, reached }| Ping { fabric, node, is_reached: reached };
         Ok(Self {
             node: NodeInfo {
                 name: object_name(report.name, "node name")?,
@@ -116,6 +141,8 @@ impl TryFrom<v1::NodeReport> for NodeReport {
             hardware: report.hardware.unwrap_or_default().try_into()?,
             probe_error: report.probe_error,
             shards: report.shards.into_iter().map(TryInto::try_into).collect::<Result<_, _>>()?,
+            cached_weights: report.cached_weights,
+            pings: report.pings.map(|all| all.pings.into_iter().map(ping).collect()),
             commands_handled: report.commands_handled,
         })
     }
@@ -148,6 +175,8 @@ mod tests {
             startup_timeout: Duration::from_secs(60),
             created: Duration::from_millis(1234),
             secret: "s".into(),
+            download: Some(remote::Download { revision: Some("a".repeat(40)), secret: Some("hub".into()) }),
+            is_for_bench: true,
             shards: vec![ShardSpec { node: "n".into(), address, gpus: vec!["g".into()], hcas: vec!["h:1".into()] }],
         })
     }
@@ -181,7 +210,12 @@ mod tests {
                 port: Some(1),
                 address: Some([10, 1, 0, 1].into()),
                 failure,
+                revision: Some("b".repeat(40)),
+                download: Some(remote::Progress { done_bytes: 1, total_bytes: 2 }),
+                engine_version: Some("0.1".into()),
             }],
+            cached_weights: vec!["entry".into()],
+            pings: Some(vec![Ping { fabric: "f".into(), node: "o".into(), is_reached: true }]),
             commands_handled: 9,
         };
         assert_eq!(v1::NodeReport::from(report.clone()).try_into(), Ok(report));

@@ -1,10 +1,13 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use llmgw_fleet::{Cause, Failure, LaunchMode, ReplicaSpec, ShardSpec, ShardState, ShardStatus, Workload};
+use llmgw_fleet::{
+    Cause, Failure, LaunchMode, ReplicaSpec, ShardSpec, ShardState, ShardStatus, Workload,
+    remote::{Download, Progress},
+};
 
 use serde::de::DeserializeOwned;
 
-use super::{Malformed, address, mirror, object_name, port};
+use super::{Malformed, address, mirror, object_name, port, revision};
 use crate::v1::{self, replica_spec::Shard};
 
 mirror!(LaunchMode, v1::workload::LaunchMode, Mp, Ray);
@@ -36,6 +39,11 @@ impl From<ShardStatus> for v1::ShardStatus {
             port: status.port.map(Into::into),
             address: status.address.map(|address| address.to_string()),
             failure: status.failure.map(failure),
+            revision: status.revision,
+            download: status
+                .download
+                .map(|Progress { done_bytes, total_bytes }| v1::DownloadProgress { done_bytes, total_bytes }),
+            engine_version: status.engine_version,
         }
     }
 }
@@ -52,6 +60,11 @@ impl TryFrom<v1::ShardStatus> for ShardStatus {
             port: status.port.map(port).transpose()?,
             address: status.address.map(address).transpose()?,
             failure: status.failure.map(failure),
+            revision: status.revision.map(revision).transpose()?,
+            download: status
+                .download
+                .map(|v1::DownloadProgress { done_bytes, total_bytes }| Progress { done_bytes, total_bytes }),
+            engine_version: status.engine_version,
         })
     }
 }
@@ -67,6 +80,10 @@ impl From<ReplicaSpec> for v1::ReplicaSpec {
             fabric: spec.fabric,
             secret: spec.secret,
             pod: spec.pod.and_then(|terms| serde_json::to_string(&terms).ok()),
+            download: spec
+                .download
+                .map(|Download { revision, secret }| v1::replica_spec::Download { revision, secret }),
+            for_bench: spec.is_for_bench,
             startup_timeout_ms: spec.startup_timeout.as_millis() as u64,
             created_unix_ms: spec.created.as_millis() as u64,
             shards: spec.shards.into_iter().map(shard).collect(),
@@ -86,6 +103,10 @@ impl TryFrom<v1::ReplicaSpec> for ReplicaSpec {
             let address = address.parse().map_err(|_| Malformed("shard address"))?;
             Ok(ShardSpec { node: object_name(node, "node name")?, address, gpus, hcas })
         };
+        let download = |wire: v1::replica_spec::Download| {
+            let secret = wire.secret.map(|name| object_name(name, "name of a Secret")).transpose()?;
+            Ok(Download { revision: wire.revision.map(revision).transpose()?, secret })
+        };
         Ok(Self {
             id: object_name(spec.id, "replica id")?,
             model: object_name(spec.model, "model name")?,
@@ -94,6 +115,8 @@ impl TryFrom<v1::ReplicaSpec> for ReplicaSpec {
             fabric: spec.fabric,
             secret: spec.secret,
             pod: from_json(spec.pod)?,
+            download: spec.download.map(download).transpose()?,
+            is_for_bench: spec.for_bench,
             startup_timeout: Duration::from_millis(spec.startup_timeout_ms),
             created: Duration::from_millis(spec.created_unix_ms),
             shards: spec.shards.into_iter().map(shard).collect::<Result<_, _>>()?,

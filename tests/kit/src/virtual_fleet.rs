@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use llmgw_config::{EngineKind, Settings};
 use llmgw_epp_core::{
     Api, SCORER_NAMES, Time,
-    dispatch::{Dispatcher, Event, ModelRoute, Outcome, Probe, ReplicaId, ReplicaSpec, RouteTable, Ticket},
+    dispatch::{Demand, Dispatcher, Event, ModelRoute, Outcome, Probe, ReplicaId, ReplicaSpec, RouteTable, Ticket},
     request::{Caller, Request},
     response::Usage,
     scrape::EngineStats,
@@ -16,7 +16,7 @@ use crate::workload::{Call, Served};
 
 /// From a pick to the engine's queue. By then the engine has begun another step.
 const TRANSIT: Duration = Duration::from_millis(1);
-const EPOCH: Time = Time::from_secs(1_000_000);
+pub(crate) const EPOCH: Time = Time::from_secs(1_000_000);
 
 #[derive(Debug, Clone)]
 pub enum Router {
@@ -73,7 +73,11 @@ pub struct VirtualFleet {
     config: EngineConfig,
     nodes: Vec<Node>,
     pickers: Vec<Picker>,
+    /// An engine's number is its port.
+    routed: Vec<ReplicaSpec>,
     calls: Vec<Open>,
+    /// Places in `calls` that [`Self::advance`] has emptied.
+    vacant: Vec<usize>,
     ended: Vec<usize>,
     unfinished: usize,
     agenda: BTreeMap<(Time, u64), Happening>,
@@ -89,8 +93,22 @@ impl VirtualFleet {
             _ => (0, ""),
         };
         let settings = Arc::new(Settings::parse("settings", text.as_bytes(), SCORER_NAMES).unwrap());
-        let picker =
-            |seed| Picker { dispatcher: Dispatcher::new(settings.clone(), seed), replicas: Vec::new(), alarm: None };
+        let picker = |seed| Picker {
+            dispatcher: Dispatcher::new(settings.clone(), seed),
+            replicas: vec![(ReplicaId::default(), EPOCH, 0); engines],
+            alarm: None,
+        };
+        let is_declared = matches!(router, Router::Gateway { declared: true, .. });
+        let replicas = (0..engines as u16).map(|number| ReplicaSpec {
+            name: format!("sim/e{number}").into(),
+            address: ([127, 0, 0, 1], number).into(),
+            engine: EngineKind::Sim,
+            pool: "external".into(),
+            max_concurrency: is_declared.then_some(config.slots),
+            target_waiting: None,
+            priority: 100,
+            weight: 100,
+        });
         let mut fleet = Self {
             pickers: (0..count as u64).map(picker).collect(),
             nodes: (0..engines)
@@ -99,7 +117,9 @@ impl VirtualFleet {
             config: config.clone(),
             router,
             settings,
+            routed: Vec::new(),
             calls: Vec::new(),
+            vacant: Vec::new(),
             ended: Vec::new(),
             unfinished: 0,
             agenda: BTreeMap::new(),
@@ -107,20 +127,51 @@ impl VirtualFleet {
             now: EPOCH,
             rng: fastrand::Rng::with_seed(1),
         };
-        fleet.publish_routes();
-        for picker in 0..count {
-            let statuses = fleet.pickers[picker].dispatcher.replicas(EPOCH);
-            fleet.pickers[picker].replicas = statuses.iter().map(|status| (status.id, EPOCH, 0)).collect();
-            (0..engines).for_each(|engine| fleet.scrape(picker, engine, 0));
-        }
+        fleet.route_to(replicas.collect());
         fleet
+    }
+
+    pub(crate) fn route_to(&mut self, replicas: Vec<ReplicaSpec>) {
+        self.routed = replicas;
+        self.publish_routes();
+        for picker in 0..self.pickers.len() {
+            let statuses = self.pickers[picker].dispatcher.replicas(self.now);
+            for engine in 0..self.nodes.len() {
+                let status = statuses.iter().find(|status| usize::from(status.spec.address.port()) == engine);
+                let (id, _, round) = &mut self.pickers[picker].replicas[engine];
+                if std::mem::replace(id, status.map(|status| status.id).unwrap_or_default()) != *id {
+                    // That ends the scrapes of a replica that has gone.
+                    *round += 1;
+                    let round = *round;
+                    status.into_iter().for_each(|_| self.scrape(picker, engine, round));
+                }
+            }
+        }
+    }
+
+    pub(crate) fn dispatchers(&mut self) -> impl Iterator<Item = &mut Dispatcher<usize>> {
+        self.pickers.iter_mut().map(|picker| &mut picker.dispatcher)
+    }
+
+    /// Runs until `end`, and hands over the calls that have ended.
+    pub(crate) fn advance(&mut self, end: Duration) -> Vec<Served> {
+        while let Some(next) = self.agenda.first_entry().filter(|next| next.key().0 <= EPOCH + end) {
+            let ((now, _), happening) = next.remove_entry();
+            self.now = now;
+            self.handle(happening);
+        }
+        (self.now, self.unfinished) = (EPOCH + end, self.unfinished - self.ended.len());
+        self.vacant.extend(&self.ended);
+        self.ended.drain(..).map(|index| std::mem::take(&mut self.calls[index]).served).collect()
     }
 
     /// Each call goes to a picker chosen at random, unless `picker` names one.
     pub fn send(&mut self, at: Duration, call: Call, picker: Option<usize>) {
         let picker = picker.unwrap_or_else(|| self.rng.usize(..self.pickers.len().max(1)));
-        self.plan(EPOCH + at, Happening::Arrival(self.calls.len()));
-        self.calls.push(Open { served: Served { call, sent: at, ..Served::default() }, picker, ..Open::default() });
+        let index = self.vacant.pop().unwrap_or(self.calls.len());
+        self.plan(EPOCH + at, Happening::Arrival(index));
+        self.calls.resize_with(self.calls.len().max(index + 1), Open::default);
+        self.calls[index] = Open { served: Served { call, sent: at, ..Served::default() }, picker, ..Open::default() };
         self.unfinished += 1;
     }
 
@@ -190,11 +241,14 @@ impl VirtualFleet {
         let open = &mut self.calls[index];
         let (call, anonymous) = (&open.served.call, Caller::anonymous(&self.settings));
         let band = self.settings.admission.band_named(call.band).unwrap_or(anonymous.band);
-        let demand = Request::read(Api::Chat, call.body().into(), &[]).unwrap().demand(Caller {
-            band,
-            tenant: call.tenant.into(),
-            ..anonymous
-        });
+        let caller = Caller { band, tenant: call.tenant.into(), ..anonymous };
+        let mut demand = Demand::default();
+        if call.blocks.is_empty() {
+            (demand.caller, demand.prompt_tokens, demand.sequences, demand.stream) =
+                (caller, call.prompt_tokens.into(), 1, true);
+        } else {
+            demand = Request::read(Api::Chat, call.body().into(), &[]).unwrap().demand(caller);
+        }
         open.ticket = self.pickers[open.picker].dispatcher.submit("sim".into(), demand, 0, index, self.now).unwrap();
         self.react(self.calls[index].picker);
     }
@@ -274,12 +328,13 @@ impl VirtualFleet {
                 }
                 Event::ProbeWanted(id) => {
                     let replicas = &self.pickers[picker].replicas;
-                    let engine = replicas.iter().position(|replica| replica.0 == id).unwrap();
+                    // One that is new is about to be scraped anyway.
+                    let Some(engine) = replicas.iter().position(|replica| replica.0 == id) else { continue };
                     let (_, last, round) = replicas[engine];
                     let at = self.now.max(last + self.settings.routing.scrape_interval / 8);
                     self.plan(at, Happening::Scrape { picker, engine, round });
                 }
-                Event::BandActivated => self.plan(self.now + 10 * TRANSIT, Happening::Report),
+                Event::ReportDue => self.plan(self.now + 10 * TRANSIT, Happening::Report),
                 Event::HealthChanged(replica, reason) => panic!("{} changed its health: {reason:?}", replica.name),
             }
         }
@@ -290,23 +345,13 @@ impl VirtualFleet {
         }
     }
 
-    /// Does what the controller does. An engine's number is its port.
+    /// Does what the controller does.
     fn publish_routes(&mut self) {
-        let is_declared = matches!(self.router, Router::Gateway { declared: true, .. });
-        let replicas = (0..self.nodes.len() as u16).map(|number| ReplicaSpec {
-            name: format!("sim/e{number}").into(),
-            address: ([127, 0, 0, 1], number).into(),
-            engine: EngineKind::Sim,
-            pool: "external".into(),
-            max_concurrency: is_declared.then_some(self.config.slots),
-            priority: 100,
-            weight: 100,
-        });
         let active_bands =
             self.pickers.iter().flat_map(|picker| picker.dispatcher.active_bands(self.now)).map(|(_, band)| band);
         let model = ModelRoute {
             served_name: "sim".into(),
-            replicas: replicas.collect(),
+            replicas: self.routed.clone(),
             active_bands: active_bands.collect(),
             ..ModelRoute::default()
         };

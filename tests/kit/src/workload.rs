@@ -27,7 +27,7 @@ pub fn engine_flags(config: &EngineConfig, haste: u32) -> String {
 
 #[derive(Debug, Clone, Default)]
 pub struct Call {
-    /// Names the text of each block, the last and partial one included.
+    /// Names the text of each block, the last and partial one included. Empty for a prompt without text, which no cache has.
     pub blocks: Vec<u64>,
     pub prompt_tokens: u32,
     pub output_tokens: u32,
@@ -73,7 +73,7 @@ impl Call {
     }
 
     pub(crate) fn job(&self, id: u64, priority: i64) -> Job {
-        let blocks = self.blocks[..(self.prompt_tokens / BLOCK_TOKENS) as usize].to_vec();
+        let blocks = self.blocks.iter().copied().take((self.prompt_tokens / BLOCK_TOKENS) as usize).collect();
         Job { id, blocks, prompt_tokens: self.prompt_tokens, output_tokens: self.output_tokens, priority }
     }
 }

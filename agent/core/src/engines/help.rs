@@ -94,6 +94,8 @@ fn launches(workload: &Workload) -> impl Iterator<Item = Launch> {
         created: Duration::ZERO,
         secret: String::new(),
         pod: None,
+        download: None,
+        is_for_bench: false,
         shards: vec![shard; workload.nodes as usize],
     });
     (0..workload.nodes as usize).map(move |rank| Launch {
@@ -104,5 +106,6 @@ fn launches(workload: &Workload) -> impl Iterator<Item = Launch> {
         leader_address: Ipv4Addr::LOCALHOST.into(),
         gpu_indices: Vec::new(),
         gid_index: None,
+        entry: None,
     })
 }

@@ -3,7 +3,7 @@ use super::{Plan, Shard, variables};
 pub(super) fn plan(shard: &Shard<'_>) -> Plan {
     let layers_on_gpus = if shard.workload.gpu_class.is_some() { "999" } else { "0" };
     let mut line = shard.line();
-    line.set("--model", &shard.workload.source)
+    line.set("--model", shard.weights())
         .set("--alias", &shard.workload.served_name)
         .set("--host", shard.host())
         .set("--port", shard.launch.port)

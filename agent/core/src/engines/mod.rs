@@ -36,6 +36,19 @@ pub struct Launch {
     pub gpu_indices: Vec<u32>,
     /// Set on RoCE, if all of the shard's ports agree.
     pub gid_index: Option<u32>,
+    /// The one in the node's cache that has its weights, if they are remote.
+    pub entry: Option<String>,
+}
+
+impl Launch {
+    /// Where the engine finds its weights.
+    pub fn weights(&self, settings: &Settings) -> String {
+        let workload = &self.replica.workload;
+        let Some((entry, remote)) = self.entry.as_ref().zip(workload.remote()) else { return workload.source.clone() };
+        let mut path = settings.agent.weights.directory().join(entry);
+        path.extend(remote.file());
+        path.display().to_string()
+    }
 }
 
 /// What does not change from shard to shard.
@@ -106,6 +119,10 @@ struct Shard<'a> {
 impl Shard<'_> {
     fn spec(&self) -> &ShardSpec {
         &self.launch.replica.shards[self.launch.rank]
+    }
+
+    fn weights(&self) -> String {
+        self.launch.weights(self.settings)
     }
 
     fn is_leader(&self) -> bool {

@@ -4,7 +4,7 @@ pub(super) fn plan(shard: &Shard<'_>) -> Plan {
     let workload = shard.workload;
     let mut line = shard.line();
     // Workers bind the port too, with a server that always claims to be healthy.
-    line.set("--model-path", &workload.source)
+    line.set("--model-path", shard.weights())
         .set("--served-model-name", &workload.served_name)
         .set("--host", shard.host())
         .set("--port", shard.launch.port)

@@ -22,6 +22,8 @@ fn launch(engine: EngineKind, nodes: u32, rank: usize, change: impl FnOnce(&mut 
         hcas: hcas.clone(),
     };
     let replica = ReplicaSpec {
+        download: None,
+        is_for_bench: false,
         id: "m-1".into(),
         model: "m".into(),
         workload,
@@ -34,6 +36,7 @@ fn launch(engine: EngineKind, nodes: u32, rank: usize, change: impl FnOnce(&mut 
         shards: (0..nodes).map(shard).collect(),
     };
     Launch {
+        entry: None,
         leader_address: replica.shards[0].address,
         replica: replica.into(),
         rank,

@@ -28,7 +28,7 @@ pub(super) fn plan(shard: &Shard<'_>) -> Plan {
 fn serve(shard: &Shard<'_>) -> Step {
     let (workload, rendezvous) = (shard.workload, shard.meeting_point());
     let mut line = shard.line();
-    line.add(&workload.source)
+    line.add(shard.weights())
         .set("--served-model-name", &workload.served_name)
         .set("--tensor-parallel-size", workload.tp)
         .set("--pipeline-parallel-size", workload.pp);

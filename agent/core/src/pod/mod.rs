@@ -8,7 +8,7 @@ use std::{
     path::Path,
 };
 
-use llmgw_config::{EngineKind, settings::Kubernetes};
+use llmgw_config::{EngineKind, Settings, settings::Kubernetes};
 use llmgw_fleet::{
     Workload, args,
     pod::{GPU_RESOURCE, MODEL_LABEL, PodTerms, Quantity, RANK_LABEL, REPLICA_LABEL, label_value},
@@ -43,7 +43,7 @@ pub fn manifest(launch: &Launch, host: &Host) -> Result<Value, ManifestError> {
     let (workload, terms) = (&replica.workload, replica.pod.as_ref().ok_or(ManifestError::NoTerms)?);
     let interface = if terms.host_network { host.interface.clone() } else { Some("eth0".into()) };
     let plan = engines::plan(launch, &Host { interface, ..host.clone() })?;
-    let storage = Storage::of(workload, settings);
+    let storage = Storage::of(launch, &host.settings);
     let pull_secrets = workload.container.image_pull_secrets.iter().map(|secret| &secret.name);
     let pull_secrets = BTreeSet::from_iter(pull_secrets.chain(&settings.image_pull_secrets));
     Ok(json!({
@@ -123,7 +123,7 @@ fn engine(
 fn prepare(workload: &Workload, plan: &Plan, storage: &Storage, settings: &Kubernetes) -> Option<Value> {
     let mut command = Vec::from(["llmgw", "pod", "prepare"].map(String::from));
     if storage.holds_weights {
-        command.extend(["--weights".into(), workload.source.clone(), "--engine".into(), workload.engine.name().into()]);
+        command.extend(["--weights".into(), storage.weights.clone(), "--engine".into(), workload.engine.name().into()]);
         command.extend(args::has_any(&workload.args, &["--load-format"]).then(|| "--any-format".into()));
     }
     let leader = plan.steps.first().and_then(|step| step.wait_for);
@@ -179,10 +179,12 @@ struct Storage {
     mounts: Vec<Value>,
     /// Otherwise they are in the engine's image, if there are any.
     holds_weights: bool,
+    weights: String,
 }
 
 impl Storage {
-    fn of(workload: &Workload, settings: &Kubernetes) -> Self {
+    fn of(launch: &Launch, settings: &Settings) -> Self {
+        let workload = &launch.replica.workload;
         let own = &workload.container;
         let is_mounted =
             |path: &str| own.volume_mounts.iter().any(|mount| Path::new(path).starts_with(&mount.mount_path));
@@ -190,9 +192,18 @@ impl Storage {
             volumes: own.volumes.iter().map(|volume| json!(volume)).collect(),
             mounts: own.volume_mounts.iter().map(|mount| json!(mount)).collect(),
             holds_weights: is_mounted(&workload.source),
+            weights: launch.weights(settings),
         };
+        if let Some(entry) = &launch.entry {
+            let cache = settings.agent.weights.directory();
+            let mount =
+                json!({"name": "llmgw-weights", "mountPath": cache.join(entry), "subPath": entry, "readOnly": true});
+            storage.volumes.push(json!({"name": "llmgw-weights", "hostPath": {"path": cache, "type": "Directory"}}));
+            storage.mounts.push(mount);
+            storage.holds_weights = true;
+        }
         // All of it, since weights often link to files beside their own directory.
-        if let Some(path) = settings.host_path_above(&workload.source).filter(|_| !storage.holds_weights) {
+        if let Some(path) = settings.kubernetes.host_path_above(&workload.source).filter(|_| !storage.holds_weights) {
             storage.volumes.push(json!({"name": "llmgw-weights", "hostPath": {"path": path, "type": "Directory"}}));
             storage.mounts.push(json!({"name": "llmgw-weights", "mountPath": path, "readOnly": true}));
             storage.holds_weights = true;

@@ -25,6 +25,8 @@ fn pod(nodes: u32, rank: usize, change: impl FnOnce(&mut Workload, &mut PodTerms
     };
     let shards = (0..nodes).map(shard).collect();
     let replica = Arc::new(ReplicaSpec {
+        download: None,
+        is_for_bench: false,
         id: "m-1".into(),
         model: "m".into(),
         workload,
@@ -37,8 +39,16 @@ fn pod(nodes: u32, rank: usize, change: impl FnOnce(&mut Workload, &mut PodTerms
         shards,
     });
     let leader_address = [10, 244, 0, 7].into();
-    let launch =
-        Launch { replica, rank, port: 8000, leader_port: 8000, leader_address, gpu_indices: vec![], gid_index: None };
+    let launch = Launch {
+        replica,
+        rank,
+        port: 8000,
+        leader_port: 8000,
+        leader_address,
+        gpu_indices: vec![],
+        gid_index: None,
+        entry: None,
+    };
     manifest(&launch, &Host { settings: Arc::new(Settings::default()), interface: None, llmgw: "llmgw".into() })
         .unwrap()
 }

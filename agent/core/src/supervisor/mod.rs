@@ -1,22 +1,27 @@
 //! The shards of one node. The caller carries out each [`Action`], and hands back its [`Outcome`].
 
 mod diagnosis;
+mod download;
 mod shard;
 #[cfg(test)]
 mod tests;
 mod watch;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
     sync::Arc,
     time::Duration,
 };
 
 use llmgw_config::settings::{Agent, PORTS_PER_SHARD};
-use llmgw_fleet::{Cause, Command, Failure, Hardware, ReplicaSpec, ShardState, ShardStatus, Time, scrape::EngineStats};
+use llmgw_fleet::{
+    Cause, Command, Failure, Hardware, ReplicaSpec, ShardState, ShardStatus, Time, remote::Progress,
+    scrape::EngineStats,
+};
 use serde::{Deserialize, Serialize};
 
+pub use self::download::Wanted;
 use self::shard::Shard;
 use crate::engines::Launch;
 
@@ -38,6 +43,10 @@ pub struct Record {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Action {
     Save(Record),
+    /// Look up the revision that a remote source stands for now.
+    Resolve(Wanted),
+    /// Have this revision downloaded, unless that is under way, and tell at once how far it is.
+    Fetch(Wanted, String),
     /// Whether the node has what this needs, its ports included.
     Check(Launch),
     Start(Launch),
@@ -72,6 +81,9 @@ pub enum Question {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Outcome {
     Saved(Result<(), String>),
+    Resolved(Result<String, String>),
+    /// `None` when the weights are all there.
+    Fetched(Result<Option<Progress>, String>),
     Checked(Result<(), Lack>),
     Started(Result<(), String>),
     /// With its pod's address, once it has one.
@@ -84,6 +96,8 @@ pub enum Outcome {
         stats: Option<EngineStats>,
         /// Why it is not ready.
         objection: Option<String>,
+        /// Asked for when it becomes ready.
+        version: Option<String>,
     },
 }
 
@@ -159,6 +173,8 @@ impl Supervisor {
     pub fn command(&mut self, command: Command, now: Time) {
         let (id, act): (String, &dyn Fn(&mut Shard)) = match command {
             Command::Prepare(replica) => return self.prepare(replica, now),
+            Command::Ping(_) => return,
+            Command::Pin { replica, revision } => (replica, &move |shard| shard.pin(revision.clone(), now)),
             Command::Start { replica, leader_port, leader_address } => {
                 (replica, &move |shard| shard.start(leader_port, leader_address, now))
             }
@@ -263,6 +279,11 @@ impl Supervisor {
 
     pub fn statuses(&self) -> Vec<ShardStatus> {
         self.shards.values().map(Shard::status).collect()
+    }
+
+    /// The entries of the cache of weights that shards have, or wait for.
+    pub fn entries_in_use(&self) -> BTreeSet<String> {
+        self.shards.values().filter_map(Shard::entry_in_use).collect()
     }
 
     pub fn count(&self, state: ShardState) -> usize {

@@ -9,7 +9,9 @@ use std::{
 use llmgw_config::settings::Agent;
 use llmgw_fleet::{Cause, Failure, Port, ReplicaSpec, ShardState, ShardStatus, Time, pod};
 
-use super::{Action, Lack, Node, Observation, Outcome, Probe, Record, TICK, diagnosis, watch::Watch};
+use super::{
+    Action, Lack, Node, Observation, Outcome, Probe, Record, TICK, diagnosis, download::Download, watch::Watch,
+};
 use crate::engines::Launch;
 
 /// The driver takes a while to get back a dead process's memory. After this the GPU is released, and shows as busy.
@@ -27,6 +29,8 @@ pub(super) struct Shard {
     /// When it entered its state. Starting and Loading count as one.
     since: Time,
     processes: Processes,
+    /// Set if its weights are remote.
+    download: Option<Download>,
     /// A failure that is not reported until the log's tail is with it, and whether the log will tell its cause.
     unexplained: Option<(Failure, bool)>,
     /// From the latest probe of its readiness.
@@ -49,12 +53,14 @@ enum Processes {
 impl Shard {
     pub(super) fn new(replica: Arc<ReplicaSpec>, rank: usize, now: Time) -> Self {
         let port = has_own_network(&replica).then_some(pod::HTTP_PORT);
-        let status = ShardStatus { replica, state: ShardState::Pending, port, address: None, failure: None };
+        let status = ShardStatus::new(replica, ShardState::Pending, port);
         Self { saved: None, ..Self::adopted(Record { status, leader_port: None, leader_address: None }, rank, now) }
     }
 
     pub(super) fn adopted(record: Record, rank: usize, now: Time) -> Self {
+        let ShardStatus { replica, state, revision, .. } = &record.status;
         Self {
+            download: Download::of(replica, revision.clone(), *state > ShardState::Pending, now),
             processes: if record.status.state >= ShardState::Starting {
                 Processes::Possible
             } else {
@@ -90,7 +96,22 @@ impl Shard {
     }
 
     pub(super) fn status(&self) -> ShardStatus {
-        self.record.status.clone()
+        let download = self.download.as_ref();
+        ShardStatus {
+            revision: download.and_then(Download::revision).map(Into::into),
+            download: download.and_then(Download::progress).filter(|_| self.state() == ShardState::Pending),
+            ..self.record.status.clone()
+        }
+    }
+
+    pub(super) fn entry_in_use(&self) -> Option<String> {
+        self.download.as_ref().filter(|_| !self.state().is_over())?.entry()
+    }
+
+    pub(super) fn pin(&mut self, revision: String, now: Time) {
+        let Some(download) = &mut self.download else { return };
+        download.pin(revision, now);
+        self.record.status.revision = download.pinned().map(Into::into);
     }
 
     pub(super) fn port_in_use(&self) -> Option<u16> {
@@ -185,6 +206,9 @@ impl Shard {
                 (self.saved, self.save_again_at) = (Some(self.record.clone()), None);
                 Some(Action::Save(self.record.clone()))
             }
+            (ShardState::Pending, _) if let Some(download) = self.download.as_ref().filter(|own| !own.is_done()) => {
+                download.next_action(now)
+            }
             (ShardState::Pending, _) if self.survey_wanted(node).is_none() => self.launch(node, now).map(Action::Check),
             (ShardState::Starting, Processes::NotStarted) if self.survey_wanted(node).is_none() => {
                 self.launch(node, now).map(Action::Start).inspect(|_| self.processes = Processes::Possible)
@@ -250,6 +274,7 @@ impl Shard {
             leader_address: self.record.leader_address.unwrap_or(replica.shards[0].address),
             gpu_indices: self.gpus().iter().map(index_of).collect::<Result<_, _>>()?,
             gid_index: gid_index.filter(|_| ports.iter().all(|port| port.gid_index == gid_index)),
+            entry: self.entry_in_use(),
         }))
     }
 
@@ -275,8 +300,15 @@ impl Shard {
             Outcome::Checked(Err(Lack::Passing(message))) => self.fail(Failure::new(Cause::Disruption, message), now),
             Outcome::Checked(Ok(())) if self.state() == ShardState::Pending => self.enter(ShardState::Prepared, now),
             Outcome::Checked(Err(Lack::PortInUse)) => self.record.status.port = None,
-            Outcome::Checked(Err(Lack::Other(message))) | Outcome::Started(Err(message)) => {
-                self.fail(lacking(message), now)
+            Outcome::Checked(Err(Lack::Other(message)))
+            | Outcome::Started(Err(message))
+            | Outcome::Resolved(Err(message))
+            | Outcome::Fetched(Err(message)) => self.fail(lacking(message), now),
+            Outcome::Resolved(Ok(revision)) => self.download.iter_mut().for_each(|own| own.resolved(revision.clone())),
+            Outcome::Fetched(Ok(progress)) => {
+                self.download.iter_mut().for_each(|download| download.fetched(progress, now));
+                // The GPUs are looked at afresh after a long download.
+                self.since = if progress.is_none() { now } else { self.since };
             }
             Outcome::Observed(observation, address) => {
                 self.record.status.address = address.or(self.record.status.address);
@@ -289,10 +321,11 @@ impl Shard {
                 self.record.status.failure = explained;
                 self.stop(now);
             }
-            Outcome::Probed { has_answered, stats, objection } => {
+            Outcome::Probed { has_answered, stats, objection, version } => {
                 self.objection = objection;
                 let silence = self.watch.answered(has_answered, stats, settings.stall_timeout, now);
                 if self.state() == ShardState::Loading && has_answered {
+                    self.record.status.engine_version = version;
                     self.enter(ShardState::Ready, now);
                 } else if let Some(silence) = silence {
                     let message = format!("the engine has produced no token for {}s", silence.as_secs());

@@ -55,6 +55,7 @@ impl Rig {
 
     fn act(&mut self, id: &str, action: Action) -> Outcome {
         match action {
+            Action::Resolve(_) | Action::Fetch(..) => panic!("these shards have no remote weights"),
             Action::Save(record) => {
                 self.saved.insert(id.into(), record);
                 Outcome::Saved(Ok(()))
@@ -78,6 +79,7 @@ impl Rig {
                     has_answered: self.answers && probe.question != Question::Progress,
                     stats,
                     objection: None,
+                    version: None,
                 }
             }
         }
@@ -106,6 +108,8 @@ fn replica(id: &str, gpus: &[u32]) -> Arc<ReplicaSpec> {
     let gpus = gpus.iter().map(|index| format!("SIM-n-{index}")).collect();
     let hcas = vec!["mlx5_0:1".into(), "mlx5_1:1".into()];
     Arc::new(ReplicaSpec {
+        download: None,
+        is_for_bench: false,
         id: id.into(),
         model: "m".into(),
         workload: Workload::default(),

@@ -8,9 +8,9 @@ use super::{
     views::{PlacementView, VerdictView},
 };
 use crate::{
-    Cordon,
+    Cordon, Profile,
     node::Node,
-    placement::{Placement, Request, Verdict},
+    placement::{Placement, Verdict},
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -27,6 +27,16 @@ pub enum AdminError {
     NodeConnected(String),
     #[error("the controller has just started, and is waiting for agents; try again shortly")]
     Settling,
+    #[error("{0}")]
+    UnknownProfile(String),
+    #[error("profile `{0}` has not been measured")]
+    NotMeasured(String),
+    #[error("the measurement cannot be applied: {0}")]
+    Unusable(String),
+    #[error("model `{0}` is being measured already")]
+    BenchRunning(String),
+    #[error("{0}")]
+    NoSubject(String),
 }
 
 impl Fleet {
@@ -62,23 +72,40 @@ impl Fleet {
             (replica.phase, replica.members[tenant.rank].presence) = (Phase::Stopping, Presence::Absent);
         }
         self.nodes.shift_remove(name);
+        self.fabrics_have_changed = true;
         self.events.push(Event::note("node deleted", Subject::node(name), ""));
         Ok(())
     }
 
-    /// Ends a model's backoff, and lets a halted rollout try again.
+    /// Ends a model's backoff, and lets a halted rollout try again. Weights that no replica has are looked up afresh.
     pub fn retry(&mut self, model: &str) -> Result<(), AdminError> {
-        self.histories
-            .get_mut(model)
-            .map(|history| history.forgive())
-            .ok_or_else(|| AdminError::UnknownModel(model.into()))
+        let history = self.histories.get_mut(model).ok_or_else(|| AdminError::UnknownModel(model.into()))?;
+        history.forgive();
+        let live = self.replicas.of_model(model).filter(|replica| replica.is_live());
+        history.pins.retain(|source, _| live.clone().any(|replica| replica.spec.workload.source == *source));
+        Ok(())
+    }
+
+    /// A model's only profile needs no name.
+    pub(super) fn profile_of(&self, model: &str, name: Option<&str>) -> Result<&Profile, AdminError> {
+        let model = &self.managed(model)?.0.model;
+        let known = Vec::from_iter(model.profiles.iter().map(|profile| &*profile.workload.profile)).join(", ");
+        let why = match (name, &model.profiles[..]) {
+            (None, [only]) => return Ok(only),
+            (_, []) => format!("model `{}` has no profiles", model.name),
+            (None, _) => format!("model `{}` has several profiles, so name one: {known}", model.name),
+            (Some(name), _) => format!("model `{}` has no profile `{name}`; there are: {known}", model.name),
+        };
+        name.and_then(|name| model.profile(name)).ok_or(AdminError::UnknownProfile(why))
+    }
+
+    /// At first there is no memory in which a change could be saved.
+    pub(super) fn check_can_save(&self) -> Result<(), AdminError> {
+        if self.settling.is_some_and(|settling| settling.is_blind) { Err(AdminError::Settling) } else { Ok(()) }
     }
 
     fn node_to_change(&mut self, name: &str) -> Result<&mut Node, AdminError> {
-        // There is no memory yet in which the change could be saved.
-        if self.settling.is_some_and(|settling| settling.is_blind) {
-            return Err(AdminError::Settling);
-        }
+        self.check_can_save()?;
         self.nodes.get_mut(name).ok_or_else(|| AdminError::UnknownNode(name.into()))
     }
 
@@ -93,16 +120,8 @@ impl Fleet {
 
     /// Where one more replica would go, and why not anywhere else.
     pub fn explain_placement(&self, name: &str, now: Time) -> Result<PlacementView, AdminError> {
-        let found = self.models.get(name).zip(self.histories.get(name));
-        let (managed, history) = found.ok_or_else(|| AdminError::UnknownModel(name.into()))?;
-        let request = Request {
-            nodes: &self.nodes,
-            model: name,
-            profiles: &managed.model.profiles,
-            setbacks: history,
-            leaving: &[],
-            withheld: &self.withheld_from(name),
-        };
+        let ((managed, history), withheld) = (self.managed(name)?, self.withheld_from(name));
+        let request = self.request(name, &managed.model.profiles, history, &[], &withheld);
         let chosen = request.place().ok();
         let view = |verdict: Verdict| match verdict {
             Ok(placement) => {

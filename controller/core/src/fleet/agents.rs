@@ -34,6 +34,7 @@ impl Fleet {
             return Err(Refusal::NameInUse(name));
         }
         (node.link, node.record.is_lost) = (Link::Connected { commands_sent: 0 }, false);
+        (node.ping_targets, self.fabrics_have_changed) = (None, true);
         for tenant in self.nodes.get(&name).into_iter().flat_map(|node| &node.tenants) {
             self.replicas
                 .get_mut(&tenant.replica.id)
@@ -52,11 +53,13 @@ impl Fleet {
 
     /// Returns whether it changes more than cards' readings.
     pub fn agent_reported(&mut self, report: NodeReport, now: Time) -> bool {
-        let NodeReport { node: info, hardware, probe_error, shards, commands_handled } = report;
+        let NodeReport { node: info, hardware, probe_error, shards, cached_weights, pings, commands_handled } = report;
         let name = info.name.clone();
         shards.iter().for_each(|shard| self.adopt(&shard.replica, &name, now));
         let Some(node) = self.nodes.get_mut(&name) else { return false };
         let mut is_news = !node.hardware.is_like(&hardware) || node.probe_error != probe_error;
+        self.fabrics_have_changed |= is_news || node.pings != pings || node.info.as_ref() != Some(&info);
+        (node.pings, node.cached_weights) = (pings, cached_weights);
         if let Some(error) = probe_error.as_ref().filter(|_| node.probe_error.is_none()) {
             self.events.push(Event::warning("hardware probe failed", Subject::node(&name), error));
         }
@@ -68,15 +71,17 @@ impl Fleet {
             let Some(replica) = self.replicas.get_mut(&tenant.replica.id) else { continue };
             let member = &mut replica.members[tenant.rank];
             let is_in_the_post = member.sent.is_none_or(|(_, number)| commands_handled < number);
-            let presence = match shards.iter().find(|shard| shard.replica.id == tenant.replica.id) {
-                Some(&ShardStatus { state, port, address, ref failure, .. }) => {
-                    Presence::Reported { state, port, address, failure: failure.clone() }
+            let status = shards.iter().find(|shard| shard.replica.id == tenant.replica.id);
+            let presence = match status.cloned() {
+                Some(ShardStatus { state, port, address, failure, revision, engine_version, .. }) => {
+                    Presence::Reported { state, port, address, failure, revision, engine_version }
                 }
                 None if member.presence == Presence::Placed && is_in_the_post => continue,
                 None => Presence::Absent,
             };
-            is_news |= member.presence != presence;
-            member.presence = presence;
+            let download = status.and_then(|status| status.download);
+            is_news |= member.presence != presence || member.download != download;
+            (member.presence, member.download) = (presence, download);
         }
         is_news
     }
@@ -84,7 +89,7 @@ impl Fleet {
     /// Its stream has ended, or it has missed its heartbeats.
     pub fn agent_disconnected(&mut self, name: &str, now: Time) {
         if let Some(node) = self.nodes.get_mut(name).filter(|node| node.is_connected()) {
-            node.link = Link::Silent { since: now };
+            (node.link, self.fabrics_have_changed) = (Link::Silent { since: now }, true);
             self.events.push(Event::warning("agent unreachable", Subject::node(name), "its engines keep their routes"));
         }
     }
@@ -149,7 +154,7 @@ impl Fleet {
             let since = *since;
             let is_overdue = now >= since + self.settings.lost_after || (node.is_unready() && !is_excused);
             if !node.record.is_lost && is_overdue {
-                node.record.is_lost = true;
+                (node.record.is_lost, self.fabrics_have_changed) = (true, true);
                 self.events.push(Event::warning(
                     "node lost",
                     Subject::node(name),

@@ -23,6 +23,7 @@ impl Fleet {
                 node.cluster = Some(facts.clone());
                 node.forget_past_evictions();
                 node.join_pools(&self.pools);
+                self.fabrics_have_changed = true;
             }
         }
         self.cluster = Some(nodes);

@@ -79,7 +79,10 @@ impl Fleet {
             Subject::replica(spec),
             format!("on {}: {}", shard.node, failure.message),
         ));
-        if !replica.is_live() {
+        if let Some(trial) = self.trials.get_mut(&spec.model).filter(|trial| trial.replica == id) {
+            trial.failure = Some(format!("on {}: {}", shard.node, failure.message));
+        }
+        if !replica.is_live() || spec.is_for_bench {
             return;
         }
         let revision = spec.workload.revision();

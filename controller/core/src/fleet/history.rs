@@ -1,15 +1,18 @@
-//! What has gone wrong with a model lately. It belongs to the model, so that it outlives each replica.
+//! What has been learned of a model, and what has gone wrong with it lately. It belongs to the model, so that it outlives each replica.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use llmgw_config::settings::Controller;
 use llmgw_fleet::{Cause, ReplicaSpec, Time, Workload};
 use serde::{Deserialize, Serialize};
 
-use super::{replica::Replica, views::FailureView};
+use super::{benchmarks::Benchmarks, replica::Replica, views::FailureView};
 use crate::{
     Model, Profile,
-    placement::{SHUNNED, Setbacks},
+    placement::{Past, SHUNNED},
 };
 
 /// Failures in a row after which a rollout gives back the room that it took.
@@ -28,8 +31,13 @@ pub(super) struct History {
     /// The profiles that last served the whole model.
     pub(super) last_good: Vec<Profile>,
     pub(super) last_good_backoff: Backoff,
-    /// GPUs that old replicas have left for their replacements.
+    /// GPUs that old replicas have left for their replacements, or that were taken from other models.
     pub(super) vacated: BTreeSet<String>,
+    /// The autoscaler's replicas by profile, once it has decided.
+    pub(super) mix: Option<BTreeMap<String, u32>>,
+    /// The revision of each remote source.
+    pub(super) pins: BTreeMap<String, String>,
+    pub(super) benchmarks: Benchmarks,
     setbacks: Vec<Setback>,
 }
 
@@ -71,9 +79,13 @@ impl History {
     pub(super) fn follow(&mut self, model: &Model) {
         let workloads: Vec<Workload> = model.profiles.iter().map(|profile| profile.workload.clone()).collect();
         if workloads != self.workloads {
-            let Self { last_good, vacated, .. } = std::mem::take(self);
-            *self = Self { workloads, last_good, vacated, ..Self::default() };
+            let Self { last_good, vacated, mix, mut pins, mut benchmarks, .. } = std::mem::take(self);
+            let in_use = || workloads.iter().chain(last_good.iter().map(|profile| &profile.workload));
+            pins.retain(|source, _| in_use().any(|workload| workload.source == *source));
+            benchmarks.0.retain(|profile, _| model.profile(profile).is_some());
+            *self = Self { workloads, last_good, vacated, mix, pins, benchmarks, ..Self::default() };
         }
+        self.mix.take_if(|_| model.scaling.is_none());
     }
 
     pub(super) fn is_current(&self, workload: &Workload) -> bool {
@@ -111,7 +123,7 @@ impl History {
         if may_recur && is_current {
             let (profile, node) = (replica.workload.profile.clone(), failure.node.clone());
             // Missing weights will still be missing next time, while a crash may be chance.
-            let count = self.count(&profile, &node) + if failure.cause == Cause::Prerequisite { SHUNNED } else { 1 };
+            let count = self.setbacks(&profile, &node) + if failure.cause == Cause::Prerequisite { SHUNNED } else { 1 };
             self.setbacks.retain(|other| (&other.profile, &other.node) != (&profile, &node));
             self.setbacks.push(Setback { profile, node, count, at: now });
         }
@@ -132,8 +144,12 @@ impl History {
     }
 }
 
-impl Setbacks for History {
-    fn count(&self, profile: &str, node: &str) -> u32 {
+impl Past for History {
+    fn revision(&self, workload: &Workload) -> Option<String> {
+        self.pins.get(&workload.source).cloned().or_else(|| workload.remote()?.commit().map(Into::into))
+    }
+
+    fn setbacks(&self, profile: &str, node: &str) -> u32 {
         let own = self.setbacks.iter().find(|setback| setback.node == node && setback.profile == profile);
         own.map_or(0, |setback| setback.count)
     }

@@ -68,9 +68,14 @@ impl Fleet {
             let member = |member: &Member| {
                 let presence =
                     if member.presence == Presence::Placed { Presence::Unheard } else { member.presence.clone() };
-                Member { presence, sent: None }
+                Member::new(presence)
             };
-            Replica { members: replica.members.iter().map(member).collect(), spec: replica.spec.clone(), ..*replica }
+            Replica {
+                members: replica.members.iter().map(member).collect(),
+                spec: replica.spec.clone(),
+                pin: replica.pin.clone(),
+                ..*replica
+            }
         };
         Some(Memory {
             epoch: self.epoch,

@@ -4,19 +4,26 @@
 
 mod admin;
 mod agents;
+mod benchmarks;
 mod cluster;
+mod fabrics;
 mod failures;
 mod history;
 mod memory;
 mod pickers;
+mod pins;
+mod plan;
+mod preemption;
 mod reconcile;
 mod replica;
 mod rollout;
 mod roster;
 mod routes;
+mod scaling;
+mod trial;
 pub mod views;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub use admin::AdminError;
 pub use agents::Refusal;
@@ -25,9 +32,16 @@ use llmgw_fleet::{Command, ReplicaSpec, Time};
 pub use memory::{Memory, Part};
 pub use pickers::PickerReport;
 pub use routes::Route;
+pub use trial::{BenchTarget, Readiness, Runner};
 
-use self::{history::History, pickers::Pickers, replica::Replicas, rollout::Shortfall};
-use crate::{ByName, Catalog, ClusterNode, Model, Pool, entropy::Entropy, node::Node, placement::Reason};
+use self::{history::History, pickers::Pickers, replica::Replicas, rollout::Shortfall, trial::Trial};
+use crate::{
+    ByName, Catalog, ClusterNode, Model, Pool, Profile,
+    capacity::{Capacity, demand::Demand},
+    entropy::Entropy,
+    node::Node,
+    placement::{Reason, Request},
+};
 
 /// Something that an operator would want to find in the log.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -76,6 +90,9 @@ pub struct Fleet {
     /// `None` outside Kubernetes.
     cluster: Option<BTreeMap<String, ClusterNode>>,
     replicas: Replicas,
+    /// By model.
+    trials: BTreeMap<String, Trial>,
+    fabrics_have_changed: bool,
     pickers: Pickers,
     routes: Vec<Route>,
     /// Counts the changes to `routes`.
@@ -104,6 +121,15 @@ struct Managed {
     /// The times it has come to lack room, by reason.
     schedule_failures: BTreeMap<Reason, u64>,
     replica_failures: u64,
+    preemptions: u64,
+    /// What its applied benchmarks say, by profile.
+    tuning: BTreeMap<String, Capacity>,
+    /// Set while it scales.
+    demand: Option<Demand>,
+    next_search: Time,
+    next_preemption: Time,
+    /// Other models' replicas are draining for it.
+    awaits_room: bool,
 }
 
 impl Fleet {
@@ -121,6 +147,8 @@ impl Fleet {
             nodes: ByName::default(),
             cluster: None,
             replicas: Replicas::default(),
+            trials: BTreeMap::new(),
+            fabrics_have_changed: false,
             pickers: Pickers::new(now),
             routes: Vec::new(),
             generation: 0,
@@ -142,11 +170,18 @@ impl Fleet {
         if self.pools != catalog.pools {
             self.pools = catalog.pools;
             self.nodes.values_mut().for_each(|node| node.join_pools(&self.pools));
+            self.fabrics_have_changed = true;
         }
         self.rejected_pools = catalog.rejected_pools;
         let mut before = std::mem::take(&mut self.models);
-        for model in catalog.models {
-            self.histories.entry(model.name.clone()).or_default().follow(&model);
+        for mut model in catalog.models {
+            let history = self.histories.entry(model.name.clone()).or_default();
+            history.follow(&model);
+            if let Some(scaling) = model.scaling {
+                let last = before.get(&model.name).map(|managed| managed.model.replicas);
+                let count = history.mix.as_ref().map(|mix| mix.values().sum()).or(last);
+                model.replicas = count.unwrap_or(0).clamp(scaling.min, scaling.max);
+            }
             let mut managed = before.remove(&model.name).unwrap_or_else(|| Managed {
                 model: model.clone(),
                 generation: 1,
@@ -155,10 +190,18 @@ impl Fleet {
                 planned_at: Time::ZERO,
                 schedule_failures: BTreeMap::new(),
                 replica_failures: 0,
+                preemptions: 0,
+                tuning: BTreeMap::new(),
+                demand: None,
+                next_search: Time::ZERO,
+                next_preemption: Time::ZERO,
+                awaits_room: false,
             });
             managed.generation = model.generation.unwrap_or(managed.generation + u64::from(managed.model != model));
-            managed.model = model;
-            self.models.insert(managed.model.name.clone(), managed);
+            managed.demand.take_if(|_| model.scaling.is_none());
+            let name = model.name.clone();
+            self.models.insert(name.clone(), Managed { model, ..managed });
+            self.review_benchmarks(&name);
         }
         self.histories.retain(|name, _| self.models.contains_key(name));
     }
@@ -170,6 +213,21 @@ impl Fleet {
 
     pub fn take_events(&mut self) -> Vec<Event> {
         std::mem::take(&mut self.events)
+    }
+
+    fn managed(&self, name: &str) -> Result<(&Managed, &History), AdminError> {
+        self.models.get(name).zip(self.histories.get(name)).ok_or_else(|| AdminError::UnknownModel(name.into()))
+    }
+
+    fn request<'a>(
+        &'a self,
+        model: &'a str,
+        profiles: &'a [Profile],
+        past: &'a History,
+        leaving: &'a [&'a str],
+        withheld: &'a BTreeSet<&'a str>,
+    ) -> Request<'a> {
+        Request { nodes: &self.nodes, model, profiles, past, leaving, withheld }
     }
 }
 

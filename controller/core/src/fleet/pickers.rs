@@ -12,13 +12,15 @@ use super::Fleet;
 /// A picker whose stream broke still serves by its old routes, and is back within this time if it is alive.
 const TIME_TO_RETURN: Duration = Duration::from_secs(5);
 
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct PickerReport {
     /// Of this controller's routes. 0 if it has applied none.
     pub generation: u64,
     /// Endpoints that have left its routes, and that its requests may still be using.
     pub lingering: BTreeSet<String>,
     pub ejected: BTreeSet<String>,
+    /// Sequences that are queued or at engines, by the served name of each model that has been asked for lately.
+    pub loads: BTreeMap<String, f64>,
 }
 
 #[derive(Debug)]
@@ -38,6 +40,15 @@ impl Pickers {
         now >= self.incomplete_until && self.reports.values().all(has_left)
     }
 
+    pub(super) fn load_of(&self, served_name: &str) -> Option<f64> {
+        self.reports.values().filter_map(|report| report.loads.get(served_name).copied()).reduce(|a, b| a + b)
+    }
+
+    /// Whether their loads are likely to be all that there are.
+    pub(super) fn are_complete(&self, now: Time) -> bool {
+        now >= self.incomplete_until && !self.reports.is_empty()
+    }
+
     /// One picker that cannot reach an engine may have a fault of its own.
     pub(super) fn have_all_ejected(&self, replica: &str) -> bool {
         !self.reports.is_empty() && self.reports.values().all(|report| report.ejected.contains(replica))
@@ -45,9 +56,14 @@ impl Pickers {
 }
 
 impl Fleet {
-    /// `picker` stands for one stream.
-    pub fn picker_reported(&mut self, picker: u64, report: PickerReport) {
+    /// `picker` stands for one stream. Returns whether it changes more than the size of loads.
+    pub fn picker_reported(&mut self, picker: u64, report: PickerReport) -> bool {
+        let is_news = self.pickers.reports.get(&picker).is_none_or(|old| {
+            (old.generation, &old.lingering, &old.ejected) != (report.generation, &report.lingering, &report.ejected)
+                || !old.loads.keys().eq(report.loads.keys())
+        });
         self.pickers.reports.insert(picker, report);
+        is_news
     }
 
     pub fn picker_disconnected(&mut self, picker: u64, now: Time) {

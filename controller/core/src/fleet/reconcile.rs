@@ -1,8 +1,8 @@
 //! One pass over the whole fleet.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
 
-use llmgw_fleet::{ReplicaSpec, Time};
+use llmgw_fleet::{ReplicaSpec, Time, remote::Download};
 
 use super::{
     Event, Fleet, Subject,
@@ -10,7 +10,11 @@ use super::{
     rollout::{Planner, Shortfall, Step},
     roster::Entry,
 };
-use crate::{Profile, node::Link, placement::Placement};
+use crate::{
+    Profile,
+    node::Link,
+    placement::{Past, Placement},
+};
 
 /// Bounds how long a pass takes, and how many commands it leaves.
 const MAX_STEPS_A_MODEL: usize = 64;
@@ -31,6 +35,10 @@ impl Fleet {
         }
         self.refresh_tenants();
         if self.settling.is_none() {
+            self.verify_fabrics();
+            self.pin_weights();
+            self.note_engine_versions();
+            self.tend_trials(now);
             self.scale_models(now);
         }
         self.refresh_routes();
@@ -70,6 +78,9 @@ impl Fleet {
             self.replicas.iter().filter(|replica| replica.is_live() && !self.models.contains_key(&replica.spec.model));
         self.retire(unwanted.map(|replica| replica.spec.id.clone()).collect(), "its model is deleted", now);
 
+        let scaling = self.models.iter().filter(|(_, managed)| managed.model.scaling.is_some());
+        Vec::from_iter(scaling.map(|(name, _)| name.clone())).iter().for_each(|name| self.autoscale(name, now));
+
         let mut searches_left = (MAX_NODES_SEARCHED / self.nodes.len().max(1)).max(1);
         for name in self.models_by_urgency() {
             self.note_progress(&name, now);
@@ -81,10 +92,11 @@ impl Fleet {
                 let step = Planner::new(self, &managed.model, history, now).next_step();
                 searches_left -= usize::from(!matches!(step, Step::Retire(..) | Step::Wait(None)));
                 match step {
-                    Step::Create(placement) => self.create(&name, *placement, now),
+                    Step::Create(placement) => drop(self.create(&name, *placement, false, now)),
                     Step::Retire(ids, why) => self.retire(ids, why, now),
                     Step::Vacate(ids) => self.vacate(&name, ids, now),
                     Step::Wait(shortfall) => {
+                        let shortfall = shortfall.filter(|_| !self.preempt_for(&name, now));
                         self.note_shortfall(&name, shortfall, now);
                         break;
                     }
@@ -93,12 +105,13 @@ impl Fleet {
         }
     }
 
-    /// Rollouts go first, for the room that they have made. Those that found no room last time take turns at the end.
+    /// Within a priority, rollouts go first, for the room that they have made, and those that found none last time take turns at the end.
     fn models_by_urgency(&self) -> Vec<String> {
         let mut models = Vec::from_iter(&self.models);
         models.sort_by_cached_key(|(name, managed)| {
             let is_waiting = managed.shortfall.is_some() && managed.observed_generation == managed.generation;
             (
+                Reverse(managed.model.priority),
                 is_waiting.then_some(managed.planned_at),
                 !self.histories.get(*name).is_some_and(|history| history.is_rolling()),
             )
@@ -159,18 +172,25 @@ impl Fleet {
         (managed.shortfall, managed.observed_generation, managed.planned_at) = (shortfall, managed.generation, now);
     }
 
-    fn create(&mut self, model: &str, placement: Placement, now: Time) {
+    /// Returns its id.
+    pub(super) fn create(&mut self, model: &str, placement: Placement, is_for_bench: bool, now: Time) -> String {
         let Placement { profile, pool, fabric, pod, shards, warning, .. } = placement;
         let stem = model[..model.len().min(MAX_ID_STEM)].trim_end_matches(['-', '.']);
         // Random, so that it cannot be that of a replica which an earlier controller left on a silent node.
-        let id = format!("{stem}-{}", self.entropy.word(6));
-        if self.replicas.get(&id).is_some() {
-            return;
-        }
+        let id = loop {
+            let id = format!("{stem}-{}", self.entropy.word(6));
+            if self.replicas.get(&id).is_none() {
+                break id;
+            }
+        };
+        let download = profile.workload.remote().and(self.managed(model).ok()).map(|(managed, history)| Download {
+            revision: history.revision(&profile.workload),
+            secret: managed.model.source_secret.clone(),
+        });
         let nodes: Vec<&str> = shards.iter().map(|shard| shard.node.as_str()).collect();
         let place = format!("profile {} in pool {pool} on {}", profile.workload.profile, nodes.join(", "));
         let spec = ReplicaSpec {
-            id,
+            id: id.clone(),
             model: model.into(),
             workload: profile.workload,
             pool,
@@ -179,15 +199,18 @@ impl Fleet {
             created: now,
             secret: self.entropy.word(32),
             pod,
+            download,
+            is_for_bench,
             shards,
         };
         self.events.push(Event::note("replica placed", Subject::replica(&spec), place));
         self.events
             .extend(warning.map(|why| Event::warning("replica placed on a poor fit", Subject::replica(&spec), why)));
         self.add_replica(Replica::new(Arc::new(spec), |_| Presence::Placed), now);
+        id
     }
 
-    fn retire(&mut self, ids: Vec<String>, why: &'static str, now: Time) {
+    pub(super) fn retire(&mut self, ids: Vec<String>, why: &'static str, now: Time) {
         for id in ids {
             let Some(replica) = self.replicas.get_mut(&id) else { continue };
             replica.retire(now);
@@ -203,7 +226,7 @@ impl Fleet {
         self.retire(ids, "its replacement needs its room", now);
     }
 
-    /// The GPUs that other models' rollouts have vacated, and still need.
+    /// The GPUs that other models have had vacated, and still need.
     pub(super) fn withheld_from(&self, model: &str) -> BTreeSet<&str> {
         let is_short = |name: &str| {
             let live = self.replicas.of_model(name).filter(|replica| replica.is_live()).count();

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use llmgw_fleet::{Command, Failure, ReplicaSpec, ShardState, Time};
+use llmgw_fleet::{Command, Failure, ReplicaSpec, ShardState, Time, remote::Progress};
 use serde::{Deserialize, Serialize};
 
 use crate::{ByName, node::Node};
@@ -19,6 +19,9 @@ pub(super) struct Replica {
     /// By rank.
     pub(super) members: Vec<Member>,
     pub(super) ready_since: Option<Time>,
+    /// The revision of its remote weights, once that is settled.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) pin: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -41,6 +44,8 @@ pub(super) struct Member {
     /// The latest order on its node's present stream, and that command's number there.
     #[serde(skip)]
     pub(super) sent: Option<(Order, u64)>,
+    #[serde(skip)]
+    pub(super) download: Option<Progress>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -56,6 +61,10 @@ pub(super) enum Presence {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         address: Option<IpAddr>,
         failure: Option<Failure>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        revision: Option<String>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        engine_version: Option<String>,
     },
     /// Its agent does not have it.
     Absent,
@@ -64,6 +73,7 @@ pub(super) enum Presence {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Order {
     Prepare,
+    Pin,
     Start { leader_port: u16, leader_address: Option<IpAddr> },
     Doubt,
     Drain,
@@ -72,6 +82,10 @@ pub(super) enum Order {
 }
 
 impl Member {
+    pub(super) fn new(presence: Presence) -> Self {
+        Self { presence, sent: None, download: None }
+    }
+
     pub(super) fn state(&self) -> Option<ShardState> {
         if let Presence::Reported { state, .. } = self.presence { Some(state) } else { None }
     }
@@ -87,9 +101,14 @@ impl Member {
 
 impl Replica {
     pub(super) fn new(spec: Arc<ReplicaSpec>, presence_of: impl Fn(&str) -> Presence) -> Self {
-        let members =
-            spec.shards.iter().map(|shard| Member { presence: presence_of(&shard.node), sent: None }).collect();
-        Self { spec, phase: Phase::Live, members, ready_since: None }
+        let members = spec.shards.iter().map(|shard| Member::new(presence_of(&shard.node))).collect();
+        let pin = spec.download.as_ref().and_then(|download| download.revision.clone());
+        Self { spec, phase: Phase::Live, members, ready_since: None, pin }
+    }
+
+    pub(super) fn engine_version(&self) -> Option<&str> {
+        let Presence::Reported { engine_version, .. } = &self.members.first()?.presence else { return None };
+        engine_version.as_deref()
     }
 
     pub(super) fn is_live(&self) -> bool {
@@ -113,8 +132,11 @@ impl Replica {
 
     /// One that was never routed has nothing to wait for.
     pub(super) fn retire(&mut self, now: Time) {
-        self.phase =
-            if self.ready_since.is_some() { Phase::Draining { since: now, withdrawn: None } } else { Phase::Stopping };
+        self.phase = if self.ready_since.is_some() && !self.spec.is_for_bench {
+            Phase::Draining { since: now, withdrawn: None }
+        } else {
+            Phase::Stopping
+        };
     }
 
     /// A leader whose worker has died accepts requests and answers none, and its health check does not show it.
@@ -127,6 +149,10 @@ impl Replica {
         let is_prepared = |member: &Member| member.state() >= Some(ShardState::Prepared);
         match (self.phase, member.state()) {
             (Phase::Live, None) => (member.presence == Presence::Placed).then_some(Order::Prepare),
+            (Phase::Live, Some(ShardState::Pending)) => {
+                let was_unpinned = self.spec.download.as_ref().is_some_and(|download| download.revision.is_none());
+                (was_unpinned && self.pin.is_some()).then_some(Order::Pin)
+            }
             // No engine starts until every node has what it needs.
             (Phase::Live, Some(ShardState::Prepared)) if self.members.iter().all(is_prepared) => {
                 let Presence::Reported { port, address, .. } = self.members[0].presence else { return None };
@@ -146,6 +172,7 @@ impl Replica {
         let replica = self.spec.id.clone();
         match order {
             Order::Prepare => Command::Prepare(self.spec.clone()),
+            Order::Pin => Command::Pin { replica, revision: self.pin.clone().unwrap_or_default() },
             Order::Start { leader_port, leader_address } => Command::Start { replica, leader_port, leader_address },
             Order::Doubt => Command::Doubt(replica),
             Order::Drain => Command::Drain(replica),
@@ -158,12 +185,15 @@ impl Replica {
 #[derive(Debug, Default)]
 pub(super) struct Replicas {
     by_id: ByName<Replica>,
+    /// Without those that were started for a benchmark.
     by_model: BTreeMap<String, BTreeSet<String>>,
 }
 
 impl Replicas {
     pub(super) fn insert(&mut self, replica: Replica) {
-        self.by_model.entry(replica.spec.model.clone()).or_default().insert(replica.spec.id.clone());
+        if !replica.spec.is_for_bench {
+            self.by_model.entry(replica.spec.model.clone()).or_default().insert(replica.spec.id.clone());
+        }
         self.by_id.insert_sorted(replica.spec.id.clone(), replica);
     }
 

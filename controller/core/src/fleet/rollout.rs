@@ -1,8 +1,8 @@
 //! The next thing to do for one model. It follows from the replicas that exist, and never from what was done before.
 
-use std::{cmp::Reverse, fmt};
+use std::{borrow::Cow, cmp::Reverse, fmt};
 
-use llmgw_fleet::Time;
+use llmgw_fleet::{Time, Workload};
 
 use super::{
     Fleet,
@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Model, Profile,
-    placement::{Placement, Reason, Rejection, Request},
+    placement::{Placement, Reason, Rejection},
 };
 
 /// Old replicas whose room is tried one by one. Each try is a whole placement.
@@ -66,13 +66,36 @@ impl<'a> Planner<'a> {
             let least = keepers.min_by_key(|entry| {
                 let workload = &entry.replica.spec.workload;
                 let preference = self.model.profiles.iter().position(|profile| profile.workload == *workload);
-                (entry.is_available, entry.replica.is_ready(), Reverse(preference), Reverse(entry.replica.spec.created))
+                (
+                    self.lack_of(workload) >= 0,
+                    entry.is_available,
+                    entry.replica.is_ready(),
+                    Reverse(preference),
+                    Reverse(entry.replica.spec.created),
+                )
             });
             return least.map(|entry| retire(entry, "the model has more than it asks for"));
         }
         let available = roster.available();
         let spare = roster.stale().filter(|entry| available >= wanted + u32::from(entry.is_available));
         spare.max_by_key(|entry| (!entry.is_available, entry.displacement)).map(|entry| retire(entry, "it is replaced"))
+    }
+
+    /// How many more replicas of a profile the autoscaler wants than there are. 0 for a model that does not scale.
+    fn lack_of(&self, workload: &Workload) -> i64 {
+        let Some(mix) = &self.history.mix else { return 0 };
+        let kept =
+            self.roster.count(|entry| entry.is_keeper() && entry.replica.spec.workload.profile == workload.profile);
+        i64::from(mix.get(&workload.profile).copied().unwrap_or(0)) - i64::from(kept)
+    }
+
+    /// In the order in which they are tried.
+    fn profiles(&self) -> Cow<'a, [Profile]> {
+        let mut profiles = Cow::from(&self.model.profiles);
+        if self.history.mix.is_some() && profiles.len() > 1 {
+            profiles.to_mut().sort_by_cached_key(|profile| self.lack_of(&profile.workload) <= 0);
+        }
+        profiles
     }
 
     fn is_halted(&self) -> bool {
@@ -115,7 +138,7 @@ impl<'a> Planner<'a> {
         let staying = roster.count(|entry| entry.displacement.is_none());
         let (leaving, mut rejections) = (self.leaving(), Vec::new());
         if staying < wanted || staying + leaving < wanted.saturating_add(self.model.rollout.max_surge) {
-            match self.place(&self.model.profiles, &[]) {
+            match self.place(&self.profiles(), &[]) {
                 Ok(placement) => return Step::Create(placement.into()),
                 Err(found) => rejections = found,
             }
@@ -185,7 +208,7 @@ impl<'a> Planner<'a> {
 
     fn place(&self, profiles: &[Profile], leaving: &[&str]) -> Result<Placement, Vec<Rejection>> {
         let (model, withheld) = (&self.model.name, &self.fleet.withheld_from(&self.model.name));
-        Request { nodes: &self.fleet.nodes, model, profiles, setbacks: self.history, leaving, withheld }.place()
+        self.fleet.request(model, profiles, self.history, leaving, withheld).place()
     }
 }
 

@@ -1,10 +1,10 @@
 //! Where pickers are to send each model's requests.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use llmgw_tenancy::Price;
 
-use super::{Fleet, replica::Replica};
+use super::{Fleet, Managed, replica::Replica};
 use crate::{Endpoint, Model, Profile};
 
 #[derive(Debug, Clone, PartialEq)]
@@ -16,6 +16,17 @@ pub struct Route {
     pub price: Price,
     pub tokens_per_media_part: Option<u32>,
     pub endpoints: Vec<Endpoint>,
+    /// For how long a request waits while there is no endpoint. Pickers have a limit of their own.
+    pub hold: Option<Duration>,
+}
+
+impl Managed {
+    /// Measured profiles stand to one another as their throughput does. The first of them keeps its own weight.
+    pub(super) fn weight_of(&self, profile: &Profile) -> u32 {
+        let rate = |profile: &Profile| Some(self.tuning.get(&profile.workload.profile)?.requests_per_second);
+        let unit = self.model.profiles.iter().find_map(|first| Some(f64::from(first.weight) / rate(first)?));
+        rate(profile).zip(unit).map_or(profile.weight, |(rate, unit)| ((rate * unit).round() as u32).max(1))
+    }
 }
 
 impl Fleet {
@@ -28,19 +39,19 @@ impl Fleet {
 
     pub(super) fn refresh_routes(&mut self) {
         let is_in_outage = self.is_in_outage();
-        let routes: Vec<Route> =
-            self.models.values().map(|managed| self.route_of(&managed.model, is_in_outage)).collect();
+        let routes: Vec<Route> = self.models.values().map(|managed| self.route_of(managed, is_in_outage)).collect();
         if self.generation == 0 || routes != self.routes {
             (self.routes, self.generation) = (routes, self.generation + 1);
         }
     }
 
-    fn route_of(&self, model: &Model, is_in_outage: bool) -> Route {
+    fn route_of(&self, managed: &Managed, is_in_outage: bool) -> Route {
+        let model = &managed.model;
         let ready = self.replicas.of_model(&model.name).filter(|replica| replica.is_ready());
         let served_name = self.name_in_use(model, ready.clone());
         let is_renaming = served_name != model.served_name;
         let answering = ready.filter(|replica| replica.spec.workload.served_name == served_name);
-        let managed = answering.filter_map(|replica| self.endpoint_of(replica, model, is_in_outage));
+        let own = answering.filter_map(|replica| self.endpoint_of(replica, managed, is_in_outage));
         Route {
             served_name: served_name.into(),
             aliases: model.aliases.iter().chain(is_renaming.then_some(&model.served_name)).cloned().collect(),
@@ -48,7 +59,11 @@ impl Fleet {
             routing_profile: model.routing_profile.clone(),
             price: model.price,
             tokens_per_media_part: model.tokens_per_media_part,
-            endpoints: model.endpoints.iter().filter(|_| !is_renaming).cloned().chain(managed).collect(),
+            endpoints: model.endpoints.iter().filter(|_| !is_renaming).cloned().chain(own).collect(),
+            hold: model
+                .scaling
+                .filter(|scaling| scaling.min == 0)
+                .map(|scaling| scaling.hold_timeout.unwrap_or(Duration::MAX)),
         }
     }
 
@@ -67,10 +82,14 @@ impl Fleet {
             .map_or(&model.served_name, |(name, _)| name)
     }
 
-    fn endpoint_of(&self, replica: &Replica, model: &Model, is_in_outage: bool) -> Option<Endpoint> {
+    fn endpoint_of(&self, replica: &Replica, managed: &Managed, is_in_outage: bool) -> Option<Endpoint> {
         let (spec, address) = (&replica.spec, replica.address()?);
-        let profile = model.profiles.iter().find(|profile| profile.workload.profile == spec.workload.profile);
-        let routing = |profile: &Profile| (profile.priority, profile.weight);
+        let profile = managed.model.profile(&spec.workload.profile);
+        let measured = managed
+            .tuning
+            .get(&spec.workload.profile)
+            .filter(|_| profile.is_some_and(|own| own.workload == spec.workload));
+        let routing = |profile: &Profile| (profile.priority, managed.weight_of(profile));
         let (priority, weight) = profile.map_or_else(|| routing(&Profile::of(spec)), routing);
         let is_suspect = replica.has_silent_worker(&self.nodes) && !is_in_outage && self.settling.is_none();
         Some(Endpoint {
@@ -79,7 +98,8 @@ impl Fleet {
             port: address.port(),
             engine: spec.workload.engine,
             pool: spec.pool.clone(),
-            max_concurrency: spec.workload.slots(),
+            max_concurrency: measured.map(|capacity| capacity.batch).or(spec.workload.slots()),
+            target_waiting: measured.map(|capacity| capacity.waiting),
             priority: if is_suspect { 0 } else { priority },
             weight,
         })

@@ -1,6 +1,7 @@
 //! What the controller knows of one node.
 
 mod cluster;
+pub(crate) mod fabrics;
 mod pools;
 
 use std::{
@@ -10,7 +11,7 @@ use std::{
 
 pub use cluster::ClusterNode;
 use llmgw_config::settings::Controller;
-use llmgw_fleet::{Gpu, Hardware, NodeInfo, ReplicaSpec, Time};
+use llmgw_fleet::{Gpu, Hardware, NodeInfo, Ping, PingTarget, ReplicaSpec, Time};
 pub(crate) use pools::{Attachment, Membership, Rails};
 use serde::{Deserialize, Serialize};
 
@@ -35,6 +36,13 @@ pub(crate) struct Node {
     pub(crate) link: Link,
     pub(crate) record: NodeRecord,
     pub(crate) attachments: Vec<Attachment>,
+    /// Why it does not seem to be on a fabric that it claims, by fabric.
+    pub(crate) mismatches: BTreeMap<String, String>,
+    /// `None` unless its agent runs `ibping`.
+    pub(crate) pings: Option<Vec<Ping>>,
+    /// What its agent has been told on the present stream.
+    pub(crate) ping_targets: Option<Vec<PingTarget>>,
+    pub(crate) cached_weights: Vec<String>,
     /// In order of preference.
     pub(crate) memberships: Vec<Membership>,
     pub(crate) tenants: Vec<Tenant>,

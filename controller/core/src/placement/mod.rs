@@ -4,11 +4,13 @@ mod cluster;
 mod gpus;
 mod offer;
 mod rejection;
+mod stock;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use llmgw_fleet::{ShardSpec, Workload, pod::PodTerms};
 pub(crate) use rejection::{Reason, Rejection};
+pub(crate) use stock::{Berth, Footprint, Stock, pack};
 
 use self::{
     offer::{Offer, Score, Search},
@@ -22,9 +24,12 @@ use crate::{
 /// Failures after which a profile is tried on every other node and profile before the same node.
 pub(crate) const SHUNNED: u32 = 2;
 
-/// A model's recent failures, by profile and node.
-pub(crate) trait Setbacks {
-    fn count(&self, profile: &str, node: &str) -> u32;
+/// What is remembered of a model.
+pub(crate) trait Past {
+    /// Its recent failures there.
+    fn setbacks(&self, profile: &str, node: &str) -> u32;
+    /// The one that its remote weights are pinned to.
+    fn revision(&self, workload: &Workload) -> Option<String>;
 }
 
 #[derive(Clone, Copy)]
@@ -33,7 +38,7 @@ pub(crate) struct Request<'a> {
     pub(crate) model: &'a str,
     /// Highest priority first.
     pub(crate) profiles: &'a [Profile],
-    pub(crate) setbacks: &'a dyn Setbacks,
+    pub(crate) past: &'a dyn Past,
     /// Replicas whose room counts as free.
     pub(crate) leaving: &'a [&'a str],
     /// GPUs that are kept for other models.
@@ -54,7 +59,7 @@ pub(crate) struct Placement {
 /// What one pool can do for one profile.
 pub(crate) type Verdict = Result<Placement, Rejection>;
 
-impl Request<'_> {
+impl<'a> Request<'a> {
     pub(crate) fn place(&self) -> Result<Placement, Vec<Rejection>> {
         let mut rejections = Vec::new();
         for shuns in [true, false] {
@@ -78,7 +83,14 @@ impl Request<'_> {
         self.profiles.iter().flat_map(|profile| self.judge(profile, false)).collect()
     }
 
-    fn judge(&self, profile: &Profile, shuns: bool) -> Vec<Verdict> {
+    fn judge(&self, profile: &'a Profile, shuns: bool) -> Vec<Verdict> {
+        match self.survey(profile, shuns) {
+            Ok(pools) => pools.into_iter().map(|survey| survey.verdict(profile)).collect(),
+            Err(rejection) => vec![Err(rejection)],
+        }
+    }
+
+    fn survey(&self, profile: &'a Profile, shuns: bool) -> Result<Vec<Survey<'a>>, Rejection> {
         let workload = &profile.workload;
         let search = Search::new(*self, workload, shuns);
         let mut pools: BTreeMap<&str, Survey<'_>> = BTreeMap::new();
@@ -96,9 +108,9 @@ impl Request<'_> {
         if pools.is_empty() {
             let memberships = self.nodes.values().flat_map(|node| &node.memberships);
             let classes: BTreeSet<&str> = memberships.map(|pool| pool.gpu_class.as_deref().unwrap_or("cpu")).collect();
-            return vec![Err(Rejection::no_pool(workload, &classes))];
+            return Err(Rejection::no_pool(workload, &classes));
         }
-        pools.into_values().map(|survey| survey.verdict(profile)).collect()
+        Ok(pools.into_values().collect())
     }
 }
 

@@ -27,6 +27,8 @@ pub(super) struct Score {
     beside_gpus: u32,
     /// Losing the node would lose every replica of the model.
     holds_every_sibling: u32,
+    /// The weights would have to be downloaded.
+    lacks_weights: u32,
     /// Empty nodes are kept for large models.
     opens_empty_node: u32,
     siblings_on_node: u32,
@@ -44,6 +46,7 @@ impl Sum for Score {
             split_nvlink: a.split_nvlink + b.split_nvlink,
             beside_gpus: a.beside_gpus + b.beside_gpus,
             holds_every_sibling: a.holds_every_sibling + b.holds_every_sibling,
+            lacks_weights: a.lacks_weights + b.lacks_weights,
             opens_empty_node: a.opens_empty_node + b.opens_empty_node,
             siblings_on_node: a.siblings_on_node + b.siblings_on_node,
             siblings_on_fabric: a.siblings_on_fabric + b.siblings_on_fabric,
@@ -57,6 +60,8 @@ pub(super) struct Offer<'a> {
     pub(super) node: &'a str,
     address: IpAddr,
     pub(super) gpus: Vec<&'a Gpu>,
+    /// The free cards of their kind, or the free places for CPU replicas.
+    pub(super) room: u32,
     /// Set for a replica on several nodes.
     pub(super) attachment: Option<&'a Attachment>,
     pub(super) warning: Option<String>,
@@ -79,6 +84,8 @@ pub(super) struct Search<'a> {
     request: Request<'a>,
     workload: &'a Workload,
     revision: String,
+    /// That of its weights in a node's cache.
+    entry: Option<String>,
     shuns: bool,
     siblings: u32,
     siblings_by_fabric: BTreeMap<Option<&'a str>, u32>,
@@ -90,6 +97,7 @@ impl<'a> Search<'a> {
             request,
             workload,
             revision: workload.revision(),
+            entry: workload.remote().and_then(|remote| Some(remote.entry(&request.past.revision(workload)?))),
             shuns,
             siblings: 0,
             siblings_by_fabric: BTreeMap::new(),
@@ -119,7 +127,7 @@ impl<'a> Search<'a> {
     /// One offer for each kind of card of which the node has enough.
     pub(super) fn offers(&self, name: &'a str, node: &'a Node, pool: &Membership) -> Result<Vec<Offer<'a>>, Obstacle> {
         let info = node.info.as_ref().filter(|_| node.is_connected()).ok_or(Obstacle::Unreachable)?;
-        let failures = self.request.setbacks.count(&self.workload.profile, name);
+        let failures = self.request.past.setbacks(&self.workload.profile, name);
         if node.is_cordoned() {
             return Err(Obstacle::Cordoned);
         } else if self.shuns && failures >= SHUNNED {
@@ -132,21 +140,31 @@ impl<'a> Search<'a> {
             failures,
             cost: (pool.cost * 1000.0) as u64,
             holds_every_sibling: (siblings_on_node > 0 && siblings_on_node == self.siblings).into(),
+            lacks_weights: self.entry.as_ref().is_some_and(|entry| !node.cached_weights.contains(entry)).into(),
             siblings_on_node,
             siblings_on_fabric: self.siblings_by_fabric.get(&pool.fabric.as_deref()).copied().unwrap_or(0),
             ..Score::default()
         };
-        let offer =
-            |gpus, warning, score| Offer { node: name, address: info.address, gpus, attachment, warning, score };
+        let offer = |gpus, room, warning, score| Offer {
+            node: name,
+            address: info.address,
+            gpus,
+            room,
+            attachment,
+            warning,
+            score,
+        };
 
         let Some(class) = &self.workload.gpu_class else {
             let staying =
                 node.tenants.iter().filter(|tenant| !self.request.leaving.contains(&tenant.replica.id.as_str()));
-            if staying.filter(|tenant| tenant.holds && tenant.gpus().is_empty()).count() >= info.cpu_replicas as usize {
+            let taken = staying.filter(|tenant| tenant.holds && tenant.gpus().is_empty()).count() as u32;
+            if taken >= info.cpu_replicas {
                 return Err(Obstacle::NoCpuRoom);
             }
             return Ok(vec![offer(
                 Vec::new(),
+                info.cpu_replicas - taken,
                 None,
                 Score { beside_gpus: (!node.hardware.gpus.is_empty()).into(), ..score },
             )]);
@@ -176,7 +194,7 @@ impl<'a> Search<'a> {
                 hca_distance: merit.hca_distance,
                 ..score
             };
-            offers.push(offer(gpus, warning, score));
+            offers.push(offer(gpus, alike.len() as u32, warning, score));
         }
         if offers.is_empty() { Err(Obstacle::TooFewGpus) } else { Ok(offers) }
     }
@@ -185,7 +203,11 @@ impl<'a> Search<'a> {
         if self.workload.nodes == 1 {
             return Ok(None);
         }
-        let attachment = node.attachment(pool.fabric.as_deref().ok_or(Obstacle::NoFabric)?);
+        let fabric = pool.fabric.as_deref().ok_or(Obstacle::NoFabric)?;
+        if node.mismatches.contains_key(fabric) {
+            return Err(Obstacle::FabricMismatch);
+        }
+        let attachment = node.attachment(fabric);
         attachment.filter(|attachment| !attachment.active.is_empty()).map(Some).ok_or(Obstacle::PortsDown)
     }
 }

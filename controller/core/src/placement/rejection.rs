@@ -1,6 +1,9 @@
 //! Why a pool cannot take a replica, in words.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
 
 use llmgw_fleet::Workload;
 
@@ -15,6 +18,7 @@ pub(super) enum Obstacle {
     Tainted(String),
     Shunned,
     NoFabric,
+    FabricMismatch,
     PortsDown,
     ProbeFailed,
     NotDedicated,
@@ -53,6 +57,7 @@ impl Obstacle {
             Self::OtherAllocation => ("gpu_allocation", "pinned and requested GPUs cannot share a node"),
             Self::Shunned => ("keeps_failing", "the profile keeps failing there"),
             Self::NoFabric => ("no_fabric", "on no known fabric"),
+            Self::FabricMismatch => ("fabric_mismatch", "does not seem to be on the fabric; see `ctl get nodes`"),
             Self::PortsDown => ("ports_down", "no active port on the fabric"),
             Self::ProbeFailed => ("probe_failed", "the hardware probe fails"),
             Self::NoCpuRoom => ("no_room", "at the limit of agent.cpuReplicas"),
@@ -97,6 +102,13 @@ impl Rejection {
             message: parts.join("; "),
             has_shunned: obstacles.contains_key(&Obstacle::Shunned),
         }
+    }
+}
+
+impl fmt::Display for Rejection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let pool = self.pool.as_ref().map(|pool| format!(" in pool {pool}")).unwrap_or_default();
+        write!(f, "profile {}{pool}: {}", self.profile, self.message)
     }
 }
 

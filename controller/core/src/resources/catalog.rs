@@ -47,10 +47,9 @@ impl Catalog {
         }
 
         let owners = claim_names(&read, &mut problems);
-        let profiles = settings.routing.profiles();
         let mut models = Vec::new();
         for (document, model) in &read {
-            problems.extend(model.routing_mistake(&profiles).map(|(field, why)| document.problem(&field, why)));
+            problems.extend(model.mistakes_under(settings).iter().map(|(field, why)| document.problem(field, why)));
             let mut fallbacks = Vec::new();
             for (index, name) in model.fallbacks.iter().enumerate() {
                 let field = format!("spec.fallbacks[{index}]");
@@ -169,7 +168,9 @@ mod tests {
             ("maxConcurrency: 4, args: [--max-num-seqs, 8]", "args[0]: `--max-num-seqs` is set from `maxConcurrency`"),
             ("env: {CUDA_VISIBLE_DEVICES: 0}", "env.CUDA_VISIBLE_DEVICES: is set by llmgw"),
             ("source: models/a", "source: must be an absolute path"),
-            ("source: 'hf://a/b'", "source: must be a path on the nodes"),
+            ("source: 'hf://gpt2'", "source: must look like hf://org/repo"),
+            ("source: 'https://example.com/a'", "source: must be an absolute path on the nodes, hf://"),
+            ("engine: llamacpp, source: 'hf://a/b'", "source: must end in the name of a GGUF file"),
         ] {
             let message = catalog(&model("m", &format!("  source: /w\n  profiles:\n  - {{{profile}}}"))).unwrap_err();
             assert!(message.starts_with(&format!("m.yaml:8: spec.profiles[0].{expected}")), "{message}");
@@ -179,6 +180,7 @@ mod tests {
     #[test]
     fn mistakes_name_line_and_field() {
         let with = |extra: &str| model("a", &format!("{ONE}\n{extra}"));
+        let scaled = |scaling: &str| model("a", &format!("  profiles: [{{engine: sim}}]\n  scaling: {scaling}"));
         for (text, expected) in [
             (with("  alias: [x]"), "m.yaml:7: spec.alias: unknown field"),
             (with("  fallbacks: [b]"), "m.yaml:7: spec.fallbacks[0]: no model is named `b`"),
@@ -194,6 +196,12 @@ mod tests {
             ),
             (model("a", "  profiles: [{name: x}, {name: y}]"), "m.yaml:5: spec.source: is required"),
             (model("a", "  profiles: [{engine: sim}, {engine: sim}]"), "m.yaml:6: spec.profiles[1].name: must differ"),
+            (with("  slo: {}"), "m.yaml:7: spec.slo: needs `ttftP99`"),
+            (with("  slo: {ttftP99: 2}"), "m.yaml:7: spec.slo.ttftP99: "),
+            (scaled("{min: 3, max: 2}"), "m.yaml:7: spec.scaling.max: must be at least `min`"),
+            (scaled("{max: 2, targetUtilization: 80}"), "m.yaml:7: spec.scaling.targetUtilization: must be from"),
+            (scaled("{max: 2, holdTimeout: 1h}"), "m.yaml:7: spec.scaling.holdTimeout: must be at most the setting"),
+            (scaled("{max: 2}\n  replicas: 1"), "m.yaml:8: spec.replicas: cannot stand beside `scaling`"),
             (with("  replicas: 2"), "m.yaml:5: spec.profiles: is required beside"),
             (
                 model("a", "  fabric: {name: x, gidPrefix: 'fe80::'}").replace("Model", "Pool"),

@@ -84,7 +84,7 @@ impl Object {
 /// What only the cluster's settings can show.
 fn cluster_mistakes(model: &Model, settings: &Settings) -> Vec<(String, String)> {
     let cluster = &settings.kubernetes;
-    let mut mistakes = Vec::from_iter(model.routing_mistake(&settings.routing.profiles()));
+    let mut mistakes = model.mistakes_under(settings);
     for workload in model.profiles.iter().map(|profile| &profile.workload) {
         let field = |name: &str| format!("spec.profiles[{}].{name}", workload.profile);
         if workload.image.is_none() && workload.engine != EngineKind::Sim {

@@ -21,6 +21,8 @@ pub struct Endpoint {
     pub engine: EngineKind,
     pub pool: String,
     pub max_concurrency: Option<u32>,
+    /// Requests that may wait inside the engine, if that has been measured.
+    pub target_waiting: Option<u32>,
     pub priority: u32,
     pub weight: u32,
 }
@@ -103,6 +105,7 @@ impl Endpoint {
             engine: spec.engine,
             pool: spec.pool.unwrap_or_else(|| DEFAULT_POOL.to_owned()),
             max_concurrency: spec.max_concurrency,
+            target_waiting: None,
             priority: spec.priority.unwrap_or(100),
             weight: spec.weight.unwrap_or(100),
         })

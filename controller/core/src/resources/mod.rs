@@ -6,6 +6,7 @@ mod endpoint;
 mod model;
 mod pool;
 mod profile;
+mod scaling;
 
 pub use catalog::{Catalog, ResourceFile};
 pub use declared::{Declared, Object, Rejected, Verdict};
@@ -14,12 +15,14 @@ use llmgw_config::{Problem, yaml::Document};
 pub use model::{Model, Rollout};
 pub use pool::Pool;
 pub use profile::Profile;
+pub use scaling::{Scaling, Slo};
 use serde::{
     Deserialize,
     de::{DeserializeOwned, IgnoredAny},
 };
 
 const API_VERSION: &str = "llmgw.dev/v1alpha1";
+const MAX_REPLICAS: u32 = 10_000;
 /// What `duration` reads.
 const DURATION_PATTERN: &str = r"^ *([0-9]+(\.[0-9]+)? *[a-zµ]+ *)+$";
 

@@ -1,21 +1,23 @@
 //! The Model resource.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
-use llmgw_config::{OBJECT_NAME_RULE, Problems, duration, is_model_name, is_object_name, yaml::Document};
+use llmgw_config::{
+    OBJECT_NAME_PATTERN, OBJECT_NAME_RULE, Problems, Settings, duration, is_model_name, is_object_name, yaml::Document,
+};
 use llmgw_tenancy::{Amount, Price};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Deserialize;
 
 use super::{
-    DURATION_PATTERN, Endpoint, Profile, Resource,
+    DURATION_PATTERN, Endpoint, MAX_REPLICAS, Profile, Resource, Scaling, Slo,
     endpoint::EndpointSpec,
     profile::{Inherited, ProfileSpec},
 };
 
 const NAME_RULE: &str = "must be 1 to 253 printable ASCII characters without spaces";
 const NAME_PATTERN: &str = "^[!-~]{1,253}$";
-const MAX_REPLICAS: u32 = 10_000;
+const USUAL_PRIORITY: u32 = 100;
 const MAX_PROFILES: usize = 32;
 const MAX_MEDIA_TOKENS: u32 = 1_000_000;
 
@@ -34,8 +36,12 @@ pub struct Model {
     pub tokens_per_media_part: Option<u32>,
     /// Engines that something else runs.
     pub endpoints: Vec<Endpoint>,
-    /// Engines that llmgw runs, of any of the profiles.
+    /// Engines that llmgw runs, of any of the profiles. With `scaling`, the fleet sets it.
     pub replicas: u32,
+    pub scaling: Option<Scaling>,
+    pub slo: Option<Slo>,
+    pub priority: u32,
+    pub source_secret: Option<String>,
     /// Highest priority first.
     pub profiles: Vec<Profile>,
     pub rollout: Rollout,
@@ -88,8 +94,9 @@ impl From<PriceSpec> for Price {
 #[derive(Deserialize, JsonSchema)]
 #[schemars(extend("x-kubernetes-validations" = [
     {"rule": "has(self.profiles) || has(self.endpoints)", "message": "needs `profiles`, or `endpoints` for engines that something else runs"},
-    {"rule": "has(self.profiles) || !(has(self.source) || has(self.replicas) || has(self.rollout))", "fieldPath": ".profiles", "message": "is required beside `source`, `replicas` and `rollout`"},
-    {"rule": "!has(self.source) || self.source.startsWith('/')", "fieldPath": ".source", "message": "must be an absolute path, such as /models/Llama-3.3-70B-Instruct"},
+    {"rule": "has(self.profiles) || !(has(self.source) || has(self.replicas) || has(self.scaling) || has(self.rollout))", "fieldPath": ".profiles", "message": "is required beside `source`, `replicas`, `scaling` and `rollout`"},
+    {"rule": "!has(self.replicas) || !has(self.scaling)", "fieldPath": ".replicas", "message": "cannot stand beside `scaling`"},
+    {"rule": "!has(self.source) || self.source.matches('^(/|hf://|s3://)')", "fieldPath": ".source", "message": "must be an absolute path, hf://org/repo@revision or s3://bucket/prefix"},
     {"rule": "has(self.source) || !has(self.profiles) || self.profiles.all(p, has(p.source) || p.?engine.orValue('') == 'sim')", "fieldPath": ".source", "message": "is required: the path of the weights"},
     {"rule": "!has(self.profiles) || self.profiles.all(p, self.profiles.exists_one(q, (has(q.name) ? q.name : 'default') == (has(p.name) ? p.name : 'default')))", "fieldPath": ".profiles", "message": "must each have a `name` of their own"},
 ]))]
@@ -114,9 +121,18 @@ struct ModelSpec {
     tokens_per_media_part: Option<u32>,
     /// Engines that something else runs.
     endpoints: Option<Vec<EndpointSpec>>,
-    /// The path of the weights, as the engine sees it.
+    /// The path of the weights as the engine sees it, or `hf://org/repo@revision` or `s3://bucket/prefix` to have them downloaded.
     #[schemars(length(max = 4096))]
     source: Option<String>,
+    /// A Secret with `HF_TOKEN`, or with `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`, for the download.
+    #[schemars(length(max = 253), pattern(OBJECT_NAME_PATTERN))]
+    source_secret: Option<String>,
+    /// Lets the number of replicas follow the load, in place of `replicas`.
+    scaling: Option<Scaling>,
+    /// What `ctl bench` and `ctl plan` take capacity to mean. 2s and 50ms if left out.
+    slo: Option<Slo>,
+    /// When no GPU is free, it takes those of lower Models' replicas above their `scaling.min`. 100 if left out.
+    priority: Option<u32>,
     /// Of all profiles together. 1 if left out.
     #[schemars(range(max = MAX_REPLICAS))]
     replicas: Option<u32>,
@@ -132,11 +148,29 @@ impl Model {
         generator.into_root_schema_for::<ModelSpec>()
     }
 
-    /// The field and the message, if it names a routing profile that the settings lack.
-    pub(super) fn routing_mistake<P>(&self, profiles: &BTreeMap<String, P>) -> Option<(String, String)> {
-        let name = self.routing_profile.as_ref().filter(|name| !profiles.contains_key(*name))?;
-        let known = Vec::from_iter(profiles.keys().cloned()).join(", ");
-        Some(("spec.routingProfile".into(), format!("no profile is named `{name}`; there are: {known}")))
+    /// Each field that is at odds with the settings, and why.
+    pub(super) fn mistakes_under(&self, settings: &Settings) -> Vec<(String, String)> {
+        let mut mistakes = Vec::new();
+        if let Some(name) = &self.routing_profile {
+            let known = Vec::from_iter(settings.routing.profiles().into_keys());
+            let why = format!("no profile is named `{name}`; there are: {}", known.join(", "));
+            mistakes.extend((!known.contains(name)).then(|| ("spec.routingProfile".into(), why)));
+        }
+        let most = settings.admission.hold_timeout;
+        if self.scaling.and_then(|scaling| scaling.hold_timeout) > Some(most) {
+            let why = format!("must be at most the setting admission.holdTimeout, which is {}s", most.as_secs());
+            mistakes.push(("spec.scaling.holdTimeout".into(), why));
+        }
+        mistakes
+    }
+
+    pub(crate) fn profile(&self, name: &str) -> Option<&Profile> {
+        self.profiles.iter().find(|profile| profile.workload.profile == name)
+    }
+
+    /// What preemption must leave.
+    pub(crate) fn fewest_replicas(&self) -> u32 {
+        self.scaling.map_or(self.replicas, |scaling| scaling.min)
     }
 
     /// Checks all that one document can show. Names are checked against other models by the catalog.
@@ -164,7 +198,14 @@ impl Model {
             price: spec.price.map(Into::into).unwrap_or_default(),
             tokens_per_media_part: spec.tokens_per_media_part,
             endpoints,
-            replicas: spec.replicas.unwrap_or((!profiles.is_empty()).into()),
+            replicas: spec
+                .replicas
+                .or(spec.scaling.map(|scaling| scaling.min))
+                .unwrap_or((!profiles.is_empty()).into()),
+            scaling: spec.scaling,
+            slo: spec.slo,
+            priority: spec.priority.unwrap_or(USUAL_PRIORITY),
+            source_secret: spec.source_secret,
             profiles,
             rollout: spec.rollout.unwrap_or_default(),
         })
@@ -183,15 +224,20 @@ impl ModelSpec {
         }
         let at_most = format!("must be at most {MAX_MEDIA_TOKENS}");
         require(self.tokens_per_media_part <= Some(MAX_MEDIA_TOKENS), "tokensPerMediaPart", &at_most);
+        self.slo.iter().for_each(|slo| slo.check(&mut require));
+        require(self.source_secret.as_deref().is_none_or(is_object_name), "sourceSecret", OBJECT_NAME_RULE);
         let profiles = self.profiles.as_ref().map_or(0, Vec::len);
         if profiles == 0 {
-            let is_managed = self.source.is_some() || self.replicas.is_some() || self.rollout.is_some();
-            require(!is_managed, "profiles", "is required beside `source`, `replicas` and `rollout`");
+            let is_managed =
+                self.source.is_some() || self.replicas.is_some() || self.scaling.is_some() || self.rollout.is_some();
+            require(!is_managed, "profiles", "is required beside `source`, `replicas`, `scaling` and `rollout`");
             require(is_managed || self.endpoints.is_some(), "profiles", "is required, unless there are `endpoints`");
             return mistakes;
         }
         require(profiles <= MAX_PROFILES, "profiles", &format!("must have at most {MAX_PROFILES} items"));
         require(self.replicas <= Some(MAX_REPLICAS), "replicas", &format!("must be at most {MAX_REPLICAS}"));
+        require(self.replicas.is_none() || self.scaling.is_none(), "replicas", "cannot stand beside `scaling`");
+        self.scaling.iter().for_each(|scaling| scaling.check(&mut require));
         let is_argument = |name: &str| !name.starts_with('-') && !name.contains(',');
         let why = "goes on a command line, so it cannot start with `-` or hold `,`";
         require(self.served_name.as_deref().is_none_or(is_argument), "servedName", why);

@@ -9,6 +9,7 @@ use llmgw_config::{
 use llmgw_fleet::{
     LaunchMode, ReplicaSpec, Workload,
     pod::{Container, Named, Quantity, Resources, SecretKey, Volume, VolumeMount},
+    remote::Remote,
     rules,
 };
 use schemars::JsonSchema;
@@ -39,7 +40,7 @@ pub(super) struct Inherited<'a> {
 #[derive(Deserialize, JsonSchema)]
 #[schemars(extend("x-kubernetes-validations" = [
     {"rule": "has(self.image) || self.?engine.orValue('') == 'sim'", "fieldPath": ".image", "message": "is required, except for the engine `sim`"},
-    {"rule": "!has(self.source) || self.source.startsWith('/')", "fieldPath": ".source", "message": "must be an absolute path"},
+    {"rule": "!has(self.source) || self.source.matches('^(/|hf://|s3://)')", "fieldPath": ".source", "message": "must be an absolute path, hf://org/repo@revision or s3://bucket/prefix"},
     {"rule": "has(self.gpuClass) || self.?engine.orValue('') != 'sglang'", "fieldPath": ".gpuClass", "message": "is required: SGLang needs GPUs"},
     {"rule": "has(self.gpuClass) || !has(self.gpusPerNode)", "fieldPath": ".gpusPerNode", "message": "needs a `gpuClass`"},
     {"rule": "self.?engine.orValue('') != 'llamacpp' || self.?nodes.orValue(1) == 1", "fieldPath": ".nodes", "message": "must be 1: llama.cpp runs on one node"},
@@ -239,9 +240,12 @@ fn source_mistake(source: Option<&str>, engine: EngineKind) -> Option<&'static s
     match source {
         None if engine == EngineKind::Sim => None,
         None => Some("is required: the path of the weights on the nodes"),
-        Some(source) if source.contains("://") => {
-            Some("must be a path on the nodes: this version downloads no weights")
-        }
+        Some(source) if source.contains("://") && source.len() <= 4096 => match source.parse::<Remote>() {
+            Ok(remote) if engine == EngineKind::Llamacpp && remote.file().is_none() => {
+                Some("must end in the name of a GGUF file for llama.cpp, as in hf://org/repo@main/model-q4_k_m.gguf")
+            }
+            read => read.err(),
+        },
         Some(source) if !source.starts_with('/') || source.contains('\0') || source.len() > 4096 => {
             Some("must be an absolute path on the nodes, such as /models/Llama-3.3-70B-Instruct")
         }

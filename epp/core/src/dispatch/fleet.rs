@@ -1,12 +1,12 @@
 //! The models and replicas that the routes name.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use llmgw_tenancy::Price;
 use rustc_hash::FxHashMap;
 use slotmap::{SecondaryMap, SlotMap};
 
-use super::{ModelId, ReplicaId, ReplicaSpec, Standing, Ticket, fair::BandQueue, quiet::Activity};
+use super::{ModelId, ReplicaId, ReplicaSpec, Standing, Ticket, fair::BandQueue, load::Gauge, quiet::Activity};
 use crate::{Error, Time, rates::Rates, replica::Replica, request::Caller};
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -25,6 +25,8 @@ pub struct ModelRoute {
     pub price: Price,
     pub tokens_per_media_part: Option<u32>,
     pub replicas: Vec<ReplicaSpec>,
+    /// For how long a request waits while there is no replica. Set if asking starts one.
+    pub hold: Option<Duration>,
     /// The bands in which any picker has served it lately, by their place in the settings.
     pub active_bands: Vec<usize>,
 }
@@ -39,6 +41,8 @@ pub(super) struct Model {
     /// Requests whose turn has come, and that wait only for the replica to which they are pinned.
     pub(super) parked: Vec<Ticket>,
     pub(super) activity: Activity,
+    pub(super) gauge: Gauge,
+    hold: Option<Duration>,
     pub(super) rates: Rates,
     /// The round-robin picker's position.
     pub(super) turn: f64,
@@ -46,6 +50,11 @@ pub(super) struct Model {
 }
 
 impl Model {
+    /// For how long, if it has no replica and one is started on demand.
+    pub(super) fn holds(&self) -> Option<Duration> {
+        self.hold.filter(|_| self.replicas.is_empty())
+    }
+
     pub(super) fn queued(&self) -> impl Iterator<Item = Ticket> {
         self.queues.iter().flat_map(BandQueue::tickets).chain(self.parked.iter().copied())
     }
@@ -94,6 +103,7 @@ impl Fleet {
                 replicas.push(replica);
             }
             (self.models[id].replicas, self.models[id].profile) = (replicas, route.routing_profile);
+            self.models[id].hold = route.hold;
             fallbacks.push((id, route.fallbacks));
         }
         for (id, names) in fallbacks {
@@ -129,9 +139,12 @@ impl Fleet {
         let is_permitted =
             |id: &ModelId| caller.fallbacks.as_ref().is_none_or(|own| own.contains(&self.models[*id].name));
         let options = [own].into_iter().chain(model.fallbacks.iter().copied().filter(is_permitted));
+        let holding = options.clone().find(|id| self.models[*id].holds().is_some());
         let best =
             options.filter_map(|id| Some((self.best_standing(id, now)?, id))).min_by_key(|(standing, _)| *standing);
-        best.map(|(_, id)| id).ok_or_else(|| Error::NoReplica(name.to_owned()))
+        // A replica that is ejected is a worse bet than one that is about to start.
+        let best = best.filter(|(standing, _)| *standing < Standing::Ejected || holding.is_none());
+        best.map(|(_, id)| id).or(holding).ok_or_else(|| Error::NoReplica(name.to_owned()))
     }
 
     pub(super) fn best_standing(&self, model: ModelId, now: Time) -> Option<Standing> {

@@ -215,7 +215,7 @@ impl<W> Dispatcher<W> {
             // No engine took it.
             queue.charge(flight.seat.tenant, -(flight.charged as f64));
         }
-        flight.seat.close(&mut self.fleet);
+        flight.seat.close(&mut self.fleet, now);
         self.judge(replica, |replica, routing| outcome.weigh(replica, has_begun, flight.last_heard, routing, now));
         if matches!(outcome, Outcome::Completed | Outcome::NoVerdict) {
             self.pump(flight.seat.model, now);

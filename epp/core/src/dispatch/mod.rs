@@ -5,6 +5,7 @@
 mod fair;
 mod fleet;
 mod flight;
+mod load;
 mod outcome;
 mod placement;
 mod probes;
@@ -17,7 +18,10 @@ mod tests;
 mod trace;
 mod waiting;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use fastrand::Rng;
 pub use fleet::{ModelRoute, RouteTable};
@@ -71,8 +75,8 @@ pub struct Grant {
 pub enum Event<W> {
     /// A request's wait is over.
     Decided(W, Result<Grant, Error>, Trace),
-    /// [`Dispatcher::active_bands`] has grown.
-    BandActivated,
+    /// [`Dispatcher::active_bands`] has grown, or a model without replicas is asked for.
+    ReportDue,
     /// The replica should be probed ahead of its turn.
     ProbeWanted(ReplicaId),
     /// A replica was ejected for this reason, or is back if there is none.
@@ -89,6 +93,9 @@ pub struct Dispatcher<W> {
     /// Every queued request, oldest first.
     arrivals: BTreeMap<u64, Ticket>,
     next_arrival: u64,
+    /// The same requests, by when they are given up.
+    deadlines: BTreeSet<(Time, Ticket)>,
+    loads_taken_at: Time,
     /// When a blocked queue should be tried again even if nothing happens.
     retries: BTreeMap<ModelId, Time>,
     /// Bytes of the bodies that are uploading or queued.
@@ -120,6 +127,8 @@ impl<W> Dispatcher<W> {
             requests: SlotMap::with_key(),
             arrivals: BTreeMap::new(),
             next_arrival: 0,
+            deadlines: BTreeSet::new(),
+            loads_taken_at: Time::ZERO,
             retries: BTreeMap::new(),
             held_bytes: 0,
             draining: false,
@@ -130,6 +139,9 @@ impl<W> Dispatcher<W> {
 
     /// Replaces the routes. Replicas that stay keep their counts and health, and requests in flight carry on.
     pub fn apply(&mut self, table: RouteTable, now: Time) {
+        if !self.has_routes() {
+            self.loads_taken_at = now;
+        }
         self.fleet.apply(table, self.settings.admission.bands.len(), now);
         self.lingering();
         for ticket in self.arrivals.values().copied().collect::<Vec<_>>() {
@@ -169,12 +181,12 @@ impl<W> Dispatcher<W> {
 
     /// The latest time at which [`Self::tick`] must next be called.
     pub fn next_wakeup(&self) -> Option<Time> {
-        self.oldest().map(|(_, expiry)| expiry).into_iter().chain(self.retries.values().copied()).min()
+        self.deadlines.first().map(|(at, _)| *at).into_iter().chain(self.retries.values().copied()).min()
     }
 
     pub fn tick(&mut self, now: Time) {
-        while let Some((ticket, _)) = self.oldest().filter(|(_, expiry)| *expiry <= now) {
-            self.refuse(ticket, Error::QueueTimeout(self.settings.admission.queue_ttl), now);
+        while let Some(&(_, ticket)) = self.deadlines.first().filter(|(at, _)| *at <= now) {
+            self.expire(ticket, now);
         }
         for (model, _) in self.retries.extract_if(.., |_, at| *at <= now).collect::<Vec<_>>() {
             self.reconsider(model, now);

@@ -24,6 +24,7 @@ pub(super) struct Waiting<W> {
     pub(super) seat: Seat,
     pub(super) found_waiting: usize,
     arrival: u64,
+    deadline: Time,
     asked_for: Arc<str>,
     bytes: usize,
 }
@@ -34,6 +35,7 @@ pub(super) struct Seat {
     pub(super) model: ModelId,
     pub(super) band: usize,
     pub(super) tenant: TenantId,
+    sequences: u32,
 }
 
 impl Seat {
@@ -42,7 +44,8 @@ impl Seat {
         fleet.models.get_mut(self.model)?.queues.get_mut(self.band)
     }
 
-    pub(super) fn close(self, fleet: &mut Fleet) {
+    pub(super) fn close(self, fleet: &mut Fleet, now: Time) {
+        fleet.models.get_mut(self.model).into_iter().for_each(|model| model.gauge.close(self.sequences, now));
         self.queue(fleet).into_iter().for_each(|queue| queue.close(self.tenant));
     }
 }
@@ -65,18 +68,32 @@ impl<W> Dispatcher<W> {
         if let Some(profile) = demand.caller.profile.as_deref().filter(|name| !self.profiles.contains_key(*name)) {
             return Err(Error::UnknownChoice { header: PROFILE_HEADER, value: profile.to_owned() });
         }
+        self.note_asked(self.fleet.find(&model)?.0);
         let home = self.home_of(&model, &demand, now)?;
+        self.note_asked(home);
         let band = demand.caller.band.min(self.settings.admission.bands.len() - 1);
         if !self.settings.routing.prefix.approx_tree.enabled {
             demand.prefix = Default::default();
         }
         let arrival = self.next_arrival;
         self.next_arrival += 1;
-        let seat = Seat { model: ModelId::default(), band, tenant: TenantId::default() };
-        let waiting =
-            Waiting { demand, waker, since: now, seat, found_waiting: 0, arrival, asked_for: model, bytes: held_bytes };
+        let seat =
+            Seat { model: ModelId::default(), band, tenant: TenantId::default(), sequences: demand.sequences.max(1) };
+        let deadline = now + self.settings.admission.queue_ttl;
+        let waiting = Waiting {
+            demand,
+            waker,
+            since: now,
+            seat,
+            found_waiting: 0,
+            arrival,
+            deadline,
+            asked_for: model,
+            bytes: held_bytes,
+        };
         let ticket = self.requests.insert(State::Waiting(waiting));
         self.arrivals.insert(arrival, ticket);
+        self.deadlines.insert((deadline, ticket));
         self.enqueue(ticket, home, now);
         self.pump(home, now);
 
@@ -132,11 +149,14 @@ impl<W> Dispatcher<W> {
     pub(super) fn rehome(&mut self, ticket: Ticket, now: Time) -> Option<ModelId> {
         let waiting = self.waiting(ticket)?;
         match self.home_of(&waiting.asked_for, &waiting.demand, now) {
-            Ok(home) if home == waiting.seat.model => None,
+            Ok(home) if home == waiting.seat.model => {
+                self.hold(ticket);
+                None
+            }
             Ok(home) => {
                 let (seat, arrival) = (waiting.seat, waiting.arrival);
                 self.unseat(ticket, seat, arrival);
-                seat.close(&mut self.fleet);
+                seat.close(&mut self.fleet, now);
                 self.enqueue(ticket, home, now);
                 Some(home)
             }
@@ -150,7 +170,7 @@ impl<W> Dispatcher<W> {
     pub(super) fn refuse(&mut self, ticket: Ticket, error: Error, now: Time) {
         let trace = self.trace(ticket, now).unwrap_or_default();
         if let Some(waiting) = self.dequeue(ticket) {
-            waiting.seat.close(&mut self.fleet);
+            waiting.seat.close(&mut self.fleet, now);
             self.events.push(Event::Decided(waiting.waker, Err(error), trace));
             // It may have been all that held up the ones behind it.
             self.retries.insert(waiting.seat.model, now);
@@ -159,7 +179,7 @@ impl<W> Dispatcher<W> {
 
     pub(super) fn withdraw(&mut self, ticket: Ticket, now: Time) {
         if let Some(waiting) = self.dequeue(ticket) {
-            waiting.seat.close(&mut self.fleet);
+            waiting.seat.close(&mut self.fleet, now);
             self.pump(waiting.seat.model, now);
         }
     }
@@ -169,6 +189,7 @@ impl<W> Dispatcher<W> {
         let state = self.requests.get_mut(ticket).filter(|state| matches!(state, State::Waiting(_)))?;
         let State::Waiting(waiting) = std::mem::replace(state, State::Over) else { return None };
         self.arrivals.remove(&waiting.arrival);
+        self.deadlines.remove(&(waiting.deadline, ticket));
         self.unseat(ticket, waiting.seat, waiting.arrival);
         self.release_bytes(waiting.bytes);
         Some(waiting)
@@ -181,10 +202,24 @@ impl<W> Dispatcher<W> {
         }
     }
 
-    /// The request that has waited longest, and when it expires.
-    pub(super) fn oldest(&self) -> Option<(Ticket, Time)> {
-        let (_, &ticket) = self.arrivals.first_key_value()?;
-        Some((ticket, self.waiting(ticket)?.since + self.settings.admission.queue_ttl))
+    pub(super) fn expire(&mut self, ticket: Ticket, now: Time) {
+        let Some(waiting) = self.waiting(ticket) else { return };
+        let (waited, home) = (waiting.deadline - waiting.since, self.fleet.models.get(waiting.seat.model));
+        let error = match home.filter(|model| model.replicas.is_empty()) {
+            Some(model) => Error::StillStarting(model.name.to_string(), waited),
+            None => Error::QueueTimeout(waited),
+        };
+        self.refuse(ticket, error, now);
+    }
+
+    /// While its model has no replica, a request waits by the model's limit instead of the queue's.
+    fn hold(&mut self, ticket: Ticket) {
+        let Some(State::Waiting(waiting)) = self.requests.get_mut(ticket) else { return };
+        let Some(hold) = self.fleet.models[waiting.seat.model].holds() else { return };
+        self.deadlines.remove(&(waiting.deadline, ticket));
+        // Envoy's timeouts follow from the setting.
+        waiting.deadline = waiting.since + hold.min(self.settings.admission.hold_timeout);
+        self.deadlines.insert((waiting.deadline, ticket));
     }
 
     /// A pinned request stays with its own model, whatever its health.
@@ -211,10 +246,12 @@ impl<W> Dispatcher<W> {
         waiting.found_waiting = model.queues[..=band].iter().map(BandQueue::len).sum();
         let tenant =
             model.queues[band].push(&waiting.demand.caller.tenant, weight, waiting.arrival, ticket, waiting.bytes);
-        waiting.seat = Seat { model: home, band, tenant };
+        waiting.seat = Seat { model: home, tenant, ..waiting.seat };
+        model.gauge.open(waiting.seat.sequences, now);
         if model.activity.note(band, now) {
-            self.events.push(Event::BandActivated);
+            self.events.push(Event::ReportDue);
         }
+        self.hold(ticket);
     }
 
     fn unseat(&mut self, ticket: Ticket, seat: Seat, arrival: u64) {

@@ -26,6 +26,8 @@ pub struct ReplicaSpec {
     pub engine: EngineKind,
     pub pool: Arc<str>,
     pub max_concurrency: Option<u32>,
+    /// Requests that may wait inside the engine, if that has been measured.
+    pub target_waiting: Option<u32>,
     /// Its pool's: higher is filled first.
     pub priority: u32,
     /// Relative capacity, where 100 is usual.

@@ -89,12 +89,13 @@ impl Replica {
 
     /// Sequences that the engine should hold, from all senders together.
     fn limit(&self, ceiling: f64, admission: &Admission) -> u32 {
+        let waiting = self.spec.target_waiting.unwrap_or(admission.target_waiting_per_replica);
         let (whole, share) = match self.slots.known() {
             Some(slots) if ceiling < 1.0 => (slots, ceiling),
-            Some(slots) => (slots + admission.target_waiting_per_replica, ceiling),
+            Some(slots) => (slots.saturating_add(waiting), ceiling),
             None if self.stale => (admission.stale_max_inflight, ceiling),
             // The size cannot be learned without reaching it, so there is no reserve yet.
-            None => (self.slots.guess(admission.target_waiting_per_replica), ceiling.max(1.0)),
+            None => (self.slots.guess(waiting), ceiling.max(1.0)),
         };
         ((f64::from(whole) * share + 1e-9) as u32).max(1)
     }

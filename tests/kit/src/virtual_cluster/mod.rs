@@ -13,7 +13,7 @@ use fastrand::Rng;
 use llmgw_agent_core::supervisor::TICK;
 use llmgw_config::Settings;
 use llmgw_controller_core::{
-    Catalog, ClusterNode, Fleet, Memory, PickerReport, ResourceFile, Route,
+    Catalog, ClusterNode, Event, Fleet, Memory, PickerReport, ResourceFile, Route,
     views::{ModelStatus, ModelView, ReplicaView},
 };
 use llmgw_fleet::{Hardware, ReplicaSpec, Time};
@@ -30,6 +30,7 @@ pub struct VirtualCluster {
     pub started: Vec<String>,
     /// Replicas whose leader was stopped while it worked and the picker used it.
     pub cut: Vec<String>,
+    pub events: Vec<Event>,
     pub rng: Rng,
     /// What Kubernetes says, if it is there.
     facts: Option<BTreeMap<String, ClusterNode>>,
@@ -44,6 +45,8 @@ pub struct VirtualPicker {
     pub request_time: Duration,
     /// Whether it notices replicas that do not answer.
     pub is_blind: bool,
+    /// By served name.
+    pub loads: BTreeMap<String, f64>,
     generation: u64,
     last_routed: BTreeMap<String, Time>,
 }
@@ -67,6 +70,7 @@ impl VirtualCluster {
             picker: VirtualPicker { request_time: Duration::from_secs(20), ..VirtualPicker::default() },
             started: Vec::new(),
             cut: Vec::new(),
+            events: Vec::new(),
             rng: Rng::with_seed(seed),
             facts: None,
             settings: Settings::default(),
@@ -192,7 +196,8 @@ impl VirtualCluster {
         let Some(fleet) = &self.controller else { return false };
         let models = fleet.model_views(self.now);
         let is_whole = |model: &ModelView| {
-            model.status == ModelStatus::Ready && self.serving(&model.served_name) == model.replicas as usize
+            matches!(model.status, ModelStatus::Ready | ModelStatus::Idle)
+                && self.serving(&model.served_name) == model.replicas as usize
         };
         models.iter().all(is_whole) && {
             let replicas = fleet.replica_views();
@@ -229,7 +234,7 @@ impl VirtualCluster {
 
         let Some(fleet) = &mut self.controller else { return };
         fleet.reconcile(now);
-        fleet.take_events();
+        self.events.extend(fleet.take_events());
         self.memory = fleet.memory().or(self.memory.take());
         fleet.take_commands().into_iter().for_each(|(to, command)| self.nodes.get_mut(&to).unwrap().send(command));
         if let Some((generation, routes)) =
@@ -275,6 +280,7 @@ impl VirtualPicker {
             generation: self.generation,
             lingering: self.last_routed.keys().filter(|name| !routed.contains(*name)).cloned().collect(),
             ejected: routed.difference(answering).filter(|_| !self.is_blind).cloned().collect(),
+            loads: self.loads.clone(),
         }
     }
 }

@@ -15,7 +15,7 @@ use llmgw_config::{
     settings::{Agent, SimulatedNode},
 };
 use llmgw_controller_core::Fleet;
-use llmgw_fleet::{Command, Hardware, NodeInfo, NodeReport, ReplicaSpec, Time};
+use llmgw_fleet::{Command, Hardware, NodeInfo, NodeReport, Ping, PingTarget, ReplicaSpec, Time};
 
 /// An engine that is given this exits soon after it starts.
 pub const BAD_FLAG: &str = "--no-such-flag";
@@ -46,7 +46,15 @@ pub fn report_of(name: &str, hardware: Hardware) -> NodeReport {
         labels: [("name".into(), name.into())].into(),
         cpu_replicas: 8,
     };
-    NodeReport { node, hardware, probe_error: None, shards: Vec::new(), commands_handled: 0 }
+    NodeReport {
+        node,
+        hardware,
+        probe_error: None,
+        shards: Vec::new(),
+        cached_weights: Vec::new(),
+        pings: None,
+        commands_handled: 0,
+    }
 }
 
 pub struct Engine {
@@ -83,6 +91,12 @@ pub struct VirtualNode {
     pub load_time: Duration,
     /// Engines crash on these.
     pub bad_gpus: Vec<String>,
+    pub engine_version: String,
+    /// The commit that the hub shows this node for any branch.
+    pub branch: String,
+    pub cached_weights: BTreeSet<String>,
+    pub pings: Option<Vec<Ping>>,
+    pub ping_targets: Vec<PingTarget>,
     name: String,
     disk: BTreeMap<String, Record>,
     agent: Option<Supervisor>,
@@ -111,6 +125,11 @@ impl VirtualNode {
             cannot_stop: false,
             load_time: Duration::from_secs(15),
             bad_gpus: Vec::new(),
+            engine_version: "1".into(),
+            branch: "a".repeat(40),
+            cached_weights: BTreeSet::new(),
+            pings: None,
+            ping_targets: Vec::new(),
             name: name.into(),
             disk: BTreeMap::new(),
             agent: None,
@@ -179,6 +198,10 @@ impl VirtualNode {
                 self.disk.insert(id.into(), record);
                 Outcome::Saved(Ok(()))
             }
+            Action::Resolve(_) => Outcome::Resolved(Ok(self.branch.clone())),
+            Action::Fetch(wanted, revision) => {
+                Outcome::Fetched(Ok(self.cached_weights.insert(wanted.remote.entry(&revision)).then(Default::default)))
+            }
             Action::Check(_) if self.lacks_weights => Outcome::Checked(Err(Lack::Other("no weights".into()))),
             Action::Check(_) => Outcome::Checked(Ok(())),
             Action::Start(_) if self.loses_engines => Outcome::Started(Ok(())),
@@ -219,6 +242,7 @@ impl VirtualNode {
                 has_answered: probe.question != Question::Progress && answering.contains(id),
                 stats: None,
                 objection: None,
+                version: Some(self.engine_version.clone()),
             },
         }
     }
@@ -231,6 +255,8 @@ impl VirtualNode {
         let report = |agent: &Supervisor, commands_handled| {
             Some(NodeReport {
                 shards: agent.statuses(),
+                cached_weights: self.cached_weights.iter().cloned().collect(),
+                pings: self.pings.clone(),
                 commands_handled,
                 ..report_of(&self.name, agent.hardware()?.0.clone())
             })
@@ -243,7 +269,10 @@ impl VirtualNode {
             return;
         };
         while let Some(command) = link.commands.pop_front_if(|_| rng.u8(..4) > 0) {
-            agent.command(command, now);
+            match command {
+                Command::Ping(targets) => self.ping_targets = targets,
+                command => agent.command(command, now),
+            }
             link.handled += 1;
         }
         let latest = report(agent, link.handled);

@@ -1,5 +1,6 @@
 //! The fleet as the admin API shows it. Times are in seconds since the Unix epoch.
 
+mod capacity;
 mod models;
 mod nodes;
 
@@ -8,8 +9,10 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
+pub use capacity::{AppliedView, BenchmarkView, CapacityView, PlanLine, PlanView, SloView};
 use llmgw_config::EngineKind;
-use llmgw_fleet::{Cause, Gpu, Port, ShardState};
+use llmgw_fleet::{Cause, Gpu, Port, ShardState, remote::Progress};
+pub(super) use models::progress_words;
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Serialize)]
@@ -27,6 +30,11 @@ pub struct NodeView {
     pub driver_version: Option<String>,
     pub probe_error: Option<String>,
     pub fabrics: Vec<String>,
+    /// Why it does not seem to be on a fabric that it claims, by fabric.
+    pub fabric_mismatches: BTreeMap<String, String>,
+    /// Its agent runs `ibping`.
+    pub answers_pings: bool,
+    pub cached_weights: Vec<String>,
     pub pools: Vec<String>,
     pub replicas: Vec<String>,
     pub gpus: Vec<GpuView>,
@@ -68,7 +76,16 @@ pub struct ModelView {
     pub observed_generation: u64,
     pub status: ModelStatus,
     pub message: Option<String>,
+    pub priority: u32,
+    /// Those that it should have now.
     pub replicas: u32,
+    /// The fewest and the most, if it scales.
+    pub scaling: Option<ScalingView>,
+    /// Sequences that are queued or at engines, over all pickers.
+    pub load: f64,
+    /// The revision of each remote source.
+    pub revisions: BTreeMap<String, String>,
+    pub downloads: Vec<DownloadView>,
     pub ready: u32,
     /// Ready, and made from the model as it is now.
     pub up_to_date: u32,
@@ -86,12 +103,30 @@ pub struct ModelView {
     pub schedule_failures: BTreeMap<&'static str, u64>,
     #[serde(skip)]
     pub replica_failures: u64,
+    #[serde(skip)]
+    pub preemptions: u64,
+}
+
+#[derive(Debug, Clone, Copy, Serialize)]
+pub struct ScalingView {
+    pub min: u32,
+    pub max: u32,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct DownloadView {
+    pub node: String,
+    #[serde(flatten)]
+    pub progress: Progress,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 pub enum ModelStatus {
     /// It has all its replicas, and no others.
     Ready,
+    /// It has scaled to zero, and the next request starts a replica.
+    Idle,
+    Downloading,
     Starting,
     RollingOut,
     /// Its new revision fails, and the old one keeps serving.
@@ -121,6 +156,9 @@ pub struct ReplicaView {
     pub profile: String,
     pub revision: String,
     pub up_to_date: bool,
+    /// It was started to be measured, and gets no requests.
+    pub for_bench: bool,
+    pub engine_version: Option<String>,
     /// One of [`REPLICA_STATES`].
     pub state: &'static str,
     pub engine: EngineKind,

@@ -1,13 +1,11 @@
-use llmgw_fleet::{ShardSpec, ShardState, Time};
+use llmgw_config::ByteSize;
+use llmgw_fleet::{ShardSpec, ShardState, Time, remote::Progress};
 
-use super::{ModelStatus, ModelView, ReplicaView, ShardView};
-use crate::{
-    fleet::{
-        Fleet, Managed,
-        history::History,
-        replica::{Phase, Replica},
-    },
-    placement::Rejection,
+use super::{DownloadView, ModelStatus, ModelView, ReplicaView, ScalingView, ShardView};
+use crate::fleet::{
+    Fleet, Managed,
+    history::History,
+    replica::{Phase, Replica},
 };
 
 impl Fleet {
@@ -36,23 +34,41 @@ impl Fleet {
         let failure = failure.map(|failure| format!("on {}: {}", failure.node, failure.message));
         let shortfall = managed.shortfall.as_ref().map(ToString::to_string);
         let ejected = roster.count(|entry| entry.replica.is_ready()) - ready;
+        let shards = roster.0.iter().flat_map(|entry| entry.replica.spec.shards.iter().zip(&entry.replica.members));
+        let mut downloads =
+            Vec::from_iter(shards.filter_map(|(shard, member)| {
+                Some(DownloadView { node: shard.node.clone(), progress: member.download? })
+            }));
+        downloads.sort_by(|a, b| a.node.cmp(&b.node));
+        downloads.dedup_by(|a, b| a.node == b.node && a.progress == b.progress);
+        let slowest = downloads.iter().min_by_key(|download| download.progress.done_bytes);
+        let download = slowest.map(|slowest| format!("on {}: {}", slowest.node, progress_words(slowest.progress)));
 
         let (status, message) = match (failure, shortfall) {
+            _ if model.scaling.is_some() && model.replicas == 0 && model.endpoints.is_empty() => {
+                (ModelStatus::Idle, Some("it has scaled to zero, and a request starts a replica".into()))
+            }
             (Some(failure), _) if is_rolling => (ModelStatus::Halted, Some(failure)),
             (None, None) | (Some(_), _) if up_to_date >= model.replicas && !is_rolling => (ModelStatus::Ready, None),
-            (Some(failure), None) => (ModelStatus::Failing, Some(failure)),
+            (Some(failure), None) => {
+                let retry = download.map(|download| format!("; trying again {download}"));
+                (ModelStatus::Failing, Some(failure + &retry.unwrap_or_default()))
+            }
             (Some(failure), Some(why)) => (ModelStatus::Unschedulable, Some(format!("{why}; last failed {failure}"))),
             (None, Some(why)) => (ModelStatus::Unschedulable, Some(why)),
             _ if self.settling.is_some() => {
                 (ModelStatus::Starting, Some("the controller is waiting for agents".into()))
             }
-            _ if is_rolling => (ModelStatus::RollingOut, None),
+            _ if is_rolling => (ModelStatus::RollingOut, download),
+            _ if download.is_some() => (ModelStatus::Downloading, download),
             _ if ejected > 0 => (ModelStatus::Failing, Some(format!("pickers cannot use {ejected} of its replicas"))),
-            _ => (ModelStatus::Starting, None),
-        };
-        let describe = |rejection: &Rejection| {
-            let pool = rejection.pool.as_ref().map(|pool| format!(" in pool {pool}")).unwrap_or_default();
-            format!("profile {}{pool}: {}", rejection.profile, rejection.message)
+            _ => (
+                ModelStatus::Starting,
+                managed
+                    .awaits_room
+                    .then(|| "replicas of other models are draining to make room".into())
+                    .filter(|_| roster.count(|_| true) < model.replicas),
+            ),
         };
         ModelView {
             name: model.name.clone(),
@@ -61,16 +77,32 @@ impl Fleet {
             observed_generation: managed.observed_generation,
             status,
             message,
+            priority: model.priority,
             replicas: model.replicas,
+            scaling: model.scaling.map(|scaling| ScalingView { min: scaling.min, max: scaling.max }),
+            load: self.load_of(model).map_or(0.0, |load| (load * 10.0).round() / 10.0),
+            revisions: history
+                .pins
+                .iter()
+                .filter(|(source, _)| model.profiles.iter().any(|own| own.workload.source == **source))
+                .map(|(source, revision)| (source.clone(), revision.clone()))
+                .collect(),
+            downloads,
             ready,
             up_to_date,
             endpoints: model.endpoints.len(),
             live: roster.count(|_| true),
-            rejections: managed.shortfall.iter().flat_map(|shortfall| &shortfall.rejections).map(describe).collect(),
+            rejections: managed
+                .shortfall
+                .iter()
+                .flat_map(|shortfall| &shortfall.rejections)
+                .map(ToString::to_string)
+                .collect(),
             last_failure: history.last_failure.clone(),
             retry_at: Some(history.backoff.ends()).filter(|ends| now < *ends).map(|ends| ends.as_secs()),
             schedule_failures: managed.schedule_failures.clone(),
             replica_failures: managed.replica_failures,
+            preemptions: managed.preemptions,
         }
     }
 
@@ -93,6 +125,8 @@ impl Fleet {
             profile: spec.workload.profile.clone(),
             revision: spec.workload.revision(),
             up_to_date: self.histories.get(&spec.model).is_some_and(|history| history.is_current(&spec.workload)),
+            for_bench: spec.is_for_bench,
+            engine_version: replica.engine_version().map(Into::into),
             state,
             engine: spec.workload.engine,
             pool: spec.pool.clone(),
@@ -119,5 +153,12 @@ impl Fleet {
             gpu_indices: gpus.filter(|gpu| shard.gpus.contains(&gpu.uuid)).map(|gpu| gpu.index).collect(),
             hcas: shard.hcas.clone(),
         }
+    }
+}
+
+pub(in crate::fleet) fn progress_words(Progress { done_bytes, total_bytes }: Progress) -> String {
+    match (done_bytes.saturating_mul(100)).checked_div(total_bytes) {
+        Some(percent) => format!("downloading the weights: {percent}% of {}", ByteSize::rounded(total_bytes)),
+        None => "listing the weights' files".into(),
     }
 }

@@ -1,5 +1,6 @@
 mod bands;
 mod health;
+mod holding;
 mod queueing;
 mod scheduling;
 
@@ -28,6 +29,7 @@ fn replica(name: &str, max_concurrency: Option<u32>) -> ReplicaSpec {
         engine: EngineKind::Vllm,
         pool: "p".into(),
         max_concurrency,
+        target_waiting: None,
         priority: 100,
         weight: 100,
     }

@@ -1,0 +1,111 @@
+use llmgw_fleet::remote::{Remote, is_confined};
+
+use super::Checksum;
+
+pub const MAX_FILES: usize = 10_000;
+/// No engine of ours reads these, and repositories often have the whole model in several of them.
+const FOREIGN: [&str; 9] = ["onnx", "onnx_data", "h5", "msgpack", "ot", "tflite", "mlmodel", "gguf", "ckpt"];
+const FOREIGN_FOLDERS: [&str; 6] = ["original", "onnx", "openvino", "coreml", "metal", "runs"];
+const PICKLES: [&str; 3] = ["bin", "pt", "pth"];
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct File {
+    /// In the repository or the bucket.
+    pub path: String,
+    pub size: u64,
+    pub checksum: Checksum,
+    /// S3's ETag, by which a change during the download is noticed.
+    pub tag: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum ListingError {
+    #[error("it lists a file named {0:?}, which would land outside its folder in the cache")]
+    Escapes(String),
+    #[error("it lists the file {0:?} twice, or also as a folder")]
+    Clashes(String),
+    #[error("it has no such file or folder")]
+    Empty,
+    #[error("it has only GGUF files, so the source must name one, such as {0:?}")]
+    OnlyGguf(String),
+}
+
+/// The files to download, each with its path in the cache's entry.
+pub fn select(remote: &Remote, listing: Vec<File>) -> Result<Vec<(String, File)>, ListingError> {
+    let excerpt = |path: &str| path.chars().take(200).collect::<String>();
+    if let Some(file) = listing.iter().find(|file| !is_confined(&file.path)) {
+        return Err(ListingError::Escapes(excerpt(&file.path)));
+    }
+    let folder =
+        remote.path().strip_suffix(remote.file().unwrap_or_default()).unwrap_or_default().trim_end_matches('/');
+    let folder = if folder.is_empty() { String::new() } else { format!("{folder}/") };
+    let below = |file: File| Some((file.path.strip_prefix(&folder)?.to_owned(), file));
+    let mut files = Vec::from_iter(listing.into_iter().filter_map(below));
+    files.sort_by(|a, b| a.0.cmp(&b.0));
+    let has = |name: &str| files.binary_search_by(|(other, _)| other.as_str().cmp(name)).is_ok();
+    let twice = files.array_windows().find(|[a, b]| a.0 == b.0).map(|[a, _]| a);
+    let in_a_file = || files.iter().find(|(name, _)| name.match_indices('/').any(|(end, _)| has(&name[..end])));
+    if let Some((name, _)) = twice.or_else(in_a_file) {
+        return Err(ListingError::Clashes(excerpt(name)));
+    }
+
+    if let Some(wanted) = remote.file() {
+        let is_there = has(wanted);
+        files.retain(|(name, _)| is_there && whole_of(name) == whole_of(wanted));
+    } else {
+        let gguf = files.iter().find(|(name, _)| extension(name) == "gguf").map(|(_, file)| excerpt(&file.path));
+        let has_safetensors = files.iter().any(|(name, _)| extension(name) == "safetensors" && !name.contains('/'));
+        files.retain(|(name, _)| {
+            let is_spare = has_safetensors && PICKLES.contains(&extension(name)) && name.starts_with("pytorch_model");
+            let is_foreign = name.split_once('/').is_some_and(|(top, _)| FOREIGN_FOLDERS.contains(&top));
+            !is_spare && !is_foreign && !FOREIGN.contains(&extension(name))
+        });
+        let has_weights = has_safetensors || files.iter().any(|(name, _)| PICKLES.contains(&extension(name)));
+        gguf.filter(|_| !has_weights).map_or(Ok(()), |example| Err(ListingError::OnlyGguf(example)))?;
+    }
+    if files.is_empty() { Err(ListingError::Empty) } else { Ok(files) }
+}
+
+fn extension(name: &str) -> &str {
+    name.rsplit_once('.').map_or("", |(_, extension)| extension)
+}
+
+/// The same for all parts of a split GGUF, which are named as in `model-00001-of-00003.gguf`.
+fn whole_of(name: &str) -> (&str, &str) {
+    let split = name.rsplit_once("-of-").and_then(|(start, count)| Some((start.rsplit_once('-')?, count)));
+    split.filter(|((_, part), _)| part.parse::<u32>().is_ok()).map_or((name, ""), |((stem, _), count)| (stem, count))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn chosen(source: &str, listing: &str) -> Result<String, ListingError> {
+        let file = |path: &str| File { path: path.into(), size: 1, checksum: Checksum::None, tag: None };
+        let files = select(&source.parse().unwrap(), listing.split(' ').map(file).collect())?;
+        Ok(Vec::from_iter(files.into_iter().map(|(name, _)| name)).join(" "))
+    }
+
+    #[test]
+    fn only_one_copy_of_the_weights_is_taken() {
+        let all =
+            "config.json m.safetensors pytorch_model.bin tf_model.h5 original/c.pth 1_Pooling/config.json head.pt";
+        assert_eq!(chosen("hf://a/b", all).unwrap(), "1_Pooling/config.json config.json head.pt m.safetensors");
+        assert_eq!(chosen("s3://b/x", "x/pytorch_model.bin x2/m.safetensors").unwrap(), "pytorch_model.bin");
+        let parts = "q4/m-00001-of-00002.gguf q4/m-00002-of-00002.gguf q4/n-00001-of-00002.gguf m.gguf";
+        let whole = chosen("hf://a/b/q4/m-00001-of-00002.gguf", parts);
+        assert_eq!(whole.unwrap(), "m-00001-of-00002.gguf m-00002-of-00002.gguf");
+        assert_eq!(chosen("hf://a/b/m.gguf", parts).unwrap(), "m.gguf");
+        assert_eq!(chosen("hf://a/b/x.gguf", parts), Err(ListingError::Empty));
+        assert_eq!(chosen("hf://a/b", parts), Err(ListingError::OnlyGguf("m.gguf".into())));
+    }
+
+    #[test]
+    fn a_name_that_is_not_plainly_inside_spoils_the_listing() {
+        for name in ["../x", "a/../../x", "/etc/x", "a//b", "a\\b", "a\nb", ""] {
+            assert_eq!(chosen("hf://a/b", &format!("m.safetensors {name}")), Err(ListingError::Escapes(name.into())));
+        }
+        assert_eq!(chosen("hf://a/b", "a a.b a/b"), Err(ListingError::Clashes("a/b".into())));
+        assert_eq!(chosen("hf://a/b", "a a"), Err(ListingError::Clashes("a".into())));
+    }
+}

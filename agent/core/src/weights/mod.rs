@@ -1,0 +1,9 @@
+//! Which files a remote source comes to, how each is checked, and what makes way for them.
+
+mod checksum;
+mod files;
+mod room;
+
+pub use checksum::{Checksum, Verifier};
+pub use files::{File, ListingError, MAX_FILES, select};
+pub use room::{Held, NoRoom, make_room};

@@ -1,0 +1,143 @@
+//! Asks, with `ibping`, whether other nodes that claim a fabric can be reached over it. It also answers them.
+
+use std::{collections::BTreeMap, process::Stdio, time::Duration};
+
+use llmgw_fleet::{LinkLayer, Ping, PingTarget, Port};
+use tokio::{
+    process::{Child, Command},
+    sync::watch,
+    time::{sleep, timeout},
+};
+use tracing::info;
+
+/// The server ends when its input closes, however the agent does.
+const TETHER: &str =
+    r#"exec 3<&0; "$@" & server=$!; (read -r _ <&3; kill $server) & guard=$!; wait $server; kill $guard"#;
+/// A server that cannot open its port has said so by then.
+const TIME_TO_FAIL: Duration = Duration::from_millis(500);
+const PING_TIMEOUT: Duration = Duration::from_secs(20);
+const WHEN_WELL: Duration = Duration::from_secs(300);
+const WHEN_IN_DOUBT: Duration = Duration::from_secs(15);
+
+pub(crate) struct Pinger {
+    command: Vec<String>,
+    ports: watch::Sender<Vec<String>>,
+    pub(crate) targets: watch::Sender<Vec<PingTarget>>,
+    /// `None` unless every port has its server.
+    pub(crate) results: watch::Sender<Option<Vec<Ping>>>,
+}
+
+impl Pinger {
+    pub(crate) fn new(command: Vec<String>) -> Self {
+        Self {
+            command,
+            ports: watch::Sender::default(),
+            targets: watch::Sender::default(),
+            results: watch::Sender::default(),
+        }
+    }
+
+    pub(crate) fn set_ports(&self, ports: &[Port]) {
+        let is_usable =
+            |port: &&Port| port.active && port.link_layer == LinkLayer::InfiniBand && port.excluded.is_none();
+        let names = Vec::from_iter(ports.iter().filter(is_usable).filter(|port| port.guid.is_some()).map(Port::name));
+        self.ports.send_if_modified(|old| std::mem::replace(old, names) != *old);
+    }
+
+    pub(crate) async fn run(&self) {
+        let (mut ports, mut targets, mut servers) = (self.ports.subscribe(), self.targets.subscribe(), BTreeMap::new());
+        let mut was_serving = None;
+        while !self.command.is_empty() {
+            let wanted = ports.borrow_and_update().clone();
+            let is_serving = self.serve(&wanted, &mut servers).await;
+            if !wanted.is_empty() && was_serving.replace(is_serving) != Some(is_serving) {
+                info!(
+                    is_serving,
+                    "{}",
+                    if is_serving {
+                        "answering ibping"
+                    } else {
+                        "ibping cannot run here, so fabrics are checked by subnet data alone"
+                    }
+                );
+            }
+            self.results.send_modify(|results| *results = is_serving.then(|| results.take().unwrap_or_default()));
+            let (round, mut pings) = (targets.borrow_and_update().clone(), Vec::new());
+            for target in round.into_iter().filter(|_| is_serving) {
+                pings.extend(self.reach(&target).await.map(|is_reached| Ping {
+                    fabric: target.fabric,
+                    node: target.node,
+                    is_reached,
+                }));
+            }
+            let rest = if pings.iter().all(|ping| ping.is_reached) { WHEN_WELL } else { WHEN_IN_DOUBT };
+            self.results.send_replace(is_serving.then_some(pings));
+            // Otherwise the others would take a server's end for a stranger's silence.
+            let server_ended = async {
+                while servers.values_mut().all(is_running) {
+                    sleep(if servers.is_empty() { rest } else { TIME_TO_FAIL * 2 }).await;
+                }
+            };
+            tokio::select! {
+                _ = ports.changed() => {}
+                _ = targets.changed() => {}
+                _ = timeout(rest, server_ended) => {}
+            }
+        }
+    }
+
+    /// Returns whether there are ports, and each has its server.
+    async fn serve(&self, ports: &[String], servers: &mut BTreeMap<String, Child>) -> bool {
+        servers.retain(|port, server| ports.contains(port) && is_running(server));
+        let missing = Vec::from_iter(ports.iter().filter(|port| !servers.contains_key(*port)));
+        for port in &missing {
+            let mut server = Command::new("sh");
+            server.args(["-c", TETHER, "sh"]).args(&self.command).args(flags_of(port)).arg("-S");
+            let started = server.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+            servers.extend(started.ok().map(|server| ((*port).clone(), server)));
+        }
+        if !missing.is_empty() {
+            sleep(TIME_TO_FAIL).await;
+        }
+        servers.retain(|_, server| is_running(server));
+        !ports.is_empty() && servers.len() == ports.len()
+    }
+
+    /// `None` if there is no telling.
+    async fn reach(&self, target: &PingTarget) -> Option<bool> {
+        let (program, args) = self.command.split_first()?;
+        for (port, guid) in &target.rails {
+            u64::from_str_radix(guid.strip_prefix("0x")?, 16).ok()?;
+            self.ports.borrow().contains(port).then_some(())?;
+            // By GUID, since a LID could be that of another node on this one's own subnet.
+            let mut ping = Command::new(program);
+            ping.args(args)
+                .args(flags_of(port))
+                .args(["-c", "3", "-f", "-G", guid])
+                .stdin(Stdio::null())
+                .kill_on_drop(true);
+            let Ok(output) = timeout(PING_TIMEOUT, ping.output()).await else { return Some(false) };
+            let output = output.ok()?;
+            if !was_answered(&String::from_utf8_lossy(&[output.stdout, output.stderr].concat()))? {
+                return Some(false);
+            }
+        }
+        Some(true)
+    }
+}
+
+fn is_running(server: &mut Child) -> bool {
+    matches!(server.try_wait(), Ok(None))
+}
+
+fn flags_of(port: &str) -> [&str; 4] {
+    let (hca, number) = port.rsplit_once(':').unwrap_or((port, "1"));
+    ["-C", hca, "-P", number]
+}
+
+/// It exits with 0 even if nothing answers. `None` if it could not try.
+fn was_answered(output: &str) -> Option<bool> {
+    let received =
+        output.split_once(" packets transmitted, ").and_then(|(_, rest)| rest.split(' ').next()?.parse::<u32>().ok());
+    received.map(|count| count > 0).or(output.contains("can't resolve destination").then_some(false))
+}

@@ -1,0 +1,62 @@
+use std::{io, path::PathBuf};
+
+use http::StatusCode;
+use llmgw_agent_core::weights::{ListingError, MAX_FILES, NoRoom};
+use llmgw_proto::transport::root_cause;
+
+/// Each continues the sentence "cannot download SOURCE:".
+#[derive(Debug, thiserror::Error)]
+pub(super) enum FetchError {
+    #[error("{0}")]
+    Setup(String),
+    #[error("access is denied ({status}{said}); {hint}")]
+    Denied { status: StatusCode, said: String, hint: String },
+    #[error("the server answers {status}{said}")]
+    Refused { status: StatusCode, said: String },
+    #[error("the connection failed: {0}")]
+    Connection(String),
+    #[error("the server's answer makes no sense: {0}")]
+    Nonsense(&'static str),
+    #[error("it has more than {MAX_FILES} files")]
+    TooManyFiles,
+    #[error(transparent)]
+    Listing(#[from] ListingError),
+    #[error("its objects have changed since the Model first read them; put new weights under a new prefix")]
+    Changed,
+    #[error("its checksum is {found}, and should be {expected}")]
+    Checksum { expected: String, found: String },
+    #[error(transparent)]
+    NoRoom(#[from] NoRoom),
+    #[error("the disk is full at {}", .0.display())]
+    DiskFull(PathBuf),
+    #[error("cannot use {}: {error}", path.display())]
+    Disk { path: PathBuf, error: io::Error },
+    #[error("{name}: {error}")]
+    InFile { name: String, error: Box<Self> },
+    #[error("no shard waits for it any more")]
+    Abandoned,
+}
+
+impl FetchError {
+    pub(super) fn at(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Self {
+        |error| match error.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Self::DiskFull(path.into()),
+            _ => Self::Disk { path: path.into(), error },
+        }
+    }
+
+    pub(super) fn may_pass(&self) -> bool {
+        match self {
+            Self::Refused { status, .. } => status.is_server_error() || matches!(status.as_u16(), 408 | 429),
+            other => matches!(other, Self::Connection(_)),
+        }
+    }
+}
+
+/// Without its URL, which may be signed.
+impl From<reqwest::Error> for FetchError {
+    fn from(error: reqwest::Error) -> Self {
+        let host = error.url().and_then(|url| url.host_str()).map(|host| format!("{host}: ")).unwrap_or_default();
+        Self::Connection(host + &root_cause(&error.without_url()))
+    }
+}

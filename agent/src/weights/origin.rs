@@ -1,0 +1,167 @@
+//! Where weights come from, and what asking a hub and asking a bucket have in common.
+
+use std::time::Duration;
+
+use http::{StatusCode, header::RANGE};
+use llmgw_agent_core::{supervisor::Wanted, weights::File};
+use llmgw_config::settings::WeightCache;
+use llmgw_fleet::remote::Remote;
+use reqwest::{Client, RequestBuilder, Response, Url};
+
+use super::{Secrets, error::FetchError, hub::Hub, s3::S3};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_LISTING_BYTES: usize = 32 << 20;
+const MAX_ERROR_BYTES: usize = 16 << 10;
+/// In a row, without any progress between them.
+const ATTEMPTS: u32 = 5;
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+
+pub(super) enum Origin {
+    Hub(Hub),
+    S3(S3),
+}
+
+impl Origin {
+    pub(super) async fn open(wanted: &Wanted, secrets: &Secrets, settings: &WeightCache) -> Result<Self, FetchError> {
+        let credentials = secrets.read(wanted.secret.as_deref()).await?;
+        let endpoint = |given: &Option<String>, variable: &str| {
+            let text = given.clone().or_else(|| std::env::var(variable).ok().filter(|text| !text.is_empty()));
+            let parse = |text: String| Url::parse(&text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+            text.map(|text| parse(text).ok_or_else(|| FetchError::Setup("the endpoint is not an HTTP URL".into())))
+                .transpose()
+        };
+        let session = |key: &str, endpoint: Option<&Url>| Session::new(credentials.hint(key), endpoint, settings);
+        Ok(match &wanted.remote {
+            Remote::Hub { repository, revision, .. } => {
+                let endpoint = endpoint(&settings.hub_endpoint, "HF_ENDPOINT")?;
+                Self::Hub(Hub::new(
+                    session("HF_TOKEN", endpoint.as_ref())?,
+                    endpoint,
+                    (repository, revision),
+                    &credentials,
+                )?)
+            }
+            Remote::S3 { bucket, .. } => {
+                let endpoint = endpoint(&settings.s3_endpoint, "AWS_ENDPOINT_URL")?;
+                let session = session("AWS_ACCESS_KEY_ID", endpoint.as_ref())?;
+                Self::S3(S3::new(session, endpoint, bucket, &wanted.remote, &credentials)?)
+            }
+        })
+    }
+
+    pub(super) async fn resolve(&self) -> Result<String, FetchError> {
+        match self {
+            Self::Hub(hub) => hub.resolve().await,
+            Self::S3(s3) => s3.list().await.map(|(revision, _)| revision),
+        }
+    }
+
+    pub(super) async fn list(&self, revision: &str) -> Result<Vec<File>, FetchError> {
+        match self {
+            Self::Hub(hub) => hub.list(revision).await,
+            Self::S3(s3) => s3
+                .list()
+                .await
+                .and_then(|(found, files)| if found == revision { Ok(files) } else { Err(FetchError::Changed) }),
+        }
+    }
+
+    /// Finds a checksum, where the listing has none.
+    pub(super) async fn complete(&self, file: &mut File) -> Result<(), FetchError> {
+        if let Self::S3(s3) = self {
+            file.checksum = s3.checksum_of(file).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn read(&self, revision: &str, file: &File, offset: u64) -> Result<Response, FetchError> {
+        let (session, request) = match self {
+            Self::Hub(hub) => (&hub.session, hub.file(revision, file)),
+            Self::S3(s3) => (&s3.session, s3.file(file)),
+        };
+        session.send(if offset > 0 { request.header(RANGE, format!("bytes={offset}-")) } else { request }).await
+    }
+}
+
+pub(super) struct Session {
+    /// It drops `Authorization` when it is redirected to another host.
+    pub(super) client: Client,
+    hint: String,
+}
+
+impl Session {
+    fn new(hint: String, endpoint: Option<&Url>, settings: &WeightCache) -> Result<Self, FetchError> {
+        let builder = || {
+            let agent = concat!("llmgw/", env!("CARGO_PKG_VERSION"));
+            Client::builder().user_agent(agent).connect_timeout(CONNECT_TIMEOUT).read_timeout(settings.stall_timeout)
+        };
+        // A node without any certificate authority can still use plain HTTP.
+        let is_plain = endpoint.is_some_and(|url| url.scheme() == "http");
+        let client =
+            builder().build().or_else(|error| if is_plain { builder().tls_certs_only([]).build() } else { Err(error) });
+        Ok(Self { client: client.map_err(|error| FetchError::Setup(FetchError::from(error).to_string()))?, hint })
+    }
+
+    /// Only a success is returned.
+    pub(super) async fn send(&self, request: RequestBuilder) -> Result<Response, FetchError> {
+        let response = request.send().await?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
+        let header =
+            response.headers().get("x-error-message").map(|said| String::from_utf8_lossy(said.as_bytes()).into_owned());
+        let body =
+            String::from_utf8_lossy(&read_whole(response, MAX_ERROR_BYTES).await.unwrap_or_default()).into_owned();
+        let element = |name: &str| Some(body.split_once(&format!("<{name}>"))?.1.split_once('<')?.0.to_owned());
+        let said = header.or_else(|| element("Message")).or_else(|| element("Code"));
+        let said = said.map(|said| format!(": {:.300}", said.replace(char::is_control, " "))).unwrap_or_default();
+        Err(match status {
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
+                FetchError::Denied { status, said, hint: self.hint.clone() }
+            }
+            StatusCode::PRECONDITION_FAILED => FetchError::Changed,
+            _ => FetchError::Refused { status, said },
+        })
+    }
+
+    /// For a small answer. What may pass is tried again.
+    pub(super) async fn ask(
+        &self,
+        request: impl Fn() -> RequestBuilder,
+    ) -> Result<(http::HeaderMap, Vec<u8>), FetchError> {
+        let mut failures = 0;
+        loop {
+            let asked = async {
+                let response = self.send(request()).await?;
+                Ok((response.headers().clone(), read_whole(response, MAX_LISTING_BYTES).await?))
+            };
+            match asked.await {
+                Err(error) => pause_after(error, &mut failures).await?,
+                answer => return answer,
+            }
+        }
+    }
+}
+
+/// Returns the error instead, if trying again is no use.
+pub(super) async fn pause_after(error: FetchError, failures: &mut u32) -> Result<(), FetchError> {
+    *failures += 1;
+    if !error.may_pass() || *failures >= ATTEMPTS {
+        return Err(error);
+    }
+    tokio::time::sleep(FIRST_PAUSE * 2_u32.pow(*failures - 1)).await;
+    Ok(())
+}
+
+async fn read_whole(mut response: Response, most: usize) -> Result<Vec<u8>, FetchError> {
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await? {
+        if body.len() + chunk.len() > most {
+            return Err(FetchError::Nonsense("it is too long"));
+        }
+        body.extend_from_slice(&chunk);
+    }
+    Ok(body)
+}

@@ -1,0 +1,163 @@
+//! Getting one file: on from where it broke off, and checked against its checksum.
+
+use std::{
+    fs,
+    io::{Read, Write},
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use http::{StatusCode, header::CONTENT_RANGE};
+use llmgw_agent_core::weights::{File, Verifier};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    error::FetchError,
+    origin::{Origin, pause_after},
+};
+use crate::driver::blocking;
+
+/// Written and hashed in one go, on another thread.
+const BATCH_BYTES: usize = 4 << 20;
+
+/// One entry's download. It is ended by its token and never dropped, so that no write outlives it.
+pub(super) struct Transfer<'a> {
+    pub(super) origin: &'a Origin,
+    pub(super) revision: &'a str,
+    pub(super) done_bytes: Arc<AtomicU64>,
+    pub(super) abandoned: CancellationToken,
+}
+
+struct Draft {
+    path: PathBuf,
+    file: fs::File,
+    verifier: Verifier,
+    length: u64,
+    done_bytes: Arc<AtomicU64>,
+}
+
+impl Transfer<'_> {
+    pub(super) async fn get(&self, mut file: File, path: PathBuf) -> Result<(), FetchError> {
+        self.unless_abandoned(self.origin.complete(&mut file)).await?;
+        loop {
+            let (own, place, done_bytes, abandoned) =
+                (file.clone(), path.clone(), self.done_bytes.clone(), self.abandoned.clone());
+            let draft = blocking(move || Draft::open(&own, &place, done_bytes, &abandoned)).await?;
+            let was_resumed = draft.length > 0;
+            let found = self.fill(draft, &file).await?.finish();
+            if found == file.checksum.digest() {
+                return Ok(());
+            }
+            self.done_bytes.fetch_sub(file.size, Ordering::Relaxed);
+            tokio::fs::remove_file(&path).await.map_err(FetchError::at(&path))?;
+            // A power cut may have spoiled what was there.
+            if !was_resumed {
+                return Err(FetchError::Checksum { expected: format!("{:.64}", file.checksum.digest()), found });
+            }
+        }
+    }
+
+    pub(super) async fn unless_abandoned<T>(
+        &self,
+        work: impl Future<Output = Result<T, FetchError>>,
+    ) -> Result<T, FetchError> {
+        self.abandoned.run_until_cancelled(work).await.unwrap_or(Err(FetchError::Abandoned))
+    }
+
+    async fn fill(&self, mut draft: Draft, file: &File) -> Result<Verifier, FetchError> {
+        let mut failures = 0;
+        while draft.length < file.size {
+            let (before, ending);
+            (before, (draft, ending)) = (draft.length, self.attempt(draft, file).await?);
+            if draft.length > before {
+                failures = 0;
+            }
+            if draft.length < file.size {
+                let error = ending.err().unwrap_or(FetchError::Connection("the file ended early".into()));
+                self.unless_abandoned(pause_after(error, &mut failures)).await?;
+            }
+        }
+        Ok(draft.verifier)
+    }
+
+    /// The outer error is the disk's, and the inner one the connection's.
+    async fn attempt(&self, mut draft: Draft, file: &File) -> Result<(Draft, Result<(), FetchError>), FetchError> {
+        let mut response = match self.unless_abandoned(self.origin.read(self.revision, file, draft.length)).await {
+            Ok(response) => response,
+            Err(error) => return Ok((draft, Err(error))),
+        };
+        let range = response.headers().get(CONTENT_RANGE).and_then(|range| range.to_str().ok());
+        let start = range.and_then(|range| range.strip_prefix("bytes ")?.split_once('-')?.0.parse().ok());
+        // A server that ignores ranges sends the beginning again.
+        let start = if response.status() == StatusCode::PARTIAL_CONTENT { start } else { Some(0) };
+        let mut to_skip = start
+            .and_then(|start| draft.length.checked_sub(start))
+            .ok_or(FetchError::Nonsense("it is of another range"))?;
+        let mut batch = Vec::new();
+        loop {
+            let chunk = self.unless_abandoned(async { Ok(response.chunk().await?) }).await;
+            if let Ok(Some(chunk)) = &chunk {
+                let skipped = to_skip.min(chunk.len() as u64);
+                to_skip -= skipped;
+                batch.extend_from_slice(&chunk[skipped as usize..]);
+                if draft.length + batch.len() as u64 > file.size {
+                    return Err(FetchError::Nonsense("the file is longer than it is listed"));
+                } else if batch.len() < BATCH_BYTES {
+                    continue;
+                }
+            }
+            (draft, batch) = blocking(move || draft.append(&batch).map(|()| (draft, batch))).await?;
+            batch.clear();
+            if !matches!(chunk, Ok(Some(_))) {
+                return Ok((draft, chunk.map(drop)));
+            }
+        }
+    }
+}
+
+impl Draft {
+    /// Reads what is there already, since a hash cannot be saved.
+    fn open(
+        wanted: &File,
+        path: &Path,
+        done_bytes: Arc<AtomicU64>,
+        abandoned: &CancellationToken,
+    ) -> Result<Self, FetchError> {
+        let open = || {
+            path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            let file = fs::File::options().read(true).append(true).create(true).open(path)?;
+            if file.metadata()?.len() > wanted.size {
+                file.set_len(0)?;
+            }
+            Ok((file.metadata()?.len(), file))
+        };
+        let (present, file) = open().map_err(FetchError::at(path))?;
+        let mut draft =
+            Self { path: path.into(), file, verifier: wanted.checksum.verifier(wanted.size), length: 0, done_bytes };
+        let mut batch = Vec::new();
+        while draft.length < present {
+            if abandoned.is_cancelled() {
+                return Err(FetchError::Abandoned);
+            }
+            batch.resize((present - draft.length).min(BATCH_BYTES as u64) as usize, 0);
+            draft.file.read_exact(&mut batch).map_err(FetchError::at(path))?;
+            draft.count(&batch);
+        }
+        Ok(draft)
+    }
+
+    fn append(&mut self, bytes: &[u8]) -> Result<(), FetchError> {
+        self.file.write_all(bytes).map_err(FetchError::at(&self.path))?;
+        self.count(bytes);
+        Ok(())
+    }
+
+    fn count(&mut self, bytes: &[u8]) {
+        self.verifier.update(bytes);
+        self.length += bytes.len() as u64;
+        self.done_bytes.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,72 @@
+//! Which replicas to add or remove. Each step leads towards the cheapest mix, without restarting what already runs.
+
+/// A replica is exchanged for others only if that saves this share.
+const WORTH_A_SWAP: f64 = 0.2;
+
+/// Replicas by profile, highest priority first.
+pub(crate) type Counts = Vec<u32>;
+
+/// By profile.
+pub(crate) struct Options {
+    pub(crate) work: Vec<f64>,
+    /// Infinite where there is no room.
+    pub(crate) cost: Vec<f64>,
+    /// The cheapest mix that fits on the hardware, or else the largest.
+    pub(crate) ideal: Counts,
+}
+
+impl Options {
+    pub(crate) fn grow(&self, mix: &mut Counts, need: f64, most: u32) {
+        while total(mix) < most && weigh(mix, &self.work) < need && self.add(mix) {}
+    }
+
+    pub(crate) fn shrink(&self, mix: &mut Counts, placed: &Counts, need: f64, fewest: u32) {
+        while total(mix) > fewest && self.remove(mix, placed, weigh(mix, &self.work) - need) {}
+    }
+
+    pub(crate) fn resize(&self, mix: &mut Counts, placed: &Counts, count: u32) {
+        while total(mix) < count && self.add(mix) {}
+        while total(mix) > count && self.remove(mix, placed, f64::INFINITY) {}
+    }
+
+    /// A profile to add, if the ideal mix is much cheaper. What it replaces goes after the next cooldown.
+    pub(crate) fn swap(&self, mix: &Counts, need: f64, fewest: u32) -> Option<usize> {
+        let is_allowed = total(&self.ideal) >= fewest && weigh(&self.ideal, &self.work) >= need;
+        let saves = weigh(&self.ideal, &self.cost) < weigh(mix, &self.cost) * (1.0 - WORTH_A_SWAP);
+        let missing = (0..mix.len()).filter(|profile| is_allowed && saves && mix[*profile] < self.ideal[*profile]);
+        least(missing, |profile| self.price(profile))
+    }
+
+    /// One that the ideal mix has, or else what would be cheapest if there were room.
+    fn add(&self, mix: &mut Counts) -> bool {
+        let best = least(0..mix.len(), |profile| (mix[profile] >= self.ideal[profile], self.price(profile)));
+        best.map(|best| mix[best] += 1).is_some()
+    }
+
+    /// One that was never placed, or else the dearest that the ideal mix lacks. It does no more than `spare`.
+    fn remove(&self, mix: &mut Counts, placed: &Counts, spare: f64) -> bool {
+        let is_needless = |own: usize| mix[own] > self.ideal[own].min(placed[own]);
+        let can_go = (0..mix.len()).rev().filter(|own| self.work[*own] <= spare && mix[*own] > 0);
+        // Otherwise a swap would be undone before its second replica had come.
+        let can_go = can_go.filter(|own| is_needless(*own) || spare.is_infinite());
+        let worst = least(can_go, |own| (mix[own] <= placed[own], !is_needless(own), -self.price(own)));
+        worst.map(|worst| mix[worst] -= 1).is_some()
+    }
+
+    fn price(&self, profile: usize) -> f64 {
+        self.cost[profile] / self.work[profile]
+    }
+}
+
+pub(crate) fn total(counts: &Counts) -> u32 {
+    counts.iter().sum()
+}
+
+pub(crate) fn weigh(counts: &Counts, each: &[f64]) -> f64 {
+    counts.iter().zip(each).filter(|(count, _)| **count > 0).map(|(count, each)| f64::from(*count) * each).sum()
+}
+
+/// The first of equals.
+fn least<K: PartialOrd>(profiles: impl Iterator<Item = usize>, rank: impl Fn(usize) -> K) -> Option<usize> {
+    profiles.reduce(|best, other| if rank(other) < rank(best) { other } else { best })
+}

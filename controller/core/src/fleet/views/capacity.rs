@@ -1,0 +1,155 @@
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::{
+    Fleet, Slo,
+    capacity::{Measurement, Ramp, Shape, Step},
+    fleet::benchmarks::Worth,
+};
+
+#[derive(Debug, Clone, Copy, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SloView {
+    pub ttft_p99_ms: Option<f64>,
+    pub tpot_p99_ms: Option<f64>,
+}
+
+/// A profile's latest measurement.
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct BenchmarkView {
+    /// `MODEL/PROFILE`, or the name of an engine that something else runs.
+    pub name: String,
+    pub model: String,
+    pub profile: Option<String>,
+    pub gpu_class: Option<String>,
+    pub slo: SloView,
+    /// Why it no longer holds.
+    pub stale: Option<String>,
+    /// What routing, admission and scaling follow. It may be from an earlier measurement.
+    pub applied: Option<AppliedView>,
+    /// An applied measurement has ceased to hold.
+    #[serde(skip)]
+    pub has_lapsed: bool,
+    /// For each ramp. `None` where even one request misses the SLO.
+    pub capacities: Vec<Option<CapacityView>>,
+    #[serde(flatten)]
+    pub measurement: Measurement,
+}
+
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CapacityView {
+    pub max_concurrency_at_slo: u32,
+    /// The most of any step within the SLO.
+    pub requests_per_second: f64,
+    /// A higher load was tried, and missed the SLO.
+    pub is_bounded: bool,
+    pub last_step: Step,
+}
+
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AppliedView {
+    pub measured_at: u64,
+    pub weight: u32,
+    pub max_concurrency: u32,
+    pub target_waiting: u32,
+    pub requests_per_second: f64,
+}
+
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PlanView {
+    pub model: String,
+    pub target_rps: f64,
+    /// Otherwise `mix` is the largest that fits.
+    pub feasible: bool,
+    pub requests_per_second: f64,
+    pub cost: f64,
+    pub slo: SloView,
+    /// Of the requests that were measured.
+    pub shape: Option<Shape>,
+    pub mix: Vec<PlanLine>,
+    /// What was left out, and why.
+    pub notes: Vec<String>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PlanLine {
+    pub profile: String,
+    pub pool: String,
+    pub replicas: u32,
+    pub gpus: u32,
+    pub requests_per_second: f64,
+    pub cost: f64,
+}
+
+impl From<Slo> for SloView {
+    fn from(slo: Slo) -> Self {
+        let ms = |limit: Option<Duration>| limit.map(|limit| limit.as_micros() as f64 / 1000.0);
+        Self { ttft_p99_ms: ms(slo.ttft_p99), tpot_p99_ms: ms(slo.tpot_p99) }
+    }
+}
+
+impl BenchmarkView {
+    /// Of a measurement that is not kept.
+    pub fn new(name: String, model: &str, slo: Slo, measurement: Measurement) -> Self {
+        let capacity = |ramp: &Ramp| {
+            ramp.capacity(&slo, None).map(|capacity| CapacityView {
+                max_concurrency_at_slo: capacity.at_slo.concurrency,
+                requests_per_second: capacity.requests_per_second,
+                is_bounded: ramp.steps.iter().any(|step| !step.meets(&slo)),
+                last_step: capacity.at_slo,
+            })
+        };
+        Self {
+            name,
+            model: model.into(),
+            profile: None,
+            gpu_class: None,
+            slo: slo.into(),
+            stale: None,
+            applied: None,
+            has_lapsed: false,
+            capacities: measurement.ramps.iter().map(capacity).collect(),
+            measurement,
+        }
+    }
+}
+
+impl Fleet {
+    pub fn benchmark_views(&self) -> Vec<BenchmarkView> {
+        let mut views = Vec::new();
+        for (managed, history) in self.models.keys().filter_map(|name| self.managed(name).ok()) {
+            let (model, benchmarks) = (&managed.model, &history.benchmarks);
+            for (profile, latest, worth) in benchmarks.judge(model, |results| Some(&results.latest)) {
+                let own = &profile.workload.profile;
+                let chosen = benchmarks.0.get(own).and_then(|results| results.applied.as_ref());
+                let applied = managed.tuning.get(own).zip(chosen).map(|(capacity, chosen)| AppliedView {
+                    measured_at: chosen.measured_at,
+                    weight: managed.weight_of(profile),
+                    max_concurrency: capacity.batch,
+                    target_waiting: capacity.waiting,
+                    requests_per_second: capacity.requests_per_second,
+                });
+                views.push(BenchmarkView {
+                    profile: Some(own.clone()),
+                    gpu_class: profile.workload.gpu_class.clone(),
+                    stale: if let Worth::Stale(why) = worth { Some(why) } else { None },
+                    has_lapsed: chosen.is_some() && applied.is_none(),
+                    applied,
+                    ..BenchmarkView::new(
+                        format!("{}/{own}", model.name),
+                        &model.name,
+                        model.slo.unwrap_or_default(),
+                        latest.clone(),
+                    )
+                });
+            }
+        }
+        views
+    }
+}

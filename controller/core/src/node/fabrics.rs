@@ -1,0 +1,129 @@
+//! Whether nodes that claim one fabric are on one. Only nodes with equal rails could share a replica, so only they are compared.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use llmgw_fleet::{LinkLayer, Ping, PingTarget, Port};
+use xxhash_rust::xxh3::xxh3_64;
+
+/// Every node pings these, so that a few strangers cannot split the rest.
+const ANCHORS: usize = 3;
+
+pub(crate) struct Claimant<'a> {
+    pub(crate) node: &'a str,
+    /// Those that are active.
+    pub(crate) ports: &'a [Port],
+    /// `None` if it does not answer any.
+    pub(crate) pings: Option<&'a [Ping]>,
+}
+
+/// Why each of the claimants that do not belong is thought not to.
+pub(crate) fn mismatches<'a>(fabric: &str, claimants: &[Claimant<'a>]) -> BTreeMap<&'a str, String> {
+    let mut found = by_subnet(claimants);
+    let peers = Vec::from_iter(claimants.iter().filter(|claimant| !found.contains_key(claimant.node)));
+    // A ping tells which of two nodes with one LID is the stranger.
+    let (unreached, reached) = by_ping(fabric, &peers);
+    found.extend(by_lid(&peers).into_iter().filter(|(node, _)| !reached.contains(node)).chain(unreached));
+    found
+}
+
+/// Whom each claimant should ping: the anchors, and the next in a ring.
+pub(crate) fn targets<'a>(fabric: &str, claimants: &[Claimant<'a>]) -> Vec<(&'a str, PingTarget)> {
+    let can_ping = |own: &&Claimant<'_>| own.pings.is_some() && own.ports.iter().all(|port| port.guid.is_some());
+    let mut ring = Vec::from_iter(claimants.iter().filter(can_ping));
+    // By hash, so that a node which joins changes few others' targets.
+    ring.sort_by_cached_key(|claimant| xxh3_64(claimant.node.as_bytes()));
+    let mut targets = Vec::new();
+    for (place, own) in ring.iter().enumerate() {
+        let places = BTreeSet::from_iter((0..ANCHORS.min(ring.len())).chain([(place + 1) % ring.len()]));
+        for other in places.into_iter().filter(|other| *other != place).map(|other| ring[other]) {
+            let rails =
+                own.ports.iter().zip(other.ports).filter_map(|(from, to)| Some((from.name(), to.guid.clone()?)));
+            targets.push((
+                own.node,
+                PingTarget { fabric: fabric.into(), node: other.node.into(), rails: rails.collect() },
+            ));
+        }
+    }
+    targets
+}
+
+/// The key that more claimants have than any other.
+fn commonest<K: Ord>(keys: impl Iterator<Item = K>) -> Option<K> {
+    let mut counts = BTreeMap::<K, usize>::new();
+    keys.for_each(|key| *counts.entry(key).or_default() += 1);
+    let most = counts.values().copied().max()?;
+    let mut leaders = counts.into_iter().filter(|(_, count)| *count == most);
+    leaders.next().filter(|_| leaders.next().is_none()).map(|(key, _)| key)
+}
+
+/// RoCE is routed, so its prefixes say nothing. Each rail may be a subnet of its own.
+fn subnets_of(claimant: &Claimant<'_>) -> Option<String> {
+    let subnet = |port: &Port| {
+        let manager = port.sm_lid.filter(|lid| *lid != 0 && port.link_layer == LinkLayer::InfiniBand)?;
+        Some(format!("prefix {} with its manager at LID {manager}", port.gid_prefix.as_ref()?))
+    };
+    let subnets: BTreeSet<String> = claimant.ports.iter().map(subnet).collect::<Option<_>>()?;
+    Some(Vec::from_iter(subnets).join(" and "))
+}
+
+fn by_subnet<'a>(claimants: &[Claimant<'a>]) -> BTreeMap<&'a str, String> {
+    let known = Vec::from_iter(claimants.iter().filter_map(|claimant| Some((claimant.node, subnets_of(claimant)?))));
+    let usual = commonest(known.iter().map(|(_, subnets)| subnets));
+    let others = usual.map_or("as many nodes have another".into(), |usual| format!("most nodes have {usual}"));
+    let odd = known.iter().filter(|(_, subnets)| Some(subnets) != usual);
+    odd.map(|(node, subnets)| (*node, format!("its subnet has {subnets}, and {others}"))).collect()
+}
+
+/// Two subnets with the default prefix, and their managers at one LID, still hand out the same LIDs twice.
+fn by_lid<'a>(claimants: &[&Claimant<'a>]) -> BTreeMap<&'a str, String> {
+    let (mut holders, mut found) = (BTreeMap::new(), BTreeMap::new());
+    for claimant in claimants {
+        let ports = claimant.ports.iter().enumerate().filter(|(_, port)| port.link_layer == LinkLayer::InfiniBand);
+        for (rail, port, lid) in ports.filter_map(|(rail, port)| Some((rail, port, port.lid.filter(|lid| *lid != 0)?)))
+        {
+            let holder = *holders.entry((rail, &port.gid_prefix, port.sm_lid, lid)).or_insert(claimant.node);
+            if holder != claimant.node {
+                let why = |other| format!("node {other} also has LID {lid}, so they are on different subnets");
+                found.extend([(claimant.node, why(holder)), (holder, why(claimant.node))]);
+            }
+        }
+    }
+    found
+}
+
+/// Those that cannot reach the largest group of nodes that reach each other, and the members of that group.
+fn by_ping<'a>(fabric: &str, claimants: &[&Claimant<'a>]) -> (BTreeMap<&'a str, String>, BTreeSet<&'a str>) {
+    let pings = |own: &Claimant<'a>| own.pings.into_iter().flatten().filter(|ping| ping.fabric == fabric);
+    // Until a node has had its own turn, others' failures to reach it may be theirs.
+    let tested = Vec::from_iter(claimants.iter().filter(|claimant| pings(claimant).next().is_some()));
+    let places = BTreeMap::from_iter(tested.iter().enumerate().map(|(place, claimant)| (claimant.node, place)));
+    let mut edges = Vec::new();
+    for (from, claimant) in tested.iter().enumerate() {
+        edges.extend(pings(claimant).filter_map(|ping| Some((from, *places.get(&*ping.node)?, ping.is_reached))));
+    }
+    let mut groups = Vec::from_iter(0..tested.len());
+    for &(from, to, _) in edges.iter().filter(|(.., is_reached)| *is_reached) {
+        let (merged, kept) = (root(&mut groups, from), root(&mut groups, to));
+        groups[merged] = kept;
+    }
+    let groups = Vec::from_iter((0..tested.len()).map(|place| root(&mut groups, place)));
+    let main = commonest(groups.iter().copied());
+    let mut found = BTreeMap::new();
+    for (own, other) in edges.iter().flat_map(|&(from, to, _)| [(from, to), (to, from)]) {
+        if groups[own] != groups[other] && main.is_none_or(|main| groups[other] == main) {
+            found
+                .entry(tested[own].node)
+                .or_insert_with(|| format!("ibping fails between it and node {}", tested[other].node));
+        }
+    }
+    let is_linked = |place: &usize| Some(groups[*place]) == main && tested.len() > 1;
+    (found, (0..tested.len()).filter(is_linked).map(|place| tested[place].node).collect())
+}
+
+fn root(parents: &mut [usize], mut place: usize) -> usize {
+    while parents[place] != place {
+        parents[place] = parents[parents[place]];
+        place = parents[place];
+    }
+    place
+}

@@ -1,0 +1,185 @@
+//! Runs a benchmark. The load comes from here, since `ctl` may have no way to an engine.
+//!
+//! The answer is a stream of JSON lines, of which the last has `result` or `error`. Hanging up ends the run.
+
+use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
+
+use axum::{
+    Json,
+    body::Body,
+    extract::{Path, State, rejection::JsonRejection},
+    response::{IntoResponse, Response},
+};
+use llmgw_controller_core::{
+    BenchTarget, Readiness, Runner,
+    capacity::{Measurement, Ramp, Sample, Shape, Step},
+    views::BenchmarkView,
+};
+use llmgw_sim::load::{Load, Timing};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::{sync::watch, time::sleep};
+
+use crate::{
+    api::{ApiError, Shared},
+    hub::Hub,
+};
+
+const USUAL_SHAPE: Shape = Shape { prompt_tokens: 512, output_tokens: 128 };
+const PREFIX_SWEEP: [u32; 3] = [0, 50, 90];
+const POLL: Duration = Duration::from_millis(250);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub(super) struct Orders {
+    profile: Option<String>,
+    replica: Option<String>,
+    prompt_tokens: Option<u32>,
+    output_tokens: Option<u32>,
+    max_concurrency: u32,
+    step_ms: u64,
+    #[serde(default)]
+    sweep_prefix: bool,
+}
+
+/// Frees the model for the next one, and lets a replica that was started for it go.
+struct Run {
+    hub: Arc<Hub>,
+    model: String,
+    target: BenchTarget,
+    orders: Orders,
+    progress: watch::Sender<Value>,
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        self.hub.change(|fleet, _| fleet.end_bench(&self.model));
+    }
+}
+
+pub(super) async fn run(
+    State(hub): Shared,
+    Path(model): Path<String>,
+    orders: Result<Json<Orders>, JsonRejection>,
+) -> Result<Response, ApiError> {
+    let Json(orders) = orders?;
+    orders.check().map_err(ApiError::Invalid)?;
+    let target =
+        hub.change(|fleet, now| fleet.begin_bench(&model, orders.profile.as_deref(), orders.replica.as_deref(), now))?;
+    let run = Run { hub, model, target, orders, progress: watch::Sender::new(json!({})) };
+    let lines = async_stream::stream! {
+        let mut measured = std::pin::pin!(run.measure());
+        loop {
+            let (line, is_last) = tokio::select! {
+                ended = &mut measured => (ended.map_or_else(|error| json!({"error": error.to_string()}), |view| json!({"result": view})), true),
+                () = sleep(POLL) => (json!({"replica": run.target.replica, "progress": *run.progress.borrow()}), false),
+            };
+            yield Ok::<_, Infallible>(format!("{line}\n"));
+            if is_last {
+                break;
+            }
+        }
+    };
+    Ok(([("content-type", "application/x-ndjson")], Body::from_stream(lines)).into_response())
+}
+
+impl Orders {
+    fn check(&self) -> Result<(), &'static str> {
+        let prompt = self.prompt_tokens.unwrap_or(USUAL_SHAPE.prompt_tokens);
+        let rules = [
+            ((16..=1_000_000).contains(&prompt), "a prompt must have from 16 to 1000000 tokens"),
+            (
+                self.output_tokens.is_none_or(|count| (2..=32_768).contains(&count)),
+                "an answer must have from 2 to 32768 tokens",
+            ),
+            ((1..=4096).contains(&self.max_concurrency), "the concurrency must be from 1 to 4096"),
+            ((100..=3_600_000).contains(&self.step_ms), "a step must last from 100ms to 1h"),
+        ];
+        rules.into_iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, why)| Err(why))
+    }
+}
+
+impl Run {
+    async fn measure(&self) -> Result<BenchmarkView, ApiError> {
+        let (usual, orders) = (self.target.shape.unwrap_or(USUAL_SHAPE), &self.orders);
+        let shape = Shape {
+            prompt_tokens: orders.prompt_tokens.unwrap_or(usual.prompt_tokens),
+            output_tokens: orders.output_tokens.unwrap_or(usual.output_tokens),
+        };
+        let (engine, mut ramps) = (self.until_ready().await?.0, Vec::new());
+        for &prefix_percent in &PREFIX_SWEEP[..if orders.sweep_prefix { PREFIX_SWEEP.len() } else { 1 }] {
+            let (Shape { prompt_tokens, output_tokens }, model) = (shape, self.target.served_name.clone());
+            let seed = self.hub.read(|_, now| now.as_nanos() as u64);
+            ramps.push(self.ramp(Load { engine, model, prompt_tokens, output_tokens, prefix_percent, seed }).await?);
+        }
+        let (_, engine_version, had_traffic) = self.until_ready().await?;
+        let measured_at = self.hub.read(|_, now| now.as_secs());
+        let mut measurement =
+            Measurement { revision: String::new(), engine_version, measured_at, shape, had_traffic, ramps };
+        let Runner::Fleet { profile, revision } = &self.target.runner else {
+            return Ok(BenchmarkView::new(
+                self.target.replica.clone(),
+                &self.model,
+                self.target.slo.unwrap_or_default(),
+                measurement,
+            ));
+        };
+        measurement.revision.clone_from(revision);
+        self.hub.change(|fleet, _| fleet.record_measurement(&self.model, profile, measurement))?;
+        self.hub.save().await?;
+        let mut views = self.hub.read(|fleet, _| fleet.benchmark_views()).into_iter();
+        let own = views.find(|view| view.model == self.model && view.profile.as_ref() == Some(profile));
+        own.ok_or_else(|| ApiError::Bench("the profile was removed meanwhile".into()))
+    }
+
+    /// Its address and version, and whether clients have used it.
+    async fn until_ready(&self) -> Result<(SocketAddr, Option<String>, bool), ApiError> {
+        if let Runner::External(endpoint) = &self.target.runner {
+            let found = tokio::net::lookup_host((&*endpoint.host, endpoint.port)).await.ok().and_then(|all| all.min());
+            return Ok((
+                found.ok_or_else(|| ApiError::Bench(format!("{} does not resolve", endpoint.host)))?,
+                None,
+                false,
+            ));
+        }
+        loop {
+            match self.hub.read(|fleet, _| fleet.bench_readiness(&self.model))? {
+                Readiness::Ready { address, engine_version, had_traffic } => {
+                    return Ok((address, engine_version, had_traffic));
+                }
+                Readiness::Starting(doing) => drop(self.progress.send_replace(json!({"starting": doing}))),
+            }
+            sleep(POLL).await;
+        }
+    }
+
+    async fn ramp(&self, load: Load) -> Result<Ramp, ApiError> {
+        let (slo, prefix_percent) = (self.target.slo.unwrap_or_default(), load.prefix_percent);
+        // All of the open prompts are in memory at once.
+        let most = self.orders.max_concurrency.min(((16 << 20) / load.prompt_tokens).max(1));
+        let mut ramp = Ramp { prefix_percent, steps: Vec::new() };
+        while let Some(concurrency) = ramp.next_concurrency(&slo, most) {
+            let (done, left) = (ramp.steps.len(), ramp.steps_left(&slo, most));
+            self.progress.send_replace(
+                json!({"prefixPercent": prefix_percent, "concurrency": concurrency, "done": done, "left": left}),
+            );
+            let round = load.run(concurrency, Duration::from_millis(self.orders.step_ms)).await;
+            if let Some(why) = round.failure.as_ref() {
+                // A replica that has died says more than its last request.
+                sleep(POLL * 4).await;
+                self.until_ready().await?;
+                if ramp.steps.is_empty() {
+                    return Err(ApiError::Bench(format!("{} fails a single request: {why}", self.target.replica)));
+                }
+            }
+            let sample = |&Timing { ttft, total, output_tokens, cached_share }| Sample {
+                ttft,
+                total,
+                output_tokens,
+                cached_share,
+            };
+            ramp.add(Step::of(concurrency, &Vec::from_iter(round.timings.iter().map(sample)), round.failure));
+        }
+        Ok(ramp)
+    }
+}

@@ -1,0 +1,59 @@
+//! Models that scale to zero, and the load by which they scale.
+
+use super::*;
+
+fn on_demand(name: &str, replicas: &[&str]) -> ModelRoute {
+    ModelRoute { hold: Some(Duration::from_secs(100)), ..model(name, replicas, Some(1)) }
+}
+
+fn loads(rig: &mut Rig) -> Vec<(String, f64)> {
+    rig.dispatcher.take_loads(rig.now).into_iter().map(|(model, load)| (model.to_string(), load)).collect()
+}
+
+#[test]
+fn a_request_is_held_beyond_the_queues_limit_and_up_to_its_own() {
+    let mut rig = Rig::new("", vec![on_demand("m", &[])]);
+    let early = rig.send();
+    rig.wait(50.0);
+    let late = rig.send();
+    rig.wait(49.0);
+    assert_eq!((rig.error(early), loads(&mut rig)), (None, vec![("m".into(), 2.0)]));
+    rig.wait(2.0);
+    assert_eq!(rig.error(early), Some(Error::StillStarting("m".into(), Duration::from_secs(100))));
+    rig.apply(vec![on_demand("m", &["a"])], 1);
+    assert_eq!(rig.route(late), ["a"]);
+}
+
+#[test]
+fn one_that_is_queued_when_the_last_replica_goes_is_held_too() {
+    let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0, holdTimeout: 60s}", vec![on_demand("m", &["a"])]);
+    let queued = rig.send_many(2)[1];
+    rig.apply(vec![on_demand("m", &[])], 1);
+    rig.wait(61.0);
+    assert_eq!(rig.error(queued), Some(Error::StillStarting("m".into(), Duration::from_secs(60))));
+}
+
+#[test]
+fn a_fallback_answers_at_once_and_the_model_is_woken_all_the_same() {
+    let mut rig =
+        Rig::new("", vec![ModelRoute { fallbacks: vec!["f".into()], ..on_demand("m", &[]) }, model("f", &["a"], None)]);
+    assert_eq!(rig.try_route(), ["a"]);
+    assert_eq!(loads(&mut rig), [("m".into(), 0.0), ("f".into(), 0.0)]);
+    assert_eq!(loads(&mut rig), []);
+}
+
+#[test]
+fn load_is_the_mean_of_what_is_queued_and_what_is_at_engines() {
+    let tight = ReplicaSpec { target_waiting: Some(0), ..replica("a", Some(1)) };
+    let mut rig = Rig::new("", vec![ModelRoute { replicas: vec![tight], ..model("m", &[], None) }]);
+    let requests = rig.send_many(3);
+    rig.wait(1.0);
+    assert_eq!(rig.queued(), 2);
+    rig.finish(requests[0], Outcome::Completed);
+    rig.finish(requests[2], Outcome::NoVerdict);
+    rig.wait(3.0);
+    assert_eq!(loads(&mut rig), [("m".into(), 1.5)]);
+    rig.finish(requests[1], Outcome::Completed);
+    rig.wait(1.0);
+    assert_eq!(loads(&mut rig), []);
+}

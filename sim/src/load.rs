@@ -1,0 +1,112 @@
+//! Closed-loop load on one engine: each client sends its next request when its last has ended.
+
+use std::{
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use fastrand::Rng;
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use serde_json::{Value, json};
+use tokio::time::timeout;
+
+use crate::{client::Client, text::WORDS};
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(600);
+/// An event for each token takes far less.
+const MAX_BYTES_A_TOKEN: usize = 4096;
+const FEWEST_TIMINGS: usize = 3;
+
+#[derive(Debug, Clone)]
+pub struct Load {
+    pub engine: SocketAddr,
+    pub model: String,
+    /// As many common words, which most tokenizers take as one token each.
+    pub prompt_tokens: u32,
+    pub output_tokens: u32,
+    /// How much of each prompt all requests share.
+    pub prefix_percent: u32,
+    /// Another for each run, or the engine would have the last one's prompts cached.
+    pub seed: u64,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Timing {
+    pub ttft: Duration,
+    pub total: Duration,
+    pub output_tokens: u32,
+    /// Of the prompt, if the engine tells.
+    pub cached_share: Option<f64>,
+}
+
+#[derive(Debug, Default)]
+pub struct Round {
+    pub timings: Vec<Timing>,
+    /// The first one ends the round.
+    pub failure: Option<String>,
+}
+
+impl Load {
+    /// Lasts at least `duration` from when every client has had one answer, and until there is one more for each.
+    pub async fn run(&self, concurrency: u32, duration: Duration) -> Round {
+        let (client, mut rng) = (Client::new(self.engine), Rng::with_seed(self.seed.wrapping_add(concurrency.into())));
+        let shared = self.prompt_tokens * self.prefix_percent / 100;
+        let prefix = words(&mut Rng::with_seed(self.seed.wrapping_sub(self.prefix_percent.into())), shared);
+        let mut send = |output_tokens: u32, is_first: bool| {
+            let (prompt, client, sent) =
+                (prefix.clone() + &words(&mut rng, self.prompt_tokens - shared), &client, Instant::now());
+            async move {
+                let asked = timeout(REQUEST_TIMEOUT, self.ask(client, prompt, output_tokens)).await;
+                (is_first, sent, asked.unwrap_or_else(|_| Err("no whole answer within ten minutes".into())))
+            }
+        };
+        // First answers of different lengths keep the clients out of step, as real ones are.
+        let lengths = (1..=concurrency).map(|place| (self.output_tokens * place).div_ceil(concurrency));
+        let mut open = FuturesUnordered::from_iter(lengths.map(|length| send(length, true)));
+        let (mut round, mut warming, mut began) = (Round::default(), concurrency, None);
+        while let Some((is_first, sent, result)) = open.next().await {
+            match result {
+                Ok(timing) => round.timings.extend(began.is_some_and(|began| sent >= began).then_some(timing)),
+                Err(why) => return Round { failure: Some(why), ..round },
+            }
+            warming -= u32::from(is_first);
+            let has_enough = round.timings.len() >= FEWEST_TIMINGS.max(concurrency as usize);
+            if warming == 0 && began.get_or_insert_with(Instant::now).elapsed() >= duration && has_enough {
+                break;
+            }
+            open.push(send(self.output_tokens, false));
+        }
+        round
+    }
+
+    async fn ask(&self, client: &Client, prompt: String, output_tokens: u32) -> Result<Timing, String> {
+        let body = json!({
+            "model": self.model, "prompt": prompt, "max_tokens": output_tokens, "ignore_eos": true, "temperature": 0,
+            "stream": true, "stream_options": {"include_usage": true},
+        });
+        let opened = client.open(http::Method::POST, "/v1/completions", &[], body.to_string()).await;
+        let mut answer = opened.map_err(|error| error.to_string())?;
+        while answer.read_more().await.map_err(|error| error.to_string())? {
+            if answer.body.len() > MAX_BYTES_A_TOKEN * (output_tokens as usize + 16) {
+                return Err("the answer is longer than was asked for".into());
+            }
+        }
+        let text = answer.text();
+        let mut events =
+            text.lines().rev().filter_map(|line| serde_json::from_str::<Value>(line.strip_prefix("data:")?).ok());
+        let last = events.next().unwrap_or_else(|| answer.json());
+        let (usage, said) = (&last["usage"], last["error"]["message"].as_str());
+        let Some((ttft, tokens)) =
+            answer.first_byte.zip(usage["completion_tokens"].as_u64()).filter(|_| answer.status == 200)
+        else {
+            return Err(format!("the engine answers {}: {:.300}", answer.status, said.unwrap_or("no count of tokens")));
+        };
+        let cached = usage["prompt_tokens_details"]["cached_tokens"].as_f64();
+        let cached_share = cached.zip(usage["prompt_tokens"].as_f64()).map(|(cached, all)| cached / all.max(1.0));
+        Ok(Timing { ttft, total: answer.elapsed, output_tokens: tokens as u32, cached_share })
+    }
+}
+
+fn words(rng: &mut Rng, count: u32) -> String {
+    (0..count).flat_map(|_| [" ", WORDS[rng.usize(..WORDS.len())]]).collect()
+}

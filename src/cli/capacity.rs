@@ -1,0 +1,48 @@
+use std::{path::PathBuf, time::Duration};
+
+use clap::{Args, value_parser};
+
+#[derive(Args)]
+pub(crate) struct BenchArgs {
+    pub(crate) model: String,
+    /// Needed if the Model has several
+    #[arg(long, value_name = "NAME")]
+    pub(crate) profile: Option<String>,
+    /// Make routing weight, admission and scaling follow the result
+    #[arg(long)]
+    pub(crate) apply: bool,
+    /// Take the result of the last run, instead of measuring
+    #[arg(long, conflicts_with = "run")]
+    pub(crate) stored: bool,
+    /// Delete the result, so that the Model's own values apply again
+    #[arg(long, conflicts_with_all = ["run", "stored", "apply", "plot"])]
+    pub(crate) forget: bool,
+    /// Where the plot of latency against load goes [default: bench-MODEL-PROFILE.svg]
+    #[arg(long, value_name = "FILE")]
+    pub(crate) plot: Option<PathBuf>,
+    #[command(flatten, next_help_heading = "The run")]
+    pub(crate) run: RunArgs,
+}
+
+#[derive(Args)]
+#[group(id = "run")]
+pub(crate) struct RunArgs {
+    /// Load this replica, though clients may be using it. Otherwise an idle one is taken, or one is started for the run
+    #[arg(long, value_name = "NAME")]
+    pub(crate) replica: Option<String>,
+    /// [default: as in the model's last run, or else 512]
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(16..=1_000_000))]
+    pub(crate) prompt_tokens: Option<u32>,
+    /// [default: as in the model's last run, or else 128]
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u32).range(2..=32_768))]
+    pub(crate) output_tokens: Option<u32>,
+    /// Where the ramp ends if the SLO still holds
+    #[arg(long, value_name = "COUNT", default_value_t = 512, value_parser = value_parser!(u32).range(1..=4096))]
+    pub(crate) max_concurrency: u32,
+    /// The least time for which each concurrency is measured
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = humantime::parse_duration)]
+    pub(crate) step_duration: Duration,
+    /// Also measure with 50% and 90% of each prompt shared
+    #[arg(long)]
+    pub(crate) sweep_prefix: bool,
+}

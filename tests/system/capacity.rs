@@ -1,0 +1,263 @@
+//! `ctl bench` and `ctl plan`.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use llmgw_controller_core::{
+    Fleet, Memory,
+    capacity::{Measurement, Ramp, Shape, Step},
+};
+use llmgw_fleet::Time;
+use llmgw_testkit::{
+    Sim, managed, model, own_address, resource, until,
+    virtual_cluster::{VirtualCluster, catalog, hardware, report_of},
+};
+
+use super::*;
+use crate::placement::{h100, on_h100};
+
+fn measurement(resources: &str, profile: &str, concurrency: u32, requests_per_second: f64) -> Measurement {
+    let profiles = catalog(resources).models.into_iter().find(|model| model.name == "m").unwrap().profiles;
+    let steps = vec![Step { concurrency, requests: 1, requests_per_second, ..Step::default() }];
+    Measurement {
+        revision: profiles.iter().find(|own| own.workload.profile == profile).unwrap().workload.revision(),
+        engine_version: Some("1".into()),
+        measured_at: 1,
+        shape: Shape { prompt_tokens: 512, output_tokens: 128 },
+        had_traffic: false,
+        ramps: vec![Ramp { prefix_percent: 0, steps }],
+    }
+}
+
+/// Records a result for a profile of the model `m`.
+pub(crate) fn measure(cluster: &mut VirtualCluster, resources: &str, profile: &str, concurrency: u32, rate: f64) {
+    cluster.fleet().record_measurement("m", profile, measurement(resources, profile, concurrency, rate)).unwrap();
+}
+
+struct Kind {
+    class: usize,
+    gpus_per_node: u32,
+    nodes: usize,
+    rate: f64,
+    cost: f64,
+}
+
+/// The least cost of serving `rate`, found by trying every replica on every set of nodes. Each node is its class and its free GPUs.
+fn brute_force(
+    kinds: &[Kind],
+    nodes: Vec<(usize, u32)>,
+    rate: f64,
+    most: u32,
+    known: &mut BTreeMap<String, f64>,
+) -> f64 {
+    let key = format!("{nodes:?} {rate} {most}");
+    if rate <= 0.0 || most == 0 {
+        return if rate <= 0.0 { 0.0 } else { f64::INFINITY };
+    } else if let Some(cost) = known.get(&key) {
+        return *cost;
+    }
+    let mut best = f64::INFINITY;
+    for (kind, set) in kinds.iter().flat_map(|kind| (1_u32..1 << nodes.len()).map(move |set| (kind, set))) {
+        let mut rest = nodes.clone();
+        let mut chosen = rest.iter_mut().enumerate().filter(|(index, _)| set >> index & 1 == 1);
+        let takes = |(_, (class, free)): (_, &mut (usize, u32))| {
+            *class == kind.class && free.checked_sub(kind.gpus_per_node).map(|left| *free = left).is_some()
+        };
+        if set.count_ones() as usize == kind.nodes && chosen.all(takes) {
+            rest.sort_unstable();
+            best = best.min(kind.cost + brute_force(kinds, rest, rate - kind.rate, most - 1, known));
+        }
+    }
+    known.insert(key, best);
+    best
+}
+
+#[test]
+fn a_plan_costs_what_brute_force_finds() {
+    const CLASSES: [&str; 2] = ["H100", "A100"];
+    let class = |index: usize| format!("{}-80g", CLASSES[index].to_lowercase());
+    let (mut feasible, mut mixed) = (0, 0);
+    for seed in 0..600 {
+        let mut rng = Rng::with_seed(seed);
+        let costs = CLASSES.map(|_| f64::from(rng.u32(1..=12)) / 4.0);
+        let kinds = Vec::from_iter((0..rng.usize(2..=4)).map(|_| {
+            let (class, (gpus_per_node, nodes)) = (rng.usize(..2), [(1, 1), (2, 1), (4, 1), (4, 2)][rng.usize(..4)]);
+            let gpus = gpus_per_node * nodes as u32;
+            Kind {
+                class,
+                gpus_per_node,
+                nodes,
+                rate: rng.u32(2 * gpus..=5 * gpus).into(),
+                cost: costs[class] * f64::from(gpus),
+            }
+        }));
+        let profiles = kinds.iter().enumerate().map(|(index, kind)| {
+            let (name, tp) = (format!("p{index}"), kind.gpus_per_node * kind.nodes as u32);
+            json!({"name": name, "engine": "sim", "gpuClass": class(kind.class), "tp": tp, "nodes": kind.nodes})
+        });
+        let (most, rate) = (rng.u32(2..=9), f64::from(rng.u32(1..=36)));
+        let pool = |index: usize| {
+            resource(
+                "Pool",
+                &class(index),
+                json!({"gpuClass": class(index), "fabric": {"name": "ib"}, "relativeCost": costs[index]}),
+            )
+        };
+        let spec = json!({"scaling": {"min": 0, "max": most}, "profiles": Vec::from_iter(profiles)});
+        let resources = pool(0) + &pool(1) + &managed("m", spec);
+        let mut fleet =
+            Fleet::new(Default::default(), catalog(&resources), Some(Memory::default()), [0; 32], Time::ZERO);
+        let nodes = Vec::from_iter((0..rng.usize(2..=5)).map(|_| (rng.usize(..2), rng.u32(1..=6).min(4))));
+        for (index, (class, free)) in nodes.iter().enumerate() {
+            let name = format!("n{index}");
+            let mut hardware = hardware(&name, CLASSES[*class], 4, &["ib"]);
+            hardware.gpus.iter_mut().skip(*free as usize).for_each(|gpu| gpu.busy = true);
+            fleet.agent_connected(report_of(&name, hardware), Time::ZERO).unwrap();
+        }
+        for (profile, kind) in kinds.iter().enumerate().map(|(index, kind)| (format!("p{index}"), kind)) {
+            fleet.record_measurement("m", &profile, measurement(&resources, &profile, 8, kind.rate)).unwrap();
+        }
+
+        let (plan, least) =
+            (fleet.plan("m", rate).unwrap(), brute_force(&kinds, nodes, rate, most, &mut BTreeMap::new()));
+        assert_eq!(plan.feasible.then_some(plan.cost), least.is_finite().then_some(least), "seed {seed}: {plan:?}");
+        assert_eq!(plan.feasible, plan.requests_per_second >= rate, "seed {seed}");
+        (feasible, mixed) =
+            (feasible + u32::from(plan.feasible), mixed + u32::from(plan.feasible && plan.mix.len() > 1));
+    }
+    assert!((200..560).contains(&feasible) && mixed > 40, "{feasible} feasible, {mixed} mixed");
+}
+
+#[test]
+fn an_applied_result_steers_routing_until_it_is_stale() {
+    let resources = |arg: &str| {
+        let profile = |name: &str, class: &str, arg: &str| json!({"name": name, "engine": "sim", "gpuClass": class, "maxConcurrency": 64, "args": [arg]});
+        managed(
+            "m",
+            json!({"replicas": 2, "profiles": [profile("big", "h100-80g", "-a"), profile("small", "a100-80g", arg)]}),
+        )
+    };
+    let mut cluster =
+        VirtualCluster::new([h100("h", 1, &[]), ("a", hardware("a", "A100", 1, &[]))], &resources("-a"), 1);
+    let routing = |cluster: &mut VirtualCluster| {
+        cluster.run(200);
+        let mut endpoints = cluster.picker.routes[0].endpoints.clone();
+        endpoints.sort_by(|a, b| b.pool.cmp(&a.pool));
+        Vec::from_iter(endpoints.iter().map(|own| (own.weight, own.max_concurrency.unwrap(), own.target_waiting)))
+    };
+    let stale = |cluster: &mut VirtualCluster| {
+        Vec::from_iter(cluster.fleet().benchmark_views().into_iter().map(|view| view.stale))
+    };
+    let own = (100, 64, None);
+    cluster.settle();
+    for (profile, concurrency, rate) in [("big", 40, 10.0), ("small", 12, 2.5)] {
+        measure(&mut cluster, &resources("-a"), profile, concurrency, rate);
+    }
+    assert_eq!(routing(&mut cluster), [own, own]);
+    ["big", "small"].into_iter().for_each(|profile| cluster.fleet().apply_measurement("m", Some(profile)).unwrap());
+    measure(&mut cluster, &resources("-a"), "big", 1, 1.0);
+    cluster.run(1);
+    cluster.start_controller();
+    assert_eq!(routing(&mut cluster), [(100, 40, Some(0)), (25, 12, Some(0))]);
+
+    cluster.apply(&resources("-b"));
+    assert_eq!(routing(&mut cluster), [(100, 40, Some(0)), own]);
+    cluster.node("h").engine_version = "2".into();
+    cluster.node("h").engines.values_mut().for_each(|engine| engine.kill());
+    assert_eq!(routing(&mut cluster), [own, own]);
+    let reasons = ["the engine was version 1, and is now 2", "the profile has changed since"];
+    assert_eq!(stale(&mut cluster), reasons.map(|why| Some(why.into())));
+    assert_eq!(cluster.events.iter().filter(|event| event.what == "benchmark stale").count(), 2);
+    let plan = cluster.fleet().plan("m", 1.0).unwrap();
+    assert!(
+        !plan.feasible
+            && plan.notes[0].contains("stale")
+            && cluster.fleet().apply_measurement("m", Some("big")).is_err()
+    );
+}
+
+#[test]
+fn a_model_in_use_gets_a_replica_for_the_benchmark_that_clients_never_see() {
+    let mut cluster = VirtualCluster::new([h100("a", 2, &[])], &on_h100("m", 1, json!({})), 1);
+    cluster.settle();
+    let serving = cluster.replicas().remove(0).name;
+    let begin = |cluster: &mut VirtualCluster| {
+        let now = cluster.now;
+        cluster
+            .fleet()
+            .begin_bench("m", None, None, now)
+            .map(|target| target.replica)
+            .map_err(|error| error.to_string())
+    };
+    assert_eq!(begin(&mut cluster), Ok(serving.clone()));
+    assert!(begin(&mut cluster).unwrap_err().contains("already"));
+    cluster.fleet().end_bench("m");
+
+    cluster.picker.loads.insert("m".into(), 1.0);
+    cluster.run(1);
+    assert_ne!(begin(&mut cluster).unwrap(), serving);
+    cluster.watch(60, |cluster| assert_eq!(cluster.serving("m"), 1));
+    assert_eq!(cluster.engines().count(), 2);
+    cluster.start_controller();
+    cluster.settle();
+    assert_eq!(cluster.replicas().remove(0).name, serving);
+
+    cluster.apply(&on_h100("m", 2, json!({})));
+    cluster.settle();
+    assert!(begin(&mut cluster).unwrap_err().contains("too few free GPUs; --replica m-"));
+}
+
+#[tokio::test]
+async fn the_benchmark_finds_a_simulated_engines_capacity() {
+    // A step takes 20 ms and 10 more for each sequence, so 8 make 100 ms, and an answer of 6 tokens takes 0.6 s.
+    let args =
+        ["--step-time", "20ms", "--sequence-time", "10ms", "--prefill-token-time", "0s", "--context-token-time", "0s"];
+    let resources =
+        managed("m", json!({"slo": {"tpotP99": "108ms"}, "profiles": [{"name": "p", "engine": "sim", "args": args}]}));
+    let gateway = Gateway::up(&resources, &format!("agent: {{address: {}}}", own_address())).await;
+    gateway.settled("m", 1).await;
+    let folder = tempfile::tempdir().unwrap();
+    let plot = folder.path().join("plot.svg");
+    assert!(gateway.ctl("plan m --target-rps 30").await.unwrap_err().contains("no mix serves 30"));
+    assert!(gateway.ctl("bench m --profile q").await.unwrap_err().contains("no profile `q`; there are: p"));
+
+    let run =
+        format!("bench m --profile p --output-tokens 6 --step-duration 1s --apply --plot {} -o json", plot.display());
+    let result: Value = serde_json::from_str(&gateway.ctl(&run).await.unwrap()).unwrap();
+    for (field, known) in [("maxConcurrencyAtSlo", 8.0), ("requestsPerSecond", 8.0 / 0.6)] {
+        assert!((result["capacities"][0][field].as_f64().unwrap() / known - 1.0).abs() <= 0.15, "{result}");
+    }
+    assert_eq!(result["engineVersion"], "0.32.0");
+    assert_eq!(
+        std::fs::read_to_string(&plot).unwrap().matches("<circle").count(),
+        2 * result["ramps"][0]["steps"].as_array().unwrap().len()
+    );
+    gateway
+        .admin
+        .until_metric("llmgw_endpoint_slots", &[], result["applied"]["maxConcurrency"].as_f64().unwrap())
+        .await;
+    let plan: Value = serde_json::from_str(&gateway.ctl("plan m --target-rps 32 -o json").await.unwrap()).unwrap();
+    assert_eq!(plan["mix"][0]["replicas"], 3, "{plan}");
+    assert!(gateway.ctl("get benchmarks m/p").await.unwrap().contains("Status: applied"));
+
+    gateway.write_resources(&resources.replace("20ms", "21ms"));
+    gateway.admin.until_metric("llmgw_capacity_profile_stale", &[r#"model="m""#, r#"profile="p""#], 1.0).await;
+    gateway.ctl("bench m --forget").await.unwrap();
+    until("it is forgotten", async || gateway.admin.list("benchmarks").await.is_empty()).await;
+}
+
+#[tokio::test]
+async fn a_sweep_shows_the_cache_at_work_and_an_engines_refusal_is_told() {
+    let sim = Sim::start("--step-time 1ms --max-model-len 1000").await;
+    let gateway = Gateway::up(&model("sim", &[sim.address], json!({"slo": {"ttftP99": "1m"}})), "").await;
+    let run =
+        "bench sim --sweep-prefix --output-tokens 4 --max-concurrency 2 --step-duration 100ms --plot /dev/null -o json";
+    let result: Value =
+        serde_json::from_str(&gateway.ctl(&format!("{run} --prompt-tokens 320")).await.unwrap()).unwrap();
+    let cached = Vec::from_iter(
+        result["ramps"].as_array().unwrap().iter().map(|ramp| ramp["steps"][1]["cachedPercent"].as_f64().unwrap()),
+    );
+    assert_eq!(cached, [0.0, 50.0, 90.0], "{result}");
+    let error = gateway.ctl(&format!("{run} --prompt-tokens 2000")).await.unwrap_err();
+    assert!(error.contains("fails a single request: the engine answers 400"), "{error}");
+}

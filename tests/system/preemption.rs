@@ -1,0 +1,91 @@
+//! Models of higher priority taking GPUs from lower ones, on a virtual clock.
+
+use fastrand::Rng;
+use llmgw_controller_core::views::ModelStatus;
+use llmgw_testkit::{
+    managed,
+    virtual_cluster::{BAD_FLAG, VirtualCluster},
+};
+
+use super::*;
+use crate::{
+    autoscaling::{scaled, set_load},
+    placement::{h100, on_h100},
+};
+
+fn urgent(replicas: u32, priority: u32, mut profile: Value) -> String {
+    (profile["engine"], profile["gpuClass"]) = ("sim".into(), "h100-80g".into());
+    managed("urgent", json!({"replicas": replicas, "priority": priority, "profiles": [profile]}))
+}
+
+/// Nodes of four GPUs on one fabric, which `resources` fill under a heavy load.
+fn filled(nodes: &[&'static str], resources: &str, seed: u64) -> VirtualCluster {
+    let mut cluster = VirtualCluster::new(nodes.iter().map(|name| h100(name, 4, &["ib"])), resources, seed);
+    ["low", "mid"].into_iter().for_each(|model| set_load(&mut cluster, model, Some(1000.0)));
+    cluster.run(300);
+    cluster
+}
+
+fn preempted(cluster: &VirtualCluster) -> usize {
+    cluster.events.iter().filter(|event| event.what == "replica preempted").count()
+}
+
+#[test]
+fn the_lowest_priority_gives_way_and_gets_its_gpus_back() {
+    let others = scaled("low", json!({"min": 1, "max": 4}), 10, 1) + &scaled("mid", json!({"min": 1, "max": 4}), 50, 1);
+    let mut cluster = filled(&["a", "b"], &others, 1);
+    let serving = |cluster: &VirtualCluster| ["low", "mid", "urgent"].map(|model| cluster.serving(model));
+    for (wanted, priority, expected) in
+        [(2, 10, [4, 4, 0]), (2, 100, [2, 4, 2]), (5, 100, [1, 2, 5]), (8, 100, [1, 1, 6]), (0, 100, [4, 4, 0])]
+    {
+        cluster.apply(&(others.clone() + &urgent(wanted, priority, json!({}))));
+        cluster.run(300);
+        assert_eq!(serving(&cluster), expected);
+    }
+    assert_eq!((preempted(&cluster), cluster.cut.len()), (6, 0));
+}
+
+#[test]
+fn nothing_is_stopped_unless_that_makes_room() {
+    // No node can be cleared: each would keep a replica that is at its minimum.
+    let others = on_h100("fixed", 2, json!({})) + &scaled("low", json!({"min": 0, "max": 6}), 10, 1);
+    let mut cluster = filled(&["a", "b"], &others, 1);
+    cluster.apply(&(others.clone() + &urgent(1, 200, json!({"tp": 4}))));
+    cluster.run(120);
+    assert_eq!((cluster.model("urgent").status, preempted(&cluster)), (ModelStatus::Unschedulable, 0));
+
+    cluster.apply(&(others.clone() + &urgent(1, 200, json!({"tp": 4, "nodes": 2}))));
+    cluster.run(120);
+    assert_eq!((cluster.serving("urgent"), cluster.serving("low"), preempted(&cluster)), (1, 2, 4));
+}
+
+#[test]
+fn a_model_that_keeps_failing_takes_no_more() {
+    let others = scaled("low", json!({"min": 0, "max": 4}), 10, 1);
+    let mut cluster = filled(&["a"], &others, 1);
+    cluster.apply(&(others.clone() + &urgent(1, 200, json!({"args": [BAD_FLAG]}))));
+    cluster.run(1800);
+    assert_eq!((cluster.serving("low"), preempted(&cluster)), (3, 1));
+}
+
+#[test]
+fn whatever_the_shapes_no_minimum_is_broken_and_no_replica_stopped_in_vain() {
+    let mut preemptions = 0;
+    for seed in 0..30 {
+        let mut rng = Rng::with_seed(seed);
+        let ([low, mid], [low_tp, mid_tp]) = ([(); 2].map(|()| rng.usize(..3)), [(); 2].map(|()| rng.u32(1..=2)));
+        let others = scaled("low", json!({"min": low, "max": 6}), 10, low_tp)
+            + &scaled("mid", json!({"min": mid, "max": 6}), 50, mid_tp);
+        let mut cluster = filled(&["a", "b", "c"], &others, seed);
+        let (before, (nodes, per_node)) = (preempted(&cluster), (rng.u32(1..=2), rng.u32(1..=4)));
+        cluster.apply(&(others + &urgent(1, 100, json!({"tp": nodes * per_node, "nodes": nodes}))));
+        cluster.watch(200, |cluster| {
+            assert!(cluster.serving("low") >= low && cluster.serving("mid") >= mid, "seed {seed}")
+        });
+        let by_urgent = cluster.events.iter().filter(|event| event.detail.starts_with("model urgent has")).count();
+        assert!(cluster.serving("urgent") == 1 || by_urgent == 0, "seed {seed}");
+        assert!(by_urgent as u32 <= nodes * per_node && cluster.cut.is_empty(), "seed {seed}");
+        preemptions += preempted(&cluster) - before;
+    }
+    assert!(preemptions > 30, "{preemptions}");
+}
