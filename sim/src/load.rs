@@ -1,6 +1,7 @@
 //! Closed-loop load on one engine: each client sends its next request when its last has ended.
 
 use std::{
+    error::Error,
     net::SocketAddr,
     time::{Duration, Instant},
 };
@@ -49,14 +50,13 @@ pub struct Round {
 impl Load {
     /// Lasts at least `duration` from when every client has had one answer, and until there is one more for each.
     pub async fn run(&self, concurrency: u32, duration: Duration) -> Round {
-        let (client, mut rng) = (Client::new(self.engine), Rng::with_seed(self.seed.wrapping_add(concurrency.into())));
+        let mut rng = Rng::with_seed(self.seed.wrapping_add(concurrency.into()));
         let shared = self.prompt_tokens * self.prefix_percent / 100;
         let prefix = words(&mut Rng::with_seed(self.seed.wrapping_sub(self.prefix_percent.into())), shared);
         let mut send = |output_tokens: u32, is_first: bool| {
-            let (prompt, client, sent) =
-                (prefix.clone() + &words(&mut rng, self.prompt_tokens - shared), &client, Instant::now());
+            let (prompt, sent) = (prefix.clone() + &words(&mut rng, self.prompt_tokens - shared), Instant::now());
             async move {
-                let asked = timeout(REQUEST_TIMEOUT, self.ask(client, prompt, output_tokens)).await;
+                let asked = timeout(REQUEST_TIMEOUT, self.ask(prompt, output_tokens)).await;
                 (is_first, sent, asked.unwrap_or_else(|_| Err("no whole answer within ten minutes".into())))
             }
         };
@@ -79,14 +79,15 @@ impl Load {
         round
     }
 
-    async fn ask(&self, client: &Client, prompt: String, output_tokens: u32) -> Result<Timing, String> {
+    async fn ask(&self, prompt: String, output_tokens: u32) -> Result<Timing, String> {
         let body = json!({
             "model": self.model, "prompt": prompt, "max_tokens": output_tokens, "ignore_eos": true, "temperature": 0,
             "stream": true, "stream_options": {"include_usage": true},
         });
-        let opened = client.open(http::Method::POST, "/v1/completions", &[], body.to_string()).await;
-        let mut answer = opened.map_err(|error| error.to_string())?;
-        while answer.read_more().await.map_err(|error| error.to_string())? {
+        // llama.cpp closes a connection after a stream, without saying that it will.
+        let opened = Client::new(self.engine).open(http::Method::POST, "/v1/completions", &[], body.to_string()).await;
+        let mut answer = opened.map_err(|error| cause_of(&error))?;
+        while answer.read_more().await.map_err(|error| cause_of(&error))? {
             if answer.body.len() > MAX_BYTES_A_TOKEN * (output_tokens as usize + 16) {
                 return Err("the answer is longer than was asked for".into());
             }
@@ -105,6 +106,10 @@ impl Load {
         let cached_share = cached.zip(usage["prompt_tokens"].as_f64()).map(|(cached, all)| cached / all.max(1.0));
         Ok(Timing { ttft, total: answer.elapsed, output_tokens: tokens as u32, cached_share })
     }
+}
+
+fn cause_of(error: &dyn Error) -> String {
+    error.source().map_or_else(|| error.to_string(), cause_of)
 }
 
 fn words(rng: &mut Rng, count: u32) -> String {

@@ -33,7 +33,7 @@ async fn an_agent_is_confined_to_its_own_node_and_to_engine_pods() {
         try_run(&format!("{kubectl} create --dry-run=server -f -"), &pod.to_string()).await
     };
     create(|_| {}).await.unwrap();
-    let refused: [(fn(&mut Value), &str); 9] = [
+    let refused: [(fn(&mut Value), &str); 10] = [
         (|pod| pod["spec"]["nodeName"] = "elsewhere".into(), "the node that its token names"),
         (|pod| pod["spec"]["nodeName"] = Value::Null, "the node that its token names"),
         (|pod| pod["metadata"]["labels"]["app.kubernetes.io/component"] = "picker".into(), "only engine pods"),
@@ -47,6 +47,12 @@ async fn an_agent_is_confined_to_its_own_node_and_to_engine_pods() {
         (
             |pod| pod["spec"]["volumes"][0] = json!({"name": "llmgw-shm", "hostPath": {"path": "/models/link"}}),
             "allowedHostPaths",
+        ),
+        (
+            |pod| {
+                pod["spec"]["volumes"][0] = json!({"name": "llmgw-shm", "hostPath": {"path": "/var/lib/llmgw/weights"}})
+            },
+            "to read, the cache",
         ),
         (
             |pod| pod["spec"]["volumes"][0] = json!({"name": "llmgw-shm", "projected": {"sources": []}}),

@@ -1,7 +1,7 @@
 //! Driving the cluster as its users do.
 
 use std::{
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     process::Stdio,
     time::{Duration, Instant, SystemTime},
 };
@@ -167,13 +167,17 @@ pub(crate) async fn new_key(limits: &str) -> (String, String) {
     (path, secret.trim().into())
 }
 
-pub(crate) async fn service_address() -> SocketAddr {
+pub(crate) async fn node_address() -> IpAddr {
     let node = get(&format!("node/{}", nodes().await[0])).await;
     let addresses = node["status"]["addresses"].as_array().unwrap();
     let address =
         addresses.iter().find(|address| address["type"] == "InternalIP").unwrap()["address"].as_str().unwrap();
+    address.parse().unwrap()
+}
+
+pub(crate) async fn service_address() -> SocketAddr {
     let port = get("-n llmgw service/llmgw-gateway").await["spec"]["ports"][0]["nodePort"].as_u64().unwrap();
-    SocketAddr::new(address.parse().unwrap(), port as u16)
+    SocketAddr::new(node_address().await, port as u16)
 }
 
 pub(crate) async fn until_answers(client: &Client, model: &str) {

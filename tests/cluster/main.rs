@@ -10,3 +10,4 @@ mod install;
 mod kubectl;
 mod proxy;
 mod resources;
+mod scaling;

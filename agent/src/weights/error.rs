@@ -11,6 +11,8 @@ pub(super) enum FetchError {
     Setup(String),
     #[error("access is denied ({status}{said}); {hint}")]
     Denied { status: StatusCode, said: String, hint: String },
+    #[error("the server has no such repository, revision, bucket or file ({}{said})", StatusCode::NOT_FOUND)]
+    Missing { said: String },
     #[error("the server answers {status}{said}")]
     Refused { status: StatusCode, said: String },
     #[error("the connection failed: {0}")]

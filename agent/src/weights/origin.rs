@@ -121,6 +121,7 @@ impl Session {
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
                 FetchError::Denied { status, said, hint: self.hint.clone() }
             }
+            StatusCode::NOT_FOUND => FetchError::Missing { said },
             StatusCode::PRECONDITION_FAILED => FetchError::Changed,
             _ => FetchError::Refused { status, said },
         })
