@@ -196,6 +196,13 @@ spec:
                       one starts. 0.9 if left out.
                     minimum: 0.05
                     maximum: 1
+                  targetAttainment:
+                    type: number
+                    description: >-
+                      With an `slo`, the share of answers that should meet it. While fewer do, up to
+                      half as many replicas again are kept. 0.97 if left out.
+                    minimum: 0
+                    maximum: 0.999
                   window:
                     type: string
                     description: About how long load is averaged over. `1m` if left out.
@@ -239,7 +246,9 @@ spec:
                     description: The mean time for each further token that 99% of requests must meet.
                     pattern: ^ *([0-9]+(\.[0-9]+)? *[a-zµ]+ *)+$
                 minProperties: 1
-                description: What `ctl bench` and `ctl plan` take capacity to mean. 2s and 50ms if left out.
+                description: >-
+                  What `ctl bench`, `ctl plan` and `scaling` take capacity to mean. The first two
+                  assume 2s and 50ms if it is left out.
               priority:
                 type: integer
                 minimum: 0

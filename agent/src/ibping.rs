@@ -21,7 +21,8 @@ const WHEN_IN_DOUBT: Duration = Duration::from_secs(15);
 
 pub(crate) struct Pinger {
     command: Vec<String>,
-    ports: watch::Sender<Vec<String>>,
+    /// Their GUIDs, by name.
+    ports: watch::Sender<BTreeMap<String, String>>,
     pub(crate) targets: watch::Sender<Vec<PingTarget>>,
     /// `None` unless every port has its server.
     pub(crate) results: watch::Sender<Option<Vec<Ping>>>,
@@ -40,7 +41,7 @@ impl Pinger {
     pub(crate) fn set_ports(&self, ports: &[Port]) {
         let is_usable =
             |port: &&Port| port.active && port.link_layer == LinkLayer::InfiniBand && port.excluded.is_none();
-        let names = Vec::from_iter(ports.iter().filter(is_usable).filter(|port| port.guid.is_some()).map(Port::name));
+        let names = ports.iter().filter(is_usable).filter_map(|port| Some((port.name(), port.guid.clone()?))).collect();
         self.ports.send_if_modified(|old| std::mem::replace(old, names) != *old);
     }
 
@@ -48,7 +49,7 @@ impl Pinger {
         let (mut ports, mut targets, mut servers) = (self.ports.subscribe(), self.targets.subscribe(), BTreeMap::new());
         let mut was_serving = None;
         while !self.command.is_empty() {
-            let wanted = ports.borrow_and_update().clone();
+            let wanted = Vec::from_iter(ports.borrow_and_update().keys().cloned());
             let is_serving = self.serve(&wanted, &mut servers).await;
             if !wanted.is_empty() && was_serving.replace(is_serving) != Some(is_serving) {
                 info!(
@@ -105,24 +106,29 @@ impl Pinger {
 
     /// `None` if there is no telling.
     async fn reach(&self, target: &PingTarget) -> Option<bool> {
-        let (program, args) = self.command.split_first()?;
         for (port, guid) in &target.rails {
-            u64::from_str_radix(guid.strip_prefix("0x")?, 16).ok()?;
-            self.ports.borrow().contains(port).then_some(())?;
-            // By GUID, since a LID could be that of another node on this one's own subnet.
-            let mut ping = Command::new(program);
-            ping.args(args)
-                .args(flags_of(port))
-                .args(["-c", "3", "-f", "-G", guid])
-                .stdin(Stdio::null())
-                .kill_on_drop(true);
-            let Ok(output) = timeout(PING_TIMEOUT, ping.output()).await else { return Some(false) };
-            let output = output.ok()?;
-            if !was_answered(&String::from_utf8_lossy(&[output.stdout, output.stderr].concat()))? {
-                return Some(false);
+            let own = self.ports.borrow().get(port)?.clone();
+            if !self.ping(port, guid).await? {
+                // While the subnet manager is away, a port cannot even find itself.
+                return self.ping(port, &own).await?.then_some(false);
             }
         }
         Some(true)
+    }
+
+    /// By GUID, since a LID could be that of another node on this one's own subnet.
+    async fn ping(&self, port: &str, guid: &str) -> Option<bool> {
+        let (program, args) = self.command.split_first()?;
+        u64::from_str_radix(guid.strip_prefix("0x")?, 16).ok()?;
+        let mut ping = Command::new(program);
+        ping.args(args)
+            .args(flags_of(port))
+            .args(["-c", "3", "-f", "-G", guid])
+            .stdin(Stdio::null())
+            .kill_on_drop(true);
+        let Ok(output) = timeout(PING_TIMEOUT, ping.output()).await else { return Some(false) };
+        let output = output.ok()?;
+        was_answered(&String::from_utf8_lossy(&[output.stdout, output.stderr].concat()))
     }
 }
 

@@ -96,7 +96,7 @@ impl Agent {
                 Secrets::Directory(settings.agent.weights.secrets_directory.clone())
             }
             Engines::Pods(client) => {
-                Secrets::Cluster(kube::Api::namespaced(client.clone(), &settings.kubernetes.models_namespace))
+                Secrets::Cluster(kube::Api::namespaced(client.clone(), &settings.kubernetes.models_namespace).into())
             }
         };
         let cache = Cache::new(settings.agent.weights.clone(), secrets).await;

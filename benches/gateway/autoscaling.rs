@@ -11,12 +11,17 @@ const GOAL: f64 = 0.95;
 
 pub(crate) fn run() {
     let Some(trace) = traces::read("azure2023_conv.csv") else { return };
-    let day = Day::new(&trace, Duration::from_secs(24 * 3600));
-    let scaled = |is_measured| day.run(json!({"scaling": {"min": 1, "max": GPUS}}), is_measured);
-    let (measured, unmeasured) = std::thread::scope(|scope| {
-        let other = scope.spawn(|| scaled(false));
-        (scaled(true), other.join().unwrap())
-    });
+    let day = || Day::new(&trace, Duration::from_secs(24 * 3600));
+    let cases = [
+        ("An engine that its slots limit", day()),
+        ("An engine that the time per token limits", day().bound_by_tpot()),
+    ];
+    std::thread::scope(|scope| cases.iter().for_each(|(title, day)| drop(scope.spawn(|| compare(title, day)))));
+}
+
+fn compare(title: &str, day: &Day) {
+    let [measured, unmeasured] =
+        [true, false].map(|is_measured| day.run(json!({"scaling": {"min": 1, "max": GPUS}}), is_measured));
     let fixed = |replicas: u32| (replicas, day.run(json!({"replicas": replicas}), true));
     // The search starts near the answer, since each run takes a while.
     let mut fleets = vec![fixed(measured.most_replicas * 7 / 8)];
@@ -27,7 +32,8 @@ pub(crate) fn run() {
     fleets.sort_by_key(|(replicas, _)| *replicas);
     let smallest = fleets.iter().find(|(_, outcome)| outcome.in_slo >= GOAL).unwrap().1.gpu_hours;
 
-    println!("\n{} requests in a day (simulated)\n", measured.requests);
+    let _one_table_at_a_time = std::io::stdout().lock();
+    println!("\n{title}: {} requests in a day (simulated)\n", measured.requests);
     println!(
         "| Fleet | In SLO | GPU-hours | Of the smallest fixed fleet | Most replicas | Starts | Reversals | Quickest |"
     );

@@ -7,9 +7,10 @@ use std::{
 };
 
 use llmgw_controller_core::{PickerReport as CoreReport, Route};
+use llmgw_fleet::Load;
 use llmgw_proto::{
     tls::Role,
-    v1::{ActiveBand, Endpoint, ModelRoute, PickerReport, RouteSnapshot, routes_server::Routes},
+    v1::{ActiveBand, Endpoint, ModelLoad, ModelRoute, PickerReport, RouteSnapshot, routes_server::Routes},
 };
 use llmgw_tenancy::Price;
 use parking_lot::Mutex;
@@ -95,6 +96,8 @@ fn route_of(model: &Route) -> ModelRoute {
         endpoints: endpoints.collect(),
         price: Some(model.price.into()),
         tokens_per_media_part: model.tokens_per_media_part,
+        ttft_limit_us: model.slo.ttft.map(|limit| limit.as_micros() as u64),
+        tpot_limit_us: model.slo.tpot.map(|limit| limit.as_micros() as u64),
         hold_ms: model.hold.map_or(0, |hold| hold.as_millis().try_into().unwrap_or(u64::MAX)),
     }
 }
@@ -117,12 +120,16 @@ impl Presence {
     fn report(&mut self, report: PickerReport) {
         self.set_active(report.active_bands);
         let generation = if report.epoch == self.hub.epoch { report.generation } else { 0 };
-        let loads = report.loads.into_iter().filter(|load| (0.0..=MAX_LOAD).contains(&load.sequences));
+        let loads = report.loads.into_iter().filter(|load| {
+            [load.sequences, load.answers, load.misses].iter().all(|value| (0.0..=MAX_LOAD).contains(value))
+        });
         let report = CoreReport {
             generation,
             lingering: report.lingering.into_iter().collect(),
             ejected: report.ejected.into_iter().collect(),
-            loads: loads.map(|load| (load.model, load.sequences)).collect(),
+            loads: loads
+                .map(|ModelLoad { model, sequences, answers, misses }| (model, Load { sequences, answers, misses }))
+                .collect(),
         };
         self.hub.hear(|fleet, _| fleet.picker_reported(self.id, report));
     }

@@ -9,7 +9,7 @@ use std::{
 
 use futures_util::{StreamExt, stream};
 use llmgw_config::settings::Admission;
-use llmgw_epp_core::dispatch::{ModelRoute, ReplicaSpec, RouteTable};
+use llmgw_epp_core::dispatch::{LatencyLimits, ModelRoute, ReplicaSpec, RouteTable};
 use llmgw_proto::v1::{Endpoint, RouteSnapshot};
 use tracing::{info, warn};
 
@@ -56,6 +56,7 @@ impl Resolver {
             let mut seen = BTreeSet::new();
             let replicas = model.endpoints.iter().flat_map(|endpoint| self.replicas_of(endpoint));
             let active = snapshot.active_bands.iter().filter(|active| active.model == model.served_name);
+            let [ttft, tpot] = [model.ttft_limit_us, model.tpot_limit_us].map(|limit| limit.map(Duration::from_micros));
             ModelRoute {
                 active_bands: active.filter_map(|active| admission.band_named(&active.band)).collect(),
                 served_name: model.served_name.clone(),
@@ -65,6 +66,7 @@ impl Resolver {
                 price: model.price.map(Into::into).unwrap_or_default(),
                 tokens_per_media_part: model.tokens_per_media_part,
                 hold: (model.hold_ms > 0).then(|| Duration::from_millis(model.hold_ms)),
+                slo: ttft.or(tpot).map(|_| LatencyLimits { ttft, tpot }),
                 replicas: replicas.filter(|replica| seen.insert(replica.address)).collect(),
             }
         });

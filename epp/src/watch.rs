@@ -8,6 +8,7 @@ use std::{
 };
 
 use futures_util::Stream;
+use llmgw_epp_core::dispatch::Load;
 use llmgw_proto::{
     MAX_SNAPSHOT_BYTES, Malformed, tls,
     transport::{Address, ConnectError, root_cause},
@@ -128,7 +129,14 @@ fn report(hub: &Hub) -> PickerReport {
         generation,
         lingering: names(lingering),
         ejected: names(ejected),
-        loads: loads.map(|(model, sequences)| ModelLoad { model: model.to_string(), sequences }).collect(),
+        loads: loads
+            .map(|(model, Load { sequences, answers, misses })| ModelLoad {
+                model: model.to_string(),
+                sequences,
+                answers,
+                misses,
+            })
+            .collect(),
         ..PickerReport::default()
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod args;
 mod hardware;
+mod load;
 pub mod pod;
 pub mod remote;
 mod replica;
@@ -10,6 +11,7 @@ pub mod rules;
 pub mod scrape;
 
 pub use hardware::{Capability, Gpu, GpuProcess, Hardware, Interconnect, LinkLayer, Port};
+pub use load::{LatencyLimits, Load};
 pub use replica::{LaunchMode, ReplicaSpec, ShardSpec, Workload};
 pub use report::{Cause, Command, Failure, NodeInfo, NodeReport, Ping, PingTarget, ShardState, ShardStatus};
 

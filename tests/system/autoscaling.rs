@@ -5,7 +5,7 @@ use std::time::Duration;
 use llmgw_controller_core::views::ModelStatus;
 use llmgw_testkit::{
     Cluster, managed, resource, tools, until,
-    virtual_cluster::{VirtualCluster, hardware},
+    virtual_cluster::{BAD_FLAG, VirtualCluster, hardware},
     virtual_day::{Day, GPUS},
 };
 
@@ -74,6 +74,17 @@ fn it_grows_within_its_limits_and_shrinks_only_after_the_cooldown() {
 }
 
 #[test]
+fn answers_that_miss_the_slo_add_up_to_half_as_many_replicas_again() {
+    let mut cluster = VirtualCluster::new([h100("a", 16, &[])], &scaled("m", json!({"max": 16}), 100, 1), 1);
+    set_load(&mut cluster, "m", Some(55.0));
+    for (miss_share, seconds, expected) in [(0.02, 3000, 6), (1.0, 3000, 9), (0.0, 12_000, 6)] {
+        cluster.picker.miss_share = miss_share;
+        cluster.run(seconds);
+        assert_eq!(cluster.serving("m"), expected);
+    }
+}
+
+#[test]
 fn a_start_that_outlasts_the_idle_timeout_is_not_given_up() {
     let mut cluster = VirtualCluster::new(
         [h100("a", 2, &[])],
@@ -92,6 +103,51 @@ fn a_start_that_outlasts_the_idle_timeout_is_not_given_up() {
         (cluster.model("m").status, cluster.started.len(), cluster.engines().count()),
         (ModelStatus::Idle, 1, 0)
     );
+}
+
+#[test]
+fn at_zero_it_remembers_what_worked_and_what_failed() {
+    let model = |arg: &str| {
+        managed(
+            "m",
+            json!({"scaling": {"min": 0, "max": 1, "idleTimeout": "1m"}, "profiles": [{"engine": "sim", "args": [arg]}]}),
+        )
+    };
+    let mut cluster = VirtualCluster::new([h100("a", 0, &[])], &model(BAD_FLAG), 1);
+    let visit = |cluster: &mut VirtualCluster| {
+        set_load(cluster, "m", Some(1.0));
+        cluster.run(200);
+        let seen = (cluster.serving("m"), cluster.picker.routes[0].hold.is_some());
+        set_load(cluster, "m", None);
+        cluster.run(200);
+        (seen, cluster.model("m").status)
+    };
+    assert_eq!(visit(&mut cluster), ((0, false), ModelStatus::Failing));
+    cluster.apply(&model("-a"));
+    assert_eq!(visit(&mut cluster), ((1, true), ModelStatus::Idle));
+    cluster.apply(&model(BAD_FLAG));
+    assert_eq!(visit(&mut cluster).0, (1, true));
+}
+
+#[test]
+fn a_dear_replica_is_exchanged_only_where_the_cheap_one_has_room_beside_it() {
+    let model = |names: &[(&str, u32)]| {
+        let profiles =
+            names.iter().map(|(name, tp)| json!({"name": name, "engine": "sim", "gpuClass": "h100-80g", "tp": tp}));
+        managed("m", json!({"scaling": {"max": 2}, "profiles": Vec::from_iter(profiles)}))
+    };
+    for (gpus, expected, changes) in [(4, "big", 0), (5, "small", 2)] {
+        let mut cluster = VirtualCluster::new([h100("a", gpus, &[])], &model(&[("big", 4)]), 1);
+        set_load(&mut cluster, "m", Some(1.0));
+        cluster.settle();
+        cluster.apply(&model(&[("big", 4), ("small", 1)]));
+        cluster.watch(3000, |cluster| assert!(cluster.serving("m") > 0));
+        let scalings = cluster.events.iter().filter(|event| event.what.starts_with("scaled")).count();
+        assert_eq!(
+            (String::from_iter(cluster.replicas().into_iter().map(|own| own.profile)), scalings),
+            (expected.into(), changes)
+        );
+    }
 }
 
 #[test]

@@ -18,7 +18,8 @@ use crate::placement::{h100, on_h100};
 
 fn measurement(resources: &str, profile: &str, concurrency: u32, requests_per_second: f64) -> Measurement {
     let profiles = catalog(resources).models.into_iter().find(|model| model.name == "m").unwrap().profiles;
-    let steps = vec![Step { concurrency, requests: 1, requests_per_second, ..Step::default() }];
+    let within = Step { concurrency, requests: 1, requests_per_second, ..Step::default() };
+    let steps = vec![within.clone(), Step { concurrency: concurrency + 1, ttft_p99_ms: 1e6, ..within }];
     Measurement {
         revision: profiles.iter().find(|own| own.workload.profile == profile).unwrap().workload.revision(),
         engine_version: Some("1".into()),
@@ -191,10 +192,13 @@ fn a_model_in_use_gets_a_replica_for_the_benchmark_that_clients_never_see() {
     };
     assert_eq!(begin(&mut cluster), Ok(serving.clone()));
     assert!(begin(&mut cluster).unwrap_err().contains("already"));
-    cluster.fleet().end_bench("m");
-
     cluster.picker.loads.insert("m".into(), 1.0);
     cluster.run(1);
+    assert!(cluster.fleet().bench_readiness("m").unwrap_err().to_string().starts_with("clients have begun"));
+    cluster.fleet().end_bench("m");
+
+    cluster.picker.loads.clear();
+    cluster.run(60);
     assert_ne!(begin(&mut cluster).unwrap(), serving);
     cluster.watch(60, |cluster| assert_eq!(cluster.serving("m"), 1));
     assert_eq!(cluster.engines().count(), 2);
@@ -202,6 +206,7 @@ fn a_model_in_use_gets_a_replica_for_the_benchmark_that_clients_never_see() {
     cluster.settle();
     assert_eq!(cluster.replicas().remove(0).name, serving);
 
+    cluster.picker.loads.insert("m".into(), 1.0);
     cluster.apply(&on_h100("m", 2, json!({})));
     cluster.settle();
     assert!(begin(&mut cluster).unwrap_err().contains("too few free GPUs; --replica m-"));
@@ -220,6 +225,11 @@ async fn the_benchmark_finds_a_simulated_engines_capacity() {
     let plot = folder.path().join("plot.svg");
     assert!(gateway.ctl("plan m --target-rps 30").await.unwrap_err().contains("no mix serves 30"));
     assert!(gateway.ctl("bench m --profile q").await.unwrap_err().contains("no profile `q`; there are: p"));
+
+    let short = gateway
+        .ctl("bench m --output-tokens 2 --max-concurrency 1 --step-duration 100ms --apply --plot /dev/null")
+        .await;
+    assert!(short.unwrap_err().contains("raise --max-concurrency"));
 
     let run =
         format!("bench m --profile p --output-tokens 6 --step-duration 1s --apply --plot {} -o json", plot.display());

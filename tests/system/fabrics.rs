@@ -93,8 +93,12 @@ async fn agents_ping_each_other_and_the_stranger_raises_an_alert() {
     let main = "0x0002c90300000002,0x0002c90300000003";
     let mut without = settings("d", 5, "");
     without["ibping"] = json!(["/no/such/ibping"]);
-    let nodes =
-        [("a", settings("a", 2, main)), ("b", settings("b", 3, main)), ("c", settings("c", 4, "")), ("d", without)];
+    let nodes = [
+        ("a", settings("a", 2, main)),
+        ("b", settings("b", 3, main)),
+        ("c", settings("c", 4, "0x0002c90300000004")),
+        ("d", without),
+    ];
     let mut cluster = Cluster::start("", &nodes).await;
     let controller = Admin::of(&cluster.controller).await;
     let is_alone = async || {

@@ -60,12 +60,22 @@ fn nothing_is_stopped_unless_that_makes_room() {
 }
 
 #[test]
-fn a_model_that_keeps_failing_takes_no_more() {
+fn a_model_that_keeps_failing_gives_the_gpus_back() {
     let others = scaled("low", json!({"min": 0, "max": 4}), 10, 1);
     let mut cluster = filled(&["a"], &others, 1);
     cluster.apply(&(others.clone() + &urgent(1, 200, json!({"args": [BAD_FLAG]}))));
-    cluster.run(1800);
-    assert_eq!((cluster.serving("low"), preempted(&cluster)), (3, 1));
+    cluster.run(1200);
+    assert_eq!((cluster.serving("low"), preempted(&cluster)), (4, 1));
+}
+
+#[test]
+fn gpus_that_a_crash_has_freed_are_taken_back() {
+    let resources = scaled("low", json!({"min": 0, "max": 4}), 10, 1) + &urgent(1, 200, json!({}));
+    let mut cluster = filled(&["a"], &resources, 1);
+    let engines = cluster.node("a").engines.values_mut();
+    engines.filter(|engine| engine.launch.replica.model == "urgent").for_each(|engine| engine.kill());
+    cluster.run(200);
+    assert_eq!(["low", "urgent"].map(|model| cluster.serving(model)), [3, 1]);
 }
 
 #[test]

@@ -106,7 +106,7 @@ async fn one_download_serves_all_who_wait_and_outlives_the_agent() {
 #[tokio::test]
 async fn a_cut_connection_is_taken_up_where_it_broke() {
     for source in SOURCES {
-        let mut rig = Rig::start(json!({})).await;
+        let mut rig = Rig::start(json!({"retryFor": "1s"})).await;
         rig.set_faults(&[Fault::CutAt(100_000)]);
         rig.serve(source, json!({}));
         rig.until_says(&format!("cannot download {source}: {WEIGHTS}: the connection failed")).await;
@@ -130,13 +130,6 @@ async fn a_wrong_checksum_or_a_climbing_name_leaves_nothing() {
 
         rig.set_faults(&[Fault::FlippedByte]);
         rig.origin.contents.lock().files.remove("../../../escaped");
-        if source == SOURCES[1] {
-            rig.until_says("its objects have changed since the Model first read them").await;
-        }
-        until("it is tried afresh", async || {
-            rig.cluster.ctl("retry sim").await.is_ok() && !rig.origin.reads_of(WEIGHTS).is_empty()
-        })
-        .await;
         rig.until_says(&format!("{WEIGHTS}: its checksum is")).await;
         assert_eq!(rig.entries().len(), 0);
         rig.set_faults(&[]);
@@ -203,6 +196,24 @@ async fn the_quota_evicts_only_what_is_not_in_use() {
         Vec::from_iter(rig.entries().iter().map(|path| path.file_name().unwrap().to_str().unwrap()[..10].to_owned()));
     kept.sort();
     assert_eq!(kept, ["hf-org-sim", "hf-org-two"]);
+}
+
+#[tokio::test]
+async fn a_bucket_is_pinned_by_the_objects_that_matter() {
+    let mut rig = Rig::start(json!({})).await;
+    rig.serve(SOURCES[1], json!({}));
+    rig.cluster.settled("sim", 1).await;
+    // Without its entry, the node is like one that is new.
+    rig.origin.contents.lock().files.insert("README.md".into(), "new".into());
+    fs::remove_dir_all(&rig.entries()[0]).unwrap();
+    rig.serve(SOURCES[1], json!({"replicas": 2}));
+    rig.until_served().await;
+    rig.origin.contents.lock().files.insert("config.json".into(), "new".into());
+    fs::remove_dir_all(&rig.entries()[0]).unwrap();
+    rig.serve(SOURCES[1], json!({"replicas": 3}));
+    rig.until_says("its objects have changed since the Model first read them").await;
+    rig.origin.contents.lock().files.insert("config.json".into(), "{}".into());
+    rig.until_served().await;
 }
 
 #[test]

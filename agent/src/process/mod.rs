@@ -33,6 +33,7 @@ use crate::{
     driver::blocking,
     identity,
     runtime::{FORMAT, LogPage, LogStart, Runtime, Versioned},
+    weights::CREDENTIALS,
 };
 
 const INSTANCE: &str = "instance";
@@ -131,7 +132,8 @@ impl ProcessRuntime {
         engines::plan(launch, &host).map_err(|error| error.to_string())
     }
 
-    fn spawn_shim(&self, replica: &str, plan: Plan) -> io::Result<()> {
+    fn spawn_shim(&self, launch: &Launch, plan: Plan) -> io::Result<()> {
+        let replica = &launch.replica.id;
         let (directory, settings) = (self.shards.join(replica), &self.host.settings.agent);
         let orders = Orders {
             plan,
@@ -150,7 +152,8 @@ impl ProcessRuntime {
         for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("LLMGW_")) {
             command.env_remove(name);
         }
-        for name in BARRED_VARIABLES {
+        // An engine whose weights the agent has fetched has no need of what they were fetched with.
+        for name in BARRED_VARIABLES.into_iter().chain(CREDENTIALS.into_iter().filter(|_| launch.entry.is_some())) {
             command.env_remove(name);
         }
         // Python's setproctitle would otherwise write over the marker.
@@ -186,8 +189,7 @@ impl Runtime for ProcessRuntime {
     }
 
     fn start(&self, launch: &Launch) -> Result<(), String> {
-        self.spawn_shim(&launch.replica.id, self.plan(launch)?)
-            .map_err(|error| format!("cannot start the engine: {error}"))
+        self.spawn_shim(launch, self.plan(launch)?).map_err(|error| format!("cannot start the engine: {error}"))
     }
 
     fn observe(&self, replica: &str) -> (Observation, Option<IpAddr>) {

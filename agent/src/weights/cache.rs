@@ -6,7 +6,7 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use futures_util::{StreamExt, stream};
@@ -30,6 +30,8 @@ use super::{
 use crate::driver::blocking;
 
 const FILES_AT_ONCE: usize = 4;
+/// Every shard that was waiting has asked by then, and a later one gets a new attempt.
+const FAILURE_LIFETIME: Duration = Duration::from_secs(3);
 /// A shard cannot be stopped meanwhile.
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -37,8 +39,10 @@ pub(crate) struct Cache {
     settings: WeightCache,
     secrets: Secrets,
     state: Mutex<State>,
-    /// Opened for the first download. Held while room is made, so that two do not count on the same.
+    /// Opened when it is first needed.
     shelf: Mutex<Option<Arc<Shelf>>>,
+    /// Held while room is made, so that two downloads do not count on the same.
+    turn: Mutex<()>,
 }
 
 #[derive(Default)]
@@ -55,7 +59,7 @@ struct Job {
     total_bytes: u64,
     done_bytes: Arc<AtomicU64>,
     abandoned: CancellationToken,
-    failure: Option<String>,
+    failure: Option<(String, Instant)>,
 }
 
 impl Cache {
@@ -67,6 +71,7 @@ impl Cache {
             secrets,
             state: Mutex::new(State { whole, ..State::default() }),
             shelf: Mutex::default(),
+            turn: Mutex::default(),
         })
     }
 
@@ -103,7 +108,10 @@ impl Cache {
         let entry = wanted.remote.entry(&revision);
         let (was_whole, path) = (self.state.lock().whole.contains(&entry), self.settings.directory().join(&entry));
         // Someone may have deleted it, or copied it here.
-        let is_there = blocking(move || shelf::touch(&path)).await;
+        let cache = self.clone();
+        let is_there = blocking(move || cache.shelf().map(|_| shelf::touch(&path)))
+            .await
+            .map_err(|error| describe(&wanted, &error))?;
         let mut state = self.state.lock();
         match state.jobs.get(&entry) {
             Some(Job { failure: None, total_bytes, done_bytes, .. }) => {
@@ -112,7 +120,11 @@ impl Cache {
                     total_bytes: *total_bytes,
                 }));
             }
-            Some(Job { failure: Some(failure), secret, .. }) if *secret == wanted.secret => return Err(failure.clone()),
+            Some(Job { failure: Some((failure, at)), secret, .. })
+                if *secret == wanted.secret && at.elapsed() < FAILURE_LIFETIME =>
+            {
+                return Err(failure.clone());
+            }
             _ if is_there || (!was_whole && state.whole.contains(&entry)) => {
                 state.whole.insert(entry);
                 return Ok(None);
@@ -134,9 +146,11 @@ impl Cache {
             let mut state = cache.state.lock();
             match ended {
                 Ok(()) | Err(FetchError::Abandoned) => drop(state.jobs.remove(&entry)),
-                Err(ref error) => {
-                    state.jobs.get_mut(&entry).into_iter().for_each(|job| job.failure = Some(describe(&wanted, error)))
-                }
+                Err(ref error) => state
+                    .jobs
+                    .get_mut(&entry)
+                    .into_iter()
+                    .for_each(|job| job.failure = Some((describe(&wanted, error), Instant::now()))),
             }
             state.whole.extend(ended.is_ok().then_some(entry));
         });
@@ -152,7 +166,8 @@ impl Cache {
     ) -> Result<(), FetchError> {
         let (entry, origin) =
             (wanted.remote.entry(revision), Origin::open(wanted, &self.secrets, &self.settings).await?);
-        let transfer = Transfer { origin: &origin, revision, done_bytes, abandoned };
+        let transfer =
+            Transfer { origin: &origin, revision, retry_for: self.settings.retry_for, done_bytes, abandoned };
         let files = weights::select(&wanted.remote, transfer.unless_abandoned(origin.list(revision)).await?)?;
         let bytes = files.iter().map(|(_, file)| file.size).fold(0, u64::saturating_add);
         let (cache, own) = (self.clone(), entry.clone());
@@ -177,12 +192,16 @@ impl Cache {
         Ok(())
     }
 
+    fn shelf(&self) -> Result<Arc<Shelf>, FetchError> {
+        let mut opened = self.shelf.lock();
+        match &*opened {
+            Some(shelf) => Ok(shelf.clone()),
+            None => Ok(opened.insert(Arc::new(Shelf::open(self.settings.directory())?)).clone()),
+        }
+    }
+
     fn reserve(&self, entry: &str, bytes: u64) -> Result<Arc<Shelf>, FetchError> {
-        let mut turn = self.shelf.lock();
-        let shelf = match &*turn {
-            Some(shelf) => shelf.clone(),
-            None => turn.insert(Arc::new(Shelf::open(self.settings.directory())?)).clone(),
-        };
+        let (shelf, _turn) = (self.shelf()?, self.turn.lock());
         std::fs::create_dir_all(shelf.draft(entry)).map_err(FetchError::at(shelf.draft(entry)))?;
         let (mut others, space) = (shelf.held(), shelf.space()?);
         let present = others.extract_if(.., |held| held.name == entry).map(|held| held.bytes).sum();

@@ -7,14 +7,14 @@ use kube::Api;
 
 use super::error::FetchError;
 
-const ENTRIES: [&str; 5] =
+pub(crate) const ENTRIES: [&str; 5] =
     ["HF_TOKEN", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_REGION"];
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Where a Model's `sourceSecret` is found.
 pub(crate) enum Secrets {
     Directory(Option<PathBuf>),
-    Cluster(Api<Secret>),
+    Cluster(Box<Api<Secret>>),
 }
 
 pub(super) struct Credentials {

@@ -1,4 +1,4 @@
-use std::{io, path::PathBuf};
+use std::{io, path::PathBuf, time::Duration};
 
 use http::StatusCode;
 use llmgw_agent_core::weights::{ListingError, MAX_FILES, NoRoom};
@@ -14,7 +14,7 @@ pub(super) enum FetchError {
     #[error("the server has no such repository, revision, bucket or file ({}{said})", StatusCode::NOT_FOUND)]
     Missing { said: String },
     #[error("the server answers {status}{said}")]
-    Refused { status: StatusCode, said: String },
+    Refused { status: StatusCode, said: String, retry_after: Duration },
     #[error("the connection failed: {0}")]
     Connection(String),
     #[error("the server's answer makes no sense: {0}")]

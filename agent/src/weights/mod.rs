@@ -13,4 +13,4 @@ mod transfer;
 pub(crate) use cache::Cache;
 pub(crate) use check::Flaw;
 pub use check::Weights;
-pub(crate) use credentials::Secrets;
+pub(crate) use credentials::{ENTRIES as CREDENTIALS, Secrets};

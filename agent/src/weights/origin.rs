@@ -13,8 +13,11 @@ use super::{Secrets, error::FetchError, hub::Hub, s3::S3};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_LISTING_BYTES: usize = 32 << 20;
 const MAX_ERROR_BYTES: usize = 16 << 10;
-/// In a row, without any progress between them.
-const ATTEMPTS: u32 = 5;
+/// A server that cannot be reached at all is more likely a mistake, which should be told soon.
+const PATIENCE_TO_ASK: Duration = Duration::from_secs(16);
+/// Hugging Face refuses to send a very large file in one answer.
+const MAX_RANGE_BYTES: u64 = 8 << 30;
+const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 
 pub(super) enum Origin {
@@ -80,7 +83,14 @@ impl Origin {
             Self::Hub(hub) => (&hub.session, hub.file(revision, file)),
             Self::S3(s3) => (&s3.session, s3.file(file)),
         };
-        session.send(if offset > 0 { request.header(RANGE, format!("bytes={offset}-")) } else { request }).await
+        let range = match offset {
+            _ if file.size - offset > MAX_RANGE_BYTES => {
+                Some(format!("bytes={offset}-{}", offset + MAX_RANGE_BYTES - 1))
+            }
+            0 => None,
+            _ => Some(format!("bytes={offset}-")),
+        };
+        session.send(range.into_iter().fold(request, |request, range| request.header(RANGE, range))).await
     }
 }
 
@@ -110,8 +120,10 @@ impl Session {
         if status.is_success() {
             return Ok(response);
         }
-        let header =
-            response.headers().get("x-error-message").map(|said| String::from_utf8_lossy(said.as_bytes()).into_owned());
+        let [header, region, retry_after] = ["x-error-message", "x-amz-bucket-region", "retry-after"].map(|name| {
+            response.headers().get(name).map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned())
+        });
+        let retry_after = Duration::from_secs(retry_after.and_then(|seconds| seconds.parse().ok()).unwrap_or(0));
         let body =
             String::from_utf8_lossy(&read_whole(response, MAX_ERROR_BYTES).await.unwrap_or_default()).into_owned();
         let element = |name: &str| Some(body.split_once(&format!("<{name}>"))?.1.split_once('<')?.0.to_owned());
@@ -121,9 +133,12 @@ impl Session {
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
                 FetchError::Denied { status, said, hint: self.hint.clone() }
             }
+            StatusCode::MOVED_PERMANENTLY | StatusCode::BAD_REQUEST if let Some(region) = region => FetchError::Setup(
+                format!("the server answers {status}{said}; the bucket is in {region:.64}, which AWS_REGION must name"),
+            ),
             StatusCode::NOT_FOUND => FetchError::Missing { said },
             StatusCode::PRECONDITION_FAILED => FetchError::Changed,
-            _ => FetchError::Refused { status, said },
+            _ => FetchError::Refused { status, said, retry_after },
         })
     }
 
@@ -132,28 +147,40 @@ impl Session {
         &self,
         request: impl Fn() -> RequestBuilder,
     ) -> Result<(http::HeaderMap, Vec<u8>), FetchError> {
-        let mut failures = 0;
+        let mut patience = Patience::new(PATIENCE_TO_ASK);
         loop {
             let asked = async {
                 let response = self.send(request()).await?;
                 Ok((response.headers().clone(), read_whole(response, MAX_LISTING_BYTES).await?))
             };
             match asked.await {
-                Err(error) => pause_after(error, &mut failures).await?,
+                Err(error) => patience.pause_after(error).await?,
                 answer => return answer,
             }
         }
     }
 }
 
-/// Returns the error instead, if trying again is no use.
-pub(super) async fn pause_after(error: FetchError, failures: &mut u32) -> Result<(), FetchError> {
-    *failures += 1;
-    if !error.may_pass() || *failures >= ATTEMPTS {
-        return Err(error);
+/// Pauses between attempts that bring no progress.
+pub(super) struct Patience {
+    left: Duration,
+    pause: Duration,
+}
+
+impl Patience {
+    pub(super) fn new(left: Duration) -> Self {
+        Self { left, pause: FIRST_PAUSE }
     }
-    tokio::time::sleep(FIRST_PAUSE * 2_u32.pow(*failures - 1)).await;
-    Ok(())
+
+    /// Returns the error instead, if trying again is no use.
+    pub(super) async fn pause_after(&mut self, error: FetchError) -> Result<(), FetchError> {
+        let asked = if let FetchError::Refused { retry_after, .. } = error { retry_after } else { Duration::ZERO };
+        let pause = self.pause.max(asked);
+        self.left = self.left.checked_sub(pause).filter(|_| error.may_pass()).ok_or(error)?;
+        self.pause = (self.pause * 2).min(LONGEST_PAUSE);
+        tokio::time::sleep(pause).await;
+        Ok(())
+    }
 }
 
 async fn read_whole(mut response: Response, most: usize) -> Result<Vec<u8>, FetchError> {

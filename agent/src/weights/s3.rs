@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{HeaderMap, header::IF_MATCH};
-use llmgw_agent_core::weights::{Checksum, File, MAX_FILES};
+use llmgw_agent_core::weights::{Checksum, File, MAX_FILES, select};
 use llmgw_fleet::remote::Remote;
 use reqwest::{RequestBuilder, Url};
 use rusty_s3::{Bucket, S3Action, UrlStyle, actions::ListObjectsV2};
@@ -17,9 +17,22 @@ const VALIDITY: Duration = Duration::from_secs(3600);
 const MAX_PAGES: usize = 500;
 const CHECKSUM_MODE: (&str, &str) = ("x-amz-checksum-mode", "ENABLED");
 
+/// A header that has a digest in Base64, and its kind.
+type Stated = (&'static str, fn(String) -> Checksum);
+
+const STATED: [Stated; 5] = [
+    ("x-amz-checksum-sha256", Checksum::Sha256),
+    ("x-amz-checksum-crc64nvme", Checksum::Crc64),
+    // rclone's, on an upload in parts.
+    ("x-amz-meta-md5chksum", Checksum::Md5),
+    ("x-amz-checksum-crc32c", Checksum::Crc32c),
+    ("x-amz-checksum-crc32", Checksum::Crc32),
+];
+
 pub(super) struct S3 {
     pub(super) session: Session,
     bucket: Bucket,
+    remote: Remote,
     prefix: String,
     keys: Option<rusty_s3::Credentials>,
 }
@@ -58,10 +71,10 @@ impl S3 {
             None if remote.path().is_empty() => String::new(),
             None => format!("{}/", remote.path()),
         };
-        Ok(Self { session, bucket: bucket.map_err(|error| unusable(&error))?, prefix, keys })
+        Ok(Self { session, bucket: bucket.map_err(|error| unusable(&error))?, remote: remote.clone(), prefix, keys })
     }
 
-    /// A bucket has no commits, so the revision is a digest of the listing.
+    /// A bucket has no commits, so the revision is a digest of the objects that would be downloaded.
     pub(super) async fn list(&self) -> Result<(String, Vec<File>), FetchError> {
         let (mut action, mut files) = (self.bucket.list_objects_v2(self.keys.as_ref()), Vec::new());
         action.with_prefix(&self.prefix);
@@ -76,7 +89,7 @@ impl S3 {
             match page.next_continuation_token {
                 _ if files.len() > MAX_FILES => break,
                 Some(token) => action.with_continuation_token(token),
-                None => return Ok((digest_of(&mut files), files)),
+                None => return Ok((digest_of(&select(&self.remote, files.clone())?), files)),
             }
         }
         Err(FetchError::TooManyFiles)
@@ -90,8 +103,7 @@ impl S3 {
             let digest = text(name).filter(|_| text("x-amz-checksum-type") != Some("COMPOSITE"))?;
             BASE64_STANDARD.decode(digest).ok().map(hex::encode)
         };
-        let stated = whole("x-amz-checksum-sha256").map(Checksum::Sha256);
-        if let Some(checksum) = stated.or(whole("x-amz-checksum-crc64nvme").map(Checksum::Crc64)) {
+        if let Some(checksum) = STATED.iter().find_map(|(header, kind)| whole(header).map(kind)) {
             return Ok(checksum);
         }
         let tag = file.tag.as_deref().unwrap_or_default().trim_matches('"').to_ascii_lowercase();
@@ -100,7 +112,7 @@ impl S3 {
         let checksum = match parts.map(str::parse::<u64>) {
             _ if is_opaque || digest.len() != 32 || hex::decode(digest).is_err() => Checksum::None,
             None => Checksum::Md5(digest.into()),
-            Some(Ok(count @ 1..)) if let Some(part_bytes) = self.part_bytes(file, count).await => {
+            Some(Ok(count @ 1..)) if let Some(part_bytes) = self.part_bytes(file, count).await? => {
                 Checksum::Md5OfParts { digest: digest.into(), part_bytes }
             }
             Some(_) => Checksum::None,
@@ -111,12 +123,14 @@ impl S3 {
         Ok(checksum)
     }
 
-    /// `None` unless the parts seem to be equal.
-    async fn part_bytes(&self, file: &File, count: u64) -> Option<u64> {
-        let size_of =
-            async |part| self.head(file, Some(part)).await.ok()?.get("content-length")?.to_str().ok()?.parse().ok();
-        let (first, last): (u64, u64) = (size_of(1).await?, size_of(count).await?);
-        (last <= first && first.checked_mul(count - 1)?.checked_add(last)? == file.size).then_some(first)
+    /// `None` unless the parts seem to be equal. Not every store tells their sizes.
+    async fn part_bytes(&self, file: &File, count: u64) -> Result<Option<u64>, FetchError> {
+        let size_of = async |part| match self.head(file, Some(part)).await {
+            Err(error) if error.may_pass() => Err(error),
+            head => Ok(head.ok().and_then(|head| head.get("content-length")?.to_str().ok()?.parse::<u64>().ok())),
+        };
+        let Some((first, last)) = size_of(1).await?.zip(size_of(count).await?) else { return Ok(None) };
+        Ok((last <= first && first.saturating_mul(count - 1).saturating_add(last) == file.size).then_some(first))
     }
 
     async fn head(&self, file: &File, part: Option<u64>) -> Result<HeaderMap, FetchError> {
@@ -133,10 +147,11 @@ impl S3 {
     }
 }
 
-fn digest_of(files: &mut [File]) -> String {
-    files.sort_by(|a, b| a.path.cmp(&b.path));
+fn digest_of(files: &[(String, File)]) -> String {
     let lines = String::from_iter(
-        files.iter().map(|file| format!("{:?} {} {}\n", file.path, file.size, file.tag.as_deref().unwrap_or_default())),
+        files
+            .iter()
+            .map(|(_, file)| format!("{:?} {} {}\n", file.path, file.size, file.tag.as_deref().unwrap_or_default())),
     );
     let mut verifier = Checksum::GitBlob(String::new()).verifier(lines.len() as u64);
     verifier.update(lines.as_bytes());

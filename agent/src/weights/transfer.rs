@@ -8,6 +8,7 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
+    time::Duration,
 };
 
 use http::{StatusCode, header::CONTENT_RANGE};
@@ -16,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     error::FetchError,
-    origin::{Origin, pause_after},
+    origin::{Origin, Patience},
 };
 use crate::driver::blocking;
 
@@ -27,6 +28,7 @@ const BATCH_BYTES: usize = 4 << 20;
 pub(super) struct Transfer<'a> {
     pub(super) origin: &'a Origin,
     pub(super) revision: &'a str,
+    pub(super) retry_for: Duration,
     pub(super) done_bytes: Arc<AtomicU64>,
     pub(super) abandoned: CancellationToken,
 }
@@ -68,16 +70,16 @@ impl Transfer<'_> {
     }
 
     async fn fill(&self, mut draft: Draft, file: &File) -> Result<Verifier, FetchError> {
-        let mut failures = 0;
+        let mut patience = Patience::new(self.retry_for);
         while draft.length < file.size {
             let (before, ending);
             (before, (draft, ending)) = (draft.length, self.attempt(draft, file).await?);
             if draft.length > before {
-                failures = 0;
+                patience = Patience::new(self.retry_for);
             }
             if draft.length < file.size {
                 let error = ending.err().unwrap_or(FetchError::Connection("the file ended early".into()));
-                self.unless_abandoned(pause_after(error, &mut failures)).await?;
+                self.unless_abandoned(patience.pause_after(error)).await?;
             }
         }
         Ok(draft.verifier)

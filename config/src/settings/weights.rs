@@ -28,6 +28,9 @@ pub struct WeightCache {
     /// A connection that brings nothing for this long is made again.
     #[serde(deserialize_with = "duration")]
     pub stall_timeout: Duration,
+    /// The pauses between attempts without progress add up to this, and then the download fails.
+    #[serde(deserialize_with = "duration")]
+    pub retry_for: Duration,
 }
 
 impl Default for WeightCache {
@@ -41,6 +44,7 @@ impl Default for WeightCache {
             hub_endpoint: None,
             s3_endpoint: None,
             stall_timeout: Duration::from_secs(60),
+            retry_for: Duration::from_secs(360),
         }
     }
 }
@@ -60,6 +64,7 @@ impl WeightCache {
             }
         }
         check.within("agent.weights.keepFreeShare", self.keep_free_share, 0.0..=0.9);
+        check.duration("agent.weights.retryFor", self.retry_for);
         check.duration("agent.weights.stallTimeout", self.stall_timeout);
     }
 }

@@ -15,7 +15,7 @@ use llmgw_controller_core::{
     capacity::{Measurement, Ramp, Sample, Shape, Step},
     views::BenchmarkView,
 };
-use llmgw_sim::load::{Load, Timing};
+use llmgw_sim::load::{Load, Round, Timing};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::{sync::watch, time::sleep};
@@ -163,14 +163,14 @@ impl Run {
             self.progress.send_replace(
                 json!({"prefixPercent": prefix_percent, "concurrency": concurrency, "done": done, "left": left}),
             );
-            let round = load.run(concurrency, Duration::from_millis(self.orders.step_ms)).await;
-            if let Some(why) = round.failure.as_ref() {
-                // A replica that has died says more than its last request.
+            let mut round = self.round(&load, concurrency).await?;
+            if round.failure.is_some() {
+                // It may have been chance. If the replica has died, that is told meanwhile.
                 sleep(POLL * 4).await;
-                self.until_ready().await?;
-                if ramp.steps.is_empty() {
-                    return Err(ApiError::Bench(format!("{} fails a single request: {why}", self.target.replica)));
-                }
+                round = self.round(&load, concurrency).await?;
+            }
+            if let Some(why) = round.failure.as_ref().filter(|_| ramp.steps.is_empty()) {
+                return Err(ApiError::Bench(format!("{} fails a single request: {why}", self.target.replica)));
             }
             let sample = |&Timing { ttft, total, output_tokens, cached_share }| Sample {
                 ttft,
@@ -181,5 +181,20 @@ impl Run {
             ramp.add(Step::of(concurrency, &Vec::from_iter(round.timings.iter().map(sample)), round.failure));
         }
         Ok(ramp)
+    }
+
+    /// It is given up as soon as the replica can no longer be used.
+    async fn round(&self, load: &Load, concurrency: u32) -> Result<Round, ApiError> {
+        let watch = async {
+            loop {
+                self.until_ready().await?;
+                sleep(POLL).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            ended = watch, if matches!(self.target.runner, Runner::Fleet { .. }) => ended,
+            round = load.run(concurrency, Duration::from_millis(self.orders.step_ms)) => Ok(round),
+        }
     }
 }

@@ -63,6 +63,12 @@ impl Day {
         Self { sizes: sizes.collect(), length, peak_rps: 60.0, engine, slo: Slo::default(), seed: 1 }
     }
 
+    /// An engine with room for more than the SLO allows: long prompts hold up the other answers' tokens.
+    pub fn bound_by_tpot(self) -> Self {
+        let engine = EngineConfig { slots: 64, prefill_token_time: Duration::from_micros(100), ..self.engine };
+        Self { engine, peak_rps: 80.0, ..self }
+    }
+
     /// What `ctl bench` would find with the trace's mean sizes.
     pub fn measure(&self) -> Measurement {
         let mean = |of: fn(&(u32, u32)) -> u32| self.sizes.iter().map(of).sum::<u32>() / self.sizes.len() as u32;
@@ -139,7 +145,7 @@ impl Day {
             }
             let started = node.attend(&mut controller, now);
             if let Some((new, routes)) = controller.routes().filter(|(new, _)| *new != generation) {
-                generation = new;
+                (generation, fleet.slo) = (new, Some(routes[0].slo));
                 fleet.route_to(routes[0].endpoints.iter().map(replica_of).collect());
             }
             if (WARM_UP..WARM_UP + self.length).contains(&time) {

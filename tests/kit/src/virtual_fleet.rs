@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use llmgw_config::{EngineKind, Settings};
 use llmgw_epp_core::{
     Api, SCORER_NAMES, Time,
-    dispatch::{Demand, Dispatcher, Event, ModelRoute, Outcome, Probe, ReplicaId, ReplicaSpec, RouteTable, Ticket},
+    dispatch::{
+        Demand, Dispatcher, Event, LatencyLimits, ModelRoute, Outcome, Probe, ReplicaId, ReplicaSpec, RouteTable,
+        Ticket,
+    },
     request::{Caller, Request},
     response::Usage,
     scrape::EngineStats,
@@ -75,6 +78,7 @@ pub struct VirtualFleet {
     pickers: Vec<Picker>,
     /// An engine's number is its port.
     routed: Vec<ReplicaSpec>,
+    pub(crate) slo: Option<LatencyLimits>,
     calls: Vec<Open>,
     /// Places in `calls` that [`Self::advance`] has emptied.
     vacant: Vec<usize>,
@@ -118,6 +122,7 @@ impl VirtualFleet {
             router,
             settings,
             routed: Vec::new(),
+            slo: None,
             calls: Vec::new(),
             vacant: Vec::new(),
             ended: Vec::new(),
@@ -352,6 +357,7 @@ impl VirtualFleet {
         let model = ModelRoute {
             served_name: "sim".into(),
             replicas: self.routed.clone(),
+            slo: self.slo,
             active_bands: active_bands.collect(),
             ..ModelRoute::default()
         };

@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use llmgw_fleet::remote::{Remote, is_confined};
 
 use super::Checksum;
@@ -6,6 +8,7 @@ pub const MAX_FILES: usize = 10_000;
 /// No engine of ours reads these, and repositories often have the whole model in several of them.
 const FOREIGN: [&str; 9] = ["onnx", "onnx_data", "h5", "msgpack", "ot", "tflite", "mlmodel", "gguf", "ckpt"];
 const FOREIGN_FOLDERS: [&str; 6] = ["original", "onnx", "openvino", "coreml", "metal", "runs"];
+const TRAINING: [&str; 6] = ["checkpoint-", "global_step", "optimizer.", "scheduler.", "rng_state", "training_args."];
 const PICKLES: [&str; 3] = ["bin", "pt", "pth"];
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -24,6 +27,8 @@ pub enum ListingError {
     Escapes(String),
     #[error("it lists the file {0:?} twice, or also as a folder")]
     Clashes(String),
+    #[error("{0:?} has only {1} of its {2} parts beside it; is the upload complete?")]
+    Incomplete(String, usize, usize),
     #[error("it has no such file or folder")]
     Empty,
     #[error("it has only GGUF files, so the source must name one, such as {0:?}")]
@@ -56,12 +61,24 @@ pub fn select(remote: &Remote, listing: Vec<File>) -> Result<Vec<(String, File)>
         let gguf = files.iter().find(|(name, _)| extension(name) == "gguf").map(|(_, file)| excerpt(&file.path));
         let has_safetensors = files.iter().any(|(name, _)| extension(name) == "safetensors" && !name.contains('/'));
         files.retain(|(name, _)| {
-            let is_spare = has_safetensors && PICKLES.contains(&extension(name)) && name.starts_with("pytorch_model");
+            let is_spare = has_safetensors
+                && PICKLES.contains(&extension(name))
+                && ["pytorch_model", "consolidated"].iter().any(|stem| name.starts_with(stem));
+            let is_aside =
+                name.starts_with('.') || extension(name) == "md" || TRAINING.iter().any(|stem| name.starts_with(stem));
             let is_foreign = name.split_once('/').is_some_and(|(top, _)| FOREIGN_FOLDERS.contains(&top));
-            !is_spare && !is_foreign && !FOREIGN.contains(&extension(name))
+            !is_spare && !is_aside && !is_foreign && !FOREIGN.contains(&extension(name))
         });
         let has_weights = has_safetensors || files.iter().any(|(name, _)| PICKLES.contains(&extension(name)));
         gguf.filter(|_| !has_weights).map_or(Ok(()), |example| Err(ListingError::OnlyGguf(example)))?;
+    }
+    let mut parts = BTreeMap::<_, (&str, usize)>::new();
+    files.iter().for_each(|(name, _)| parts.entry(whole_of(name)).or_insert((name, 0)).1 += 1);
+    for ((_, end), (name, found)) in parts {
+        // Some publishers count their parts from 0, and then have one more.
+        if let Some(count) = end.split('.').next().and_then(|count| count.parse().ok()).filter(|count| found < *count) {
+            return Err(ListingError::Incomplete(excerpt(name), found, count));
+        }
     }
     if files.is_empty() { Err(ListingError::Empty) } else { Ok(files) }
 }
@@ -70,7 +87,7 @@ fn extension(name: &str) -> &str {
     name.rsplit_once('.').map_or("", |(_, extension)| extension)
 }
 
-/// The same for all parts of a split GGUF, which are named as in `model-00001-of-00003.gguf`.
+/// The same for all parts of a split file, which are named as in `model-00001-of-00003.gguf`.
 fn whole_of(name: &str) -> (&str, &str) {
     let split = name.rsplit_once("-of-").and_then(|(start, count)| Some((start.rsplit_once('-')?, count)));
     split.filter(|((_, part), _)| part.parse::<u32>().is_ok()).map_or((name, ""), |((stem, _), count)| (stem, count))
@@ -95,6 +112,9 @@ mod tests {
         let parts = "q4/m-00001-of-00002.gguf q4/m-00002-of-00002.gguf q4/n-00001-of-00002.gguf m.gguf";
         let whole = chosen("hf://a/b/q4/m-00001-of-00002.gguf", parts);
         assert_eq!(whole.unwrap(), "m-00001-of-00002.gguf m-00002-of-00002.gguf");
+        let half =
+            chosen("s3://b", "config.json m-00001-of-00002.safetensors checkpoint-5/m-00002-of-00002.safetensors");
+        assert_eq!(half, Err(ListingError::Incomplete("m-00001-of-00002.safetensors".into(), 1, 2)));
         assert_eq!(chosen("hf://a/b/m.gguf", parts).unwrap(), "m.gguf");
         assert_eq!(chosen("hf://a/b/x.gguf", parts), Err(ListingError::Empty));
         assert_eq!(chosen("hf://a/b", parts), Err(ListingError::OnlyGguf("m.gguf".into())));

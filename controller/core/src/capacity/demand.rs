@@ -2,15 +2,22 @@
 //!
 //! Pickers count open sequences. Those rise faster than the requests behind them, since a fuller batch is slower, and
 //! a fleet that was sized by them would swing. So where there is a benchmark, its curve turns them back into requests.
+//! Real requests differ from a benchmark's, so answers that miss the SLO on replicas that should suffice add a margin.
 
 use std::{collections::VecDeque, time::Duration};
 
-use llmgw_fleet::Time;
+use llmgw_fleet::{Load, Time};
 
 use crate::Scaling;
 
 /// A replica goes only if the rest have this much to spare, so that noise does not bring it back.
 const SPARE: f64 = 1.05;
+/// Some requests miss the SLO on any fleet, so that cannot cost more than this.
+const MAX_MARGIN: f64 = 1.5;
+/// The margin moves by the share of misses above or below its target in this time. Faster, it would outrun the replicas.
+const MARGIN_TIME: Duration = Duration::from_secs(600);
+/// A burst of misses counts for no more than this share.
+const MAX_EXCESS: f64 = 0.2;
 const MAX_PEAKS: u32 = 256;
 
 /// The work that a replica does at each load.
@@ -58,16 +65,32 @@ pub(crate) struct Demand {
     need: f64,
     /// Of `need` within the cooldown, each later and lower than the one before.
     peaks: VecDeque<(Time, f64)>,
+    margin: f64,
+    /// Answers and misses a second, on average over the window.
+    outcomes: (f64, f64),
     seen_at: Time,
+    calibrated_at: Time,
     asked_at: Time,
     grown_at: Option<Time>,
+    reviewed_at: Time,
     /// Nothing is known of the load before this.
     watched_since: Time,
 }
 
 impl Demand {
     pub(crate) fn new(now: Time) -> Self {
-        Self { need: 0.0, peaks: VecDeque::new(), seen_at: now, asked_at: now, grown_at: None, watched_since: now }
+        Self {
+            need: 0.0,
+            peaks: VecDeque::new(),
+            margin: 1.0,
+            outcomes: (0.0, 0.0),
+            seen_at: now,
+            calibrated_at: now,
+            asked_at: now,
+            grown_at: None,
+            reviewed_at: now,
+            watched_since: now,
+        }
     }
 
     pub(crate) fn note_asked(&mut self, now: Time) {
@@ -78,6 +101,13 @@ impl Demand {
         self.grown_at = Some(now);
     }
 
+    /// True once in each cooldown.
+    pub(crate) fn is_time_to_review(&mut self, scaling: &Scaling, now: Time) -> bool {
+        let is_due = now >= self.reviewed_at + scaling.scale_down_cooldown;
+        self.reviewed_at = if is_due { now } else { self.reviewed_at };
+        is_due
+    }
+
     /// Some of the load may be out of sight, so the cooldown begins again.
     pub(crate) fn note_doubt(&mut self, now: Time) {
         (self.watched_since, self.asked_at) = (now, now);
@@ -86,14 +116,26 @@ impl Demand {
     /// `work` is what is asked for now.
     pub(crate) fn observe(&mut self, work: f64, scaling: &Scaling, now: Time) {
         let elapsed = now.saturating_sub(std::mem::replace(&mut self.seen_at, now));
-        let weight = 1.0 - (-2.0 * elapsed.div_duration_f64(scaling.window)).exp();
-        self.need += (work / scaling.target_utilization - self.need) * weight;
+        self.need += (work * self.margin / scaling.target_utilization - self.need) * weight(elapsed, scaling);
         while self.peaks.pop_back_if(|(_, peak)| *peak <= self.need).is_some() {}
         let grain: Duration = scaling.scale_down_cooldown / MAX_PEAKS;
         if self.peaks.back().is_none_or(|(at, _)| now >= *at + grain) {
             self.peaks.push_back((now, self.need));
         }
         while self.peaks.pop_front_if(|(at, _)| now > *at + scaling.scale_down_cooldown).is_some() {}
+    }
+
+    /// `capacity` is that of the replicas that are ready.
+    pub(crate) fn calibrate(&mut self, load: Load, capacity: f64, scaling: &Scaling, now: Time) {
+        let elapsed = now.saturating_sub(std::mem::replace(&mut self.calibrated_at, now));
+        let ((answers, misses), weight) = (&mut self.outcomes, weight(elapsed, scaling));
+        (*answers, *misses) =
+            (*answers + (load.answers - *answers) * weight, *misses + (load.misses - *misses) * weight);
+        let has_evidence = *answers * scaling.window.as_secs_f64() >= 1.0;
+        let excess = if has_evidence { *misses / *answers } else { 0.0 } - (1.0 - scaling.target_attainment);
+        // Misses are no news while more replicas are needed anyway.
+        let excess = excess.min(if self.need <= capacity { MAX_EXCESS } else { 0.0 });
+        self.margin = (self.margin + excess * elapsed.div_duration_f64(MARGIN_TIME)).clamp(1.0, MAX_MARGIN);
     }
 
     /// `capacity` is that of the replicas that are wanted, started or not.
@@ -110,4 +152,9 @@ impl Demand {
             Advice::Stay
         }
     }
+}
+
+/// Of the latest value, in an average over the window.
+fn weight(elapsed: Duration, scaling: &Scaling) -> f64 {
+    1.0 - (-2.0 * elapsed.div_duration_f64(scaling.window)).exp()
 }

@@ -81,6 +81,8 @@ pub(crate) struct Capacity {
     /// The sequences that it should run at once, and those that may wait behind them.
     pub(crate) batch: u32,
     pub(crate) waiting: u32,
+    /// The ramp ended within the SLO, with throughput still rising and slots to spare.
+    pub(crate) is_cut_short: bool,
     /// Requests a second by concurrency, rising in both.
     pub(crate) curve: Vec<(f64, f64)>,
 }
@@ -171,7 +173,9 @@ impl Ramp {
         let knee = steps.iter().find(|step| step.requests_per_second >= best * KNEE)?.concurrency;
         let batch = slots.map_or(knee, |slots| slots.min(knee));
         let waiting = (at_slo.concurrency - batch).min(batch.div_ceil(4));
-        Some(Capacity { at_slo, requests_per_second: best, batch, waiting, curve })
+        let is_cut_short =
+            steps.len() == self.steps.len() && knee == at_slo.concurrency && slots.is_none_or(|slots| knee < slots);
+        Some(Capacity { is_cut_short, at_slo, requests_per_second: best, batch, waiting, curve })
     }
 }
 

@@ -29,12 +29,12 @@ impl Options {
         while total(mix) > count && self.remove(mix, placed, f64::INFINITY) {}
     }
 
-    /// A profile to add, if the ideal mix is much cheaper. What it replaces goes after the next cooldown.
-    pub(crate) fn swap(&self, mix: &Counts, need: f64, fewest: u32) -> Option<usize> {
+    /// What to add, if the ideal mix is much cheaper. What that replaces goes after the next cooldown.
+    pub(crate) fn swap(&self, mix: &Counts, need: f64, fewest: u32) -> Option<Counts> {
         let is_allowed = total(&self.ideal) >= fewest && weigh(&self.ideal, &self.work) >= need;
         let saves = weigh(&self.ideal, &self.cost) < weigh(mix, &self.cost) * (1.0 - WORTH_A_SWAP);
-        let missing = (0..mix.len()).filter(|profile| is_allowed && saves && mix[*profile] < self.ideal[*profile]);
-        least(missing, |profile| self.price(profile))
+        (is_allowed && saves)
+            .then(|| self.ideal.iter().zip(mix).map(|(ideal, own)| ideal.saturating_sub(*own)).collect())
     }
 
     /// One that the ideal mix has, or else what would be cheapest if there were room.
@@ -47,7 +47,7 @@ impl Options {
     fn remove(&self, mix: &mut Counts, placed: &Counts, spare: f64) -> bool {
         let is_needless = |own: usize| mix[own] > self.ideal[own].min(placed[own]);
         let can_go = (0..mix.len()).rev().filter(|own| self.work[*own] <= spare && mix[*own] > 0);
-        // Otherwise a swap would be undone before its second replica had come.
+        // Otherwise the cheap half of a swap could go, instead of what it replaces.
         let can_go = can_go.filter(|own| is_needless(*own) || spare.is_infinite());
         let worst = least(can_go, |own| (mix[own] <= placed[own], !is_needless(own), -self.price(own)));
         worst.map(|worst| mix[worst] -= 1).is_some()

@@ -3,7 +3,7 @@
 use llmgw_fleet::Time;
 
 use super::{
-    Event, Fleet, Subject,
+    Event, Fleet, NONE_LEAVING, Subject,
     replica::{Phase, Presence},
     views::{PlacementView, VerdictView},
 };
@@ -77,12 +77,18 @@ impl Fleet {
         Ok(())
     }
 
-    /// Ends a model's backoff, and lets a halted rollout try again. Weights that no replica has are looked up afresh.
+    /// Ends a model's backoff, and lets a halted rollout try again. Weights that keep failing are looked up afresh.
     pub fn retry(&mut self, model: &str) -> Result<(), AdminError> {
         let history = self.histories.get_mut(model).ok_or_else(|| AdminError::UnknownModel(model.into()))?;
-        history.forgive();
         let live = self.replicas.of_model(model).filter(|replica| replica.is_live());
-        history.pins.retain(|source, _| live.clone().any(|replica| replica.spec.workload.source == *source));
+        let is_failing = history.failures_in_a_row > 0;
+        history.pins.retain(|source, _| {
+            // A commit can always be had again, unlike a bucket's old objects.
+            let is_proven =
+                source.starts_with("hf://") && history.last_good.iter().any(|good| good.workload.source == *source);
+            !is_failing || is_proven || live.clone().any(|replica| replica.spec.workload.source == *source)
+        });
+        history.forgive();
         Ok(())
     }
 
@@ -121,7 +127,7 @@ impl Fleet {
     /// Where one more replica would go, and why not anywhere else.
     pub fn explain_placement(&self, name: &str, now: Time) -> Result<PlacementView, AdminError> {
         let ((managed, history), withheld) = (self.managed(name)?, self.withheld_from(name));
-        let request = self.request(name, &managed.model.profiles, history, &[], &withheld);
+        let request = self.request(name, &managed.model.profiles, history, NONE_LEAVING, &withheld);
         let chosen = request.place().ok();
         let view = |verdict: Verdict| match verdict {
             Ok(placement) => {

@@ -101,6 +101,11 @@ impl Fleet {
             None => return Err(AdminError::NotMeasured(profile)),
             Some((.., Worth::Stale(why))) => return Err(AdminError::Unusable(format!("it is stale: {why}"))),
             Some((.., Worth::MissesSlo)) => return Err(AdminError::Unusable("even one request misses the SLO".into())),
+            Some((.., Worth::Sound(capacity))) if capacity.is_cut_short => {
+                return Err(AdminError::Unusable(
+                    "the ramp ended before the replica was full; raise --max-concurrency".into(),
+                ));
+            }
             Some((.., Worth::Sound(_))) => {}
         }
         let results = self.benchmarks_of(model, Some(&profile))?.0.0.get_mut(&profile);

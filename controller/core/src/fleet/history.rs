@@ -104,6 +104,11 @@ impl History {
         self.last_good.iter().any(|profile| !self.is_current(&profile.workload))
     }
 
+    /// It has failed so often, and so lately, that nothing should wait or make way for it.
+    pub(super) fn is_hopeless(&self, now: Time) -> bool {
+        self.failures_in_a_row >= ATTEMPTS && !self.is_rolling() && now < self.backoff.failed_at + SETBACK_LIFETIME
+    }
+
     /// The new revision has failed so often that it gets only spare room.
     pub(super) fn is_abandoned(&self) -> bool {
         self.is_rolling() && self.failures_in_a_row >= ATTEMPTS
@@ -134,6 +139,9 @@ impl History {
     }
 
     pub(super) fn expire(&mut self, now: Time) {
+        if self.is_hopeless(now) {
+            self.vacated.clear();
+        }
         self.setbacks.retain(|setback| now < setback.at + SETBACK_LIFETIME);
     }
 

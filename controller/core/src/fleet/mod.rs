@@ -43,6 +43,9 @@ use crate::{
     placement::{Reason, Request},
 };
 
+/// For a placement that waits for no replica to leave.
+const NONE_LEAVING: &BTreeSet<&str> = &BTreeSet::new();
+
 /// Something that an operator would want to find in the log.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Event {
@@ -224,7 +227,7 @@ impl Fleet {
         model: &'a str,
         profiles: &'a [Profile],
         past: &'a History,
-        leaving: &'a [&'a str],
+        leaving: &'a BTreeSet<&'a str>,
         withheld: &'a BTreeSet<&'a str>,
     ) -> Request<'a> {
         Request { nodes: &self.nodes, model, profiles, past, leaving, withheld }

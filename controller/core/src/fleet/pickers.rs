@@ -5,12 +5,13 @@ use std::{
     time::Duration,
 };
 
-use llmgw_fleet::Time;
+use llmgw_fleet::{Load, Time};
 
 use super::Fleet;
 
 /// A picker whose stream broke still serves by its old routes, and is back within this time if it is alive.
 const TIME_TO_RETURN: Duration = Duration::from_secs(5);
+const TIME_TO_IDLE: Duration = Duration::from_secs(300);
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct PickerReport {
@@ -19,8 +20,8 @@ pub struct PickerReport {
     /// Endpoints that have left its routes, and that its requests may still be using.
     pub lingering: BTreeSet<String>,
     pub ejected: BTreeSet<String>,
-    /// Sequences that are queued or at engines, by the served name of each model that has been asked for lately.
-    pub loads: BTreeMap<String, f64>,
+    /// By the served name of each model that has been asked for lately.
+    pub loads: BTreeMap<String, Load>,
 }
 
 #[derive(Debug)]
@@ -28,11 +29,13 @@ pub(super) struct Pickers {
     reports: BTreeMap<u64, PickerReport>,
     /// Until then there may be a picker that is not among them.
     incomplete_until: Time,
+    /// By served name, for the models that are not idle.
+    asked_at: BTreeMap<String, Time>,
 }
 
 impl Pickers {
     pub(super) fn new(now: Time) -> Self {
-        Self { reports: BTreeMap::new(), incomplete_until: now + TIME_TO_RETURN }
+        Self { reports: BTreeMap::new(), incomplete_until: now + TIME_TO_RETURN, asked_at: BTreeMap::new() }
     }
 
     pub(super) fn have_left(&self, replica: &str, withdrawn: u64, now: Time) -> bool {
@@ -40,8 +43,22 @@ impl Pickers {
         now >= self.incomplete_until && self.reports.values().all(has_left)
     }
 
-    pub(super) fn load_of(&self, served_name: &str) -> Option<f64> {
+    pub(super) fn load_of(&self, served_name: &str) -> Option<Load> {
         self.reports.values().filter_map(|report| report.loads.get(served_name).copied()).reduce(|a, b| a + b)
+    }
+
+    pub(super) fn note_asked(&mut self, now: Time) {
+        for name in self.reports.values().flat_map(|report| report.loads.keys()) {
+            match self.asked_at.get_mut(name) {
+                Some(at) => *at = now,
+                None => drop(self.asked_at.insert(name.clone(), now)),
+            }
+        }
+        self.asked_at.retain(|_, at| now < *at + TIME_TO_IDLE);
+    }
+
+    pub(super) fn is_idle(&self, served_name: &str, now: Time) -> bool {
+        self.are_complete(now) && !self.asked_at.contains_key(served_name)
     }
 
     /// Whether their loads are likely to be all that there are.

@@ -1,5 +1,7 @@
 //! `ctl plan`: the cheapest replicas that serve a load.
 
+use std::collections::BTreeSet;
+
 use super::{
     AdminError, Fleet,
     benchmarks::Worth,
@@ -21,7 +23,7 @@ impl Fleet {
         need: f64,
         read: impl FnOnce(&Stock<'_>, &Mix) -> T,
     ) -> T {
-        let own = Vec::from_iter(self.replicas.of_model(&model.name).map(|replica| replica.spec.id.as_str()));
+        let own = BTreeSet::from_iter(self.replicas.of_model(&model.name).map(|replica| replica.spec.id.as_str()));
         let withheld = self.withheld_from(&model.name);
         let stock = self.request(&model.name, profiles, history, &own, &withheld).stock();
         let kinds = stock.berths.iter().map(|berth| Kind {
@@ -73,6 +75,12 @@ impl Fleet {
                 let most =
                     model.scaling.map(|scaling| scaling.max).filter(|most| mix.counts.iter().sum::<u32>() == *most);
                 notes.extend(most.map(|most| format!("scaling.max allows no more than {most} replicas")));
+            }
+            if let Some(scaling) = model.scaling.filter(|scaling| mix.is_enough && scaling.target_utilization < 1.0) {
+                let kept = target_rps / scaling.target_utilization;
+                notes.push(format!(
+                    "for this load the autoscaler would keep room for {kept:.1}, by scaling.targetUtilization"
+                ));
             }
             notes.extend((!mix.is_proven).then(|| "the search was cut short, so there may be a better mix".into()));
             PlanView {

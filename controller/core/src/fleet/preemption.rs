@@ -34,7 +34,7 @@ impl Fleet {
         let model = &managed.model;
         let staying = self.roster(model, history, now).count(|entry| entry.displacement.is_none());
         // What keeps failing would only take more from others.
-        if staying >= model.replicas || history.failures_in_a_row > 0 {
+        if staying >= model.replicas || history.is_hopeless(now) {
             return false;
         } else if now < managed.next_preemption {
             return managed.awaits_room;
@@ -42,7 +42,7 @@ impl Fleet {
         let (victims, coming) = self.find_victims(model, history, model.replicas - staying);
         let ids = Vec::from_iter(victims.iter().map(|victim| victim.replica.spec.id.clone()));
         let specs = Vec::from_iter(victims.iter().map(|victim| victim.replica.spec.clone()));
-        let leaving = Vec::from_iter(ids.iter().map(String::as_str));
+        let leaving = BTreeSet::from_iter(ids.iter().map(String::as_str));
         let shards = victims.iter().flat_map(|victim| &victim.replica.spec.shards);
         let nodes = shards.filter_map(|shard| self.nodes.get(&shard.node));
         let kept = Vec::from_iter(nodes.flat_map(|node| node.free_gpus(&leaving)).map(|gpu| gpu.uuid.clone()));
@@ -78,7 +78,7 @@ impl Fleet {
         let draining =
             Vec::from_iter(self.replicas.iter().filter(|other| !other.is_live()).map(|other| &*other.spec.id));
         let without = |victims: &[Victim<'a>]| {
-            Vec::from_iter(draining.iter().copied().chain(victims.iter().map(|victim| &*victim.replica.spec.id)))
+            BTreeSet::from_iter(draining.iter().copied().chain(victims.iter().map(|victim| &*victim.replica.spec.id)))
         };
         let room = |victims: &[Victim<'a>]| {
             self.request(&model.name, &on_gpus, history, &without(victims), &withheld).stock().room()
@@ -140,8 +140,7 @@ impl Fleet {
             let (class, footprint) = (profiles[berth.profile].workload.gpu_class.as_ref(), &berth.footprint);
             let shards_on = |node: &str, victims: &[Victim<'a>]| {
                 let leaving = draining.iter().copied().chain(victims.iter().map(|victim| &*victim.replica.spec.id));
-                let free =
-                    self.nodes.get(node).map(|node| node.free_gpus(&Vec::from_iter(leaving))).unwrap_or_default();
+                let free = self.nodes.get(node).map(|node| node.free_gpus(&leaving.collect())).unwrap_or_default();
                 let usable = free.iter().filter(|gpu| Some(&gpu.class) == class && !withheld.contains(&*gpu.uuid));
                 usable.count() as u32 / footprint.size
             };

@@ -28,6 +28,7 @@ impl Fleet {
         let has_heard_all = self.nodes.values().all(|node| node.is_connected() || node.record.is_lost);
         self.settling = self.settling.filter(|settling| now < settling.until && (settling.is_blind || !has_heard_all));
         self.note_ready(now);
+        self.pickers.note_asked(now);
         if self.settling.is_none() {
             self.age_nodes(now);
             self.remove_broken(now);
@@ -41,7 +42,7 @@ impl Fleet {
             self.tend_trials(now);
             self.scale_models(now);
         }
-        self.refresh_routes();
+        self.refresh_routes(now);
         if self.settling.is_none() {
             self.finish_drains(now);
             self.issue_commands();
@@ -51,7 +52,7 @@ impl Fleet {
     /// Only brings the routes up to date, which costs far less than a pass.
     pub fn reroute(&mut self, now: Time) {
         self.note_ready(now);
-        self.refresh_routes();
+        self.refresh_routes(now);
     }
 
     fn note_ready(&mut self, now: Time) {
@@ -121,6 +122,10 @@ impl Fleet {
 
     fn note_progress(&mut self, name: &str, now: Time) {
         let Some((managed, history)) = self.models.get(name).zip(self.histories.get(name)) else { return };
+        // Having scaled to zero proves nothing, and is no reason to forget what last worked.
+        if managed.model.scaling.is_some() && managed.model.replicas == 0 {
+            return self.histories.get_mut(name).into_iter().for_each(|history| history.expire(now));
+        }
         let has_nothing_to_show = history.last_good.is_empty() && !self.replicas.of_model(name).any(Replica::is_ready);
         if managed.model.replicas > 0
             && history.has_no_trouble()
@@ -226,11 +231,14 @@ impl Fleet {
         self.retire(ids, "its replacement needs its room", now);
     }
 
-    /// The GPUs that other models have had vacated, and still need.
+    /// The GPUs that other models have had vacated, and still need. A model of higher priority may take them.
     pub(super) fn withheld_from(&self, model: &str) -> BTreeSet<&str> {
+        let priority = self.models.get(model).map(|managed| managed.model.priority);
         let is_short = |name: &str| {
             let live = self.replicas.of_model(name).filter(|replica| replica.is_live()).count();
-            self.models.get(name).is_some_and(|managed| live < managed.model.replicas as usize)
+            self.models
+                .get(name)
+                .is_some_and(|other| live < other.model.replicas as usize && Some(other.model.priority) >= priority)
         };
         let others = self.histories.iter().filter(|(name, history)| !history.vacated.is_empty() && *name != model);
         others

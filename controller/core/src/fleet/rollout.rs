@@ -208,7 +208,7 @@ impl<'a> Planner<'a> {
 
     fn place(&self, profiles: &[Profile], leaving: &[&str]) -> Result<Placement, Vec<Rejection>> {
         let (model, withheld) = (&self.model.name, &self.fleet.withheld_from(&self.model.name));
-        self.fleet.request(model, profiles, self.history, leaving, withheld).place()
+        self.fleet.request(model, profiles, self.history, &leaving.iter().copied().collect(), withheld).place()
     }
 }
 

@@ -68,7 +68,7 @@ impl Fleet {
         Roster(self.replicas.of_model(&model.name).filter(|replica| replica.is_live()).map(entry).collect())
     }
 
-    fn displacement(&self, replica: &Replica) -> Option<Displacement> {
+    pub(super) fn displacement(&self, replica: &Replica) -> Option<Displacement> {
         let (class, fabric) = (&replica.spec.workload.gpu_class, &replica.spec.fabric);
         let is_home = |pool: &Membership| pool.gpu_class == *class && (fabric.is_none() || pool.fabric == *fabric);
         let of_shard = |shard: &ShardSpec| {

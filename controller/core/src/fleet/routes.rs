@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use llmgw_fleet::{LatencyLimits, Time};
 use llmgw_tenancy::Price;
 
 use super::{Fleet, Managed, replica::Replica};
@@ -18,6 +19,8 @@ pub struct Route {
     pub endpoints: Vec<Endpoint>,
     /// For how long a request waits while there is no endpoint. Pickers have a limit of their own.
     pub hold: Option<Duration>,
+    /// What pickers count answers against.
+    pub slo: LatencyLimits,
 }
 
 impl Managed {
@@ -37,15 +40,17 @@ impl Fleet {
         (self.generation > 0 && !is_unsure).then_some((self.generation, &self.routes))
     }
 
-    pub(super) fn refresh_routes(&mut self) {
+    pub(super) fn refresh_routes(&mut self, now: Time) {
         let is_in_outage = self.is_in_outage();
-        let routes: Vec<Route> = self.models.values().map(|managed| self.route_of(managed, is_in_outage)).collect();
+        let routes: Vec<Route> =
+            self.models.values().map(|managed| self.route_of(managed, is_in_outage, now)).collect();
         if self.generation == 0 || routes != self.routes {
             (self.routes, self.generation) = (routes, self.generation + 1);
         }
     }
 
-    fn route_of(&self, managed: &Managed, is_in_outage: bool) -> Route {
+    fn route_of(&self, managed: &Managed, is_in_outage: bool, now: Time) -> Route {
+        let is_hopeless = self.histories.get(&managed.model.name).is_some_and(|history| history.is_hopeless(now));
         let model = &managed.model;
         let ready = self.replicas.of_model(&model.name).filter(|replica| replica.is_ready());
         let served_name = self.name_in_use(model, ready.clone());
@@ -60,9 +65,14 @@ impl Fleet {
             price: model.price,
             tokens_per_media_part: model.tokens_per_media_part,
             endpoints: model.endpoints.iter().filter(|_| !is_renaming).cloned().chain(own).collect(),
+            slo: model
+                .slo
+                .filter(|_| model.scaling.is_some())
+                .map(|slo| LatencyLimits { ttft: slo.ttft_p99, tpot: slo.tpot_p99 })
+                .unwrap_or_default(),
             hold: model
                 .scaling
-                .filter(|scaling| scaling.min == 0)
+                .filter(|scaling| scaling.min == 0 && !is_hopeless)
                 .map(|scaling| scaling.hold_timeout.unwrap_or(Duration::MAX)),
         }
     }

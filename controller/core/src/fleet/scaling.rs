@@ -1,10 +1,10 @@
 //! The autoscaler. It decides how many replicas of each profile a model should have, and the planner gets them.
 
-use std::time::Duration;
+use std::{slice, time::Duration};
 
-use llmgw_fleet::Time;
+use llmgw_fleet::{Load, Time};
 
-use super::{Event, Fleet, Managed, Subject, history::History, roster::Entry};
+use super::{Event, Fleet, Managed, NONE_LEAVING, Subject, history::History, roster::Entry};
 use crate::{
     Model, Scaling,
     capacity::{
@@ -38,8 +38,8 @@ impl Managed {
 }
 
 impl Fleet {
-    /// The sequences that all pickers have open, if any of them has been asked for the model lately.
-    pub(super) fn load_of(&self, model: &Model) -> Option<f64> {
+    /// Over all pickers, if any of them has been asked for the model lately.
+    pub(super) fn load_of(&self, model: &Model) -> Option<Load> {
         let mut names = Vec::from_iter(self.replicas.of_model(&model.name).map(|own| &own.spec.workload.served_name));
         names.retain(|name| **name != model.served_name);
         names.sort();
@@ -100,14 +100,16 @@ impl Fleet {
         demand.observe(work_of(load.unwrap_or(0.0), &gearings, &ready), scaling, now);
 
         let work = Vec::from_iter(gearings.iter().map(|gearing| gearing.work_at(1.0)));
+        demand.calibrate(self.load_of(model).unwrap_or_default(), weigh(&ready, &work), scaling, now);
         let before = total(&mix);
         let fewest = scaling.min.max(u32::from(load.is_some() || before > 0));
         let advice = demand.advise(weigh(&mix, &work), scaling, now);
         let allowed = if advice == Advice::Rest { scaling.min } else { before.clamp(fewest, scaling.max) };
+        let mut why = load.map_or("it has no requests".into(), |load| format!("{load:.1} sequences are open"));
+        let smallest = work.iter().copied().fold(f64::INFINITY, f64::min);
         let options = |need: f64| self.options(model, history, work.clone(), need);
         match advice {
             _ if allowed != before => {
-                let smallest = work.iter().copied().fold(f64::INFINITY, f64::min);
                 options(smallest * f64::from(allowed)).resize(&mut mix, &placed, allowed);
             }
             _ if before == 0 || now < managed.next_search => return (mix, None, false),
@@ -117,25 +119,43 @@ impl Fleet {
                 options(need).grow(&mut mix, need, most.min(scaling.max));
             }
             Advice::Shrink(need) => {
+                let may_swap = mix == ready && history.has_no_trouble() && demand.is_time_to_review(scaling, now);
+                if !may_swap && (before == fewest || weigh(&mix, &work) - need < smallest) {
+                    return (mix, None, false);
+                }
                 let options = options(need);
                 options.shrink(&mut mix, &placed, need, fewest);
-                let may_swap = mix == ready && total(&mix) == before && (fewest..scaling.max).contains(&before);
-                options.swap(&mix, need, fewest).filter(|_| may_swap).into_iter().for_each(|cheaper| mix[cheaper] += 1);
+                let additions = options.swap(&mix, need, fewest).filter(|_| may_swap && total(&mix) == before);
+                if let Some(more) = additions
+                    .filter(|more| before + total(more) <= scaling.max && self.has_room_for(model, history, more))
+                {
+                    mix.iter_mut().zip(more).for_each(|(count, more)| *count += more);
+                    why = "a cheaper mix will take over".into();
+                }
             }
         }
         if total(&mix) > before {
             demand.note_grown(now);
         }
-        let why = load.map_or("it has no requests".into(), |load| format!("{load:.1} sequences are open"));
         (mix, Some(why), true)
     }
 
     /// Engines that something else runs take their share first.
     fn load_beyond_endpoints(&self, model: &Model, scaling: &Scaling) -> Option<f64> {
-        let slots = model.endpoints.iter().map(|endpoint| endpoint.max_concurrency.or(scaling.target_concurrency));
+        let working = model.endpoints.iter().filter(|endpoint| !self.pickers.have_all_ejected(&endpoint.name));
+        let slots = working.map(|endpoint| endpoint.max_concurrency.or(scaling.target_concurrency));
         let taken =
             slots.map(|slots| f64::from(slots.unwrap_or(USUAL_CONCURRENCY))).sum::<f64>() * scaling.target_utilization;
-        self.load_of(model).map(|load| load - taken).filter(|rest| *rest >= 0.0)
+        self.load_of(model).map(|load| load.sequences - taken).filter(|rest| *rest >= 0.0)
+    }
+
+    /// Beside the replicas that it has. Saving is no reason to preempt.
+    fn has_room_for(&self, model: &Model, history: &History, counts: &Counts) -> bool {
+        let withheld = self.withheld_from(&model.name);
+        let room = |profile| {
+            self.request(&model.name, slice::from_ref(profile), history, NONE_LEAVING, &withheld).stock().room()
+        };
+        model.profiles.iter().zip(counts).all(|(profile, count)| *count == 0 || room(profile) >= *count)
     }
 
     fn options(&self, model: &Model, history: &History, work: Vec<f64>, need: f64) -> Options {

@@ -4,14 +4,18 @@ use std::{net::SocketAddr, slice};
 
 use llmgw_fleet::Time;
 
-use super::{AdminError, Fleet, replica::Replica, rollout::Shortfall, views::progress_words};
+use super::{
+    AdminError, Fleet, NONE_LEAVING, replica::Replica, rollout::Shortfall, roster::Displacement, views::progress_words,
+};
 use crate::{Endpoint, Slo, capacity::Shape};
 
 /// A benchmark that is under way.
 #[derive(Debug)]
 pub(super) struct Trial {
     pub(super) replica: String,
-    pub(super) had_traffic: bool,
+    /// The operator has named it, so clients may share it.
+    is_named: bool,
+    had_traffic: bool,
     pub(super) failure: Option<String>,
 }
 
@@ -63,6 +67,7 @@ impl Fleet {
         let (managed, history) = self.managed(name)?;
         let (model, shape) = (&managed.model, history.benchmarks.latest_shape());
         let is_meant = |endpoint: &&Endpoint| replica.map_or(model.profiles.is_empty(), |name| name == endpoint.name);
+        let is_named = replica.is_some();
         let (slo, served_name) = (model.slo, model.served_name.clone());
         let (replica, runner) = if let Some(endpoint) = model.endpoints.iter().find(is_meant) {
             (endpoint.name.clone(), Runner::External(endpoint.clone()))
@@ -71,7 +76,8 @@ impl Fleet {
             let workload = &self.replicas.get(&id).ok_or_else(|| AdminError::UnknownReplica(id.clone()))?.spec.workload;
             (id, Runner::Fleet { profile: workload.profile.clone(), revision: workload.revision() })
         };
-        self.trials.insert(name.into(), Trial { replica: replica.clone(), had_traffic: false, failure: None });
+        self.trials
+            .insert(name.into(), Trial { replica: replica.clone(), is_named, had_traffic: false, failure: None });
         Ok(BenchTarget { replica, served_name, slo, shape, runner })
     }
 
@@ -94,12 +100,14 @@ impl Fleet {
         let profile = self.profile_of(name, profile)?;
         let own =
             live.filter(|replica| replica.spec.workload == profile.workload).max_by_key(|replica| replica.is_ready());
-        if let Some(replica) = own.filter(|_| self.load_of(&managed.model).is_none()) {
+        if let Some(replica) = own.filter(|_| self.pickers.is_idle(&managed.model.served_name, now)) {
             return Ok(replica.spec.id.clone());
         }
         let withheld = self.withheld_from(name);
-        let placement =
-            self.request(name, slice::from_ref(profile), history, &[], &withheld).place().map_err(|rejections| {
+        let placement = self
+            .request(name, slice::from_ref(profile), history, NONE_LEAVING, &withheld)
+            .place()
+            .map_err(|rejections| {
                 let hint = own.map(|own| format!("; --replica {} loads one that serves clients", own.spec.id));
                 let why = Shortfall { rejections, is_over_budget: false };
                 AdminError::NoSubject(format!(
@@ -117,6 +125,11 @@ impl Fleet {
             let what = trial.failure.as_ref().map_or("was stopped".into(), |failure| format!("failed {failure}"));
             return Err(AdminError::NoSubject(format!("replica `{}` {what}", trial.replica)));
         };
+        if trial.had_traffic && !trial.is_named {
+            let why =
+                "clients have begun to use the replica, so the run has ended; the next one starts a replica of its own";
+            return Err(AdminError::NoSubject(why.into()));
+        }
         let download = replica.members.iter().find_map(|member| member.download);
         Ok(match replica.address().filter(|_| replica.is_ready()) {
             Some(address) => {
@@ -141,10 +154,10 @@ impl Fleet {
             self.trials.entry(name).and_modify(|trial| trial.had_traffic = true);
         }
         let is_over = |replica: &&Replica| {
-            let spec = &replica.spec;
-            spec.is_for_bench
-                && replica.is_live()
-                && self.trials.get(&spec.model).is_none_or(|trial| trial.replica != spec.id)
+            let is_wanted =
+                || self.trials.get(&replica.spec.model).is_some_and(|trial| trial.replica == replica.spec.id);
+            let must_leave = || self.displacement(replica) >= Some(Displacement::Evicted);
+            replica.spec.is_for_bench && replica.is_live() && (!is_wanted() || must_leave())
         };
         let over = self.replicas.iter().filter(is_over).map(|replica| replica.spec.id.clone()).collect();
         self.retire(over, "its benchmark is over", now);

@@ -1,6 +1,6 @@
 //! What Kubernetes says of a node.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use llmgw_fleet::pod::{GpuAllocation, Taint};
 
@@ -63,9 +63,9 @@ impl Node {
     }
 
     /// How many more GPUs the kubelet would hand out, once the replicas in `leaving` have gone.
-    pub(super) fn requestable_gpus(&self, leaving: &[&str]) -> usize {
+    pub(super) fn requestable_gpus(&self, leaving: &BTreeSet<&str>) -> usize {
         let Some(cluster) = self.cluster.as_ref().filter(|_| self.counts_gpus()) else { return usize::MAX };
-        let staying = self.tenants.iter().filter(|tenant| tenant.holds && !leaving.contains(&&*tenant.replica.id));
+        let staying = self.tenants.iter().filter(|tenant| tenant.holds && !leaving.contains(&*tenant.replica.id));
         let taken = staying.map(|tenant| tenant.gpus().len()).sum::<usize>() + cluster.foreign_gpus as usize;
         (cluster.allocatable_gpus as usize).saturating_sub(taken)
     }

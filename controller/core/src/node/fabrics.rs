@@ -18,12 +18,12 @@ pub(crate) struct Claimant<'a> {
 
 /// Why each of the claimants that do not belong is thought not to.
 pub(crate) fn mismatches<'a>(fabric: &str, claimants: &[Claimant<'a>]) -> BTreeMap<&'a str, String> {
-    let mut found = by_subnet(claimants);
+    let (mut found, (unreached, reached)) = (by_subnet(claimants), by_ping(fabric, &Vec::from_iter(claimants)));
     let peers = Vec::from_iter(claimants.iter().filter(|claimant| !found.contains_key(claimant.node)));
-    // A ping tells which of two nodes with one LID is the stranger.
-    let (unreached, reached) = by_ping(fabric, &peers);
-    found.extend(by_lid(&peers).into_iter().filter(|(node, _)| !reached.contains(node)).chain(unreached));
-    found
+    found.extend(by_lid(&peers));
+    // A ping is proof, while nodes hear of a new subnet manager at different times, and virtual functions share a LID.
+    found.retain(|node, _| !reached.contains(node));
+    unreached.into_iter().chain(found).collect()
 }
 
 /// Whom each claimant should ping: the anchors, and the next in a ring.

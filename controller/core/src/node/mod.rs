@@ -151,11 +151,11 @@ impl Node {
     }
 
     /// Those that a new replica could have, once the replicas in `leaving` have gone.
-    pub(crate) fn free_gpus(&self, leaving: &[&str]) -> Vec<&Gpu> {
+    pub(crate) fn free_gpus(&self, leaving: &BTreeSet<&str>) -> Vec<&Gpu> {
         let (is_counted, mut held, mut kept) = (self.counts_gpus(), 0, 0);
         for tenant in self.tenants.iter().filter(|tenant| tenant.holds) {
             held |= tenant.places;
-            kept |= if leaving.iter().any(|id| *id == tenant.replica.id) { 0 } else { tenant.places };
+            kept |= if leaving.contains(&*tenant.replica.id) { 0 } else { tenant.places };
         }
         let is_free = |(place, gpu): &(usize, &Gpu)| {
             let is_usable = is_counted || (gpu.schedulable && (!gpu.busy || held >> place & 1 == 1));

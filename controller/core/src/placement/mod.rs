@@ -40,7 +40,7 @@ pub(crate) struct Request<'a> {
     pub(crate) profiles: &'a [Profile],
     pub(crate) past: &'a dyn Past,
     /// Replicas whose room counts as free.
-    pub(crate) leaving: &'a [&'a str],
+    pub(crate) leaving: &'a BTreeSet<&'a str>,
     /// GPUs that are kept for other models.
     pub(crate) withheld: &'a BTreeSet<&'a str>,
 }

@@ -156,8 +156,7 @@ impl<'a> Search<'a> {
         };
 
         let Some(class) = &self.workload.gpu_class else {
-            let staying =
-                node.tenants.iter().filter(|tenant| !self.request.leaving.contains(&tenant.replica.id.as_str()));
+            let staying = node.tenants.iter().filter(|tenant| !self.request.leaving.contains(&*tenant.replica.id));
             let taken = staying.filter(|tenant| tenant.holds && tenant.gpus().is_empty()).count() as u32;
             if taken >= info.cpu_replicas {
                 return Err(Obstacle::NoCpuRoom);

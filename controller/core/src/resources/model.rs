@@ -129,7 +129,7 @@ struct ModelSpec {
     source_secret: Option<String>,
     /// Lets the number of replicas follow the load, in place of `replicas`.
     scaling: Option<Scaling>,
-    /// What `ctl bench` and `ctl plan` take capacity to mean. 2s and 50ms if left out.
+    /// What `ctl bench`, `ctl plan` and `scaling` take capacity to mean. The first two assume 2s and 50ms if it is left out.
     slo: Option<Slo>,
     /// When no GPU is free, it takes those of lower Models' replicas above their `scaling.min`. 100 if left out.
     priority: Option<u32>,

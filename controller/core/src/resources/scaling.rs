@@ -51,6 +51,10 @@ pub struct Scaling {
     #[serde(default = "usual_utilization")]
     #[schemars(range(min = 0.05, max = 1))]
     pub target_utilization: f64,
+    /// With an `slo`, the share of answers that should meet it. While fewer do, up to half as many replicas again are kept. 0.97 if left out.
+    #[serde(default = "usual_attainment")]
+    #[schemars(range(min = 0, max = 0.999))]
+    pub target_attainment: f64,
     /// About how long load is averaged over. `1m` if left out.
     #[serde(default = "seconds::<60>", deserialize_with = "duration")]
     #[schemars(with = "String", pattern(DURATION_PATTERN))]
@@ -81,6 +85,10 @@ fn usual_utilization() -> f64 {
     0.9
 }
 
+fn usual_attainment() -> f64 {
+    0.97
+}
+
 fn seconds<const COUNT: u64>() -> Duration {
     Duration::from_secs(COUNT)
 }
@@ -106,6 +114,11 @@ impl Scaling {
         require(is_possible, "scaling.targetConcurrency", &format!("must be from 1 to {MAX_CONCURRENCY}"));
         let is_share = (0.05..=1.0).contains(&self.target_utilization);
         require(is_share, "scaling.targetUtilization", "must be from 0.05 to 1; write 80% as 0.8");
+        require(
+            (0.0..=0.999).contains(&self.target_attainment),
+            "scaling.targetAttainment",
+            "must be from 0 to 0.999; write 97% as 0.97",
+        );
         for (field, time) in [
             ("window", Some(self.window)),
             ("scaleUpCooldown", Some(self.scale_up_cooldown)),

@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use llmgw_fleet::LatencyLimits;
 use llmgw_tenancy::Price;
 use rustc_hash::FxHashMap;
 use slotmap::{SecondaryMap, SlotMap};
@@ -27,6 +28,8 @@ pub struct ModelRoute {
     pub replicas: Vec<ReplicaSpec>,
     /// For how long a request waits while there is no replica. Set if asking starts one.
     pub hold: Option<Duration>,
+    /// Set if answers are to be counted against it.
+    pub slo: Option<LatencyLimits>,
     /// The bands in which any picker has served it lately, by their place in the settings.
     pub active_bands: Vec<usize>,
 }
@@ -43,6 +46,7 @@ pub(super) struct Model {
     pub(super) activity: Activity,
     pub(super) gauge: Gauge,
     hold: Option<Duration>,
+    pub(super) slo: Option<LatencyLimits>,
     pub(super) rates: Rates,
     /// The round-robin picker's position.
     pub(super) turn: f64,
@@ -103,7 +107,7 @@ impl Fleet {
                 replicas.push(replica);
             }
             (self.models[id].replicas, self.models[id].profile) = (replicas, route.routing_profile);
-            self.models[id].hold = route.hold;
+            (self.models[id].hold, self.models[id].slo) = (route.hold, route.slo);
             fallbacks.push((id, route.fallbacks));
         }
         for (id, names) in fallbacks {

@@ -28,6 +28,7 @@ pub(super) struct Flight {
     generated: u64,
     started: Time,
     last_heard: Time,
+    first_heard: Option<Time>,
     /// Kept only if the prompt had the engine's prefill to itself.
     first_token: Option<Duration>,
 }
@@ -66,6 +67,7 @@ impl Flight {
             generated: 0,
             started: now,
             last_heard: now,
+            first_heard: None,
             first_token: None,
         };
         flight.arrive(first, fleet, settings, now);
@@ -131,6 +133,11 @@ impl Flight {
         let uncached = usage.prompt.saturating_sub(usage.cached.unwrap_or(guessed_cached));
         model.queues[self.seat.band]
             .charge(self.seat.tenant, (uncached + usage.completion) as f64 - self.charged as f64);
+        if let Some(slo) = model.slo.filter(|_| self.demand.sequences == 1) {
+            let ttft = self.first_heard.filter(|_| self.demand.stream).map(|at| at.saturating_sub(self.seat.since));
+            let end = if ttft.is_some() { self.last_heard } else { now };
+            model.gauge.answered(slo.are_met(ttft, end.saturating_sub(self.seat.since), usage.completion));
+        }
         model.rates.saw_prompt(self.demand.prompt_tokens, usage.prompt);
         model.rates.saw_lengths(uncached, usage.completion);
         let Some(replica) = fleet.replicas.get_mut(self.stay.replica) else { return };
@@ -167,6 +174,7 @@ impl<W> Dispatcher<W> {
         let Some(State::Flying(flight)) = self.requests.get_mut(ticket) else { return };
         let Some(model) = self.fleet.models.get_mut(flight.seat.model) else { return };
         model.queues[flight.seat.band].charge(flight.seat.tenant, tokens as f64);
+        flight.first_heard.get_or_insert(now);
         let (is_first, gap) = (flight.generated == 0, now.saturating_sub(flight.last_heard));
         (flight.charged, flight.generated, flight.last_heard) =
             (flight.charged + tokens, flight.generated + tokens, now);

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use llmgw_fleet::Load;
+
 use super::{Dispatcher, Event, ModelId};
 use crate::Time;
 
@@ -13,6 +15,8 @@ pub(super) struct Gauge {
     /// Sequences times seconds, since the last reading.
     area: f64,
     was_asked: bool,
+    answers: u32,
+    misses: u32,
 }
 
 impl Gauge {
@@ -26,6 +30,11 @@ impl Gauge {
         self.open = self.open.saturating_sub(sequences.into());
     }
 
+    pub(super) fn answered(&mut self, is_in_time: bool) {
+        (self.answers, self.misses) =
+            (self.answers.saturating_add(1), self.misses.saturating_add((!is_in_time).into()));
+    }
+
     fn advance(&mut self, now: Time) {
         self.area += self.open as f64 * now.saturating_sub(self.changed_at).as_secs_f64();
         self.changed_at = now;
@@ -33,8 +42,8 @@ impl Gauge {
 }
 
 impl<W> Dispatcher<W> {
-    /// The mean number of open sequences since the last call, for each model that has had a request or has one.
-    pub fn take_loads(&mut self, now: Time) -> Vec<(Arc<str>, f64)> {
+    /// Since the last call, for each model that has had a request or has one.
+    pub fn take_loads(&mut self, now: Time) -> Vec<(Arc<str>, Load)> {
         let began = std::mem::replace(&mut self.loads_taken_at, now);
         let mut loads = Vec::new();
         for model in self.fleet.models.values_mut() {
@@ -45,8 +54,10 @@ impl<W> Dispatcher<W> {
             }
             let (area, span) = (std::mem::take(&mut gauge.area), now.saturating_sub(began).as_secs_f64());
             // Requests that are held have only just begun to count.
-            let mean = if model.replicas.is_empty() || span == 0.0 { gauge.open as f64 } else { area / span };
-            loads.push((model.name.clone(), mean));
+            let sequences = if model.replicas.is_empty() || span == 0.0 { gauge.open as f64 } else { area / span };
+            let [answers, misses] =
+                [&mut gauge.answers, &mut gauge.misses].map(|count| f64::from(std::mem::take(count)) / span.max(1e-3));
+            loads.push((model.name.clone(), Load { sequences, answers, misses }));
         }
         loads
     }

@@ -26,6 +26,7 @@ use std::{
 use fastrand::Rng;
 pub use fleet::{ModelRoute, RouteTable};
 use llmgw_config::Settings;
+pub use llmgw_fleet::{LatencyLimits, Load};
 pub use outcome::Outcome;
 pub use probes::Probe;
 use slotmap::{SlotMap, new_key_type};

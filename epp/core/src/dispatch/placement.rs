@@ -108,7 +108,7 @@ impl<W> Dispatcher<W> {
         Trace {
             queue: self.fleet.models[waiting.seat.model].name.clone(),
             found_waiting: waiting.found_waiting,
-            waited: now.saturating_sub(waiting.since),
+            waited: now.saturating_sub(waiting.seat.since),
             profile: profile.clone(),
             ..Trace::default()
         }

@@ -20,7 +20,6 @@ const MAX_PARKED: usize = 16;
 pub(super) struct Waiting<W> {
     pub(super) demand: Demand,
     pub(super) waker: W,
-    pub(super) since: Time,
     pub(super) seat: Seat,
     pub(super) found_waiting: usize,
     arrival: u64,
@@ -35,6 +34,7 @@ pub(super) struct Seat {
     pub(super) model: ModelId,
     pub(super) band: usize,
     pub(super) tenant: TenantId,
+    pub(super) since: Time,
     sequences: u32,
 }
 
@@ -77,20 +77,16 @@ impl<W> Dispatcher<W> {
         }
         let arrival = self.next_arrival;
         self.next_arrival += 1;
-        let seat =
-            Seat { model: ModelId::default(), band, tenant: TenantId::default(), sequences: demand.sequences.max(1) };
-        let deadline = now + self.settings.admission.queue_ttl;
-        let waiting = Waiting {
-            demand,
-            waker,
+        let seat = Seat {
+            model: ModelId::default(),
+            band,
+            tenant: TenantId::default(),
             since: now,
-            seat,
-            found_waiting: 0,
-            arrival,
-            deadline,
-            asked_for: model,
-            bytes: held_bytes,
+            sequences: demand.sequences.max(1),
         };
+        let deadline = now + self.settings.admission.queue_ttl;
+        let waiting =
+            Waiting { demand, waker, seat, found_waiting: 0, arrival, deadline, asked_for: model, bytes: held_bytes };
         let ticket = self.requests.insert(State::Waiting(waiting));
         self.arrivals.insert(arrival, ticket);
         self.deadlines.insert((deadline, ticket));
@@ -204,7 +200,7 @@ impl<W> Dispatcher<W> {
 
     pub(super) fn expire(&mut self, ticket: Ticket, now: Time) {
         let Some(waiting) = self.waiting(ticket) else { return };
-        let (waited, home) = (waiting.deadline - waiting.since, self.fleet.models.get(waiting.seat.model));
+        let (waited, home) = (waiting.deadline - waiting.seat.since, self.fleet.models.get(waiting.seat.model));
         let error = match home.filter(|model| model.replicas.is_empty()) {
             Some(model) => Error::StillStarting(model.name.to_string(), waited),
             None => Error::QueueTimeout(waited),
@@ -218,7 +214,7 @@ impl<W> Dispatcher<W> {
         let Some(hold) = self.fleet.models[waiting.seat.model].holds() else { return };
         self.deadlines.remove(&(waiting.deadline, ticket));
         // Envoy's timeouts follow from the setting.
-        waiting.deadline = waiting.since + hold.min(self.settings.admission.hold_timeout);
+        waiting.deadline = waiting.seat.since + hold.min(self.settings.admission.hold_timeout);
         self.deadlines.insert((waiting.deadline, ticket));
     }
 

@@ -16,7 +16,7 @@ use llmgw_controller_core::{
     Catalog, ClusterNode, Event, Fleet, Memory, PickerReport, ResourceFile, Route,
     views::{ModelStatus, ModelView, ReplicaView},
 };
-use llmgw_fleet::{Hardware, ReplicaSpec, Time};
+use llmgw_fleet::{Hardware, Load, ReplicaSpec, Time};
 pub use node::{BAD_FLAG, Engine, VirtualNode, hardware, report_of};
 
 pub struct VirtualCluster {
@@ -45,8 +45,10 @@ pub struct VirtualPicker {
     pub request_time: Duration,
     /// Whether it notices replicas that do not answer.
     pub is_blind: bool,
-    /// By served name.
+    /// Open sequences, by served name.
     pub loads: BTreeMap<String, f64>,
+    /// Of each model's answers, those that miss its SLO.
+    pub miss_share: f64,
     generation: u64,
     last_routed: BTreeMap<String, Time>,
 }
@@ -280,7 +282,13 @@ impl VirtualPicker {
             generation: self.generation,
             lingering: self.last_routed.keys().filter(|name| !routed.contains(*name)).cloned().collect(),
             ejected: routed.difference(answering).filter(|_| !self.is_blind).cloned().collect(),
-            loads: self.loads.clone(),
+            loads: self
+                .loads
+                .iter()
+                .map(|(model, &sequences)| {
+                    (model.clone(), Load { sequences, answers: 10.0, misses: self.miss_share * 10.0 })
+                })
+                .collect(),
         }
     }
 }

@@ -44,8 +44,12 @@ impl Fleet {
         let slowest = downloads.iter().min_by_key(|download| download.progress.done_bytes);
         let download = slowest.map(|slowest| format!("on {}: {}", slowest.node, progress_words(slowest.progress)));
 
+        let is_at_zero = model.scaling.is_some() && model.replicas == 0 && model.endpoints.is_empty();
         let (status, message) = match (failure, shortfall) {
-            _ if model.scaling.is_some() && model.replicas == 0 && model.endpoints.is_empty() => {
+            (Some(failure), _) if is_at_zero => {
+                (ModelStatus::Failing, Some(format!("it has scaled to zero, and last failed {failure}")))
+            }
+            _ if is_at_zero => {
                 (ModelStatus::Idle, Some("it has scaled to zero, and a request starts a replica".into()))
             }
             (Some(failure), _) if is_rolling => (ModelStatus::Halted, Some(failure)),
@@ -80,7 +84,7 @@ impl Fleet {
             priority: model.priority,
             replicas: model.replicas,
             scaling: model.scaling.map(|scaling| ScalingView { min: scaling.min, max: scaling.max }),
-            load: self.load_of(model).map_or(0.0, |load| (load * 10.0).round() / 10.0),
+            load: self.load_of(model).map_or(0.0, |load| (load.sequences * 10.0).round() / 10.0),
             revisions: history
                 .pins
                 .iter()

@@ -5,6 +5,7 @@ use llmgw_fleet::{Gpu, Port};
 use super::{GpuView, NodeView, PoolView};
 use crate::{
     Cordon, Fleet,
+    fleet::NONE_LEAVING,
     node::{Membership, Node},
     placement,
 };
@@ -55,7 +56,7 @@ fn shown_pools(node: &Node) -> impl Iterator<Item = &Membership> {
 fn offered(node: &Node) -> Vec<&Gpu> {
     let is_open = |pool: &&Membership| node.is_open() && placement::is_open_to_pods(node, pool);
     let classes = Vec::from_iter(node.memberships.iter().filter(is_open).filter_map(|pool| pool.gpu_class.as_ref()));
-    node.free_gpus(&[]).into_iter().filter(|gpu| classes.contains(&&gpu.class)).collect()
+    node.free_gpus(NONE_LEAVING).into_iter().filter(|gpu| classes.contains(&&gpu.class)).collect()
 }
 
 fn node_view(name: &str, node: &Node) -> NodeView {

@@ -7,7 +7,7 @@ fn on_demand(name: &str, replicas: &[&str]) -> ModelRoute {
 }
 
 fn loads(rig: &mut Rig) -> Vec<(String, f64)> {
-    rig.dispatcher.take_loads(rig.now).into_iter().map(|(model, load)| (model.to_string(), load)).collect()
+    rig.dispatcher.take_loads(rig.now).into_iter().map(|(model, load)| (model.to_string(), load.sequences)).collect()
 }
 
 #[test]
@@ -56,4 +56,26 @@ fn load_is_the_mean_of_what_is_queued_and_what_is_at_engines() {
     rig.finish(requests[1], Outcome::Completed);
     rig.wait(1.0);
     assert_eq!(loads(&mut rig), []);
+}
+
+#[test]
+fn answers_are_counted_against_the_slo_from_their_arrival() {
+    let slo =
+        Some(llmgw_fleet::LatencyLimits { ttft: Some(Duration::from_secs(2)), tpot: Some(Duration::from_secs(1)) });
+    let mut rig = Rig::new("", vec![ModelRoute { slo, ..model("m", &["a"], None) }]);
+    for (first, second) in [(2.0, 1.0), (2.5, 0.5), (1.0, 1.5), (1.0, 0.5)] {
+        let request = rig.send();
+        for gap in [first, second] {
+            rig.wait(gap);
+            rig.token(request);
+        }
+        rig.dispatcher.finish(
+            rig.tickets[request],
+            Outcome::Completed,
+            Usage { completion: 2, ..Usage::default() },
+            rig.now,
+        );
+    }
+    let (_, load) = rig.dispatcher.take_loads(rig.now).remove(0);
+    assert_eq!((load.answers, load.misses), (0.4, 0.2));
 }

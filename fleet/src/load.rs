@@ -1,0 +1,49 @@
+//! What pickers tell of a model's traffic, for it to be scaled by.
+
+use std::time::Duration;
+
+/// What a request must meet. A limit that is `None` is always met.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct LatencyLimits {
+    pub ttft: Option<Duration>,
+    /// The mean time for each token after the first.
+    pub tpot: Option<Duration>,
+}
+
+/// On average since the last report.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Load {
+    /// Queued and at engines together.
+    pub sequences: f64,
+    /// Whole answers a second, if the model has limits.
+    pub answers: f64,
+    /// Those of them that missed one.
+    pub misses: f64,
+}
+
+impl LatencyLimits {
+    /// `ttft` is `None` for an answer that was not streamed, which only has to end in time.
+    pub fn are_met(&self, ttft: Option<Duration>, total: Duration, tokens: u64) -> bool {
+        let for_the_rest =
+            self.tpot.map(|each| each.saturating_mul(tokens.saturating_sub(1).try_into().unwrap_or(u32::MAX)));
+        match ttft {
+            Some(ttft) => {
+                self.ttft.is_none_or(|most| ttft <= most)
+                    && for_the_rest.is_none_or(|most| total.saturating_sub(ttft) <= most)
+            }
+            None => self.ttft.zip(for_the_rest).is_none_or(|(first, rest)| total <= first.saturating_add(rest)),
+        }
+    }
+}
+
+impl std::ops::Add for Load {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            sequences: self.sequences + other.sequences,
+            answers: self.answers + other.answers,
+            misses: self.misses + other.misses,
+        }
+    }
+}
