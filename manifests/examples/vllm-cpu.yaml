@@ -3,7 +3,7 @@ apiVersion: llmgw.dev/v1alpha1
 kind: Model
 metadata: {name: smol}
 spec:
-  source: /models/SmolLM2-135M-Instruct
+  source: hf://HuggingFaceTB/SmolLM2-135M-Instruct
   profiles:
     - name: cpu
       engine: vllm
