@@ -1,7 +1,7 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=llmgw");
-    let descriptors =
-        protox::compile(["llmgw/v1/agents.proto", "llmgw/v1/routes.proto", "llmgw/v1/tenants.proto"], ["."])?;
+    let files = ["agents", "insight", "routes", "tenants"].map(|name| format!("llmgw/v1/{name}.proto"));
+    let descriptors = protox::compile(files, ["."])?;
     tonic_prost_build::configure().btree_map(".").compile_fds(descriptors)?;
     Ok(())
 }

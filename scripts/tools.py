@@ -17,6 +17,7 @@ PYTHON = TOOLS / "venv/bin/python"
 ENVOY = TOOLS / "envoy/envoy/_bin/envoy"
 LLAMA_SERVER = TOOLS / "llama/bin/llama-server"
 POSTGRES = TOOLS / "postgres/bin/postgres"
+PROMTOOL = TOOLS / "prometheus/bin/promtool"
 MODEL = TOOLS / "smol.gguf"
 
 LLAMA_PACKAGE = "llama.cpp ==9222 cpu*"
@@ -31,8 +32,8 @@ class Unavailable(Exception):
     """A tool cannot be had on this machine."""
 
 
-def run(*command: str | Path) -> None:
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+def run(*command: str | Path, cwd: Path | None = None) -> None:
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         raise Unavailable("\n".join((result.stdout + result.stderr).strip().splitlines()[-4:]))
 
@@ -56,6 +57,38 @@ def conda_install(package: str, program: Path) -> None:
     run(program, "--version")
 
 
+def apt_get(*arguments: str, cwd: Path | None = None) -> None:
+    if os.geteuid() == 0:
+        run("apt-get", "update")
+    run("apt-get", *arguments, cwd=cwd)
+
+
+def install_promtool() -> None:
+    """The one on PATH, or else Debian's, unpacked so that no server is installed. conda-forge has none."""
+    PROMTOOL.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=TOOLS) as name:
+        found, download = shutil.which("promtool"), Path(name)
+        if not found:
+            has_own_package = subprocess.run(["apt-cache", "show", "promtool"], capture_output=True, check=False).stdout
+            apt_get("download", "promtool" if has_own_package else "prometheus", cwd=download)
+            run("dpkg-deb", "--extract", *download.glob("*.deb"), download)
+        shutil.copy(found or download / "usr/bin/promtool", PROMTOOL)
+    run(PROMTOOL, "--version")
+
+
+def chromium() -> str | None:
+    names = (os.environ.get("LLMGW_CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
+    return next(filter(None, map(shutil.which, names)), None)
+
+
+def install_browser() -> None:
+    if not chromium():
+        if os.geteuid() != 0:
+            raise Unavailable("install Chromium, or name it with LLMGW_CHROMIUM")
+        apt_get("install", "--yes", "--no-install-recommends", "chromium")
+    pip_install("browser")
+
+
 def install_model() -> None:
     pip_install("model")
     hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
@@ -77,6 +110,8 @@ INSTALLERS: dict[str, tuple[str, Callable[[], None], str]] = {
     "llama": ("llama.cpp", lambda: conda_install(LLAMA_PACKAGE, LLAMA_SERVER), LLAMA_PACKAGE),
     "redis": ("Redis", lambda: conda_install(REDIS_PACKAGE, TOOLS / "redis/bin/redis-server"), REDIS_PACKAGE),
     "postgres": ("PostgreSQL", lambda: conda_install(POSTGRES_PACKAGE, POSTGRES), POSTGRES_PACKAGE),
+    "prometheus": ("promtool", install_promtool, ""),
+    "browser": ("Chromium and Playwright", install_browser, str(chromium())),
     "model": ("SmolLM2-135M-Instruct", install_model, WEIGHTS_SHA256),
     "clients": ("the openai and anthropic clients", lambda: pip_install("clients"), ""),
     "peers": ("vllm-router and smg", lambda: pip_install("peers", python=TOOLS / "peers/bin/python"), ""),

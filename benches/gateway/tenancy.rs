@@ -59,6 +59,7 @@ fn tree(keys: i64) -> impl Iterator<Item = Scope> {
             expires_at: None,
         });
         Scope {
+            is_suspended: false,
             id,
             parent,
             path: path.parse().unwrap(),

@@ -14,8 +14,11 @@ listenAddress: 0.0.0.0
 config:
   auth:
     enabled: true
-    # Where people reach the gateway, for claim links.
+    # Where people reach the gateway, for claim links and the console's snippets.
     publicUrl: http://localhost:8080
+  console:
+    # The gateway serves it at /. It needs auth.
+    enabled: true
   usage:
     # A gateway's journal goes with its pod, and a drain may move the controller at the same time.
     flushTimeout: 90s

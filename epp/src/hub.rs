@@ -17,7 +17,7 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{info, warn};
 
-use crate::{explain::History, failures::Failures, gate::Gate, metrics::Metrics};
+use crate::{explain::History, failures::Failures, gate::Gate, insight::Insight, metrics::Metrics};
 
 pub(crate) type Waker = oneshot::Sender<(Result<Grant, Error>, Trace)>;
 pub(crate) type Dispatcher = dispatch::Dispatcher<Waker>;
@@ -41,6 +41,7 @@ pub(crate) struct Hub {
     /// Wakes each replica's prober ahead of its turn.
     pub(crate) probers: Mutex<HashMap<ReplicaId, Arc<Notify>>>,
     pub(crate) history: History,
+    pub(crate) insight: Insight,
     /// Wakes the report to the controller.
     pub(crate) report_due: Notify,
     /// The epoch and the generation of the routes in use.
@@ -70,6 +71,7 @@ impl Hub {
             clock,
             metrics: Metrics::new(),
             failures: Failures::default(),
+            insight: Insight::default(),
             ready: watch::Sender::new(false),
             open_requests: TaskTracker::new(),
             unsettled: TaskTracker::new(),

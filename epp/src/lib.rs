@@ -5,6 +5,7 @@ mod explain;
 mod failures;
 mod gate;
 mod hub;
+mod insight;
 pub mod limiter;
 mod metrics;
 mod prober;

@@ -71,6 +71,7 @@ impl Probers {
             self.running.insert(replica.id, task);
         }
         wakers.retain(|id, _| !old.contains_key(id));
+        self.hub.insight.metrics_errors.lock().retain(|id, _| self.running.contains_key(id));
     }
 }
 
@@ -85,7 +86,6 @@ impl Prober {
     async fn run(self, wanted: Arc<Notify>) {
         let interval = self.hub.settings.routing.scrape_interval;
         let mut jitter = fastrand::Rng::with_seed(self.hub.clock.now().subsec_nanos().into());
-        let mut was_blind = false;
         loop {
             let health = self.get(self.hub.settings.health_path_of(self.spec.engine)).await;
             self.hub.dispatch(|dispatcher, _| dispatcher.probe_started(self.id));
@@ -95,7 +95,7 @@ impl Prober {
                 Ok((status, _)) if status.is_server_error() && status != StatusCode::NOT_IMPLEMENTED => Probe::Down,
                 _ => {
                     let stats = self.scrape().await;
-                    self.log_change(&mut was_blind, stats.as_ref().err());
+                    self.note(stats.as_ref().err());
                     stats.map_or(if health.is_ok() { Probe::Blind } else { Probe::Silent }, Probe::Read)
                 }
             };
@@ -108,9 +108,13 @@ impl Prober {
         }
     }
 
-    fn log_change(&self, was_blind: &mut bool, error: Option<&ProbeError>) {
-        let replica = &*self.spec.name;
-        match (std::mem::replace(was_blind, error.is_some()), error) {
+    fn note(&self, error: Option<&ProbeError>) {
+        let (replica, errors) = (&*self.spec.name, &self.hub.insight.metrics_errors);
+        let before = match error {
+            Some(error) => errors.lock().insert(self.id, error.to_string()),
+            None => errors.lock().remove(&self.id),
+        };
+        match (before.is_some(), error) {
             (false, Some(error)) => warn!(replica, %error, "metrics cannot be read; scheduling by local counts"),
             (true, None) => info!(replica, "metrics can be read again"),
             _ => {}

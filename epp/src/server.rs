@@ -5,6 +5,7 @@ use std::{io, sync::Arc};
 use envoy_types::pb::envoy::service::{
     accesslog::v3::access_log_service_server::AccessLogServiceServer,
     ext_proc::v3::external_processor_server::{ExternalProcessorServer, SERVICE_NAME},
+    load_stats::v3::load_reporting_service_server::LoadReportingServiceServer,
 };
 use llmgw_proto::{
     tls::Acceptor,
@@ -18,7 +19,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::service::Routes;
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use crate::{Extension, exchange::Processor, failures::FailureLog, hub::Hub};
+use crate::{Extension, exchange::Processor, failures::FailureLog, hub::Hub, insight::Roll};
 
 /// The names under which gateways and kubelets ask for readiness.
 const READINESS_NAMES: [&str; 4] = ["", "readiness", "inference-extension", SERVICE_NAME];
@@ -55,6 +56,7 @@ impl Server {
             ExternalProcessorServer::new(Processor(hub.clone())).max_decoding_message_size(largest_message),
         )
         .add_service(AccessLogServiceServer::new(FailureLog { hub: hub.clone(), stop: server.stop.clone() }))
+        .add_service(LoadReportingServiceServer::new(Roll { hub: hub.clone(), stop: server.stop.clone() }))
         .add_service(health)
         .prepare();
         let workers = (0..hub.settings.runtime.workers()).map(|_| server.spawn_worker(services.clone(), tls.clone()));

@@ -16,9 +16,10 @@ use llmgw_proto::{
 };
 use prost::Message;
 use tokio::sync::watch;
+use tonic::transport::Channel;
 use tracing::{debug, info, warn};
 
-use crate::{hub::Hub, prober::Probers, resolver::Resolver, saved::Saved};
+use crate::{hub::Hub, insight, prober::Probers, resolver::Resolver, saved::Saved};
 
 pub(crate) const RECONNECT_DELAY: Duration = Duration::from_millis(500);
 /// A band or a model that wakes is reported at once. This is how soon a change in load is.
@@ -79,8 +80,22 @@ async fn receive(
     latest: &watch::Sender<Latest>,
     epoch: &mut u64,
 ) -> Result<Infallible, WatchError> {
-    let mut client = RoutesClient::new(controller.connect(hub.settings.tls.as_ref()).await?)
-        .max_decoding_message_size(MAX_SNAPSHOT_BYTES);
+    let channel = controller.connect(hub.settings.tls.as_ref()).await?;
+    tokio::select! {
+        biased;
+        never = insight::attend(hub, channel.clone()) => match never {},
+        ended = watch_routes(hub, controller, channel, latest, epoch) => ended,
+    }
+}
+
+async fn watch_routes(
+    hub: &Arc<Hub>,
+    controller: &Address,
+    channel: Channel,
+    latest: &watch::Sender<Latest>,
+    epoch: &mut u64,
+) -> Result<Infallible, WatchError> {
+    let mut client = RoutesClient::new(channel).max_decoding_message_size(MAX_SNAPSHOT_BYTES);
     let mut snapshots = client
         .watch(tls::call(reports(hub.clone()), hub.settings.tls.as_ref()).await.map_err(ConnectError::from)?)
         .await?
@@ -98,8 +113,12 @@ async fn receive(
     Err(WatchError::Ended)
 }
 
+pub(crate) fn picker_name() -> String {
+    format!("{}/{}", rustix::system::uname().nodename().to_string_lossy(), std::process::id())
+}
+
 fn reports(hub: Arc<Hub>) -> impl Stream<Item = PickerReport> {
-    let picker_name = format!("{}/{}", rustix::system::uname().nodename().to_string_lossy(), std::process::id());
+    let picker_name = picker_name();
     async_stream::stream! {
         let mut last = None;
         loop {

@@ -177,6 +177,28 @@ impl Acceptor {
     }
 }
 
+/// When the certificates under `tls.ca` and `tls.cert` end, in seconds since the Unix epoch. It blocks.
+/// A bundle of authorities lasts as long as its newest, and a file that cannot be read is left out.
+pub fn expiries(files: &Tls) -> Vec<(&'static str, i64)> {
+    let ends = |path: &Path| {
+        let bytes = std::fs::read(path).unwrap_or_default();
+        let chain = certificates(without_mark(&bytes)).unwrap_or_default();
+        Vec::from_iter(chain.iter().filter_map(|certificate| expiry(certificate)))
+    };
+    let (ca, cert) = (ends(&files.ca).into_iter().max(), files.cert.as_deref().map(ends));
+    let both = [("tls.ca", ca), ("tls.cert", cert.into_iter().flatten().min())];
+    both.into_iter().filter_map(|(setting, end)| Some((setting, end?))).collect()
+}
+
+/// When a certificate in DER form ends, in seconds since the Unix epoch.
+pub fn expiry(certificate: &[u8]) -> Option<i64> {
+    Some(x509_parser::parse_x509_certificate(certificate).ok()?.1.validity().not_after.timestamp())
+}
+
+fn without_mark(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
+}
+
 /// A call to the controller, with the token if there is one. It is read afresh, since the kubelet renews it.
 pub async fn call<T>(message: T, tls: Option<&Tls>) -> Result<Request<T>, TlsError> {
     let mut request = Request::new(message);
@@ -205,7 +227,7 @@ async fn read_pem<T>(
 ) -> Result<(Vec<u8>, T), TlsError> {
     let fail = |problem| TlsError::File { setting, path: path.into(), problem };
     let bytes = tokio::fs::read(path).await.map_err(|error| fail(format!("cannot be read: {error}")))?;
-    let pem = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec();
+    let pem = without_mark(&bytes).to_vec();
     let parsed = parse(&pem).ok_or_else(|| fail(format!("holds no {what} in PEM form")))?;
     Ok((pem, parsed))
 }

@@ -13,6 +13,8 @@ pub struct Scope {
     pub expires_at: Option<Millis>,
     /// A key's, newest last. There are two while a rotation overlaps, and none until its link is claimed.
     pub secrets: Vec<Secret>,
+    /// No key below it works. Set on the project of an account that is suspended.
+    pub is_suspended: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

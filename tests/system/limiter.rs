@@ -54,6 +54,7 @@ impl Rig {
 
     fn chain<const N: usize>(&self, limits: [Value; N]) -> Chain {
         let scope = |limits| Scope {
+            is_suspended: false,
             id: self.next_id.fetch_add(1, Ordering::Relaxed),
             parent: None,
             path: "o".parse().unwrap(),

@@ -19,6 +19,7 @@ mod lifecycle;
 mod limiter;
 mod limits;
 mod load;
+mod monitoring;
 mod node_facts;
 mod placement;
 mod preemption;
@@ -31,6 +32,7 @@ mod runtime;
 mod security;
 mod store;
 mod streams;
+mod traces;
 mod weights;
 
 use http::Method;

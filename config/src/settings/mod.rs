@@ -2,6 +2,7 @@
 
 mod admission;
 mod agent;
+mod console;
 mod control;
 mod kubernetes;
 mod routing;
@@ -14,6 +15,7 @@ use std::{collections::BTreeMap, fmt::Display, ops::RangeInclusive, path::Path, 
 
 pub use admission::{Admission, Band};
 pub use agent::{Agent, GpuProbe, Gpus, Install, PORTS_PER_SHARD, SimulatedNode};
+pub use console::Console;
 pub use control::{Controller, Tls};
 pub use kubernetes::{Kubernetes, PullPolicy};
 pub use routing::Routing;
@@ -33,6 +35,8 @@ use crate::{
 pub struct Settings {
     #[serde(deserialize_with = "section")]
     pub auth: Auth,
+    #[serde(deserialize_with = "section")]
+    pub console: Console,
     #[serde(deserialize_with = "section")]
     pub store: Store,
     #[serde(deserialize_with = "section")]
@@ -119,6 +123,7 @@ impl Settings {
 
     fn check(&self, check: &mut Check<'_>) {
         self.auth.check(check);
+        self.console.check(&self.auth, check);
         self.store.check(check);
         self.redis.check(check);
         self.usage.check(check);
@@ -224,6 +229,7 @@ mod tests {
             ("tls:\n  ca: ca.pem\n  cert: a.pem\n", "s.yaml:1: tls.key: is required"),
             ("redis:\n  urls: [redis:6379]\n", "s.yaml:2: redis.urls[0]: must be a URL"),
             ("store: {sqlitePath: a, postgresUrlFile: b}", "s.yaml:1: store: takes only one"),
+            ("console: {enabled: true}", "s.yaml:1: console.enabled: needs `auth.enabled`"),
             ("log: {}\n---\nlog: {}\n", "s.yaml:3: settings must be one YAML document"),
         ] {
             let message = parse(text).unwrap_err();

@@ -19,6 +19,8 @@ type Row = (ScopeId, Option<ScopeId>, String, String, String, Millis, Option<Mil
 struct Credentials {
     secrets: Vec<StoredSecret>,
     link: Option<StoredLink>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    suspended: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -110,7 +112,8 @@ fn cells_of(Entry { scope, created_at, deleted_at, link }: &Entry) -> [Cell; 8] 
         expires_at: link.expires_at,
         overlap_ms: link.overlap,
     });
-    let credentials = Credentials { secrets: scope.secrets.iter().map(secret).collect(), link };
+    let credentials =
+        Credentials { secrets: scope.secrets.iter().map(secret).collect(), link, suspended: scope.is_suspended };
     [
         scope.id.into(),
         scope.parent.into(),
@@ -125,10 +128,15 @@ fn cells_of(Entry { scope, created_at, deleted_at, link }: &Entry) -> [Cell; 8] 
 
 fn entry_of(row: Row) -> Result<Entry, Box<dyn std::error::Error>> {
     let (id, parent, path, limits, credentials, created_at, expires_at, deleted_at) = row;
-    let Credentials { secrets, link } = serde_json::from_str(&credentials)?;
+    let Credentials { secrets, link, suspended } = serde_json::from_str(&credentials)?;
     let secret = |StoredSecret { sha256, prefix, expires_at }| Secret { hash: sha256, prefix, expires_at };
     let link = link.map(|link| Link { token_hash: link.sha256, expires_at: link.expires_at, overlap: link.overlap_ms });
     let (path, limits, secrets) =
         (path.parse()?, serde_json::from_str(&limits)?, secrets.into_iter().map(secret).collect());
-    Ok(Entry { scope: Scope { id, parent, path, limits, expires_at, secrets }, created_at, deleted_at, link })
+    Ok(Entry {
+        scope: Scope { id, parent, path, limits, expires_at, secrets, is_suspended: suspended },
+        created_at,
+        deleted_at,
+        link,
+    })
 }

@@ -44,6 +44,8 @@ pub enum Error {
     InvalidKey,
     #[error("The API key has expired.")]
     ExpiredKey,
+    #[error("The account that holds this API key is suspended.")]
+    SuspendedKey,
     #[error("This gateway does not use API keys.")]
     AuthOff,
     #[error("This link has been used, has expired or was never valid. Ask for a new one.")]
@@ -105,6 +107,7 @@ impl Error {
             Self::MissingKey => (401, "missing_api_key", None),
             Self::InvalidKey => (401, "invalid_api_key", None),
             Self::ExpiredKey => (401, "expired_api_key", None),
+            Self::SuspendedKey => (403, "account_suspended", None),
             Self::ModelForbidden(_) => (403, "model_not_allowed", Some("model")),
             Self::PinForbidden => (403, "pinning_not_allowed", None),
             Self::AuthOff => (404, "auth_disabled", None),

@@ -133,6 +133,7 @@ impl Record {
     fn publish(mut self, hub: &Hub) {
         self.is_finished = true;
         hub.metrics.count(&self);
+        hub.insight.tally.count(&self);
         if let (Some(gate), Some(bill)) = (&hub.gate, self.bill) {
             gate.usage.add(self.for_store(bill));
         }

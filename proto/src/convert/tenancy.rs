@@ -19,6 +19,7 @@ impl From<&Scope> for v1::TenantScope {
             limits: Some(scope.limits.clone().into()),
             expires_at: scope.expires_at,
             secrets: scope.secrets.iter().map(secret).collect(),
+            is_suspended: scope.is_suspended,
         }
     }
 }
@@ -37,6 +38,7 @@ impl TryFrom<v1::TenantScope> for Scope {
             limits: scope.limits.unwrap_or_default().into(),
             expires_at: scope.expires_at,
             secrets: scope.secrets.into_iter().map(secret).collect::<Result<_, _>>()?,
+            is_suspended: scope.is_suspended,
         })
     }
 }

@@ -113,7 +113,8 @@ impl<'a> Editor<'a> {
         let parent = path.parent().map(|parent| self.find(&parent).map(|entry| entry.scope.id)).transpose()?;
         let id = self.entropy.bytes().first_chunk().map_or(0, |bytes| ScopeId::from_le_bytes(*bytes) & ScopeId::MAX);
         let detail = json!(limits);
-        let scope = Scope { id, parent, path: path.clone(), limits, expires_at, secrets: Vec::new() };
+        let scope =
+            Scope { id, parent, path: path.clone(), limits, expires_at, secrets: Vec::new(), is_suspended: false };
         self.stage(Entry { scope, created_at: self.now, deleted_at: None, link: None }, "create", detail);
         Ok(())
     }

@@ -51,6 +51,9 @@ impl Directory {
         }
         let parent = |scope: &Scope| scope.parent.and_then(|id| self.scopes.get(&id)).cloned().ok_or(Error::InvalidKey);
         let project = parent(key)?;
+        if project.is_suspended {
+            return Err(Error::SuspendedKey);
+        }
         let team = parent(&project)?;
         Ok(Identity { chain: [parent(&team)?, team, project, key.clone()] })
     }

@@ -12,6 +12,7 @@ const NOON: i64 = 1_900_000_000_000;
 
 fn scope(id: i64, path: &str, limits: Limits) -> Scope {
     Scope {
+        is_suspended: false,
         id,
         parent: (id > 1).then_some(id - 1),
         path: path.parse().unwrap(),

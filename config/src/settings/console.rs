@@ -1,0 +1,34 @@
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::{Auth, Check};
+use crate::units::duration;
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Console {
+    pub enabled: bool,
+    /// Anyone who reaches the console may ask for an account.
+    pub signup: bool,
+    #[serde(deserialize_with = "duration")]
+    pub session_ttl: Duration,
+    /// That one person may hold.
+    pub max_keys: u32,
+}
+
+impl Default for Console {
+    fn default() -> Self {
+        Self { enabled: false, signup: true, session_ttl: Duration::from_secs(12 * 3600), max_keys: 20 }
+    }
+}
+
+impl Console {
+    pub(super) fn check(&self, auth: &Auth, check: &mut Check<'_>) {
+        if self.enabled && !auth.enabled {
+            check.fail("console.enabled", "needs `auth.enabled`, without which its keys and limits would mean nothing");
+        }
+        check.duration("console.sessionTtl", self.session_ttl);
+        check.within("console.maxKeys", self.max_keys, 0..=1000);
+    }
+}

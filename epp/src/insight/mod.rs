@@ -1,0 +1,114 @@
+//! What the picker shows the controller, for the console, `ctl top`, `ctl explain` and `ctl doctor`.
+
+mod envoys;
+mod tally;
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+pub(crate) use envoys::Roll;
+use llmgw_epp_core::dispatch::{ReplicaId, Standing};
+use llmgw_proto::{
+    tls,
+    v1::{
+        EndpointUse, PickerAnswer, PickerNews, PoolSaturation, Pulse, QueueDepth, insight_client::InsightClient,
+        picker_news::News,
+    },
+};
+use parking_lot::Mutex;
+use tokio::{sync::mpsc, time::MissedTickBehavior};
+use tonic::transport::Channel;
+use tracing::debug;
+
+use self::tally::Tally;
+use crate::{
+    hub::Hub,
+    watch::{WatchError, picker_name},
+};
+
+const PULSE_INTERVAL: Duration = Duration::from_secs(1);
+const ANSWERS_BUFFERED: usize = 16;
+
+#[derive(Default)]
+pub(crate) struct Insight {
+    pub(crate) tally: Tally,
+    /// Why a replica's metrics cannot be read.
+    pub(crate) metrics_errors: Mutex<HashMap<ReplicaId, String>>,
+    /// One entry for each Envoy that is connected.
+    envoy_versions: Mutex<Vec<String>>,
+}
+
+/// Never returns, since routing does not depend on it.
+pub(crate) async fn attend(hub: &Arc<Hub>, controller: Channel) -> std::convert::Infallible {
+    loop {
+        if let Err(error) = answer_questions(hub, controller.clone()).await {
+            debug!(%error, "the controller takes no pulse");
+        }
+        tokio::time::sleep(PULSE_INTERVAL * 5).await;
+    }
+}
+
+async fn answer_questions(hub: &Arc<Hub>, controller: Channel) -> Result<(), WatchError> {
+    let (answers, mut outgoing) = mpsc::channel(ANSWERS_BUFFERED);
+    let own = hub.clone();
+    let news = async_stream::stream! {
+        // What has piled up while nobody listened would look like a burst.
+        own.insight.tally.take();
+        let mut beat = tokio::time::interval(PULSE_INTERVAL);
+        beat.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            let news = tokio::select! {
+                _ = beat.tick() => News::Pulse(pulse(&own)),
+                answer = outgoing.recv() => match answer {
+                    Some(answer) => News::Answer(answer),
+                    None => break,
+                },
+            };
+            yield PickerNews { news: Some(news) };
+        }
+    };
+    let call = tls::call(news, hub.settings.tls.as_ref()).await.map_err(|error| WatchError::Connect(error.into()))?;
+    let mut questions = InsightClient::new(controller).attend(call).await?.into_inner();
+    while let Some(question) = questions.message().await? {
+        let json = hub.history.explain(&question.request_id).map(|request| request.to_string());
+        let _ = answers.send(PickerAnswer { id: question.id, json }).await;
+    }
+    Ok(())
+}
+
+fn pulse(hub: &Hub) -> Pulse {
+    let (replicas, queues, pools) =
+        hub.dispatch(|dispatcher, now| (dispatcher.replicas(now), dispatcher.queues(), dispatcher.pools(now)));
+    let errors = hub.insight.metrics_errors.lock();
+    let endpoints = replicas.iter().map(|replica| EndpointUse {
+        name: replica.spec.name.to_string(),
+        inflight: replica.inflight,
+        slots: replica.slots,
+        is_ejected: replica.standing == Standing::Ejected,
+        metrics_error: errors.get(&replica.id).cloned(),
+    });
+    let queues = queues.iter().filter(|queue| queue.depth > 0).map(|queue| QueueDepth {
+        model: queue.model.to_string(),
+        band: hub.bands[queue.band].to_string(),
+        depth: queue.depth as u64,
+    });
+    let pools = pools.iter().map(|pool| PoolSaturation {
+        model: pool.model.to_string(),
+        pool: pool.pool.to_string(),
+        saturation: pool.saturation,
+    });
+    let gate = hub.gate.as_deref();
+    Pulse {
+        picker_name: picker_name(),
+        version: env!("CARGO_PKG_VERSION").into(),
+        queues: queues.collect(),
+        pools: pools.collect(),
+        endpoints: endpoints.filter(|own| own.inflight > 0 || own.is_ejected || own.metrics_error.is_some()).collect(),
+        traffic: hub.insight.tally.take(),
+        envoy_versions: hub.insight.envoy_versions.lock().clone(),
+        is_extension: hub.destinations.is_some(),
+        has_auth: gate.is_some(),
+        reaches_redis: gate.filter(|_| !hub.settings.redis.urls.is_empty()).map(|gate| !gate.limiter.is_degraded()),
+        usage_waiting_bytes: gate.map_or(0, |gate| gate.usage.waiting_bytes() as u64),
+        usage_dropped: gate.map_or(0, |gate| gate.usage.dropped()),
+    }
+}
