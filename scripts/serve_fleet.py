@@ -8,6 +8,7 @@ import json
 import random
 import shutil
 import subprocess
+import sys
 import threading
 import time
 import urllib.request
@@ -31,6 +32,13 @@ NODES: dict[str, dict[str, Any]] = {
     "c1": {"simulate": L40S},
 }
 CLIENTS = 6
+# Each team's limits.
+TEAMS = {
+    "search": ["--monthly-budget", "500", "--band", "platinum"],
+    "support": ["--monthly-budget", "100", "--rpm", "600"],
+    "research": ["--daily-budget", "200", "--band", "bronze"],
+}
+OPERATOR = "operator@example.com"
 REPORT_INTERVAL_S = 10
 
 
@@ -44,11 +52,13 @@ def start(stack: contextlib.ExitStack, name: str, command: list[str]) -> subproc
     return stack.enter_context(launch.running(command, stack.enter_context((DIRECTORY / f"{name}.log").open("wb"))))
 
 
-def start_fleet(stack: contextlib.ExitStack, llmgw: str, admin: str) -> tuple[subprocess.Popen[bytes], str, list[int]]:
+def start_fleet(
+    stack: contextlib.ExitStack, llmgw: str, admin: str, config: str, console: str
+) -> tuple[subprocess.Popen[bytes], str, list[int]]:
     """Returns the controller, its address and the agents' process ids."""
     address = f"127.0.0.1:{launch.free_port()}"
-    config = settings_file("controller", {"controller": {"startupGrace": "2s", "lostAfter": "10s"}})
     command = [llmgw, "controller", "-f", str(MODELS), "--config", config, "--listen", address]
+    command += ["--console-listen", console]
     controller = start(stack, "controller", [*command, "--admin-listen", admin, "--state-dir", str(DIRECTORY)])
     failure = f"The controller did not start; see {DIRECTORY}/controller.log. {launch.PORTS_HINT}"
     launch.wait_until(controller, lambda: launch.is_ready(admin), failure)
@@ -61,24 +71,39 @@ def start_fleet(stack: contextlib.ExitStack, llmgw: str, admin: str) -> tuple[su
     return controller, address, agents
 
 
-def start_gateway(stack: contextlib.ExitStack, llmgw: str, controller: str, listen: str) -> str:
-    """Returns the picker's admin address."""
+def start_gateway(stack: contextlib.ExitStack, llmgw: str, controller: str, listen: str, config: str, console: str) -> None:
     picker, admin = (f"127.0.0.1:{launch.free_port()}" for _ in range(2))
-    start(stack, "picker", [llmgw, "epp", "--controller", controller, "--listen", picker, "--admin-listen", admin])
-    config = DIRECTORY / "envoy.json"
-    config.write_bytes(subprocess.check_output([llmgw, "envoy-config", "--listen", listen, "--picker", picker]))
-    envoy = start(stack, "envoy", [str(tools.ENVOY), "-c", str(config), "--concurrency", "1", "--disable-hot-restart"])
+    command = [llmgw, "epp", "--config", config, "--controller", controller]
+    start(stack, "picker", [*command, "--listen", picker, "--admin-listen", admin])
+    bootstrap = DIRECTORY / "envoy.json"
+    command = [llmgw, "envoy-config", "--config", config, "--listen", listen, "--picker", picker, "--console", console]
+    bootstrap.write_bytes(subprocess.check_output(command))
+    envoy = start(stack, "envoy", [str(tools.ENVOY), "-c", str(bootstrap), "--concurrency", "1", "--disable-hot-restart"])
     failure = f"The gateway did not start; see the logs in {DIRECTORY}. {launch.PORTS_HINT}"
     launch.wait_until(envoy, lambda: launch.is_ready(admin), failure)
-    return admin
 
 
-def send_traffic(listen: str, seed: int, outcomes: collections.Counter[str], stop: threading.Event) -> None:
+def make_teams(llmgw: str, admin: str) -> tuple[list[str], str]:
+    """Returns a key of each team, and the operator's password."""
+
+    def ctl(*words: str) -> str:
+        done = subprocess.run([llmgw, "ctl", "--server", admin, *words], capture_output=True, text=True, check=False)
+        if done.returncode != 0:
+            sys.exit(done.stderr)
+        return done.stdout.strip()
+
+    for team, limits in TEAMS.items():
+        ctl("teams", "create", "--parents", f"demo/{team}", *limits)
+    keys = [ctl("keys", "create", "--parents", f"demo/{team}/app/traffic") for team in TEAMS]
+    return keys, ctl("accounts", "create", OPERATOR, "--role", "operator", "--team", "demo/search")
+
+
+def send_traffic(listen: str, key: str, seed: int, outcomes: collections.Counter[str], stop: threading.Event) -> None:
     rng = random.Random(seed)
     while not stop.wait(rng.uniform(0.1, 1.0)):
         prompt = f"topic {rng.randrange(8)} " * rng.randrange(20, 400)
         body = {"model": rng.choice(["large", "medium", "small"]), "prompt": prompt, "stream": True, "max_tokens": 100}
-        headers = {"content-type": "application/json", "x-llmgw-tenant": f"team-{seed % 3}"}
+        headers = {"content-type": "application/json", "authorization": f"Bearer {key}"}
         request = urllib.request.Request(f"http://{listen}/v1/completions", json.dumps(body).encode(), headers)
         try:
             with launch.DIRECT.open(request, timeout=60) as answer:
@@ -94,6 +119,12 @@ def serve(arguments: argparse.Namespace) -> int:
     shutil.rmtree(DIRECTORY, ignore_errors=True)
     DIRECTORY.mkdir(parents=True)
     shutil.copy(tools.SCRIPTS.parent / "manifests/examples/simulated-fleet.yaml", MODELS)
+    settings = {
+        "auth": {"enabled": True, "publicUrl": f"http://{arguments.listen}"},
+        "console": {"enabled": True},
+        "controller": {"startupGrace": "2s", "lostAfter": "10s"},
+    }
+    config, console = settings_file("gateway", settings), f"127.0.0.1:{launch.free_port()}"
     outcomes: collections.Counter[str] = collections.Counter()
     stop = threading.Event()
 
@@ -101,13 +132,15 @@ def serve(arguments: argparse.Namespace) -> int:
         return {model["status"] for model in launch.models(llmgw, admin)} == {"Ready"}
 
     with contextlib.ExitStack() as stack:
-        controller, address, agents = start_fleet(stack, llmgw, admin)
-        picker_admin = start_gateway(stack, llmgw, address, arguments.listen)
+        controller, address, agents = start_fleet(stack, llmgw, admin, config, console)
+        keys, password = make_teams(llmgw, admin)
+        start_gateway(stack, llmgw, address, arguments.listen, config, console)
         launch.wait_until(controller, is_serving, f"The models did not start; see the logs in {DIRECTORY}.")
         stack.callback(stop.set)
         for seed in range(CLIENTS):
-            threading.Thread(target=send_traffic, args=(arguments.listen, seed, outcomes, stop), daemon=True).start()
-        print_greeting(Path(llmgw), f"{admin},{picker_admin}", arguments.listen, agents[1])
+            client = (arguments.listen, keys[seed % len(keys)], seed, outcomes, stop)
+            threading.Thread(target=send_traffic, args=client, daemon=True).start()
+        print_greeting(Path(llmgw), admin, arguments.listen, password, agents[1])
         while controller.poll() is None:
             time.sleep(REPORT_INTERVAL_S)
             models = ", ".join(f"{m['name']} {m['ready']}/{m['replicas']}" for m in launch.models(llmgw, admin))
@@ -115,15 +148,18 @@ def serve(arguments: argparse.Namespace) -> int:
         return controller.returncode
 
 
-def print_greeting(llmgw: Path, servers: str, listen: str, victim: int) -> None:
+def print_greeting(llmgw: Path, server: str, listen: str, password: str, victim: int) -> None:
     for kind in ("nodes", "replicas"):
         print(flush=True)
-        subprocess.run([llmgw, "ctl", "--server", servers, "get", kind], check=False)
+        subprocess.run([llmgw, "ctl", "--server", server, "get", kind], check=False)
     print(
-        f"\nA SIMULATED fleet serves `large`, `medium` and `small` at http://{listen}/v1. In another shell, try:\n\n"
-        f'  export PATH="{llmgw.parent}:$PATH" LLMGW_SERVER={servers}\n'
+        f"\nA SIMULATED fleet serves `large`, `medium` and `small` at http://{listen}/v1.\n\n"
+        f"Open http://{listen}/console/fleet and log in as {OPERATOR} with the password {password}\n\n"
+        "In another shell, try:\n\n"
+        f'  export PATH="{llmgw.parent}:$PATH" LLMGW_SERVER={server}\n'
         "  llmgw ctl explain-placement large\n"
-        "  llmgw ctl get node b3\n"
+        "  llmgw ctl top\n"
+        "  llmgw ctl doctor\n"
         f"  kill -9 {victim}    # node a2 dies, and `large` moves to the other fabric\n\n"
         f"Edits to {MODELS} roll out at once. The logs are beside it. Ctrl-C stops everything.\n",
         flush=True,

@@ -34,8 +34,13 @@ pub(crate) async fn controller(args: ControllerArgs, settings: Arc<Settings>) ->
     args.plaintext.check("--listen", &args.listen, &settings)?;
     check_tls(&settings).await?;
     ensure!(settings.tls.as_ref().is_none_or(|tls| tls.cert.is_some()), TlsError::NoCertificate);
+    let mut console = None;
+    if settings.console.enabled {
+        args.plaintext.check("--console-listen", &args.console_listen, &settings)?;
+        console = Some(bind(&args.console_listen).await?);
+    }
     if args.kubernetes {
-        return candidate(args, settings).await;
+        return candidate(args, console, settings).await;
     }
     let mut signals = StopSignals::listen()?;
     let mut registry = Registry::default();
@@ -45,9 +50,9 @@ pub(crate) async fn controller(args: ControllerArgs, settings: Arc<Settings>) ->
     let ((journal, memory), store) = (StateFile::open(&state_dir)?, Store::open(&settings.store, &state_dir).await?);
     let controller = Controller::new(files, journal, memory, store, settings, &mut registry)?;
     let admin = admin::start(args.admin_listen, registry, controller.api(), || true).await?;
-    info!(listen = %listener.address(), %admin, "listening");
+    info!(listen = %listener.address(), %admin, console = console.as_ref().map(|own| own.address().to_string()), "listening");
     let stop = CancellationToken::new();
-    Ok(tokio::join!(controller.run(listener, stop.clone()), cancel_on_signal(&stop, &mut signals)).0?)
+    Ok(tokio::join!(controller.run(listener, console, stop.clone()), cancel_on_signal(&stop, &mut signals)).0?)
 }
 
 async fn cancel_on_signal(stop: &CancellationToken, signals: &mut StopSignals) {
@@ -55,7 +60,7 @@ async fn cancel_on_signal(stop: &CancellationToken, signals: &mut StopSignals) {
     stop.cancel();
 }
 
-async fn candidate(args: ControllerArgs, settings: Arc<Settings>) -> Result<()> {
+async fn candidate(args: ControllerArgs, console: Option<Listener>, settings: Arc<Settings>) -> Result<()> {
     let mut signals = StopSignals::listen()?;
     let mut registry = Registry::default();
     let options = kubernetes::Options {
@@ -71,7 +76,7 @@ async fn candidate(args: ControllerArgs, settings: Arc<Settings>) -> Result<()> 
     let admin = admin::start(args.admin_listen, registry, candidate.api(), candidate.readiness()).await?;
     info!(listen = %listener.address(), %admin, "listening");
     let stop = CancellationToken::new();
-    Ok(tokio::join!(candidate.run(listener, webhook, stop.clone()), cancel_on_signal(&stop, &mut signals)).0?)
+    Ok(tokio::join!(candidate.run(listener, webhook, console, stop.clone()), cancel_on_signal(&stop, &mut signals)).0?)
 }
 
 pub(crate) async fn envoy(args: EnvoyArgs, settings: Arc<Settings>) -> Result<()> {

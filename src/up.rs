@@ -60,7 +60,8 @@ pub(crate) async fn run(args: UpArgs, settings: Arc<Settings>) -> Result<()> {
     let controller = Controller::new(files, journal, Some(memory), store, settings.clone(), &mut registry)?;
     let (api, address, stop) =
         (controller.api(), Address::Unix(sockets.path().join("controller")), CancellationToken::new());
-    let controller = tokio::spawn(controller.run(bind(&address).await?, stop.clone()));
+    let console = if settings.console.enabled { Some(bind(&console_in(sockets.path())).await?) } else { None };
+    let controller = tokio::spawn(controller.run(bind(&address).await?, console, stop.clone()));
     let gateway = Gateway {
         args,
         settings,
@@ -111,7 +112,7 @@ impl Gateway<'_> {
 
         let is_serving = Arc::new(AtomicBool::new(false));
         let (serving, readiness) = (is_serving.clone(), picker.readiness());
-        let admin = admin::start(args.admin_listen, registry, api.merge(admin::picker_api(&picker)), move || {
+        let admin = admin::start(args.admin_listen, registry, api, move || {
             serving.load(Ordering::Relaxed) && *readiness.borrow()
         })
         .await?;
@@ -121,7 +122,13 @@ impl Gateway<'_> {
             let mut envoy = Envoy::spawn(
                 &args.envoy,
                 &settings,
-                Sockets { listen: args.listen, tls: None, picker: picker_address, admin: None },
+                Sockets {
+                    listen: args.listen,
+                    tls: None,
+                    picker: picker_address,
+                    console: console_in(sockets),
+                    admin: None,
+                },
                 &config_path,
                 sockets.join("envoy"),
             )?;
@@ -145,6 +152,10 @@ impl Gateway<'_> {
         picker.stop().await;
         Ok(())
     }
+}
+
+fn console_in(sockets: &Path) -> Address {
+    Address::Unix(sockets.join("console"))
 }
 
 /// Whoever can open these sockets can steer the gateway. Their paths must also stay under 108 bytes.

@@ -1,28 +1,19 @@
-//! The admin API's routes for the fleet, and its errors.
+//! The admin API's routes for the fleet.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use axum::{
     Json, Router,
-    extract::{
-        Path, Query, State,
-        rejection::{JsonRejection, QueryRejection},
-    },
-    http::StatusCode,
+    extract::{Path, Query, State, rejection::QueryRejection},
     response::{IntoResponse, Response},
     routing::{delete, get, post},
 };
-use llmgw_controller_core::{AdminError, Cordon, Fleet, tenancy::TenancyError};
-use llmgw_proto::v1::ReadLogs;
+use llmgw_controller_core::{AdminError, Cordon, Fleet};
+use llmgw_proto::v1::{LogLines, ReadLogs};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{
-    capacity,
-    hub::Hub,
-    store::StoreError,
-    tenancy::{self, BooksError},
-};
+use crate::{capacity, error::ApiError, hub::Hub, insight, tenancy};
 
 const LOG_TIMEOUT: Duration = Duration::from_secs(8);
 const USUAL_TAIL: u32 = 200;
@@ -30,71 +21,6 @@ const USUAL_TAIL: u32 = 200;
 pub(crate) type Params<T> = Result<Query<T>, QueryRejection>;
 pub(crate) type Shared = State<Arc<Hub>>;
 pub(crate) type Answer = Result<Json<Value>, ApiError>;
-
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum ApiError {
-    #[error(transparent)]
-    Books(#[from] BooksError),
-    #[error("{}", .0.body_text())]
-    Body(#[from] JsonRejection),
-    #[error("{0}")]
-    Invalid(&'static str),
-    #[error(transparent)]
-    Fleet(#[from] AdminError),
-    #[error("{}", .0.body_text())]
-    Query(#[from] QueryRejection),
-    #[error("the change is in force, but would not survive a restart: the state cannot be saved: {0}")]
-    NotSaved(#[from] io::Error),
-    #[error("the agent of node `{0}` does not answer")]
-    NoAgent(String),
-    #[error("{0}")]
-    NoLog(String),
-    #[error("{0}")]
-    Bench(String),
-}
-
-impl From<StoreError> for ApiError {
-    fn from(error: StoreError) -> Self {
-        Self::Books(error.into())
-    }
-}
-
-impl IntoResponse for ApiError {
-    fn into_response(self) -> Response {
-        let (status, code) = match &self {
-            Self::Fleet(AdminError::UnknownNode(_)) => (StatusCode::NOT_FOUND, "node_not_found"),
-            Self::Fleet(AdminError::UnknownModel(_)) => (StatusCode::NOT_FOUND, "model_not_found"),
-            Self::Fleet(AdminError::UnknownReplica(_)) => (StatusCode::NOT_FOUND, "replica_not_found"),
-            Self::Fleet(AdminError::UnknownRank(..)) => (StatusCode::NOT_FOUND, "rank_not_found"),
-            Self::Fleet(AdminError::NodeConnected(_)) => (StatusCode::CONFLICT, "node_connected"),
-            Self::Fleet(AdminError::UnknownProfile(_)) => (StatusCode::NOT_FOUND, "profile_not_found"),
-            Self::Fleet(AdminError::NotMeasured(_)) => (StatusCode::NOT_FOUND, "benchmark_not_found"),
-            Self::Fleet(AdminError::Unusable(_)) => (StatusCode::CONFLICT, "benchmark_unusable"),
-            Self::Fleet(AdminError::BenchRunning(_)) => (StatusCode::CONFLICT, "benchmark_running"),
-            Self::Fleet(AdminError::NoSubject(_)) | Self::Bench(_) => (StatusCode::CONFLICT, "benchmark_failed"),
-            Self::Fleet(AdminError::Settling) => (StatusCode::SERVICE_UNAVAILABLE, "starting"),
-            Self::Books(BooksError::Tenancy(error)) => match error {
-                TenancyError::NotFound(_) | TenancyError::NoParent(_) | TenancyError::UnknownLink => {
-                    (StatusCode::NOT_FOUND, "scope_not_found")
-                }
-                TenancyError::Exists(_) => (StatusCode::CONFLICT, "scope_exists"),
-                TenancyError::NotEmpty(_) => (StatusCode::CONFLICT, "scope_not_empty"),
-                TenancyError::Full => (StatusCode::CONFLICT, "too_many_scopes"),
-                TenancyError::Invalid { .. } => (StatusCode::BAD_REQUEST, "invalid_limits"),
-            },
-            Self::Books(BooksError::Store(StoreError::BadBackup(_))) => (StatusCode::BAD_REQUEST, "invalid_backup"),
-            Self::Books(BooksError::Store(StoreError::NotEmpty)) => (StatusCode::CONFLICT, "store_not_empty"),
-            Self::Books(BooksError::Store(StoreError::TooManyRows(_))) => (StatusCode::BAD_REQUEST, "too_many_rows"),
-            Self::Books(_) => (StatusCode::SERVICE_UNAVAILABLE, "store_unavailable"),
-            Self::Body(_) => (StatusCode::BAD_REQUEST, "invalid_body"),
-            Self::Query(_) | Self::Invalid(_) => (StatusCode::BAD_REQUEST, "invalid_query"),
-            Self::NotSaved(_) => (StatusCode::INTERNAL_SERVER_ERROR, "not_saved"),
-            Self::NoAgent(_) => (StatusCode::SERVICE_UNAVAILABLE, "agent_unavailable"),
-            Self::NoLog(_) => (StatusCode::NOT_FOUND, "log_not_found"),
-        };
-        (status, Json(json!({"error": {"code": code, "message": self.to_string()}}))).into_response()
-    }
-}
 
 pub(crate) fn router(hub: Arc<Hub>) -> Router {
     let command = |act: fn(&mut Fleet, &str) -> Result<(), AdminError>| {
@@ -113,6 +39,7 @@ pub(crate) fn router(hub: Arc<Hub>) -> Router {
         .route("/admin/v1/models/{name}/placement", get(placement))
         .route("/admin/v1/replicas/{name}/logs", get(logs))
         .merge(capacity::router())
+        .merge(insight::router())
         .merge(tenancy::router())
         .with_state(hub)
 }
@@ -150,20 +77,24 @@ async fn placement(State(hub): Shared, Path(name): Path<String>) -> Answer {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct LogQuery {
+pub(crate) struct LogQuery {
     #[serde(default)]
-    rank: usize,
-    tail: Option<u32>,
-    cursor: Option<u64>,
+    pub(crate) rank: usize,
+    pub(crate) tail: Option<u32>,
+    pub(crate) cursor: Option<u64>,
 }
 
 async fn logs(State(hub): Shared, Path(replica): Path<String>, query: Params<LogQuery>) -> Answer {
-    let LogQuery { rank, tail, cursor } = query?.0;
+    let page = read_log(&hub, replica, query?.0).await?;
+    Ok(Json(json!({"lines": page.lines, "cursor": page.cursor})))
+}
+
+pub(crate) async fn read_log(hub: &Hub, replica: String, query: LogQuery) -> Result<LogLines, ApiError> {
+    let LogQuery { rank, tail, cursor } = query;
     let node = hub.read(|fleet, _| fleet.node_of(&replica, rank).map(String::from))?;
     let read = ReadLogs { request: hub.new_id(), replica, cursor, tail: tail.unwrap_or(USUAL_TAIL) };
     let answer = hub.sessions.lock().read_logs(&node, read).ok_or_else(|| ApiError::NoAgent(node.clone()))?;
-    let page =
+    let mut page =
         tokio::time::timeout(LOG_TIMEOUT, answer).await.ok().and_then(Result::ok).ok_or(ApiError::NoAgent(node))?;
-    page.error
-        .map_or(Ok(Json(json!({"lines": page.lines, "cursor": page.cursor}))), |error| Err(ApiError::NoLog(error)))
+    page.error.take().map_or(Ok(page), |error| Err(ApiError::NoLog(error)))
 }

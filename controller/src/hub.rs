@@ -20,7 +20,10 @@ use tokio::{
 };
 use tracing::{error, info, warn};
 
-use crate::{Journal, agents::Sessions, routes::Publisher, store::Store, tenancy::Books};
+use crate::{
+    Journal, agents::Sessions, console::Console, insight::Insight, passwords::Passwords, routes::Publisher,
+    store::Store, tenancy::Books,
+};
 
 /// Deadlines are noticed this often.
 const TICK: Duration = Duration::from_millis(500);
@@ -42,6 +45,9 @@ pub(crate) struct Hub {
     pub(crate) epoch: u64,
     pub(crate) books: Books,
     pub(crate) publisher: Publisher,
+    pub(crate) insight: Insight,
+    pub(crate) console: Console,
+    pub(crate) passwords: Passwords,
     /// Taken after `fleet`, when both are.
     pub(crate) sessions: Mutex<Sessions>,
     pub(crate) cannot_save: AtomicBool,
@@ -72,6 +78,9 @@ impl Hub {
             settings,
             epoch: fleet.epoch(),
             publisher: Publisher::new(fleet.epoch()),
+            insight: Insight::new(now),
+            console: Console::new(xxhash_rust::xxh3::xxh3_64(&random_seed()?)),
+            passwords: Passwords::default(),
             sessions: Mutex::default(),
             cannot_save: AtomicBool::new(false),
             fleet: Mutex::new(fleet),
@@ -109,7 +118,7 @@ impl Hub {
         self.next_id.fetch_add(1, Ordering::Relaxed)
     }
 
-    fn now(&self) -> Time {
+    pub(crate) fn now(&self) -> Time {
         self.started.0 + self.started.1.elapsed()
     }
 

@@ -3,11 +3,15 @@
 mod agents;
 mod api;
 mod capacity;
+mod console;
+mod error;
 mod files;
 mod hub;
+mod insight;
 mod journal;
 pub mod kubernetes;
 mod metrics;
+mod passwords;
 mod routes;
 mod server;
 mod source;
@@ -24,7 +28,7 @@ pub use files::Files;
 pub use journal::StateFile;
 use llmgw_config::{Problems, Settings};
 use llmgw_controller_core::Fleet;
-pub use llmgw_controller_core::{Catalog, Memory, Model, tenancy::read_manifest};
+pub use llmgw_controller_core::{Catalog, Memory, Model, checkup, tenancy::read_manifest};
 use llmgw_proto::transport::Listener;
 use prometheus_client::registry::Registry;
 pub use source::{Journal, Source};
@@ -65,15 +69,25 @@ impl<S: Source> Controller<S> {
         api::router(self.hub.clone())
     }
 
-    pub async fn run(self, listener: Listener, stop: CancellationToken) -> Result<(), OpenError> {
+    pub async fn run(
+        self,
+        listener: Listener,
+        console: Option<Listener>,
+        stop: CancellationToken,
+    ) -> Result<(), OpenError> {
         let serve = async {
             loop {
                 tokio::spawn(server::serve(listener.accept().await, self.hub.clone(), None, stop.clone()));
             }
         };
+        let serve_console = async {
+            while let Some(listener) = &console {
+                tokio::spawn(console::serve(listener.accept().await, self.hub.clone()));
+            }
+        };
         let ended = tokio::select! {
             () = stop.cancelled() => Ok(()),
-            () = serve => Ok(()),
+            _ = async { tokio::join!(serve, serve_console) } => Ok(()),
             () = source::follow(self.source, &self.hub) => Ok(()),
             () = self.hub.keep_reconciling() => Ok(()),
             error = self.hub.books.run() => Err(error),

@@ -55,6 +55,10 @@ impl Publisher {
         self.snapshot.borrow().live_pickers
     }
 
+    pub(crate) fn routes(&self) -> Vec<ModelRoute> {
+        self.snapshot.borrow().models.clone()
+    }
+
     pub(crate) fn models(&self) -> Models {
         let snapshot = self.snapshot.borrow();
         let named = snapshot.models.iter().flat_map(|model| {

@@ -3,15 +3,24 @@
 use std::sync::Arc;
 
 use llmgw_proto::{
-    tls::{Callers, Credentials, Peer, Role, TlsError},
+    tls::{Callers, Credentials, Peer, Role, Shown, TlsError},
     transport::Connection,
-    v1::{agents_server::AgentsServer, routes_server::RoutesServer, tenants_server::TenantsServer},
+    v1::{
+        agents_server::AgentsServer, insight_server::InsightServer, routes_server::RoutesServer,
+        tenants_server::TenantsServer,
+    },
 };
 use tokio_util::sync::CancellationToken;
 use tonic::{Status, metadata::MetadataMap};
 use tracing::warn;
 
-use crate::{agents, hub::Hub, kubernetes::Tokens, routes, tenancy};
+use crate::{
+    agents,
+    hub::Hub,
+    insight::{self, ShownCertificate},
+    kubernetes::Tokens,
+    routes, tenancy,
+};
 
 /// A node's report, with the whole spec and a log's tail for each shard.
 const MAX_REPORT_BYTES: usize = 32 << 20;
@@ -27,13 +36,19 @@ pub(crate) enum Caller {
 
 pub(crate) async fn serve(connection: Connection, hub: Arc<Hub>, tokens: Option<Arc<Tokens>>, stop: CancellationToken) {
     let callers = if tokens.is_some() { Callers::CertifiedOrChecked } else { Callers::Certified };
-    let services = |peer: Option<Peer>| {
+    let mut certificate = None;
+    let services = |shown: Option<Shown>| {
+        certificate = shown.as_ref().map(|Shown { holder, expiry }| {
+            ShownCertificate::new(&hub, format!("{} {}", holder.role, holder.name), *expiry)
+        });
         let unknown = tokens.filter(|_| hub.settings.tls.is_some()).map_or(Caller::Trusted, Caller::Unknown);
-        let caller = peer.map_or(unknown, Caller::Certified);
+        let caller = shown.map_or(unknown, |shown| Caller::Certified(shown.holder));
         let agents = agents::Service { hub: hub.clone(), caller: caller.clone(), stop: stop.clone() };
         let tenants = tenancy::Service::new(hub.clone(), caller.clone(), stop.clone());
+        let insight = insight::Service { hub: hub.clone(), caller: caller.clone(), stop: stop.clone() };
         let routes = routes::Service { hub: hub.clone(), caller, stop: stop.clone() };
         tonic::service::Routes::new(RoutesServer::new(routes))
+            .add_service(InsightServer::new(insight))
             .add_service(TenantsServer::new(tenants))
             .add_service(AgentsServer::new(agents).max_decoding_message_size(MAX_REPORT_BYTES))
     };
@@ -45,6 +60,7 @@ pub(crate) async fn serve(connection: Connection, hub: Arc<Hub>, tokens: Option<
         connection.serve_known(acceptor.as_ref(), services, stop.cancelled()).await
     }
     .await;
+    drop(certificate);
     if let Err(error) = served {
         warn!(%error, "caller refused");
     }

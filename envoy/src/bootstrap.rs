@@ -9,7 +9,7 @@ use llmgw_proto::{
 };
 use serde_json::{Value, json};
 
-use crate::{ClientTls, local_reply};
+use crate::{ClientTls, console, local_reply};
 
 pub(crate) const LISTENER: &str = "llmgw";
 const EXT_PROC: &str = "envoy.filters.http.ext_proc";
@@ -20,17 +20,26 @@ pub struct Sockets {
     pub listen: SocketAddr,
     pub tls: Option<ClientTls>,
     pub picker: Address,
+    /// Used if the console is enabled.
+    pub console: Address,
     /// Envoy's own admin interface, which has no authentication.
     pub admin: Option<Address>,
 }
 
 pub fn bootstrap(settings: &Settings, sockets: &Sockets) -> Value {
     let attempts = ENDPOINT_KEYS.map(|key| attempt_cluster(settings, key));
-    let clusters: Vec<Value> =
-        [engines_cluster(settings), picker_cluster(settings, &sockets.picker)].into_iter().chain(attempts).collect();
+    let mut clusters = vec![engines_cluster(settings), picker_cluster(settings, &sockets.picker)];
+    clusters.extend(attempts);
+    clusters.extend(settings.console.enabled.then(|| console::cluster(settings, &sockets.console)));
     let mut config = json!({
         "node": {"id": "llmgw", "cluster": "llmgw"},
         "static_resources": {"listeners": [listener(settings, sockets)], "clusters": clusters},
+        // By this stream the picker knows that Envoy is there, and its version.
+        "cluster_manager": {"load_stats_config": {
+            "api_type": "GRPC",
+            "transport_api_version": "V3",
+            "grpc_services": [{"envoy_grpc": {"cluster_name": "picker"}}],
+        }},
         "overload_manager": {"resource_monitors": [{
             "name": "envoy.resource_monitors.global_downstream_max_connections",
             "typed_config": {
@@ -71,7 +80,18 @@ fn listener(settings: &Settings, sockets: &Sockets) -> Value {
 }
 
 fn connection_manager(settings: &Settings) -> Value {
-    let timeouts = &settings.timeouts;
+    let (timeouts, api) = (&settings.timeouts, route(settings));
+    let (mut routes, mut filters) = if settings.console.enabled {
+        (console::routes(&api), vec![console::key_exchange()])
+    } else {
+        Default::default()
+    };
+    routes.push(api);
+    filters.extend([
+        // The route turns it on. A request too broken to be routed then gets its error before the connection closes.
+        json!({"name": EXT_PROC, "disabled": true, "typed_config": ext_proc(settings)}),
+        json!({"name": "envoy.filters.http.router", "typed_config": router()}),
+    ]);
     json!({
         "@type": extension("filters.network.http_connection_manager.v3.HttpConnectionManager"),
         "stat_prefix": LISTENER,
@@ -95,19 +115,15 @@ fn connection_manager(settings: &Settings) -> Value {
         // Otherwise an HTTP/1 client learns of a broken stream a second late.
         "delayed_close_timeout": "0s",
         "local_reply_config": local_reply::config(),
-        "route_config": {"virtual_hosts": [{"name": LISTENER, "domains": ["*"], "routes": [route(settings)]}]},
-        "http_filters": [
-            // The route turns it on. A request too broken to be routed then gets its error before the connection closes.
-            {"name": EXT_PROC, "disabled": true, "typed_config": ext_proc(settings)},
-            {"name": "envoy.filters.http.router", "typed_config": router()},
-        ],
+        "route_config": {"virtual_hosts": [{"name": LISTENER, "domains": ["*"], "routes": routes}]},
+        "http_filters": filters,
     })
 }
 
 fn route(settings: &Settings) -> Value {
     json!({
         "match": {"prefix": "/"},
-        "typed_per_filter_config": {EXT_PROC: {"@type": "type.googleapis.com/envoy.config.route.v3.FilterConfig", "config": {}}},
+        "typed_per_filter_config": {EXT_PROC: switched_on()},
         // A body over this limit would silently not be retried. Ours grow a little when they are rewritten.
         "request_body_buffer_limit": settings.limits.max_request_bytes.0 + (64 << 10),
         "route": {
@@ -121,6 +137,11 @@ fn route(settings: &Settings) -> Value {
             },
         },
     })
+}
+
+/// For a filter that is off unless a route says so.
+pub(crate) fn switched_on() -> Value {
+    json!({"@type": "type.googleapis.com/envoy.config.route.v3.FilterConfig", "config": {}})
 }
 
 fn ext_proc(settings: &Settings) -> Value {
@@ -201,22 +222,27 @@ fn attempt_cluster(settings: &Settings, key: &str) -> Value {
 }
 
 fn picker_cluster(settings: &Settings, picker: &Address) -> Value {
-    let is_name = matches!(picker, Address::Tcp { host, .. } if host.parse::<std::net::IpAddr>().is_err());
+    let mut cluster = cluster_at(settings, "picker", picker);
+    cluster["circuit_breakers"] = circuit_breakers(settings);
+    cluster["typed_extension_protocol_options"] = protocol_options(json!({
+        // All of a connection's streams together fit in its window, so clients that stop reading block no others.
+        "explicit_http_config": {"http2_protocol_options": {
+            "max_concurrent_streams": 1024,
+            "initial_stream_window_size": 256 << 10,
+            "initial_connection_window_size": 1 << 30,
+        }},
+    }));
+    cluster
+}
+
+pub(crate) fn cluster_at(settings: &Settings, name: &str, server: &Address) -> Value {
+    let is_name = matches!(server, Address::Tcp { host, .. } if host.parse::<std::net::IpAddr>().is_err());
     json!({
-        "name": "picker",
+        "name": name,
         "type": if is_name { "STRICT_DNS" } else { "STATIC" },
         "dns_lookup_family": "V4_PREFERRED",
         "connect_timeout": seconds(settings.timeouts.connect),
-        "circuit_breakers": circuit_breakers(settings),
-        "load_assignment": {"cluster_name": "picker", "endpoints": [{"lb_endpoints": [{"endpoint": {"address": address(picker)}}]}]},
-        "typed_extension_protocol_options": protocol_options(json!({
-            // All of a connection's streams together fit in its window, so clients that stop reading block no others.
-            "explicit_http_config": {"http2_protocol_options": {
-                "max_concurrent_streams": 1024,
-                "initial_stream_window_size": 256 << 10,
-                "initial_connection_window_size": 1 << 30,
-            }},
-        })),
+        "load_assignment": {"cluster_name": name, "endpoints": [{"lb_endpoints": [{"endpoint": {"address": address(server)}}]}]},
     })
 }
 
@@ -234,7 +260,7 @@ fn circuit_breakers(settings: &Settings) -> Value {
     json!({"thresholds": [{"max_connections": most, "max_pending_requests": most, "max_requests": most, "max_retries": most}]})
 }
 
-fn protocol_options(mut options: Value) -> Value {
+pub(crate) fn protocol_options(mut options: Value) -> Value {
     options["@type"] = extension("upstreams.http.v3.HttpProtocolOptions").into();
     json!({"envoy.extensions.upstreams.http.v3.HttpProtocolOptions": options})
 }

@@ -1,6 +1,7 @@
 //! Envoy's configuration, and Envoy as a child process.
 
 mod bootstrap;
+mod console;
 mod local_reply;
 mod process;
 mod tls;

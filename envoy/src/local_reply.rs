@@ -3,7 +3,7 @@
 use llmgw_proto::envoy::REPLY_DETAILS;
 use serde_json::{Value, json};
 
-use crate::bootstrap::extension;
+use crate::{bootstrap::extension, console};
 
 /// The first that matches applies: a condition, the status to send, a code and a message.
 const REPLIES: [(&str, u16, &str, &str); 8] = [
@@ -18,13 +18,16 @@ const REPLIES: [(&str, u16, &str, &str); 8] = [
 ];
 
 pub(crate) fn config() -> Value {
-    let mut mappers = Vec::new();
+    let message = "The console cannot be reached at the moment. Keys and the API do not depend on it.";
+    let console_is_away = format!("xds.route_name == '{}' && response.code >= 500", console::NAME);
+    let mut mappers =
+        vec![mapper(&console_is_away, 503, &json!({"error": {"message": message, "code": "console_unavailable"}}))];
     for (condition, status, code, message) in REPLIES {
         let kind = |server_kind| if status >= 500 { server_kind } else { "invalid_request_error" };
         let anthropic =
             json!({"type": "error", "error": {"type": kind("api_error"), "message": message, "code": code}});
         let openai = json!({"error": {"message": message, "type": kind("server_error"), "param": null, "code": code}});
-        let condition = format!("response.code_details != '{REPLY_DETAILS}' && ({condition})");
+        let condition = format!("!(response.code_details in ['{REPLY_DETAILS}', 'ext_authz_denied']) && ({condition})");
         mappers.push(mapper(&format!("{condition} && request.path.startsWith('/v1/messages')"), status, &anthropic));
         mappers.push(mapper(&condition, status, &openai));
     }

@@ -38,8 +38,10 @@ impl ClientTls {
     }
 
     fn certificate(&self) -> Value {
-        let file =
-            |path: &Path| json!({"filename": std::path::absolute(path).unwrap_or(path.into()).to_string_lossy()});
         json!({"certificate_chain": file(&self.cert), "private_key": file(&self.key)})
     }
+}
+
+pub(crate) fn file(path: &Path) -> Value {
+    json!({"filename": std::path::absolute(path).unwrap_or(path.into()).to_string_lossy()})
 }

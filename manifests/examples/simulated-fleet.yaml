@@ -21,6 +21,7 @@ metadata: {name: large}
 spec:
   replicas: 1
   fallbacks: [medium]
+  price: {input: 3, cachedInput: 0.3, output: 12}
   profiles:
     - {name: two-node, engine: sim, gpuClass: h100-80g, tp: 16, nodes: 2, args: [--startup-delay, 3s]}
 ---
@@ -29,6 +30,7 @@ kind: Model
 metadata: {name: medium}
 spec:
   aliases: [default]
+  price: {input: 0.8, cachedInput: 0.1, output: 3}
   replicas: 3
   profiles:
     - {name: a100, engine: sim, gpuClass: a100-80g, tp: 4, args: [--startup-delay, 2s]}
@@ -39,5 +41,6 @@ kind: Model
 metadata: {name: small}
 spec:
   replicas: 2
+  price: {input: 0.1, cachedInput: 0.1, output: 0.4}
   profiles:
     - {name: l40s, engine: sim, gpuClass: l40s-45g}

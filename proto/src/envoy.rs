@@ -1,4 +1,4 @@
-//! Names on which Envoy's configuration and the picker must agree.
+//! Names on which Envoy's configuration must agree with the picker and the console.
 
 /// The dynamic metadata namespace that carries the picker's choice.
 pub const METADATA_NAMESPACE: &str = "envoy.lb";
@@ -14,3 +14,8 @@ pub const ATTEMPT_ATTRIBUTE: &str = "upstream.request_attempt_count";
 pub const DETAILS_ATTRIBUTE: &str = "response.code_details";
 /// The value of [`DETAILS_ATTRIBUTE`] on an engine's answer.
 pub const FROM_ENGINE: &str = "via_upstream";
+
+/// Tells the console a browser's address.
+pub const CLIENT_HEADER: &str = "x-llmgw-client";
+/// Marks a request as the playground's, and proves that one of the console's pages made it.
+pub const CSRF_HEADER: &str = "x-llmgw-csrf";

@@ -52,6 +52,14 @@ pub struct Peer {
     pub name: String,
 }
 
+/// A client's certificate.
+#[derive(Debug, Clone)]
+pub struct Shown {
+    pub holder: Peer,
+    /// In seconds since the Unix epoch.
+    pub expiry: i64,
+}
+
 impl Peer {
     fn in_certificate(certificate: &CertificateDer<'_>) -> Option<Self> {
         let (_, parsed) = x509_parser::parse_x509_certificate(certificate).ok()?;
@@ -165,15 +173,16 @@ impl Acceptor {
         Credentials { ca_pem: Vec::new(), roots: Vec::new(), own }.acceptor(Callers::Anyone, b"h2")
     }
 
-    /// With the holder of the caller's certificate, if it has shown one.
-    pub async fn accept(&self, stream: std::net::TcpStream) -> Result<(TlsStream<TcpStream>, Option<Peer>), TlsError> {
+    /// With the caller's certificate, if it has shown one.
+    pub async fn accept(&self, stream: std::net::TcpStream) -> Result<(TlsStream<TcpStream>, Option<Shown>), TlsError> {
         let from = stream.peer_addr().map_or_else(|_| "a caller".into(), |address| address.to_string());
         let handshake =
             async { tokio::time::timeout(HANDSHAKE_TIMEOUT, self.0.accept(TcpStream::from_std(stream)?)).await? };
         let stream = handshake.await.map_err(|error| TlsError::Handshake { from: from.clone(), error })?;
         let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
-        let peer = certificate.map(|shown| Peer::in_certificate(shown).ok_or(TlsError::Anonymous(from))).transpose()?;
-        Ok((stream, peer))
+        let read = |der| Some(Shown { holder: Peer::in_certificate(der)?, expiry: expiry(der)? });
+        let shown = certificate.map(|der| read(der).ok_or(TlsError::Anonymous(from))).transpose()?;
+        Ok((stream, shown))
     }
 }
 

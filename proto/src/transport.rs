@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use hyper::server::conn::http2;
+use hyper::server::conn::{http1, http2};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     service::TowerToHyperService,
@@ -24,10 +24,12 @@ use tonic::{
     transport::{Channel, Endpoint},
 };
 
-use crate::tls::{Acceptor, Credentials, Peer, TlsError};
+use crate::tls::{Acceptor, Callers, Credentials, Shown, TlsError};
 
 const PING_INTERVAL: Duration = Duration::from_secs(10);
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
+/// Also ends a connection that is idle.
+const HEAD_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// `HOST:PORT` or `unix:PATH`.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -198,7 +200,7 @@ impl Connection {
     pub async fn serve_known(
         self,
         tls: Option<&Acceptor>,
-        services: impl FnOnce(Option<Peer>) -> Routes,
+        services: impl FnOnce(Option<Shown>) -> Routes,
         shutdown: impl Future<Output = ()>,
     ) -> Result<(), TlsError> {
         // However a connection ends, its caller makes another.
@@ -211,6 +213,25 @@ impl Connection {
         };
         Ok(())
     }
+
+    /// Serves HTTP/1.1 to anyone, until they close. Over TCP it speaks TLS if there are `files`.
+    pub async fn serve_web(self, files: Option<&Tls>, routes: Routes) -> Result<(), TlsError> {
+        let _ = match (self.0, files) {
+            (Stream::Tcp(stream), Some(files)) => {
+                let acceptor = Credentials::read(files).await?.acceptor(Callers::Anyone, b"http/1.1")?;
+                serve_http1(Ok(acceptor.accept(stream).await?.0), routes).await
+            }
+            (Stream::Tcp(stream), None) => serve_http1(TcpStream::from_std(stream), routes).await,
+            (Stream::Unix(stream), _) => serve_http1(UnixStream::from_std(stream), routes).await,
+        };
+        Ok(())
+    }
+}
+
+async fn serve_http1(stream: io::Result<impl AsyncRead + AsyncWrite + Unpin>, routes: Routes) -> io::Result<()> {
+    let mut server = http1::Builder::new();
+    let server = server.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);
+    server.serve_connection(TokioIo::new(stream?), TowerToHyperService::new(routes)).await.map_err(io::Error::other)
 }
 
 async fn serve_http2<S>(stream: S, services: Routes, shutdown: impl Future<Output = ()>) -> io::Result<()>

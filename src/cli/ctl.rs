@@ -3,14 +3,16 @@ use std::{path::PathBuf, time::Duration};
 use clap::{ArgGroup, Args, Subcommand, ValueEnum};
 use llmgw_config::EngineKind;
 
-use super::{ConfigArg, Format, capacity::BenchArgs, tenancy::TenancyCommand, usage::StoreCommand};
+use super::{
+    ConfigArg, Format, accounts::AccountCommand, capacity::BenchArgs, tenancy::TenancyCommand, usage::StoreCommand,
+};
 
 #[derive(Args)]
 #[command(
     after_help = "LLMGW_ADMIN_TOKEN holds the admin token. A server of the same user on this machine needs none."
 )]
 pub(crate) struct CtlArgs {
-    /// The admin port; with separate roles, give the controller's and each picker's
+    /// The controller's admin port. Of several, the first that has the answer is taken
     #[arg(
         long,
         global = true,
@@ -31,6 +33,18 @@ pub(crate) struct CtlArgs {
 pub(crate) enum CtlCommand {
     /// List nodes, pools, models, replicas or benchmarks, or show one in detail
     Get { kind: Kind, name: Option<String> },
+    /// Watch pools, queues and replicas. Without a terminal, print them once
+    Top {
+        /// How often to ask
+        #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = humantime::parse_duration)]
+        interval: Duration,
+    },
+    /// Check every part of the installation, and say what to do about each fault
+    Doctor {
+        /// Also call the gateway from here, as a client would, and check its certificate
+        #[arg(long, value_name = "URL")]
+        gateway: Option<String>,
+    },
     /// Print an engine's output
     Logs(LogsArgs),
     /// Show where a model's next replica would go, and why each other pool is rejected
@@ -61,6 +75,9 @@ pub(crate) enum CtlCommand {
     },
     #[command(flatten)]
     Tenancy(Box<TenancyCommand>),
+    /// Create, approve and suspend the console's accounts
+    #[command(subcommand, alias = "account")]
+    Accounts(AccountCommand),
     #[command(flatten)]
     Store(StoreCommand),
     /// Issue the certificates with which agents and pickers reach the controller

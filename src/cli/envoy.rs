@@ -16,6 +16,9 @@ pub(crate) struct FrontArgs {
     /// The picker: HOST:PORT or unix:PATH
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9002")]
     picker: Address,
+    /// The controller's --console-listen, if `console.enabled` is set: HOST:PORT or unix:PATH
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9080")]
+    console: Address,
     /// Certificate chain in PEM form, for serving clients over TLS
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
@@ -27,7 +30,7 @@ pub(crate) struct FrontArgs {
 impl FrontArgs {
     pub(crate) fn sockets(self, admin: Option<Address>) -> Sockets {
         let tls = self.tls_cert.zip(self.tls_key).map(|(cert, key)| ClientTls { cert, key, secret_file: None });
-        Sockets { listen: self.listen, tls, picker: self.picker, admin }
+        Sockets { listen: self.listen, tls, picker: self.picker, console: self.console, admin }
     }
 }
 

@@ -1,3 +1,4 @@
+pub(crate) mod accounts;
 pub(crate) mod capacity;
 mod ctl;
 mod envoy;
@@ -154,6 +155,9 @@ pub(crate) struct ControllerArgs {
     /// Address for /healthz, /readyz, /metrics and `llmgw ctl`
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9090", value_parser = socket_address)]
     pub(crate) admin_listen: SocketAddr,
+    /// Address for the console, if `console.enabled` is set: HOST:PORT or unix:PATH
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9080")]
+    pub(crate) console_listen: Address,
     /// Directory for the store, cordons and what else must survive a restart [default: ~/.local/state/llmgw/controller]
     #[arg(long, value_name = "DIR")]
     pub(crate) state_dir: Option<PathBuf>,

@@ -20,7 +20,7 @@ const MAX_ANSWER_BYTES: usize = 256 << 20;
 /// When no server has the answer, the last of these that occurred is the one to tell.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
 pub(crate) enum ClientError {
-    #[error("{0} has no such route; --server must name the admin port of the controller, or for `explain` of a picker")]
+    #[error("{0} has no such route; --server must name the admin port of the controller")]
     NoRoute(String),
     #[error("{message}")]
     Refused { code: String, message: String },

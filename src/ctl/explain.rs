@@ -16,7 +16,7 @@ pub(super) async fn run(client: &Client, request_id: &str, output: Output) -> Re
     match client.ask(Method::GET, &format!("requests/{}", escaped(request_id))).await {
         Ok(request) => output.print(&request, describe),
         Err(ClientError::Refused { code, .. }) if code == "request_not_found" => Err(anyhow!(
-            "no record of request `{}`: only the picker that handled it has one, and only while it is recent",
+            "no record of request `{}`: a picker keeps one only while it is recent, and not over a restart",
             request_id.escape_debug()
         )),
         Err(error) => Err(error.into()),

@@ -1,10 +1,12 @@
 //! `llmgw ctl`: a client of the admin API, and the tools that need no server.
 
+mod accounts;
 mod backup;
 mod bench;
 mod cert;
 mod client;
 mod csv;
+mod doctor;
 mod drain;
 mod engine_check;
 mod explain;
@@ -12,6 +14,7 @@ mod get;
 mod logs;
 mod plan;
 mod tenancy;
+mod top;
 mod usage;
 
 use anyhow::{Result, ensure};
@@ -31,6 +34,9 @@ pub(crate) async fn run(CtlArgs { server, output: format, command }: CtlArgs) ->
     match command {
         CtlCommand::Get { kind, name } => get::run(&client, kind, name.as_deref(), output).await,
         CtlCommand::ExplainPlacement { model } => get::placement(&client, &model, output).await,
+        CtlCommand::Top { interval } => top::run(&client, interval, output).await,
+        CtlCommand::Doctor { gateway } => doctor::run(&client, gateway.as_deref(), output).await,
+        CtlCommand::Accounts(command) => accounts::run(&client, command, output).await,
         CtlCommand::Bench(args) => bench::run(&client, &args, output).await,
         CtlCommand::Plan { model, target_rps } => plan::run(&client, &model, target_rps, output).await,
         CtlCommand::Logs(args) => logs::run(&client, &args, output).await,

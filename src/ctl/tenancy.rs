@@ -54,9 +54,9 @@ pub(super) async fn run(client: &Client, command: TenancyCommand, output: Output
     }
 }
 
-struct Tenancy<'a> {
-    client: &'a Client,
-    output: Output,
+pub(super) struct Tenancy<'a> {
+    pub(super) client: &'a Client,
+    pub(super) output: Output,
 }
 
 impl Tenancy<'_> {
@@ -133,15 +133,16 @@ impl Tenancy<'_> {
     }
 
     /// A secret is alone on standard output, so that a script can take it.
-    async fn change(&self, method: Method, route: &str, body: &Value) -> Result<()> {
+    pub(super) async fn change(&self, method: Method, route: &str, body: &Value) -> Result<()> {
         let outcome = self.client.tell(method, route, body).await?;
         list(&outcome["warnings"]).iter().for_each(|warning| eprintln!("warning: {}", show(warning)));
         self.output.print(&outcome, |outcome| {
             let changes = joined(list(&outcome["changes"]).iter().map(describe), "\n");
-            match (outcome["key"].as_str(), outcome["link"].as_str()) {
-                (Some(key), _) => {
-                    eprintln!("{changes}\nThe key is shown only this once:");
-                    format!("{key}\n")
+            let secret = ["key", "password"].into_iter().find_map(|kind| Some((kind, outcome[kind].as_str()?)));
+            match (secret, outcome["link"].as_str()) {
+                (Some((kind, secret)), _) => {
+                    eprintln!("{changes}\nThe {kind} is shown only this once:");
+                    format!("{secret}\n")
                 }
                 (_, Some(link)) => {
                     eprintln!("{changes}\nThe link works once, until {}:", show(&outcome["linkExpiresAt"]));
@@ -171,7 +172,9 @@ fn describe(change: &Value) -> String {
     let action = show(&change["action"]);
     let (level, verb) = action.split_once('.').unwrap_or_default();
     let done = match verb {
-        "limits" => "changed",
+        "limits" | "assign" => "changed",
+        "reset" => "has a new password",
+        "suspend" => "suspended",
         "link" => "has a claim link",
         _ => &format!("{verb}d"),
     };

@@ -45,6 +45,11 @@ impl Path {
         Level::ALL[self.0.matches('/').count()]
     }
 
+    /// The last of its names.
+    pub fn name(&self) -> &str {
+        self.0.rsplit('/').next().unwrap_or_default()
+    }
+
     pub fn parent(&self) -> Option<Self> {
         self.0.rsplit_once('/').map(|(parent, _)| Self(parent.into()))
     }

@@ -14,9 +14,13 @@
 {{ .Values.gateway.service.port | default (empty .Values.gateway.tls.secretName | ternary 80 443) }}
 {{- end -}}
 
-{{/* Each of these three is empty for false. */}}
+{{/* Each of these four is empty for false. */}}
 {{- define "llmgw.hasAuth" -}}
 {{ dig "auth" "enabled" false (.Values.config | default dict) | ternary "yes" "" }}
+{{- end -}}
+
+{{- define "llmgw.hasConsole" -}}
+{{ if and (include "llmgw.hasAuth" .) (dig "console" "enabled" false .Values.config) }}yes{{ end }}
 {{- end -}}
 
 {{- define "llmgw.runsRedis" -}}
@@ -58,6 +62,9 @@ metadata:
 {{- $_ := set $settings "kubernetes" (dict "name" (include "llmgw.name" $) "namespace" $.Release.Namespace "modelsNamespace" $models.namespace "image" (include "llmgw.image" $) "imagePullPolicy" $.Values.image.pullPolicy "imagePullSecrets" $secrets "allowedHostPaths" ($models.allowedHostPaths | default list) "allowHostNetwork" $models.allowHostNetwork) -}}
 {{- $proof := eq (index . 1) "controller" | ternary (dict "cert" "/etc/llmgw/tls.crt" "key" "/etc/llmgw/tls.key") (dict "token" "/etc/llmgw/token") -}}
 {{- $_ := set $settings "tls" (set $proof "ca" "/etc/llmgw/ca.crt") -}}
+{{- if not (include "llmgw.hasConsole" $) -}}
+{{- $_ := unset $settings "console" -}}
+{{- end -}}
 {{- if ne (index . 1) "gateway" -}}
 {{- $_ := unset $settings "redis" -}}
 {{- else -}}

@@ -32,6 +32,7 @@ spec:
     - {name: fleet, port: 7443, targetPort: fleet, appProtocol: tls}
     - {name: webhook, port: 443, targetPort: webhook, appProtocol: tls}
     - {name: admin, port: 9090, targetPort: admin, appProtocol: http}
+    - {name: console, port: 9080, targetPort: console, appProtocol: https}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -66,6 +67,7 @@ spec:
             - --pod-address=$(POD_IP)
             - --listen={{ $listen }}:7443
             - --admin-listen={{ $listen }}:9090
+            - --console-listen={{ $listen }}:9080
             - --webhook-listen={{ $listen }}:10250
           env:
             # SQLite sorts large results in files.
@@ -75,6 +77,7 @@ spec:
           ports:
             - {name: fleet, containerPort: 7443}
             - {name: admin, containerPort: 9090}
+            - {name: console, containerPort: 9080}
             # The kubelet's number, which managed control planes' firewalls let through.
             - {name: webhook, containerPort: 10250}
           resources: {{ toJson .Values.controller.resources }}

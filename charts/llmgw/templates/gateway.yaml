@@ -62,6 +62,7 @@ spec:
             - --config=/etc/llmgw/settings.yaml
             - --listen={{ .Values.listenAddress }}:8080
             - --picker=unix:/tmp/picker.sock
+            - --console={{ include "llmgw.controllerHost" . }}:9080
             - --linger={{ $gateway.lingerSeconds }}s
             {{- if not (include "llmgw.hasAuth" .) }}
             - --allow-unauthenticated

@@ -45,6 +45,12 @@ spec:
         {{- range append $callers (list "controller" $home) }}
         - {{ include "llmgw.peer" . | nindent 10 | trim }}
         {{- end }}
+    # It believes what gateways say of a browser's address, and hands them keys.
+    - ports: [{port: 9080}]
+      from:
+        {{- range list "gateway" "controller" }}
+        - {{ include "llmgw.peer" (list . $home) | nindent 10 | trim }}
+        {{- end }}
     # No selector can name the API server, and the admin API has its token.
     - ports: [{port: 10250}, {port: 9090}]
 {{- if include "llmgw.runsRedis" . }}

@@ -1,12 +1,15 @@
 //! The controller's logic, without I/O: what users' resources mean, and how to make the fleet match them.
 
 pub mod capacity;
+pub mod checkup;
 mod entropy;
 mod fleet;
 mod node;
 mod placement;
 mod resources;
 pub mod tenancy;
+pub mod throttle;
+pub mod traffic;
 
 pub use fleet::{
     AdminError, BenchTarget, Event, Fleet, Memory, Part, PickerReport, Readiness, Refusal, Route, Runner, Subject,

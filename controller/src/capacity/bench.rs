@@ -20,10 +20,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::{sync::watch, time::sleep};
 
-use crate::{
-    api::{ApiError, Shared},
-    hub::Hub,
-};
+use crate::{api::Shared, error::ApiError, hub::Hub};
 
 const USUAL_SHAPE: Shape = Shape { prompt_tokens: 512, output_tokens: 128 };
 const PREFIX_SWEEP: [u32; 3] = [0, 50, 90];

@@ -13,7 +13,8 @@ use serde::Deserialize;
 use serde_json::json;
 
 use crate::{
-    api::{Answer, ApiError, Params, Shared, change, items},
+    api::{Answer, Params, Shared, change, items},
+    error::ApiError,
     hub::Hub,
 };
 

@@ -34,7 +34,7 @@ pub use uninstall::uninstall;
 
 use self::{lease::Election, mirror::Mirror, nodes::Nodes, objects::Objects, source::Resources, standby::Standby};
 use crate::{
-    OpenError, Source, Store,
+    OpenError, Source, Store, console,
     hub::{Hub, Keeping},
     metrics, server,
 };
@@ -98,7 +98,13 @@ impl Candidate {
     }
 
     /// Gives up the Lease on `stop`.
-    pub async fn run(self, grpc: Listener, webhook: Listener, stop: CancellationToken) -> Result<(), ClusterError> {
+    pub async fn run(
+        self,
+        grpc: Listener,
+        webhook: Listener,
+        console: Option<Listener>,
+        stop: CancellationToken,
+    ) -> Result<(), ClusterError> {
         let tokens = Arc::new(Tokens::new(self.client.clone(), &self.settings.kubernetes));
         let serve_grpc = |connection, hub| server::serve(connection, hub, Some(tokens.clone()), stop.clone());
         let reign = async {
@@ -111,11 +117,18 @@ impl Candidate {
                 led = self.lead(term.epoch) => led,
             }
         };
+        let serve_console = async {
+            match &console {
+                Some(listener) => self.accept(listener, console::serve).await,
+                None => std::future::pending().await,
+            }
+        };
         let ended = tokio::select! {
             () = stop.cancelled() => Ok(()),
             ended = reign => ended,
             () = self.accept(&grpc, serve_grpc) => Ok(()),
             () = self.accept(&webhook, webhook::serve) => Ok(()),
+            () = serve_console => Ok(()),
         };
         stop.cancel();
         tokio::join!(self.election.resign(), self.store.close());

@@ -1,35 +1,22 @@
 //! The admission webhook. It gives a Model all of `llmgw check`'s errors at apply, and hears of evictions. Both can do without it.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use axum::{Json, Router, extract::State, routing::post};
-use hyper::server::conn::http1;
-use hyper_util::{
-    rt::{TokioIo, TokioTimer},
-    service::TowerToHyperService,
-};
 use llmgw_config::Settings;
 use llmgw_controller_core::Object;
-use llmgw_proto::{
-    tls::{Callers, Credentials},
-    transport::Connection,
-};
+use llmgw_proto::transport::Connection;
 use serde_json::{Value, json};
 use tracing::debug;
 
 use crate::hub::Hub;
 
-const HEAD_TIMEOUT: Duration = Duration::from_secs(120);
-
 pub(super) async fn serve(connection: Connection, hub: Arc<Hub>) {
-    let (Some(files), Some(stream)) = (&hub.settings.tls, connection.into_tcp()) else { return };
-    let accepted =
-        async { Credentials::read(files).await?.acceptor(Callers::Anyone, b"http/1.1")?.accept(stream).await };
-    let Ok((stream, _)) = accepted.await.inspect_err(|error| debug!(%error, "webhook caller refused")) else { return };
-    let service = TowerToHyperService::new(Router::new().route("/review", post(review)).with_state(hub.clone()));
-    let mut server = http1::Builder::new();
-    let server = server.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT);
-    let _ = server.serve_connection(TokioIo::new(stream), service).await;
+    let Some(files) = &hub.settings.tls else { return };
+    let routes = Router::new().route("/review", post(review)).with_state(hub.clone());
+    if let Err(error) = connection.serve_web(Some(files), routes.into()).await {
+        debug!(%error, "webhook caller refused");
+    }
 }
 
 async fn review(State(hub): State<Arc<Hub>>, Json(review): Json<Value>) -> Json<Value> {

@@ -71,7 +71,7 @@ impl Store {
         scopes::tree(&mut transaction).await.map_err(|error| StoreError::BadBackup(error.to_string()))?;
         let catch_up = "UPDATE llmgw_store SET revision = revision + (SELECT COALESCE(MAX(revision), 0) FROM audit)";
         sqlx::query(catch_up).execute(&mut *transaction).await?;
-        let note = Note { action: "store.restore".into(), subject: String::new(), detail: json!({"rows": rows}) };
+        let note = Note::new("store.restore", "", json!({"rows": rows}));
         let revision = scopes::revision(&mut transaction).await?;
         scopes::audit(&mut transaction, &[note], revision, actor, now).await?;
         transaction.commit().await?;

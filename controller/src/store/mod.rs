@@ -1,5 +1,6 @@
-//! Keys, usage and the audit log, in SQLite or PostgreSQL. The SQL outside `migrations/` is the same for both.
+//! Keys, accounts, usage and the audit log, in SQLite or PostgreSQL. The SQL outside `migrations/` is the same for both.
 
+mod accounts;
 mod backup;
 mod pools;
 mod reports;
@@ -18,8 +19,10 @@ use tracing::warn;
 use self::pools::Pools;
 
 /// SQLite's and PostgreSQL's. A store's version is the number of these that it has had.
-const MIGRATIONS: [[&str; 2]; 1] =
-    [[include_str!("../../migrations/sqlite/1.sql"), include_str!("../../migrations/postgres/1.sql")]];
+const MIGRATIONS: [[&str; 2]; 2] = [
+    [include_str!("../../migrations/sqlite/1.sql"), include_str!("../../migrations/postgres/1.sql")],
+    [include_str!("../../migrations/sqlite/2.sql"), include_str!("../../migrations/postgres/2.sql")],
+];
 const VERSION: i64 = MIGRATIONS.len() as i64;
 
 #[derive(Debug, thiserror::Error)]
@@ -28,8 +31,8 @@ pub enum StoreError {
     Newer(i64),
     #[error("the database failed: {0}")]
     Sql(String),
-    #[error("a stored scope cannot be read: {0}")]
-    Damaged(String),
+    #[error("a stored {0} cannot be read: {1}")]
+    Damaged(&'static str, String),
     #[error("the store was changed from elsewhere meanwhile; try again")]
     Outrun,
     #[error("the backup cannot be restored: {0}")]

@@ -95,7 +95,12 @@ impl Store {
     }
 
     /// The latest ones, oldest first.
-    pub(crate) async fn requests(&self, filter: &Filter, limit: u32) -> Result<Vec<Value>, StoreError> {
+    pub(crate) async fn requests(
+        &self,
+        filter: &Filter,
+        id: Option<&str>,
+        limit: u32,
+    ) -> Result<Vec<Value>, StoreError> {
         let fields = [
             ("at", "u.at"),
             ("requestId", "u.request_id"),
@@ -113,7 +118,11 @@ impl Store {
             ("ttftMs", "u.ttft_ms"),
             ("durationMs", "u.duration_ms"),
         ];
-        let (clause, values) = filter.clause();
+        let (mut clause, mut values) = filter.clause();
+        if let Some(id) = id {
+            values.push(id.into());
+            clause += &format!(" AND u.request_id = ${}", values.len());
+        }
         self.latest(&fields, &format!("usage_requests u {OWNERS} {clause} ORDER BY u.at DESC"), values, limit).await
     }
 

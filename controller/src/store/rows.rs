@@ -16,6 +16,10 @@ pub(super) const SCOPES: Table = Table {
     name: "scopes",
     columns: &["id", "parent_id", "path", "limits", "credentials", "created_at", "expires_at", "deleted_at"],
 };
+pub(super) const ACCOUNTS: Table = Table {
+    name: "accounts",
+    columns: &["id", "email", "role", "standing", "asked_team", "project_id", "credentials", "created_at"],
+};
 pub(super) const KEY_USE: Table = Table { name: "key_use", columns: &["key_id", "last_used_at"] };
 pub(super) const AUDIT: Table =
     Table { name: "audit", columns: &["revision", "step", "at", "actor", "action", "subject", "detail"] };
@@ -38,7 +42,7 @@ pub(super) const HOURLY: Table = Table {
 /// The columns of [`HOURLY`] that are sums.
 pub(super) const SUMS: &[&str] = HOURLY.columns.split_at(3).1;
 const WRITERS: Table = Table { name: "usage_writers", columns: &["id", "sequence", "seen_at"] };
-pub(super) const TABLES: [&Table; 6] = [&SCOPES, &KEY_USE, &AUDIT, &REQUESTS, &HOURLY, &WRITERS];
+pub(super) const TABLES: [&Table; 7] = [&SCOPES, &ACCOUNTS, &KEY_USE, &AUDIT, &REQUESTS, &HOURLY, &WRITERS];
 
 /// Only numbers are ever null.
 #[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]

@@ -9,7 +9,7 @@ use serde_json::json;
 use sqlx::{AnyConnection, AssertSqlSafe};
 
 use super::{
-    Store, StoreError,
+    Store, StoreError, accounts,
     rows::{AUDIT, Cell, SCOPES},
 };
 
@@ -62,16 +62,21 @@ impl Store {
         let replace = "ON CONFLICT (id) DO UPDATE SET limits = excluded.limits, credentials = excluded.credentials, \
                        deleted_at = excluded.deleted_at";
         SCOPES.insert(&mut transaction, change.entries.iter().flat_map(cells_of).collect(), replace).await?;
+        if let Some(account) = &change.account {
+            accounts::write(&mut transaction, account).await?;
+        }
         audit(&mut transaction, &change.notes, base + 1, actor, now).await?;
         Ok(transaction.commit().await?)
     }
 
-    pub(crate) async fn last_uses(&self) -> Result<HashMap<ScopeId, Millis>, StoreError> {
-        Ok(sqlx::query_as("SELECT key_id, last_used_at FROM key_use")
-            .fetch_all(&self.pools.readers())
-            .await?
-            .into_iter()
-            .collect())
+    /// Of every key, or of one project's.
+    pub(crate) async fn last_uses(&self, project: Option<ScopeId>) -> Result<HashMap<ScopeId, Millis>, StoreError> {
+        let of_project = "SELECT key_id, last_used_at FROM key_use JOIN scopes ON id = key_id WHERE parent_id = $1";
+        let query = match project {
+            Some(project) => sqlx::query_as(of_project).bind(project),
+            None => sqlx::query_as("SELECT key_id, last_used_at FROM key_use"),
+        };
+        Ok(query.fetch_all(&self.pools.readers()).await?.into_iter().collect())
     }
 }
 
@@ -80,11 +85,15 @@ pub(super) async fn revision(connection: &mut AnyConnection) -> Result<i64, Stor
 }
 
 pub(super) async fn tree(connection: &mut AnyConnection) -> Result<Tree, StoreError> {
-    let rows: Vec<Row> = sqlx::query_as(AssertSqlSafe(SCOPES.select())).fetch_all(connection).await?;
-    let read = move || {
-        rows.into_iter().map(|row| entry_of(row).map_err(|error| StoreError::Damaged(error.to_string()))).collect()
+    let rows: Vec<Row> = sqlx::query_as(AssertSqlSafe(SCOPES.select())).fetch_all(&mut *connection).await?;
+    let read = move || -> Result<Tree, _> {
+        rows.into_iter()
+            .map(|row| entry_of(row).map_err(|error| StoreError::Damaged("scope", error.to_string())))
+            .collect()
     };
-    tokio::task::spawn_blocking(read).await.map_err(std::io::Error::from)?
+    let mut tree = tokio::task::spawn_blocking(read).await.map_err(std::io::Error::from)??;
+    tree.accounts = accounts::read(connection).await?;
+    Ok(tree)
 }
 
 pub(super) async fn audit(

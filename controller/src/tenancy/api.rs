@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{
-    BooksError, now, reports,
+    BooksError, accounts, now, reports,
     views::{instant, model_warnings},
 };
 use crate::{
@@ -26,13 +26,15 @@ pub(super) const ACTOR: &str = "admin";
 const MAX_BODY_BYTES: usize = 64 << 20;
 const MAX_WARNINGS: usize = 20;
 
-type Body<T> = Result<Json<T>, JsonRejection>;
+pub(super) type Body<T> = Result<Json<T>, JsonRejection>;
 
 pub(crate) fn router() -> Router<Arc<Hub>> {
     Router::new()
         .route("/admin/v1/scopes", get(list).post(create).delete(delete).put(apply))
         .route("/admin/v1/limits", get(limits).patch(patch))
         .route("/admin/v1/secrets", post(issue))
+        .route("/admin/v1/accounts", get(accounts::list).post(accounts::create).patch(accounts::amend))
+        .route("/admin/v1/passwords", post(accounts::reset_password))
         .route("/admin/v1/usage", get(reports::usage))
         .route("/admin/v1/usage/requests", get(reports::requests))
         .route("/admin/v1/audit", get(reports::audit))
@@ -52,7 +54,7 @@ struct Listing {
 async fn list(State(hub): Shared, query: Params<Listing>) -> Answer {
     let (Query(Listing { level, under, all }), books) = (query?, &hub.books);
     books.loaded().await?;
-    let last_uses = if level == Level::Key { books.store.last_uses().await? } else { Default::default() };
+    let last_uses = if level == Level::Key { books.store.last_uses(None).await? } else { Default::default() };
     let (state, now) = (books.state.lock(), now());
     if let Some(missing) = under.as_ref().filter(|under| !all && state.tree.find(under).is_none()) {
         return Err(BooksError::from(TenancyError::NotFound(missing.clone())).into());

@@ -1,5 +1,6 @@
 //! The tenancy tree and its spend: kept in the store, held in memory, and pushed to pickers.
 
+mod accounts;
 mod api;
 mod feed;
 mod reports;
@@ -29,6 +30,7 @@ use tokio::{
 use tracing::{error, info};
 
 use self::feed::News;
+pub(crate) use self::views::scope_state;
 use crate::{
     hub::random_seed,
     store::{OpenError, Store, StoreError},
@@ -84,7 +86,7 @@ pub(crate) struct Books {
     pen: tokio::sync::Mutex<Pen>,
 }
 
-fn now() -> Millis {
+pub(crate) fn now() -> Millis {
     millis(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
 }
 
@@ -161,7 +163,13 @@ impl Books {
         }
     }
 
-    async fn loaded(&self) -> Result<(), BooksError> {
+    /// As this controller last saw the store.
+    pub(crate) fn read<T>(&self, look: impl FnOnce(&Tree, &Spending) -> T) -> T {
+        let state = self.state.lock();
+        look(&state.tree, &state.spending)
+    }
+
+    pub(crate) async fn loaded(&self) -> Result<(), BooksError> {
         let mut is_loaded = self.is_loaded.subscribe();
         timeout(LOAD_PATIENCE, is_loaded.wait_for(|is_loaded| *is_loaded))
             .await
@@ -193,13 +201,13 @@ impl Books {
     }
 
     /// Returns when the change is stored and on its way to the pickers.
-    async fn edit<T>(
+    pub(crate) async fn edit<T>(
         &self,
         actor: &str,
         edit: impl FnOnce(&mut Editor<'_>) -> Result<T, TenancyError>,
     ) -> Result<(T, Vec<Note>), BooksError> {
         let _pen = self.turn().await?;
-        let (result, change) = self.rehearse(edit)?;
+        let (result, mut change) = self.rehearse(edit)?;
         if change.notes.is_empty() {
             return Ok((result, Vec::new()));
         }
@@ -207,9 +215,10 @@ impl Books {
         self.write(self.store.commit(&change, base, actor, now())).await?;
         let mut state = self.state.lock();
         self.push_entries(&change.entries);
-        change.entries.into_iter().for_each(|entry| state.tree.put(entry));
+        let notes = std::mem::take(&mut change.notes);
+        state.tree.apply(change);
         state.revision = base + 1;
-        Ok((result, change.notes))
+        Ok((result, notes))
     }
 
     async fn add_usage(&self, batches: &[UsageBatch]) -> Result<(), BooksError> {

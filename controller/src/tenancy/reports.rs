@@ -20,7 +20,8 @@ use tokio_util::{
 
 use super::{Books, BooksError, api::ACTOR, now, views::instant};
 use crate::{
-    api::{Answer, ApiError, Params, Shared},
+    api::{Answer, Params, Shared},
+    error::ApiError,
     store::{Filter, Grouping, Interval},
 };
 
@@ -49,7 +50,7 @@ impl Question {
     async fn checked(query: Params<Self>, books: &Books) -> Result<Self, ApiError> {
         let Query(question) = query?;
         books.loaded().await?;
-        let is_known = |path: &&Path| books.state.lock().tree.entries().any(|entry| entry.scope.path == **path);
+        let is_known = |path: &&Path| books.state.lock().tree.has_had(path);
         match question.under.as_ref().filter(|path| !is_known(path)) {
             Some(unknown) => Err(BooksError::from(TenancyError::NotFound(unknown.clone())).into()),
             None => Ok(question),
@@ -89,7 +90,7 @@ pub(super) async fn usage(State(hub): Shared, query: Params<Question>) -> Answer
 
 pub(super) async fn requests(State(hub): Shared, query: Params<Question>) -> Answer {
     let question = Question::checked(query, &hub.books).await?;
-    let rows = hub.books.store.requests(&question.filter(0)?, question.limit.unwrap_or(USUAL_LIMIT)).await?;
+    let rows = hub.books.store.requests(&question.filter(0)?, None, question.limit.unwrap_or(USUAL_LIMIT)).await?;
     Ok(listed(rows, |row| {
         row["estimated"] = (row["estimated"] == 1).into();
         row["cost"] = json!(row["cost"].as_i64().map(Amount));

@@ -1,6 +1,6 @@
 //! Scopes as the admin API shows them.
 
-use llmgw_controller_core::tenancy::Entry;
+use llmgw_controller_core::tenancy::{Entry, Tree};
 use llmgw_tenancy::{Level, Limits, Millis, Path, Period};
 use serde_json::{Value, json};
 
@@ -13,12 +13,12 @@ pub(super) fn instant(at: Millis) -> Value {
 
 impl State {
     pub(super) fn view(&self, entry: &Entry, last_used: Option<Millis>, now: Millis) -> Value {
-        let (scope, spend) = (&entry.scope, self.spending.of(entry.scope.id).unwrap_or_default());
-        let [day, month] = Period::BOTH.map(|period| spend[period as usize].since(period.start(now)));
+        let scope = &entry.scope;
+        let [day, month] = Period::BOTH.map(|period| self.spending.during(scope.id, period, now));
         let mut view = json!({
             "path": scope.path,
             "level": scope.path.level(),
-            "state": state(entry, now),
+            "state": scope_state(&self.tree, entry, now),
             "limits": scope.limits,
             "spentToday": day,
             "spentThisMonth": month,
@@ -50,11 +50,12 @@ impl State {
     }
 }
 
-fn state(Entry { scope, deleted_at, link, .. }: &Entry, now: Millis) -> &'static str {
+pub(crate) fn scope_state(tree: &Tree, Entry { scope, deleted_at, link, .. }: &Entry, now: Millis) -> &'static str {
     match (scope.path.level(), deleted_at) {
         (Level::Key, Some(_)) => "revoked",
         (_, Some(_)) => "deleted",
         _ if scope.expires_at.is_some_and(|at| at <= now) => "expired",
+        _ if tree.lineage(scope.id).any(|level| level.scope.is_suspended) => "suspended",
         (Level::Key, _) if scope.secrets.is_empty() && link.as_ref().is_some_and(|link| link.expires_at > now) => {
             "unclaimed"
         }

@@ -37,6 +37,11 @@ impl Spending {
         self.by_scope.get(&scope).copied()
     }
 
+    /// In the day or the month of `now`.
+    pub fn during(&self, scope: ScopeId, period: Period, now: Millis) -> Amount {
+        self.of(scope).unwrap_or_default()[period as usize].since(period.start(now))
+    }
+
     pub fn take_changed(&mut self) -> BTreeSet<ScopeId> {
         std::mem::take(&mut self.changed)
     }

@@ -15,7 +15,7 @@ fn edit<T>(
     let (settings, seed) = (Settings::default(), llmgw_tenancy::secret::hash(&now.to_string()));
     let mut editor = Editor::new(tree, &settings, seed, now);
     let result = change(&mut editor)?;
-    editor.finish().entries.into_iter().for_each(|entry| tree.put(entry));
+    tree.apply(editor.finish());
     Ok(result)
 }
 

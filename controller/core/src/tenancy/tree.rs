@@ -1,7 +1,9 @@
 use std::collections::BTreeMap;
 
-use llmgw_tenancy::{Millis, Path, Scope, ScopeId, secret::Hash};
+use llmgw_tenancy::{Level, Millis, Path, Scope, ScopeId, secret::Hash};
 use rustc_hash::FxHashMap;
+
+use super::{AccountChange, Accounts, Change};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Entry {
@@ -23,12 +25,22 @@ pub struct Link {
 
 #[derive(Debug, Default)]
 pub struct Tree {
+    pub accounts: Accounts,
     entries: FxHashMap<ScopeId, Entry>,
     live: BTreeMap<Path, ScopeId>,
 }
 
 impl Tree {
-    pub fn put(&mut self, entry: Entry) {
+    pub fn apply(&mut self, change: Change) {
+        change.entries.into_iter().for_each(|entry| self.put(entry));
+        match change.account {
+            Some(AccountChange::Put(account)) => self.accounts.put(*account),
+            Some(AccountChange::Remove(id)) => self.accounts.remove(id),
+            None => {}
+        }
+    }
+
+    fn put(&mut self, entry: Entry) {
         let (id, path) = (entry.scope.id, &entry.scope.path);
         if entry.deleted_at.is_none() {
             self.live.insert(path.clone(), id);
@@ -49,6 +61,16 @@ impl Tree {
     /// Deleted ones too, in no order.
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
         self.entries.values()
+    }
+
+    /// Whether there is or was a scope of this path.
+    pub fn has_had(&self, path: &Path) -> bool {
+        self.live.contains_key(path) || self.entries().any(|entry| entry.scope.path == *path)
+    }
+
+    /// The live ones, by path.
+    pub fn teams(&self) -> impl Iterator<Item = &Entry> {
+        self.live.iter().filter(|(path, _)| path.level() == Level::Team).filter_map(|(_, id)| self.get(*id))
     }
 
     /// `top` and the live scopes below it, parents first.

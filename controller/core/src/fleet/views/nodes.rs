@@ -15,6 +15,10 @@ impl Fleet {
         self.nodes.iter().map(|(name, node)| node_view(name, node)).collect()
     }
 
+    pub fn node_view(&self, name: &str) -> Option<NodeView> {
+        self.nodes.get(name).map(|node| node_view(name, node))
+    }
+
     pub fn pool_views(&self) -> Vec<PoolView> {
         let empty = |pool: &Membership| PoolView {
             name: pool.pool.clone(),
@@ -42,6 +46,14 @@ impl Fleet {
             }
         }
         views.into_values().collect()
+    }
+}
+
+impl GpuView {
+    /// Why no replica may have it, whatever its node's state.
+    pub fn fault(&self) -> Option<&str> {
+        let unfit = (!self.gpu.schedulable).then(|| self.gpu.reason.as_deref().unwrap_or("unschedulable"));
+        unfit.or(self.quarantined_until.map(|_| "quarantined"))
     }
 }
 

@@ -1,16 +1,21 @@
 //! Works out a change to the tree without making it, so that the store can take it first.
 
+mod accounts;
+mod own_keys;
+
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use accounts::{AccountError, Amendment};
 use llmgw_config::Settings;
 use llmgw_tenancy::{
-    Level, Limits, Millis, Path, Scope, ScopeId, Secret,
+    Level, Limits, Millis, Path, Scope, Secret,
     secret::{self, KEY_PREFIX},
 };
+pub use own_keys::PLAYGROUND_KEY;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::{Declaration, Entry, Link, Tree};
+use super::{Account, AccountId, Declaration, Entry, Link, Tree};
 use crate::entropy::Entropy;
 
 const MAX_SCOPES: usize = 1_000_000;
@@ -34,6 +39,8 @@ pub enum TenancyError {
     Full,
     #[error("the link has been used, has expired or was never valid")]
     UnknownLink,
+    #[error(transparent)]
+    Account(#[from] AccountError),
 }
 
 /// How a new secret reaches its holder.
@@ -56,7 +63,14 @@ pub enum Issued {
 pub struct Change {
     /// Parents first.
     pub entries: Vec<Entry>,
+    pub account: Option<AccountChange>,
     pub notes: Vec<Note>,
+}
+
+#[derive(Debug)]
+pub enum AccountChange {
+    Put(Box<Account>),
+    Remove(AccountId),
 }
 
 /// For the audit log. It never holds a secret.
@@ -67,23 +81,43 @@ pub struct Note {
     pub detail: Value,
 }
 
+impl Note {
+    pub fn new(action: impl Into<String>, subject: impl ToString, detail: Value) -> Self {
+        Self { action: action.into(), subject: subject.to_string(), detail }
+    }
+}
+
 pub struct Editor<'a> {
     tree: &'a Tree,
     settings: &'a Settings,
     now: Millis,
     entropy: Entropy,
     staged: BTreeMap<Path, Entry>,
+    account: Option<AccountChange>,
     notes: Vec<Note>,
 }
 
 impl<'a> Editor<'a> {
     /// Keys are derived from `seed`, so it must be secret and new.
     pub fn new(tree: &'a Tree, settings: &'a Settings, seed: [u8; 32], now: Millis) -> Self {
-        Self { tree, settings, now, entropy: Entropy::new(seed), staged: BTreeMap::new(), notes: Vec::new() }
+        Self {
+            tree,
+            settings,
+            now,
+            entropy: Entropy::new(seed),
+            staged: BTreeMap::new(),
+            account: None,
+            notes: Vec::new(),
+        }
     }
 
     pub fn finish(self) -> Change {
-        Change { entries: self.staged.into_values().collect(), notes: self.notes }
+        Change { entries: self.staged.into_values().collect(), account: self.account, notes: self.notes }
+    }
+
+    /// Adds to the audit log.
+    pub fn note(&mut self, note: Note) {
+        self.notes.push(note);
     }
 
     /// A key has no secret until one is [issued](Self::issue).
@@ -111,8 +145,7 @@ impl<'a> Editor<'a> {
             self.create(&missing, Limits::default(), None, true)?;
         }
         let parent = path.parent().map(|parent| self.find(&parent).map(|entry| entry.scope.id)).transpose()?;
-        let id = self.entropy.bytes().first_chunk().map_or(0, |bytes| ScopeId::from_le_bytes(*bytes) & ScopeId::MAX);
-        let detail = json!(limits);
+        let (id, detail) = (self.new_id(), json!(limits));
         let scope =
             Scope { id, parent, path: path.clone(), limits, expires_at, secrets: Vec::new(), is_suspended: false };
         self.stage(Entry { scope, created_at: self.now, deleted_at: None, link: None }, "create", detail);
@@ -152,7 +185,7 @@ impl<'a> Editor<'a> {
             let verb = if entry.scope.secrets.is_empty() { "issue" } else { "rotate" };
             return Ok(Issued::Key(self.add_secret(entry, overlap, verb)));
         };
-        let token = format!("{:0ID_DIGITS$x}{}", entry.scope.id, secret::base62(self.entropy.bytes()));
+        let token = self.token_for(entry.scope.id);
         let expires_at = self.now.saturating_add(lifetime);
         entry.link = Some(Link { token_hash: secret::hash(&token), expires_at, overlap });
         self.stage(entry, "link", json!({"validForSeconds": lifetime / 1000}));
@@ -160,14 +193,14 @@ impl<'a> Editor<'a> {
     }
 
     pub fn claim(&mut self, token: &str) -> Result<String, TenancyError> {
-        let id = token.get(..ID_DIGITS).and_then(|digits| ScopeId::from_str_radix(digits, 16).ok());
-        let entry = id.and_then(|id| self.tree.get(id)).ok_or(TenancyError::UnknownLink)?;
+        let entry = id_in(token).and_then(|id| self.tree.get(id)).ok_or(TenancyError::UnknownLink)?;
         let link =
             entry.link.as_ref().filter(|link| link.token_hash == secret::hash(token) && self.now < link.expires_at);
         Ok(self.add_secret(entry.clone(), link.ok_or(TenancyError::UnknownLink)?.overlap, "claim"))
     }
 
-    /// `prune` deletes the other teams and projects of the orgs that are declared. Keys go only with their project.
+    /// `prune` deletes the other teams and projects of the orgs that are declared. Keys go only with their project,
+    /// and an account's project only with its team.
     pub fn apply(&mut self, declared: &[Declaration], prune: bool) -> Result<(), TenancyError> {
         for Declaration { path, limits } in declared {
             match self.find(path) {
@@ -177,8 +210,10 @@ impl<'a> Editor<'a> {
         }
         let (tree, paths) = (self.tree, BTreeSet::from_iter(declared.iter().map(|declaration| &declaration.path)));
         let orgs = paths.iter().filter(|path| prune && path.level() == Level::Org);
-        for path in orgs.flat_map(|org| tree.within(org)).map(|entry| &entry.scope.path) {
-            if path.level() != Level::Key && !paths.contains(path) && self.find(path).is_ok() {
+        let personal = BTreeSet::from_iter(tree.accounts.all().filter_map(|account| account.project));
+        for Scope { id, path, .. } in orgs.flat_map(|org| tree.within(org)).map(|entry| &entry.scope) {
+            if path.level() != Level::Key && !paths.contains(path) && !personal.contains(id) && self.find(path).is_ok()
+            {
                 self.delete(path, true)?;
             }
         }
@@ -230,6 +265,15 @@ impl<'a> Editor<'a> {
         mistake.map_or(Ok(()), |(field, message)| Err(invalid(path, field, message)))
     }
 
+    fn new_id(&mut self) -> i64 {
+        self.entropy.bytes().first_chunk().map_or(0, |bytes| i64::from_le_bytes(*bytes) & i64::MAX)
+    }
+
+    /// A secret that begins with whose it is.
+    fn token_for(&mut self, id: i64) -> String {
+        format!("{id:0ID_DIGITS$x}{}", secret::base62(self.entropy.bytes()))
+    }
+
     fn find(&self, path: &Path) -> Result<&Entry, TenancyError> {
         let entry = self.staged.get(path).or_else(|| self.tree.find(path));
         entry.filter(|entry| entry.deleted_at.is_none()).ok_or_else(|| TenancyError::NotFound(path.clone()))
@@ -237,9 +281,13 @@ impl<'a> Editor<'a> {
 
     fn stage(&mut self, entry: Entry, verb: &str, detail: Value) {
         let path = entry.scope.path.clone();
-        self.notes.push(Note { action: format!("{}.{verb}", path.level()), subject: path.to_string(), detail });
+        self.note(Note::new(format!("{}.{verb}", path.level()), &path, detail));
         self.staged.insert(path, entry);
     }
+}
+
+pub(super) fn id_in(token: &str) -> Option<i64> {
+    i64::from_str_radix(token.get(..ID_DIGITS)?, 16).ok()
 }
 
 fn invalid(path: &Path, field: &'static str, message: String) -> TenancyError {

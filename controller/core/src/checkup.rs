@@ -1,0 +1,387 @@
+//! What `llmgw ctl doctor` makes of the facts.
+
+use std::collections::BTreeMap;
+
+use llmgw_fleet::Time;
+use serde::Serialize;
+
+use crate::views::{ModelStatus, ModelView, NodeView};
+
+const OLDEST_ENVOY: (u32, u32) = (1, 40);
+const DAY_SECONDS: i64 = 86_400;
+const RENEW_WITHIN_DAYS: i64 = 30;
+/// More than a picker holds between two deliveries.
+const USAGE_BACKLOG_BYTES: u64 = 4 << 20;
+const MAX_NAMED: usize = 5;
+
+#[derive(Debug, Default)]
+pub struct Facts {
+    pub version: String,
+    pub has_auth: bool,
+    pub is_store_up: bool,
+    pub is_state_saved: bool,
+    /// Whose it is, and when it ends in seconds since the Unix epoch, or `None` if it cannot be read.
+    pub certificates: Vec<(String, Option<i64>)>,
+    pub pickers: Vec<PickerFacts>,
+    pub nodes: Vec<NodeView>,
+    pub models: Vec<ModelView>,
+    /// Those that are routed to.
+    pub endpoints: usize,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct PickerFacts {
+    pub name: String,
+    pub version: String,
+    /// `None` behind another gateway.
+    pub envoy_versions: Option<Vec<String>>,
+    pub has_auth: bool,
+    pub reaches_redis: Option<bool>,
+    pub usage_waiting_bytes: u64,
+    pub usage_dropped: u64,
+    /// By endpoint.
+    pub metrics_errors: BTreeMap<String, String>,
+    pub ejected: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Ok,
+    Warning,
+    Failure,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Finding {
+    pub check: &'static str,
+    pub verdict: Verdict,
+    pub message: String,
+    pub advice: Option<&'static str>,
+}
+
+/// One check's findings.
+struct Check {
+    name: &'static str,
+    findings: Vec<Finding>,
+}
+
+impl Check {
+    fn new(name: &'static str) -> Self {
+        Self { name, findings: Vec::new() }
+    }
+
+    /// Nothing if there are no `subjects`.
+    fn flag(
+        mut self,
+        verdict: Verdict,
+        what: &str,
+        subjects: impl IntoIterator<Item = impl Into<String>>,
+        advice: &'static str,
+    ) -> Self {
+        let mut subjects = subjects.into_iter();
+        let named = Vec::from_iter(subjects.by_ref().take(MAX_NAMED).map(Into::into));
+        if !named.is_empty() {
+            let more = Some(subjects.count()).filter(|more| *more > 0).map(|more| format!("; and {more} more"));
+            let message = format!("{what}: {}{}", named.join("; "), more.unwrap_or_default());
+            self.findings.push(Finding { check: self.name, verdict, message, advice: Some(advice) });
+        }
+        self
+    }
+
+    fn or_ok(mut self, message: impl Into<String>) -> Vec<Finding> {
+        if self.findings.is_empty() {
+            self.findings.push(Finding {
+                check: self.name,
+                verdict: Verdict::Ok,
+                message: message.into(),
+                advice: None,
+            });
+        }
+        self.findings
+    }
+}
+
+impl Facts {
+    pub fn examine(&self, now: Time) -> Vec<Finding> {
+        let checks = [
+            self.versions(),
+            self.gateways(),
+            self.envoy(),
+            self.redis(),
+            self.store(),
+            examine_certificates(&self.certificates, now),
+            self.agents(),
+            self.serving(),
+            self.metrics(),
+        ];
+        checks.concat()
+    }
+
+    fn pickers_that(&self, holds: impl Fn(&PickerFacts) -> bool) -> impl Iterator<Item = &str> {
+        self.pickers.iter().filter(move |picker| holds(picker)).map(|picker| &*picker.name)
+    }
+
+    fn versions(&self) -> Vec<Finding> {
+        let pickers = self.pickers.iter().map(|picker| ("picker", &picker.name, &picker.version));
+        let agents = self.nodes.iter().filter_map(|node| Some(("agent", &node.name, node.version.as_ref()?)));
+        let others = pickers.chain(agents).filter(|(_, _, version)| **version != self.version);
+        Check::new("versions")
+            .flag(
+                Verdict::Warning,
+                &format!("the controller is {}, unlike", self.version),
+                others.map(|(role, name, version)| format!("{role} {name} ({version})")),
+                "Finish the upgrade. Only neighbouring releases are made to work together.",
+            )
+            .or_ok(format!("every role is {}", self.version))
+    }
+
+    fn gateways(&self) -> Vec<Finding> {
+        Check::new("gateways")
+            .flag(
+                Verdict::Failure,
+                "no picker is connected",
+                self.pickers.is_empty().then_some("gateways that still run get no new routes or keys"),
+                "Start a gateway, or read its picker's log for why it cannot reach the controller.",
+            )
+            .flag(
+                Verdict::Failure,
+                "`auth.enabled` differs from the controller's in",
+                self.pickers_that(|picker| picker.has_auth != self.has_auth),
+                "Give every role the same settings. A picker without auth serves anyone.",
+            )
+            .or_ok(format!("pickers connected: {}", self.pickers.len()))
+    }
+
+    fn envoy(&self) -> Vec<Finding> {
+        let mut versions =
+            Vec::from_iter(self.pickers.iter().flat_map(|picker| picker.envoy_versions.iter().flatten()));
+        versions.sort();
+        versions.dedup();
+        let is_old = |version: &&&String| {
+            let mut numbers = version.split('.').map_while(|number| number.parse::<u32>().ok());
+            numbers.next().zip(numbers.next()).is_some_and(|version| version < OLDEST_ENVOY)
+        };
+        Check::new("envoy")
+            .flag(
+                Verdict::Failure,
+                "no Envoy is connected to",
+                self.pickers_that(|picker| picker.envoy_versions.as_ref().is_some_and(Vec::is_empty)),
+                "Read that Envoy's log, and check that its --picker is this picker's --listen. It reconnects within 5s.",
+            )
+            .flag(Verdict::Failure, "too old", versions.iter().filter(is_old).copied(), "Install Envoy 1.40 or later.")
+            .or_ok(match &versions[..] {
+                [] => "no picker serves an Envoy of ours".into(),
+                all => format!("connected: {}", Vec::from_iter(all.iter().map(|text| text.as_str())).join(", ")),
+            })
+    }
+
+    fn redis(&self) -> Vec<Finding> {
+        let uses_it = self.pickers.iter().any(|picker| picker.reaches_redis.is_some());
+        Check::new("redis")
+            .flag(
+                Verdict::Failure,
+                "Redis cannot be used by",
+                self.pickers_that(|picker| picker.reaches_redis == Some(false)),
+                "That picker's log has Redis's error. Check `redis.urls`, the password, and that Redis has memory left.",
+            )
+            .flag(
+                Verdict::Warning,
+                "there are several pickers, and no Redis is set in",
+                self.pickers_that(|own| self.pickers.len() > 1 && own.has_auth && own.reaches_redis.is_none()),
+                "Set `redis.urls`. Until then each picker allows only its share of a limit.",
+            )
+            .or_ok(if uses_it { "every picker reaches it" } else { "not in use" })
+    }
+
+    fn store(&self) -> Vec<Finding> {
+        Check::new("store")
+            .flag(
+                Verdict::Failure,
+                "it cannot be used",
+                (!self.is_store_up).then_some("keys cannot change, and usage waits in the pickers"),
+                "The controller's log has the database's error. Check its volume, or PostgreSQL and its URL.",
+            )
+            .flag(
+                Verdict::Failure,
+                "the fleet's state cannot be saved",
+                (!self.is_state_saved).then_some("cordons and rollouts would not survive a restart"),
+                "The controller's log says why. Check its --state-dir, or its access to the Kubernetes API.",
+            )
+            .flag(
+                Verdict::Warning,
+                "usage is piling up in",
+                self.pickers_that(|picker| picker.usage_waiting_bytes > USAGE_BACKLOG_BYTES),
+                "Keep these pickers running until the store has caught up, or their usage is lost with their disk.",
+            )
+            .flag(
+                Verdict::Warning,
+                "usage has been dropped by",
+                self.pickers_that(|picker| picker.usage_dropped > 0),
+                "Their request logs still have it. Raise `usage.maxJournalBytes` to outlast a longer outage.",
+            )
+            .or_ok("it can be read and written")
+    }
+
+    fn agents(&self) -> Vec<Finding> {
+        let nodes = || self.nodes.iter();
+        let mismatches = nodes().flat_map(|node| {
+            node.fabric_mismatches.iter().map(|(fabric, why)| format!("{} on {fabric} ({why})", node.name))
+        });
+        let barred = nodes().flat_map(|node| {
+            node.gpus.iter().filter_map(|gpu| Some(format!("{} GPU {} ({})", node.name, gpu.gpu.index, gpu.fault()?)))
+        });
+        Check::new("agents")
+            .flag(
+                Verdict::Failure,
+                "not connected",
+                nodes().filter(|node| node.state != "Ready").map(|node| format!("{} ({})", node.name, node.state)),
+                "Read the agent's log. For a node that will not come back, run `llmgw ctl delete-node NODE`.",
+            )
+            .flag(
+                Verdict::Failure,
+                "GPUs cannot be read",
+                nodes().filter_map(|node| Some(format!("{} ({})", node.name, node.probe_error.as_ref()?))),
+                "Run `llmgw agent discover` there, and check the driver.",
+            )
+            .flag(
+                Verdict::Failure,
+                "not on the fabric that it claims",
+                mismatches,
+                "Check the cabling and the Pool's `fabric`. The node gets no multi-node replica until then.",
+            )
+            .flag(
+                Verdict::Warning,
+                "out of use",
+                barred,
+                "`llmgw ctl get node NODE` says more. After a repair, `llmgw ctl uncordon NODE` ends a quarantine.",
+            )
+            .or_ok(format!("agents connected: {}", self.nodes.len()))
+    }
+
+    fn serving(&self) -> Vec<Finding> {
+        let those = |statuses: &'static [ModelStatus]| {
+            let found = self.models.iter().filter(|model| statuses.contains(&model.status));
+            found.map(|model| format!("{} ({})", model.name, model.message.as_deref().unwrap_or_default()))
+        };
+        let ejected = std::collections::BTreeSet::from_iter(self.pickers.iter().flat_map(|picker| &picker.ejected));
+        Check::new("models")
+            .flag(
+                Verdict::Failure,
+                "failing",
+                those(&[ModelStatus::Failing, ModelStatus::Halted]),
+                "Read `llmgw ctl logs MODEL --previous`, mend the cause, and run `llmgw ctl retry MODEL`.",
+            )
+            .flag(
+                Verdict::Failure,
+                "without room",
+                those(&[ModelStatus::Unschedulable]),
+                "`llmgw ctl explain-placement MODEL` says why each pool is rejected.",
+            )
+            .flag(
+                Verdict::Failure,
+                "out of rotation",
+                ejected,
+                "The picker's log says why, under `replica ejected`. Check that the gateway can reach the engine.",
+            )
+            .or_ok(format!("models without a fault: {}", self.models.len()))
+    }
+
+    fn metrics(&self) -> Vec<Finding> {
+        let errors = BTreeMap::from_iter(self.pickers.iter().flat_map(|picker| &picker.metrics_errors));
+        Check::new("metrics")
+            .flag(
+                Verdict::Failure,
+                "routed without the engine's own load",
+                errors.into_iter().map(|(endpoint, why)| format!("{endpoint} ({why})")),
+                "Check the endpoint's `engine`, and turn its metrics on. If a release has renamed one, set `engines.KIND.metrics`.",
+            )
+            .or_ok(format!("no picker misses a metric; endpoints: {}", self.endpoints))
+    }
+}
+
+/// Each is as in [`Facts::certificates`].
+pub fn examine_certificates(certificates: &[(String, Option<i64>)], now: Time) -> Vec<Finding> {
+    let days = |end: i64| end.saturating_sub(now.as_secs() as i64).div_euclid(DAY_SECONDS);
+    let known = || certificates.iter().filter_map(|(whose, end)| Some((whose, days((*end)?))));
+    let renew = "Issue a new one: `llmgw ctl cert`, or on Kubernetes its Secret. It is picked up without a restart.";
+    let ending = known().filter(|(_, left)| (0..RENEW_WITHIN_DAYS).contains(left));
+    Check::new("certificates")
+        .flag(
+            Verdict::Failure,
+            "unreadable",
+            certificates.iter().filter(|(_, end)| end.is_none()).map(|(whose, _)| whose),
+            "Put the file back. Connections that are open go on, and new ones fail.",
+        )
+        .flag(Verdict::Failure, "expired", known().filter(|(_, left)| *left < 0).map(|(whose, _)| whose), renew)
+        .flag(
+            Verdict::Warning,
+            "ending soon",
+            ending.map(|(whose, left)| format!("{whose} (days left: {left})")),
+            renew,
+        )
+        .or_ok(match known().min_by_key(|(_, left)| *left) {
+            Some((whose, left)) => format!("the first to end is {whose}, in {left} days"),
+            None => "none is in use".into(),
+        })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn healthy() -> Facts {
+        let picker = PickerFacts {
+            version: "1".into(),
+            envoy_versions: Some(vec!["1.40.2".into()]),
+            has_auth: true,
+            reaches_redis: Some(true),
+            ..PickerFacts::default()
+        };
+        Facts {
+            version: "1".into(),
+            has_auth: true,
+            is_store_up: true,
+            is_state_saved: true,
+            certificates: vec![("tls.ca".into(), Some(200 * DAY_SECONDS))],
+            pickers: vec![picker; 2],
+            ..Facts::default()
+        }
+    }
+
+    #[test]
+    fn each_fault_is_found_by_its_own_check_alone_and_has_advice() {
+        use Verdict::{Failure, Warning};
+        let faults = |facts: &Facts| {
+            let mut findings = facts.examine(Time::from_secs(100 * DAY_SECONDS as u64));
+            findings.retain(|finding| finding.verdict != Verdict::Ok);
+            assert!(findings.iter().all(|finding| finding.advice.is_some()));
+            Vec::from_iter(findings.iter().map(|finding| (finding.check, finding.verdict)))
+        };
+        assert_eq!(faults(&healthy()), []);
+        type Harm = fn(&mut Facts);
+        let cases: [(Harm, &str, Verdict); 16] = [
+            (|facts| facts.pickers[1].version = "0".into(), "versions", Warning),
+            (|facts| facts.pickers.clear(), "gateways", Failure),
+            (|facts| facts.pickers[0].has_auth = false, "gateways", Failure),
+            (|facts| facts.pickers[0].envoy_versions = Some(vec![]), "envoy", Failure),
+            (|facts| facts.pickers[0].envoy_versions = Some(vec!["1.9.0".into()]), "envoy", Failure),
+            (|facts| facts.pickers[0].reaches_redis = Some(false), "redis", Failure),
+            (|facts| facts.pickers[0].reaches_redis = None, "redis", Warning),
+            (|facts| facts.is_store_up = false, "store", Failure),
+            (|facts| facts.is_state_saved = false, "store", Failure),
+            (|facts| facts.pickers[0].usage_dropped = 1, "store", Warning),
+            (|facts| facts.pickers[0].usage_waiting_bytes = 1 << 30, "store", Warning),
+            (|facts| facts.certificates[0].1 = None, "certificates", Failure),
+            (|facts| facts.certificates[0].1 = Some(100 * DAY_SECONDS - 1), "certificates", Failure),
+            (|facts| facts.certificates[0].1 = Some(129 * DAY_SECONDS), "certificates", Warning),
+            (|facts| facts.pickers[0].ejected.push("e".into()), "models", Failure),
+            (|facts| _ = facts.pickers[0].metrics_errors.insert("e".into(), "why".into()), "metrics", Failure),
+        ];
+        for (harm, check, verdict) in cases {
+            let mut facts = healthy();
+            harm(&mut facts);
+            assert_eq!(faults(&facts), [(check, verdict)]);
+        }
+    }
+}

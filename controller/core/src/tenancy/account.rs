@@ -1,0 +1,184 @@
+//! People who use the console. Each has a project of their own in their team, for their keys.
+
+use std::{collections::BTreeMap, fmt, str::FromStr};
+
+use llmgw_tenancy::{
+    Millis, ScopeId,
+    secret::{self, Hash},
+};
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use super::{Entry, Tree, editor::id_in};
+
+/// It names the account's project.
+const MAX_EMAIL_CHARS: usize = 63;
+
+pub type AccountId = i64;
+
+/// In lower case. ASCII alone, so that two cannot look alike.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Email(String);
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Role {
+    #[default]
+    Member,
+    TeamAdmin,
+    Operator,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Standing {
+    Pending,
+    Active,
+    /// By a team admin, who can undo it.
+    SuspendedByTeam,
+    Suspended,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Account {
+    pub id: AccountId,
+    pub email: Email,
+    pub role: Role,
+    pub standing: Standing,
+    /// The team that it asked to join, while it is pending.
+    pub asked_team: Option<ScopeId>,
+    pub project: Option<ScopeId>,
+    pub password_hash: String,
+    /// Oldest first.
+    pub sessions: Vec<Session>,
+    pub created_at: Millis,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Session {
+    pub token_hash: Hash,
+    pub expires_at: Millis,
+}
+
+#[derive(Debug, Default)]
+pub struct Accounts {
+    by_id: FxHashMap<AccountId, Account>,
+    ids: BTreeMap<Email, AccountId>,
+}
+
+impl Accounts {
+    pub fn put(&mut self, account: Account) {
+        self.ids.insert(account.email.clone(), account.id);
+        self.by_id.insert(account.id, account);
+    }
+
+    pub fn remove(&mut self, id: AccountId) {
+        if let Some(account) = self.by_id.remove(&id) {
+            self.ids.remove(&account.email);
+        }
+    }
+
+    pub fn get(&self, id: AccountId) -> Option<&Account> {
+        self.by_id.get(&id)
+    }
+
+    pub fn find(&self, email: &Email) -> Option<&Account> {
+        self.get(*self.ids.get(email)?)
+    }
+
+    /// By address.
+    pub fn all(&self) -> impl Iterator<Item = &Account> {
+        self.ids.values().filter_map(|id| self.get(*id))
+    }
+
+    pub fn logged_in(&self, token: &str, now: Millis) -> Option<&Account> {
+        let (account, hash) = (self.get(id_in(token)?)?, secret::hash(token));
+        let has_it = account.sessions.iter().any(|session| session.token_hash == hash && now < session.expires_at);
+        (has_it && account.standing == Standing::Active).then_some(account)
+    }
+}
+
+impl Tree {
+    /// `None` if it has none, or if that has been deleted.
+    pub fn project_of(&self, account: &Account) -> Option<&Entry> {
+        self.get(account.project?).filter(|project| project.deleted_at.is_none())
+    }
+
+    /// For one that is pending, the team that it asked for.
+    pub fn team_of(&self, account: &Account) -> Option<&Entry> {
+        let id = self.project_of(account).and_then(|project| project.scope.parent).or(account.asked_team)?;
+        self.get(id).filter(|team| team.deleted_at.is_none())
+    }
+
+    /// The team that `account` is an admin of.
+    pub fn team_led_by(&self, account: &Account) -> Option<&Entry> {
+        self.team_of(account).filter(|_| account.role == Role::TeamAdmin && account.standing == Standing::Active)
+    }
+
+    pub fn shows(&self, account: &Account, to: &Account) -> bool {
+        let own = self.team_led_by(to).map(|team| team.scope.id);
+        to.role == Role::Operator || own.is_some_and(|own| self.team_of(account).is_some_and(|of| of.scope.id == own))
+    }
+}
+
+impl Standing {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Pending => "pending",
+            Self::Active => "active",
+            Self::SuspendedByTeam | Self::Suspended => "suspended",
+        }
+    }
+
+    pub fn is_suspended(self) -> bool {
+        matches!(self, Self::SuspendedByTeam | Self::Suspended)
+    }
+}
+
+impl Role {
+    pub const ALL: [Self; 3] = [Self::Member, Self::TeamAdmin, Self::Operator];
+
+    pub fn name(self) -> &'static str {
+        ["member", "team-admin", "operator"][self as usize]
+    }
+}
+
+impl Email {
+    pub fn text(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for Email {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        let is_part = |part: &str| {
+            !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_+'".contains(&byte))
+        };
+        if text.len() > MAX_EMAIL_CHARS
+            || !text.split_once('@').is_some_and(|(name, host)| is_part(name) && is_part(host))
+        {
+            return Err(format!(
+                "an email address looks like name@example.com, and has at most {MAX_EMAIL_CHARS} ASCII characters"
+            ));
+        }
+        Ok(Self(text.to_ascii_lowercase()))
+    }
+}
+
+impl TryFrom<String> for Email {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for Email {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}

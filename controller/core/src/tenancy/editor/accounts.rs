@@ -1,0 +1,290 @@
+//! Changes to accounts, and who may make them.
+
+use llmgw_tenancy::{Amount, Level, Limits, Path, secret};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::{AccountChange, Editor, Note, TenancyError};
+use crate::tenancy::{Account, AccountId, Email, Entry, Role, Session, Standing, Tree};
+
+const MAX_ACCOUNTS: usize = 100_000;
+/// Anyone can add to these.
+const MAX_PENDING: usize = 1000;
+const MAX_SESSIONS: usize = 10;
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum AccountError {
+    #[error("there is no account `{0}`")]
+    NotFound(Email),
+    #[error("there is an account `{0}` already")]
+    Exists(Email),
+    #[error("there are too many accounts, or too many that wait for approval; tell an operator")]
+    Full,
+    #[error("nobody can approve an account yet; an operator must first run `llmgw ctl accounts create`")]
+    NotSetUp,
+    #[error("the email address or the password is wrong")]
+    WrongPassword,
+    #[error("the account is waiting for approval")]
+    Pending,
+    #[error("the account is suspended")]
+    Suspended,
+    #[error("{0}")]
+    Forbidden(&'static str),
+    #[error("{0}")]
+    Unfit(String),
+}
+
+/// What can be done to someone's account.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub enum Amendment {
+    /// Without `team`, into the one that it asked for.
+    Approve {
+        team: Option<Path>,
+        role: Option<Role>,
+    },
+    /// Another team revokes its keys.
+    Assign {
+        team: Option<Path>,
+        role: Option<Role>,
+    },
+    MonthlyBudget(Option<Amount>),
+    Suspend,
+    Reinstate,
+    Delete,
+}
+
+impl Editor<'_> {
+    /// `team` is as the person typed it: a team's path, or its name alone.
+    pub fn sign_up(&mut self, email: Email, password_hash: String, team: &str) -> Result<(), TenancyError> {
+        // A store that is empty may be waiting for its backup.
+        if self.tree.accounts.all().next().is_none() && self.tree.live_count() == 0 {
+            return Err(AccountError::NotSetUp.into());
+        }
+        if self.tree.accounts.all().filter(|other| other.standing == Standing::Pending).count() >= MAX_PENDING {
+            return Err(AccountError::Full.into());
+        }
+        let wanted = team.trim().to_lowercase();
+        let is_meant = |entry: &&Entry| {
+            let path = &entry.scope.path;
+            [&**path.text(), path.name()].iter().any(|text| text.to_lowercase() == wanted)
+        };
+        let teams = Vec::from_iter(self.tree.teams().filter(is_meant));
+        let asked_team = if let [only] = teams[..] { Some(only.scope.id) } else { None };
+        let account = Account { asked_team, ..self.new_account(email, password_hash)? };
+        self.stage_account(account, "signup", json!({"team": team.trim().chars().take(127).collect::<String>()}));
+        Ok(())
+    }
+
+    /// One that needs no approval.
+    pub fn enrol(
+        &mut self,
+        email: Email,
+        password_hash: String,
+        team: Option<&Path>,
+        role: Role,
+    ) -> Result<(), TenancyError> {
+        let account = Account { standing: Standing::Active, ..self.new_account(email, password_hash)? };
+        self.assign(account, team, role, "create")
+    }
+
+    /// `by` is `None` for whoever holds the admin token.
+    pub fn amend(&mut self, by: Option<AccountId>, email: &Email, amendment: Amendment) -> Result<(), TenancyError> {
+        let mut account = self.account(email)?;
+        let by = by.map(|id| self.active(id)).transpose()?;
+        by.as_ref().map_or(Ok(()), |by| self.tree.may_amend(by, &account, &amendment))?;
+        let unfit = |why: &str| Err(AccountError::Unfit(format!("`{email}` {why}")).into());
+        let own_team = self.tree.team_of(&account).map(|team| team.scope.path.clone());
+        match (amendment, account.standing) {
+            (Amendment::Approve { team, role }, Standing::Pending) => {
+                (account.standing, account.asked_team) = (Standing::Active, None);
+                self.assign(account, team.or(own_team).as_ref(), role.unwrap_or_default(), "approve")
+            }
+            (Amendment::Approve { .. }, _) => unfit("has been approved already"),
+            (Amendment::Delete, _) => {
+                self.leave_team(&mut account)?;
+                self.note(Note::new("account.delete", email, json!({})));
+                self.account = Some(AccountChange::Remove(account.id));
+                Ok(())
+            }
+            (_, Standing::Pending) => unfit("is waiting for approval; approve it or delete it"),
+            (Amendment::Assign { team, role }, _) => {
+                let role = role.unwrap_or(account.role);
+                self.assign(account, team.or(own_team).as_ref(), role, "assign")
+            }
+            (Amendment::MonthlyBudget(budget), _) => match self.tree.project_of(&account) {
+                Some(own) => self.patch(&own.scope.path, Map::from_iter([("monthlyBudget".into(), json!(budget))])),
+                None => unfit("is in no team"),
+            },
+            (Amendment::Suspend, _) => {
+                let is_by_team = by.is_some_and(|by| by.role != Role::Operator);
+                self.set_standing(account, if is_by_team { Standing::SuspendedByTeam } else { Standing::Suspended });
+                Ok(())
+            }
+            (Amendment::Reinstate, _) => {
+                self.set_standing(account, Standing::Active);
+                Ok(())
+            }
+        }
+    }
+
+    /// Ends every session. `old_hash` is the one that its holder has matched, unless this is a reset.
+    pub fn set_password(
+        &mut self,
+        email: &Email,
+        old_hash: Option<&str>,
+        new_hash: String,
+    ) -> Result<(), TenancyError> {
+        let account = self.account(email)?;
+        if old_hash.is_some_and(|old| old != account.password_hash) {
+            return Err(AccountError::WrongPassword.into());
+        }
+        let verb = if old_hash.is_some() { "password" } else { "reset" };
+        self.stage_account(Account { password_hash: new_hash, sessions: Vec::new(), ..account }, verb, json!({}));
+        Ok(())
+    }
+
+    /// Returns the session's token. `matched_hash` shuts out a password that was changed while it was being checked.
+    pub fn log_in(&mut self, email: &Email, matched_hash: &str) -> Result<String, TenancyError> {
+        let account = self.account(email).ok().filter(|account| account.password_hash == matched_hash);
+        let mut account = account.ok_or(AccountError::WrongPassword)?;
+        check_active(&account)?;
+        let token = self.token_for(account.id);
+        let expires_at = self.now.saturating_add(llmgw_tenancy::millis(self.settings.console.session_ttl));
+        account.sessions.retain(|session| self.now < session.expires_at);
+        account.sessions.drain(..account.sessions.len().saturating_sub(MAX_SESSIONS - 1));
+        account.sessions.push(Session { token_hash: secret::hash(&token), expires_at });
+        self.stage_account(account, "login", json!({}));
+        Ok(token)
+    }
+
+    pub fn log_out(&mut self, token: &str) {
+        if let Some(mut account) = self.tree.accounts.logged_in(token, self.now).cloned() {
+            account.sessions.retain(|session| session.token_hash != secret::hash(token));
+            self.stage_account(account, "logout", json!({}));
+        }
+    }
+
+    pub(super) fn active(&self, id: AccountId) -> Result<Account, AccountError> {
+        let account = self.tree.accounts.get(id).ok_or(AccountError::Forbidden("your account has been deleted"))?;
+        check_active(account).map(|()| account.clone())
+    }
+
+    fn assign(
+        &mut self,
+        mut account: Account,
+        team: Option<&Path>,
+        role: Role,
+        verb: &str,
+    ) -> Result<(), TenancyError> {
+        let unfit = |why| Err(AccountError::Unfit(why).into());
+        match team {
+            Some(path) if path.level() != Level::Team => return unfit(format!("`{path}` is not of the form ORG/TEAM")),
+            None if role != Role::Operator => return unfit(format!("`{}` needs a team", account.email)),
+            Some(path) if self.tree.project_of(&account).is_none_or(|own| !own.scope.path.is_within(path)) => {
+                self.find(path)?;
+                self.leave_team(&mut account)?;
+                let project = Path::below(Some(path), account.email.text()).map_err(AccountError::Unfit)?;
+                self.create(&project, Limits::default(), None, false)?;
+                account.project = self.staged.get_mut(&project).map(|entry| {
+                    entry.scope.is_suspended = account.standing.is_suspended();
+                    entry.scope.id
+                });
+            }
+            _ => {}
+        }
+        account.role = role;
+        if self.tree.accounts.get(account.id) != Some(&account) {
+            self.stage_account(account, verb, json!({"role": role, "team": team}));
+        }
+        Ok(())
+    }
+
+    fn leave_team(&mut self, account: &mut Account) -> Result<(), TenancyError> {
+        let project = self.tree.project_of(account);
+        account.project = None;
+        project.map_or(Ok(()), |project| self.delete(&project.scope.path, true))
+    }
+
+    fn set_standing(&mut self, account: Account, standing: Standing) {
+        if account.standing == standing {
+            return;
+        }
+        if let Some(mut project) = self.tree.project_of(&account).cloned() {
+            project.scope.is_suspended = standing.is_suspended();
+            self.staged.insert(project.scope.path.clone(), project);
+        }
+        let verb = if standing.is_suspended() { "suspend" } else { "reinstate" };
+        self.stage_account(Account { standing, sessions: Vec::new(), ..account }, verb, json!({}));
+    }
+
+    fn new_account(&mut self, email: Email, password_hash: String) -> Result<Account, AccountError> {
+        if self.tree.accounts.find(&email).is_some() {
+            return Err(AccountError::Exists(email));
+        }
+        if self.tree.accounts.all().nth(MAX_ACCOUNTS - 1).is_some() {
+            return Err(AccountError::Full);
+        }
+        Ok(Account {
+            id: self.new_id(),
+            email,
+            role: Role::Member,
+            standing: Standing::Pending,
+            asked_team: None,
+            project: None,
+            password_hash,
+            sessions: Vec::new(),
+            created_at: self.now,
+        })
+    }
+
+    /// As this change has left it so far.
+    fn account(&self, email: &Email) -> Result<Account, AccountError> {
+        match &self.account {
+            Some(AccountChange::Put(staged)) if staged.email == *email => Ok(Account::clone(staged)),
+            _ => self.tree.accounts.find(email).cloned().ok_or_else(|| AccountError::NotFound(email.clone())),
+        }
+    }
+
+    fn stage_account(&mut self, account: Account, verb: &str, detail: Value) {
+        self.note(Note::new(format!("account.{verb}"), &account.email, detail));
+        self.account = Some(AccountChange::Put(account.into()));
+    }
+}
+
+impl Tree {
+    pub fn may_amend(&self, by: &Account, account: &Account, amendment: &Amendment) -> Result<(), AccountError> {
+        if !self.shows(account, by) {
+            return Err(AccountError::NotFound(account.email.clone()));
+        }
+        let is_own_team = |path: &Path| self.team_led_by(by).is_some_and(|team| team.scope.path == *path);
+        let refusal = match (by.role, amendment) {
+            // So the last operator cannot lock everyone out.
+            (
+                Role::Operator,
+                Amendment::Assign { role: None | Some(Role::Operator), .. } | Amendment::MonthlyBudget(_),
+            ) => {
+                return Ok(());
+            }
+            _ if by.id == account.id => "someone else must do that to your own account",
+            (Role::Operator, _) => return Ok(()),
+            _ if account.role != Role::Member => "a team admin manages only members",
+            _ if account.standing == Standing::Suspended => "an operator has suspended this account",
+            (_, Amendment::Approve { team, role: None | Some(Role::Member) }) if team.iter().all(is_own_team) => {
+                return Ok(());
+            }
+            (_, Amendment::Suspend | Amendment::Reinstate | Amendment::MonthlyBudget(_)) => return Ok(()),
+            (_, Amendment::Delete) if account.standing == Standing::Pending => return Ok(()),
+            _ => "only an operator can do that",
+        };
+        Err(AccountError::Forbidden(refusal))
+    }
+}
+
+fn check_active(account: &Account) -> Result<(), AccountError> {
+    match account.standing {
+        Standing::Active => Ok(()),
+        Standing::Pending => Err(AccountError::Pending),
+        Standing::SuspendedByTeam | Standing::Suspended => Err(AccountError::Suspended),
+    }
+}

@@ -1,0 +1,60 @@
+//! The keys that people make and revoke for themselves.
+
+use llmgw_tenancy::{Level, Limits, Millis, Path};
+
+use super::{AccountError, Editor, TenancyError};
+use crate::tenancy::{AccountId, Role};
+
+/// The key with which the console chats on someone's behalf.
+pub const PLAYGROUND_KEY: &str = "playground";
+
+impl Editor<'_> {
+    /// Returns its secret.
+    pub fn create_own_key(
+        &mut self,
+        by: AccountId,
+        name: &str,
+        expires_at: Option<Millis>,
+    ) -> Result<String, TenancyError> {
+        let (project, path) = self.own_key(by, name.trim())?;
+        let held = self.tree.within(&project).skip(1).filter(|key| key.scope.path.name() != PLAYGROUND_KEY).count();
+        let most = self.settings.console.max_keys as usize;
+        let refusal = match () {
+            () if path.name() == PLAYGROUND_KEY => format!("the name `{PLAYGROUND_KEY}` is kept for the chat page"),
+            () if held >= most => format!("you can hold at most {most} keys"),
+            () => {
+                self.create(&path, Limits::default(), expires_at, false)?;
+                return Ok(self.add_secret(self.find(&path)?.clone(), 0, "issue"));
+            }
+        };
+        Err(AccountError::Unfit(refusal).into())
+    }
+
+    /// Returns a new secret, which replaces any before it.
+    pub fn renew_playground_key(&mut self, by: AccountId) -> Result<String, TenancyError> {
+        let (_, path) = self.own_key(by, PLAYGROUND_KEY)?;
+        if self.find(&path).is_err() {
+            self.create(&path, Limits::default(), None, false)?;
+        }
+        Ok(self.add_secret(self.find(&path)?.clone(), 0, "issue"))
+    }
+
+    /// A member reaches their own keys, a team admin the team's, and an operator all.
+    pub fn revoke_as(&mut self, by: AccountId, key: &Path) -> Result<(), TenancyError> {
+        let by = self.active(by)?;
+        let reach = self.tree.team_led_by(&by).or_else(|| self.tree.project_of(&by));
+        let is_reached = by.role == Role::Operator || reach.is_some_and(|top| key.is_within(&top.scope.path));
+        if key.level() != Level::Key || !is_reached {
+            return Err(AccountError::Forbidden("that is not a key of yours to revoke").into());
+        }
+        self.delete(key, false)
+    }
+
+    /// The paths of the project and of the key.
+    fn own_key(&self, by: AccountId, name: &str) -> Result<(Path, Path), AccountError> {
+        let project = self.tree.project_of(&self.active(by)?);
+        let project = project.ok_or(AccountError::Forbidden("you are in no team, so you can have no keys"))?;
+        let path = &project.scope.path;
+        Ok((path.clone(), Path::below(Some(path), name).map_err(AccountError::Unfit)?))
+    }
+}

@@ -1,0 +1,127 @@
+//! How often someone may guess a password, or ask for something that costs.
+
+use std::{net::IpAddr, time::Duration};
+
+use llmgw_tenancy::Millis;
+use schnellru::{ByLength, LruMap};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::tenancy::{AccountId, Email};
+
+const MAX_TRACKED: u32 = 100_000;
+
+/// So many at once, and then one in each interval.
+#[derive(Clone, Copy)]
+struct Pace {
+    burst: i64,
+    interval: Millis,
+}
+
+/// Slower than [`GUESSES_AT_ACCOUNT`], so that one address cannot lock an account's holder out.
+const GUESSES_OF_PAIR: Pace = Pace { burst: 5, interval: 60_000 };
+const GUESSES_AT_ACCOUNT: Pace = Pace { burst: 30, interval: 30_000 };
+const GUESSES_FROM_ADDRESS: Pace = Pace { burst: 60, interval: 2000 };
+const SIGNUPS: Pace = Pace { burst: 30, interval: 20_000 };
+const CHANGES: Pace = Pace { burst: 100, interval: 10_000 };
+
+#[derive(Debug, Clone, Copy)]
+pub enum Attempt<'a> {
+    Guess(&'a Email, Option<IpAddr>),
+    Signup(Option<IpAddr>),
+    Change(AccountId),
+}
+
+pub struct Throttle {
+    /// When each allowance is whole again.
+    whole_at: LruMap<u64, Millis, ByLength, rustc_hash::FxBuildHasher>,
+    seed: u64,
+}
+
+impl Throttle {
+    pub fn new(seed: u64) -> Self {
+        Self { whole_at: LruMap::with_hasher(ByLength::new(MAX_TRACKED), rustc_hash::FxBuildHasher), seed }
+    }
+
+    /// Counts it, or says how long to wait and counts nothing.
+    pub fn admit(&mut self, attempt: Attempt<'_>, now: Millis) -> Result<(), Duration> {
+        let mut wait = 0;
+        let mut counted = Vec::new();
+        for (key, pace) in self.allowances(attempt) {
+            let whole_at = self.whole_at.get(&key).map_or(now, |at| now.max(*at)) + pace.interval;
+            wait = wait.max(whole_at - now - pace.burst * pace.interval);
+            counted.push((key, whole_at));
+        }
+        if wait > 0 {
+            return Err(Duration::from_millis(wait.unsigned_abs()));
+        }
+        counted.into_iter().for_each(|(key, whole_at)| _ = self.whole_at.insert(key, whole_at));
+        Ok(())
+    }
+
+    /// Takes back an attempt that was admitted, such as a guess that was right.
+    pub fn forgive(&mut self, attempt: Attempt<'_>) {
+        for (key, pace) in self.allowances(attempt) {
+            self.whole_at.get(&key).into_iter().for_each(|whole_at| *whole_at -= pace.interval);
+        }
+    }
+
+    fn allowances(&self, attempt: Attempt<'_>) -> Vec<(u64, Pace)> {
+        let allowance = |name: String, pace| (xxh3_64_with_seed(name.as_bytes(), self.seed), pace);
+        match attempt {
+            Attempt::Guess(email, address) => vec![
+                allowance(format!("pair {email} {}", network(address)), GUESSES_OF_PAIR),
+                allowance(format!("account {email}"), GUESSES_AT_ACCOUNT),
+                allowance(format!("address {}", network(address)), GUESSES_FROM_ADDRESS),
+            ],
+            Attempt::Signup(address) => vec![allowance(format!("signup {}", network(address)), SIGNUPS)],
+            Attempt::Change(account) => vec![allowance(format!("change {account}"), CHANGES)],
+        }
+    }
+}
+
+/// An IPv6 host has a whole /64 to choose from.
+fn network(address: Option<IpAddr>) -> u128 {
+    match address.map(|address| address.to_canonical()) {
+        Some(IpAddr::V4(address)) => address.to_bits().into(),
+        Some(IpAddr::V6(address)) => address.to_bits() >> 64 << 64,
+        None => 0,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOUR: Millis = 3_600_000;
+
+    fn guesses_in_an_hour(throttle: &mut Throttle, email: &Email, from: impl Fn(i64) -> String) -> usize {
+        let mut admits = |now| throttle.admit(Attempt::Guess(email, from(now / 100).parse().ok()), now).is_ok();
+        (0..HOUR).step_by(100).filter(|now| admits(*now)).count()
+    }
+
+    #[test]
+    fn one_network_gets_a_guess_a_minute_and_cannot_lock_the_holder_out() {
+        let (mut throttle, email) = (Throttle::new(1), "a@example.com".parse().unwrap());
+        assert_eq!(guesses_in_an_hour(&mut throttle, &email, |turn| format!("2001:db8::{turn:x}")), 5 + 59);
+        assert_eq!(throttle.admit(Attempt::Guess(&email, "192.0.2.1".parse().ok()), HOUR), Ok(()));
+    }
+
+    #[test]
+    fn many_networks_together_get_two_guesses_a_minute() {
+        let (mut throttle, email) = (Throttle::new(1), "a@example.com".parse().unwrap());
+        assert_eq!(guesses_in_an_hour(&mut throttle, &email, |turn| format!("2001:db8:{turn:x}::1")), 30 + 119);
+    }
+
+    #[test]
+    fn right_guesses_cost_nothing_and_a_refusal_says_how_long_to_wait() {
+        let (mut throttle, email) = (Throttle::new(1), "a@example.com".parse().unwrap());
+        let guess = Attempt::Guess(&email, None);
+        for _ in 0..100 {
+            throttle.admit(guess, 0).unwrap();
+            throttle.forgive(guess);
+        }
+        (0..5).for_each(|_| throttle.admit(guess, 0).unwrap());
+        assert_eq!(throttle.admit(guess, 1000), Err(Duration::from_secs(59)));
+        assert_eq!(throttle.admit(guess, 60_000), Ok(()));
+    }
+}

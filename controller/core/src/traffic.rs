@@ -1,0 +1,156 @@
+//! The last hour of each model's requests, over all pickers, for people to look at.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
+
+use llmgw_fleet::Time;
+use serde::Serialize;
+
+const SLICE_SECONDS: u64 = 5;
+const SLICES_KEPT: u64 = 3600 / SLICE_SECONDS + 1;
+const MAX_MODELS: usize = 1000;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Counts {
+    pub requests: u64,
+    pub failed: u64,
+    pub prompt_tokens: u64,
+    pub cached_tokens: u64,
+    pub completion_tokens: u64,
+    /// How many first tokens took about so many milliseconds.
+    pub ttft_ms: BTreeMap<u32, u64>,
+}
+
+/// What cannot be told without a request is `None`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Rates {
+    pub requests_per_second: f64,
+    pub failures_per_second: f64,
+    pub output_tokens_per_second: f64,
+    /// The share of prompt tokens that came from an engine's cache.
+    pub cache_hits: Option<f64>,
+    pub ttft_p50_ms: Option<u32>,
+    pub ttft_p95_ms: Option<u32>,
+}
+
+#[derive(Debug)]
+pub struct Traffic {
+    began: Time,
+    /// By their numbers since the epoch, oldest first.
+    slices: VecDeque<(u64, BTreeMap<String, Counts>)>,
+}
+
+impl Traffic {
+    pub fn new(now: Time) -> Self {
+        Self { began: now, slices: VecDeque::new() }
+    }
+
+    pub fn add(&mut self, model: String, counts: &Counts, now: Time) {
+        let number = slice_at(now);
+        if self.slices.back().is_none_or(|(last, _)| *last < number) {
+            self.slices.retain(|(old, _)| old + SLICES_KEPT > number);
+            self.slices.push_back((number, BTreeMap::new()));
+        }
+        if let Some((_, models)) = self.slices.back_mut()
+            && (models.len() < MAX_MODELS || models.contains_key(&model))
+        {
+            models.entry(model).or_default().add(counts);
+        }
+    }
+
+    /// Over about the last `span`, of one model or of all.
+    pub fn lately(&self, model: Option<&str>, span: Duration, now: Time) -> Rates {
+        let first = slice_at(now.saturating_sub(span));
+        self.rates(model, first..slice_at(now) + 1, now).unwrap_or_default()
+    }
+
+    /// The last `span` in at most `steps` equal parts, oldest first. A part is `None` if nobody was counting.
+    pub fn series(&self, model: Option<&str>, span: Duration, steps: u64, now: Time) -> Vec<Option<Rates>> {
+        let slices = span.as_secs() / SLICE_SECONDS;
+        let width = slices.div_ceil(steps).max(1);
+        // Parts keep their bounds as time passes, so that a chart moves on without changing its shape.
+        let end = slice_at(now) / width * width;
+        let part = |back: u64| self.rates(model, end.checked_sub((back + 1) * width)?..end - back * width, now);
+        (0..slices / width).rev().map(part).collect()
+    }
+
+    fn rates(&self, model: Option<&str>, slices: std::ops::Range<u64>, now: Time) -> Option<Rates> {
+        let [start, end] = [slices.start, slices.end].map(|number| Duration::from_secs(number * SLICE_SECONDS));
+        let counted = end.min(now).checked_sub(start.max(self.began)).filter(|time| !time.is_zero())?;
+        let seconds = counted.as_secs_f64().max(1.0);
+        let first = self.slices.partition_point(|(number, _)| *number < slices.start);
+        let mut sum = Counts::default();
+        for (_, models) in self.slices.range(first..).take_while(|(number, _)| *number < slices.end) {
+            match model {
+                Some(name) => models.get(name).into_iter().for_each(|counts| sum.add(counts)),
+                None => models.values().for_each(|counts| sum.add(counts)),
+            }
+        }
+        Some(Rates {
+            requests_per_second: sum.requests as f64 / seconds,
+            failures_per_second: sum.failed as f64 / seconds,
+            output_tokens_per_second: sum.completion_tokens as f64 / seconds,
+            cache_hits: (sum.prompt_tokens > 0).then(|| (sum.cached_tokens as f64 / sum.prompt_tokens as f64).min(1.0)),
+            ttft_p50_ms: sum.ttft_at(0.5),
+            ttft_p95_ms: sum.ttft_at(0.95),
+        })
+    }
+}
+
+fn slice_at(time: Time) -> u64 {
+    time.as_secs() / SLICE_SECONDS
+}
+
+impl Counts {
+    fn add(&mut self, more: &Self) {
+        let grow = |sum: &mut u64, more: u64| *sum = sum.saturating_add(more);
+        grow(&mut self.requests, more.requests);
+        grow(&mut self.failed, more.failed);
+        grow(&mut self.prompt_tokens, more.prompt_tokens);
+        grow(&mut self.cached_tokens, more.cached_tokens);
+        grow(&mut self.completion_tokens, more.completion_tokens);
+        more.ttft_ms.iter().for_each(|(millis, count)| grow(self.ttft_ms.entry(*millis).or_default(), *count));
+    }
+
+    fn ttft_at(&self, quantile: f64) -> Option<u32> {
+        let mut left = self.ttft_ms.values().map(|count| *count as f64).sum::<f64>() * quantile;
+        let reached = self.ttft_ms.iter().find(|(_, count)| {
+            left -= **count as f64;
+            left <= 0.0
+        });
+        reached.map(|(millis, _)| *millis)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rates_are_over_the_time_that_was_counted_and_an_hour_is_kept() {
+        let at = Duration::from_secs;
+        let mut traffic = Traffic::new(at(10_020));
+        let counts = |requests, ttft_ms| Counts {
+            requests,
+            prompt_tokens: 100,
+            cached_tokens: 25,
+            ttft_ms: [(ttft_ms, requests)].into(),
+            ..Counts::default()
+        };
+        for second in 10_020..10_080 {
+            traffic.add("a".into(), &counts(9, 100), at(second));
+            traffic.add("b".into(), &counts(1, 900), at(second));
+        }
+        let all = traffic.lately(None, at(300), at(10_080));
+        assert_eq!((all.requests_per_second, all.cache_hits), (10.0, Some(0.25)));
+        assert_eq!((all.ttft_p50_ms, all.ttft_p95_ms), (Some(100), Some(900)));
+        let series = traffic.series(Some("b"), at(240), 4, at(10_150));
+        let rates = Vec::from_iter(series.iter().map(|part| part.map(|rates| rates.requests_per_second)));
+        assert_eq!(rates, [None, None, Some(1.0), Some(0.0)]);
+        traffic.add("a".into(), &counts(1, 1), at(14_000));
+        assert_eq!(traffic.slices.len(), 1);
+    }
+}

@@ -1,0 +1,232 @@
+//! The parts that pages are made of. They hold only text, and the templates escape all of it.
+
+use super::{
+    chart::Chart,
+    pages::fleet::Picture,
+    words::{count, or_nothing, url},
+};
+
+pub(super) enum Block {
+    /// Labels and figures.
+    Stats(Vec<(&'static str, String)>),
+    Facts(Vec<(&'static str, Cell)>),
+    Table(Table),
+    Form(Form),
+    Buttons(Vec<Button>),
+    /// Texts and targets.
+    Links(Vec<(String, String)>),
+    /// What stands between backticks is set as code.
+    Note(String),
+    Log {
+        heading: String,
+        text: String,
+    },
+    /// Titles, and texts to copy.
+    Snippets(Vec<(&'static str, String)>),
+    Secret(String),
+    Charts(Vec<Chart>),
+    Fleet(Picture),
+    /// With the models to choose from.
+    Chat(Vec<String>),
+}
+
+pub(super) struct Table {
+    pub(super) title: String,
+    pub(super) headings: Vec<String>,
+    pub(super) rows: Vec<Vec<Cell>>,
+    pub(super) when_empty: &'static str,
+}
+
+pub(super) enum Cell {
+    Text(String),
+    Number(String),
+    Code(String),
+    /// As in [`Block::Note`].
+    Prose(String),
+    Link {
+        text: String,
+        href: String,
+    },
+    Badge(String, Tone),
+    /// From 0 to 1.
+    Meter(f64, String),
+    Button(Button),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Tone {
+    Plain,
+    Good,
+    Busy,
+    Bad,
+}
+
+pub(super) struct Button {
+    pub(super) label: &'static str,
+    pub(super) action: &'static str,
+    pub(super) values: Vec<(&'static str, String)>,
+    /// Asked before it acts.
+    pub(super) question: Option<String>,
+}
+
+pub(super) struct Form {
+    pub(super) title: Option<&'static str>,
+    /// Without one, it filters the page that it is on.
+    pub(super) action: Option<&'static str>,
+    pub(super) fields: Vec<Field>,
+    pub(super) submit: &'static str,
+}
+
+#[derive(Default)]
+pub(super) struct Field {
+    pub(super) name: &'static str,
+    pub(super) label: &'static str,
+    /// An input's type.
+    pub(super) kind: &'static str,
+    pub(super) value: String,
+    pub(super) hint: Option<String>,
+    pub(super) autocomplete: Option<&'static str>,
+    pub(super) is_required: bool,
+    /// Values and labels, which make it a choice.
+    pub(super) options: Vec<(String, String)>,
+}
+
+impl From<Table> for Block {
+    fn from(table: Table) -> Self {
+        Self::Table(table)
+    }
+}
+
+impl From<Form> for Block {
+    fn from(form: Form) -> Self {
+        Self::Form(form)
+    }
+}
+
+impl Table {
+    pub(super) fn new(
+        title: impl Into<String>,
+        headings: &[&str],
+        rows: impl IntoIterator<Item = Vec<Cell>>,
+        when_empty: &'static str,
+    ) -> Self {
+        let headings = headings.iter().map(|heading| (*heading).into()).collect();
+        Self { title: title.into(), headings, rows: rows.into_iter().collect(), when_empty }
+    }
+
+    /// Each heading, with the class of the first cell under it.
+    pub(super) fn columns(&self) -> impl Iterator<Item = (&String, &'static str)> {
+        self.headings.iter().zip(self.rows.first().into_iter().flatten().map(Cell::class))
+    }
+}
+
+impl Cell {
+    pub(super) fn text(value: impl ToString) -> Self {
+        Self::maybe(Some(value))
+    }
+
+    pub(super) fn maybe(value: Option<impl ToString>) -> Self {
+        Self::Text(or_nothing(value))
+    }
+
+    pub(super) fn count(number: impl ToString) -> Self {
+        Self::Number(count(number))
+    }
+
+    pub(super) fn number(text: Option<String>) -> Self {
+        Self::Number(or_nothing(text))
+    }
+
+    /// To the page at `path` of the thing of this name.
+    pub(super) fn link(path: &str, name: &str) -> Self {
+        Self::Link { text: name.into(), href: url(path, &[("name", name)]) }
+    }
+
+    /// The state of a node, a model, a replica, a key or an account.
+    pub(super) fn state(state: &str) -> Self {
+        Self::Badge(state.into(), Tone::of(state))
+    }
+
+    pub(super) fn class(&self) -> &'static str {
+        match self {
+            Self::Number(_) => "number",
+            Self::Prose(_) => "prose",
+            Self::Meter(..) => "gauge",
+            Self::Button(_) => "action",
+            Self::Code(_) => "code",
+            _ => "",
+        }
+    }
+}
+
+impl Tone {
+    pub(super) fn of(state: &str) -> Self {
+        match &*state.to_lowercase() {
+            "ready" | "active" | "free" | "chosen" | "fits" => Self::Good,
+            "pending" | "starting" | "downloading" | "rollingout" | "draining" | "stopping" | "cordoned"
+            | "drained" => Self::Busy,
+            "unreachable" | "lost" | "failed" | "failing" | "halted" | "unschedulable" | "suspended" => Self::Bad,
+            _ => Self::Plain,
+        }
+    }
+
+    pub(super) fn class(self) -> &'static str {
+        ["plain", "good", "busy", "bad"][self as usize]
+    }
+}
+
+impl Form {
+    pub(super) fn filter(fields: Vec<Field>) -> Self {
+        Self { title: None, action: None, fields, submit: "Show" }
+    }
+
+    pub(super) fn post(action: &'static str, fields: Vec<Field>, submit: &'static str) -> Self {
+        Self { title: None, action: Some(action), fields, submit }
+    }
+
+    pub(super) fn titled(self, title: &'static str) -> Self {
+        Self { title: Some(title), ..self }
+    }
+}
+
+impl Field {
+    pub(super) fn text(name: &'static str, label: &'static str, value: &str) -> Self {
+        Self { name, label, kind: "text", value: value.into(), ..Self::default() }
+    }
+
+    pub(super) fn hidden(name: &'static str, value: &str) -> Self {
+        Self { kind: "hidden", ..Self::text(name, "", value) }
+    }
+
+    pub(super) fn choice(
+        name: &'static str,
+        label: &'static str,
+        value: &str,
+        options: impl IntoIterator<Item = (impl ToString, impl ToString)>,
+    ) -> Self {
+        let options = options.into_iter().map(|(value, label)| (value.to_string(), label.to_string())).collect();
+        Self { options, ..Self::text(name, label, value) }
+    }
+
+    pub(super) fn hinted(self, hint: impl Into<String>) -> Self {
+        Self { hint: Some(hint.into()), ..self }
+    }
+}
+
+/// One page of `items`, counted from 1, and links to its neighbours if it has any.
+pub(super) fn paged<T>(
+    items: Vec<T>,
+    size: usize,
+    page: Option<usize>,
+    link: impl Fn(&str) -> String,
+) -> (Vec<T>, Option<Block>) {
+    let pages = items.len().div_ceil(size).max(1);
+    let page = page.unwrap_or(1).clamp(1, pages);
+    let neighbours = [("Back to", page - 1), ("On to", page + 1)].into_iter();
+    let links = Vec::from_iter(
+        neighbours
+            .filter(|(_, other)| (1..=pages).contains(other))
+            .map(|(label, other)| (format!("{label} page {other} of {pages}"), link(&other.to_string()))),
+    );
+    (items.into_iter().skip((page - 1) * size).take(size).collect(), (pages > 1).then_some(Block::Links(links)))
+}

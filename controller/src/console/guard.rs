@@ -1,0 +1,211 @@
+//! What every request to the console passes: its session, its role and its proof against forgery.
+
+use std::{net::IpAddr, sync::Arc, time::Duration};
+
+use axum::{
+    body::{Body, to_bytes},
+    extract::{Request, State},
+    middleware::Next,
+    response::{IntoResponse, Redirect, Response},
+};
+use http::{HeaderMap, HeaderValue, Method, Uri, header};
+use llmgw_controller_core::{
+    tenancy::{Account, Editor, Role, TenancyError},
+    throttle::Attempt,
+};
+use llmgw_proto::envoy::{CLIENT_HEADER, CSRF_HEADER};
+use llmgw_tenancy::secret;
+use subtle::ConstantTimeEq;
+use tokio::time::timeout;
+
+use super::{blocks::Block, page::Page, words::url};
+use crate::{
+    error::ApiError,
+    hub::{Hub, random_seed},
+    store::StoreError,
+    tenancy::now,
+};
+
+const MAX_FORM_BYTES: usize = 16 << 10;
+const FORM_TIMEOUT: Duration = Duration::from_secs(20);
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
+                      form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Access {
+    Anyone,
+    Member,
+    /// A member's script, which is answered in JSON.
+    Playground,
+    TeamAdmin,
+    Operator,
+}
+
+/// Who is asking.
+#[derive(Clone)]
+pub(super) struct Visit {
+    pub(super) hub: Arc<Hub>,
+    pub(super) account: Option<Account>,
+    /// The cookie. Before a login it only ties forms to the browser.
+    pub(super) token: String,
+    pub(super) address: Option<IpAddr>,
+    pub(super) uri: Uri,
+    /// The browser does not have `token` yet.
+    pub(super) is_new: bool,
+}
+
+/// An error as a page. The guard draws it, since it knows who is asking.
+#[derive(Clone)]
+pub(super) struct Refusal(Arc<ApiError>);
+
+impl<E: Into<ApiError>> From<E> for Refusal {
+    fn from(error: E) -> Self {
+        Self(Arc::new(error.into()))
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        axum::Extension(self).into_response()
+    }
+}
+
+pub(super) async fn guard(State((hub, access)): State<(Arc<Hub>, Access)>, request: Request, next: Next) -> Response {
+    let mut visit = match Visit::begin(hub, &request) {
+        Ok(visit) => visit,
+        Err(error) => return error.into_response(),
+    };
+    let is_reading = matches!(*request.method(), Method::GET | Method::HEAD);
+    let refusal = match visit.admit(access, is_reading, request).await {
+        Ok(request) => {
+            let mut response = next.run(request).await;
+            let Some(refusal) = response.extensions_mut().remove::<Refusal>() else { return response };
+            refusal
+        }
+        Err(error) if access == Access::Playground => return error.into_response(),
+        Err(ApiError::NoSession) => {
+            let back = visit.uri.path_and_query().filter(|_| is_reading).map_or("", |target| target.as_str());
+            return Redirect::to(&url("/console/login", &[("next", back)])).into_response();
+        }
+        Err(error) => error.into(),
+    };
+    let title = refusal.0.kind().0.canonical_reason().unwrap_or("Error");
+    Page::narrow(&visit, title).with(Block::Links(vec![("Back to the start".into(), "/".into())])).refused(&refusal.0)
+}
+
+pub(super) async fn harden(mut response: Response) -> Response {
+    for (name, value) in [
+        ("content-security-policy", POLICY),
+        ("cache-control", "no-store"),
+        ("cross-origin-opener-policy", "same-origin"),
+        ("cross-origin-resource-policy", "same-origin"),
+        ("referrer-policy", "same-origin"),
+        ("x-content-type-options", "nosniff"),
+    ] {
+        response.headers_mut().entry(name).or_insert(HeaderValue::from_static(value));
+    }
+    response
+}
+
+impl Visit {
+    fn begin(hub: Arc<Hub>, request: &Request) -> Result<Self, ApiError> {
+        let cookies = request.headers().get_all(header::COOKIE).into_iter();
+        // Another program on this host may have set a cookie that is not ASCII.
+        let mut pairs = cookies.flat_map(|value| value.as_bytes().split(|byte| *byte == b';'));
+        let shown = pairs.find_map(|pair| {
+            let token = str::from_utf8(pair).ok()?.trim().strip_prefix(cookie_name(&hub))?.strip_prefix('=')?;
+            (!token.is_empty()).then(|| token.to_owned())
+        });
+        Ok(Self {
+            account: None,
+            is_new: shown.is_none(),
+            token: shown.map_or_else(|| random_seed().map(secret::base62), Ok).map_err(StoreError::Io)?,
+            address: text(request.headers(), CLIENT_HEADER).and_then(|address| address.parse().ok()),
+            uri: request.uri().clone(),
+            hub,
+        })
+    }
+
+    async fn admit(&mut self, access: Access, is_reading: bool, mut request: Request) -> Result<Request, ApiError> {
+        let least = match access {
+            Access::Anyone => None,
+            Access::Member | Access::Playground => Some(Role::Member),
+            Access::TeamAdmin => Some(Role::TeamAdmin),
+            Access::Operator => Some(Role::Operator),
+        };
+        if least.is_some() {
+            self.hub.books.loaded().await?;
+        }
+        self.account = self.hub.books.read(|tree, _| tree.accounts.logged_in(&self.token, now()).cloned());
+        if least.is_some() && Some(self.me()?.role) < least {
+            return Err(ApiError::Forbidden("your role does not allow this"));
+        }
+        if !is_reading {
+            request = self.check_proof(request).await?;
+        }
+        request.extensions_mut().insert(self.clone());
+        Ok(request)
+    }
+
+    async fn check_proof(&self, request: Request) -> Result<Request, ApiError> {
+        let (head, body) = request.into_parts();
+        let form = timeout(FORM_TIMEOUT, to_bytes(body, MAX_FORM_BYTES)).await;
+        let form = form.ok().and_then(Result::ok).ok_or(ApiError::FormTooLarge)?;
+        let in_form = form.split(|byte| *byte == b'&').find_map(|field| field.strip_prefix(b"csrf="));
+        let proof = text(&head.headers, CSRF_HEADER).map(str::as_bytes).or(in_form).unwrap_or_default();
+        let is_from_elsewhere = text(&head.headers, "sec-fetch-site").is_some_and(|site| site != "same-origin");
+        if is_from_elsewhere || !bool::from(proof.ct_eq(self.csrf().as_bytes())) {
+            return Err(ApiError::Forbidden("the page is out of date, or cookies are off; reload it and try again"));
+        }
+        Ok(Request::from_parts(head, Body::from(form)))
+    }
+
+    /// Only a page that was sent to the cookie's holder has it.
+    pub(super) fn csrf(&self) -> String {
+        hex::encode(secret::hash(&format!("csrf {}", self.token)))
+    }
+
+    pub(super) fn me(&self) -> Result<&Account, ApiError> {
+        self.account.as_ref().ok_or(ApiError::NoSession)
+    }
+
+    pub(super) fn is_operator(&self) -> bool {
+        self.account.as_ref().is_some_and(|account| account.role == Role::Operator)
+    }
+
+    pub(super) fn throttle(&self, attempt: Attempt<'_>) -> Result<(), ApiError> {
+        self.hub.console.throttle.lock().admit(attempt, now()).map_err(|wait| ApiError::Throttled(wait.as_secs() + 1))
+    }
+
+    /// Stores a change, and logs it under the visitor's address.
+    pub(super) async fn edit<T>(
+        &self,
+        edit: impl FnOnce(&mut Editor<'_>) -> Result<T, TenancyError>,
+    ) -> Result<T, ApiError> {
+        let me = self.me()?;
+        if !self.is_operator() {
+            self.throttle(Attempt::Change(me.id))?;
+        }
+        Ok(self.hub.books.edit(me.email.text(), edit).await?.0)
+    }
+
+    /// `Set-Cookie`. An empty `token` removes it.
+    pub(super) fn cookie(&self, token: &str) -> [(header::HeaderName, String); 1] {
+        let lifetime = if token.is_empty() { 0 } else { self.hub.settings.console.session_ttl.as_secs().max(3600) };
+        let (name, secure) = (cookie_name(&self.hub), if is_secure(&self.hub) { "; Secure" } else { "" });
+        [(header::SET_COOKIE, format!("{name}={token}; Path=/; Max-Age={lifetime}; HttpOnly; SameSite=Lax{secure}"))]
+    }
+}
+
+fn is_secure(hub: &Hub) -> bool {
+    hub.settings.auth.public_url.starts_with("https:")
+}
+
+/// The prefix keeps a neighbouring host from planting one.
+fn cookie_name(hub: &Hub) -> &'static str {
+    if is_secure(hub) { "__Host-llmgw" } else { "llmgw" }
+}
+
+fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name)?.to_str().ok()
+}

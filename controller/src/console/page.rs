@@ -1,0 +1,123 @@
+//! What is around every page.
+
+use askama::Template;
+use axum::response::{Html, IntoResponse, Redirect, Response};
+use http::{HeaderValue, StatusCode, header};
+use llmgw_controller_core::tenancy::Role;
+use tracing::warn;
+
+use super::{
+    blocks::{Block, Cell},
+    guard::{Refusal, Visit},
+    pages::assets,
+    words::{sentence, url},
+};
+use crate::{error::ApiError, store::StoreError, tenancy::BooksError};
+
+pub(super) type Shown = Result<Response, Refusal>;
+
+/// A label, the least role that sees it, and the pages that belong to it. The first of those is its target.
+const NAVIGATION: [(&str, Option<Role>, &[&str]); 10] = [
+    ("Start", None, &["/"]),
+    ("Chat", Some(Role::Member), &["/chat"]),
+    ("Keys", Some(Role::Member), &["/console/keys"]),
+    ("Fleet", Some(Role::Operator), &["/console/fleet", "/console/node"]),
+    ("Models", Some(Role::Operator), &["/console/models", "/console/model", "/console/replica"]),
+    ("Traffic", Some(Role::Operator), &["/console/traffic"]),
+    ("Requests", Some(Role::Operator), &["/console/requests"]),
+    ("Usage", Some(Role::TeamAdmin), &["/console/usage"]),
+    ("Accounts", Some(Role::TeamAdmin), &["/console/accounts", "/console/account"]),
+    ("Audit", Some(Role::Operator), &["/console/audit"]),
+];
+
+/// By the `done` parameter, which can so put no words of its own on a page.
+const NOTICES: [(&str, &str); 10] = [
+    ("signup", "Your account is waiting for approval. Ask your team's admin or an operator, and then log in."),
+    ("logout", "You have logged out."),
+    ("password", "Your password is changed, and your other sessions have ended."),
+    ("revoke", "The key is revoked."),
+    ("account", "The account is changed."),
+    ("delete", "The account is deleted."),
+    ("cordon", "The node gets no more replicas."),
+    ("drain", "The node's replicas are being moved."),
+    ("uncordon", "The node is open again."),
+    ("retry", "The model will be tried again."),
+];
+
+#[derive(Template)]
+#[template(path = "page.html")]
+pub(super) struct Page<'a> {
+    visit: &'a Visit,
+    csrf: String,
+    title: String,
+    pub(super) lead: Option<String>,
+    error: Option<String>,
+    /// The browser fetches it again every few seconds.
+    is_live: bool,
+    is_narrow: bool,
+    blocks: Vec<Block>,
+}
+
+/// Sends the browser on to a page that shows one of [`NOTICES`].
+pub(super) fn done(path: &str, parameters: &[(&str, &str)], what: &str) -> Response {
+    Redirect::to(&url(path, &[parameters, &[("done", what)]].concat())).into_response()
+}
+
+impl<'a> Page<'a> {
+    pub(super) fn new(visit: &'a Visit, title: impl Into<String>) -> Self {
+        let (csrf, title) = (visit.csrf(), title.into());
+        Self { visit, csrf, title, lead: None, error: None, is_live: false, is_narrow: false, blocks: Vec::new() }
+    }
+
+    pub(super) fn live(visit: &'a Visit, title: impl Into<String>) -> Self {
+        Self { is_live: true, ..Self::new(visit, title) }
+    }
+
+    pub(super) fn narrow(visit: &'a Visit, title: impl Into<String>) -> Self {
+        Self { is_narrow: true, ..Self::new(visit, title) }
+    }
+
+    pub(super) fn with(self, block: impl Into<Block>) -> Self {
+        self.with_all([block])
+    }
+
+    pub(super) fn with_all(mut self, blocks: impl IntoIterator<Item = impl Into<Block>>) -> Self {
+        self.blocks.extend(blocks.into_iter().map(Into::into));
+        self
+    }
+
+    pub(super) fn send(self) -> Response {
+        let has_form = self.blocks.iter().any(|block| matches!(block, Block::Form(_)));
+        let cookie = (self.visit.is_new && has_form).then(|| self.visit.cookie(&self.visit.token));
+        (cookie, self.render().map(Html).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)).into_response()
+    }
+
+    /// The same page, with the error above it.
+    pub(super) fn refused(mut self, error: &ApiError) -> Response {
+        self.error = Some(sentence(&match error {
+            // A database's errors are not for everyone.
+            ApiError::Books(BooksError::Store(cause @ (StoreError::Sql(_) | StoreError::Io(_)))) => {
+                warn!(error = %cause, "the console cannot use the store");
+                BooksError::Unavailable.to_string()
+            }
+            other => other.to_string(),
+        }));
+        let mut response = (error.kind().0, self.send()).into_response();
+        if let ApiError::Throttled(seconds) = error {
+            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from(*seconds));
+        }
+        response
+    }
+
+    /// Labels and targets, and whether this page belongs to each.
+    fn navigation(&self) -> Vec<(&'static str, &'static str, bool)> {
+        let role = self.visit.account.as_ref().map(|account| account.role);
+        let seen = NAVIGATION.iter().filter(|(_, least, _)| role >= *least);
+        seen.map(|(label, _, paths)| (*label, paths[0], paths.contains(&self.visit.uri.path()))).collect()
+    }
+
+    fn notice(&self) -> Option<&'static str> {
+        let done = self.visit.uri.query()?.split('&').find_map(|pair| pair.strip_prefix("done="))?;
+        NOTICES.iter().find(|(word, _)| *word == done).map(|(_, notice)| *notice)
+    }
+}

@@ -1,0 +1,193 @@
+//! Approving, suspending and moving people.
+
+use axum::{Extension, extract::Query};
+use llmgw_controller_core::tenancy::{Account, AccountError, Amendment, Email, Role, Standing, Tree};
+use llmgw_tenancy::Period;
+use serde::Deserialize;
+
+use super::{Asking, Posted, keys::budget_cell, reach, typed};
+use crate::{
+    api::Params,
+    console::{
+        blocks::{Block, Button, Cell, Field, Form, Table, paged},
+        guard::Visit,
+        page::{Page, Shown, done},
+        words::{date, money, url},
+    },
+    error::ApiError,
+    tenancy::now,
+};
+
+const PER_PAGE: usize = 100;
+const PATH: &str = "/console/account";
+const ROLES: [&str; 3] = ["Member", "Team admin", "Operator"];
+
+#[derive(Deserialize)]
+pub(in crate::console) struct Search {
+    #[serde(default)]
+    find: String,
+    page: Option<usize>,
+}
+
+#[derive(Deserialize)]
+pub(in crate::console) struct Whose {
+    name: Email,
+}
+
+#[derive(Deserialize)]
+pub(in crate::console) struct Order {
+    name: Email,
+    act: Act,
+    #[serde(default)]
+    team: String,
+    role: Option<Role>,
+    #[serde(default)]
+    budget: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Act {
+    Approve,
+    Assign,
+    Budget,
+    Suspend,
+    Reinstate,
+    Delete,
+}
+
+pub(in crate::console) async fn list(Extension(visit): Asking, query: Params<Search>) -> Shown {
+    let (Query(Search { find, page: number }), me, team) = (query?, visit.me()?, reach(&visit)?);
+    let wanted = find.trim().to_lowercase();
+    let (table, pager) = visit.hub.books.read(|tree, spending| {
+        let is_wanted =
+            |own: &Account| format!("{} {}", own.email, team_of(tree, own).to_lowercase()).contains(&wanted);
+        let mut found = Vec::from_iter(tree.accounts.all().filter(|own| tree.shows(own, me) && is_wanted(own)));
+        found.sort_by_key(|account| account.standing != Standing::Pending);
+        let link = |number: &str| url("/console/accounts", &[("find", &find), ("page", number)]);
+        let (shown, pager) = paged(found, PER_PAGE, number, link);
+        let rows = shown.into_iter().map(|account| {
+            let spent = tree.project_of(account).map(|own| spending.during(own.scope.id, Period::Month, now()));
+            vec![
+                Cell::link(PATH, account.email.text()),
+                Cell::state(account.standing.name()),
+                Cell::text(team_of(tree, account)),
+                Cell::text(ROLES[account.role as usize]),
+                Cell::text(date(account.created_at)),
+                Cell::number(spent.map(money)),
+            ]
+        });
+        let headings = ["Account", "State", "Team", "Role", "Signed up", "Spent this month"];
+        (Table::new("", &headings, rows, "No account matches."), pager)
+    });
+    let mut page = Page::new(&visit, "Accounts");
+    page.lead = team.map(|team| format!("The people of {team}, and those who have asked to join it."));
+    Ok(page.with(Form::filter(vec![Field::text("find", "Address or team", &find)])).with(table).with_all(pager).send())
+}
+
+pub(in crate::console) async fn show(Extension(visit): Asking, query: Params<Whose>) -> Shown {
+    Ok(page(&visit, &query?.name)?.send())
+}
+
+pub(in crate::console) async fn amend(Extension(visit): Asking, form: Posted<Order>) -> Shown {
+    let (Order { name, act, team, role, budget }, me) = (form?.0, visit.me()?.id);
+    let attempt = async {
+        let amendment = match act {
+            Act::Approve => Amendment::Approve { team: typed(&team)?, role },
+            Act::Assign => Amendment::Assign { team: typed(&team)?, role },
+            Act::Budget => Amendment::MonthlyBudget(typed(&budget)?),
+            Act::Suspend => Amendment::Suspend,
+            Act::Reinstate => Amendment::Reinstate,
+            Act::Delete => Amendment::Delete,
+        };
+        visit.edit(|editor| editor.amend(Some(me), &name, amendment)).await
+    };
+    Ok(match attempt.await {
+        Ok(()) if act == Act::Delete => done("/console/accounts", &[], "delete"),
+        Ok(()) => done(PATH, &[("name", name.text())], "account"),
+        Err(error) => page(&visit, &name)?.refused(&error),
+    })
+}
+
+fn team_of(tree: &Tree, account: &Account) -> String {
+    tree.team_of(account).map(|team| team.scope.path.to_string()).unwrap_or_default()
+}
+
+fn page<'a>(visit: &'a Visit, email: &Email) -> Result<Page<'a>, ApiError> {
+    let me = visit.me()?;
+    visit.hub.books.read(|tree, spending| {
+        let account = tree.accounts.find(email).filter(|account| tree.shows(account, me));
+        let account = account.ok_or_else(|| AccountError::NotFound(email.clone()))?;
+        let (is_pending, project) = (account.standing == Standing::Pending, tree.project_of(account));
+        let mut facts = vec![
+            ("State", Cell::state(account.standing.name())),
+            ("Role", Cell::text(ROLES[account.role as usize])),
+            (if is_pending { "Asks to join" } else { "Team" }, Cell::text(team_of(tree, account))),
+            ("Signed up", Cell::text(date(account.created_at))),
+        ];
+        if let Some(scope) = project.map(|project| &project.scope) {
+            let spent = spending.during(scope.id, Period::Month, now());
+            let href = url("/console/usage", &[("under", scope.path.text())]);
+            facts.push(("Monthly budget", budget_cell(spent, scope.limits.monthly_budget)));
+            facts.push(("Usage and keys", Cell::Link { text: format!("{} this month", money(spent)), href }));
+        }
+        let warning = "Anyone can sign up with any address. Make sure that its holder has asked, before you approve.";
+        Ok(Page::new(visit, email.text())
+            .with(Block::Facts(facts))
+            .with_all(is_pending.then(|| Block::Note(warning.into())))
+            .with_all(controls(tree, me, account)))
+    })
+}
+
+/// Those that `me` may use.
+fn controls(tree: &Tree, me: &Account, account: &Account) -> Vec<Block> {
+    let (email, is_pending) = (account.email.text(), account.standing == Standing::Pending);
+    let may = |amendment| tree.may_amend(me, account, &amendment).is_ok();
+    let form = |title, act, mut fields: Vec<Field>, submit| {
+        fields.extend([Field::hidden("name", email), Field::hidden("act", act)]);
+        Block::from(Form::post(PATH, fields, submit).titled(title))
+    };
+    let mut choices = Vec::new();
+    if me.role == Role::Operator {
+        let current = team_of(tree, account);
+        let teams = tree.teams().map(|team| (&**team.scope.path.text(), &**team.scope.path.text()));
+        let team = Field::choice(
+            "team",
+            "Team",
+            &current,
+            current.is_empty().then_some(("", "None")).into_iter().chain(teams),
+        );
+        choices.push(if is_pending { team } else { team.hinted("A move revokes the keys.") });
+        choices.push(Field::choice(
+            "role",
+            "Role",
+            account.role.name(),
+            Role::ALL.map(Role::name).into_iter().zip(ROLES),
+        ));
+    }
+    let mut blocks = Vec::new();
+    if is_pending {
+        blocks.push(form("Approval", "approve", choices, "Approve"));
+    } else if me.role == Role::Operator {
+        blocks.push(form("Team and role", "assign", choices, "Save"));
+    }
+    if let Some(project) = tree.project_of(account).filter(|_| may(Amendment::MonthlyBudget(None))) {
+        let budget = project.scope.limits.monthly_budget.map(|budget| budget.to_string()).unwrap_or_default();
+        let field = Field::text("budget", "Amount, or empty for none", &budget);
+        blocks.push(form("Monthly budget", "budget", vec![field], "Set budget"));
+    }
+    let button = |label, act: &str, effect: Option<&str>| Button {
+        label,
+        action: PATH,
+        values: vec![("name", email.into()), ("act", act.into())],
+        question: effect.map(|effect| format!("{label} {email}? {effect}")),
+    };
+    let buttons = [
+        (account.standing == Standing::Active && may(Amendment::Suspend))
+            .then(|| button("Suspend", "suspend", Some("Its sessions and keys stop working at once."))),
+        (account.standing.is_suspended() && may(Amendment::Reinstate)).then(|| button("Reinstate", "reinstate", None)),
+        may(Amendment::Delete).then(|| button("Delete", "delete", Some("Its keys are revoked for good."))),
+    ];
+    blocks.push(Block::Buttons(buttons.into_iter().flatten().collect()));
+    blocks
+}

@@ -1,0 +1,29 @@
+//! The files that are built into the binary.
+
+use std::sync::LazyLock;
+
+use axum::{extract::Path, response::IntoResponse};
+use http::header;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::{console::page::Shown, error::ApiError};
+
+const FILES: [(&str, &str, &str); 4] = [
+    ("console.css", "text/css; charset=utf-8", include_str!("../../../assets/console.css")),
+    ("console.js", "text/javascript; charset=utf-8", include_str!("../../../assets/console.js")),
+    ("chat.js", "text/javascript; charset=utf-8", include_str!("../../../assets/chat.js")),
+    ("icon.svg", "image/svg+xml", include_str!("../../../assets/icon.svg")),
+];
+
+static VERSION: LazyLock<u64> =
+    LazyLock::new(|| FILES.iter().fold(0, |hash, (_, _, text)| xxh3_64_with_seed(text.as_bytes(), hash)));
+
+/// It changes with the files, so browsers may keep them.
+pub(in crate::console) fn address(name: &str) -> String {
+    format!("/console/assets/{name}?v={:x}", *VERSION)
+}
+
+pub(in crate::console) async fn serve(Path(name): Path<String>) -> Shown {
+    let (_, kind, text) = FILES.into_iter().find(|(own, ..)| *own == name).ok_or(ApiError::UnknownPage)?;
+    Ok(([(header::CONTENT_TYPE, kind), (header::CACHE_CONTROL, "public, max-age=86400")], text).into_response())
+}

@@ -1,0 +1,44 @@
+//! Who changed what.
+
+use axum::{Extension, extract::Query};
+use llmgw_tenancy::Millis;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{Asking, typed};
+use crate::{
+    api::Params,
+    console::{
+        blocks::{Block, Cell, Field, Form, Table},
+        page::{Page, Shown},
+        words::time,
+    },
+    store::Filter,
+};
+
+const LISTED: u32 = 200;
+
+#[derive(Deserialize)]
+pub(in crate::console) struct Search {
+    #[serde(default)]
+    subject: String,
+}
+
+pub(in crate::console) async fn show(Extension(visit): Asking, query: Params<Search>) -> Shown {
+    let Query(Search { subject }) = query?;
+    let filter = Filter { from: 0, to: Millis::MAX, under: typed(&subject)?, model: None };
+    let entries = visit.hub.books.store.audit(&filter, LISTED).await?;
+    let row = |entry: &Value| {
+        let [actor, action, subject] = ["actor", "action", "subject"].map(|name| Cell::maybe(entry[name].as_str()));
+        let detail = entry["detail"].as_str().filter(|detail| *detail != "{}");
+        let detail = detail.map_or(Cell::text(""), |detail| Cell::Code(detail.into()));
+        vec![Cell::maybe(entry["at"].as_i64().map(time)), actor, action, subject, detail]
+    };
+    let table = Table::new("", &["Time", "Who", "Did", "To", "Detail"], entries.iter().rev().map(row), "Nothing yet.");
+    let more = format!("These are the latest {LISTED}. `llmgw ctl audit` has the rest.");
+    Ok(Page::new(&visit, "Audit log")
+        .with(Form::filter(vec![Field::text("subject", "A path, an account or a node", &subject)]))
+        .with(table)
+        .with_all((entries.len() == LISTED as usize).then_some(Block::Note(more)))
+        .send())
+}

@@ -1,0 +1,68 @@
+//! The playground. The browser calls the ordinary chat route with its cookie, and Envoy trades that for a key here.
+
+use std::{collections::HashMap, time::Duration};
+
+use axum::{
+    Extension,
+    response::{IntoResponse, Response},
+};
+use http::header;
+use llmgw_controller_core::tenancy::{AccountId, PLAYGROUND_KEY, Tree};
+use llmgw_tenancy::{Path, secret};
+use tokio::{
+    sync::Mutex,
+    time::{Instant, sleep_until},
+};
+
+use super::{Asking, landing::routes_for};
+use crate::{
+    console::{
+        blocks::Block,
+        page::{Page, Shown},
+    },
+    error::ApiError,
+};
+
+/// For a new secret to reach the pickers. The page tries again if that was not enough.
+const SPREAD: Duration = Duration::from_millis(200);
+
+/// Each secret, and from when on pickers should know it. The store has only their hashes.
+#[derive(Default)]
+pub(in crate::console) struct PlaygroundKeys(Mutex<HashMap<AccountId, (String, Instant)>>);
+
+pub(in crate::console) async fn show(Extension(visit): Asking) -> Shown {
+    let me = visit.me()?;
+    let models = Vec::from_iter(routes_for(&visit).into_iter().map(|route| route.served_name));
+    let block = match visit.hub.books.read(|tree, _| tree.project_of(me).is_some()) {
+        false => {
+            Block::Note("You are in no team, so there is nobody to charge. An operator can put you in one.".into())
+        }
+        true if models.is_empty() => Block::Note("There is no model that you may use.".into()),
+        true => Block::Chat(models),
+    };
+    Ok(Page::new(&visit, "Chat").with(block).send())
+}
+
+pub(in crate::console) async fn exchange(Extension(visit): Asking) -> Result<Response, ApiError> {
+    let (me, books) = (visit.me()?.id, &visit.hub.books);
+    let mut keys = visit.hub.console.playground.0.lock().await;
+    let held = keys.get(&me).filter(|(secret, _)| books.read(|tree, _| works(tree, me, secret))).cloned();
+    let (secret, known_at) = match held {
+        Some(held) => held,
+        None => {
+            let fresh = (visit.edit(|editor| editor.renew_playground_key(me)).await?, Instant::now() + SPREAD);
+            books.read(|tree, _| keys.retain(|id, _| tree.accounts.get(*id).is_some()));
+            keys.insert(me, fresh.clone());
+            fresh
+        }
+    };
+    drop(keys);
+    sleep_until(known_at).await;
+    Ok([(header::AUTHORIZATION, format!("Bearer {secret}"))].into_response())
+}
+
+fn works(tree: &Tree, account: AccountId, held: &str) -> bool {
+    let project = tree.accounts.get(account).and_then(|account| tree.project_of(account));
+    let key = project.and_then(|project| tree.find(&Path::below(Some(&project.scope.path), PLAYGROUND_KEY).ok()?));
+    key.and_then(|key| key.scope.secrets.last()).is_some_and(|newest| newest.hash == secret::hash(held))
+}

@@ -1,0 +1,209 @@
+//! The picture of the fleet: fabrics, their nodes, each GPU and the replica on it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use axum::{Extension, extract::Query};
+use llmgw_controller_core::views::{GpuView, NodeView, ReplicaView};
+use serde::Deserialize;
+
+use super::Asking;
+use crate::{
+    api::Params,
+    console::{
+        blocks::{Block, Field, Form, Tone, paged},
+        page::{Page, Shown},
+        words::{count, url},
+    },
+};
+
+/// Beyond this many nodes there are pages, under a map of them all.
+const PER_PAGE: usize = 60;
+/// As in the style sheet.
+const GPUS_PER_ROW: usize = 8;
+const COLOURS: usize = 8;
+const VIEWS: [(&str, &str); 3] = [("", "All"), ("trouble", "In trouble or closed"), ("free", "With free GPUs")];
+
+pub(in crate::console) struct Picture {
+    /// Every node, by fabric, if they do not fit on one page.
+    pub(in crate::console) map: Vec<(String, Vec<Dot>)>,
+    pub(in crate::console) fabrics: Vec<(String, Vec<Card>)>,
+}
+
+pub(in crate::console) struct Dot {
+    pub(in crate::console) href: String,
+    pub(in crate::console) hint: String,
+    pub(in crate::console) class: &'static str,
+}
+
+pub(in crate::console) struct Card {
+    pub(in crate::console) name: String,
+    pub(in crate::console) href: String,
+    pub(in crate::console) state: &'static str,
+    pub(in crate::console) tone: Tone,
+    pub(in crate::console) hardware: String,
+    pub(in crate::console) warning: Option<String>,
+    pub(in crate::console) runs: Vec<Run>,
+}
+
+/// Neighbouring GPUs that are put to one use. A replica without GPUs has none.
+pub(in crate::console) struct Run {
+    pub(in crate::console) label: String,
+    pub(in crate::console) hint: String,
+    pub(in crate::console) href: Option<String>,
+    pub(in crate::console) class: String,
+    pub(in crate::console) gpus: Vec<u32>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(in crate::console) struct Search {
+    find: String,
+    view: String,
+    page: Option<usize>,
+}
+
+type Replicas<'a> = BTreeMap<&'a str, &'a ReplicaView>;
+
+pub(in crate::console) async fn show(Extension(visit): Asking, query: Params<Search>) -> Shown {
+    let Query(Search { find, view, page: number }) = query?;
+    let (mut nodes, replicas) = visit.hub.read(|fleet, _| (fleet.node_views(), fleet.replica_views()));
+    nodes.sort_by_cached_key(|node| (node.fabrics.is_empty(), node.fabrics.clone()));
+    let gpus = || nodes.iter().flat_map(|node| &node.gpus);
+    let of = |part: usize, whole: usize| format!("{} of {}", count(part), count(whole));
+    let stats = Block::Stats(vec![
+        ("Nodes connected", of(nodes.iter().filter(|node| node.state == "Ready").count(), nodes.len())),
+        ("GPUs free", of(gpus().filter(|gpu| gpu.free).count(), gpus().count())),
+        ("Replicas ready", of(replicas.iter().filter(|own| own.state == "Ready").count(), replicas.len())),
+        ("Nodes in trouble", count(nodes.iter().filter(|node| tone(node) == Tone::Bad).count())),
+    ]);
+
+    let wanted = find.trim().to_lowercase();
+    let is_wanted = |node: &&NodeView| {
+        let class = node.gpus.first().map(|gpu| &gpu.gpu.class);
+        let mut words =
+            [&node.name].into_iter().chain(&node.fabrics).chain(&node.pools).chain(&node.replicas).chain(class);
+        let is_in_view = match &*view {
+            "trouble" => tone(node) > Tone::Good,
+            "free" => node.gpus.iter().any(|gpu| gpu.free),
+            _ => true,
+        };
+        is_in_view && words.any(|word| word.to_lowercase().contains(&wanted))
+    };
+    let found = Vec::from_iter(nodes.iter().filter(is_wanted));
+    let map = if found.len() > PER_PAGE { by_fabric(&found, dot) } else { Vec::new() };
+    let link = |number: &str| url("/console/fleet", &[("find", &find), ("view", &view), ("page", number)]);
+    let (shown, pager) = paged(found, PER_PAGE, number, link);
+
+    let (by_name, models) = (by_name(&replicas), BTreeSet::from_iter(replicas.iter().map(|replica| &*replica.model)));
+    let colour = |model: &str| format!("m{}", models.range(..model).count() % COLOURS);
+    let picture = Picture { map, fabrics: by_fabric(&shown, |node| card(node, &by_name, &colour)) };
+    let fields =
+        vec![Field::text("find", "Node, fabric, pool or model", &find), Field::choice("view", "Nodes", &view, VIEWS)];
+    let nothing = if nodes.is_empty() { "No agent has connected yet." } else { "No node matches." };
+    let body = if shown.is_empty() { Block::Note(nothing.into()) } else { Block::Fleet(picture) };
+    Ok(Page::live(&visit, "Fleet").with(stats).with(Form::filter(fields)).with(body).with_all(pager).send())
+}
+
+pub(super) fn by_name(replicas: &[ReplicaView]) -> Replicas<'_> {
+    replicas.iter().map(|replica| (&*replica.name, replica)).collect()
+}
+
+/// For each GPU. Where the kubelet chooses the cards, only their number is known, and they are given out in order.
+pub(super) fn holders<'a>(node: &NodeView, replicas: &Replicas<'a>) -> Vec<Option<&'a ReplicaView>> {
+    let tenants = node.replicas.iter().filter_map(|name| replicas.get(&**name).copied());
+    let mut counted = tenants.flat_map(|replica| {
+        let shards = replica.shards.iter().filter(|shard| shard.node == node.name && shard.gpus.is_empty());
+        std::iter::repeat_n(replica, shards.map(|shard| shard.gpu_count).sum())
+    });
+    let holder = |gpu: &GpuView| match &gpu.replica {
+        Some(name) => replicas.get(&**name).copied(),
+        None if gpu.free || gpu.fault().is_some() => None,
+        None => counted.next(),
+    };
+    node.gpus.iter().map(holder).collect()
+}
+
+pub(super) fn warning(node: &NodeView) -> Option<String> {
+    let mismatch = node.fabric_mismatches.iter().next().map(|(fabric, why)| format!("Not on {fabric}: {why}"));
+    let faulty = || node.gpus.iter().find_map(|gpu| Some(format!("GPU {}: {}", gpu.gpu.index, gpu.fault()?)));
+    node.probe_error.clone().or(mismatch).or_else(faulty)
+}
+
+fn state(node: &NodeView) -> &'static str {
+    node.cordon.filter(|_| node.state == "Ready").unwrap_or(node.state)
+}
+
+fn tone(node: &NodeView) -> Tone {
+    if warning(node).is_some() { Tone::Bad } else { Tone::of(state(node)) }
+}
+
+fn by_fabric<T>(nodes: &[&NodeView], draw: impl Fn(&NodeView) -> T) -> Vec<(String, Vec<T>)> {
+    let title = |fabrics: &[String]| match fabrics {
+        [] => "No fabric".into(),
+        all => format!("Fabric {}", all.join(" and ")),
+    };
+    let groups = nodes.chunk_by(|a, b| a.fabrics == b.fabrics);
+    groups.map(|group| (title(&group[0].fabrics), group.iter().map(|node| draw(node)).collect())).collect()
+}
+
+fn dot(node: &NodeView) -> Dot {
+    let free = node.gpus.iter().filter(|gpu| gpu.free).count();
+    let class = match tone(node) {
+        Tone::Bad => "bad",
+        Tone::Busy => "busy",
+        _ if node.replicas.is_empty() => "idle",
+        _ if free > 0 => "part",
+        _ => "full",
+    };
+    let hint = format!("{}: {}, {free} of {} GPUs free", node.name, state(node), node.gpus.len());
+    Dot { href: url("/console/node", &[("name", &node.name)]), hint, class }
+}
+
+fn card(node: &NodeView, replicas: &Replicas<'_>, colour: &impl Fn(&str) -> String) -> Card {
+    let of_replica = |replica: &ReplicaView| {
+        let (model, nodes) = (&replica.model, replica.shards.len());
+        Run {
+            label: match replica.state {
+                "Ready" if nodes > 1 => format!("{model}, on {nodes} nodes"),
+                "Ready" => model.clone(),
+                state => format!("{model} ({state})"),
+            },
+            hint: format!("{}: {}", replica.name, replica.state),
+            href: Some(url("/console/replica", &[("name", &replica.name)])),
+            class: colour(model) + if replica.state == "Ready" { "" } else { " unready" },
+            gpus: Vec::new(),
+        }
+    };
+    let unused = |gpu: &GpuView| {
+        let (label, class, hint) = match gpu.fault() {
+            Some(why) => ("fault", "faulty", why),
+            None if gpu.free => ("free", "free", "Free"),
+            None if gpu.gpu.busy => ("other", "closed", "In use by something else"),
+            None => ("closed", "closed", "Not on offer: the node is closed or away, or the GPU is in no pool"),
+        };
+        Run { label: label.into(), hint: hint.into(), href: None, class: class.into(), gpus: Vec::new() }
+    };
+    let (holders, mut runs) = (holders(node, replicas), Vec::<Run>::new());
+    for (place, (gpu, holder)) in node.gpus.iter().zip(&holders).enumerate() {
+        let run = holder.map_or_else(|| unused(gpu), of_replica);
+        match runs.last_mut().filter(|last| last.hint == run.hint && place % GPUS_PER_ROW > 0) {
+            Some(last) => last.gpus.push(gpu.gpu.index),
+            None => runs.push(Run { gpus: vec![gpu.gpu.index], ..run }),
+        }
+    }
+    let is_drawn = |name: &&String| holders.iter().flatten().any(|holder| holder.name == **name);
+    let on_cpus = node.replicas.iter().filter(|name| !is_drawn(name)).filter_map(|name| replicas.get(&**name));
+    runs.extend(on_cpus.copied().map(of_replica));
+    let classes = node.gpus.chunk_by(|a, b| a.gpu.class == b.gpu.class);
+    let classes = Vec::from_iter(classes.map(|alike| format!("{} × {}", alike.len(), alike[0].gpu.class)));
+    let simulated = if node.hardware_source == "simulated" { ", simulated" } else { "" };
+    Card {
+        name: node.name.clone(),
+        href: url("/console/node", &[("name", &node.name)]),
+        state: state(node),
+        tone: Tone::of(state(node)),
+        hardware: if classes.is_empty() { "No GPUs".into() } else { classes.join(", ") + simulated },
+        warning: warning(node),
+        runs,
+    }
+}

@@ -1,0 +1,143 @@
+//! A person's own keys, limits and spend.
+
+use std::collections::HashMap;
+
+use axum::Extension;
+use llmgw_controller_core::tenancy::{Entry, PLAYGROUND_KEY, Spending, Tree};
+use llmgw_tenancy::{Amount, Level, Limits, Millis, Path, Period, ScopeId};
+use serde::Deserialize;
+
+use super::{Asking, MAX_ROWS, Posted, landing::routes_for};
+use crate::{
+    console::{
+        blocks::{Block, Button, Cell, Field, Form, Table},
+        guard::Visit,
+        page::{Page, Shown, done},
+        words::{NOTHING, ago, count, date, money},
+    },
+    error::ApiError,
+    tenancy::{now, scope_state},
+};
+
+const DAY: Millis = 86_400_000;
+const LIFETIMES: [(&str, &str); 4] = [("90", "In 90 days"), ("7", "In 7 days"), ("365", "In a year"), ("0", "Never")];
+
+#[derive(Deserialize)]
+pub(in crate::console) struct NewKey {
+    name: String,
+    /// 0 for ever.
+    days: u16,
+}
+
+#[derive(Deserialize)]
+pub(in crate::console) struct Revocation {
+    path: Path,
+}
+
+pub(in crate::console) async fn show(Extension(visit): Asking) -> Shown {
+    Ok(page(&visit, None, None).await?.send())
+}
+
+/// The secret is in this answer alone.
+pub(in crate::console) async fn create(Extension(visit): Asking, form: Posted<NewKey>) -> Shown {
+    let (typed, me) = (form?.0, visit.me()?.id);
+    let expires_at = (typed.days > 0).then(|| now() + Millis::from(typed.days) * DAY);
+    Ok(match visit.edit(|editor| editor.create_own_key(me, &typed.name, expires_at)).await {
+        Ok(secret) => page(&visit, Some(secret), None).await?.send(),
+        Err(error) => page(&visit, None, Some(&typed)).await?.refused(&error),
+    })
+}
+
+pub(in crate::console) async fn revoke(Extension(visit): Asking, form: Posted<Revocation>) -> Shown {
+    let (Revocation { path }, me) = (form?.0, visit.me()?);
+    visit.edit(|editor| editor.revoke_as(me.id, &path)).await?;
+    let own = visit.hub.books.read(|tree, _| tree.project_of(me).map(|project| project.scope.path.clone()));
+    Ok(match path.parent().filter(|project| Some(project) != own.as_ref()) {
+        Some(project) => done("/console/usage", &[("under", project.text())], "revoke"),
+        None => done("/console/keys", &[], "revoke"),
+    })
+}
+
+async fn page<'a>(visit: &'a Visit, secret: Option<String>, typed: Option<&NewKey>) -> Result<Page<'a>, ApiError> {
+    let (me, books, mut page) = (visit.me()?, &visit.hub.books, Page::new(visit, "Your keys"));
+    let Some(project) = books.read(|tree, _| tree.project_of(me).map(|project| project.scope.clone())) else {
+        let advice = "You are in no team, so you can have no keys and cannot chat. An operator can put you in one.";
+        return Ok(page.with(Block::Note(advice.into())));
+    };
+    page.lead = project.path.parent().map(|team| format!("You are in the team {team}."));
+    // A new secret must be shown even if this fails.
+    let last_uses = books.store.last_uses(Some(project.id)).await.unwrap_or_default();
+    let (stats, keys, limits) = books.read(|tree, spending| {
+        let [today, month] = Period::BOTH.map(|period| money(spending.during(project.id, period, now())));
+        let stats = Block::Stats(vec![("Spent today", today), ("Spent this month", month)]);
+        (stats, table(tree, spending, &project.path, &last_uses), limits(tree, spending, project.id))
+    });
+    let (name, days) = typed.map_or(("", "90".into()), |typed| (&typed.name, typed.days.to_string()));
+    let name = Field { is_required: true, ..Field::text("name", "Name", name) };
+    let form =
+        Form::post("/console/keys", vec![name, Field::choice("days", "Expires", &days, LIFETIMES)], "Create key");
+    let models = Vec::from_iter(routes_for(visit).into_iter().map(|route| format!("`{}`", route.served_name)));
+    let models = if models.is_empty() { "none".into() } else { models.join(", ") };
+    let note = format!("Every level's limits hold at once. Days and months are in UTC. Your models: {models}.");
+    Ok(page
+        .with_all(secret.map(Block::Secret))
+        .with(stats)
+        .with(keys)
+        .with(form.titled("New key"))
+        .with(limits)
+        .with(Block::Note(note)))
+}
+
+/// The keys of a project.
+pub(super) fn table(tree: &Tree, spending: &Spending, project: &Path, last_uses: &HashMap<ScopeId, Millis>) -> Table {
+    let now = now();
+    let row = |key: &Entry| {
+        let (scope, name) = (&key.scope, key.scope.path.name());
+        let secret = match scope.secrets.last() {
+            _ if name == PLAYGROUND_KEY => Cell::text("For the chat page"),
+            Some(secret) => Cell::Code(format!("{}…", secret.prefix)),
+            None => Cell::text(NOTHING),
+        };
+        let revoke = Button {
+            label: "Revoke",
+            action: "/console/keys/revoke",
+            values: vec![("path", scope.path.to_string())],
+            question: Some(format!("Revoke the key {name}? It stops working at once, for good.")),
+        };
+        vec![
+            Cell::text(name),
+            secret,
+            Cell::state(scope_state(tree, key, now)),
+            Cell::text(scope.expires_at.map_or("Never".into(), date)),
+            Cell::maybe(last_uses.get(&scope.id).map(|at| ago(*at, now))),
+            Cell::Number(money(spending.during(scope.id, Period::Month, now))),
+            Cell::Button(revoke),
+        ]
+    };
+    let headings = ["Name", "Secret", "State", "Expires", "Last used", "This month", ""];
+    Table::new("Keys", &headings, tree.within(project).skip(1).take(MAX_ROWS).map(row), "No keys yet.")
+}
+
+fn limits(tree: &Tree, spending: &Spending, project: ScopeId) -> Table {
+    let row = |Entry { scope, .. }: &Entry| {
+        let Limits { rpm, tpm, concurrency, .. } = scope.limits;
+        let level = scope.path.level();
+        let whose = ["Organization", "Team", "You", ""][level as usize];
+        // An org's spend is largely that of other teams.
+        let budgets = Period::BOTH.map(|period| match scope.limits.budget(period) {
+            Some(budget) if level == Level::Org => Cell::text(money(budget)),
+            budget => budget_cell(spending.during(scope.id, period, now()), budget),
+        });
+        let counts = [rpm, tpm, concurrency].map(|limit| Cell::maybe(limit.map(count)));
+        [Cell::text(whose)].into_iter().chain(counts).chain(budgets).collect()
+    };
+    let headings = ["Level", "Requests a minute", "Tokens a minute", "At once", "Daily budget", "Monthly budget"];
+    Table::new("Limits", &headings, tree.lineage(project).map(row), "")
+}
+
+pub(super) fn budget_cell(spent: Amount, budget: Option<Amount>) -> Cell {
+    budget.map_or(Cell::text(NOTHING), |budget| {
+        let share = if budget.0 == 0 { 1.0 } else { spent.0 as f64 / budget.0 as f64 };
+        Cell::Meter(share, format!("{} of {}", money(spent), money(budget)))
+    })
+}

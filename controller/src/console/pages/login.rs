@@ -1,0 +1,169 @@
+//! Signing up, logging in and out, and changing one's password.
+
+use axum::{
+    Extension,
+    extract::Query,
+    response::{IntoResponse, Redirect},
+};
+use llmgw_controller_core::{
+    tenancy::{AccountError, Email},
+    throttle::Attempt,
+};
+use serde::Deserialize;
+use tracing::info;
+
+use super::{Asking, Posted};
+use crate::{
+    api::Params,
+    console::{
+        blocks::{Block, Field, Form},
+        guard::Visit,
+        page::{Page, Shown, done},
+    },
+    error::ApiError,
+    passwords,
+};
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(in crate::console) struct Typed {
+    email: String,
+    password: String,
+    team: String,
+    new: String,
+    again: String,
+    /// The page that wanted a login.
+    next: String,
+}
+
+pub(in crate::console) async fn login_form(Extension(visit): Asking, query: Params<Typed>) -> Shown {
+    let Query(Typed { next, .. }) = query?;
+    Ok(login_page(&visit, &Typed { next, ..Typed::default() }).send())
+}
+
+pub(in crate::console) async fn log_in(Extension(visit): Asking, form: Posted<Typed>) -> Shown {
+    let typed = form?.0;
+    let attempt = async {
+        let email: Email = typed.email.parse().map_err(ApiError::Typed)?;
+        let hash = check_password(&visit, &email, &typed.password).await?;
+        let login = visit.hub.books.edit(email.text(), |editor| editor.log_in(&email, &hash));
+        Ok(login.await?.0)
+    };
+    let is_ours = |path: &str| path.starts_with("/console/") && path.bytes().all(|byte| byte.is_ascii_graphic());
+    let next = Some(&*typed.next).filter(|path| *path == "/chat" || is_ours(path)).unwrap_or("/console/keys");
+    Ok(match attempt.await {
+        Ok(token) => (visit.cookie(&token), Redirect::to(next)).into_response(),
+        Err(error) => login_page(&visit, &typed).refused(&error),
+    })
+}
+
+/// Returns the hash that it matched.
+async fn check_password(visit: &Visit, email: &Email, password: &str) -> Result<String, ApiError> {
+    let (hub, guess) = (&visit.hub, Attempt::Guess(email, visit.address));
+    hub.books.loaded().await?;
+    visit.throttle(guess)?;
+    let account = hub.books.read(|tree, _| tree.accounts.find(email).cloned());
+    let hash = account.as_ref().map(|account| account.password_hash.clone());
+    let is_right = hub.passwords.matches(password.into(), hash).await?;
+    let Some(account) = account.filter(|_| is_right) else {
+        info!(%email, address = visit.address.map(tracing::field::display), "wrong password");
+        return Err(AccountError::WrongPassword.into());
+    };
+    hub.console.throttle.lock().forgive(guess);
+    visit.throttle(Attempt::Change(account.id)).map(|()| account.password_hash)
+}
+
+pub(in crate::console) async fn log_out(Extension(visit): Asking) -> Shown {
+    let logout = visit.hub.books.edit(visit.me()?.email.text(), |editor| {
+        editor.log_out(&visit.token);
+        Ok(())
+    });
+    logout.await?;
+    Ok((visit.cookie(""), done("/", &[], "logout")).into_response())
+}
+
+pub(in crate::console) async fn signup_form(Extension(visit): Asking) -> Shown {
+    Ok(signup_page(&visit, &Typed::default())?.send())
+}
+
+pub(in crate::console) async fn sign_up(Extension(visit): Asking, form: Posted<Typed>) -> Shown {
+    let typed = form?.0;
+    let page = signup_page(&visit, &typed)?;
+    let attempt = async {
+        let email: Email = typed.email.parse().map_err(ApiError::Typed)?;
+        visit.throttle(Attempt::Signup(visit.address))?;
+        let hash = hash_new(&visit, &typed).await?;
+        Ok(visit.hub.books.edit(email.text(), |editor| editor.sign_up(email.clone(), hash, &typed.team)).await?)
+    };
+    Ok(attempt.await.map_or_else(|error| page.refused(&error), |_| done("/console/login", &[], "signup")))
+}
+
+pub(in crate::console) async fn password_form(Extension(visit): Asking) -> Shown {
+    Ok(password_page(&visit).send())
+}
+
+pub(in crate::console) async fn change_password(Extension(visit): Asking, form: Posted<Typed>) -> Shown {
+    let (typed, email) = (form?.0, &visit.me()?.email);
+    let attempt = async {
+        let old = check_password(&visit, email, &typed.password).await?;
+        let new = hash_new(&visit, &typed).await?;
+        let changed = visit.edit(|editor| {
+            editor.set_password(email, Some(&old), new.clone())?;
+            editor.log_in(email, &new)
+        });
+        changed.await
+    };
+    Ok(match attempt.await {
+        Ok(token) => (visit.cookie(&token), done("/console/password", &[], "password")).into_response(),
+        Err(error) => password_page(&visit).refused(&error),
+    })
+}
+
+async fn hash_new(visit: &Visit, typed: &Typed) -> Result<String, ApiError> {
+    if typed.new != typed.again {
+        return Err(ApiError::Invalid("the two passwords differ"));
+    }
+    Ok(visit.hub.passwords.hash(typed.new.clone()).await?)
+}
+
+fn login_page<'a>(visit: &'a Visit, typed: &Typed) -> Page<'a> {
+    let fields = vec![
+        email_field(typed),
+        password_field("password", "Password", "current-password"),
+        Field::hidden("next", &typed.next),
+    ];
+    let signup = Block::Links(vec![("Ask for an account".into(), "/console/signup".into())]);
+    Page::narrow(visit, "Log in")
+        .with(Form::post("/console/login", fields, "Log in"))
+        .with(Block::Note("If you have forgotten your password, an operator can reset it.".into()))
+        .with_all(visit.hub.settings.console.signup.then_some(signup))
+}
+
+fn signup_page<'a>(visit: &'a Visit, typed: &Typed) -> Result<Page<'a>, ApiError> {
+    if !visit.hub.settings.console.signup {
+        return Err(ApiError::Forbidden("accounts are made by operators here; ask one of them"));
+    }
+    let team = Field::text("team", "Team", &typed.team).hinted("Its admin can approve you. Leave it empty if unsure.");
+    let fields = [email_field(typed), team].into_iter().chain(new_password_fields("Password")).collect();
+    Ok(Page::narrow(visit, "Ask for an account").with(Form::post("/console/signup", fields, "Sign up")))
+}
+
+fn password_page(visit: &Visit) -> Page<'_> {
+    let current = password_field("password", "Current password", "current-password");
+    let fields = [current].into_iter().chain(new_password_fields("New password")).collect();
+    Page::narrow(visit, "Change your password").with(Form::post("/console/password", fields, "Change password"))
+}
+
+fn email_field(typed: &Typed) -> Field {
+    let field = Field::text("email", "Email address", &typed.email);
+    Field { kind: "email", autocomplete: Some("username"), is_required: true, ..field }
+}
+
+fn password_field(name: &'static str, label: &'static str, autocomplete: &'static str) -> Field {
+    Field { kind: "password", autocomplete: Some(autocomplete), is_required: true, ..Field::text(name, label, "") }
+}
+
+fn new_password_fields(label: &'static str) -> [Field; 2] {
+    let hint = format!("At least {} characters.", passwords::CHARS.start());
+    [password_field("new", label, "new-password").hinted(hint), password_field("again", "Repeat it", "new-password")]
+}

@@ -1,0 +1,138 @@
+//! One node, and closing it.
+
+use axum::Extension;
+use llmgw_controller_core::{
+    AdminError, Cordon,
+    views::{GpuView, NodeView, ReplicaView},
+};
+use llmgw_fleet::Port;
+use serde::Deserialize;
+
+use super::{
+    Asking, Named, Posted, change_fleet,
+    fleet::{by_name, holders, warning},
+    models::replica_table,
+};
+use crate::{
+    api::Params,
+    console::{
+        blocks::{Block, Button, Cell, Table, Tone},
+        guard::Visit,
+        page::{Page, Shown, done},
+        words::{rate, sentence},
+    },
+};
+
+const PATH: &str = "/console/node";
+
+#[derive(Deserialize)]
+pub(in crate::console) struct Order {
+    name: String,
+    act: Act,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Act {
+    Cordon,
+    Drain,
+    Uncordon,
+}
+
+pub(in crate::console) async fn show(Extension(visit): Asking, query: Params<Named>) -> Shown {
+    let node = find(&visit, &query?.name)?;
+    let mut replicas = visit.hub.read(|fleet, _| fleet.replica_views());
+    replicas.retain(|replica| node.replicas.contains(&replica.name));
+    let labels = Vec::from_iter(node.labels.iter().map(|(name, value)| format!("{name}={value}")));
+    let facts = vec![
+        ("Agent", Cell::state(node.state)),
+        ("For new replicas", node.cordon.map_or(Cell::text("Open"), Cell::state)),
+        ("Address", Cell::maybe(node.address)),
+        ("Version", Cell::maybe(node.version.as_ref())),
+        ("Hardware from", Cell::text(&node.hardware_source)),
+        ("Driver", Cell::maybe(node.driver_version.as_ref())),
+        ("Fabrics", Cell::text(node.fabrics.join(", "))),
+        ("Pools", Cell::text(node.pools.join(", "))),
+        ("Labels", Cell::text(labels.join(", "))),
+        ("Cached weights", Cell::text(node.cached_weights.join(", "))),
+    ];
+    let gpus = node.gpus.iter().zip(holders(&node, &by_name(&replicas))).map(gpu_row);
+    let is_counted = replicas.iter().flat_map(|own| &own.shards).any(|shard| shard.gpus.len() < shard.gpu_count);
+    let caveat = "The kubelet chooses the cards here, so a replica has this many, but perhaps not these.";
+    let mut page = Page::live(&visit, format!("Node {}", node.name));
+    page.lead = warning(&node).map(|warning| sentence(&warning));
+    Ok(page
+        .with(Block::Buttons(buttons(&node)))
+        .with(Block::Facts(facts))
+        .with(replica_table(&visit, &replicas))
+        .with(Table::new("GPUs", &["GPU", "Card", "Use", "Memory", "Temperature", "Nearest adapters"], gpus, "None."))
+        .with_all(is_counted.then(|| Block::Note(caveat.into())))
+        .with(Table::new(
+            "Network ports",
+            &["Port", "State", "Fabric", "Gb/s"],
+            node.ports.iter().map(port_row),
+            "None.",
+        ))
+        .send())
+}
+
+pub(in crate::console) async fn change(Extension(visit): Asking, form: Posted<Order>) -> Shown {
+    let Order { name, act } = form?.0;
+    find(&visit, &name)?;
+    let (verb, cordon) = match act {
+        Act::Cordon => ("cordon", Some(Cordon::Closed)),
+        Act::Drain => ("drain", Some(Cordon::Draining)),
+        Act::Uncordon => ("uncordon", None),
+    };
+    let changed = change_fleet(&visit, format!("node.{verb}"), &name, |fleet| match cordon {
+        Some(cordon) => fleet.cordon(&name, cordon),
+        None => fleet.uncordon(&name),
+    });
+    changed.await?;
+    Ok(done(PATH, &[("name", &name)], verb))
+}
+
+fn find(visit: &Visit, name: &str) -> Result<NodeView, AdminError> {
+    visit.hub.read(|fleet, _| fleet.node_view(name)).ok_or_else(|| AdminError::UnknownNode(name.into()))
+}
+
+fn buttons(node: &NodeView) -> Vec<Button> {
+    let button = |label, act: &str, question| {
+        let values = vec![("name", node.name.clone()), ("act", act.into())];
+        Button { label, action: PATH, values, question }
+    };
+    let is_quarantined = node.gpus.iter().any(|gpu| gpu.quarantined_until.is_some());
+    let question = format!("Drain {}? Its replicas move elsewhere, as far as there is room.", node.name);
+    let buttons = [
+        node.cordon.is_none().then(|| button("Cordon", "cordon", None)),
+        matches!(node.cordon, None | Some("Cordoned")).then(|| button("Drain", "drain", Some(question))),
+        (node.cordon.is_some() || is_quarantined).then(|| button("Uncordon", "uncordon", None)),
+    ];
+    buttons.into_iter().flatten().collect()
+}
+
+fn gpu_row((view, holder): (&GpuView, Option<&ReplicaView>)) -> Vec<Cell> {
+    let gpu = &view.gpu;
+    let purpose = match (holder, view.fault()) {
+        (Some(replica), _) => Cell::link("/console/replica", &replica.name),
+        (None, Some(why)) => Cell::Badge(why.into(), Tone::Bad),
+        (None, None) if view.free => Cell::state("Free"),
+        (None, None) => Cell::text(if gpu.busy { "Something else" } else { "Not on offer" }),
+    };
+    let gib = |mib: u64| rate(mib as f64 / 1024.0);
+    let memory = gpu.memory_used_mib.map_or(Cell::text(format!("{} GiB", gib(gpu.memory_mib))), |used| {
+        Cell::Meter(used as f64 / gpu.memory_mib.max(1) as f64, format!("{} of {} GiB", gib(used), gib(gpu.memory_mib)))
+    });
+    let heat = Cell::maybe(gpu.temperature_c.map(|degrees| format!("{degrees} °C")));
+    vec![Cell::text(gpu.index), Cell::text(&gpu.name), purpose, memory, heat, Cell::text(gpu.nearest_hcas.join(", "))]
+}
+
+fn port_row(port: &Port) -> Vec<Cell> {
+    let state = match &port.excluded {
+        Some(why) => Cell::Badge(why.clone(), Tone::Plain),
+        None if port.active => Cell::state("Active"),
+        None => Cell::Badge("Down".into(), Tone::Bad),
+    };
+    let name = Cell::text(format!("{}:{}", port.hca, port.port));
+    vec![name, state, Cell::maybe(port.fabric.as_ref()), Cell::number(port.rate_gbps.map(rate))]
+}

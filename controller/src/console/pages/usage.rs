@@ -1,0 +1,167 @@
+//! Usage by team, and within a team by project and key.
+
+use std::collections::BTreeMap;
+
+use axum::{Extension, extract::Query};
+use llmgw_controller_core::tenancy::{Spending, TenancyError, Tree};
+use llmgw_tenancy::{Amount, Level, Millis, Path, Period};
+use serde::Deserialize;
+
+use super::{Asking, MAX_ROWS, keys, reach, typed};
+use crate::{
+    api::Params,
+    console::{
+        blocks::{Block, Cell, Field, Form, Table},
+        chart::Chart,
+        page::{Page, Shown},
+        words::{count, date, money, percent, rate, url},
+    },
+    error::ApiError,
+    store::{Filter, Grouping, Interval},
+    tenancy::{BooksError, now},
+};
+
+const HOUR: Millis = 3_600_000;
+const PERIODS: [(&str, &str); 3] = [("", "This month"), ("today", "Today"), ("last", "Last month")];
+const FIGURES: [&str; 6] = ["Requests", "Failed", "Input tokens", "Cached", "Output tokens", "Cost"];
+
+/// As the store sums them.
+type Sums = [i64; 7];
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(in crate::console) struct Selection {
+    under: String,
+    period: String,
+}
+
+pub(in crate::console) async fn show(Extension(visit): Asking, query: Params<Selection>) -> Shown {
+    let (Query(Selection { under, period }), books, now) = (query?, &visit.hub.books, now());
+    let reach = reach(&visit)?;
+    let under = typed::<Path>(&under)?.or(reach.clone());
+    if reach.as_ref().zip(under.as_ref()).is_some_and(|(team, under)| !under.is_within(team)) {
+        return Err(ApiError::Forbidden("you can see only your own team").into());
+    }
+    if let Some(unknown) = under.as_ref().filter(|path| !books.read(|tree, _| tree.has_had(path))) {
+        return Err(BooksError::from(TenancyError::NotFound(unknown.clone())).into());
+    }
+    let month = Period::Month.start(now);
+    let (from, to, interval) = match &*period {
+        "today" => (Period::Day.start(now), Millis::MAX, Interval::Hour),
+        "last" => (Period::Month.start(month - 1), month, Interval::Day),
+        _ => (month, Millis::MAX, Interval::Day),
+    };
+    let filter = Filter { from, to, under: under.clone(), model: None };
+    let by = |interval, level, by_model| Grouping { interval, level, by_model };
+    let owners = books.store.sums(&filter, &by(None, Some(level_below(under.as_ref())), false)).await?;
+    let owners = owners.into_iter().map(|((_, owner, _), sums)| (owner, sums)).collect();
+    let (mut total, mut models, mut times) = (Sums::default(), BTreeMap::new(), BTreeMap::new());
+    for ((at, _, model), sums) in books.store.sums(&filter, &by(Some(interval), None, true)).await? {
+        for sum in [&mut total, models.entry(model).or_default(), times.entry(at).or_default()] {
+            sum.iter_mut().zip(sums).for_each(|(sum, more)| *sum = sum.saturating_add(more));
+        }
+    }
+    let scope = under.as_ref().and_then(|path| books.read(|tree, _| tree.find(path).map(|own| own.scope.clone())));
+    let keys = match scope.filter(|scope| scope.path.level() == Level::Project) {
+        Some(project) => {
+            let last_uses = books.store.last_uses(Some(project.id)).await?;
+            Some(books.read(|tree, spending| keys::table(tree, spending, &project.path, &last_uses)))
+        }
+        None => None,
+    };
+
+    let link = |path: &str| url("/console/usage", &[("under", path), ("period", &period)]);
+    let by_owner = books.read(|tree, spending| owner_table(tree, spending, under.as_ref(), owners, link));
+    let model_rows =
+        dearest(models).map(|(model, sums)| [Cell::text(model)].into_iter().chain(figures(sums)).collect());
+    let above = under.as_ref().filter(|path| Some(*path) != reach.as_ref()).map(|path| {
+        let parent = path.parent().filter(|parent| parent.level() > Level::Org).map(|parent| parent.to_string());
+        let target = link(parent.as_deref().unwrap_or_default());
+        Block::Links(vec![(format!("Up to {}", parent.as_deref().unwrap_or("all teams")), target)])
+    });
+    let under = under.map(|path| path.to_string()).unwrap_or_default();
+    let [requests, _, _, input, _, output, cost] = total;
+    Ok(Page::new(&visit, if under.is_empty() { "Usage".into() } else { format!("Usage of {under}") })
+        .with_all(above)
+        .with(Block::Stats(vec![
+            ("Requests", count(requests)),
+            ("Input tokens", count(input)),
+            ("Output tokens", count(output)),
+            ("Cost", money(Amount(cost))),
+        ]))
+        .with(Form::filter(vec![
+            Field::choice("period", "Period, in UTC", &period, PERIODS),
+            Field::hidden("under", &under),
+        ]))
+        .with(by_owner)
+        .with_all(keys)
+        .with(Block::Charts(charts(&times, from, to.min(now + 1), interval)))
+        .with(Table::new("By model", &[&["Model"][..], &FIGURES].concat(), model_rows, "No requests in this period."))
+        .send())
+}
+
+fn level_below(under: Option<&Path>) -> Level {
+    match under.map(Path::level) {
+        None | Some(Level::Org) => Level::Team,
+        Some(Level::Team) => Level::Project,
+        Some(_) => Level::Key,
+    }
+}
+
+/// Those that have used nothing are listed too, since their rows lead to their keys.
+fn owner_table(
+    tree: &Tree,
+    spending: &Spending,
+    under: Option<&Path>,
+    mut owners: BTreeMap<String, Sums>,
+    link: impl Fn(&str) -> String,
+) -> Table {
+    let level = level_below(under);
+    let live: Vec<_> = under.map_or_else(|| tree.teams().collect(), |path| tree.within(path).collect());
+    for entry in live.into_iter().filter(|entry| entry.scope.path.level() == level) {
+        owners.entry(entry.scope.path.to_string()).or_default();
+    }
+    let rows = dearest(owners).map(|(owner, sums)| {
+        let path = owner.parse::<Path>().ok().filter(|path| path.level() == level);
+        let scope = path.as_ref().and_then(|path| tree.find(path)).map(|entry| &entry.scope);
+        let spent = scope.map(|scope| spending.during(scope.id, Period::Month, now())).unwrap_or_default();
+        let name = match &path {
+            Some(_) if level == Level::Team => Cell::Link { href: link(&owner), text: owner },
+            Some(path) if level == Level::Project => Cell::Link { href: link(&owner), text: path.name().into() },
+            _ => Cell::text(path.as_ref().map_or(&*owner, Path::name)),
+        };
+        let budget = keys::budget_cell(spent, scope.and_then(|scope| scope.limits.monthly_budget));
+        [name].into_iter().chain(figures(sums)).chain([budget]).collect()
+    });
+    let first = ["", "Team", "Project or person", "Key"][level as usize];
+    let headings = [&[first][..], &FIGURES, &["This month's budget"]].concat();
+    Table::new(format!("By {level}"), &headings, rows, "There is none yet.")
+}
+
+fn dearest(sums: BTreeMap<String, Sums>) -> impl Iterator<Item = (String, Sums)> {
+    let mut rows = Vec::from_iter(sums);
+    rows.sort_by_key(|(_, [requests, .., cost])| std::cmp::Reverse((*cost, *requests)));
+    rows.into_iter().take(MAX_ROWS)
+}
+
+fn figures([requests, failed, _, input, cached, output, cost]: Sums) -> [Cell; 6] {
+    let cached = Cell::number((input > 0).then(|| percent(cached as f64 / input as f64)));
+    let [requests, failed, input, output] = [requests, failed, input, output].map(Cell::count);
+    [requests, failed, input, cached, output, Cell::Number(money(Amount(cost)))]
+}
+
+fn charts(times: &BTreeMap<Millis, Sums>, from: Millis, to: Millis, interval: Interval) -> Vec<Chart> {
+    let (step, titles, ends) = match interval {
+        Interval::Hour => (HOUR, ["Cost by hour", "Requests by hour"], ["00:00".into(), "now".into()]),
+        _ => (24 * HOUR, ["Cost by day", "Requests by day"], [date(from), date(to - 1)]),
+    };
+    let column = |sum: fn(&Sums) -> i64| {
+        Vec::from_iter((from..to).step_by(step as usize).map(|at| Some(times.get(&at).map_or(0, sum) as f64)))
+    };
+    let requests = vec![("all", column(|[all, ..]| *all)), ("failed", column(|[_, failed, ..]| *failed))];
+    let cost = vec![("latest", column(|[.., cost]| *cost))];
+    vec![
+        Chart::new(titles[0], cost, |micros| money(Amount(micros as i64)), ends.clone()),
+        Chart::new(titles[1], requests, rate, ends),
+    ]
+}

@@ -1,0 +1,51 @@
+//! Every route of the console, and who may use it.
+
+use std::sync::Arc;
+
+use axum::{
+    Router,
+    middleware::{from_fn_with_state, map_response},
+    routing::{MethodRouter, get, post},
+};
+
+use super::{
+    guard::{
+        Access::{Anyone, Member, Operator, Playground, TeamAdmin},
+        guard, harden,
+    },
+    pages::{accounts, assets, audit, chat, fleet, keys, landing, login, models, node, requests, traffic, usage},
+};
+use crate::hub::Hub;
+
+pub(super) fn router(hub: &Arc<Hub>) -> Router {
+    let table = [
+        ("/", Anyone, get(landing::show)),
+        ("/console/assets/{name}", Anyone, get(assets::serve)),
+        ("/console/login", Anyone, get(login::login_form).post(login::log_in)),
+        ("/console/signup", Anyone, get(login::signup_form).post(login::sign_up)),
+        ("/console/logout", Member, post(login::log_out)),
+        ("/console/password", Member, get(login::password_form).post(login::change_password)),
+        ("/console/keys", Member, get(keys::show).post(keys::create)),
+        ("/console/keys/revoke", Member, post(keys::revoke)),
+        ("/chat", Member, get(chat::show)),
+        // For Envoy, which publishes only the routes around it.
+        ("/exchange/v1/chat/completions", Playground, post(chat::exchange)),
+        ("/console/usage", TeamAdmin, get(usage::show)),
+        ("/console/accounts", TeamAdmin, get(accounts::list)),
+        ("/console/account", TeamAdmin, get(accounts::show).post(accounts::amend)),
+        ("/console/fleet", Operator, get(fleet::show)),
+        ("/console/node", Operator, get(node::show).post(node::change)),
+        ("/console/models", Operator, get(models::list)),
+        ("/console/model", Operator, get(models::show).post(models::retry)),
+        ("/console/replica", Operator, get(models::replica)),
+        ("/console/traffic", Operator, get(traffic::show)),
+        ("/console/requests", Operator, get(requests::show)),
+        ("/console/audit", Operator, get(audit::show)),
+    ];
+    let guarded = |access| from_fn_with_state((hub.clone(), access), guard);
+    let unknown = Router::new().fallback(landing::not_found).layer(guarded(Anyone));
+    let add = |router: Router, (path, access, handlers): (_, _, MethodRouter)| {
+        router.route(path, handlers.layer(guarded(access)))
+    };
+    table.into_iter().fold(unknown, add).layer(map_response(harden))
+}

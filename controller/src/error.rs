@@ -1,0 +1,136 @@
+//! Why the admin API or the console refuses, and the status and the code for each reason.
+
+use std::io;
+
+use axum::{
+    Json,
+    extract::rejection::{FormRejection, JsonRejection, QueryRejection},
+    http::StatusCode,
+    response::{IntoResponse, Response},
+};
+use llmgw_controller_core::{
+    AdminError,
+    tenancy::{AccountError, TenancyError},
+};
+use serde_json::json;
+
+use crate::{passwords::PasswordError, store::StoreError, tenancy::BooksError};
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ApiError {
+    #[error(transparent)]
+    Books(#[from] BooksError),
+    #[error("{}", .0.body_text())]
+    Body(#[from] JsonRejection),
+    #[error("{0}")]
+    Invalid(&'static str),
+    #[error(transparent)]
+    Fleet(#[from] AdminError),
+    #[error("{}", .0.body_text())]
+    Query(#[from] QueryRejection),
+    #[error("the change is in force, but would not survive a restart: the state cannot be saved: {0}")]
+    NotSaved(#[from] io::Error),
+    #[error("the agent of node `{0}` does not answer")]
+    NoAgent(String),
+    #[error("{0}")]
+    NoLog(String),
+    #[error("{0}")]
+    Bench(String),
+    #[error("no recent request has this id")]
+    UnknownRequest,
+    #[error(transparent)]
+    Password(#[from] PasswordError),
+    #[error("{}", .0.body_text())]
+    Form(#[from] FormRejection),
+    #[error("the form is too large, or came too slowly")]
+    FormTooLarge,
+    /// What someone typed into a field.
+    #[error("{0}")]
+    Typed(String),
+    #[error("your session has ended; log in again")]
+    NoSession,
+    #[error("{0}")]
+    Forbidden(&'static str),
+    #[error("too many attempts; try again in {0} s")]
+    Throttled(u64),
+    #[error("there is no such page")]
+    UnknownPage,
+}
+
+impl From<StoreError> for ApiError {
+    fn from(error: StoreError) -> Self {
+        Self::Books(error.into())
+    }
+}
+
+impl From<AccountError> for ApiError {
+    fn from(error: AccountError) -> Self {
+        Self::Books(TenancyError::from(error).into())
+    }
+}
+
+impl ApiError {
+    pub(crate) fn kind(&self) -> (StatusCode, &'static str) {
+        match self {
+            Self::Fleet(AdminError::UnknownNode(_)) => (StatusCode::NOT_FOUND, "node_not_found"),
+            Self::Fleet(AdminError::UnknownModel(_)) => (StatusCode::NOT_FOUND, "model_not_found"),
+            Self::Fleet(AdminError::UnknownReplica(_)) => (StatusCode::NOT_FOUND, "replica_not_found"),
+            Self::Fleet(AdminError::UnknownRank(..)) => (StatusCode::NOT_FOUND, "rank_not_found"),
+            Self::Fleet(AdminError::NodeConnected(_)) => (StatusCode::CONFLICT, "node_connected"),
+            Self::Fleet(AdminError::UnknownProfile(_)) => (StatusCode::NOT_FOUND, "profile_not_found"),
+            Self::Fleet(AdminError::NotMeasured(_)) => (StatusCode::NOT_FOUND, "benchmark_not_found"),
+            Self::Fleet(AdminError::Unusable(_)) => (StatusCode::CONFLICT, "benchmark_unusable"),
+            Self::Fleet(AdminError::BenchRunning(_)) => (StatusCode::CONFLICT, "benchmark_running"),
+            Self::Fleet(AdminError::NoSubject(_)) | Self::Bench(_) => (StatusCode::CONFLICT, "benchmark_failed"),
+            Self::Fleet(AdminError::Settling) => (StatusCode::SERVICE_UNAVAILABLE, "starting"),
+            Self::Books(BooksError::Tenancy(error)) => match error {
+                TenancyError::NotFound(_) | TenancyError::NoParent(_) | TenancyError::UnknownLink => {
+                    (StatusCode::NOT_FOUND, "scope_not_found")
+                }
+                TenancyError::Exists(_) => (StatusCode::CONFLICT, "scope_exists"),
+                TenancyError::NotEmpty(_) => (StatusCode::CONFLICT, "scope_not_empty"),
+                TenancyError::Full => (StatusCode::CONFLICT, "too_many_scopes"),
+                TenancyError::Invalid { .. } => (StatusCode::BAD_REQUEST, "invalid_limits"),
+                TenancyError::Account(error) => account_kind(error),
+            },
+            Self::Books(BooksError::Store(StoreError::BadBackup(_))) => (StatusCode::BAD_REQUEST, "invalid_backup"),
+            Self::Books(BooksError::Store(StoreError::NotEmpty)) => (StatusCode::CONFLICT, "store_not_empty"),
+            Self::Books(BooksError::Store(StoreError::TooManyRows(_))) => (StatusCode::BAD_REQUEST, "too_many_rows"),
+            Self::Books(_) => (StatusCode::SERVICE_UNAVAILABLE, "store_unavailable"),
+            Self::Body(_) | Self::Form(_) | Self::Typed(_) => (StatusCode::BAD_REQUEST, "invalid_body"),
+            Self::Query(_) | Self::Invalid(_) => (StatusCode::BAD_REQUEST, "invalid_query"),
+            Self::NotSaved(_) => (StatusCode::INTERNAL_SERVER_ERROR, "not_saved"),
+            Self::NoAgent(_) => (StatusCode::SERVICE_UNAVAILABLE, "agent_unavailable"),
+            Self::NoLog(_) => (StatusCode::NOT_FOUND, "log_not_found"),
+            Self::UnknownRequest => (StatusCode::NOT_FOUND, "request_not_found"),
+            Self::Password(PasswordError::Length) => (StatusCode::BAD_REQUEST, "invalid_password"),
+            Self::Password(_) => (StatusCode::SERVICE_UNAVAILABLE, "passwords_unavailable"),
+            Self::FormTooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "request_too_large"),
+            Self::NoSession => (StatusCode::UNAUTHORIZED, "session_ended"),
+            Self::Forbidden(_) => (StatusCode::FORBIDDEN, "forbidden"),
+            Self::Throttled(_) => (StatusCode::TOO_MANY_REQUESTS, "too_many_attempts"),
+            Self::UnknownPage => (StatusCode::NOT_FOUND, "unknown_path"),
+        }
+    }
+}
+
+fn account_kind(error: &AccountError) -> (StatusCode, &'static str) {
+    match error {
+        AccountError::NotFound(_) => (StatusCode::NOT_FOUND, "account_not_found"),
+        AccountError::Exists(_) => (StatusCode::CONFLICT, "account_exists"),
+        AccountError::Full => (StatusCode::CONFLICT, "too_many_accounts"),
+        AccountError::NotSetUp => (StatusCode::CONFLICT, "not_set_up"),
+        AccountError::WrongPassword => (StatusCode::UNAUTHORIZED, "wrong_password"),
+        AccountError::Pending => (StatusCode::FORBIDDEN, "account_pending"),
+        AccountError::Suspended => (StatusCode::FORBIDDEN, "account_suspended"),
+        AccountError::Forbidden(_) => (StatusCode::FORBIDDEN, "forbidden"),
+        AccountError::Unfit(_) => (StatusCode::BAD_REQUEST, "invalid_change"),
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let (status, code) = self.kind();
+        (status, Json(json!({"error": {"code": code, "message": self.to_string()}}))).into_response()
+    }
+}

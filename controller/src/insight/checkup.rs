@@ -1,0 +1,53 @@
+//! Gathers the facts for `ctl doctor`.
+
+use std::sync::{Arc, atomic::Ordering};
+
+use axum::{Json, extract::State};
+use llmgw_config::settings::Tls;
+use llmgw_controller_core::checkup::{Facts, PickerFacts};
+use llmgw_proto::{tls, v1::Pulse};
+use serde_json::json;
+
+use crate::api::{Answer, Shared};
+
+pub(super) async fn run(State(hub): Shared) -> Answer {
+    let files = hub.settings.tls.clone();
+    let own = tokio::task::spawn_blocking(move || files.as_ref().map(own_certificates)).await;
+    let mut certificates = own.ok().flatten().unwrap_or_default();
+    certificates.extend(hub.insight.certificates.lock().values().map(|(holder, end)| (holder.clone(), Some(*end))));
+    let is_store_up = hub.books.loaded().await.is_ok() && hub.books.is_up();
+    let (nodes, models) = hub.read(|fleet, now| (fleet.node_views(), fleet.model_views(now)));
+    let facts = Facts {
+        version: env!("CARGO_PKG_VERSION").into(),
+        has_auth: hub.settings.auth.enabled,
+        is_store_up,
+        is_state_saved: !hub.cannot_save.load(Ordering::Relaxed),
+        certificates,
+        pickers: hub.insight.pulses().into_iter().map(Arc::unwrap_or_clone).map(picker_facts).collect(),
+        nodes,
+        models,
+        endpoints: hub.publisher.routes().iter().map(|route| route.endpoints.len()).sum(),
+    };
+    Ok(Json(json!({"version": facts.version, "items": facts.examine(hub.now())})))
+}
+
+fn own_certificates(files: &Tls) -> Vec<(String, Option<i64>)> {
+    let ends = tls::expiries(files);
+    let end_of = |setting| ends.iter().find(|(name, _)| *name == setting).map(|(_, end)| *end);
+    ["tls.ca", "tls.cert"].map(|setting| (format!("the controller's {setting}"), end_of(setting))).into()
+}
+
+fn picker_facts(pulse: Pulse) -> PickerFacts {
+    let endpoints = pulse.endpoints;
+    PickerFacts {
+        name: pulse.picker_name,
+        version: pulse.version,
+        envoy_versions: (!pulse.is_extension).then_some(pulse.envoy_versions),
+        has_auth: pulse.has_auth,
+        reaches_redis: pulse.reaches_redis,
+        usage_waiting_bytes: pulse.usage_waiting_bytes,
+        usage_dropped: pulse.usage_dropped,
+        ejected: endpoints.iter().filter(|own| own.is_ejected).map(|own| own.name.clone()).collect(),
+        metrics_errors: endpoints.into_iter().filter_map(|own| Some((own.name, own.metrics_error?))).collect(),
+    }
+}

@@ -1,0 +1,87 @@
+//! The gRPC service to which pickers send their pulse.
+
+use std::{collections::BTreeMap, pin::Pin, sync::Arc};
+
+use llmgw_controller_core::traffic::Counts;
+use llmgw_proto::{
+    tls::Role,
+    v1::{ModelTraffic, PickerAnswer, PickerNews, PickerQuestion, Pulse, insight_server::Insight, picker_news::News},
+};
+use tokio::sync::mpsc;
+use tokio_stream::Stream;
+use tokio_util::sync::CancellationToken;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::Questions;
+use crate::{hub::Hub, server::Caller};
+
+/// Of one picker.
+const MAX_OPEN_QUESTIONS: usize = 64;
+
+pub(crate) struct Service {
+    pub(crate) hub: Arc<Hub>,
+    pub(crate) caller: Caller,
+    pub(crate) stop: CancellationToken,
+}
+
+/// Lists a picker for as long as its stream lasts.
+struct Attendance {
+    hub: Arc<Hub>,
+    id: u64,
+    questions: Questions,
+}
+
+impl Attendance {
+    fn hear(&self, mut pulse: Pulse) {
+        let (insight, now) = (&self.hub.insight, self.hub.now());
+        for (model, traffic) in std::mem::take(&mut pulse.traffic) {
+            let ModelTraffic { requests, failed, prompt_tokens, cached_tokens, completion_tokens, ttft_ms } = traffic;
+            let counts = Counts { requests, failed, prompt_tokens, cached_tokens, completion_tokens, ttft_ms };
+            insight.traffic.lock().add(model, &counts, now);
+        }
+        insight.pickers.lock().insert(self.id, (pulse.into(), self.questions.clone()));
+    }
+}
+
+impl Drop for Attendance {
+    fn drop(&mut self) {
+        self.hub.insight.pickers.lock().remove(&self.id);
+    }
+}
+
+#[tonic::async_trait]
+impl Insight for Service {
+    type AttendStream = Pin<Box<dyn Stream<Item = Result<PickerQuestion, Status>> + Send>>;
+
+    async fn attend(&self, request: Request<Streaming<PickerNews>>) -> Result<Response<Self::AttendStream>, Status> {
+        self.caller.prove(Role::Picker, request.metadata()).await?;
+        let (mut news, stop) = (request.into_inner(), self.stop.clone());
+        let (questions, mut asked) = mpsc::channel(MAX_OPEN_QUESTIONS);
+        let attendance = Attendance { hub: self.hub.clone(), id: self.hub.new_id(), questions };
+        Ok(Response::new(Box::pin(async_stream::stream! {
+            let mut open = BTreeMap::new();
+            loop {
+                tokio::select! {
+                    () = stop.cancelled() => break,
+                    Some((question, way_back)) = asked.recv() => {
+                        open.insert(question.id, way_back);
+                        if open.len() > MAX_OPEN_QUESTIONS {
+                            open.pop_first();
+                        }
+                        yield Ok(question);
+                    }
+                    message = news.message() => match message {
+                        Ok(Some(PickerNews { news: Some(News::Pulse(pulse)) })) => attendance.hear(pulse),
+                        Ok(Some(PickerNews { news: Some(News::Answer(PickerAnswer { id, json })) })) => {
+                            if let Some((way_back, json)) = open.remove(&id).zip(json) {
+                                let _ = way_back.try_send(json);
+                            }
+                        }
+                        Ok(Some(PickerNews { news: None })) => {}
+                        _ => break,
+                    },
+                }
+            }
+        })))
+    }
+}

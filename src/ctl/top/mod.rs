@@ -1,0 +1,66 @@
+//! `ctl top`: pools, queues and replicas, as they change.
+
+mod board;
+mod screen;
+
+use std::{
+    io::{self, IsTerminal},
+    time::Duration,
+};
+
+use anyhow::{Result, ensure};
+use futures_util::{Stream, StreamExt, stream};
+use http::Method;
+use ratatui::{DefaultTerminal, crossterm::event};
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+
+use self::{board::Board, screen::Screen};
+use super::client::{Client, ClientError};
+use crate::{cli::Output, signals::StopSignals};
+
+const LEAST_INTERVAL: Duration = Duration::from_millis(100);
+
+pub(super) async fn run(client: &Client, interval: Duration, output: Output) -> Result<()> {
+    ensure!(interval >= LEAST_INTERVAL, "--interval must be at least {LEAST_INTERVAL:?}");
+    let first = fetch(client).await?;
+    if output == Output::Json || !io::stdout().is_terminal() {
+        return output.print(&first, |state| Board::of(state).to_text());
+    }
+    let later = stream::unfold((), async |()| {
+        tokio::time::sleep(interval).await;
+        Some((fetch(client).await, ()))
+    });
+    let signals = StopSignals::listen()?;
+    let watched = watch(&mut ratatui::try_init()?, Screen::new(Board::of(&first)), later, signals).await;
+    ratatui::restore();
+    watched
+}
+
+async fn fetch(client: &Client) -> Result<Value, ClientError> {
+    let (activity, pools, replicas) =
+        tokio::try_join!(client.ask(Method::GET, "activity"), client.list("pools"), client.list("replicas"))?;
+    Ok(json!({"activity": activity, "pools": pools, "replicas": replicas}))
+}
+
+/// Keys work while a server is slow to answer.
+async fn watch(
+    terminal: &mut DefaultTerminal,
+    mut screen: Screen,
+    states: impl Stream<Item = Result<Value, ClientError>>,
+    mut signals: StopSignals,
+) -> Result<()> {
+    let (sender, mut events) = mpsc::channel(16);
+    std::thread::spawn(move || while event::read().is_ok_and(|event| sender.blocking_send(event).is_ok()) {});
+    let mut states = std::pin::pin!(states);
+    loop {
+        terminal.draw(|frame| screen.draw(frame))?;
+        tokio::select! {
+            Some(state) = states.next() => screen.update(state.map(|state| Board::of(&state))),
+            event = events.recv() => if !event.is_some_and(|event| screen.stays_after(&event)) {
+                return Ok(());
+            },
+            () = signals.next() => return Ok(()),
+        }
+    }
+}
