@@ -7,15 +7,19 @@ use axum::{
     Json, Router,
     extract::{Path, Request},
     http::{
-        StatusCode,
-        header::{AUTHORIZATION, CONTENT_TYPE},
+        HeaderMap, StatusCode,
+        header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE},
     },
     middleware::{Next, from_fn},
     response::{IntoResponse, Response},
     routing::get,
 };
 use llmgw_epp::Picker;
-use prometheus_client::{encoding::text::encode, registry::Registry};
+use prometheus_client::{
+    encoding::{prometheus_text, text},
+    metrics::info::Info,
+    registry::Registry,
+};
 use serde_json::json;
 use subtle::ConstantTimeEq;
 use tokio::net::TcpListener;
@@ -28,20 +32,20 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 /// Serves in the background, and returns the address as bound.
 pub(crate) async fn start(
     address: SocketAddr,
-    registry: Registry,
+    mut registry: Registry,
     api: Router,
     is_ready: impl Fn() -> bool + Clone + Send + Sync + 'static,
 ) -> Result<SocketAddr> {
     let listener =
         TcpListener::bind(address).await.with_context(|| format!("cannot listen on --admin-listen {address}"))?;
     let bound = listener.local_addr()?;
+    registry.register(
+        "llmgw_build",
+        "The version that is running",
+        Info::new([("version", env!("CARGO_PKG_VERSION"))]),
+    );
     let registry = Arc::new(registry);
-    let metrics = async move || {
-        let mut text = String::new();
-        encode(&mut text, &registry)
-            .map(|()| ([(CONTENT_TYPE, OPEN_METRICS)], text))
-            .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
-    };
+    let metrics = move |headers: HeaderMap| metrics_page(registry.clone(), headers);
     let readiness = async move || {
         if is_ready() { (StatusCode::OK, "ok\n") } else { (StatusCode::SERVICE_UNAVAILABLE, "not ready\n") }
     };
@@ -50,6 +54,23 @@ pub(crate) async fn start(
         api.route("/healthz", get(async || "ok\n")).route("/readyz", get(readiness)).route("/metrics", get(metrics));
     tokio::spawn(axum::serve(listener, router).into_future());
     Ok(bound)
+}
+
+/// In OpenMetrics for those who ask for it, and otherwise in the older format that every tool reads.
+async fn metrics_page(registry: Arc<Registry>, headers: HeaderMap) -> Response {
+    let mut accepted = headers.get_all(ACCEPT).iter().filter_map(|value| value.to_str().ok());
+    let wants_open_metrics = accepted.any(|types| types.contains("application/openmetrics-text"));
+    // A large fleet's page takes a while, and certificates are read from their files.
+    let encoded = tokio::task::spawn_blocking(move || {
+        let mut page = String::new();
+        let format = if wants_open_metrics {
+            text::encode(&mut page, &registry).map(|()| OPEN_METRICS)
+        } else {
+            prometheus_text::encode(&mut page, &registry).map(|()| prometheus_text::CONTENT_TYPE)
+        };
+        format.ok().map(|format| ([(CONTENT_TYPE, format)], page))
+    });
+    encoded.await.ok().flatten().ok_or(StatusCode::INTERNAL_SERVER_ERROR).into_response()
 }
 
 /// Lets through only requests that carry the admin token.

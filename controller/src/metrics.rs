@@ -7,6 +7,7 @@ use std::{
 };
 
 use llmgw_controller_core::views::REPLICA_STATES;
+use llmgw_proto::tls;
 use prometheus_client::{
     collector::Collector,
     encoding::{DescriptorEncoder, NoLabelSet},
@@ -28,7 +29,7 @@ impl Collector for Exporter {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
         let mut page = Page(&mut encoder);
         let leads = [([], self.0.get().is_some().into())];
-        page.add("llmgw_controller_leader", "0 in a standby, which has no other metric", Gauge, [], leads)?;
+        page.add("llmgw_controller_leader", "0 in a standby, which has no metric of the fleet", Gauge, [], leads)?;
         let Some(hub) = self.0.get() else { return Ok(()) };
         let (nodes, models, replicas, benchmarks) = hub.read(|fleet, now| {
             (fleet.node_views(), fleet.model_views(now), fleet.replica_views(), fleet.benchmark_views())
@@ -41,6 +42,14 @@ impl Collector for Exporter {
         page.add("llmgw_store_up", "0 while the store of keys and usage cannot be used", Gauge, [], is_up)?;
         let stored = [([], hub.books.records_stored.load(Ordering::Relaxed))];
         page.add("llmgw_usage_stored", "Usage records that this controller has stored", Counter, [], stored)?;
+        let expiries = hub.settings.tls.iter().flat_map(tls::expiries);
+        page.add(
+            "llmgw_certificate_expiry_timestamp_seconds",
+            "When the controller's certificate or its authority's ends",
+            Gauge,
+            ["setting"],
+            expiries.map(|(setting, end)| ([setting], end.max(0) as u64)),
+        )?;
 
         let connected = nodes.iter().map(|node| ([&*node.name], (node.state == "Ready").into()));
         page.add("llmgw_agent_connected", "1 while a node's agent has its stream", Gauge, ["node"], connected)?;
@@ -50,6 +59,8 @@ impl Collector for Exporter {
         };
         let free = gpus().map(|(node, fabric, gpu)| ([&*node.name, &*gpu.gpu.class, &**fabric], gpu.free.into()));
         page.add("llmgw_gpu_free", "GPUs that a new replica could have", Gauge, ["node", "gpu_class", "fabric"], free)?;
+        let all = gpus().map(|(node, fabric, gpu)| ([&*node.name, &*gpu.gpu.class, &**fabric], 1));
+        page.add("llmgw_gpus", "GPUs that agents have reported", Gauge, ["node", "gpu_class", "fabric"], all)?;
         let barred = gpus()
             .map(|(node, _, gpu)| ([&*node.name], (!gpu.gpu.schedulable || gpu.quarantined_until.is_some()).into()));
         page.add(

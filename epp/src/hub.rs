@@ -17,7 +17,7 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{info, warn};
 
-use crate::{explain::History, failures::Failures, gate::Gate, insight::Insight, metrics::Metrics};
+use crate::{explain::History, failures::Failures, gate::Gate, insight::Insight, metrics::Metrics, traces::Tracer};
 
 pub(crate) type Waker = oneshot::Sender<(Result<Grant, Error>, Trace)>;
 pub(crate) type Dispatcher = dispatch::Dispatcher<Waker>;
@@ -30,6 +30,8 @@ pub(crate) struct Hub {
     pub(crate) gate: Option<Arc<Gate>>,
     pub(crate) clock: Clock,
     pub(crate) metrics: Metrics,
+    /// Set when tracing is on.
+    pub(crate) tracer: Option<Tracer>,
     pub(crate) failures: Failures,
     pub(crate) ready: watch::Sender<bool>,
     /// Closed when the drain begins.
@@ -58,18 +60,24 @@ struct Core {
 }
 
 impl Hub {
-    pub(crate) fn new(settings: Arc<Settings>, destinations: Option<usize>, gate: Option<Arc<Gate>>) -> Self {
+    pub(crate) fn new(
+        settings: Arc<Settings>,
+        destinations: Option<usize>,
+        gate: Option<Arc<Gate>>,
+        tracer: Option<Tracer>,
+    ) -> Self {
         let clock = Clock::start();
         let seed = clock.started.subsec_nanos().into();
         Self {
             core: Mutex::new(Core { dispatcher: Dispatcher::new(settings.clone(), seed), alarm: None }),
             history: History::new(settings.routing.explain_history),
             bands: settings.admission.bands.iter().map(|band| band.name.as_str().into()).collect(),
+            metrics: Metrics::new(&settings),
             settings,
             destinations,
             gate,
             clock,
-            metrics: Metrics::new(),
+            tracer,
             failures: Failures::default(),
             insight: Insight::default(),
             ready: watch::Sender::new(false),

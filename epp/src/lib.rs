@@ -12,6 +12,7 @@ mod prober;
 mod resolver;
 mod saved;
 mod server;
+mod traces;
 mod watch;
 
 use std::{
@@ -21,6 +22,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use futures_util::future::OptionFuture;
 use llmgw_config::Settings;
 pub use llmgw_epp_core::SCORER_NAMES;
 use llmgw_proto::{
@@ -32,7 +34,14 @@ use prometheus_client::registry::Registry;
 use tokio::task::JoinSet;
 use tracing::{info, warn};
 
-use crate::{gate::Gate, hub::Hub, limiter::RedisSetupError, server::Server};
+pub use crate::traces::TracingSetupError;
+use crate::{
+    gate::Gate,
+    hub::Hub,
+    limiter::RedisSetupError,
+    server::Server,
+    traces::{Export, Tracer},
+};
 
 /// For the errors of interrupted requests to reach Envoy.
 const LAST_WORDS: Duration = Duration::from_secs(2);
@@ -43,6 +52,8 @@ pub enum StartError {
     Journal { directory: PathBuf, error: io::Error },
     #[error(transparent)]
     Redis(#[from] RedisSetupError),
+    #[error(transparent)]
+    Tracing(#[from] TracingSetupError),
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -71,6 +82,7 @@ pub struct Extension {
 pub struct Picker {
     hub: Arc<Hub>,
     server: Server,
+    traces: Option<Export>,
     _tasks: JoinSet<()>,
 }
 
@@ -83,7 +95,8 @@ impl Picker {
         } else {
             None
         };
-        let hub = Arc::new(Hub::new(settings, options.extension.as_ref().map(|own| own.destinations), gate));
+        let (tracer, traces) = Tracer::start(&settings).await?.unzip();
+        let hub = Arc::new(Hub::new(settings, options.extension.as_ref().map(|own| own.destinations), gate, tracer));
         registry.register_collector(Box::new(metrics::Exporter(hub.clone())));
         let mut tasks = JoinSet::new();
         let server = Server::start(&hub, options.listener, options.extension, &mut tasks)?;
@@ -92,7 +105,7 @@ impl Picker {
             tasks.spawn(gate.run(hub.clone(), options.controller.clone()));
         }
         tasks.spawn(watch::follow(hub.clone(), options.controller, options.cache_dir));
-        Ok(Self { hub, server, _tasks: tasks })
+        Ok(Self { hub, server, traces, _tasks: tasks })
     }
 
     /// True from the first routes and keys until the drain.
@@ -128,7 +141,7 @@ impl Picker {
         let _ = tokio::time::timeout(LAST_WORDS, requests.wait()).await;
     }
 
-    /// Closes the connections to Envoy once what was sent on them has left, and hands over the last usage.
+    /// Closes the connections to Envoy once what was sent on them has left, and hands over the last usage and traces.
     pub async fn stop(self) {
         self.hub.unsettled.close();
         self.hub.unsettled.wait().await;
@@ -137,9 +150,8 @@ impl Picker {
         self.server.cut();
         let _ = tokio::time::timeout(LAST_WORDS, self.hub.open_requests.wait()).await;
         self.hub.unsettled.wait().await;
-        if let Some(gate) = &self.hub.gate {
-            gate.close(self.hub.settings.usage.flush_timeout).await;
-        }
+        let usage = self.hub.gate.as_ref().map(|gate| gate.close(self.hub.settings.usage.flush_timeout));
+        tokio::join!(OptionFuture::from(usage), OptionFuture::from(self.traces.map(Export::close)));
     }
 }
 

@@ -5,6 +5,7 @@ mod agent;
 mod console;
 mod control;
 mod kubernetes;
+mod monitoring;
 mod routing;
 mod scheduling;
 mod serving;
@@ -18,6 +19,7 @@ pub use agent::{Agent, GpuProbe, Gpus, Install, PORTS_PER_SHARD, SimulatedNode};
 pub use console::Console;
 pub use control::{Controller, Tls};
 pub use kubernetes::{Kubernetes, PullPolicy};
+pub use monitoring::{Metrics, Tracing};
 pub use routing::Routing;
 pub use scheduling::{ApproxTree, Picker, PickerKind, Prefix, Profile, SessionAffinity};
 use serde::{Deserialize, Deserializer};
@@ -64,6 +66,10 @@ pub struct Settings {
     pub runtime: Runtime,
     #[serde(deserialize_with = "section")]
     pub log: Log,
+    #[serde(deserialize_with = "section")]
+    pub metrics: Metrics,
+    #[serde(deserialize_with = "section")]
+    pub tracing: Tracing,
 }
 
 /// A section whose settings are all commented out is null.
@@ -136,6 +142,8 @@ impl Settings {
         self.tls.iter().for_each(|tls| tls.check(check));
         self.kubernetes.check(check);
         self.runtime.check(check);
+        self.metrics.check(check);
+        self.tracing.check(check);
         for (kind, engine) in &self.engines {
             for field in engine.metrics.blank_mandatory() {
                 check.fail(&format!("engines.{kind}.metrics.{field}"), "cannot be empty: scheduling needs this metric");
@@ -230,6 +238,12 @@ mod tests {
             ("redis:\n  urls: [redis:6379]\n", "s.yaml:2: redis.urls[0]: must be a URL"),
             ("store: {sqlitePath: a, postgresUrlFile: b}", "s.yaml:1: store: takes only one"),
             ("console: {enabled: true}", "s.yaml:1: console.enabled: needs `auth.enabled`"),
+            ("metrics: {maxTeams: 10001}", "s.yaml:1: metrics.maxTeams: must be from 0 to 10000"),
+            ("tracing: {endpoint: 'collector:4317'}", "s.yaml:1: tracing.endpoint: must be a URL"),
+            ("tracing: {endpoint: 'http://c:4318/v1/traces'}", "s.yaml:1: tracing.endpoint: must be a URL without"),
+            ("tracing: {sampleRatio: 10}", "s.yaml:1: tracing.sampleRatio: must be from 0 to 1"),
+            ("tracing: {headers: {a b: c}}", "s.yaml:1: tracing.headers.a b: must be a header's name"),
+            ("tracing: {endpoint: 'http://c', caFile: ca.pem}", "s.yaml:1: tracing.caFile: needs an https://"),
             ("log: {}\n---\nlog: {}\n", "s.yaml:3: settings must be one YAML document"),
         ] {
             let message = parse(text).unwrap_err();

@@ -9,12 +9,15 @@ mod rates;
 mod replica;
 pub mod request;
 pub mod response;
+mod roster;
 mod schedule;
 pub mod tenancy;
+pub mod trace_context;
 
 pub use api::{Api, Dialect, model_card, model_list};
 pub use error::{Error, ErrorReply};
 pub use llmgw_fleet::scrape;
+pub use roster::Roster;
 pub use schedule::SCORER_NAMES;
 
 /// A moment, as the time since the Unix epoch on a clock that never goes back.

@@ -1,8 +1,10 @@
 //! From a request's release to the end of its answer.
 
+use std::time::Duration;
+
 use envoy_types::pb::envoy::service::ext_proc::v3::{ProcessingRequest, processing_request::Request as Message};
 use llmgw_epp_core::{
-    Error, ErrorReply,
+    Error, ErrorReply, Time,
     dispatch::Outcome,
     response::{Ending, EngineHead, Opening, Reply, Step},
 };
@@ -21,6 +23,9 @@ pub(super) struct Answer {
     /// The engine's own advice.
     retry_after: Option<u32>,
     tokens_reported: u64,
+    /// When the first token came, and the latest.
+    token_times: Option<(Time, Time)>,
+    sequences: u32,
 }
 
 /// The message with which Envoy ended the engine's response. Ours must end the same way.
@@ -32,8 +37,15 @@ enum Closer {
 }
 
 impl Answer {
-    pub(super) fn new(reply: Reply, lease: Lease) -> Self {
-        Self { reply, lease, engine_status: 0, retry_after: None, tokens_reported: 0 }
+    pub(super) fn new(reply: Reply, lease: Lease, sequences: u32) -> Self {
+        Self { reply, lease, engine_status: 0, retry_after: None, tokens_reported: 0, token_times: None, sequences }
+    }
+
+    /// `None` if the tokens came all at once. Sequences run side by side, so each has its share of them.
+    fn time_per_token(&self, tokens: u64) -> Option<Duration> {
+        let (first, last) = self.token_times.filter(|(first, last)| first < last)?;
+        let gaps = (tokens / u64::from(self.sequences.max(1))).saturating_sub(1);
+        (last - first).checked_div(gaps.try_into().ok()?)
     }
 }
 
@@ -90,6 +102,7 @@ impl Exchange {
         let tokens = answer.reply.tokens_seen() - answer.tokens_reported;
         if tokens > 0 {
             answer.tokens_reported += tokens;
+            answer.token_times.get_or_insert((now, now)).1 = now;
             self.record.ttft.get_or_insert(now.saturating_sub(self.record.arrived));
             self.hub.dispatch(|dispatcher, now| dispatcher.progress(ticket, tokens, now));
         }
@@ -182,7 +195,10 @@ impl Exchange {
         let Some(ending) = ending else { return };
         answer.lease.outcome = Outcome::of(&ending);
         match ending {
-            Ending::Complete => self.record.succeed(answer.engine_status),
+            Ending::Complete => {
+                self.record.succeed(answer.engine_status);
+                self.record.tpot = answer.time_per_token(self.record.usage.completion);
+            }
             Ending::EngineError { status, code } => (self.record.status, self.record.code) = (status, Some(code)),
             Ending::Failed(error) | Ending::Severed(error) => self.record.fail(&error),
         }

@@ -9,6 +9,7 @@ use llmgw_epp_core::{
     request::{Call, Head, Request, Rewrite},
     response::{Expectation, Reply},
     tenancy::Identity,
+    trace_context::{PARENT_HEADER, STATE_HEADER},
 };
 use llmgw_proto::envoy::MAX_RETRIES_HEADER;
 use llmgw_tenancy::Level;
@@ -84,6 +85,11 @@ impl Exchange {
         (self.dialect, self.record.request_id) = (head.dialect, std::mem::take(&mut head.request_id));
         let identity = self.identify(&mut head);
         (self.record.band, self.record.tenant) = (self.hub.bands[head.caller.band].clone(), head.caller.tenant.clone());
+        if let Some(api) = head.api {
+            self.record.api = Some(api);
+            self.record.counts_for_team = self.hub.gate.is_none() || self.record.key.is_some();
+            self.record.context = self.hub.tracer.as_ref().map(|tracer| tracer.begin(&head.trace).into());
+        }
         let (identity, call) = (identity?, head.call.clone()?);
         if let Call::Infer(api) = call {
             if self.hub.open_requests.len() > self.hub.settings.limits.max_concurrent_requests as usize {
@@ -107,7 +113,6 @@ impl Exchange {
     }
 
     async fn infer(&mut self, api: Api, mut head: Head, upload: &mut Upload) -> Result<Phase, Halt> {
-        self.record.api = Some(api);
         let mut body = Vec::new();
         while let Some(chunk) = self.next_chunk(upload, upload.deadline).await? {
             let limit = self.hub.settings.limits.max_request_bytes;
@@ -139,8 +144,10 @@ impl Exchange {
 
     async fn queue(&mut self, model: Arc<str>, demand: Demand) -> Result<(Lease, Grant), Halt> {
         let (waker, decision) = oneshot::channel();
-        let ticket =
-            self.hub.dispatch(|dispatcher, now| dispatcher.submit(model, demand, self.held.count, waker, now))?;
+        let ticket = self.hub.dispatch(|dispatcher, now| {
+            self.record.queued = Some(now);
+            dispatcher.submit(model, demand, self.held.count, waker, now)
+        })?;
         self.held.count = 0;
         self.queued = Some(Lease::new(self.hub.clone(), ticket));
         tokio::select! {
@@ -173,6 +180,7 @@ impl Exchange {
         grant: Grant,
     ) -> Phase {
         let settings = self.hub.settings.clone();
+        self.record.released = Some(self.hub.clock.now());
         let Request { api, stream, sequences, prompt_tokens, .. } = request;
         let (body, withhold_usage) = request.into_engine_body(Rewrite {
             model: &grant.served_model,
@@ -187,6 +195,13 @@ impl Exchange {
         if head.has_query {
             edits.set(":path", api.path());
         }
+        if let Some(context) = &self.record.context {
+            edits.set(PARENT_HEADER, context.engine_header());
+            // Without a valid parent, it describes no trace.
+            if context.client_span.is_none() {
+                edits.remove(STATE_HEADER);
+            }
+        }
         let addresses = grant.replicas.iter().map(|replica| replica.address);
         if self.hub.destinations.is_some() {
             self.send(extension::request_headers(edits, addresses));
@@ -199,9 +214,13 @@ impl Exchange {
             self.send(wire::request_trailers(names));
         }
 
-        self.record.grant = Some(grant);
+        (self.record.grant, self.record.is_stream) = (Some(grant), stream);
         let expected = Expectation { api, stream, sequences, prompt_tokens, withhold_usage };
-        Phase::Answering(Box::new(Answer::new(Reply::new(expected, &settings.timeouts, self.hub.clock.now()), lease)))
+        Phase::Answering(Box::new(Answer::new(
+            Reply::new(expected, &settings.timeouts, self.hub.clock.now()),
+            lease,
+            sequences,
+        )))
     }
 
     fn answer_here(&mut self, status: u16, headers: &[(&str, impl AsRef<str>)], body: Vec<u8>) -> Phase {

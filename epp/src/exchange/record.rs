@@ -1,4 +1,4 @@
-//! What is logged and counted for a request. It never holds a prompt, an answer or a key.
+//! What is logged, counted and traced for a request. It never holds a prompt, an answer or a key.
 
 use std::{sync::Arc, time::Duration};
 
@@ -6,6 +6,7 @@ use llmgw_epp_core::{
     Api, Error, Time,
     dispatch::{Grant, ReplicaSpec, Trace},
     response::Usage,
+    trace_context::TraceContext,
 };
 use llmgw_proto::v1::UsageRecord;
 use llmgw_tenancy::{Amount, Millis, ScopeId};
@@ -31,11 +32,19 @@ pub(super) struct Bill {
 pub(crate) struct Record {
     pub(crate) request_id: String,
     pub(crate) api: Option<Api>,
+    pub(crate) is_stream: bool,
+    /// Set when tracing is on.
+    pub(crate) context: Option<Arc<TraceContext>>,
     pub(crate) arrived: Time,
+    pub(crate) queued: Option<Time>,
+    /// When it was let go towards an engine.
+    pub(crate) released: Option<Time>,
     /// The served name behind the one that the client sent.
     pub(crate) model: Option<Arc<str>>,
     pub(crate) band: Arc<str>,
     pub(crate) tenant: Arc<str>,
+    /// It is for an engine, and its key, if one is needed, is known.
+    pub(super) counts_for_team: bool,
     /// Its path, not its secret.
     pub(crate) key: Option<Arc<str>>,
     pub(super) bill: Option<Bill>,
@@ -52,6 +61,8 @@ pub(crate) struct Record {
     pub(crate) is_finished: bool,
     pub(crate) usage: Usage,
     pub(crate) ttft: Option<Duration>,
+    /// The mean time between the tokens of a stream that was complete.
+    pub(crate) tpot: Option<Duration>,
     pub(crate) duration: Duration,
 }
 
@@ -78,6 +89,26 @@ impl Record {
 
     pub(crate) fn pool(&self) -> &str {
         self.replica().map_or("", |replica| &replica.pool)
+    }
+
+    pub(crate) fn short_id(&self) -> &str {
+        &self.request_id[..self.request_id.floor_char_boundary(MAX_ID_BYTES)]
+    }
+
+    pub(crate) fn team(&self) -> Option<&Arc<str>> {
+        self.counts_for_team.then_some(&self.tenant)
+    }
+
+    pub(crate) fn cost(&self) -> Option<Amount> {
+        self.bill.map(|bill| bill.cost)
+    }
+
+    pub(crate) fn client_left(&self) -> bool {
+        self.code == Some(CLIENT_GONE_CODE)
+    }
+
+    pub(crate) fn is_limited(&self) -> bool {
+        matches!(self.refusal, Some(Error::Limited(_)))
     }
 
     /// Why it never left the queue.
@@ -112,7 +143,7 @@ impl Record {
     fn for_store(&self, Bill { key_id, at, cost }: Bill) -> UsageRecord {
         let millis = |duration: Duration| duration.as_millis() as u32;
         UsageRecord {
-            request_id: self.request_id[..self.request_id.floor_char_boundary(MAX_ID_BYTES)].into(),
+            request_id: self.short_id().into(),
             at,
             key_id,
             model: self.model.as_deref().unwrap_or_default().into(),
@@ -133,6 +164,7 @@ impl Record {
     fn publish(mut self, hub: &Hub) {
         self.is_finished = true;
         hub.metrics.count(&self);
+        hub.tracer.iter().for_each(|tracer| tracer.finish(&self));
         hub.insight.tally.count(&self);
         if let (Some(gate), Some(bill)) = (&hub.gate, self.bill) {
             gate.usage.add(self.for_store(bill));
@@ -141,6 +173,7 @@ impl Record {
         let usage = self.grant.as_ref().map(|_| self.usage);
         info!(
             request_id = self.request_id,
+            trace_id = self.context.as_deref().and_then(TraceContext::id_for_log),
             route = self.api.map(Api::path),
             status = self.status,
             code = self.code,
@@ -159,7 +192,7 @@ impl Record {
             cached_tokens = usage.and_then(|usage| usage.cached),
             completion_tokens = usage.map(|usage| usage.completion),
             estimated = usage.map(|usage| usage.estimated),
-            cost_micros = self.bill.map(|bill| bill.cost.0),
+            cost_micros = self.cost().map(|cost| cost.0),
             "request"
         );
         hub.history.add(self);

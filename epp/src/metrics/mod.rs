@@ -1,10 +1,13 @@
-//! The picker's Prometheus metrics. Every label value comes from the routes, the settings or a fixed set.
+//! The picker's Prometheus metrics. Every label value comes from the routes, the settings or a fixed set,
+//! but for teams, whose number is capped.
 
 mod state;
 mod table;
+mod teams;
 
 use std::{collections::HashSet, fmt, sync::Arc};
 
+use llmgw_config::Settings;
 use llmgw_epp_core::dispatch::{CacheDecision, RouteTable};
 use prometheus_client::{
     collector::Collector,
@@ -12,7 +15,10 @@ use prometheus_client::{
     metrics::{counter::Counter, gauge::Gauge, histogram::Histogram},
 };
 
-use self::table::{Family, Table};
+use self::{
+    table::{Family, Table},
+    teams::Teams,
+};
 use crate::{exchange::Record, hub::Hub};
 
 pub(crate) struct Metrics {
@@ -22,6 +28,7 @@ pub(crate) struct Metrics {
     errors: Table<Counter, 2>,
     duration: Table<Histogram, 2>,
     ttft: Table<Histogram, 2>,
+    tpot: Table<Histogram, 2>,
     tokens: Table<Counter, 2>,
     cached_tokens: Table<Counter, 1>,
     estimated: Table<Counter, 1>,
@@ -33,12 +40,17 @@ pub(crate) struct Metrics {
     filtered: Table<Counter, 1>,
     cache_decisions: Table<Counter, 2>,
     match_ratio: Table<Histogram, 1>,
+    teams: Teams,
 }
 
 fn seconds() -> Histogram {
     Histogram::new([
         0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 120.0, 300.0, 900.0,
     ])
+}
+
+fn token_gaps() -> Histogram {
+    Histogram::new([0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1.0])
 }
 
 fn shares() -> Histogram {
@@ -50,7 +62,7 @@ fn replica_counts() -> Histogram {
 }
 
 impl Metrics {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(settings: &Settings) -> Self {
         let counter = Counter::default;
         Self {
             controller_connected: Gauge::default(),
@@ -68,6 +80,12 @@ impl Metrics {
                 "From arrival to a stream's first token",
                 ["model", "pool"],
                 seconds,
+            ),
+            tpot: Table::new(
+                "llmgw_tpot_seconds",
+                "The mean time between a stream's tokens",
+                ["model", "pool"],
+                token_gaps,
             ),
             tokens: Table::new("llmgw_tokens", "Tokens used", ["model", "direction"], counter),
             cached_tokens: Table::new(
@@ -115,12 +133,14 @@ impl Metrics {
                 shares,
             ),
             filtered: Table::new("llmgw_candidates_filtered", "Replicas left out of picks", ["model"], counter),
+            teams: Teams::new(&settings.metrics),
         }
     }
 
     pub(crate) fn count(&self, record: &Record) {
         let (model, pool, band) = (record.served_model(), record.pool(), &*record.band);
         self.requests.update([model, pool, &record.status.to_string()], Counter::inc);
+        self.teams.count(record);
         if let Some(code) = record.code {
             self.errors.update([model, code], Counter::inc);
         }
@@ -135,6 +155,9 @@ impl Metrics {
         self.duration.update([model, pool], |histogram| histogram.observe(record.duration.as_secs_f64()));
         if let Some(ttft) = record.ttft {
             self.ttft.update([model, pool], |histogram| histogram.observe(ttft.as_secs_f64()));
+        }
+        if let Some(tpot) = record.tpot {
+            self.tpot.update([model, pool], |histogram| histogram.observe(tpot.as_secs_f64()));
         }
         self.wait.update([band, model], |histogram| histogram.observe(trace.waited.as_secs_f64()));
         self.considered.update([model], |histogram| histogram.observe(trace.scored as f64));
@@ -171,6 +194,7 @@ impl Metrics {
             &self.errors,
             &self.duration,
             &self.ttft,
+            &self.tpot,
             &self.tokens,
             &self.cached_tokens,
             &self.estimated,
@@ -197,6 +221,7 @@ impl fmt::Debug for Exporter {
 impl Collector for Exporter {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
         self.0.metrics.families().into_iter().try_for_each(|family| family.encode(&mut encoder))?;
+        self.0.metrics.teams.encode(&mut encoder, self.0.clock.now())?;
         state::encode(&self.0, &mut encoder)
     }
 }

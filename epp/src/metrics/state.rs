@@ -1,6 +1,6 @@
 //! Gauges are read from the dispatcher at each scrape, so they cannot drift from it.
 
-use std::fmt;
+use std::{fmt, sync::atomic::Ordering};
 
 use llmgw_epp_core::dispatch::{ReplicaStatus, Standing};
 use prometheus_client::{
@@ -8,7 +8,7 @@ use prometheus_client::{
     metrics::MetricType,
 };
 
-use crate::{gate::Gate, hub::Hub};
+use crate::{gate::Gate, hub::Hub, traces::Tally};
 
 type Labels<'a> = Vec<(&'static str, &'a str)>;
 type PerReplica = (&'static str, &'static str, fn(&ReplicaStatus) -> Option<f64>);
@@ -64,7 +64,20 @@ pub(super) fn encode(hub: &Hub, encoder: &mut DescriptorEncoder<'_>) -> fmt::Res
     ] {
         encoder.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&value)?;
     }
+    hub.tracer.iter().try_for_each(|tracer| encode_traces(&tracer.tally, encoder))?;
     hub.gate.as_ref().map_or(Ok(()), |gate| encode_gate(gate, encoder))
+}
+
+fn encode_traces(tally: &Tally, encoder: &mut DescriptorEncoder<'_>) -> fmt::Result {
+    let help = "Sampled traces, by what became of them";
+    let mut family = encoder.encode_descriptor("llmgw_traces", help, None, MetricType::Counter)?;
+    for (outcome, count) in
+        [("exported", &tally.exported), ("queue_full", &tally.overflowed), ("failed", &tally.failed)]
+    {
+        let count = count.load(Ordering::Relaxed);
+        family.encode_family(&[("outcome", outcome)])?.encode_counter::<NoLabelSet, _, u64>(&count, None)?;
+    }
+    Ok(())
 }
 
 fn encode_gate(gate: &Gate, encoder: &mut DescriptorEncoder<'_>) -> fmt::Result {

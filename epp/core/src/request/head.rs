@@ -3,7 +3,11 @@ use llmgw_tenancy::secret::{self, Hash};
 use percent_encoding::percent_decode_str;
 
 use super::Caller;
-use crate::{Api, Dialect, Error, error::excerpt};
+use crate::{
+    Api, Dialect, Error,
+    error::excerpt,
+    trace_context::{PARENT_HEADER, STATE_HEADER, TraceHeaders},
+};
 
 /// What a request's method and path ask for.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -21,12 +25,16 @@ pub enum Call {
 #[derive(Debug)]
 pub struct Head {
     pub call: Result<Call, Error>,
+    /// Set for an inference request, even one that its headers get refused.
+    pub api: Option<Api>,
     pub dialect: Dialect,
     pub request_id: String,
     pub caller: Caller,
     /// Of the key in `Authorization` and of that in `x-api-key`. Some clients fill both.
     pub keys: [Option<Hash>; 2],
     pub has_query: bool,
+    /// Empty while tracing is off.
+    pub trace: TraceHeaders,
     /// Headers to remove. Engines take orders from headers, so only a few known ones pass.
     pub withheld: Vec<String>,
 }
@@ -36,7 +44,7 @@ impl Head {
     pub fn read(headers: impl IntoIterator<Item = (String, Vec<u8>)>, settings: &Settings) -> Self {
         let (max_body, mut caller) = (settings.limits.max_request_bytes, Caller::anonymous(settings));
         let (mut method, mut target, mut request_id) = (String::new(), String::new(), String::new());
-        let mut withheld = Vec::new();
+        let (mut withheld, mut trace) = (Vec::new(), TraceHeaders::default());
         let (mut fault, mut keys) = (None, [None; 2]);
         for (name, value) in headers {
             let value =
@@ -56,8 +64,9 @@ impl Head {
                     keys[usize::from(name == "x-api-key")] = key_in(&value).map(secret::hash);
                     withheld.push(name);
                 }
+                PARENT_HEADER | STATE_HEADER if settings.tracing.endpoint.is_some() => trace.add(&name, &value),
                 ":authority" | ":scheme" | "content-type" | "content-length" | "accept" | "user-agent"
-                | "traceparent" | "tracestate" | "anthropic-version" | "anthropic-beta" | "x-forwarded-proto" => {}
+                | PARENT_HEADER | STATE_HEADER | "anthropic-version" | "anthropic-beta" | "x-forwarded-proto" => {}
                 _ => {
                     fault = caller.read_header(&name, &value, settings).err().or(fault);
                     withheld.push(name);
@@ -65,12 +74,14 @@ impl Head {
             }
         }
         let (path, query) = target.split_once('?').map_or((target.as_str(), None), |(path, query)| (path, Some(query)));
-        let call = call_at(&method, path).and_then(|call| match (&call, fault) {
+        let call = call_at(&method, path);
+        let api = if let Ok(Call::Infer(api)) = call { Some(api) } else { None };
+        let call = call.and_then(|call| match (&call, fault) {
             (Call::Infer(_), Some(fault)) => Err(fault),
             _ => Ok(call),
         });
         let dialect = if path.starts_with(Api::Messages.path()) { Dialect::Anthropic } else { Dialect::OpenAi };
-        Self { call, dialect, request_id, caller, keys, has_query: query.is_some(), withheld }
+        Self { call, api, dialect, request_id, caller, keys, has_query: query.is_some(), trace, withheld }
     }
 }
 

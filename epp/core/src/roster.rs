@@ -1,0 +1,62 @@
+//! A bounded number of names with a value each, for labels whose values clients can choose.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use crate::Time;
+
+/// Stands for every name that has no place of its own.
+const OTHER: &str = "other";
+
+#[derive(Debug)]
+pub struct Roster<T> {
+    capacity: usize,
+    /// With the time of its last use.
+    named: BTreeMap<Arc<str>, (T, Time)>,
+    other: Option<T>,
+}
+
+impl<T: Default> Roster<T> {
+    pub fn new(capacity: usize) -> Self {
+        Self { capacity, named: BTreeMap::new(), other: None }
+    }
+
+    /// A name keeps its place for as long as it is used.
+    pub fn entry(&mut self, name: &Arc<str>, now: Time) -> &mut T {
+        let has_place = self.named.len() < self.capacity || self.named.contains_key(name);
+        if !has_place || &**name == OTHER {
+            return self.other.get_or_insert_default();
+        }
+        let (value, used) = self.named.entry(name.clone()).or_default();
+        *used = now;
+        value
+    }
+
+    pub fn forget_idle(&mut self, patience: Duration, now: Time) {
+        self.named.retain(|_, (_, used)| now.saturating_sub(*used) < patience);
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &T)> {
+        let named = self.named.iter().map(|(name, (value, _))| (&**name, value));
+        named.chain(self.other.iter().map(|value| (OTHER, value)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn count(roster: &mut Roster<u32>, names: &[&str], second: u64) {
+        names.iter().for_each(|name| *roster.entry(&(*name).into(), Time::from_secs(second)) += 1);
+    }
+
+    #[test]
+    fn names_beyond_the_capacity_share_a_place_until_an_idle_one_leaves() {
+        let mut roster = Roster::new(2);
+        count(&mut roster, &["other", "a", "b", "c", "d"], 0);
+        count(&mut roster, &["b"], 9);
+        assert_eq!(Vec::from_iter(roster.iter()), [("a", &1), ("b", &2), ("other", &3)]);
+        roster.forget_idle(Duration::from_secs(10), Time::from_secs(10));
+        count(&mut roster, &["d", "a"], 10);
+        assert_eq!(Vec::from_iter(roster.iter()), [("b", &2), ("d", &1), ("other", &4)]);
+    }
+}

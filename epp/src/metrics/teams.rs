@@ -1,0 +1,130 @@
+//! What each team has used. Clients can make up tenants, so only so many have series of their own.
+
+use std::{fmt, time::Duration};
+
+use llmgw_config::settings;
+use llmgw_epp_core::{Roster, Time};
+use parking_lot::Mutex;
+use prometheus_client::{
+    encoding::{DescriptorEncoder, EncodeMetric, NoLabelSet},
+    metrics::{MetricType, histogram::Histogram},
+};
+
+use crate::exchange::Record;
+
+const MICROS_PER_UNIT: f64 = 1e6;
+
+pub(super) struct Teams {
+    roster: Mutex<Roster<Team>>,
+    idle_timeout: Duration,
+}
+
+#[derive(Clone)]
+struct Team {
+    requests: [u64; Outcome::NAMES.len()],
+    prompt_tokens: u64,
+    completion_tokens: u64,
+    cached_tokens: u64,
+    cost_micros: u64,
+    ttft: Histogram,
+}
+
+impl Default for Team {
+    fn default() -> Self {
+        let ttft = Histogram::new([0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 30.0, 120.0]);
+        Self { requests: [0; _], prompt_tokens: 0, completion_tokens: 0, cached_tokens: 0, cost_micros: 0, ttft }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Outcome {
+    Ok,
+    Limited,
+    ClientGone,
+    ClientError,
+    ServerError,
+}
+
+impl Outcome {
+    const NAMES: [&str; 5] = ["ok", "limited", "client_gone", "client_error", "server_error"];
+
+    fn of(record: &Record) -> Self {
+        match record.status {
+            _ if record.code.is_none() => Self::Ok,
+            _ if record.is_limited() => Self::Limited,
+            _ if record.client_left() => Self::ClientGone,
+            // A 429 that no limit caused is a full queue or a busy engine.
+            429 | 500.. => Self::ServerError,
+            _ => Self::ClientError,
+        }
+    }
+}
+
+impl Teams {
+    pub(super) fn new(settings: &settings::Metrics) -> Self {
+        Self { roster: Mutex::new(Roster::new(settings.max_teams)), idle_timeout: settings.team_idle_timeout }
+    }
+
+    pub(super) fn count(&self, record: &Record) {
+        let Some(name) = record.team() else { return };
+        let mut roster = self.roster.lock();
+        let team = roster.entry(name, record.arrived + record.duration);
+        team.requests[Outcome::of(record) as usize] += 1;
+        team.prompt_tokens += record.usage.prompt;
+        team.completion_tokens += record.usage.completion;
+        team.cached_tokens += record.usage.cached.unwrap_or(0);
+        team.cost_micros = team.cost_micros.saturating_add_signed(record.cost().map_or(0, |cost| cost.0));
+        record.ttft.into_iter().for_each(|ttft| team.ttft.observe(ttft.as_secs_f64()));
+    }
+
+    /// Idle teams are forgotten only here, so that their last requests are shown at least once.
+    pub(super) fn encode(&self, encoder: &mut DescriptorEncoder<'_>, now: Time) -> fmt::Result {
+        let mut roster = self.roster.lock();
+        let teams = Vec::from_iter(roster.iter().map(|(name, team)| (name.to_owned(), team.clone())));
+        roster.forget_idle(self.idle_timeout, now);
+        drop(roster);
+
+        counters(encoder, "llmgw_team_requests", "A team's requests, by how they ended", &teams, |team| {
+            Outcome::NAMES.into_iter().zip(team.requests).map(|(outcome, count)| (Some(("outcome", outcome)), count))
+        })?;
+        counters(encoder, "llmgw_team_tokens", "Tokens that a team has used", &teams, |team| {
+            [("prompt", team.prompt_tokens), ("completion", team.completion_tokens)]
+                .map(|(direction, count)| (Some(("direction", direction)), count))
+        })?;
+        counters(
+            encoder,
+            "llmgw_team_cached_tokens",
+            "A team's prompt tokens that came from a cache",
+            &teams,
+            |team| [(None, team.cached_tokens)],
+        )?;
+
+        let help = "What a team has spent, in the units of prices";
+        let mut costs = encoder.encode_descriptor("llmgw_team_cost", help, None, MetricType::Counter)?;
+        for (name, team) in &teams {
+            let units = team.cost_micros as f64 / MICROS_PER_UNIT;
+            costs.encode_family(&[("team", &**name)])?.encode_counter::<NoLabelSet, _, u64>(&units, None)?;
+        }
+        let help = "From arrival to the first token of a team's streams";
+        let mut ttfts = encoder.encode_descriptor("llmgw_team_ttft_seconds", help, None, MetricType::Histogram)?;
+        teams.iter().try_for_each(|(name, team)| team.ttft.encode(ttfts.encode_family(&[("team", &**name)])?))
+    }
+}
+
+/// `samples` gives a team's counts, each with the label that tells it from the others.
+fn counters<S: IntoIterator<Item = (Option<(&'static str, &'static str)>, u64)>>(
+    encoder: &mut DescriptorEncoder<'_>,
+    name: &str,
+    help: &str,
+    teams: &[(String, Team)],
+    samples: impl Fn(&Team) -> S,
+) -> fmt::Result {
+    let mut family = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
+    for (name, team) in teams {
+        for (label, count) in samples(team) {
+            let labels = Vec::from_iter([("team", &**name)].into_iter().chain(label));
+            family.encode_family(&labels)?.encode_counter::<NoLabelSet, _, u64>(&count, None)?;
+        }
+    }
+    Ok(())
+}

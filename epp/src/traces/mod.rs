@@ -1,0 +1,64 @@
+//! OpenTelemetry traces. A request only draws its ids. Its spans are made from its record, on another task.
+
+mod export;
+mod spans;
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
+
+use llmgw_config::Settings;
+use llmgw_epp_core::trace_context::{Draw, TraceContext, TraceHeaders};
+use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator};
+use tokio::sync::mpsc;
+
+pub(crate) use self::export::Export;
+pub use self::export::TracingSetupError;
+use crate::exchange::Record;
+
+pub(crate) struct Tracer {
+    pub(crate) tally: Arc<Tally>,
+    settings: Arc<Settings>,
+    queue: mpsc::Sender<Record>,
+}
+
+/// What became of the sampled traces.
+#[derive(Default)]
+pub(crate) struct Tally {
+    pub(crate) exported: AtomicU64,
+    pub(crate) overflowed: AtomicU64,
+    pub(crate) failed: AtomicU64,
+}
+
+impl Tracer {
+    /// `None` when tracing is off. The collector need not be up.
+    pub(crate) async fn start(settings: &Arc<Settings>) -> Result<Option<(Self, Export)>, TracingSetupError> {
+        let Some(endpoint) = &settings.tracing.endpoint else { return Ok(None) };
+        let (queue, records) = mpsc::channel(settings.tracing.max_queued_traces);
+        let tally = Arc::<Tally>::default();
+        let export = Export::start(endpoint, &settings.tracing, records, tally.clone()).await?;
+        Ok(Some((Self { tally, settings: settings.clone(), queue }, export)))
+    }
+
+    pub(crate) fn begin(&self, headers: &TraceHeaders) -> TraceContext {
+        let trace_id = u128::from_be_bytes(RandomIdGenerator::default().new_trace_id().to_bytes()).max(1);
+        let draw = Draw { trace_id, server_span: span_id(), engine_span: span_id() };
+        TraceContext::new(headers, &self.settings.tracing, draw)
+    }
+
+    /// Never waits.
+    pub(crate) fn finish(&self, record: &Record) {
+        if !record.context.as_ref().is_some_and(|context| context.is_sampled) {
+            return;
+        }
+        match self.queue.try_reserve() {
+            Ok(place) => place.send(record.clone()),
+            Err(_) => _ = self.tally.overflowed.fetch_add(1, Ordering::Relaxed),
+        }
+    }
+}
+
+fn span_id() -> u64 {
+    u64::from_be_bytes(RandomIdGenerator::default().new_span_id().to_bytes()).max(1)
+}
