@@ -150,6 +150,33 @@ networkPolicy:
   # Who else may reach engines, such as Prometheus, as NetworkPolicy peers. Engines ask for no key.
   engineClients: []
 
+# See docs/monitoring.md. Traces are under config.tracing.
+monitoring:
+  # These and the alerts need the Prometheus Operator's CRDs.
+  serviceMonitors:
+    enabled: false
+    # For your Prometheus's selector, such as `release: kube-prometheus-stack`.
+    labels: {}
+    interval: 30s
+    metricRelabelings: []
+  alerts:
+    enabled: false
+    # On the PrometheusRule, for your Prometheus's selector.
+    labels: {}
+    # On every alert, for routing.
+    alertLabels: {}
+    # Names of alerts to leave out.
+    disabled: []
+    # Where you publish docs/runbook.md. Each alert then links to its entry.
+    runbookUrl: ""
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard:
+    enabled: false
+    # The release's if empty.
+    namespace: ""
+    labels: {grafana_dashboard: "1"}
+    annotations: {}
+
 # Experimental: pickers for another gateway, which implements the Gateway API Inference Extension.
 inferenceExtension:
   enabled: false

@@ -1,7 +1,8 @@
-//! What users are told about their Models.
+//! What users are told about their Models, and what the chart gives Prometheus and Grafana.
 
-use llmgw_testkit::resource;
-use serde_json::json;
+use llmgw_config::yaml;
+use llmgw_testkit::{resource, tools};
+use serde_json::{Value, json};
 
 use crate::kubectl::*;
 
@@ -86,4 +87,56 @@ async fn describe_tells_what_is_wrong_and_deleting_leaves_nothing() {
         list("pods,replicas,configmaps -n llmgw-models -l llmgw.dev/model").await.is_empty()
     })
     .await;
+}
+
+async fn render(values: Value) -> Result<Vec<Value>, String> {
+    let text = try_run("helm template llmgw charts/llmgw --namespace llmgw --values -", &values.to_string()).await?;
+    Ok(yaml::documents("chart", text.as_bytes()).unwrap().iter().map(|object| object.parse().unwrap()).collect())
+}
+
+/// It needs Helm alone.
+#[tokio::test]
+async fn the_chart_renders_a_monitor_for_each_role_and_the_alerts_and_the_dashboard() {
+    let mut values = json!({
+        "config": {"tracing": {"endpoint": "http://collector:4317"}, "metrics": {"maxTeams": 5}},
+        "inferenceExtension": {"enabled": true, "gateways": [{"podSelector": {}}]},
+    });
+    let plain = render(values.clone()).await.unwrap();
+    values["monitoring"] = json!({
+        "serviceMonitors": {"enabled": true, "labels": {"release": "prometheus"}},
+        "alerts": {"enabled": true, "disabled": ["LlmgwNoGateway"], "alertLabels": {"team": "ml"}, "runbookUrl": "/r"},
+        "dashboard": {"enabled": true},
+    });
+    let objects = render(values.clone()).await.unwrap();
+    let of_kind = |kind: &'static str| objects.iter().filter(move |object| object["kind"] == kind);
+    assert_eq!(objects.len(), plain.len() + 10);
+    let mut old_services = plain.iter().filter(|object| object["kind"] == "Service");
+    assert!(old_services.all(|service| objects.contains(service)), "no Service that clients use gains a port");
+
+    assert_eq!(of_kind("ServiceMonitor").count(), 4);
+    for monitor in of_kind("ServiceMonitor") {
+        let (spec, label) = (&monitor["spec"], "llmgw.dev/metrics");
+        let is_chosen =
+            |service: &&Value| service["metadata"]["labels"][label] == spec["selector"]["matchLabels"][label];
+        let service = of_kind("Service").find(is_chosen).unwrap();
+        assert_eq!(monitor["metadata"]["labels"]["release"], "prometheus");
+        assert_eq!(service["metadata"]["namespace"], spec["namespaceSelector"]["matchNames"][0]);
+        assert_eq!(service["spec"]["ports"][0]["name"], spec["endpoints"][0]["port"]);
+        let mut pods = objects.iter().map(|workload| &workload["spec"]["template"]);
+        let pod = pods.find(|pod| pod["metadata"]["labels"] == service["spec"]["selector"]).unwrap();
+        let flag = format!("--admin-listen=0.0.0.0:{}", service["spec"]["ports"][0]["targetPort"]);
+        assert!(pod.to_string().contains(&flag), "{flag}");
+    }
+
+    let rule = &of_kind("PrometheusRule").next().unwrap()["spec"]["groups"][0]["rules"][0];
+    assert_eq!(rule["alert"], "LlmgwTargetDown");
+    assert_eq!(rule["labels"], json!({"severity": "warning", "team": "ml"}));
+    assert_eq!(rule["annotations"]["runbook_url"], "/r#llmgwtargetdown");
+    assert!(rule["annotations"]["summary"].as_str().unwrap().starts_with("{{ $labels.job }}"));
+    let dashboard = of_kind("ConfigMap").find(|map| map["metadata"]["labels"]["grafana_dashboard"] == "1").unwrap();
+    let file = std::fs::read_to_string(tools::repository().join("charts/llmgw/files/dashboard.json")).unwrap();
+    assert_eq!(dashboard["data"]["llmgw.json"], file);
+
+    values["monitoring"]["alerts"]["disabled"] = json!(["LlmgwMisspelt"]);
+    assert!(render(values).await.unwrap_err().contains("there is no alert named LlmgwMisspelt"));
 }
