@@ -95,7 +95,7 @@ async function converse(content) {
     }
   } catch (error) {
     if (error.name === "AbortError") footer.textContent = "Stopped.";
-    else Object.assign(footer, { className: "warning", role: "alert", textContent: error.message });
+    else Object.assign(footer, { className: "warning", role: "alert", textContent: error.message.replaceAll("`", "") });
   }
   turn.ariaBusy = "false";
   // Chat templates want turns that alternate, so a message that got no answer goes back to its writer.

@@ -3,7 +3,7 @@
 use super::{
     chart::Chart,
     pages::fleet::Picture,
-    words::{count, or_nothing, url},
+    words::{NOTHING, count, or_nothing, url},
 };
 
 pub(super) enum Block {
@@ -41,6 +41,7 @@ pub(super) enum Cell {
     Text(String),
     Number(String),
     Code(String),
+    Time(String),
     /// As in [`Block::Note`].
     Prose(String),
     Link {
@@ -149,7 +150,9 @@ impl Cell {
 
     pub(super) fn class(&self) -> &'static str {
         match self {
+            Self::Text(text) | Self::Prose(text) if text == NOTHING => "nothing",
             Self::Number(_) => "number",
+            Self::Time(_) => "time",
             Self::Prose(_) => "prose",
             Self::Meter(..) => "gauge",
             Self::Button(_) => "action",

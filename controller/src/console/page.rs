@@ -17,17 +17,17 @@ use crate::{error::ApiError, store::StoreError, tenancy::BooksError};
 pub(super) type Shown = Result<Response, Refusal>;
 
 /// A label, the least role that sees it, and the pages that belong to it. The first of those is its target.
-const NAVIGATION: [(&str, Option<Role>, &[&str]); 10] = [
-    ("Start", None, &["/"]),
-    ("Chat", Some(Role::Member), &["/chat"]),
-    ("Keys", Some(Role::Member), &["/console/keys"]),
-    ("Fleet", Some(Role::Operator), &["/console/fleet", "/console/node"]),
-    ("Models", Some(Role::Operator), &["/console/models", "/console/model", "/console/replica"]),
-    ("Traffic", Some(Role::Operator), &["/console/traffic"]),
-    ("Requests", Some(Role::Operator), &["/console/requests"]),
-    ("Usage", Some(Role::TeamAdmin), &["/console/usage"]),
-    ("Accounts", Some(Role::TeamAdmin), &["/console/accounts", "/console/account"]),
-    ("Audit", Some(Role::Operator), &["/console/audit"]),
+const NAVIGATION: [(&str, Role, &[&str]); 10] = [
+    ("Start", Role::Member, &["/"]),
+    ("Chat", Role::Member, &["/chat"]),
+    ("Keys", Role::Member, &["/console/keys"]),
+    ("Fleet", Role::Operator, &["/console/fleet", "/console/node"]),
+    ("Models", Role::Operator, &["/console/models", "/console/model", "/console/replica"]),
+    ("Traffic", Role::Operator, &["/console/traffic"]),
+    ("Requests", Role::Operator, &["/console/requests"]),
+    ("Usage", Role::TeamAdmin, &["/console/usage"]),
+    ("Accounts", Role::TeamAdmin, &["/console/accounts", "/console/account"]),
+    ("Audit", Role::Operator, &["/console/audit"]),
 ];
 
 /// By the `done` parameter, which can so put no words of its own on a page.
@@ -112,7 +112,7 @@ impl<'a> Page<'a> {
     /// Labels and targets, and whether this page belongs to each.
     fn navigation(&self) -> Vec<(&'static str, &'static str, bool)> {
         let role = self.visit.account.as_ref().map(|account| account.role);
-        let seen = NAVIGATION.iter().filter(|(_, least, _)| role >= *least);
+        let seen = NAVIGATION.iter().filter(|(_, least, _)| role >= Some(*least));
         seen.map(|(label, _, paths)| (*label, paths[0], paths.contains(&self.visit.uri.path()))).collect()
     }
 

@@ -41,13 +41,16 @@ pub(super) fn latency(millis: f64) -> String {
     if millis < 1000.0 { format!("{millis:.0} ms") } else { format!("{} s", rate(millis / 1000.0)) }
 }
 
-/// In hundredths, unless that would hide most of it.
-pub(super) fn money(amount: Amount) -> String {
-    let hundredths = amount.0.saturating_add(5000) / 10_000;
-    match hundredths {
-        ..10 => amount.to_string(),
-        _ => format!("{}.{:02}", count(hundredths / 100), hundredths % 100),
-    }
+/// In hundredths, or to two digits where that would hide most of it.
+pub(super) fn money(Amount(micros): Amount) -> String {
+    let step = 10_i64.pow(micros.checked_ilog10().unwrap_or(0).saturating_sub(1).min(4));
+    exact_money(Amount(micros.saturating_add(step / 2) / step * step))
+}
+
+pub(super) fn exact_money(amount: Amount) -> String {
+    let text = amount.to_string();
+    let (whole, fraction) = text.split_once('.').unwrap_or((&text, ""));
+    format!("{}.{fraction:0<2}", count(whole))
 }
 
 pub(super) fn time(at: Millis) -> String {
@@ -79,8 +82,8 @@ mod tests {
 
     #[test]
     fn small_amounts_stay_visible_and_large_ones_readable() {
-        let shown = [0, 17, 990_000, 1_234_567_890].map(|micros| money(Amount(micros)));
-        assert_eq!(shown, ["0", "0.000017", "0.99", "1,234.57"]);
+        let shown = [0, 17, 56_772, 990_000, 1_234_567_890].map(|micros| money(Amount(micros)));
+        assert_eq!(shown, ["0.00", "0.000017", "0.057", "0.99", "1,234.57"]);
         assert_eq!([0.0, 0.254, 10.0, 12.34, 12_345.6].map(rate), ["0", "0.25", "10", "12.3", "12,346"]);
         assert_eq!(url("/p", &[("a", "x&y=<z> é/"), ("b", "")]), "/p?a=x%26y%3D%3Cz%3E%20%C3%A9/");
     }

@@ -108,7 +108,7 @@ fn pulse(hub: &Hub) -> Pulse {
         is_extension: hub.destinations.is_some(),
         has_auth: gate.is_some(),
         reaches_redis: gate.filter(|_| !hub.settings.redis.urls.is_empty()).map(|gate| !gate.limiter.is_degraded()),
-        usage_waiting_bytes: gate.map_or(0, |gate| gate.usage.waiting_bytes() as u64),
+        usage_waiting_bytes: gate.map_or(0, |gate| gate.usage.waiting_bytes()),
         usage_dropped: gate.map_or(0, |gate| gate.usage.dropped()),
     }
 }

@@ -35,6 +35,8 @@ impl Deployment {
             &self.socket("controller"),
             "--state-dir",
             "controller-state",
+            "--console-listen",
+            &self.socket("console"),
         ])
         .await
     }
@@ -56,7 +58,8 @@ impl Deployment {
     /// What `llmgw envoy-config` prints for the picker of this name.
     pub fn envoy_config(&self, picker: &str) -> Value {
         let mut command = self.llmgw(&["envoy-config", "--listen", "127.0.0.1:0", "--envoy-admin", "127.0.0.1:0"]);
-        serde_json::from_slice(&command.args(["--picker", &self.socket(picker)]).output().unwrap().stdout).unwrap()
+        command.args(["--picker", &self.socket(picker), "--console", &self.socket("console")]);
+        serde_json::from_slice(&command.output().unwrap().stdout).unwrap()
     }
 
     pub async fn envoy(&self, picker: &str) -> (Process, Client) {

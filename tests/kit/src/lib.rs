@@ -16,6 +16,7 @@ mod traffic;
 pub mod virtual_cluster;
 pub mod virtual_day;
 pub mod virtual_fleet;
+mod visitor;
 pub mod workload;
 
 use std::time::{Duration, Instant};
@@ -30,6 +31,7 @@ pub use process::Process;
 pub use servers::{Postgres, Redis};
 pub use site::{Door, Site};
 pub use traffic::{Sent, Traffic};
+pub use visitor::Visitor;
 
 /// Long enough for a loaded machine. Nothing that passes waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(90);

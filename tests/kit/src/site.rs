@@ -19,7 +19,7 @@ pub struct Door {
     pub picker: Process,
     pub admin: Admin,
     pub client: Client,
-    _envoy: Process,
+    pub envoy: Process,
 }
 
 impl Site {
@@ -28,7 +28,7 @@ impl Site {
         let mut site = Self { controller: Some(files.controller().await), files, doors: Vec::new() };
         for name in (0..gateways).map(picker_name) {
             let (picker, (envoy, client)) = (site.files.picker(&name).await, site.files.envoy(&name).await);
-            site.doors.push(Door { admin: Admin::of(&picker).await, picker, client, _envoy: envoy });
+            site.doors.push(Door { admin: Admin::of(&picker).await, picker, client, envoy });
         }
         for door in &site.doors {
             door.admin.until_metric("llmgw_live_pickers", &[], gateways as f64).await;

@@ -58,3 +58,45 @@ fn deleting_a_team_spares_its_namesakes_and_leaves_its_spend_with_the_org() {
     spending.add(&tree, key, 1, Amount(5));
     assert_eq!((spending.of(org).unwrap()[0].amount, spending.of(id(&tree, "o/t").unwrap())), (Amount(5), None));
 }
+
+fn with_member() -> (Tree, Email, AccountId) {
+    let (mut tree, email): (_, Email) = (with_keys(&["o/t/p/k"]), "a@example.com".parse().unwrap());
+    edit(&mut tree, 1, |editor| editor.enrol(email.clone(), "hash".into(), Some(&path("o/t")), Role::Member)).unwrap();
+    let id = tree.accounts.find(&email).unwrap().id;
+    (tree, email, id)
+}
+
+#[test]
+fn a_session_ends_with_its_time_or_under_ten_newer_ones() {
+    let (mut tree, email, _) = with_member();
+    let tokens =
+        Vec::from_iter((10..21).map(|now| edit(&mut tree, now, |editor| editor.log_in(&email, "hash")).unwrap()));
+    let works = |token: &str, now| tree.accounts.logged_in(token, now).is_some();
+    let end = 11 + 12 * 3_600_000;
+    assert_eq!([works(&tokens[0], 21), works(&tokens[1], end - 1), works(&tokens[1], end)], [false, true, false]);
+    assert!(!works(&tokens[1][..40], 21) && !works("", 21) && !works(&"é".repeat(20), 21));
+    let stale = edit(&mut tree, 22, |editor| editor.log_in(&email, "the hash before a change"));
+    assert_eq!(stale, Err(AccountError::WrongPassword.into()));
+}
+
+#[test]
+fn pruning_spares_peoples_projects_and_a_suspension_follows_a_move() {
+    let (mut tree, email, _) = with_member();
+    let declared = ["o", "o/t", "o/u"].map(|text| Declaration { path: path(text), limits: Limits::default() });
+    edit(&mut tree, 2, |editor| editor.apply(&declared, true)).unwrap();
+    assert!(tree.find(&path("o/t/a@example.com")).is_some() && tree.find(&path("o/t/p")).is_none());
+    edit(&mut tree, 3, |editor| editor.amend(None, &email, Amendment::Suspend)).unwrap();
+    let moved = Amendment::Assign { team: Some(path("o/u")), role: None };
+    edit(&mut tree, 4, |editor| editor.amend(None, &email, moved)).unwrap();
+    assert!(tree.find(&path("o/u/a@example.com")).unwrap().scope.is_suspended);
+    assert!(tree.find(&path("o/t/a@example.com")).is_none());
+}
+
+#[test]
+fn a_person_holds_a_bounded_number_of_keys_beside_the_playgrounds() {
+    let (mut tree, _, id) = with_member();
+    edit(&mut tree, 2, |editor| editor.renew_playground_key(id)).unwrap();
+    let mut create = |now, name: &str| edit(&mut tree, now, |editor| editor.create_own_key(id, name, None)).is_ok();
+    assert!(["", "a/b", PLAYGROUND_KEY].iter().all(|name| !create(3, name)));
+    assert_eq!((10..40).filter(|now| create(*now, &now.to_string())).count(), 20);
+}

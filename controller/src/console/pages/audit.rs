@@ -29,10 +29,14 @@ pub(in crate::console) async fn show(Extension(visit): Asking, query: Params<Sea
     let filter = Filter { from: 0, to: Millis::MAX, under: typed(&subject)?, model: None };
     let entries = visit.hub.books.store.audit(&filter, LISTED).await?;
     let row = |entry: &Value| {
-        let [actor, action, subject] = ["actor", "action", "subject"].map(|name| Cell::maybe(entry[name].as_str()));
-        let detail = entry["detail"].as_str().filter(|detail| *detail != "{}");
-        let detail = detail.map_or(Cell::text(""), |detail| Cell::Code(detail.into()));
-        vec![Cell::maybe(entry["at"].as_i64().map(time)), actor, action, subject, detail]
+        let text = |name| entry[name].as_str().unwrap_or_default();
+        vec![
+            Cell::Time(time(entry["at"].as_i64().unwrap_or_default())),
+            Cell::text(text("actor")),
+            Cell::text(text("action")),
+            Cell::Code(text("subject").into()),
+            Cell::text(in_words(&serde_json::from_str(text("detail")).unwrap_or_default())),
+        ]
     };
     let table = Table::new("", &["Time", "Who", "Did", "To", "Detail"], entries.iter().rev().map(row), "Nothing yet.");
     let more = format!("These are the latest {LISTED}. `llmgw ctl audit` has the rest.");
@@ -41,4 +45,16 @@ pub(in crate::console) async fn show(Extension(visit): Asking, query: Params<Sea
         .with(table)
         .with_all((entries.len() == LISTED as usize).then_some(Block::Note(more)))
         .send())
+}
+
+fn in_words(detail: &Value) -> String {
+    match detail {
+        Value::Null => "none".into(),
+        Value::String(text) => text.clone(),
+        Value::Object(members) => {
+            let parts = Vec::from_iter(members.iter().map(|(name, value)| format!("{name} {}", in_words(value))));
+            parts.join(if members.contains_key("from") { " " } else { ", " })
+        }
+        other => other.to_string(),
+    }
 }

@@ -97,8 +97,7 @@ pub(in crate::console) async fn show(Extension(visit): Asking, query: Params<Sea
     let (by_name, models) = (by_name(&replicas), BTreeSet::from_iter(replicas.iter().map(|replica| &*replica.model)));
     let colour = |model: &str| format!("m{}", models.range(..model).count() % COLOURS);
     let picture = Picture { map, fabrics: by_fabric(&shown, |node| card(node, &by_name, &colour)) };
-    let fields =
-        vec![Field::text("find", "Node, fabric, pool or model", &find), Field::choice("view", "Nodes", &view, VIEWS)];
+    let fields = vec![Field::text("find", "Node, pool or model", &find), Field::choice("view", "Nodes", &view, VIEWS)];
     let nothing = if nodes.is_empty() { "No agent has connected yet." } else { "No node matches." };
     let body = if shown.is_empty() { Block::Note(nothing.into()) } else { Block::Fleet(picture) };
     Ok(Page::live(&visit, "Fleet").with(stats).with(Form::filter(fields)).with(body).with_all(pager).send())

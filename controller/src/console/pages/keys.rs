@@ -13,12 +13,13 @@ use crate::{
         blocks::{Block, Button, Cell, Field, Form, Table},
         guard::Visit,
         page::{Page, Shown, done},
-        words::{NOTHING, ago, count, date, money},
+        words::{NOTHING, ago, count, date, exact_money, money},
     },
     error::ApiError,
     tenancy::{now, scope_state},
 };
 
+const NO_LIMIT: &str = "No limit";
 const DAY: Millis = 86_400_000;
 const LIFETIMES: [(&str, &str); 4] = [("90", "In 90 days"), ("7", "In 7 days"), ("365", "In a year"), ("0", "Never")];
 
@@ -125,10 +126,10 @@ fn limits(tree: &Tree, spending: &Spending, project: ScopeId) -> Table {
         let whose = ["Organization", "Team", "You", ""][level as usize];
         // An org's spend is largely that of other teams.
         let budgets = Period::BOTH.map(|period| match scope.limits.budget(period) {
-            Some(budget) if level == Level::Org => Cell::text(money(budget)),
+            Some(budget) if level == Level::Org => Cell::text(exact_money(budget)),
             budget => budget_cell(spending.during(scope.id, period, now()), budget),
         });
-        let counts = [rpm, tpm, concurrency].map(|limit| Cell::maybe(limit.map(count)));
+        let counts = [rpm, tpm, concurrency].map(|limit| Cell::text(limit.map_or(NO_LIMIT.into(), count)));
         [Cell::text(whose)].into_iter().chain(counts).chain(budgets).collect()
     };
     let headings = ["Level", "Requests a minute", "Tokens a minute", "At once", "Daily budget", "Monthly budget"];
@@ -136,8 +137,8 @@ fn limits(tree: &Tree, spending: &Spending, project: ScopeId) -> Table {
 }
 
 pub(super) fn budget_cell(spent: Amount, budget: Option<Amount>) -> Cell {
-    budget.map_or(Cell::text(NOTHING), |budget| {
+    budget.map_or(Cell::text(NO_LIMIT), |budget| {
         let share = if budget.0 == 0 { 1.0 } else { spent.0 as f64 / budget.0 as f64 };
-        Cell::Meter(share, format!("{} of {}", money(spent), money(budget)))
+        Cell::Meter(share, format!("{} of {}", money(spent), exact_money(budget)))
     })
 }

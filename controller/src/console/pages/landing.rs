@@ -18,7 +18,7 @@ use crate::{
         blocks::{Block, Cell, Table, Tone},
         guard::Visit,
         page::{Page, Shown},
-        words::{money, url},
+        words::{exact_money, url},
     },
     error::ApiError,
 };
@@ -54,7 +54,7 @@ pub(in crate::console) async fn not_found(Extension(visit): Asking) -> Shown {
     if is_top { Ok(Redirect::to("/").into_response()) } else { Err(ApiError::UnknownPage.into()) }
 }
 
-/// The models that the visitor's limits allow. One who is in no team sees them all.
+/// The models that the visitor's limits allow, ready ones first. One who is in no team sees them all.
 pub(super) fn routes_for(visit: &Visit) -> Vec<ModelRoute> {
     let lists = |account: &Account| {
         visit.hub.books.read(|tree, _| {
@@ -66,7 +66,7 @@ pub(super) fn routes_for(visit: &Visit) -> Vec<ModelRoute> {
     routes.retain(|route| {
         lists.iter().all(|list| list.iter().any(|name| *name == route.served_name || route.aliases.contains(name)))
     });
-    routes.sort_by(|a, b| a.served_name.cmp(&b.served_name));
+    routes.sort_by_cached_key(|route| (route.endpoints.is_empty(), route.served_name.clone()));
     routes
 }
 
@@ -83,7 +83,7 @@ fn row(route: &ModelRoute) -> Vec<Cell> {
         Cell::Badge(state.into(), tone),
         Cell::text(route.aliases.join(", ")),
     ];
-    head.into_iter().chain([price.input, price.cached_input, price.output].map(money).map(Cell::Number)).collect()
+    head.into_iter().chain([price.input, price.cached_input, price.output].map(exact_money).map(Cell::Number)).collect()
 }
 
 /// A JSON string is also one in Python and in JavaScript.

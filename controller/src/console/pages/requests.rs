@@ -35,8 +35,8 @@ pub(in crate::console) struct Search {
 pub(in crate::console) async fn show(Extension(visit): Asking, query: Params<Search>) -> Shown {
     let Query(search) = query?;
     let page = Page::new(&visit, "Requests").with(Form::filter(vec![
-        Field::text("id", "Its x-request-id", &search.id),
-        Field::text("under", "Or a team, project or key", &search.under),
+        Field::text("id", "Request id", &search.id),
+        Field::text("under", "Team or key", &search.under),
         Field::text("model", "Model", &search.model),
     ]));
     Ok(match find(&visit, &search).await {
@@ -51,7 +51,7 @@ async fn find(visit: &Visit, search: &Search) -> Result<Vec<Block>, ApiError> {
     if id.is_empty() {
         let model = Some(search.model.trim().to_owned()).filter(|model| !model.is_empty());
         let rows = store.requests(&Filter { under: typed(&search.under)?, model, ..today }, None, LISTED).await?;
-        let headings = ["Request", "Time", "Key", "Model", "Status", "Input", "Output", "First token", "Took"];
+        let headings = ["Request", "Time", "Key", "Model", "Status", "Input", "Output", "TTFT", "Took"];
         return Ok(vec![
             Table::new("The latest", &headings, rows.iter().rev().map(row), "None in the last day.").into(),
         ]);
@@ -70,8 +70,8 @@ fn row(request: &Value) -> Vec<Cell> {
     let id = request["requestId"].as_str().unwrap_or_default();
     vec![
         Cell::Link { text: id.chars().take(8).collect(), href: url("/console/requests", &[("id", id)]) },
-        Cell::maybe(request["at"].as_i64().map(time)),
-        Cell::maybe(request["key"].as_str()),
+        Cell::Time(time(request["at"].as_i64().unwrap_or_default())),
+        Cell::Code(request["key"].as_str().unwrap_or_default().into()),
         Cell::maybe(request["servedModel"].as_str()),
         status(&request["status"]),
         Cell::count(&request["promptTokens"]),

@@ -1,0 +1,86 @@
+//! A browser without scripts: it keeps the console's cookie, and fills in its forms.
+
+use http::Method;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+
+use crate::{Answer, Client};
+
+#[derive(Clone)]
+pub struct Visitor {
+    pub client: Client,
+    pub cookie: String,
+    pub csrf: String,
+}
+
+impl Visitor {
+    /// One who has seen the login form.
+    pub async fn new(client: &Client) -> Self {
+        let mut visitor = Self { client: client.clone(), cookie: String::new(), csrf: String::new() };
+        visitor.keep(&visitor.get("/console/login").await).await;
+        visitor
+    }
+
+    pub async fn logged_in(client: &Client, email: &str, password: &str) -> Self {
+        let mut visitor = Self::new(client).await;
+        let answer = visitor.log_in(email, password).await;
+        assert_eq!(answer.status, 303, "{}", answer.text());
+        visitor
+    }
+
+    pub async fn log_in(&mut self, email: &str, password: &str) -> Answer {
+        let answer = self.post("/console/login", &[("email", email), ("password", password.trim())]).await;
+        self.keep(&answer).await;
+        answer
+    }
+
+    /// Takes the cookie that `answer` sets, if it sets one, and the proof that goes with it.
+    pub async fn keep(&mut self, answer: &Answer) {
+        if let Some((cookie, _)) = answer.header("set-cookie").split_once(';') {
+            self.cookie = cookie.into();
+            self.csrf = between(&self.get("/console/login").await.text(), r#"name="csrf" value=""#, "\"").into();
+        }
+    }
+
+    pub async fn get(&self, path: &str) -> Answer {
+        self.client.open(Method::GET, path, &[("cookie", &self.cookie)], "").await.unwrap().finish().await.unwrap()
+    }
+
+    pub async fn page(&self, path: &str) -> String {
+        let answer = self.get(path).await;
+        assert_eq!(answer.status, 200, "{path}: {}", answer.text());
+        answer.text()
+    }
+
+    pub async fn post(&self, path: &str, fields: &[(&str, &str)]) -> Answer {
+        self.post_with(path, fields, &[]).await
+    }
+
+    pub async fn post_with(&self, path: &str, fields: &[(&str, &str)], headers: &[(&str, &str)]) -> Answer {
+        let field = |(name, value): &(&str, &str)| format!("{name}={}", utf8_percent_encode(value, NON_ALPHANUMERIC));
+        let form = Vec::from_iter([("csrf", &*self.csrf)].iter().chain(fields).map(field)).join("&");
+        let own = [("cookie", &*self.cookie), ("content-type", "application/x-www-form-urlencoded")];
+        self.client.post(path, &[&own, headers].concat(), form).await.unwrap()
+    }
+
+    /// Returns its secret.
+    pub async fn new_key(&self, name: &str) -> String {
+        let answer = self.post("/console/keys", &[("name", name), ("days", "0")]).await;
+        between(&answer.text(), r#"<pre id="secret">"#, "<").into()
+    }
+
+    /// As the playground's script does.
+    pub async fn chat(&self, body: &serde_json::Value) -> Answer {
+        let (headers, mut answer) = ([("cookie", &*self.cookie), ("x-llmgw-csrf", &self.csrf)], None);
+        crate::until("the gateway knows the playground's key", async || {
+            let sent = self.client.post("/v1/chat/completions", &headers, body.to_string()).await.unwrap();
+            answer.insert(sent).json()["error"]["code"] != "invalid_api_key"
+        })
+        .await;
+        answer.unwrap()
+    }
+}
+
+fn between<'a>(text: &'a str, start: &str, end: &str) -> &'a str {
+    let found = text.split_once(start).and_then(|(_, rest)| rest.split_once(end));
+    found.unwrap_or_else(|| panic!("there is no `{start}` in {text}")).0
+}

@@ -1,0 +1,218 @@
+//! Who may use which route.
+
+use std::collections::BTreeSet;
+
+use super::*;
+
+/// From the fewest rights to the most.
+const ROLES: [&str; 4] = ["stranger", "member", "team-admin", "operator"];
+
+/// A method, a target, a form, the least role that is let in, and the status that it gets.
+/// `ROLE` stands for the visitor's role, and `REPLICA` for a replica.
+#[rustfmt::skip]
+const ROUTES: [(&str, &str, &str, &str, u16); 28] = [
+    ("GET", "/", "", "stranger", 200),
+    ("GET", "/console/assets/console.css", "", "stranger", 200),
+    ("GET", "/console/login", "", "stranger", 200),
+    ("POST", "/console/login", "email=ROLE@example.org&password=wrong", "stranger", 401),
+    ("GET", "/console/signup", "", "stranger", 200),
+    ("POST", "/console/signup", "email=ROLE@example.net&new=twelve chars&again=twelve chars", "stranger", 303),
+    ("GET", "/console/password", "", "member", 200),
+    ("POST", "/console/password", "password=wrong", "member", 401),
+    ("GET", "/console/keys", "", "member", 200),
+    ("POST", "/console/keys", "name=k&days=7", "member", 200),
+    ("POST", "/console/keys/revoke", "path=acme/a/ROLE@example.com/k", "member", 303),
+    ("GET", "/chat", "", "member", 200),
+    ("CHAT", "/exchange/v1/chat/completions", "", "member", 200),
+    ("GET", "/console/usage", "", "team-admin", 200),
+    ("GET", "/console/accounts", "", "team-admin", 200),
+    ("GET", "/console/account?name=member@example.com", "", "team-admin", 200),
+    ("POST", "/console/account", "name=member@example.com&act=budget&budget=5", "team-admin", 303),
+    ("GET", "/console/fleet", "", "operator", 200),
+    ("GET", "/console/node?name=n1", "", "operator", 200),
+    ("POST", "/console/node", "name=n1&act=cordon", "operator", 303),
+    ("GET", "/console/models", "", "operator", 200),
+    ("GET", "/console/model?name=sim", "", "operator", 200),
+    ("POST", "/console/model", "name=sim", "operator", 303),
+    ("GET", "/console/replica?name=REPLICA", "", "operator", 200),
+    ("GET", "/console/traffic", "", "operator", 200),
+    ("GET", "/console/requests", "", "operator", 200),
+    ("GET", "/console/audit", "", "operator", 200),
+    ("POST", "/console/logout", "", "member", 303),
+];
+
+#[test]
+fn the_table_has_every_route_of_the_console() {
+    let source = include_str!("../../../controller/src/console/routes.rs");
+    let mut served = BTreeSet::new();
+    for (path, handlers) in source.lines().filter_map(|line| line.trim().strip_prefix("(\"")?.split_once('"')) {
+        let methods = ["get", "post", "put", "patch", "delete", "any"].into_iter();
+        let found = methods.filter(|method| handlers.contains(&format!("{method}(")));
+        served
+            .extend(found.map(|method| format!("{} {}", method.to_uppercase(), path.replace("{name}", "console.css"))));
+    }
+    let tested = ROUTES.map(|(method, target, ..)| {
+        format!("{} {}", method.replace("CHAT", "POST"), target.split('?').next().unwrap())
+    });
+    assert_eq!(served, tested.into());
+}
+
+#[tokio::test]
+async fn each_route_lets_in_its_roles_alone_and_every_change_needs_its_proof_and_is_audited() {
+    let gateway = gateway(&managed("sim", json!({"profiles": [{"engine": "sim"}]})), json!({})).await;
+    let replica = gateway.settled("sim", 1).await[0]["name"].as_str().unwrap().to_owned();
+    let mut visitors = vec![Visitor::new(&gateway.client).await];
+    for role in &ROLES[1..] {
+        visitors.push(person(&gateway, role, &format!("--team acme/a --role {role}")).await);
+    }
+    let audit = async || gateway.admin.list("audit?limit=1000").await;
+    for (method, target, form, least, status) in ROUTES {
+        for (rank, (role, visitor)) in ROLES.into_iter().zip(&visitors).enumerate() {
+            let (target, form) = (target.replace("REPLICA", &replica), form.replace("ROLE", role));
+            let fields = Vec::from_iter(form.split('&').filter_map(|field| field.split_once('=')));
+            let send = async |visitor: &Visitor| match method {
+                "GET" => visitor.get(&target).await,
+                "POST" => visitor.post(&target, &fields).await,
+                _ => visitor.chat(&chat(1, false)).await,
+            };
+            let (case, is_let_in) = (format!("{role}: {method} {target}"), ROLES[..=rank].contains(&least));
+            let before = audit().await.len();
+            if is_let_in && method != "GET" {
+                let anothers = visitors[(rank + 1) % ROLES.len()].csrf.clone();
+                for csrf in [anothers, "none".into()] {
+                    assert_eq!(send(&Visitor { csrf, ..visitor.clone() }).await.status, 403, "{case}");
+                }
+                assert_eq!(audit().await.len(), before, "{case}");
+            }
+            let answer = send(visitor).await;
+            let expected = match (is_let_in, role, method) {
+                (true, ..) => status,
+                (_, "stranger", "CHAT") => 401,
+                (_, "stranger", _) => 303,
+                _ => 403,
+            };
+            assert_eq!(answer.status, expected, "{case}: {}", answer.text());
+            let is_sent_away = answer.header("location").starts_with("/console/login") && !target.ends_with("signup");
+            assert_eq!(is_sent_away, expected == 303 && !is_let_in, "{case}");
+            if method != "CHAT" {
+                assert!(answer.header("content-security-policy").starts_with("default-src 'none'"), "{case}");
+            }
+            // The operator sets the budget that the team admin has set.
+            let is_change = is_let_in && method != "GET" && status < 400 && case != "operator: POST /console/account";
+            let entries = audit().await.split_off(before);
+            assert_eq!(!entries.is_empty(), is_change, "{case}: {entries:?}");
+            assert!(
+                entries.iter().all(|entry| entry["actor"].as_str().unwrap().starts_with(&format!("{role}@"))),
+                "{case}"
+            );
+        }
+    }
+    assert_eq!(gateway.admin.list("nodes").await[0]["cordon"], "Cordoned");
+    assert_eq!(visitors[3].get("/console/keys").await.status, 303, "a session has outlived its logout");
+}
+
+#[tokio::test]
+async fn the_gateway_publishes_the_console_and_nothing_else_of_the_controller() {
+    let mock = Mock::start().await;
+    let gateway = gateway(&model("sim", &[mock.address], json!({})), json!({})).await;
+    let member = person(&gateway, "member", "--team acme/a").await;
+    let exchange = "exchange/v1/chat/completions";
+    for route in ["metrics", "healthz", "admin/v1/nodes", exchange] {
+        for prefix in
+            ["/", "//", "/console/", "/console/../", "/console/%2e%2e/", "/chat/../", "/console/assets/../../"]
+        {
+            let path = format!("{prefix}{route}");
+            let headers = [("x-llmgw-csrf", &*member.csrf)];
+            for answer in [member.get(&path).await, member.post_with(&path, &[], &headers).await] {
+                assert!(answer.status == 404 && answer.header("authorization").is_empty(), "{path}: {}", answer.status);
+            }
+        }
+    }
+
+    // A cookie is no key: it works only with its proof, and only for the playground's route.
+    let cookie = ("cookie", &*member.cookie);
+    let proved = [cookie, ("x-llmgw-csrf", &member.csrf)];
+    for (path, headers) in [(CHAT, &proved[..1]), ("/v1/completions", &proved)] {
+        assert_error(
+            &gateway.client.post(path, headers, chat(1, false).to_string()).await.unwrap(),
+            401,
+            "missing_api_key",
+        );
+    }
+    let from_elsewhere = [("sec-fetch-site", "same-site")];
+    assert_eq!(member.post_with("/console/logout", &[], &from_elsewhere).await.status, 403);
+    assert_says(&member.post("/console/keys", &[("name", &"n".repeat(20_000))]).await, 413, "too large");
+
+    let engine = async {
+        let received = mock.receive().await;
+        let secret =
+            ["cookie", "authorization", "x-llmgw-csrf"].into_iter().find(|name| received.headers.contains_key(*name));
+        received.reply_ok();
+        secret
+    };
+    let body = chat(1, false);
+    let (answer, leaked) = tokio::join!(member.chat(&body), engine);
+    assert_eq!((answer.status, leaked), (200, None));
+    assert!(!format!("{:?}", answer.headers).contains("sk-llmgw-"));
+    assert_eq!(gateway.record_of(&answer).await["key"], "acme/a/member@example.com/playground");
+
+    let without = Gateway::over(&[mock.address], "auth: {enabled: true}").await;
+    assert_error(&without.client.get("/console/login").await.unwrap(), 404, "unknown_path");
+}
+
+#[tokio::test]
+async fn a_team_admin_reaches_the_own_team_alone_and_a_member_the_own_keys() {
+    let gateway = gateway("", json!({})).await;
+    let admin = person(&gateway, "admin", "--team acme/a --role team-admin").await;
+    let (near, far) = (person(&gateway, "near", "--team acme/a").await, person(&gateway, "far", "--team acme/b").await);
+    let operator = person(&gateway, "operator", "--team acme/a --role operator").await;
+    gateway.ctl("teams create acme/ab").await.unwrap();
+    for visitor in [&admin, &near, &far] {
+        visitor.new_key("k").await;
+    }
+    for (name, team) in [("asks", " A "), ("other", "acme/b"), ("unsure", "")] {
+        assert_eq!(sign_up(&gateway.client, &format!("{name}@example.com"), team).await.status, 303);
+    }
+
+    let listed = admin.page("/console/accounts").await;
+    let names = ["near", "asks", "far", "other", "unsure"].map(|name| listed.contains(&format!("{name}@example.com")));
+    assert_eq!(names, [true, true, false, false, false]);
+    assert!(!admin.page("/console/usage").await.contains("acme/b"));
+    for under in ["acme", "acme/b", "acme/ab", "acme/b/far@example.com", "absent"] {
+        assert_eq!(admin.get(&format!("/console/usage?under={under}")).await.status, 403, "{under}");
+    }
+    assert_eq!(admin.get("/console/account?name=far@example.com").await.status, 404);
+
+    for (by, name, order, status) in [
+        (&admin, "far", "suspend", 404),
+        (&admin, "other", "approve&team=acme/a", 404),
+        (&admin, "asks", "approve&team=acme/b", 403),
+        (&admin, "asks", "approve&role=team-admin", 403),
+        (&admin, "asks", "approve", 303),
+        (&admin, "asks", "assign&role=operator", 403),
+        (&admin, "asks", "delete", 403),
+        (&admin, "asks", "budget&budget=lots", 400),
+        (&admin, "operator", "suspend", 403),
+        (&admin, "admin", "budget&budget=9", 403),
+        (&admin, "asks", "suspend", 303),
+        (&admin, "asks", "reinstate", 303),
+        (&operator, "asks", "suspend", 303),
+        (&admin, "asks", "reinstate", 403),
+        (&operator, "unsure", "approve", 400),
+        (&operator, "operator", "suspend", 403),
+        (&operator, "operator", "assign&role=member", 403),
+    ] {
+        let form = format!("name={name}@example.com&act={order}");
+        let fields = Vec::from_iter(form.split('&').filter_map(|field| field.split_once('=')));
+        assert_eq!(by.post("/console/account", &fields).await.status, status, "{form}");
+    }
+    for (by, key, status) in [
+        (&near, "acme/a/admin@example.com/k", 403),
+        (&near, "acme/a/near@example.com", 403),
+        (&admin, "acme/b/far@example.com/k", 403),
+        (&admin, "acme/a/near@example.com/k", 303),
+        (&operator, "acme/b/far@example.com/k", 303),
+    ] {
+        assert_eq!(by.post("/console/keys/revoke", &[("path", key)]).await.status, status, "{key}");
+    }
+}

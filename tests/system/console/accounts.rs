@@ -1,0 +1,162 @@
+//! Passwords, sessions and suspension.
+
+use std::fs;
+
+use llmgw_testkit::{Postgres, tools};
+
+use super::*;
+
+const EMAIL: &str = "member@example.com";
+
+/// With a member of `acme/a`, and that member's password.
+async fn site(settings: &str, gateways: usize) -> (Sim, Site, String) {
+    let sim = Sim::start(FAST).await;
+    let site = Site::start(&model("sim", &[sim.address], json!({})), settings, gateways).await;
+    site.ctl("teams create -p acme/a").await;
+    let password = site.ctl(&format!("accounts create {EMAIL} --team acme/a")).await;
+    (sim, site, password)
+}
+
+#[tokio::test]
+async fn suspending_an_account_stops_its_sessions_and_its_keys_at_every_gateway() {
+    let (_sim, mut site, password) = site(ENABLED, 2).await;
+    let mut member = Visitor::logged_in(&site.doors[0].client, EMAIL, &password).await;
+    let (key, teams) = (member.new_key("k").await, site.key("acme/a/app/k").await);
+    assert_eq!(member.chat(&chat(1, true)).await.status, 200);
+
+    site.ctl(&format!("accounts suspend {EMAIL}")).await;
+    assert_eq!(member.get("/console/keys").await.status, 303);
+    assert_error(&member.chat(&chat(1, true)).await, 401, "session_ended");
+    site.until_status(&key, 403).await;
+    assert_error(&site.doors[1].chat(&key, &chat(1, false)).await, 403, "account_suspended");
+    assert_eq!(site.doors[1].chat(&teams, &chat(1, false)).await.status, 200);
+    assert_says(&member.log_in(EMAIL, &password).await, 403, "The account is suspended.");
+    assert_eq!(site.items(&format!("keys list acme/a/{EMAIL}")).await[0]["state"], "suspended");
+
+    site.restart_controller().await;
+    site.key("acme/a/app/later").await;
+    assert_error(&site.doors[0].chat(&key, &chat(1, false)).await, 403, "account_suspended");
+    site.ctl(&format!("accounts reinstate {EMAIL}")).await;
+    site.until_status(&key, 200).await;
+    assert_eq!(member.get("/console/keys").await.status, 303, "an old session has come back");
+    assert_eq!(member.log_in(EMAIL, &password).await.status, 303);
+    assert_eq!(member.chat(&chat(1, true)).await.status, 200);
+
+    site.ctl("teams create acme/b").await;
+    site.ctl(&format!("accounts set {EMAIL} --team acme/b")).await;
+    site.until_status(&key, 401).await;
+    let moved = member.new_key("k").await;
+    site.until_status(&moved, 200).await;
+    site.ctl(&format!("accounts delete {EMAIL}")).await;
+    site.until_status(&moved, 401).await;
+    assert_eq!(member.get("/console/keys").await.status, 303);
+}
+
+#[tokio::test]
+async fn the_playground_is_held_to_its_users_limits_and_the_api_outlasts_the_console() {
+    let (_sim, mut site, password) = site(ENABLED, 1).await;
+    let member = Visitor::logged_in(&site.doors[0].client, EMAIL, &password).await;
+    site.ctl(&format!("limits set acme/a/{EMAIL} --monthly-budget 0.001")).await;
+    let key = site.key("acme/a/app/k").await;
+    assert_eq!(member.chat(&chat(5, true)).await.status, 200);
+    assert_eq!(member.chat(&chat(5000, true)).await.status, 429);
+    site.ctl("limits set acme --models other").await;
+    site.key("acme/a/app/later").await;
+    assert_error(&member.chat(&chat(5, true)).await, 403, "model_not_allowed");
+    assert!(member.page("/chat").await.contains("There is no model that you may use."));
+
+    site.controller = None;
+    assert_error(&member.get("/console/keys").await, 503, "console_unavailable");
+    assert_eq!(member.chat(&chat(5, true)).await.status, 503);
+    assert_eq!(site.doors[0].get(&key, "/me").await.status, 200);
+}
+
+#[tokio::test]
+async fn guesses_are_throttled_and_a_new_password_ends_other_sessions() {
+    let (_sim, site, password) = site(ENABLED, 1).await;
+    let client = &site.doors[0].client;
+    let (mut here, there) = (
+        Visitor::logged_in(client, EMAIL, &password).await,
+        Visitor::logged_in(client, " Member@Example.COM", &password).await,
+    );
+    let change = |new| [("password", password.trim()), ("new", new), ("again", new)];
+    assert_says(&here.post("/console/password", &change("too short")).await, 400, "12 to 256 characters");
+    let changed = here.post("/console/password", &change(PASSWORD)).await;
+    assert!(changed.header("set-cookie").contains("; HttpOnly; SameSite=Lax"));
+    here.keep(&changed).await;
+    assert_eq!((here.get("/console/keys").await.status, there.get("/console/keys").await.status), (200, 303));
+
+    let mut stranger = Visitor::new(client).await;
+    for (next, location) in
+        [("/chat", "/chat"), ("//example.com", "/console/keys"), ("/console/\r\nx: y", "/console/keys")]
+    {
+        let fields = [("email", EMAIL), ("password", PASSWORD), ("next", next)];
+        assert_eq!(stranger.post("/console/login", &fields).await.header("location"), location);
+    }
+    assert_eq!(stranger.get("/console/keys").await.status, 303, "the cookie from before a login is a session");
+    assert_says(&stranger.log_in("nobody@example.com", PASSWORD).await, 401, "or the password is wrong");
+    let mut guesses = 0;
+    let refusal = loop {
+        // Only Envoy is believed about the address.
+        let address = format!("192.0.2.{guesses}");
+        let fields = [("email", EMAIL), ("password", password.trim())];
+        let answer = stranger.post_with("/console/login", &fields, &[("x-llmgw-client", &address)]).await;
+        if answer.status != 401 || guesses == 10 {
+            break answer;
+        }
+        guesses += 1;
+    };
+    assert!((5..10).contains(&guesses) && !refusal.header("retry-after").is_empty(), "{guesses}");
+    assert_says(&refusal, 429, "Too many attempts");
+
+    site.ctl(&format!("accounts reset-password {EMAIL}")).await;
+    assert_eq!(here.get("/console/keys").await.status, 303);
+}
+
+#[tokio::test]
+async fn signing_up_needs_approval_and_can_be_closed() {
+    let open = Site::start("", ENABLED, 1).await;
+    let client = &open.doors[0].client;
+    assert_says(&sign_up(client, EMAIL, "a").await, 409, "Nobody can approve an account yet");
+    open.ctl("teams create -p acme/a").await;
+    assert_says(&sign_up(client, "member", "a").await, 400, "looks like name@example.com");
+    assert_eq!(sign_up(client, EMAIL, "a").await.status, 303);
+    assert_says(&sign_up(client, "MEMBER@example.com", "a").await, 409, "already");
+    assert_says(&Visitor::new(client).await.log_in(EMAIL, PASSWORD).await, 403, "waiting for approval");
+    assert!(open.ctl(&format!("accounts approve {EMAIL}")).await.contains("approved: role=member team=acme/a"));
+    Visitor::logged_in(client, EMAIL, PASSWORD).await;
+
+    let settings = json!({"auth": {"enabled": true, "publicUrl": "https://llm.example.com"}, "console": {"enabled": true, "signup": false}});
+    let closed = Gateway::up("", &settings.to_string()).await;
+    assert_says(&sign_up(&closed.client, EMAIL, "").await, 403, "made by operators");
+    let cookie = closed.client.get("/console/login").await.unwrap().header("set-cookie").to_owned();
+    assert!(cookie.starts_with("__Host-llmgw=") && cookie.ends_with("; Secure"), "{cookie}");
+}
+
+#[tokio::test]
+async fn accounts_move_with_a_backup_that_holds_no_secret() {
+    if !tools::are_installed(&["postgres"]) {
+        return;
+    }
+    let ((_sim, first, password), postgres) = (site(ENABLED, 1).await, Postgres::start().await);
+    let member = Visitor::logged_in(&first.doors[0].client, EMAIL, &password).await;
+    let (key, path) = (member.new_key("k").await, first.files.path("backup"));
+    first.ctl("backup backup").await;
+    let backup = fs::read_to_string(&path).unwrap();
+    assert!(backup.contains("$argon2id$"));
+    for secret in [password.trim(), &key, member.cookie.split_once('=').unwrap().1] {
+        assert!(!backup.contains(secret) && !first.controller.as_ref().unwrap().log().contains(secret));
+    }
+
+    let second = Site::start("", &format!("{ENABLED}store: {{postgresUrl: '{}'}}", postgres.url), 1).await;
+    second.ctl(&format!("restore {}", path.display())).await;
+    assert_eq!(second.items("accounts list").await, first.items("accounts list").await);
+    let moved = Visitor { client: second.doors[0].client.clone(), ..member };
+    assert!(moved.page("/console/keys").await.contains(&key[..17]));
+    second.ctl(&format!("accounts set {EMAIL} --role operator")).await;
+    let operator = Visitor::logged_in(&moved.client, EMAIL, &password).await;
+    for page in ["usage?under=acme/a/member@example.com", "requests?under=acme&model=m", "audit?subject=acme"] {
+        operator.page(&format!("/console/{page}")).await;
+    }
+    assert_says(&operator.get("/console/requests?id=absent").await, 404, "No recent request");
+}

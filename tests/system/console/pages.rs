@@ -1,0 +1,146 @@
+//! What operators see.
+
+use std::collections::BTreeSet;
+
+use futures_util::{StreamExt, stream};
+use llmgw_proto::{
+    transport::Address,
+    v1::{AgentMessage, agent_message::Kind, agents_client::AgentsClient},
+};
+use llmgw_testkit::virtual_cluster::{hardware, report_of};
+
+use super::*;
+
+/// The targets of the links that start with `prefix`.
+fn links(page: &str, prefix: &str) -> BTreeSet<String> {
+    let targets = page.split("href=\"").skip(1).filter_map(|rest| Some(rest.split_once('"')?.0.replace("&#38;", "&")));
+    targets.filter(|target| target.starts_with(prefix)).collect()
+}
+
+#[tokio::test]
+async fn markup_in_names_and_logs_stays_text_on_every_page() {
+    let engine = |script| json!({"command": ["sh", "-c", script, MARKUP]});
+    let engines = json!({"llamacpp": engine("echo \"$0\"; exec sleep 600"), "vllm": engine("echo \"$0\"; exit 1")});
+    let of = |engine| json!({"source": "/", "profiles": [{"engine": engine}]});
+    let sim = Sim::start(FAST).await;
+    let resources = managed("loads", of("llamacpp"))
+        + &managed("fails", of("vllm"))
+        + &model("sim", &[sim.address], json!({"servedName": "<img>'\""}));
+    let gateway = gateway(&resources, engines).await;
+    let team = format!("acme/{}", MARKUP.replace(' ', "+"));
+    gateway.ctl(&format!("teams create {team}")).await.unwrap();
+    let operator = person(&gateway, "operator", &format!("--role operator --team {team}")).await;
+    operator.new_key(MARKUP).await;
+    sign_up(&gateway.client, "new@example.com", MARKUP).await;
+    assert_eq!(
+        operator.chat(&json!({"model": "<img>'\"", "messages": [{"role": "user", "content": "a"}]})).await.status,
+        200
+    );
+    let escaped = "&#60;img";
+    let mut log = String::new();
+    until("the logs and the usage show", async || {
+        log = links(&operator.page("/console/model?name=loads").await, "/console/replica")
+            .pop_first()
+            .unwrap_or_default();
+        let pages = [&log, "/console/model?name=fails", "/console/requests"];
+        stream::iter(pages)
+            .all(async |page| !page.is_empty() && operator.get(page).await.text().contains(escaped))
+            .await
+    })
+    .await;
+
+    let searches = [
+        "fleet?find=",
+        "accounts?find=",
+        "requests?id=",
+        "audit?subject=",
+        "node?name=",
+        "login?next=",
+        "usage?under=",
+    ];
+    let mut waiting = Vec::from_iter(searches.map(|search| format!("/console/{search}%22%3E%3Cimg%20src=x%3E")));
+    waiting.push("/".into());
+    let (mut seen, mut with_markup) = (BTreeSet::new(), BTreeSet::new());
+    while let Some(target) = waiting.pop() {
+        let page = operator.get(&target).await.text();
+        // The logo is the one image.
+        assert_eq!(page.matches("<img").count(), 1, "{target}: {page}");
+        assert!(!page.contains("src=\"http") && !page.contains("href=\"http") && !page.contains(" style="), "{target}");
+        with_markup.extend(page.contains(escaped).then(|| target.split('?').next().unwrap().to_owned()));
+        let found = links(&page, "/").into_iter().map(|link| link.replace("#snippets", ""));
+        waiting.extend(found.filter(|link| !link.contains("/assets/") && seen.insert(link.clone())));
+    }
+    for page in ["keys", "usage", "accounts", "account", "audit", "requests", "traffic", "model", "replica"] {
+        assert!(with_markup.contains(&format!("/console/{page}")), "{page} is not among {with_markup:?}");
+    }
+}
+
+#[tokio::test]
+async fn the_fleet_page_maps_a_thousand_nodes_and_draws_them_a_page_at_a_time() {
+    let profile = json!({"engine": "sim", "gpuClass": "h100-80g", "tp": 4});
+    let resources = managed("big", json!({"replicas": 900, "profiles": [profile]}));
+    let site = Site::start(&resources, &format!("{ENABLED}controller: {{startupGrace: 1s}}"), 1).await;
+    let password = site.ctl("accounts create operator@example.com --role operator").await;
+    let operator = Visitor::logged_in(&site.doors[0].client, "operator@example.com", &password).await;
+    let channel = site.files.socket("controller").parse::<Address>().unwrap().connect(None).await.unwrap();
+    let mut agents = Vec::new();
+    for number in 0..1000 {
+        let (name, fabric) = (format!("node-{number:04}"), format!("ib-{}", number % 4));
+        let mut report = report_of(&name, hardware(&name, "H100", 8, &[&fabric]));
+        report.hardware.gpus[0].schedulable = number != 777;
+        let said = stream::iter([AgentMessage { kind: Some(Kind::Report(report.into())) }]).chain(stream::pending());
+        agents.push(AgentsClient::new(channel.clone()).attend(said).await.unwrap());
+    }
+    let mut first = String::new();
+    until("the replicas are placed", async || {
+        first = operator.page("/console/fleet").await;
+        first.contains(" of 900<")
+    })
+    .await;
+    std::fs::write("/tmp/fleet1000.html", &first).unwrap();
+    assert_eq!((first.matches("<a class=\"dot ").count(), first.matches("<article").count()), (1000, 60));
+    assert!(first.len() < 250_000, "{} bytes", first.len());
+
+    let drawn = |page: &str| {
+        let cards = page.split("<article").skip(1);
+        Vec::from_iter(cards.filter_map(|card| links(card, "/console/node").pop_first()))
+    };
+    let mut all = BTreeSet::new();
+    for number in 1..=17 {
+        all.extend(drawn(&operator.page(&format!("/console/fleet?page={number}")).await));
+    }
+    assert_eq!(all.len(), 1000);
+    assert_eq!(
+        drawn(&operator.page("/console/fleet?find=NODE-0777&view=trouble").await),
+        ["/console/node?name=node-0777"]
+    );
+    assert_eq!(operator.page("/console/fleet?find=ib-2").await.matches("<a class=\"dot ").count(), 250);
+}
+
+#[tokio::test]
+async fn a_request_is_found_whichever_gateway_handled_it_and_shows_in_the_charts() {
+    let sim = Sim::start(FAST).await;
+    let mut site = Site::start(&model("sim", &[sim.address], json!({})), ENABLED, 2).await;
+    let password = site.ctl("accounts create operator@example.com --role operator").await;
+    let operator = Visitor::logged_in(&site.doors[0].client, "operator@example.com", &password).await;
+    let key = site.key("acme/a/app/k").await;
+    let (served, refused) =
+        (site.doors[1].chat(&key, &chat(7, true)).await, site.doors[1].chat("wrong", &chat(1, true)).await);
+    site.settled().await;
+    let lookup =
+        async |answer: &Answer| operator.page(&format!("/console/requests?id={}", answer.header("x-request-id"))).await;
+    let found = lookup(&served).await;
+    assert!(found.contains("<dt>Output tokens</dt><dd>7</dd>") && found.contains("<dd>sim/e0</dd>"), "{found}");
+    assert!(lookup(&refused).await.contains("<dd>invalid_api_key</dd>"));
+    assert!(site.ctl(&format!("explain {}", served.header("x-request-id"))).await.contains("sim/e0, on attempt 1"));
+    assert!(operator.page("/console/usage").await.contains(r#"data-label="Output tokens">7<"#));
+    until("the first token is charted", async || {
+        let page = operator.page("/console/traffic?model=sim").await;
+        page.split_once("Time to first token").unwrap().1.split_once("</svg>").unwrap().0.contains("h0\"")
+    })
+    .await;
+
+    site.restart_picker(1, rustix::process::Signal::KILL).await;
+    let stored = lookup(&served).await;
+    assert!(stored.contains("<dd>acme/a/app/k</dd>") && stored.contains("no longer remembers"), "{stored}");
+}
