@@ -71,14 +71,18 @@ def start_fleet(
     return controller, address, agents
 
 
-def start_gateway(stack: contextlib.ExitStack, llmgw: str, controller: str, listen: str, config: str, console: str) -> None:
+def start_gateway(
+    stack: contextlib.ExitStack, llmgw: str, controller: str, listen: str, config: str, console: str
+) -> None:
     picker, admin = (f"127.0.0.1:{launch.free_port()}" for _ in range(2))
     command = [llmgw, "epp", "--config", config, "--controller", controller]
     start(stack, "picker", [*command, "--listen", picker, "--admin-listen", admin])
     bootstrap = DIRECTORY / "envoy.json"
     command = [llmgw, "envoy-config", "--config", config, "--listen", listen, "--picker", picker, "--console", console]
     bootstrap.write_bytes(subprocess.check_output(command))
-    envoy = start(stack, "envoy", [str(tools.ENVOY), "-c", str(bootstrap), "--concurrency", "1", "--disable-hot-restart"])
+    envoy = start(
+        stack, "envoy", [str(tools.ENVOY), "-c", str(bootstrap), "--concurrency", "1", "--disable-hot-restart"]
+    )
     failure = f"The gateway did not start; see the logs in {DIRECTORY}. {launch.PORTS_HINT}"
     launch.wait_until(envoy, lambda: launch.is_ready(admin), failure)
 

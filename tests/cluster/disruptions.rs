@@ -103,6 +103,7 @@ async fn a_settled_cluster_gets_no_writes_even_from_a_new_leader() {
     assert_eq!(writes().await, before);
     assert_eq!(each("events -n llmgw-models", "/metadata/resourceVersion").await, events);
 
+    let operator = new_operator().await;
     let objects = async || each("llmgw,configmaps -n llmgw-models", "/metadata/resourceVersion").await;
     let (before, leader) = (objects().await, lease().await["holderIdentity"].take());
     run(&format!("kubectl -n llmgw delete pod {}", leader.as_str().unwrap().split('_').next().unwrap())).await;
@@ -115,6 +116,9 @@ async fn a_settled_cluster_gets_no_writes_even_from_a_new_leader() {
             run(&format!("kubectl -n llmgw exec {pod} -- llmgw ctl explain-placement m")).await.contains("m is Ready")
         );
     }
+    // At once, so that Envoy opens connections to both controllers.
+    let pages = futures_util::future::join_all([(); 16].map(|()| operator.page("/console/models"))).await;
+    assert!(pages.iter().all(|page| page.contains("no pool has class none")));
     until_answers(&client, "m").await;
     until("the new leader has stored the usage", async || ctl("usage -o csv").await.contains("\ntests/a,")).await;
     helm("").await;

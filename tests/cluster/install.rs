@@ -46,6 +46,15 @@ async fn the_readme_leads_to_a_streamed_answer_and_uninstalling_stops_the_engine
         left.extend((answer.status == 200).then(|| answer.header("x-ratelimit-remaining-requests").to_owned()));
     }
     assert_eq!((gateways.len(), left.concat()), (2, "43210".into()));
+
+    let operator = new_operator().await;
+    assert_eq!(operator.page("/console/fleet").await.matches("<article").count(), list("gpunodes").await.len());
+    let answer =
+        operator.chat(&json!({"model": "demo", "stream": true, "messages": [{"role": "user", "content": "a"}]})).await;
+    assert!(answer.text().ends_with("data: [DONE]\n\n"), "{}", answer.text());
+    assert!(ctl(&format!("explain {}", answer.header("x-request-id"))).await.contains("tenant tests/a"));
+    let doctor = "kubectl -n llmgw exec deploy/llmgw-controller -- llmgw ctl doctor --gateway llmgw-gateway.llmgw.svc";
+    until("doctor finds nothing", async || try_run(doctor, "").await.is_ok_and(|text| !text.contains("WARNING"))).await;
 }
 
 #[tokio::test]

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use llmgw_testkit::{Client, resource, tools};
+use llmgw_testkit::{Client, Visitor, resource, tools};
 use serde_json::{Value, json};
 use tokio::{io::AsyncWriteExt, process::Command};
 
@@ -165,6 +165,15 @@ pub(crate) async fn new_key(limits: &str) -> (String, String) {
     let path = format!("tests/a/p/{:x}", SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos());
     let secret = ctl(&format!("keys create --parents {path} {limits}")).await;
     (path, secret.trim().into())
+}
+
+/// An operator in the team of [`new_key`], who is logged in through the gateway's Service.
+pub(crate) async fn new_operator() -> Visitor {
+    let email = format!("{:x}@example.com", SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos());
+    let password = ctl(&format!("accounts create {email} --role operator --team tests/a")).await;
+    let client = Client::new(service_address().await);
+    until("the console answers", async || client.get("/").await.is_ok_and(|answer| answer.status == 200)).await;
+    Visitor::logged_in(&client, &email, &password).await
 }
 
 pub(crate) async fn node_address() -> IpAddr {

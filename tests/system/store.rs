@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use llmgw_testkit::{Admin, Deployment, Postgres, Process, Sim, Site, model, tools, until};
+use llmgw_testkit::{Admin, Deployment, Postgres, Process, Sim, Site, Visitor, model, tools, until};
 use rustix::process::Signal;
 use serde_json::json;
 use sqlx::{AnyConnection, AssertSqlSafe, Connection};
@@ -241,4 +241,15 @@ async fn the_oldest_requests_go_early_when_there_are_too_many() {
     assert_eq!(site.items("usage --requests").await.len(), 14);
     site.restart_controller().await;
     until("the older hour is gone", async || site.items("usage --requests").await == requests).await;
+}
+
+#[tokio::test]
+async fn the_accounts_of_version_2_are_restored() {
+    let folder = tools::repository().join("tests/fixtures/store-2");
+    let read = |name| fs::read_to_string(folder.join(name)).unwrap();
+    let site = Site::start("", "console: {enabled: true}", 1).await;
+    site.ctl(&format!("restore {}", folder.join("backup.jsonl").display())).await;
+    let admin = Visitor::logged_in(&site.doors[0].client, "admin@example.com", &read("password.txt")).await;
+    assert!(admin.page("/console/account?name=gone@example.com").await.contains(">suspended<"));
+    site.until_status(read("key.txt").trim(), 403).await;
 }

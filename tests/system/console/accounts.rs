@@ -56,10 +56,10 @@ async fn suspending_an_account_stops_its_sessions_and_its_keys_at_every_gateway(
 async fn the_playground_is_held_to_its_users_limits_and_the_api_outlasts_the_console() {
     let (_sim, mut site, password) = site(ENABLED, 1).await;
     let member = Visitor::logged_in(&site.doors[0].client, EMAIL, &password).await;
-    site.ctl(&format!("limits set acme/a/{EMAIL} --monthly-budget 0.001")).await;
+    site.ctl(&format!("limits set acme/a/{EMAIL} --rpm 1")).await;
     let key = site.key("acme/a/app/k").await;
     assert_eq!(member.chat(&chat(5, true)).await.status, 200);
-    assert_eq!(member.chat(&chat(5000, true)).await.status, 429);
+    assert_eq!(member.chat(&chat(5, true)).await.status, 429);
     site.ctl("limits set acme --models other").await;
     site.key("acme/a/app/later").await;
     assert_error(&member.chat(&chat(5, true)).await, 403, "model_not_allowed");

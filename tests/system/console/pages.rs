@@ -1,11 +1,11 @@
 //! What operators see.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use futures_util::{StreamExt, stream};
 use llmgw_proto::{
     transport::Address,
-    v1::{AgentMessage, agent_message::Kind, agents_client::AgentsClient},
+    v1::{AgentMessage, Heartbeat, agent_message::Kind, agents_client::AgentsClient},
 };
 use llmgw_testkit::virtual_cluster::{hardware, report_of};
 
@@ -21,8 +21,10 @@ fn links(page: &str, prefix: &str) -> BTreeSet<String> {
 async fn markup_in_names_and_logs_stays_text_on_every_page() {
     let engine = |script| json!({"command": ["sh", "-c", script, MARKUP]});
     let engines = json!({"llamacpp": engine("echo \"$0\"; exec sleep 600"), "vllm": engine("echo \"$0\"; exit 1")});
-    let of = |engine| json!({"source": "/", "profiles": [{"engine": engine}]});
-    let sim = Sim::start(FAST).await;
+    let weights = tempfile::Builder::new().suffix(".gguf").tempfile().unwrap();
+    std::fs::write(&weights, "GGUF").unwrap();
+    let of = |engine| json!({"source": weights.path(), "profiles": [{"engine": engine}]});
+    let sim = Sim::start(&format!("{FAST} --model <img>'\"")).await;
     let resources = managed("loads", of("llamacpp"))
         + &managed("fails", of("vllm"))
         + &model("sim", &[sim.address], json!({"servedName": "<img>'\""}));
@@ -88,7 +90,11 @@ async fn the_fleet_page_maps_a_thousand_nodes_and_draws_them_a_page_at_a_time() 
         let (name, fabric) = (format!("node-{number:04}"), format!("ib-{}", number % 4));
         let mut report = report_of(&name, hardware(&name, "H100", 8, &[&fabric]));
         report.hardware.gpus[0].schedulable = number != 777;
-        let said = stream::iter([AgentMessage { kind: Some(Kind::Report(report.into())) }]).chain(stream::pending());
+        let beats = stream::repeat(AgentMessage { kind: Some(Kind::Heartbeat(Heartbeat {})) }).then(async |beat| {
+            tokio::time::sleep(Duration::from_secs(5)).await;
+            beat
+        });
+        let said = stream::iter([AgentMessage { kind: Some(Kind::Report(report.into())) }]).chain(beats);
         agents.push(AgentsClient::new(channel.clone()).attend(said).await.unwrap());
     }
     let mut first = String::new();
@@ -97,7 +103,6 @@ async fn the_fleet_page_maps_a_thousand_nodes_and_draws_them_a_page_at_a_time() 
         first.contains(" of 900<")
     })
     .await;
-    std::fs::write("/tmp/fleet1000.html", &first).unwrap();
     assert_eq!((first.matches("<a class=\"dot ").count(), first.matches("<article").count()), (1000, 60));
     assert!(first.len() < 250_000, "{} bytes", first.len());
 
