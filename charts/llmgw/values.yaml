@@ -53,6 +53,8 @@ gateway:
     type: ClusterIP
     # 80 if null, or 443 with TLS.
     port: null
+    # Local, on a LoadBalancer or a NodePort, lets the console tell its visitors' addresses apart.
+    externalTrafficPolicy: ""
     annotations: {}
   tls:
     # A Secret of type kubernetes.io/tls. A renewal needs no restart.

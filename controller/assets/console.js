@@ -49,7 +49,8 @@ async function refresh() {
     if (answer.status === 404) return "what it shows is gone";
     if (!answer.ok) return `the console answers ${answer.status}`;
     const page = new DOMParser().parseFromString(await answer.text(), "text/html");
-    if (getSelection().isCollapsed) morph(document.getElementById("blocks"), page.getElementById("blocks"));
+    if (!getSelection().isCollapsed) return "it keeps still while text is selected";
+    morph(document.getElementById("blocks"), page.getElementById("blocks"));
     return "";
   } catch {
     return "the console cannot be reached";

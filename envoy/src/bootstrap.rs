@@ -81,11 +81,8 @@ fn listener(settings: &Settings, sockets: &Sockets) -> Value {
 
 fn connection_manager(settings: &Settings) -> Value {
     let (timeouts, api) = (&settings.timeouts, route(settings));
-    let (mut routes, mut filters) = if settings.console.enabled {
-        (console::routes(&api), vec![console::key_exchange()])
-    } else {
-        Default::default()
-    };
+    let (mut routes, mut filters) =
+        if settings.console.enabled { (console::routes(&api), console::filters()) } else { Default::default() };
     routes.push(api);
     filters.extend([
         // The route turns it on. A request too broken to be routed then gets its error before the connection closes.
@@ -99,6 +96,7 @@ fn connection_manager(settings: &Settings) -> Value {
         // Makes Envoy an edge proxy: it distrusts clients' headers and makes its own request ids.
         "use_remote_address": true,
         "skip_xff_append": true,
+        "xff_num_trusted_hops": settings.console.trusted_proxies,
         "always_set_request_id_in_response": true,
         "http_protocol_options": {"accept_http_10": true, "default_host_for_http_10": "llmgw", "ignore_http_11_upgrade": [{"safe_regex": {"regex": ".*"}}]},
         "http2_protocol_options": {

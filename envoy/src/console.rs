@@ -2,7 +2,7 @@
 
 use llmgw_config::Settings;
 use llmgw_proto::{
-    envoy::{CLIENT_HEADER, CSRF_HEADER},
+    envoy::{CLIENT_HEADER, CSRF_HEADER, MAX_FORM_BYTES},
     transport::Address,
 };
 use serde_json::{Value, json};
@@ -11,6 +11,7 @@ use crate::bootstrap::{cluster_at, extension, protocol_options, switched_on};
 
 /// Of the cluster, and of the routes to it.
 pub(crate) const NAME: &str = "console";
+const BUFFER: &str = "envoy.filters.http.buffer";
 const EXT_AUTHZ: &str = "envoy.filters.http.ext_authz";
 /// Longer than the controller waits for its store.
 const TIMEOUT: &str = "60s";
@@ -26,17 +27,31 @@ pub(crate) fn routes(api: &Value) -> Vec<Value> {
         "append_action": "OVERWRITE_IF_EXISTS_OR_ADD",
     });
     let pages = [json!({"path": "/"}), json!({"path": "/chat"}), json!({"path_separated_prefix": "/console"})];
-    let page = |paths| json!({"name": NAME, "match": paths, "route": {"cluster": NAME, "timeout": TIMEOUT}, "request_headers_to_add": [client]});
+    let page = |paths| {
+        json!({
+            "name": NAME,
+            "match": paths,
+            "route": {"cluster": NAME, "timeout": TIMEOUT, "idle_timeout": TIMEOUT},
+            "typed_per_filter_config": {BUFFER: switched_on()},
+            "request_headers_to_add": [client],
+        })
+    };
     pages.map(page).into_iter().chain([playground]).collect()
 }
 
+pub(crate) fn filters() -> Vec<Value> {
+    // Only whole forms take up a connection to the controller.
+    let buffer = json!({"@type": extension("filters.http.buffer.v3.Buffer"), "max_request_bytes": MAX_FORM_BYTES});
+    vec![json!({"name": BUFFER, "disabled": true, "typed_config": buffer}), key_exchange()]
+}
+
 /// Trades a session's cookie for its holder's key, before the picker sees the request.
-pub(crate) fn key_exchange() -> Value {
+fn key_exchange() -> Value {
     let only = |names: &[&str]| json!({"patterns": Vec::from_iter(names.iter().map(|name| json!({"exact": name})))});
     json!({"name": EXT_AUTHZ, "disabled": true, "typed_config": {
         "@type": extension("filters.http.ext_authz.v3.ExtAuthz"),
         "status_on_error": {"code": "ServiceUnavailable"},
-        "allowed_headers": only(&["cookie", CSRF_HEADER, "sec-fetch-site"]),
+        "allowed_headers": only(&["cookie", CSRF_HEADER, "sec-fetch-site", "x-forwarded-proto"]),
         "http_service": {
             "server_uri": {"uri": NAME, "cluster": NAME, "timeout": TIMEOUT},
             "path_prefix": "/exchange",

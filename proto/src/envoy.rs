@@ -19,3 +19,5 @@ pub const FROM_ENGINE: &str = "via_upstream";
 pub const CLIENT_HEADER: &str = "x-llmgw-client";
 /// Marks a request as the playground's, and proves that one of the console's pages made it.
 pub const CSRF_HEADER: &str = "x-llmgw-csrf";
+/// Of a form that is sent to the console.
+pub const MAX_FORM_BYTES: usize = 16 << 10;

@@ -53,8 +53,10 @@ async fn examine_gateway(url: &str) -> Vec<Finding> {
     let finding = |verdict, message, advice| Finding { check: "endpoint", verdict, message, advice };
     let base = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
     let target = format!("{}/v1/models", base.trim_end_matches('/').trim_end_matches("/v1"));
-    let call =
-        async { reqwest::Client::builder().tls_info(true).timeout(GATEWAY_TIMEOUT).build()?.get(&target).send().await };
+    let client = reqwest::Client::builder().tls_info(true).timeout(GATEWAY_TIMEOUT);
+    // A machine without any certificate authority can still use plain HTTP.
+    let client = if target.starts_with("http:") { client.tls_certs_only([]) } else { client };
+    let call = async { client.build()?.get(&target).send().await };
     let answer = match call.await {
         Ok(answer) => answer,
         Err(error) => {

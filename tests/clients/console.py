@@ -56,6 +56,7 @@ with sync_playwright() as playwright:
     api = playwright.request.new_context(base_url=BASE)
 
     person.goto("/")
+    expect(person.locator("#snippets pre").first).to_contain_text(f"{BASE}/v1/chat/completions")
     person.get_by_role("link", name="Ask for an account").click()
     for label, text in {"Email address": EMAIL, "Team": "a", "Password": PASSWORD, "Repeat it": PASSWORD}.items():
         person.get_by_label(label).fill(text)

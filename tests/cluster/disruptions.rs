@@ -118,7 +118,7 @@ async fn a_settled_cluster_gets_no_writes_even_from_a_new_leader() {
     }
     // At once, so that Envoy opens connections to both controllers.
     let pages = futures_util::future::join_all([(); 16].map(|()| operator.page("/console/models"))).await;
-    assert!(pages.iter().all(|page| page.contains("no pool has class none")));
+    assert!(pages.iter().all(|page| page.contains("No pool has class none")));
     until_answers(&client, "m").await;
     until("the new leader has stored the usage", async || ctl("usage -o csv").await.contains("\ntests/a,")).await;
     helm("").await;

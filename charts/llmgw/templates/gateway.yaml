@@ -10,6 +10,9 @@ kind: Service
   annotations: {{ toJson $gateway.service.annotations }}
 spec:
   type: {{ $gateway.service.type }}
+  {{- with $gateway.service.externalTrafficPolicy }}
+  externalTrafficPolicy: {{ . }}
+  {{- end }}
   selector: {{ include "llmgw.selector" "gateway" }}
   ports:
     - {name: {{ empty $gateway.tls.secretName | ternary "http" "https" }}, port: {{ include "llmgw.gatewayPort" . }}, targetPort: clients}

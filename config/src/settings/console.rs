@@ -15,11 +15,19 @@ pub struct Console {
     pub session_ttl: Duration,
     /// That one person may hold.
     pub max_keys: u32,
+    /// Proxies before the gateway that add to `X-Forwarded-For`.
+    pub trusted_proxies: u32,
 }
 
 impl Default for Console {
     fn default() -> Self {
-        Self { enabled: false, signup: true, session_ttl: Duration::from_secs(12 * 3600), max_keys: 20 }
+        Self {
+            enabled: false,
+            signup: true,
+            session_ttl: Duration::from_secs(12 * 3600),
+            max_keys: 20,
+            trusted_proxies: 0,
+        }
     }
 }
 
@@ -30,5 +38,6 @@ impl Console {
         }
         check.duration("console.sessionTtl", self.session_ttl);
         check.within("console.maxKeys", self.max_keys, 0..=1000);
+        check.within("console.trustedProxies", self.trusted_proxies, 0..=8);
     }
 }

@@ -6,7 +6,7 @@ use llmgw_tenancy::Millis;
 use schnellru::{ByLength, LruMap};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::tenancy::{AccountId, Email};
+use crate::tenancy::AccountId;
 
 const MAX_TRACKED: u32 = 100_000;
 
@@ -26,7 +26,8 @@ const CHANGES: Pace = Pace { burst: 100, interval: 10_000 };
 
 #[derive(Debug, Clone, Copy)]
 pub enum Attempt<'a> {
-    Guess(&'a Email, Option<IpAddr>),
+    /// At the password of this name. A new password should have a new name, so that a reset ends a lockout.
+    Guess(&'a str, Option<IpAddr>),
     Signup(Option<IpAddr>),
     Change(AccountId),
 }
@@ -68,9 +69,9 @@ impl Throttle {
     fn allowances(&self, attempt: Attempt<'_>) -> Vec<(u64, Pace)> {
         let allowance = |name: String, pace| (xxh3_64_with_seed(name.as_bytes(), self.seed), pace);
         match attempt {
-            Attempt::Guess(email, address) => vec![
-                allowance(format!("pair {email} {}", network(address)), GUESSES_OF_PAIR),
-                allowance(format!("account {email}"), GUESSES_AT_ACCOUNT),
+            Attempt::Guess(password, address) => vec![
+                allowance(format!("pair {password} {}", network(address)), GUESSES_OF_PAIR),
+                allowance(format!("account {password}"), GUESSES_AT_ACCOUNT),
                 allowance(format!("address {}", network(address)), GUESSES_FROM_ADDRESS),
             ],
             Attempt::Signup(address) => vec![allowance(format!("signup {}", network(address)), SIGNUPS)],
@@ -94,28 +95,28 @@ mod tests {
 
     const HOUR: Millis = 3_600_000;
 
-    fn guesses_in_an_hour(throttle: &mut Throttle, email: &Email, from: impl Fn(i64) -> String) -> usize {
-        let mut admits = |now| throttle.admit(Attempt::Guess(email, from(now / 100).parse().ok()), now).is_ok();
+    fn guesses_in_an_hour(throttle: &mut Throttle, from: impl Fn(i64) -> String) -> usize {
+        let mut admits = |now| throttle.admit(Attempt::Guess("a", from(now / 100).parse().ok()), now).is_ok();
         (0..HOUR).step_by(100).filter(|now| admits(*now)).count()
     }
 
     #[test]
     fn one_network_gets_a_guess_a_minute_and_cannot_lock_the_holder_out() {
-        let (mut throttle, email) = (Throttle::new(1), "a@example.com".parse().unwrap());
-        assert_eq!(guesses_in_an_hour(&mut throttle, &email, |turn| format!("2001:db8::{turn:x}")), 5 + 59);
-        assert_eq!(throttle.admit(Attempt::Guess(&email, "192.0.2.1".parse().ok()), HOUR), Ok(()));
+        let mut throttle = Throttle::new(1);
+        assert_eq!(guesses_in_an_hour(&mut throttle, |turn| format!("2001:db8::{turn:x}")), 5 + 59);
+        assert_eq!(throttle.admit(Attempt::Guess("a", "192.0.2.1".parse().ok()), HOUR), Ok(()));
     }
 
     #[test]
     fn many_networks_together_get_two_guesses_a_minute() {
-        let (mut throttle, email) = (Throttle::new(1), "a@example.com".parse().unwrap());
-        assert_eq!(guesses_in_an_hour(&mut throttle, &email, |turn| format!("2001:db8:{turn:x}::1")), 30 + 119);
+        let mut throttle = Throttle::new(1);
+        assert_eq!(guesses_in_an_hour(&mut throttle, |turn| format!("2001:db8:{turn:x}::1")), 30 + 119);
     }
 
     #[test]
     fn right_guesses_cost_nothing_and_a_refusal_says_how_long_to_wait() {
-        let (mut throttle, email) = (Throttle::new(1), "a@example.com".parse().unwrap());
-        let guess = Attempt::Guess(&email, None);
+        let mut throttle = Throttle::new(1);
+        let guess = Attempt::Guess("a", None);
         for _ in 0..100 {
             throttle.admit(guess, 0).unwrap();
             throttle.forgive(guess);

@@ -76,6 +76,7 @@ pub(super) struct Form {
     pub(super) action: Option<&'static str>,
     pub(super) fields: Vec<Field>,
     pub(super) submit: &'static str,
+    pub(super) question: Option<&'static str>,
 }
 
 #[derive(Default)]
@@ -180,11 +181,11 @@ impl Tone {
 
 impl Form {
     pub(super) fn filter(fields: Vec<Field>) -> Self {
-        Self { title: None, action: None, fields, submit: "Show" }
+        Self { title: None, action: None, fields, submit: "Show", question: None }
     }
 
     pub(super) fn post(action: &'static str, fields: Vec<Field>, submit: &'static str) -> Self {
-        Self { title: None, action: Some(action), fields, submit }
+        Self { title: None, action: Some(action), fields, submit, question: None }
     }
 
     pub(super) fn titled(self, title: &'static str) -> Self {

@@ -8,12 +8,13 @@ use axum::{
     middleware::Next,
     response::{IntoResponse, Redirect, Response},
 };
-use http::{HeaderMap, HeaderValue, Method, Uri, header};
+use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
+use llmgw_config::settings::Auth;
 use llmgw_controller_core::{
     tenancy::{Account, Editor, Role, TenancyError},
     throttle::Attempt,
 };
-use llmgw_proto::envoy::{CLIENT_HEADER, CSRF_HEADER};
+use llmgw_proto::envoy::{CLIENT_HEADER, CSRF_HEADER, MAX_FORM_BYTES};
 use llmgw_tenancy::secret;
 use subtle::ConstantTimeEq;
 use tokio::time::timeout;
@@ -26,7 +27,6 @@ use crate::{
     tenancy::now,
 };
 
-const MAX_FORM_BYTES: usize = 16 << 10;
 const FORM_TIMEOUT: Duration = Duration::from_secs(20);
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
                       form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
@@ -50,6 +50,8 @@ pub(super) struct Visit {
     pub(super) token: String,
     pub(super) address: Option<IpAddr>,
     pub(super) uri: Uri,
+    /// Where people reach the gateway.
+    pub(super) base: String,
     /// The browser does not have `token` yet.
     pub(super) is_new: bool,
 }
@@ -78,7 +80,9 @@ pub(super) async fn guard(State((hub, access)): State<(Arc<Hub>, Access)>, reque
     let is_reading = matches!(*request.method(), Method::GET | Method::HEAD);
     let refusal = match visit.admit(access, is_reading, request).await {
         Ok(request) => {
-            let mut response = next.run(request).await;
+            // A change that is dropped half-way, because its browser left, would make the books reload.
+            let handled = if is_reading { Ok(next.run(request).await) } else { tokio::spawn(next.run(request)).await };
+            let mut response = handled.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response());
             let Some(refusal) = response.extensions_mut().remove::<Refusal>() else { return response };
             refusal
         }
@@ -109,11 +113,12 @@ pub(super) async fn harden(mut response: Response) -> Response {
 
 impl Visit {
     fn begin(hub: Arc<Hub>, request: &Request) -> Result<Self, ApiError> {
+        let base = base_of(&hub, request.headers());
         let cookies = request.headers().get_all(header::COOKIE).into_iter();
         // Another program on this host may have set a cookie that is not ASCII.
         let mut pairs = cookies.flat_map(|value| value.as_bytes().split(|byte| *byte == b';'));
         let shown = pairs.find_map(|pair| {
-            let token = str::from_utf8(pair).ok()?.trim().strip_prefix(cookie_name(&hub))?.strip_prefix('=')?;
+            let token = str::from_utf8(pair).ok()?.trim().strip_prefix(cookie_name(&base))?.strip_prefix('=')?;
             (!token.is_empty()).then(|| token.to_owned())
         });
         Ok(Self {
@@ -122,6 +127,7 @@ impl Visit {
             token: shown.map_or_else(|| random_seed().map(secret::base62), Ok).map_err(StoreError::Io)?,
             address: text(request.headers(), CLIENT_HEADER).and_then(|address| address.parse().ok()),
             uri: request.uri().clone(),
+            base,
             hub,
         })
     }
@@ -192,18 +198,27 @@ impl Visit {
     /// `Set-Cookie`. An empty `token` removes it.
     pub(super) fn cookie(&self, token: &str) -> [(header::HeaderName, String); 1] {
         let lifetime = if token.is_empty() { 0 } else { self.hub.settings.console.session_ttl.as_secs().max(3600) };
-        let (name, secure) = (cookie_name(&self.hub), if is_secure(&self.hub) { "; Secure" } else { "" });
+        let (name, secure) = (cookie_name(&self.base), if is_secure(&self.base) { "; Secure" } else { "" });
         [(header::SET_COOKIE, format!("{name}={token}; Path=/; Max-Age={lifetime}; HttpOnly; SameSite=Lax{secure}"))]
     }
 }
 
-fn is_secure(hub: &Hub) -> bool {
-    hub.settings.auth.public_url.starts_with("https:")
+/// `auth.publicUrl`, or while that is not set, the address that this browser has used.
+fn base_of(hub: &Hub, headers: &HeaderMap) -> String {
+    let public = &hub.settings.auth.public_url;
+    match text(headers, "x-forwarded-proto").zip(text(headers, "host")) {
+        Some((scheme, host)) if *public == Auth::default().public_url => format!("{scheme}://{host}"),
+        _ => public.trim_end_matches('/').into(),
+    }
+}
+
+fn is_secure(base: &str) -> bool {
+    base.starts_with("https:")
 }
 
 /// The prefix keeps a neighbouring host from planting one.
-fn cookie_name(hub: &Hub) -> &'static str {
-    if is_secure(hub) { "__Host-llmgw" } else { "llmgw" }
+fn cookie_name(base: &str) -> &'static str {
+    if is_secure(base) { "__Host-llmgw" } else { "llmgw" }
 }
 
 fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {

@@ -60,6 +60,8 @@ async fn the_playground_is_held_to_its_users_limits_and_the_api_outlasts_the_con
     let key = site.key("acme/a/app/k").await;
     assert_eq!(member.chat(&chat(5, true)).await.status, 200);
     assert_eq!(member.chat(&chat(5, true)).await.status, 429);
+    let own = format!("acme/a/{EMAIL}/playground");
+    assert_says(&member.post("/console/keys/revoke", &[("path", &own)]).await, 403, "cannot be revoked here");
     site.ctl("limits set acme --models other").await;
     site.key("acme/a/app/later").await;
     assert_error(&member.chat(&chat(5, true)).await, 403, "model_not_allowed");
@@ -109,8 +111,33 @@ async fn guesses_are_throttled_and_a_new_password_ends_other_sessions() {
     assert!((5..10).contains(&guesses) && !refusal.header("retry-after").is_empty(), "{guesses}");
     assert_says(&refusal, 429, "Too many attempts");
 
-    site.ctl(&format!("accounts reset-password {EMAIL}")).await;
+    let reset = site.ctl(&format!("accounts reset-password {EMAIL}")).await;
     assert_eq!(here.get("/console/keys").await.status, 303);
+    assert_eq!(stranger.log_in(EMAIL, &reset).await.status, 303, "the lockout has outlasted a reset");
+}
+
+#[tokio::test]
+async fn behind_a_proxy_one_browsers_guesses_do_not_lock_out_another() {
+    let (_sim, site, password) = site("console: {enabled: true, trustedProxies: 1}", 1).await;
+    let visitor = Visitor::new(&site.doors[0].client).await;
+    let log_in = async |password: &str, through: &str| {
+        let fields = [("email", EMAIL), ("password", password.trim())];
+        visitor.post_with("/console/login", &fields, &[("x-forwarded-for", through)]).await.status
+    };
+    let mut statuses = Vec::new();
+    for claimed in 0..10 {
+        statuses.push(log_in("wrong", &format!("198.51.100.{claimed}, 192.0.2.1")).await);
+    }
+    assert_eq!((statuses[0], statuses.contains(&429), log_in(&password, "192.0.2.2").await), (401, true, 303));
+
+    // Where the proxy has ended TLS, the cookie is a secure one, for the playground too.
+    let (member, secure) =
+        (Visitor::logged_in(&visitor.client, EMAIL, &password).await, ("x-forwarded-proto", "https"));
+    for (prefix, is_known) in [("", false), ("__Host-", true)] {
+        let headers = [("cookie", &*format!("{prefix}{}", member.cookie)), ("x-llmgw-csrf", &member.csrf), secure];
+        let answer = member.client.post(CHAT, &headers, chat(1, false).to_string()).await.unwrap();
+        assert_eq!(answer.json()["error"]["code"] != "session_ended", is_known);
+    }
 }
 
 #[tokio::test]
@@ -120,7 +147,14 @@ async fn signing_up_needs_approval_and_can_be_closed() {
     assert_says(&sign_up(client, EMAIL, "a").await, 409, "Nobody can approve an account yet");
     open.ctl("teams create -p acme/a").await;
     assert_says(&sign_up(client, "member", "a").await, 400, "looks like name@example.com");
+    assert_says(&sign_up(client, EMAIL, "absent").await, 400, "No team has that name");
     assert_eq!(sign_up(client, EMAIL, "a").await.status, 303);
+    assert_eq!(sign_up(client, "eager@example.com", "").await.status, 303);
+    let (mut eager, mut statuses) = (Visitor::new(client).await, Vec::new());
+    for _ in 0..10 {
+        statuses.push(eager.log_in("eager@example.com", PASSWORD).await.status);
+    }
+    assert!(statuses[0] == 403 && statuses.contains(&429), "{statuses:?}");
     assert_says(&sign_up(client, "MEMBER@example.com", "a").await, 409, "already");
     assert_says(&Visitor::new(client).await.log_in(EMAIL, PASSWORD).await, 403, "waiting for approval");
     assert!(open.ctl(&format!("accounts approve {EMAIL}")).await.contains("approved: role=member team=acme/a"));

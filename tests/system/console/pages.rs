@@ -33,7 +33,7 @@ async fn markup_in_names_and_logs_stays_text_on_every_page() {
     gateway.ctl(&format!("teams create {team}")).await.unwrap();
     let operator = person(&gateway, "operator", &format!("--role operator --team {team}")).await;
     operator.new_key(MARKUP).await;
-    sign_up(&gateway.client, "new@example.com", MARKUP).await;
+    sign_up(&gateway.client, "new@example.com", &team).await;
     assert_eq!(
         operator.chat(&json!({"model": "<img>'\"", "messages": [{"role": "user", "content": "a"}]})).await.status,
         200

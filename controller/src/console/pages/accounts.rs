@@ -139,42 +139,40 @@ fn page<'a>(visit: &'a Visit, email: &Email) -> Result<Page<'a>, ApiError> {
     })
 }
 
+pub(super) fn first_team_advice(tree: &Tree) -> Option<Block> {
+    let advice = "There is no team yet. An operator makes one with `llmgw ctl teams create --parents ORG/TEAM`.";
+    tree.teams().next().is_none().then(|| Block::Note(advice.into()))
+}
+
 /// Those that `me` may use.
 fn controls(tree: &Tree, me: &Account, account: &Account) -> Vec<Block> {
     let (email, is_pending) = (account.email.text(), account.standing == Standing::Pending);
     let may = |amendment| tree.may_amend(me, account, &amendment).is_ok();
     let form = |title, act, mut fields: Vec<Field>, submit| {
         fields.extend([Field::hidden("name", email), Field::hidden("act", act)]);
-        Block::from(Form::post(PATH, fields, submit).titled(title))
+        Form::post(PATH, fields, submit).titled(title)
     };
-    let mut choices = Vec::new();
-    if me.role == Role::Operator {
-        let current = team_of(tree, account);
-        let teams = tree.teams().map(|team| (&**team.scope.path.text(), &**team.scope.path.text()));
-        let team = Field::choice(
-            "team",
-            "Team",
-            &current,
-            current.is_empty().then_some(("", "None")).into_iter().chain(teams),
-        );
-        choices.push(if is_pending { team } else { team.hinted("A move revokes the keys.") });
-        choices.push(Field::choice(
-            "role",
-            "Role",
-            account.role.name(),
-            Role::ALL.map(Role::name).into_iter().zip(ROLES),
-        ));
-    }
-    let mut blocks = Vec::new();
+    let (current, is_operator) = (team_of(tree, account), me.role == Role::Operator);
+    let teams = tree.teams().map(|team| (&**team.scope.path.text(), &**team.scope.path.text()));
+    let team =
+        Field::choice("team", "Team", &current, current.is_empty().then_some(("", "None")).into_iter().chain(teams));
+    let role = Field::choice("role", "Role", account.role.name(), Role::ALL.map(Role::name).into_iter().zip(ROLES));
+    let mut blocks = Vec::from_iter(first_team_advice(tree));
     if is_pending {
-        blocks.push(form("Approval", "approve", choices, "Approve"));
-    } else if me.role == Role::Operator {
-        blocks.push(form("Team and role", "assign", choices, "Save"));
+        blocks.push(
+            form("Approval", "approve", if is_operator { vec![team, role] } else { Vec::new() }, "Approve").into(),
+        );
+    } else if is_operator {
+        // Each alone, so that a page that is out of date does not undo someone's change to the other.
+        let question =
+            (!current.is_empty()).then_some("A move to another team revokes this person's keys, for good. Move?");
+        blocks.push(Form { question, ..form("Team", "assign", vec![team], "Move") }.into());
+        blocks.extend((me.id != account.id).then(|| form("Role", "assign", vec![role], "Set role").into()));
     }
     if let Some(project) = tree.project_of(account).filter(|_| may(Amendment::MonthlyBudget(None))) {
         let budget = project.scope.limits.monthly_budget.map(|budget| budget.to_string()).unwrap_or_default();
         let field = Field::text("budget", "Amount, or empty for none", &budget);
-        blocks.push(form("Monthly budget", "budget", vec![field], "Set budget"));
+        blocks.push(form("Monthly budget", "budget", vec![field], "Set budget").into());
     }
     let button = |label, act: &str, effect: Option<&str>| Button {
         label,

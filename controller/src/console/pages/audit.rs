@@ -1,6 +1,7 @@
 //! Who changed what.
 
 use axum::{Extension, extract::Query};
+use llmgw_controller_core::tenancy::Email;
 use llmgw_tenancy::Millis;
 use serde::Deserialize;
 use serde_json::Value;
@@ -26,6 +27,7 @@ pub(in crate::console) struct Search {
 
 pub(in crate::console) async fn show(Extension(visit): Asking, query: Params<Search>) -> Shown {
     let Query(Search { subject }) = query?;
+    let subject = subject.parse::<Email>().map_or(subject, |email| email.to_string());
     let filter = Filter { from: 0, to: Millis::MAX, under: typed(&subject)?, model: None };
     let entries = visit.hub.books.store.audit(&filter, LISTED).await?;
     let row = |entry: &Value| {
@@ -38,7 +40,8 @@ pub(in crate::console) async fn show(Extension(visit): Asking, query: Params<Sea
             Cell::text(in_words(&serde_json::from_str(text("detail")).unwrap_or_default())),
         ]
     };
-    let table = Table::new("", &["Time", "Who", "Did", "To", "Detail"], entries.iter().rev().map(row), "Nothing yet.");
+    let table =
+        Table::new("", &["Time", "Who", "Did", "To", "Detail"], entries.iter().rev().map(row), "Nothing matches.");
     let more = format!("These are the latest {LISTED}. `llmgw ctl audit` has the rest.");
     Ok(Page::new(&visit, "Audit log")
         .with(Form::filter(vec![Field::text("subject", "A path, an account or a node", &subject)]))

@@ -26,9 +26,13 @@ use crate::{
 /// For a new secret to reach the pickers. The page tries again if that was not enough.
 const SPREAD: Duration = Duration::from_millis(200);
 
-/// Each secret, and from when on pickers should know it. The store has only their hashes.
 #[derive(Default)]
-pub(in crate::console) struct PlaygroundKeys(Mutex<HashMap<AccountId, (String, Instant)>>);
+pub(in crate::console) struct PlaygroundKeys {
+    /// Each secret, and from when on pickers should know it. The store has only their hashes.
+    held: parking_lot::Mutex<HashMap<AccountId, (String, Instant)>>,
+    /// Two renewals at once would each undo the other.
+    renewal: Mutex<()>,
+}
 
 pub(in crate::console) async fn show(Extension(visit): Asking) -> Shown {
     let me = visit.me()?;
@@ -44,19 +48,20 @@ pub(in crate::console) async fn show(Extension(visit): Asking) -> Shown {
 }
 
 pub(in crate::console) async fn exchange(Extension(visit): Asking) -> Result<Response, ApiError> {
-    let (me, books) = (visit.me()?.id, &visit.hub.books);
-    let mut keys = visit.hub.console.playground.0.lock().await;
-    let held = keys.get(&me).filter(|(secret, _)| books.read(|tree, _| works(tree, me, secret))).cloned();
-    let (secret, known_at) = match held {
+    let (me, books, keys) = (visit.me()?.id, &visit.hub.books, &visit.hub.console.playground);
+    let held =
+        || books.read(|tree, _| keys.held.lock().get(&me).filter(|(secret, _)| works(tree, me, secret)).cloned());
+    let turn = if held().is_none() { Some(keys.renewal.lock().await) } else { None };
+    let (secret, known_at) = match held() {
         Some(held) => held,
         None => {
             let fresh = (visit.edit(|editor| editor.renew_playground_key(me)).await?, Instant::now() + SPREAD);
-            books.read(|tree, _| keys.retain(|id, _| tree.accounts.get(*id).is_some()));
-            keys.insert(me, fresh.clone());
+            books.read(|tree, _| keys.held.lock().retain(|id, _| tree.accounts.get(*id).is_some()));
+            keys.held.lock().insert(me, fresh.clone());
             fresh
         }
     };
-    drop(keys);
+    drop(turn);
     sleep_until(known_at).await;
     Ok([(header::AUTHORIZATION, format!("Bearer {secret}"))].into_response())
 }

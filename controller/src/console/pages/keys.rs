@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 
 use axum::Extension;
-use llmgw_controller_core::tenancy::{Entry, PLAYGROUND_KEY, Spending, Tree};
+use llmgw_controller_core::tenancy::{Entry, Spending, Tree};
 use llmgw_tenancy::{Amount, Level, Limits, Millis, Path, Period, ScopeId};
 use serde::Deserialize;
 
-use super::{Asking, MAX_ROWS, Posted, landing::routes_for};
+use super::{Asking, MAX_ROWS, Posted, accounts::first_team_advice, landing::routes_for};
 use crate::{
     console::{
         blocks::{Block, Button, Cell, Field, Form, Table},
@@ -62,8 +62,8 @@ pub(in crate::console) async fn revoke(Extension(visit): Asking, form: Posted<Re
 async fn page<'a>(visit: &'a Visit, secret: Option<String>, typed: Option<&NewKey>) -> Result<Page<'a>, ApiError> {
     let (me, books, mut page) = (visit.me()?, &visit.hub.books, Page::new(visit, "Your keys"));
     let Some(project) = books.read(|tree, _| tree.project_of(me).map(|project| project.scope.clone())) else {
-        let advice = "You are in no team, so you can have no keys and cannot chat. An operator can put you in one.";
-        return Ok(page.with(Block::Note(advice.into())));
+        let advice = "You are in no team, so you can have no keys and cannot chat. An operator can put you in one, under Accounts.";
+        return Ok(page.with(Block::Note(advice.into())).with_all(books.read(|tree, _| first_team_advice(tree))));
     };
     page.lead = project.path.parent().map(|team| format!("You are in the team {team}."));
     // A new secret must be shown even if this fails.
@@ -94,8 +94,9 @@ pub(super) fn table(tree: &Tree, spending: &Spending, project: &Path, last_uses:
     let now = now();
     let row = |key: &Entry| {
         let (scope, name) = (&key.scope, key.scope.path.name());
+        let is_playground = tree.is_playground_key(&scope.path);
         let secret = match scope.secrets.last() {
-            _ if name == PLAYGROUND_KEY => Cell::text("For the chat page"),
+            _ if is_playground => Cell::text("For the chat page"),
             Some(secret) => Cell::Code(format!("{}…", secret.prefix)),
             None => Cell::text(NOTHING),
         };
@@ -112,7 +113,7 @@ pub(super) fn table(tree: &Tree, spending: &Spending, project: &Path, last_uses:
             Cell::text(scope.expires_at.map_or("Never".into(), date)),
             Cell::maybe(last_uses.get(&scope.id).map(|at| ago(*at, now))),
             Cell::Number(money(spending.during(scope.id, Period::Month, now))),
-            Cell::Button(revoke),
+            if is_playground { Cell::text(NOTHING) } else { Cell::Button(revoke) },
         ]
     };
     let headings = ["Name", "Secret", "State", "Expires", "Last used", "This month", ""];

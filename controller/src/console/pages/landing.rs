@@ -38,7 +38,7 @@ pub(in crate::console) async fn show(Extension(visit): Asking, query: Params<Cho
         }
         None => &[("Log in", "/console/login")],
     };
-    let base = visit.hub.settings.auth.public_url.trim_end_matches('/');
+    let base = &visit.base;
     let mut page = Page::new(&visit, "Language models, one endpoint");
     page.lead = Some(format!("Point any OpenAI or Anthropic client at `{base}`, with your key in `LLMGW_KEY`."));
     let headings = ["Model", "State", "Also known as", "Input", "Cached input", "Output"];

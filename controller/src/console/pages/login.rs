@@ -59,18 +59,23 @@ pub(in crate::console) async fn log_in(Extension(visit): Asking, form: Posted<Ty
 
 /// Returns the hash that it matched.
 async fn check_password(visit: &Visit, email: &Email, password: &str) -> Result<String, ApiError> {
-    let (hub, guess) = (&visit.hub, Attempt::Guess(email, visit.address));
+    let hub = &visit.hub;
     hub.books.loaded().await?;
-    visit.throttle(guess)?;
     let account = hub.books.read(|tree, _| tree.accounts.find(email).cloned());
     let hash = account.as_ref().map(|account| account.password_hash.clone());
+    let target = hash.clone().unwrap_or_else(|| email.to_string());
+    let guess = Attempt::Guess(&target, visit.address);
+    visit.throttle(guess)?;
     let is_right = hub.passwords.matches(password.into(), hash).await?;
     let Some(account) = account.filter(|_| is_right) else {
         info!(%email, address = visit.address.map(tracing::field::display), "wrong password");
         return Err(AccountError::WrongPassword.into());
     };
+    // Only a guess that lets someone in is free, or anyone who signs up could keep the hashing busy.
+    account.check_active()?;
+    visit.throttle(Attempt::Change(account.id))?;
     hub.console.throttle.lock().forgive(guess);
-    visit.throttle(Attempt::Change(account.id)).map(|()| account.password_hash)
+    Ok(account.password_hash)
 }
 
 pub(in crate::console) async fn log_out(Extension(visit): Asking) -> Shown {

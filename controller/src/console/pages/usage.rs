@@ -22,6 +22,7 @@ use crate::{
 };
 
 const HOUR: Millis = 3_600_000;
+const MICROS: f64 = 1e6;
 const PERIODS: [(&str, &str); 3] = [("", "This month"), ("today", "Today"), ("last", "Last month")];
 const FIGURES: [&str; 6] = ["Requests", "Failed", "Input tokens", "Cached", "Output tokens", "Cost"];
 
@@ -158,10 +159,10 @@ fn charts(times: &BTreeMap<Millis, Sums>, from: Millis, to: Millis, interval: In
     let column = |sum: fn(&Sums) -> i64| {
         Vec::from_iter((from..to).step_by(step as usize).map(|at| Some(times.get(&at).map_or(0, sum) as f64)))
     };
-    let requests = vec![("all", column(|[all, ..]| *all)), ("failed", column(|[_, failed, ..]| *failed))];
-    let cost = vec![("latest", column(|[.., cost]| *cost))];
+    let requests = vec![("latest", column(|[all, ..]| *all)), ("of them failed", column(|[_, failed, ..]| *failed))];
+    let cost = vec![("latest", column(|[.., cost]| *cost).into_iter().map(|micros| Some(micros? / MICROS)).collect())];
     vec![
-        Chart::new(titles[0], cost, |micros| money(Amount(micros as i64)), ends.clone()),
+        Chart::new(titles[0], cost, |units| money(Amount((units * MICROS).round() as i64)), ends.clone()),
         Chart::new(titles[1], requests, rate, ends),
     ]
 }

@@ -70,9 +70,15 @@ impl Editor<'_> {
             [&**path.text(), path.name()].iter().any(|text| text.to_lowercase() == wanted)
         };
         let teams = Vec::from_iter(self.tree.teams().filter(is_meant));
-        let asked_team = if let [only] = teams[..] { Some(only.scope.id) } else { None };
-        let account = Account { asked_team, ..self.new_account(email, password_hash)? };
-        self.stage_account(account, "signup", json!({"team": team.trim().chars().take(127).collect::<String>()}));
+        let unfit = |why| Err(AccountError::Unfit(format!("{why}; write ORG/TEAM, or leave it empty")).into());
+        let asked = match teams[..] {
+            _ if wanted.is_empty() => None,
+            [only] => Some(&only.scope),
+            [] => return unfit("no team has that name"),
+            _ => return unfit("several teams have that name"),
+        };
+        let account = Account { asked_team: asked.map(|team| team.id), ..self.new_account(email, password_hash)? };
+        self.stage_account(account, "signup", json!({"team": asked.map(|team| &team.path)}));
         Ok(())
     }
 
@@ -148,7 +154,7 @@ impl Editor<'_> {
     pub fn log_in(&mut self, email: &Email, matched_hash: &str) -> Result<String, TenancyError> {
         let account = self.account(email).ok().filter(|account| account.password_hash == matched_hash);
         let mut account = account.ok_or(AccountError::WrongPassword)?;
-        check_active(&account)?;
+        account.check_active()?;
         let token = self.token_for(account.id);
         let expires_at = self.now.saturating_add(llmgw_tenancy::millis(self.settings.console.session_ttl));
         account.sessions.retain(|session| self.now < session.expires_at);
@@ -167,7 +173,7 @@ impl Editor<'_> {
 
     pub(super) fn active(&self, id: AccountId) -> Result<Account, AccountError> {
         let account = self.tree.accounts.get(id).ok_or(AccountError::Forbidden("your account has been deleted"))?;
-        check_active(account).map(|()| account.clone())
+        account.check_active().map(|()| account.clone())
     }
 
     fn assign(
@@ -281,10 +287,12 @@ impl Tree {
     }
 }
 
-fn check_active(account: &Account) -> Result<(), AccountError> {
-    match account.standing {
-        Standing::Active => Ok(()),
-        Standing::Pending => Err(AccountError::Pending),
-        Standing::SuspendedByTeam | Standing::Suspended => Err(AccountError::Suspended),
+impl Account {
+    pub fn check_active(&self) -> Result<(), AccountError> {
+        match self.standing {
+            Standing::Active => Ok(()),
+            Standing::Pending => Err(AccountError::Pending),
+            Standing::SuspendedByTeam | Standing::Suspended => Err(AccountError::Suspended),
+        }
     }
 }

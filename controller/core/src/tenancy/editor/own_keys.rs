@@ -3,10 +3,19 @@
 use llmgw_tenancy::{Level, Limits, Millis, Path};
 
 use super::{AccountError, Editor, TenancyError};
-use crate::tenancy::{AccountId, Role};
+use crate::tenancy::{AccountId, Role, Tree};
 
 /// The key with which the console chats on someone's behalf.
 pub const PLAYGROUND_KEY: &str = "playground";
+
+impl Tree {
+    pub fn is_playground_key(&self, key: &Path) -> bool {
+        let holder = |project: Path| {
+            self.project_of(self.accounts.find(&project.name().parse().ok()?)?).filter(|own| own.scope.path == project)
+        };
+        key.name() == PLAYGROUND_KEY && key.parent().and_then(holder).is_some()
+    }
+}
 
 impl Editor<'_> {
     /// Returns its secret.
@@ -46,6 +55,10 @@ impl Editor<'_> {
         let is_reached = by.role == Role::Operator || reach.is_some_and(|top| key.is_within(&top.scope.path));
         if key.level() != Level::Key || !is_reached {
             return Err(AccountError::Forbidden("that is not a key of yours to revoke").into());
+        }
+        // It would come back without the limits that it has been given.
+        if self.tree.is_playground_key(key) {
+            return Err(AccountError::Forbidden("the chat page's key cannot be revoked here").into());
         }
         self.delete(key, false)
     }
