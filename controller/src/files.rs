@@ -70,6 +70,10 @@ impl Source for Files {
         self.catalog.clone()
     }
 
+    fn validity(&self) -> Option<Gauge> {
+        Some(self.valid.clone())
+    }
+
     /// Polls, because change notifications miss the symlink swaps of a ConfigMap and edits over NFS.
     async fn changed(&mut self) {
         let mut previous = self.judged.clone();

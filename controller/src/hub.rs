@@ -3,7 +3,7 @@
 use std::{
     io,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::{Duration, Instant, SystemTime},
@@ -13,6 +13,7 @@ use llmgw_config::Settings;
 use llmgw_controller_core::{Event, Fleet, Memory};
 use llmgw_fleet::Time;
 use parking_lot::Mutex;
+use prometheus_client::metrics::gauge::Gauge;
 use tokio::{
     sync::{Notify, broadcast, mpsc, oneshot, watch},
     task::spawn_blocking,
@@ -51,6 +52,8 @@ pub(crate) struct Hub {
     /// Taken after `fleet`, when both are.
     pub(crate) sessions: Mutex<Sessions>,
     pub(crate) cannot_save: AtomicBool,
+    /// As [`crate::Source::validity`].
+    pub(crate) resources_valid: OnceLock<Gauge>,
     /// Marked after each pass that had news or made some.
     pub(crate) passes: watch::Sender<()>,
     pub(crate) events: broadcast::Sender<Event>,
@@ -83,6 +86,7 @@ impl Hub {
             passwords: Passwords::default(),
             sessions: Mutex::default(),
             cannot_save: AtomicBool::new(false),
+            resources_valid: OnceLock::new(),
             fleet: Mutex::new(fleet),
             passes: watch::Sender::new(()),
             events: broadcast::Sender::new(EVENTS_BUFFERED),

@@ -3,6 +3,7 @@
 use std::io;
 
 use llmgw_controller_core::{Catalog, Memory};
+use prometheus_client::metrics::gauge::Gauge;
 
 use crate::hub::Hub;
 
@@ -12,6 +13,10 @@ pub trait Source: Send {
     fn catalog(&self) -> Catalog;
     /// Completes when [`Self::catalog`] has changed.
     fn changed(&mut self) -> impl Future<Output = ()> + Send;
+    /// 0 while it has a mistake. `None` if each resource shows its own.
+    fn validity(&self) -> Option<Gauge> {
+        None
+    }
 }
 
 /// Where a controller leaves its memory for the next.
@@ -21,6 +26,7 @@ pub trait Journal: Send + Sync + 'static {
 }
 
 pub(crate) async fn follow(mut source: impl Source, hub: &Hub) {
+    source.validity().into_iter().for_each(|valid| _ = hub.resources_valid.set(valid));
     loop {
         source.changed().await;
         hub.change(|fleet, _| fleet.set_catalog(source.catalog()));

@@ -343,3 +343,14 @@ async fn an_idle_team_is_shown_once_more_and_then_gives_up_its_place() {
         until("the team has no series", async || requests_by_team(&page(&gateway.admin).await).is_empty()).await;
     }
 }
+
+#[tokio::test]
+async fn a_pool_that_empties_keeps_the_counts_of_its_requests() {
+    let (mock, gateway) = mock_behind_gateway("").await;
+    let answer = open(&gateway.client, CHAT, &[], chat(1, false));
+    mock.receive().await.reply(500, "text/plain", "dying");
+    finish(answer).await;
+    gateway.write_resources(&llmgw_testkit::model("sim", &[], json!({})));
+    gateway.admin.until_metric("llmgw_model_usable", &[], 0.0).await;
+    assert_eq!(gateway.admin.metric("llmgw_requests_total", &[r#"pool="external""#, r#"status="500""#]).await, 1.0);
+}

@@ -49,6 +49,11 @@ async fn doctor_finds_each_part_that_breaks() {
 
     *mock.metrics.lock() = "vllm:num_requests_running 0\n".into();
     until_fault(&site, "metrics", "vllm:num_requests_waiting").await;
+    std::fs::write(site.files.path("models.yaml"), "kind: [").unwrap();
+    until_fault(&site, "models", "have a mistake").await;
+    mock.health_status.store(503, std::sync::atomic::Ordering::Relaxed);
+    until_fault(&site, "models", "no endpoint can be used: sim").await;
+    assert_eq!(site.doors[0].admin.metric("llmgw_model_usable", &[]).await, 0.0);
     redis.kill();
     until_fault(&site, "redis", "Check `redis.urls`").await;
     let mut agent =
@@ -94,7 +99,7 @@ async fn doctor_calls_the_gateway_and_warns_of_certificates_that_end_soon() {
     let site = Site { files, controller: Some(controller), doors: Vec::new() };
     let found = faults(&site, "").await.0.join("\n");
     assert!(
-        found.contains("ending soon: the controller's tls.cert (days left: ") && found.contains("; picker p (days"),
+        found.contains("ending soon: picker p (days left: ") && found.contains("; the controller's tls.cert (days"),
         "{found}"
     );
     std::fs::remove_file(site.files.path("ca.pem")).unwrap();

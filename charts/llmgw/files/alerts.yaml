@@ -35,7 +35,7 @@ groups:
         annotations:
           summary: "The {{ $labels.band }} queues turn away {{ $value | humanize }} requests a second."
       - alert: LlmgwPoolSaturated
-        expr: avg by (model, pool) (avg_over_time(llmgw_pool_saturation[5m])) > 0.95
+        expr: avg by (model, pool) (avg_over_time(llmgw_pool_saturation[5m])) > 0.95 unless on (model) llmgw_model_usable == 0
         for: 30m
         labels: {severity: warning}
         annotations:
@@ -44,7 +44,9 @@ groups:
   - name: llmgw-replicas
     rules:
       - alert: LlmgwModelDown
-        expr: max by (model) (llmgw_replicas{state="Ready"}) == 0 and max by (model) (llmgw_replicas_wanted) > 0
+        expr: |
+          max by (model) (llmgw_replicas{state="Ready"}) == 0 and max by (model) (llmgw_replicas_wanted) > 0
+          or max by (model) (llmgw_model_usable) == 0
         for: 15m
         labels: {severity: critical}
         annotations:

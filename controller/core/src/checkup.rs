@@ -20,6 +20,7 @@ pub struct Facts {
     pub has_auth: bool,
     pub is_store_up: bool,
     pub is_state_saved: bool,
+    pub has_bad_files: bool,
     /// Whose it is, and when it ends in seconds since the Unix epoch, or `None` if it cannot be read.
     pub certificates: Vec<(String, Option<i64>)>,
     pub pickers: Vec<PickerFacts>,
@@ -42,6 +43,8 @@ pub struct PickerFacts {
     /// By endpoint.
     pub metrics_errors: BTreeMap<String, String>,
     pub ejected: Vec<String>,
+    /// By their served names.
+    pub unusable_models: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -188,7 +191,7 @@ impl Facts {
             .flag(
                 Verdict::Warning,
                 "there are several pickers, and no Redis is set in",
-                self.pickers_that(|own| self.pickers.len() > 1 && own.has_auth && own.reaches_redis.is_none()),
+                self.pickers_that(|own| self.pickers.len() > 1 && own.has_auth && own.reaches_redis.is_none() && own.envoy_versions.is_some()),
                 "Set `redis.urls`. Until then each picker allows only its share of a limit.",
             )
             .or_ok(if uses_it { "every picker reaches it" } else { "not in use" })
@@ -265,7 +268,24 @@ impl Facts {
             found.map(|model| format!("{} ({})", model.name, model.message.as_deref().unwrap_or_default()))
         };
         let ejected = std::collections::BTreeSet::from_iter(self.pickers.iter().flat_map(|picker| &picker.ejected));
+        let is_unusable = |model: &&ModelView| {
+            model.status == ModelStatus::Ready
+                && model.endpoints > 0
+                && self.pickers.iter().any(|picker| picker.unusable_models.contains(&model.served_name))
+        };
         Check::new("models")
+            .flag(
+                Verdict::Failure,
+                "the resource files have a mistake",
+                self.has_bad_files.then_some("the last good ones serve, and a restart would fail"),
+                "`llmgw check -f FILE` names the line.",
+            )
+            .flag(
+                Verdict::Failure,
+                "no endpoint can be used",
+                self.models.iter().filter(is_unusable).map(|model| &model.name),
+                "Check that their host names resolve where the gateway runs, and that the engines answer.",
+            )
             .flag(
                 Verdict::Failure,
                 "failing",
@@ -304,7 +324,8 @@ impl Facts {
 pub fn examine_certificates(certificates: &[(String, Option<i64>)], now: Time) -> Vec<Finding> {
     let days = |end: i64| end.saturating_sub(now.as_secs() as i64).div_euclid(DAY_SECONDS);
     let known = || certificates.iter().filter_map(|(whose, end)| Some((whose, days((*end)?))));
-    let renew = "Issue a new one: `llmgw ctl cert`, or on Kubernetes its Secret. It is picked up without a restart.";
+    let renew = "Issue a new one: `llmgw ctl cert`, or on Kubernetes its Secret. An agent's or a picker's \
+                 is listed here until that connects again.";
     let ending = known().filter(|(_, left)| (0..RENEW_WITHIN_DAYS).contains(left));
     Check::new("certificates")
         .flag(
@@ -360,7 +381,7 @@ mod tests {
         };
         assert_eq!(faults(&healthy()), []);
         type Harm = fn(&mut Facts);
-        let cases: [(Harm, &str, Verdict); 16] = [
+        let cases: [(Harm, &str, Verdict); 17] = [
             (|facts| facts.pickers[1].version = "0".into(), "versions", Warning),
             (|facts| facts.pickers.clear(), "gateways", Failure),
             (|facts| facts.pickers[0].has_auth = false, "gateways", Failure),
@@ -375,6 +396,7 @@ mod tests {
             (|facts| facts.certificates[0].1 = None, "certificates", Failure),
             (|facts| facts.certificates[0].1 = Some(100 * DAY_SECONDS - 1), "certificates", Failure),
             (|facts| facts.certificates[0].1 = Some(129 * DAY_SECONDS), "certificates", Warning),
+            (|facts| facts.has_bad_files = true, "models", Failure),
             (|facts| facts.pickers[0].ejected.push("e".into()), "models", Failure),
             (|facts| _ = facts.pickers[0].metrics_errors.insert("e".into(), "why".into()), "metrics", Failure),
         ];

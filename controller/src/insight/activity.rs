@@ -31,6 +31,8 @@ pub(crate) struct ModelActivity {
     pub(crate) saturation: BTreeMap<String, f64>,
     /// All that it is routed to.
     endpoints: Vec<String>,
+    /// Some picker has no replica of it to use.
+    unusable: bool,
 }
 
 #[derive(Default, Serialize)]
@@ -60,6 +62,9 @@ impl Activity {
                 let Some(model) = models.get_mut(&pool.model) else { continue };
                 let fullest = model.saturation.entry(pool.pool.clone()).or_default();
                 *fullest = fullest.max(pool.saturation);
+            }
+            for name in &pulse.unusable_models {
+                models.get_mut(name).into_iter().for_each(|model| model.unusable = true);
             }
             for seen in &pulse.endpoints {
                 let sum = endpoints.entry(seen.name.clone()).or_default();

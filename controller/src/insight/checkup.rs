@@ -15,6 +15,8 @@ pub(super) async fn run(State(hub): Shared) -> Answer {
     let own = tokio::task::spawn_blocking(move || files.as_ref().map(own_certificates)).await;
     let mut certificates = own.ok().flatten().unwrap_or_default();
     certificates.extend(hub.insight.certificates.lock().values().map(|(holder, end)| (holder.clone(), Some(*end))));
+    certificates.sort();
+    certificates.dedup();
     let is_store_up = hub.books.loaded().await.is_ok() && hub.books.is_up();
     let (nodes, models) = hub.read(|fleet, now| (fleet.node_views(), fleet.model_views(now)));
     let facts = Facts {
@@ -22,6 +24,7 @@ pub(super) async fn run(State(hub): Shared) -> Answer {
         has_auth: hub.settings.auth.enabled,
         is_store_up,
         is_state_saved: !hub.cannot_save.load(Ordering::Relaxed),
+        has_bad_files: hub.resources_valid.get().is_some_and(|valid| valid.get() == 0),
         certificates,
         pickers: hub.insight.pulses().into_iter().map(Arc::unwrap_or_clone).map(picker_facts).collect(),
         nodes,
@@ -47,6 +50,7 @@ fn picker_facts(pulse: Pulse) -> PickerFacts {
         reaches_redis: pulse.reaches_redis,
         usage_waiting_bytes: pulse.usage_waiting_bytes,
         usage_dropped: pulse.usage_dropped,
+        unusable_models: pulse.unusable_models,
         ejected: endpoints.iter().filter(|own| own.is_ejected).map(|own| own.name.clone()).collect(),
         metrics_errors: endpoints.into_iter().filter_map(|own| Some((own.name, own.metrics_error?))).collect(),
     }

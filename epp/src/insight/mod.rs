@@ -78,6 +78,7 @@ async fn answer_questions(hub: &Arc<Hub>, controller: Channel) -> Result<(), Wat
 fn pulse(hub: &Hub) -> Pulse {
     let (replicas, queues, pools) =
         hub.dispatch(|dispatcher, now| (dispatcher.replicas(now), dispatcher.queues(), dispatcher.pools(now)));
+    let models = hub.dispatch(|dispatcher, now| dispatcher.usability(now)).into_iter();
     let errors = hub.insight.metrics_errors.lock();
     let endpoints = replicas.iter().map(|replica| EndpointUse {
         name: replica.spec.name.to_string(),
@@ -109,6 +110,7 @@ fn pulse(hub: &Hub) -> Pulse {
         has_auth: gate.is_some(),
         reaches_redis: gate.filter(|_| !hub.settings.redis.urls.is_empty()).map(|gate| !gate.limiter.is_degraded()),
         usage_waiting_bytes: gate.map_or(0, |gate| gate.usage.waiting_bytes()),
+        unusable_models: models.filter(|(_, is_usable)| !is_usable).map(|(model, _)| model.to_string()).collect(),
         usage_dropped: gate.map_or(0, |gate| gate.usage.dropped()),
     }
 }

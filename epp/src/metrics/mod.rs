@@ -178,11 +178,9 @@ impl Metrics {
 
     pub(crate) fn forget_all_but(&self, table: &RouteTable) {
         let models: HashSet<&str> = table.models.iter().map(|model| model.served_name.as_str()).collect();
-        let pools: HashSet<&str> =
-            table.models.iter().flat_map(|model| &model.replicas).map(|replica| &*replica.pool).collect();
+        // A pool's series stay, or the failures that emptied it would vanish before a scrape.
         let keep = |label: &str, value: &str| match label {
             "model" | "fallback" => value.is_empty() || models.contains(value),
-            "pool" => value.is_empty() || pools.contains(value),
             _ => true,
         };
         self.families().into_iter().for_each(|family| family.retain(&keep));

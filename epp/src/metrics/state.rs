@@ -52,6 +52,9 @@ pub(super) fn encode(hub: &Hub, encoder: &mut DescriptorEncoder<'_>) -> fmt::Res
         .iter()
         .map(|queue| (vec![("band", &*hub.bands[queue.band]), ("model", &*queue.model)], queue.depth as f64));
     gauge(encoder, "llmgw_admission_queue_depth", "Requests in the queue", depths)?;
+    let models = hub.dispatch(|dispatcher, now| dispatcher.usability(now));
+    let usable = models.iter().map(|(model, is_usable)| (vec![("model", &**model)], f64::from(*is_usable)));
+    gauge(encoder, "llmgw_model_usable", "1 while it has a replica in rotation, or starts one on demand", usable)?;
     let saturations = pools.iter().map(|pool| (vec![("model", &*pool.model), ("pool", &*pool.pool)], pool.saturation));
     gauge(encoder, "llmgw_pool_saturation", "1 when the pool's slots or KV are full", saturations)?;
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::table::{self, joined, list, show};
 
@@ -21,7 +21,7 @@ impl Board {
     pub(super) fn of(state: &Value) -> Self {
         let (activity, total) = (&state["activity"], &state["activity"]["total"]);
         let summary = format!(
-            "gateways {}   requests/s {}   failed/s {}   output tokens/s {}   TTFT p95 {}   (over 30 s)",
+            "gateways {}  req/s {}  fail/s {}  tok/s {}  TTFT p95 {}",
             show(&activity["pickers"]),
             decimal(&total["requestsPerSecond"]),
             decimal(&total["failuresPerSecond"]),
@@ -58,7 +58,7 @@ fn queues(activity: &Value) -> Pane {
         let rest = [millis(&model["ttftP95Ms"]), percent(model["cacheHits"].as_f64())];
         [name].into_iter().chain(depths).chain(rates).chain(rest).collect()
     });
-    pane("Queues", &format!("MODEL {} REQ/S FAIL/S TOK/S TTFT-P95 CACHED", bands.join(" ").to_uppercase()), rows)
+    pane("Queues", &format!("MODEL {} REQ/S FAIL/S TOK/S TTFT HITS", bands.join(" ").to_uppercase()), rows)
 }
 
 /// A pool of engines that something else runs has no hardware to show.
@@ -83,9 +83,14 @@ fn pools(state: &Value) -> Pane {
 fn replicas(state: &Value) -> Pane {
     let activity = &state["activity"];
     let mut all = BTreeMap::from_iter(list(&state["replicas"]).iter().map(|own| (show(&own["name"]), own)));
-    for name in members(&activity["models"]).flat_map(|(_, model)| list(&model["endpoints"])) {
-        all.entry(show(name)).or_insert(&Value::Null);
+    let unreachable = json!({"state": "Unreachable"});
+    for (_, model) in members(&activity["models"]) {
+        for name in list(&model["endpoints"]) {
+            all.entry(show(name)).or_insert(if model["unusable"] == true { &unreachable } else { &Value::Null });
+        }
     }
+    // Each address of a host name is a replica of its own.
+    members(&activity["endpoints"]).for_each(|(name, _)| _ = all.entry(name).or_insert(&Value::Null));
     let mut rows = Vec::from_iter(all.into_iter().map(|(name, replica)| {
         let seen = &activity["endpoints"][&name];
         let state = if seen["ejected"] == true { "Ejected" } else { replica["state"].as_str().unwrap_or("Ready") };

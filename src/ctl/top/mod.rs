@@ -19,6 +19,7 @@ use self::{board::Board, screen::Screen};
 use super::client::{Client, ClientError};
 use crate::{cli::Output, signals::StopSignals};
 
+const PATIENCE: Duration = Duration::from_secs(5);
 const LEAST_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(super) async fn run(client: &Client, interval: Duration, output: Output) -> Result<()> {
@@ -29,7 +30,8 @@ pub(super) async fn run(client: &Client, interval: Duration, output: Output) -> 
     }
     let later = stream::unfold((), async |()| {
         tokio::time::sleep(interval).await;
-        Some((fetch(client).await, ()))
+        let late = || Err(ClientError::Unreachable("the controller".into(), "it does not answer".into()));
+        Some((tokio::time::timeout(PATIENCE, fetch(client)).await.unwrap_or_else(|_| late()), ()))
     });
     let signals = StopSignals::listen()?;
     let watched = watch(&mut ratatui::try_init()?, Screen::new(Board::of(&first)), later, signals).await;

@@ -15,6 +15,7 @@ use crate::{ctl::client::ClientError, table};
 const HELP: &str = "q quit   tab next pane   arrows, page up, page down scroll";
 /// A pane's title and its headings.
 const FRAME_LINES: usize = 2;
+const LEAST_LINES_FOR_ALL: u16 = 14;
 const PAGE: usize = 10;
 const TROUBLE: [&str; 3] = ["Ejected", "Failed", "Unreachable"];
 
@@ -67,6 +68,9 @@ impl Screen {
             self.error.as_deref().map_or(Line::from(HELP).dim(), |error| Line::from(error).red()),
             bottom,
         );
+        if frame.area().height < LEAST_LINES_FOR_ALL {
+            return self.draw_pane(frame, self.focus, panes[0].union(panes[2]));
+        }
         panes.into_iter().enumerate().for_each(|(index, area)| self.draw_pane(frame, index, area));
     }
 

@@ -80,6 +80,16 @@ impl<W> Dispatcher<W> {
             .collect()
     }
 
+    /// For each model, whether it has a replica in rotation, or starts one on demand.
+    pub fn usability(&self, now: Time) -> Vec<(Arc<str>, bool)> {
+        let has_replica = |id| self.fleet.best_standing(id, now).is_some_and(|best| best < Standing::Ejected);
+        self.fleet
+            .models
+            .iter()
+            .map(|(id, model)| (model.name.clone(), has_replica(id) || model.holds().is_some()))
+            .collect()
+    }
+
     /// Each model and band that this picker has served lately.
     pub fn active_bands(&self, now: Time) -> Vec<(Arc<str>, usize)> {
         let models = self.fleet.models.values();
