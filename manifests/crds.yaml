@@ -83,6 +83,14 @@ spec:
                 description: >-
                   How a replica is picked for a request. The setting `routing.defaultProfile` if
                   left out.
+              delivery:
+                type: string
+                enum:
+                - Direct
+                - Relay
+                description: >-
+                  With `Relay` the picker calls the engine, and another replica continues a
+                  stream whose engine dies. `Direct` if left out.
               price:
                 type: object
                 properties:

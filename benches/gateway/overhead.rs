@@ -25,13 +25,15 @@ enum Path {
     PlainEnvoy,
     DoNothing,
     Llmgw,
+    Relay,
 }
 
-const PATHS: [(Path, &str); 4] = [
+const PATHS: [(Path, &str); 5] = [
     (Path::EngineAlone, "engine alone"),
     (Path::PlainEnvoy, "plain Envoy"),
     (Path::DoNothing, "Envoy + do-nothing ext_proc"),
     (Path::Llmgw, "llmgw"),
+    (Path::Relay, "llmgw with Relay"),
 ];
 
 /// A path that is up, with the processes whose cost counts.
@@ -103,6 +105,7 @@ fn report(rounds: &[[Sample; PATHS.len()]]) {
         ratio(|s| s.request_us),
         ratio(|s| s.chunk_us)
     );
+    println!("Relay takes {:.2}x Direct's CPU per chunk (target: 1x).", of(4, |s| s.chunk_us) / of(3, |s| s.chunk_us));
 }
 
 fn body(max_tokens: usize, stream: bool) -> String {
@@ -155,8 +158,9 @@ async fn start(path: Path, engine: SocketAddr) -> Running {
             let (envoy, address) = deployment.envoy_with("picker", &deployment.envoy_config("picker")).await;
             running(address, vec![envoy.id(), picker.id()], Box::new((envoy, picker, deployment)))
         }
-        Path::Llmgw => {
-            let resources = model("sim", &[engine], json!({"each": {"maxConcurrency": 2048}}));
+        Path::Llmgw | Path::Relay => {
+            let delivery = if path == Path::Relay { "Relay" } else { "Direct" };
+            let resources = model("sim", &[engine], json!({"delivery": delivery, "each": {"maxConcurrency": 2048}}));
             let gateway = Gateway::up(&resources, "runtime: {workers: 1}").await;
             running(
                 gateway.address,

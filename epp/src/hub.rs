@@ -1,6 +1,10 @@
 //! What the picker's tasks share, and the one door to the dispatcher.
 
-use std::{collections::HashMap, sync::Arc, time::SystemTime};
+use std::{
+    collections::HashMap,
+    sync::{Arc, atomic::AtomicUsize},
+    time::SystemTime,
+};
 
 use llmgw_config::Settings;
 use llmgw_epp_core::{
@@ -44,6 +48,8 @@ pub(crate) struct Hub {
     pub(crate) probers: Mutex<HashMap<ReplicaId, Arc<Notify>>>,
     pub(crate) history: History,
     pub(crate) insight: Insight,
+    /// The part of `relay.maxTotalBytes` that is taken.
+    pub(crate) relayed_bytes: AtomicUsize,
     /// Wakes the report to the controller.
     pub(crate) report_due: Notify,
     /// The epoch and the generation of the routes in use.
@@ -80,6 +86,7 @@ impl Hub {
             tracer,
             failures: Failures::default(),
             insight: Insight::default(),
+            relayed_bytes: AtomicUsize::new(0),
             ready: watch::Sender::new(false),
             open_requests: TaskTracker::new(),
             unsettled: TaskTracker::new(),
@@ -175,11 +182,16 @@ impl Lease {
     pub(crate) fn new(hub: Arc<Hub>, ticket: Ticket) -> Self {
         Self { hub, ticket, outcome: Outcome::NoVerdict, usage: Usage::default() }
     }
+
+    /// Only the first call counts.
+    pub(crate) fn end(&self) {
+        self.hub.dispatch(|dispatcher, now| dispatcher.finish(self.ticket, self.outcome, self.usage, now));
+    }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.hub.dispatch(|dispatcher, now| dispatcher.finish(self.ticket, self.outcome, self.usage, now));
+        self.end();
     }
 }
 

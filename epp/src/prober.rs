@@ -4,11 +4,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::StatusCode;
-use http_body_util::{BodyExt, Empty, Limited};
-use hyper_util::{
-    client::legacy::{Client, connect::HttpConnector},
-    rt::{TokioExecutor, TokioTimer},
-};
+use http_body_util::{BodyExt, Limited};
 use llmgw_epp_core::{
     dispatch::{Probe, ReplicaId, ReplicaSpec},
     scrape::{self, EngineStats, MissingMetric},
@@ -17,15 +13,16 @@ use tokio::{sync::Notify, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
-use crate::hub::Hub;
+use crate::{
+    engine_call::{self, EngineClient},
+    hub::Hub,
+};
 
 const MAX_BODY_BYTES: usize = 16 << 20;
 /// A busy llama.cpp can take over a second to answer.
 const LEAST_TIMEOUT: Duration = Duration::from_secs(2);
 /// Probes that are asked for early are still this fraction of the interval apart: a scrape costs vLLM 10 ms.
 const LEAST_GAP_DIVISOR: u32 = 8;
-
-type HttpClient = Client<HttpConnector, Empty<Bytes>>;
 
 #[derive(Debug, thiserror::Error)]
 enum ProbeError {
@@ -41,19 +38,13 @@ enum ProbeError {
 
 pub(crate) struct Probers {
     hub: Arc<Hub>,
-    client: HttpClient,
+    client: EngineClient,
     running: HashMap<ReplicaId, AbortOnDropHandle<()>>,
 }
 
 impl Probers {
     pub(crate) fn new(hub: Arc<Hub>) -> Self {
-        let timeouts = &hub.settings.timeouts;
-        let mut connector = HttpConnector::new();
-        connector.set_connect_timeout(Some(timeouts.connect));
-        connector.set_nodelay(true);
-        let mut builder = Client::builder(TokioExecutor::new());
-        let client = builder.pool_timer(TokioTimer::new()).pool_idle_timeout(timeouts.engine_idle()).build(connector);
-        Self { hub, client, running: HashMap::new() }
+        Self { client: engine_call::client(&hub.settings.timeouts), hub, running: HashMap::new() }
     }
 
     /// Starts and stops tasks to match the dispatcher's replicas.
@@ -77,7 +68,7 @@ impl Probers {
 
 struct Prober {
     hub: Arc<Hub>,
-    client: HttpClient,
+    client: EngineClient,
     id: ReplicaId,
     spec: Arc<ReplicaSpec>,
 }

@@ -65,6 +65,7 @@ impl Resolver {
                 routing_profile: Some(model.routing_profile.clone()).filter(|name| !name.is_empty()),
                 price: model.price.map(Into::into).unwrap_or_default(),
                 tokens_per_media_part: model.tokens_per_media_part,
+                is_relayed: model.is_relayed,
                 hold: (model.hold_ms > 0).then(|| Duration::from_millis(model.hold_ms)),
                 slo: ttft.or(tpot).map(|_| LatencyLimits { ttft, tpot }),
                 replicas: replicas.filter(|replica| seen.insert(replica.address)).collect(),

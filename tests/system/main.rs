@@ -28,6 +28,7 @@ mod preemption;
 mod real_engine;
 mod reconciliation;
 mod redis_faults;
+mod relay;
 mod requests;
 mod roles;
 mod runtime;

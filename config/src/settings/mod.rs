@@ -6,6 +6,7 @@ mod console;
 mod control;
 mod kubernetes;
 mod monitoring;
+mod relay;
 mod routing;
 mod scheduling;
 mod serving;
@@ -20,6 +21,7 @@ pub use console::Console;
 pub use control::{Controller, Tls};
 pub use kubernetes::{Kubernetes, PullPolicy};
 pub use monitoring::{Metrics, Tracing};
+pub use relay::Relay;
 pub use routing::Routing;
 pub use scheduling::{ApproxTree, Picker, PickerKind, Prefix, Profile, SessionAffinity};
 use serde::{Deserialize, Deserializer};
@@ -49,6 +51,8 @@ pub struct Settings {
     pub admission: Admission,
     #[serde(deserialize_with = "section")]
     pub routing: Routing,
+    #[serde(deserialize_with = "section")]
+    pub relay: Relay,
     #[serde(deserialize_with = "section")]
     pub limits: Limits,
     #[serde(deserialize_with = "section")]
@@ -135,6 +139,7 @@ impl Settings {
         self.usage.check(check);
         self.admission.check(check);
         self.routing.check(check);
+        self.relay.check(check);
         self.limits.check(check);
         self.timeouts.check(check);
         self.controller.check(check);

@@ -82,6 +82,8 @@ pub enum Error {
     EngineUnreachable,
     #[error("The engine ended its answer early.")]
     Truncated,
+    #[error("The answer is larger than the limit of {0}.")]
+    ResponseTooLarge(ByteSize),
     #[error("No engine had room within {0:?}.")]
     QueueTimeout(Duration),
     #[error("The engine produced no token within {0:?}.")]
@@ -121,6 +123,7 @@ impl Error {
             Self::ContentEncoding(_) => (415, "unsupported_content_encoding", None),
             Self::Limited(excess) => (429, excess.bound.code(), None),
             Self::Truncated => (502, "stream_truncated", None),
+            Self::ResponseTooLarge(_) => (502, "response_too_large", None),
             Self::LimiterDown => (503, "limiter_unavailable", None),
             Self::ClaimsUnavailable => (503, "claims_unavailable", None),
             Self::QueueFull => (503, "queue_full", None),

@@ -6,23 +6,26 @@ use envoy_types::pb::envoy::service::ext_proc::v3::{ProcessingRequest, processin
 use llmgw_epp_core::{
     Error, ErrorReply, Time,
     dispatch::Outcome,
-    response::{Ending, EngineHead, Opening, Reply, Step},
+    response::{Ending, EngineHead, Opening, Reply, Step, Usage},
 };
 use tonic::Status;
 
 use super::{
     Exchange, Phase, Received, extension,
+    relay::Relayed,
     wire::{self, HeaderEdits},
 };
 use crate::hub::Lease;
 
 pub(super) struct Answer {
-    reply: Reply,
-    lease: Lease,
-    engine_status: u16,
+    /// These five are of the current attempt.
+    pub(super) reply: Reply,
+    pub(super) lease: Lease,
+    pub(super) engine_status: u16,
     /// The engine's own advice.
-    retry_after: Option<u32>,
-    tokens_reported: u64,
+    pub(super) retry_after: Option<u32>,
+    pub(super) tokens_reported: u64,
+    pub(super) relayed: Option<Box<Relayed>>,
     /// When the first token came, and the latest.
     token_times: Option<(Time, Time)>,
     sequences: u32,
@@ -38,7 +41,20 @@ enum Closer {
 
 impl Answer {
     pub(super) fn new(reply: Reply, lease: Lease, sequences: u32) -> Self {
-        Self { reply, lease, engine_status: 0, retry_after: None, tokens_reported: 0, token_times: None, sequences }
+        Self {
+            reply,
+            lease,
+            engine_status: 0,
+            retry_after: None,
+            tokens_reported: 0,
+            relayed: None,
+            token_times: None,
+            sequences,
+        }
+    }
+
+    fn usage(&self) -> Usage {
+        self.relayed.as_ref().map_or(self.reply.usage(), |relayed| relayed.core.usage(self.reply.usage()))
     }
 
     /// `None` if the tokens came all at once. Sequences run side by side, so each has its share of them.
@@ -51,7 +67,7 @@ impl Answer {
 
 impl Exchange {
     /// Handles one message from Envoy, or the lack of one.
-    pub(super) async fn relay(&mut self) {
+    pub(super) async fn hear_envoy(&mut self) {
         let Phase::Answering(answer) = &mut self.phase else { return };
         let is_buffered = self.inbox.messages.framing.as_ref().is_some_and(|framing| framing.buffers_response());
         let (deadline, lateness) = if is_buffered { answer.reply.final_deadline() } else { answer.reply.deadline() };
@@ -99,14 +115,19 @@ impl Exchange {
             Some(Message::ResponseTrailers(_)) => (answer.reply.on_body(Vec::new(), true, now), Closer::Trailers),
             _ => (Step::default(), Closer::Body),
         };
-        let tokens = answer.reply.tokens_seen() - answer.tokens_reported;
+        self.count_tokens(now);
+        result
+    }
+
+    pub(super) fn count_tokens(&mut self, now: Time) {
+        let Phase::Answering(answer) = &mut self.phase else { return };
+        let (tokens, ticket) = (answer.reply.tokens_seen() - answer.tokens_reported, answer.lease.ticket);
         if tokens > 0 {
             answer.tokens_reported += tokens;
             answer.token_times.get_or_insert((now, now)).1 = now;
             self.record.ttft.get_or_insert(now.saturating_sub(self.record.arrived));
             self.hub.dispatch(|dispatcher, now| dispatcher.progress(ticket, tokens, now));
         }
-        result
     }
 
     fn deliver(&mut self, step: Step, closer: Closer) {
@@ -144,18 +165,22 @@ impl Exchange {
                 self.send(wire::response_trailers());
             }
         }
+        self.after_sending(ending);
+    }
+
+    pub(super) fn after_sending(&mut self, ending: Option<Ending>) {
         if ending.is_some() {
             self.conclude(ending);
         } else if let Phase::Answering(answer) = &mut self.phase
             && answer.reply.ending_so_far() == Some(Ending::Complete)
         {
             // A client that has seen the closing event may send its next request before this one has ended.
-            let usage = answer.reply.usage();
+            let usage = answer.usage();
             self.settle(usage);
         }
     }
 
-    fn replace_answer(&mut self, error: ErrorReply, mut edits: HeaderEdits, ending: Option<Ending>) {
+    pub(super) fn replace_answer(&mut self, error: ErrorReply, mut edits: HeaderEdits, ending: Option<Ending>) {
         self.add_error_headers(&error, &mut edits);
         self.send(wire::immediate(error.status, edits, error.body));
         self.conclude(ending);
@@ -170,7 +195,7 @@ impl Exchange {
         }
     }
 
-    fn gateway_headers(&self) -> HeaderEdits {
+    pub(super) fn gateway_headers(&self) -> HeaderEdits {
         let mut edits = HeaderEdits::default();
         edits.set_all(&self.account.headers);
         if let (Some(grant), Some(replica)) = (&self.record.grant, self.record.replica()) {
@@ -189,8 +214,7 @@ impl Exchange {
     pub(super) fn conclude(&mut self, ending: Option<Ending>) {
         let Phase::Answering(mut answer) = std::mem::replace(&mut self.phase, Phase::Over) else { return };
         let ending = ending.or_else(|| answer.reply.ending_so_far());
-        self.record.usage = answer.reply.usage();
-        answer.lease.usage = self.record.usage;
+        (self.record.usage, answer.lease.usage) = (answer.usage(), answer.reply.usage());
         self.settle(self.record.usage);
         let Some(ending) = ending else { return };
         answer.lease.outcome = Outcome::of(&ending);

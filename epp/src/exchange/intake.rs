@@ -6,7 +6,7 @@ use envoy_types::pb::envoy::service::ext_proc::v3::{ProcessingRequest, processin
 use llmgw_epp_core::{
     Api, Error, Time,
     dispatch::{Demand, Grant},
-    request::{Call, Head, Request, Rewrite},
+    request::{Call, Caller, Head, Request, Rewrite},
     response::{Expectation, Reply},
     tenancy::Identity,
     trace_context::{PARENT_HEADER, STATE_HEADER},
@@ -29,7 +29,7 @@ const DISCARD_PATIENCE: Duration = Duration::from_millis(250);
 const DISCARD_LIMIT: Duration = Duration::from_secs(5);
 
 /// Why a request goes no further.
-enum Halt {
+pub(super) enum Halt {
     Refused(Error),
     /// Envoy closed the stream, or has begun an answer of its own.
     Overtaken(Option<Box<Message>>),
@@ -142,7 +142,7 @@ impl Exchange {
         Ok(self.release(request, head, upload.trailer_names.take(), lease, grant))
     }
 
-    async fn queue(&mut self, model: Arc<str>, demand: Demand) -> Result<(Lease, Grant), Halt> {
+    pub(super) async fn queue(&mut self, model: Arc<str>, demand: Demand) -> Result<(Lease, Grant), Halt> {
         let (waker, decision) = oneshot::channel();
         let ticket = self.hub.dispatch(|dispatcher, now| {
             self.record.queued = Some(now);
@@ -180,20 +180,17 @@ impl Exchange {
         grant: Grant,
     ) -> Phase {
         let settings = self.hub.settings.clone();
-        self.record.released = Some(self.hub.clock.now());
-        let Request { api, stream, sequences, prompt_tokens, .. } = request;
-        let (body, withhold_usage) = request.into_engine_body(Rewrite {
-            model: &grant.served_model,
-            inject_usage: settings.routing.inject_usage,
-            priority: grant.engine_priority,
-            salt: head.caller.salt,
-        });
+        (self.record.released, self.record.is_stream) = (Some(self.hub.clock.now()), request.stream);
+        if self.can_relay(&grant, &request) {
+            return self.begin_relay(request, head, lease, grant);
+        }
+        let (body, expected) = self.for_engine(request, &grant, &head.caller);
 
         let mut edits = HeaderEdits::removing(head.withheld);
         edits.set("content-type", "application/json");
         edits.set("content-length", body.len().to_string());
         if head.has_query {
-            edits.set(":path", api.path());
+            edits.set(":path", expected.api.path());
         }
         if let Some(context) = &self.record.context {
             edits.set(PARENT_HEADER, context.engine_header());
@@ -214,13 +211,20 @@ impl Exchange {
             self.send(wire::request_trailers(names));
         }
 
-        (self.record.grant, self.record.is_stream) = (Some(grant), stream);
-        let expected = Expectation { api, stream, sequences, prompt_tokens, withhold_usage };
-        Phase::Answering(Box::new(Answer::new(
-            Reply::new(expected, &settings.timeouts, self.hub.clock.now()),
-            lease,
-            sequences,
-        )))
+        self.record.grant = Some(grant);
+        let reply = Reply::new(expected, &settings.timeouts, self.hub.clock.now());
+        Phase::Answering(Box::new(Answer::new(reply, lease, expected.sequences)))
+    }
+
+    pub(super) fn for_engine(&self, request: Request, grant: &Grant, caller: &Caller) -> (Vec<u8>, Expectation) {
+        let Request { api, stream, sequences, prompt_tokens, .. } = request;
+        let (body, withhold_usage) = request.into_engine_body(Rewrite {
+            model: &grant.served_model,
+            inject_usage: self.hub.settings.routing.inject_usage,
+            priority: grant.engine_priority,
+            salt: caller.salt,
+        });
+        (body, Expectation { api, stream, sequences, prompt_tokens, withhold_usage })
     }
 
     fn answer_here(&mut self, status: u16, headers: &[(&str, impl AsRef<str>)], body: Vec<u8>) -> Phase {

@@ -10,6 +10,7 @@ mod framing;
 mod intake;
 mod local;
 mod record;
+mod relay;
 mod wire;
 
 use std::{collections::VecDeque, pin::Pin, sync::Arc};
@@ -106,7 +107,8 @@ impl Exchange {
             match self.phase {
                 // Boxed, so that a long stream does not carry the state of its intake.
                 Phase::Intake => self.phase = Box::pin(self.take_in()).await,
-                Phase::Answering(_) => self.relay().await,
+                Phase::Answering(ref answer) if answer.relayed.is_some() => self.hear_engine().await,
+                Phase::Answering(_) => self.hear_envoy().await,
                 Phase::Echoing => {
                     let message = self.inbox.messages.next().await;
                     self.phase = self.echo(message.and_then(|message| message.request));

@@ -51,6 +51,8 @@ pub(crate) struct Record {
     pub(crate) trace: Option<Trace>,
     pub(crate) grant: Option<Grant>,
     pub(crate) attempts: usize,
+    /// How often another replica went on with its stream. `None` unless it is relayed.
+    pub(crate) resumes: Option<u32>,
     /// The client has been sent a status.
     pub(super) has_begun: bool,
     /// How it ended. For a stream that broke, this is not the 200 that it began with.
@@ -125,7 +127,8 @@ impl Record {
     /// An answer that just stops was cut by its client, unless Envoy reports that its engine went away.
     pub(super) fn close(mut self, hub: &Arc<Hub>) {
         self.duration = hub.clock.now().saturating_sub(self.arrived);
-        let cut_short = self.replica().filter(|_| self.status == CLIENT_GONE && self.attempts > 0);
+        let cut_short =
+            self.replica().filter(|_| self.status == CLIENT_GONE && self.attempts > 0 && self.resumes.is_none());
         let attempt = cut_short.map(|replica| (self.request_id.clone(), replica.address));
         let (Some(attempt), Ok(runtime)) = (attempt, tokio::runtime::Handle::try_current()) else {
             return self.publish(hub);
@@ -181,6 +184,7 @@ impl Record {
             served_model = self.grant.as_ref().map(|grant| &*grant.served_model),
             replica = self.replica().map(|replica| &*replica.name),
             attempts = self.attempts,
+            resumes = self.resumes,
             band = &*self.band,
             tenant = &*self.tenant,
             key = self.key.as_deref(),

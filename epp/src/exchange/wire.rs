@@ -4,11 +4,11 @@ use std::{collections::HashMap, net::SocketAddr};
 
 use envoy_types::pb::{
     envoy::{
-        config::core::v3::{HeaderValue, HeaderValueOption, header_value_option::HeaderAppendAction},
+        config::core::v3::{HeaderMap, HeaderValue, HeaderValueOption, header_value_option::HeaderAppendAction},
         service::ext_proc::v3::{
             BodyMutation, BodyResponse, CommonResponse, HeaderMutation, HeadersResponse, HttpHeaders,
-            ImmediateResponse, ProcessingResponse, StreamedBodyResponse, TrailersResponse, body_mutation::Mutation,
-            processing_response::Response,
+            ImmediateResponse, ProcessingResponse, StreamedBodyResponse, StreamedImmediateResponse, TrailersResponse,
+            body_mutation::Mutation, processing_response::Response, streamed_immediate_response::Response as Relayed,
         },
         r#type::v3::HttpStatus,
     },
@@ -78,25 +78,40 @@ pub(super) fn response_headers(edits: HeaderEdits) -> ProcessingResponse {
 }
 
 pub(super) fn request_body(bytes: Vec<u8>, is_last: bool, send: impl FnMut(ProcessingResponse)) {
-    in_pieces(bytes, is_last, Response::RequestBody, send);
+    in_pieces(bytes, is_last, |piece| Response::RequestBody(mutation(piece)), send);
 }
 
 pub(super) fn response_body(bytes: Vec<u8>, is_last: bool, send: impl FnMut(ProcessingResponse)) {
-    in_pieces(bytes, is_last, Response::ResponseBody, send);
+    in_pieces(bytes, is_last, |piece| Response::ResponseBody(mutation(piece)), send);
+}
+
+/// Begins a response that the picker writes, in place of calling an engine.
+pub(super) fn relayed_headers(edits: HeaderEdits) -> ProcessingResponse {
+    let headers = HeaderMap { headers: edits.0.set_headers.into_iter().filter_map(|option| option.header).collect() };
+    message(relayed(Relayed::HeadersResponse(HttpHeaders { headers: Some(headers), ..HttpHeaders::default() })))
+}
+
+pub(super) fn relayed_body(bytes: Vec<u8>, is_last: bool, send: impl FnMut(ProcessingResponse)) {
+    in_pieces(bytes, is_last, |piece| relayed(Relayed::BodyResponse(piece)), send);
+}
+
+fn relayed(part: Relayed) -> Response {
+    Response::StreamedImmediateResponse(StreamedImmediateResponse { response: Some(part) })
+}
+
+fn mutation(piece: StreamedBodyResponse) -> BodyResponse {
+    let mutation = BodyMutation { mutation: Some(Mutation::StreamedResponse(piece)) };
+    BodyResponse { response: Some(CommonResponse { body_mutation: Some(mutation), ..Default::default() }) }
 }
 
 fn in_pieces(
     bytes: Vec<u8>,
     is_last: bool,
-    wrap: fn(BodyResponse) -> Response,
+    wrap: fn(StreamedBodyResponse) -> Response,
     mut send: impl FnMut(ProcessingResponse),
 ) {
-    let mut send_piece = |body, end_of_stream| {
-        let piece = Mutation::StreamedResponse(StreamedBodyResponse { body, end_of_stream, ..Default::default() });
-        let common =
-            CommonResponse { body_mutation: Some(BodyMutation { mutation: Some(piece) }), ..Default::default() };
-        send(message(wrap(BodyResponse { response: Some(common) })));
-    };
+    let mut send_piece =
+        |body, end_of_stream| send(message(wrap(StreamedBodyResponse { body, end_of_stream, ..Default::default() })));
     if bytes.len() <= PIECE_BYTES {
         return send_piece(bytes, is_last);
     }

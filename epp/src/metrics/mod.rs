@@ -33,6 +33,7 @@ pub(crate) struct Metrics {
     cached_tokens: Table<Counter, 1>,
     estimated: Table<Counter, 1>,
     retries: Table<Counter, 1>,
+    resumes: Table<Counter, 1>,
     fallbacks: Table<Counter, 2>,
     wait: Table<Histogram, 2>,
     rejected: Table<Counter, 2>,
@@ -101,6 +102,12 @@ impl Metrics {
                 counter,
             ),
             retries: Table::new("llmgw_retries", "Attempts after the first", ["model"], counter),
+            resumes: Table::new(
+                "llmgw_resumes",
+                "Times that another replica went on with a stream",
+                ["model"],
+                counter,
+            ),
             fallbacks: Table::new(
                 "llmgw_fallbacks",
                 "Requests that another model served",
@@ -167,6 +174,7 @@ impl Metrics {
             (&self.cached_tokens, record.usage.cached.unwrap_or(0)),
             (&self.estimated, record.usage.estimated.into()),
             (&self.retries, record.attempts.saturating_sub(1) as u64),
+            (&self.resumes, record.resumes.unwrap_or(0).into()),
             (&self.filtered, trace.filtered as u64),
         ] {
             table.update([model], |counter| counter.inc_by(count));
@@ -197,6 +205,7 @@ impl Metrics {
             &self.cached_tokens,
             &self.estimated,
             &self.retries,
+            &self.resumes,
             &self.fallbacks,
             &self.wait,
             &self.rejected,

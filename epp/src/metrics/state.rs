@@ -62,6 +62,11 @@ pub(super) fn encode(hub: &Hub, encoder: &mut DescriptorEncoder<'_>) -> fmt::Res
     for (name, help, value) in [
         ("llmgw_requests_open", "Requests that have arrived and are not yet counted as ended", open as i64),
         ("llmgw_admission_queued_bytes", "Bytes of the bodies that are uploading or queued", held_bytes as i64),
+        (
+            "llmgw_relay_bytes",
+            "Bytes of the relayed requests that are open, and of their answers",
+            hub.relayed_bytes.load(Ordering::Relaxed) as i64,
+        ),
         ("llmgw_controller_connected", "1 while the picker is watching routes", hub.metrics.controller_connected.get()),
         ("llmgw_live_pickers", "Pickers among which this one divides headroom", hub.metrics.live_pickers.get()),
     ] {

@@ -78,7 +78,13 @@ impl Order {
                 format!("This model's maximum context length is {context} tokens, and the request needs more.");
             return Err(Rejection::bad("input_tokens", message));
         }
-        let natural = u64::from(options.output_tokens).min(context - longest);
+        let begun = body["messages"]
+            .as_array()
+            .and_then(|turns| turns.last())
+            .filter(|_| body["continue_final_message"] == true);
+        let left =
+            u64::from(options.output_tokens).saturating_sub(begun.map_or(0, |turn| tokens_of(turn).len() as u64));
+        let natural = left.clamp(1, context - longest);
         let include_usage = body["stream_options"]["include_usage"] == true;
         Ok(Self {
             api,

@@ -16,6 +16,7 @@ pub struct Route {
     pub routing_profile: Option<String>,
     pub price: Price,
     pub tokens_per_media_part: Option<u32>,
+    pub is_relayed: bool,
     pub endpoints: Vec<Endpoint>,
     /// For how long a request waits while there is no endpoint. Pickers have a limit of their own.
     pub hold: Option<Duration>,
@@ -64,6 +65,7 @@ impl Fleet {
             routing_profile: model.routing_profile.clone(),
             price: model.price,
             tokens_per_media_part: model.tokens_per_media_part,
+            is_relayed: model.is_relayed,
             endpoints: model.endpoints.iter().filter(|_| !is_renaming).cloned().chain(own).collect(),
             slo: model
                 .slo

@@ -21,6 +21,12 @@ const USUAL_PRIORITY: u32 = 100;
 const MAX_PROFILES: usize = 32;
 const MAX_MEDIA_TOKENS: u32 = 1_000_000;
 
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
+enum Delivery {
+    Direct,
+    Relay,
+}
+
 /// A valid Model.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Model {
@@ -34,6 +40,7 @@ pub struct Model {
     pub routing_profile: Option<String>,
     pub price: Price,
     pub tokens_per_media_part: Option<u32>,
+    pub is_relayed: bool,
     /// Engines that something else runs.
     pub endpoints: Vec<Endpoint>,
     /// Engines that llmgw runs, of any of the profiles. With `scaling`, the fleet sets it.
@@ -114,6 +121,8 @@ struct ModelSpec {
     fallbacks: Vec<String>,
     /// How a replica is picked for a request. The setting `routing.defaultProfile` if left out.
     routing_profile: Option<String>,
+    /// With `Relay` the picker calls the engine, and another replica continues a stream whose engine dies. `Direct` if left out.
+    delivery: Option<Delivery>,
     /// What requests cost against budgets. 1 unit for a million tokens of any kind if left out.
     price: Option<PriceSpec>,
     /// What an image or another media part is taken to be, until the engine has counted. 1,000 if left out.
@@ -197,6 +206,7 @@ impl Model {
             routing_profile: spec.routing_profile,
             price: spec.price.map(Into::into).unwrap_or_default(),
             tokens_per_media_part: spec.tokens_per_media_part,
+            is_relayed: spec.delivery == Some(Delivery::Relay),
             endpoints,
             replicas: spec
                 .replicas

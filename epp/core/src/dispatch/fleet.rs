@@ -25,6 +25,7 @@ pub struct ModelRoute {
     pub routing_profile: Option<String>,
     pub price: Price,
     pub tokens_per_media_part: Option<u32>,
+    pub is_relayed: bool,
     pub replicas: Vec<ReplicaSpec>,
     /// For how long a request waits while there is no replica. Set if asking starts one.
     pub hold: Option<Duration>,
@@ -38,6 +39,7 @@ pub struct ModelRoute {
 pub(super) struct Model {
     pub(super) name: Arc<str>,
     pub(super) profile: Option<String>,
+    pub(super) is_relayed: bool,
     pub(super) replicas: Vec<ReplicaId>,
     /// One for each band, highest first.
     pub(super) queues: Vec<BandQueue>,
@@ -108,6 +110,7 @@ impl Fleet {
             }
             (self.models[id].replicas, self.models[id].profile) = (replicas, route.routing_profile);
             (self.models[id].hold, self.models[id].slo) = (route.hold, route.slo);
+            self.models[id].is_relayed = route.is_relayed;
             fallbacks.push((id, route.fallbacks));
         }
         for (id, names) in fallbacks {

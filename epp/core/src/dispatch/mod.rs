@@ -70,6 +70,7 @@ pub struct Grant {
     pub cache: CacheDecision,
     /// The share of the prompt that the choice is thought to have cached.
     pub match_ratio: f64,
+    pub is_relayed: bool,
 }
 
 #[derive(Debug)]

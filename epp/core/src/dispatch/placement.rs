@@ -70,6 +70,7 @@ impl<W> Dispatcher<W> {
             replicas,
             cache: self.cache_decision(&demand.prefix, choice, &candidates, &survey),
             match_ratio: demand.prefix.share_of(choice.matched_blocks),
+            is_relayed: model.is_relayed,
         };
         let others = (0..candidates.len()).filter(|index| !picked.contains(index));
         let scored =

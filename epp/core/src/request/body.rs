@@ -38,7 +38,7 @@ const STEERING_FIELDS: &[&str] = &[
 ];
 
 /// An inference request: the client's bytes, and the little that the gateway needs to know of them.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Request {
     pub api: Api,
     pub model: String,
@@ -85,7 +85,7 @@ impl OutputCap {
 }
 
 /// A top-level member.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) struct Field {
     pub(super) role: Role,
     /// From the key's opening quote to the end of the value.
@@ -157,6 +157,10 @@ impl Request {
             bytes,
             fields,
         })
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
     }
 
     /// What it will ask of an engine. A session header outranks the body's fields.
@@ -249,7 +253,7 @@ fn is_true(value: &str) -> bool {
 }
 
 /// Engines also take `64.0` and `"64"` for a number.
-fn count_of(value: &str) -> Option<u64> {
+pub(super) fn count_of(value: &str) -> Option<u64> {
     let number = value.trim_matches('"').trim().parse::<f64>().ok();
     number.filter(|number| *number >= 0.0).map(|number| number.ceil() as u64)
 }

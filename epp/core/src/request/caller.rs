@@ -35,6 +35,8 @@ pub struct Caller {
     pub fallbacks: Option<Vec<Arc<str>>>,
     /// Keeps its prompts from matching others' in any cache.
     pub salt: Option<u64>,
+    /// Replicas that have failed it.
+    pub avoided: Vec<SocketAddr>,
 }
 
 impl Caller {

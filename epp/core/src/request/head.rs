@@ -37,6 +37,8 @@ pub struct Head {
     pub trace: TraceHeaders,
     /// Headers to remove. Engines take orders from headers, so only a few known ones pass.
     pub withheld: Vec<String>,
+    /// Those that pass, and that an engine may heed.
+    pub passed: Vec<(String, String)>,
 }
 
 impl Head {
@@ -44,7 +46,7 @@ impl Head {
     pub fn read(headers: impl IntoIterator<Item = (String, Vec<u8>)>, settings: &Settings) -> Self {
         let (max_body, mut caller) = (settings.limits.max_request_bytes, Caller::anonymous(settings));
         let (mut method, mut target, mut request_id) = (String::new(), String::new(), String::new());
-        let (mut withheld, mut trace) = (Vec::new(), TraceHeaders::default());
+        let (mut withheld, mut passed, mut trace) = (Vec::new(), Vec::new(), TraceHeaders::default());
         let (mut fault, mut keys) = (None, [None; 2]);
         for (name, value) in headers {
             let value =
@@ -64,9 +66,13 @@ impl Head {
                     keys[usize::from(name == "x-api-key")] = key_in(&value).map(secret::hash);
                     withheld.push(name);
                 }
-                PARENT_HEADER | STATE_HEADER if settings.tracing.endpoint.is_some() => trace.add(&name, &value),
-                ":authority" | ":scheme" | "content-type" | "content-length" | "accept" | "user-agent"
-                | PARENT_HEADER | STATE_HEADER | "anthropic-version" | "anthropic-beta" | "x-forwarded-proto" => {}
+                PARENT_HEADER | STATE_HEADER | "accept" | "user-agent" | "anthropic-version" | "anthropic-beta" => {
+                    if settings.tracing.endpoint.is_some() && matches!(&*name, PARENT_HEADER | STATE_HEADER) {
+                        trace.add(&name, &value);
+                    }
+                    passed.push((name, value));
+                }
+                ":authority" | ":scheme" | "content-type" | "content-length" | "x-forwarded-proto" => {}
                 _ => {
                     fault = caller.read_header(&name, &value, settings).err().or(fault);
                     withheld.push(name);
@@ -81,7 +87,7 @@ impl Head {
             _ => Ok(call),
         });
         let dialect = if path.starts_with(Api::Messages.path()) { Dialect::Anthropic } else { Dialect::OpenAi };
-        Self { call, api, dialect, request_id, caller, keys, has_query: query.is_some(), trace, withheld }
+        Self { call, api, dialect, request_id, caller, keys, has_query: query.is_some(), trace, withheld, passed }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod body;
 mod caller;
+mod continuation;
 mod head;
 mod media;
 mod prompt;
@@ -12,5 +13,6 @@ mod tests;
 pub use body::Request;
 pub use caller::Caller;
 pub(crate) use caller::{PIN_HEADER, PROFILE_HEADER};
+pub(crate) use continuation::Continuation;
 pub use head::{Call, Head};
 pub use rewrite::Rewrite;

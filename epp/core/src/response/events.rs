@@ -100,7 +100,6 @@ impl<'a> Meaning<'a> {
     }
 
     fn read_choice(&mut self, cursor: &mut Cursor<'a>) -> Result<(), Error> {
-        let is_something = |value: &str| !matches!(value, "null" | "\"\"" | "[]" | "{}");
         let mut has_output = false;
         cursor.object(|cursor, key, _| {
             match (key.raw, cursor.peek()) {
@@ -118,4 +117,8 @@ impl<'a> Meaning<'a> {
         self.tokens += u64::from(has_output);
         Ok(())
     }
+}
+
+pub(super) fn is_something(value: &str) -> bool {
+    !matches!(value, "null" | "\"\"" | "[]" | "{}")
 }

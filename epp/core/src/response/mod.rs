@@ -3,11 +3,14 @@
 mod engine_error;
 mod events;
 mod json_usage;
+mod relay;
 mod reply;
 mod sse;
 #[cfg(test)]
 mod tests;
+mod transcript;
 mod usage;
 
+pub use relay::{Relay, Retry};
 pub use reply::{Ending, EngineHead, Expectation, Opening, Reply, Step};
 pub use usage::Usage;

@@ -74,6 +74,8 @@ pub struct Reply {
     expected: Expectation,
     limits: [Duration; 3],
     started: Time,
+    /// When this engine was called, which is later than `started` if another has failed.
+    called: Time,
     last_event: Time,
     body: Body,
     tally: Tally,
@@ -104,12 +106,18 @@ impl Reply {
             expected,
             limits: [timeouts.first_token, timeouts.idle, timeouts.total],
             started: now,
+            called: now,
             last_event: now,
             body: Body::Awaited,
             tally: Tally::default(),
             opened: false,
             complete: false,
         }
+    }
+
+    /// The answer of another engine, which has what is left of the total time.
+    pub fn again(&self, expected: Expectation, timeouts: &Timeouts, now: Time) -> Self {
+        Self { started: self.started, ..Self::new(expected, timeouts, now) }
     }
 
     /// The parser follows the answer's status and type, not what the request asked for.
@@ -155,7 +163,7 @@ impl Reply {
     pub fn deadline(&self) -> (Time, Error) {
         let [first_token, idle, _] = self.limits;
         let gap = match (self.expected.stream, self.opened) {
-            (true, false) => Some((self.started + first_token, Error::FirstTokenTimeout(first_token))),
+            (true, false) => Some((self.called + first_token, Error::FirstTokenTimeout(first_token))),
             (true, true) => Some((self.last_event + idle, Error::IdleTimeout(idle))),
             (false, _) => None,
         };

@@ -1,0 +1,29 @@
+use serde::Deserialize;
+
+use super::Check;
+use crate::ByteSize;
+
+/// For Models with `delivery: Relay`.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Relay {
+    pub max_response_bytes: ByteSize,
+    /// Of all open requests and their answers so far.
+    pub max_total_bytes: ByteSize,
+    /// Of one stream.
+    pub max_resumes: u32,
+}
+
+impl Default for Relay {
+    fn default() -> Self {
+        Self { max_response_bytes: ByteSize::mib(64), max_total_bytes: ByteSize::mib(1024), max_resumes: 8 }
+    }
+}
+
+impl Relay {
+    pub(super) fn check(&self, check: &mut Check<'_>) {
+        check.within("relay.maxResponseBytes", self.max_response_bytes, ByteSize::kib(1)..=ByteSize::mib(1024));
+        check.within("relay.maxTotalBytes", self.max_total_bytes, ByteSize::kib(1)..=ByteSize::mib(1 << 16));
+        check.within("relay.maxResumes", self.max_resumes, 0..=100);
+    }
+}

@@ -1,0 +1,93 @@
+//! The request that makes another engine go on from where an answer broke off.
+
+use serde_json::Value;
+
+use super::{Request, body::count_of};
+use crate::{Api, json::Cursor};
+
+/// With one of these an engine follows a grammar from its start, repeats the prompt, or chooses among whole answers.
+const UNSAFE_FIELDS: &[&str] = &[
+    "response_format",
+    "structured_outputs",
+    "json_schema",
+    "grammar",
+    "regex",
+    "ebnf",
+    "tool_choice",
+    "function_call",
+    "echo",
+    "suffix",
+    "prompt_logprobs",
+    "best_of",
+    "use_beam_search",
+    "continue_final_message",
+];
+const CAPS: [&str; 3] = ["max_tokens", "max_completion_tokens", "n_predict"];
+
+#[derive(Debug)]
+pub(crate) enum Continuation {
+    Body(Vec<u8>),
+    /// The answer has reached its cap.
+    Spent,
+}
+
+impl Request {
+    /// `text` is the answer so far, as it stands in a JSON string. `None` if going on from it is not safe.
+    pub(crate) fn continuation(&self, text: &str, tokens: u64) -> Option<Continuation> {
+        // Engines differ on the length of a completion that names none.
+        let is_plain = self.api == Api::Chat || (self.api == Api::Completions && self.output_cap.binds());
+        let whole = str::from_utf8(&self.bytes).ok().filter(|_| is_plain && self.sequences == 1)?;
+        let (mut members, mut is_spent) = (Vec::new(), false);
+        for field in &self.fields {
+            let (head, value) =
+                (&whole[field.span.start..field.value_start], &whole[field.value_start..field.span.end]);
+            let name = Cursor::new(head).string().ok()?.decoded();
+            let is_unsafe = UNSAFE_FIELDS.contains(&&*name) || name.starts_with("guided_");
+            let value = match (&*name, self.api, count_of(value)) {
+                _ if is_unsafe && !is_idle(value) => return None,
+                ("add_generation_prompt", ..) if value == "false" => return None,
+                ("continue_final_message" | "add_generation_prompt", ..) => continue,
+                ("messages", Api::Chat, _) if ends_with_an_answer(value) => return None,
+                ("messages", Api::Chat, _) => {
+                    format!(r#"{},{{"role":"assistant","content":"{text}"}}]"#, value.strip_suffix(']')?)
+                }
+                ("prompt", Api::Completions, _) => format!("{}{text}\"", value.strip_suffix('"')?),
+                (name, _, Some(count)) if CAPS.contains(&name) || name == "min_tokens" => {
+                    is_spent |= CAPS.contains(&name) && count <= tokens;
+                    count.saturating_sub(tokens).to_string()
+                }
+                _ => value.into(),
+            };
+            members.push(format!("{head}{value}"));
+        }
+        members.extend(
+            (self.api == Api::Chat).then(|| r#""continue_final_message":true,"add_generation_prompt":false"#.into()),
+        );
+        Some(if is_spent {
+            Continuation::Spent
+        } else {
+            Continuation::Body(format!("{{{}}}", members.join(",")).into())
+        })
+    }
+}
+
+/// A value that asks for nothing.
+fn is_idle(value: &str) -> bool {
+    let is_text_format = || serde_json::from_str(value).is_ok_and(|format: Value| format["type"] == "text");
+    matches!(value, "null" | "false" | "1" | "\"\"" | "\"auto\"" | "\"none\"") || is_text_format()
+}
+
+/// Engines differ on whether they go on from such a message, or answer it.
+fn ends_with_an_answer(messages: &str) -> bool {
+    let mut is_answer = false;
+    let read = Cursor::new(messages).array(|message| {
+        message.object(|cursor, key, _| {
+            let value = cursor.raw_value()?;
+            if key.raw == "role" {
+                is_answer = value == "\"assistant\"";
+            }
+            Ok(())
+        })
+    });
+    is_answer || read.is_err()
+}

@@ -1,0 +1,164 @@
+use proptest::prelude::*;
+use serde_json::{Value, json};
+
+use super::*;
+use crate::{
+    Api, Time,
+    response::{EngineHead, Expectation},
+};
+
+const PROMPT_TOKENS: usize = 10;
+const WORDS: [&str; 6] = ["a", " \"b\"", "\n", " é\\", "😀", " data: "];
+
+/// An engine's whole stream. It goes on from the text in `request`, and each word is a token.
+fn stream_for(request: &Value, engine: usize) -> Vec<u8> {
+    let so_far = request["messages"][1]["content"].as_str().or(request["prompt"].as_str()).unwrap_or_default();
+    let word = |index: usize| WORDS[index % WORDS.len()];
+    let known = (0..).find(|count| String::from_iter((0..*count).map(word)) == so_far).unwrap();
+    let cap = request["max_tokens"].as_u64().unwrap() as usize;
+    let piece = |text: &str, reason: Value| match request["prompt"].is_null() {
+        true => json!({"choices": [{"index": 0, "delta": {"content": text}, "finish_reason": reason}]}),
+        false => json!({"choices": [{"index": 0, "text": text, "finish_reason": reason}]}),
+    };
+    let role =
+        request["prompt"].is_null().then(|| json!({"choices": [{"delta": {"role": "assistant", "content": null}}]}));
+    let usage = json!({"choices": [], "usage": {"prompt_tokens": PROMPT_TOKENS + known, "completion_tokens": cap}});
+    let words = (known..known + cap).map(|index| piece(word(index), Value::Null));
+    let events = role.into_iter().chain(words).chain([piece("", "length".into()), usage]).map(|mut event| {
+        (event["id"], event["created"]) = (format!("engine-{engine}").into(), engine.into());
+        format!("data: {event}\n\n")
+    });
+    (String::from_iter(events) + "data: [DONE]\n\n").into()
+}
+
+struct Heard {
+    events: Vec<Value>,
+    text: String,
+    ending: Ending,
+    usage: Usage,
+    attempts: usize,
+}
+
+/// `engine` gives each attempt's bytes, which come `piece` at a time and then break off.
+fn relay(api: Api, body: &Value, piece: usize, mut engine: impl FnMut(&Value, usize) -> Vec<u8>) -> Heard {
+    let settings = Arc::new(Settings::default());
+    let mut request = Request::read(api, body.to_string().into(), &[]).unwrap();
+    let (mut relay, mut sent, mut openings) = (Relay::new(request.clone(), true, settings.clone()), Vec::new(), 0);
+    for attempt in 0.. {
+        let expected =
+            Expectation { api, stream: true, sequences: request.sequences, prompt_tokens: 1, withhold_usage: false };
+        let mut reply = Reply::new(expected, &settings.timeouts, Time::ZERO);
+        let head =
+            EngineHead { status: 200, content_type: "text/event-stream", is_compressed: false, from_engine: true };
+        reply.on_head(head, false, Time::ZERO);
+        let bytes = engine(&serde_json::from_slice(request.bytes()).unwrap(), attempt);
+        for chunk in bytes.chunks(piece).map(Some).chain([None]) {
+            let step = match chunk {
+                Some(chunk) => reply.on_body(chunk.into(), false, Time::ZERO),
+                None => reply.interrupt(Error::Truncated),
+            };
+            let (step, retry) = relay.filter(step, &mut reply);
+            openings += usize::from(step.opening.is_some());
+            sent.extend(step.body);
+            if let Some(ending) = step.ending {
+                assert_eq!(openings, 1);
+                let text = String::from_utf8(sent).unwrap();
+                let data = text.split_terminator("\n\n").map(|event| event.strip_prefix("data: ").unwrap());
+                let events =
+                    data.filter(|data| *data != "[DONE]").map(|data| serde_json::from_str(data).unwrap()).collect();
+                return Heard { events, text, ending, usage: relay.usage(reply.usage()), attempts: attempt + 1 };
+            }
+            if let Some(retry) = retry {
+                request = retry.request;
+                relay.begin_attempt();
+                break;
+            }
+        }
+    }
+    unreachable!()
+}
+
+fn chat(extra: Value) -> Value {
+    let mut body =
+        json!({"model": "m", "stream": true, "max_tokens": 9, "messages": [{"role": "user", "content": "hi"}]});
+    body.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
+    body
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(500))]
+
+    #[test]
+    fn wherever_engines_break_off_the_client_gets_one_whole_answer(
+        cuts in prop::collection::vec(0.0..1.0f64, 0..3), piece in 1..400usize, is_chat: bool,
+    ) {
+        let completion = json!({"model": "m", "stream": true, "max_tokens": 9, "prompt": ""});
+        let (api, body) = if is_chat { (Api::Chat, chat(json!({}))) } else { (Api::Completions, completion) };
+        let heard = relay(api, &body, piece, |request, attempt| {
+            let whole = stream_for(request, attempt);
+            whole[..(whole.len() as f64 * cuts.get(attempt).unwrap_or(&1.0)) as usize].into()
+        });
+        let each = |pointer: &str| Vec::from_iter(heard.events.iter().filter_map(|event| event.pointer(pointer)).filter(|value| !value.is_null()));
+        let pieces = each(if is_chat { "/choices/0/delta/content" } else { "/choices/0/text" });
+        prop_assert_eq!(String::from_iter(pieces.iter().map(|text| text.as_str().unwrap())), String::from_iter(WORDS.into_iter().cycle().take(9)));
+        prop_assert!(heard.events.iter().all(|event| (&event["id"], &event["created"]) == (&heard.events[0]["id"], &heard.events[0]["created"])));
+        prop_assert_eq!((each("/choices/0/delta/role").len(), each("/choices/0/finish_reason").len()), (usize::from(is_chat), 1));
+        prop_assert_eq!(each("/usage/completion_tokens"), [9]);
+        prop_assert_eq!((heard.ending, heard.usage.completion), (Ending::Complete, 9));
+        prop_assert_eq!(each("/usage/prompt_tokens"), [heard.usage.prompt]);
+        prop_assert!(heard.usage.estimated || heard.usage.prompt == PROMPT_TOKENS as u64);
+        prop_assert!(heard.text.ends_with("data: [DONE]\n\n") && heard.text.matches("[DONE]").count() == 1);
+    }
+}
+
+#[test]
+fn what_is_not_safe_to_go_on_from_ends_with_an_error_event() {
+    let event = |delta: Value| format!("data: {}\n\n", json!({"choices": [{"index": 0, "delta": delta}]})).into_bytes();
+    let attempts = |extra: Value, delta: Value| {
+        let heard = relay(
+            Api::Chat,
+            &chat(extra),
+            1000,
+            |_, attempt| if attempt == 0 { event(delta.clone()) } else { Vec::new() },
+        );
+        assert_eq!(heard.events.last().unwrap()["error"]["code"], "stream_truncated");
+        assert_eq!((heard.events.len(), heard.usage.completion), (2, 1));
+        heard.attempts
+    };
+    let text = json!({"content": "a"});
+    for extra in [
+        json!({"n": 2}),
+        json!({"response_format": {"type": "json_object"}}),
+        json!({"guided_regex": "a+"}),
+        json!({"tool_choice": "required"}),
+        json!({"messages": [{"role": "assistant", "content": "a"}]}),
+    ] {
+        assert_eq!(attempts(extra.clone(), text.clone()), 1, "{extra}");
+    }
+    for delta in [json!({"tool_calls": [{"index": 0}]}), json!({"reasoning_content": "hm"})] {
+        assert_eq!(attempts(json!({}), delta.clone()), 1, "{delta}");
+    }
+    let harmless = json!({"response_format": {"type": "text"}, "tool_choice": "auto", "echo": false});
+    assert_eq!(attempts(harmless, text), 2 + Settings::default().routing.retries);
+}
+
+#[test]
+fn an_engines_error_event_is_hidden_only_if_another_engine_goes_on() {
+    for (code, is_continued) in [(500, true), (400, false)] {
+        let heard = relay(Api::Chat, &chat(json!({})), 50, |request, attempt| {
+            let whole = String::from_utf8(stream_for(request, attempt)).unwrap();
+            let error = format!("data: {}\n\ndata: [DONE]\n\n", json!({"error": {"code": code}}));
+            if attempt > 0 { whole } else { String::from_iter(whole.split_inclusive("\n\n").take(3)) + &error }.into()
+        });
+        assert_eq!((heard.text.contains("error"), heard.ending == Ending::Complete), (!is_continued, is_continued));
+    }
+}
+
+#[test]
+fn a_stream_is_resumed_only_so_often() {
+    let heard = relay(Api::Chat, &chat(json!({"max_tokens": 50})), 1000, |request, attempt| {
+        String::from_iter(String::from_utf8(stream_for(request, attempt)).unwrap().split_inclusive("\n\n").take(2))
+            .into()
+    });
+    assert_eq!((heard.attempts, heard.ending, heard.usage.completion), (9, Ending::Failed(Error::Truncated), 9));
+}

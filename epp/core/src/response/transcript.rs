@@ -1,0 +1,217 @@
+//! What a relayed stream has told its client, so that another engine's events can be made to follow it.
+
+use std::ops::Range;
+
+use serde_json::{Value, json};
+
+use super::{
+    Usage,
+    events::is_something,
+    sse::{self, Event, Splitter},
+};
+use crate::{
+    Api, Error,
+    json::{Cursor, Kind},
+};
+
+#[derive(Debug, Default)]
+pub(super) struct Transcript {
+    splitter: Splitter,
+    pub(super) told: Told,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Told {
+    /// As it stands in a JSON string.
+    pub(super) text: String,
+    pub(super) tokens: u64,
+    /// Those that earlier engines wrote, and that are in this one's prompt.
+    pub(super) carried: u64,
+    /// There has been more than text: a tool call, reasoning, or what could not be read.
+    pub(super) is_mixed: bool,
+    pub(super) finished_choices: u32,
+    /// An error event, which is kept back with all that follows it.
+    pub(super) error: Option<Vec<u8>>,
+    has_usage: bool,
+    /// The prompt's tokens, if a usage event has given them.
+    pub(super) prompt: Option<u64>,
+    is_closed: bool,
+    /// The first event's `id`, `created` and `model`, as JSON.
+    identity: [Option<String>; 3],
+}
+
+/// Where the parts of a chunk are in its data.
+#[derive(Default)]
+struct Chunk<'a> {
+    identity: [Option<Range<usize>>; 3],
+    usage: Option<Range<usize>>,
+    text: &'a str,
+    has_role: bool,
+    is_mixed: bool,
+    is_error: bool,
+    finished_choices: u32,
+}
+
+impl Transcript {
+    /// `events` are whole, but for an oversized one, or the last of a stream. Returns what the client gets.
+    pub(super) fn pass(&mut self, events: Vec<u8>, is_last: bool) -> Vec<u8> {
+        let (told, mut rewritten) = (&mut self.told, Vec::new());
+        let unchanged = self.splitter.feed(events, |event| told.hear(event, &mut rewritten));
+        let mut body = if rewritten.is_empty() { unchanged } else { [rewritten, unchanged].concat() };
+        let rest = if is_last { self.splitter.take_rest() } else { Vec::new() };
+        if !rest.is_empty() && told.hear(Event::Whole(&rest), &mut body) {
+            body.extend([&rest[..], b"\n\n"].concat());
+        }
+        body
+    }
+
+    pub(super) fn begin_with_another_engine(&mut self) {
+        (self.splitter, self.told.carried, self.told.error) = (Splitter::default(), self.told.tokens, None);
+    }
+
+    /// Whatever a whole answer in `api` still lacks. `usage` is set if the client asked for it.
+    pub(super) fn closing(&self, api: Api, usage: Option<Usage>) -> Vec<u8> {
+        let told = &self.told;
+        let (object, mut choice) = match api {
+            Api::Chat if !told.is_closed => ("chat.completion.chunk", json!({"index": 0, "delta": {}})),
+            Api::Completions if !told.is_closed => ("text_completion", json!({"index": 0, "text": ""})),
+            _ => return Vec::new(),
+        };
+        choice["finish_reason"] = "length".into();
+        let [id, created, model] = told.identity.each_ref().map(|json| json.as_deref().unwrap_or("null"));
+        let chunk = |rest| {
+            format!("data: {{\"id\":{id},\"object\":\"{object}\",\"created\":{created},\"model\":{model},{rest}}}\n\n")
+        };
+        let finish = (told.finished_choices == 0).then(|| chunk(format!(r#""choices":[{choice}]"#)));
+        let usage = usage.filter(|_| !told.has_usage).map(|Usage { prompt, completion, .. }| {
+            let counts =
+                json!({"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion});
+            chunk(format!(r#""choices":[],"usage":{counts}"#))
+        });
+        finish.into_iter().chain(usage).chain(["data: [DONE]\n\n".into()]).collect::<String>().into()
+    }
+}
+
+impl Told {
+    /// Returns whether the event passes as it is. Otherwise it is dropped, or written anew to `rewritten`.
+    fn hear(&mut self, event: Event<'_>, rewritten: &mut Vec<u8>) -> bool {
+        if self.error.is_some() {
+            return false;
+        }
+        let Event::Whole(bytes) = event else {
+            self.is_mixed = true;
+            return true;
+        };
+        let data = sse::data_of(bytes);
+        let data = data.as_deref().map(String::from_utf8_lossy).unwrap_or_default();
+        let (data, mut chunk) = (data.trim(), Chunk::default());
+        self.is_closed |= data == "[DONE]";
+        let is_read = !matches!(data, "" | "[DONE]")
+            && chunk.read(&mut Cursor::new(data)).inspect_err(|_| self.is_mixed = true).is_ok();
+        if chunk.is_error {
+            self.error = Some(bytes.into());
+            return false;
+        }
+        if is_read {
+            self.note(&chunk, data);
+        }
+        if self.carried == 0 {
+            return true;
+        }
+        let is_opening = chunk.has_role && chunk.text.is_empty() && chunk.finished_choices == 0 && !chunk.is_mixed;
+        match (is_read, is_opening) {
+            (true, true) => {}
+            (true, false) => rewritten.extend(self.as_the_first_engines(&chunk, data).as_bytes()),
+            (false, _) => rewritten.extend(bytes),
+        }
+        false
+    }
+
+    fn note(&mut self, chunk: &Chunk<'_>, data: &str) {
+        self.text += chunk.text;
+        self.tokens += u64::from(!chunk.text.is_empty() || chunk.is_mixed);
+        self.is_mixed |= chunk.is_mixed;
+        self.finished_choices = self.finished_choices.saturating_add(chunk.finished_choices);
+        if let Some(usage) = chunk.usage.clone().filter(|_| self.finished_choices > 0) {
+            let read =
+                serde_json::from_str::<Value>(&data[usage]).ok().and_then(|usage| usage["prompt_tokens"].as_u64());
+            (self.has_usage, self.prompt) = (true, read.map(|read| read.saturating_sub(self.carried)));
+        }
+        for (own, place) in self.identity.iter_mut().zip(&chunk.identity).filter(|(own, _)| own.is_none()) {
+            *own = place.clone().map(|place| data[place].into());
+        }
+    }
+
+    fn as_the_first_engines(&self, chunk: &Chunk<'_>, data: &str) -> String {
+        let identity = chunk.identity.iter().cloned().zip(self.identity.clone()).filter_map(|(at, own)| at.zip(own));
+        let usage = chunk.usage.clone().map(|at| (at.clone(), self.recounted(&data[at])));
+        let mut edits = Vec::from_iter(identity.chain(usage));
+        edits.sort_by_key(|(at, _)| at.start);
+        let (mut event, mut copied) = (String::from("data: "), 0);
+        for (at, value) in edits {
+            event.extend([&data[copied..at.start], &value]);
+            copied = at.end;
+        }
+        event += &data[copied..];
+        // Data that came in several lines would otherwise lose all but its first.
+        event.replace('\n', " ") + "\n\n"
+    }
+
+    /// What this engine read as the end of its prompt was output.
+    fn recounted(&self, usage: &str) -> String {
+        let mut usage: Value = serde_json::from_str(usage).unwrap_or_default();
+        let Some((prompt, output)) = usage["prompt_tokens"].as_u64().zip(usage["completion_tokens"].as_u64()) else {
+            return usage.to_string();
+        };
+        let own_prompt = prompt.saturating_sub(self.carried);
+        (usage["prompt_tokens"], usage["completion_tokens"]) =
+            (own_prompt.into(), output.saturating_add(self.carried).into());
+        if let Some(cached) = usage.pointer_mut("/prompt_tokens_details/cached_tokens") {
+            *cached = cached.as_u64().map(|cached| cached.min(own_prompt)).into();
+        }
+        usage.to_string()
+    }
+}
+
+impl<'a> Chunk<'a> {
+    fn read(&mut self, cursor: &mut Cursor<'a>) -> Result<(), Error> {
+        cursor.object(|cursor, key, _| {
+            let kind = cursor.peek();
+            if (key.raw, kind) == ("choices", Kind::Array) {
+                return cursor.array(|cursor| self.read_choice(cursor));
+            }
+            let start = cursor.position();
+            let value = cursor.raw_value()?;
+            let place = Some(start..cursor.position());
+            match key.raw {
+                "id" => self.identity[0] = place,
+                "created" => self.identity[1] = place,
+                "model" => self.identity[2] = place,
+                "usage" if kind == Kind::Object => self.usage = place,
+                "error" => self.is_error |= value != "null",
+                "object" | "type" => self.is_error |= matches!(value, "\"error\"" | "\"response.failed\""),
+                _ => {}
+            }
+            Ok(())
+        })
+    }
+
+    fn read_choice(&mut self, cursor: &mut Cursor<'a>) -> Result<(), Error> {
+        cursor.object(|cursor, key, _| {
+            match (key.raw, cursor.peek()) {
+                ("delta", Kind::Object) => cursor.object(|cursor, key, _| {
+                    match (key.raw, cursor.peek()) {
+                        ("content", Kind::String) => self.text = cursor.string()?.raw,
+                        ("role", _) => self.has_role = is_something(cursor.raw_value()?),
+                        _ => self.is_mixed |= is_something(cursor.raw_value()?),
+                    }
+                    Ok(())
+                })?,
+                ("text", Kind::String) => self.text = cursor.string()?.raw,
+                ("finish_reason", _) => self.finished_choices += u32::from(is_something(cursor.raw_value()?)),
+                _ => cursor.skip()?,
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,276 @@
+//! Relay delivery: the picker calls the engine, and another if that one fails, and writes the response itself.
+
+use std::{
+    net::SocketAddr,
+    sync::{Arc, atomic::Ordering},
+};
+
+use http::{HeaderMap, HeaderName, HeaderValue, header, response::Parts};
+use llmgw_epp_core::{
+    Error,
+    dispatch::Grant,
+    request::{Caller, Head, Request},
+    response::{EngineHead, Opening, Relay, Reply, Retry, Step},
+    trace_context::{PARENT_HEADER, STATE_HEADER},
+};
+
+use super::{Exchange, Phase, Received, answer::Answer, intake::Halt, wire};
+use crate::{
+    engine_call::{EngineCall, Heard},
+    hub::{Hub, Lease},
+};
+
+/// An engine's headers that describe its connection, or that are ours to set.
+const WITHHELD: [&str; 8] =
+    ["connection", "keep-alive", "transfer-encoding", "content-length", "upgrade", "trailer", "server", "x-request-id"];
+
+pub(super) struct Relayed {
+    pub(super) core: Relay,
+    call: EngineCall,
+    /// It waits until what the failed attempt wrote has left.
+    retry: Option<Box<Retry>>,
+    caller: Caller,
+    headers: HeaderMap,
+    /// The engine's, until the response has begun.
+    answer_headers: HeaderMap,
+    /// Replicas that were tried and added nothing, since the last one that did.
+    fruitless: Vec<SocketAddr>,
+    share: Share,
+}
+
+/// A request's part of `relay.maxTotalBytes`, given up on drop.
+struct Share {
+    hub: Arc<Hub>,
+    bytes: usize,
+}
+
+impl Share {
+    /// Returns whether it fits.
+    fn grow_to(&mut self, bytes: usize) -> bool {
+        let more = bytes.saturating_sub(self.bytes);
+        self.bytes += more;
+        more == 0
+            || self.hub.relayed_bytes.fetch_add(more, Ordering::Relaxed) + more
+                <= self.hub.settings.relay.max_total_bytes.0
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.hub.relayed_bytes.fetch_sub(self.bytes, Ordering::Relaxed);
+    }
+}
+
+impl Exchange {
+    /// Half of the bytes are kept for the answers that have begun to grow into.
+    pub(super) fn can_relay(&self, grant: &Grant, request: &Request) -> bool {
+        let taken = || self.hub.relayed_bytes.load(Ordering::Relaxed) + request.bytes().len();
+        grant.is_relayed && self.hub.destinations.is_none() && taken() <= self.hub.settings.relay.max_total_bytes.0 / 2
+    }
+
+    pub(super) fn begin_relay(&mut self, request: Request, head: Head, lease: Lease, grant: Grant) -> Phase {
+        let (settings, headers) = (self.hub.settings.clone(), self.engine_headers(head.passed));
+        let (body, expected) = self.for_engine(request.clone(), &grant, &head.caller);
+        let core = Relay::new(request, settings.routing.inject_usage && !expected.withhold_usage, settings.clone());
+        let mut share = Share { hub: self.hub.clone(), bytes: 0 };
+        share.grow_to(core.size());
+        let call = EngineCall::start(
+            self.note_attempt(&lease, grant),
+            expected.api.path(),
+            headers.clone(),
+            body,
+            &settings.timeouts,
+        );
+        let relayed = Relayed {
+            core,
+            call,
+            retry: None,
+            caller: head.caller,
+            headers,
+            answer_headers: HeaderMap::new(),
+            fruitless: Vec::new(),
+            share,
+        };
+        let mut answer =
+            Answer::new(Reply::new(expected, &settings.timeouts, self.hub.clock.now()), lease, expected.sequences);
+        (answer.relayed, self.record.resumes) = (Some(relayed.into()), Some(0));
+        Phase::Answering(answer.into())
+    }
+
+    fn engine_headers(&self, mut passed: Vec<(String, String)>) -> HeaderMap {
+        passed.push(("x-request-id".into(), self.record.request_id.clone()));
+        if let Some(context) = &self.record.context {
+            passed.retain(|(name, _)| name != PARENT_HEADER && (name != STATE_HEADER || context.client_span.is_some()));
+            passed.push((PARENT_HEADER.into(), context.engine_header()));
+        }
+        let valid = passed
+            .into_iter()
+            .filter_map(|(name, value)| Some((HeaderName::try_from(name).ok()?, value.try_into().ok()?)));
+        valid.chain([(header::CONTENT_TYPE, HeaderValue::from_static("application/json"))]).collect()
+    }
+
+    /// The record's grant lists the replicas that were tried. Returns this one's address.
+    fn note_attempt(&mut self, lease: &Lease, mut grant: Grant) -> SocketAddr {
+        self.hub.dispatch(|dispatcher, now| dispatcher.served_by(lease.ticket, 1, now));
+        let address = grant.replicas[0].address;
+        grant.replicas.truncate(1);
+        grant.replicas.splice(..0, self.record.grant.take().into_iter().flat_map(|earlier| earlier.replicas));
+        (self.record.attempts, self.record.grant) = (grant.replicas.len(), Some(grant));
+        address
+    }
+
+    /// Handles one piece of the engine's answer, or the lack of one.
+    pub(super) async fn hear_engine(&mut self) {
+        let Phase::Answering(answer) = &mut self.phase else { return };
+        let Answer { reply, relayed: Some(relayed), engine_status, retry_after, .. } = &mut **answer else { return };
+        if let Some(retry) = relayed.retry.take() {
+            // Boxed, so that a stream that never fails does not carry its state.
+            return Box::pin(self.try_another(*retry)).await.unwrap_or_else(|halt| self.make_way(halt));
+        }
+        let (deadline, lateness) = reply.deadline();
+        let heard = tokio::select! {
+            biased;
+            received = self.inbox.receive(&self.hub, deadline) => match received {
+                Received::Late => Err(lateness),
+                Received::Interrupted => Err(Error::ShuttingDown),
+                Received::Closed => return self.conclude(None),
+                Received::Message(message) => return self.make_way(Halt::Overtaken(message.request.map(Box::new))),
+            },
+            heard = relayed.call.next() => Ok(heard),
+        };
+        let now = self.hub.clock.now();
+        let step = match heard {
+            Ok(Heard::Chunk { bytes, is_last }) => reply.on_body(bytes, is_last, now),
+            Ok(Heard::Head(head)) => {
+                let step = reply.on_head(engine_head(&head), false, now);
+                (*engine_status, *retry_after) = (head.status.as_u16(), text(&head, "retry-after").parse().ok());
+                relayed.answer_headers = head.headers;
+                step
+            }
+            Ok(Heard::Unreachable) => {
+                let engine = self.record.replica().map(|replica| replica.address);
+                engine
+                    .into_iter()
+                    .for_each(|engine| self.hub.dispatch(|dispatcher, now| dispatcher.connection_failed(engine, now)));
+                reply.on_head(
+                    EngineHead { status: 503, content_type: "", is_compressed: false, from_engine: false },
+                    true,
+                    now,
+                )
+            }
+            Ok(Heard::BrokeOff) => reply.interrupt(Error::Truncated),
+            Err(error) => reply.interrupt(error),
+        };
+        let (mut step, mut retry) = relayed.core.filter(step, reply);
+        if !relayed.share.grow_to(relayed.core.size()) && step.ending.is_none() {
+            let end = relayed.core.stop(Error::Overloaded);
+            (step, retry) =
+                (Step { opening: step.opening.or(end.opening), body: [step.body, end.body].concat(), ..end }, None);
+        }
+        relayed.retry = retry.map(Box::new);
+        self.count_tokens(now);
+        self.send_relayed(step);
+    }
+
+    /// Goes through the queue again, so that the pick is made on the fleet as it is now.
+    async fn try_another(&mut self, Retry { request, outcome, was_fruitful }: Retry) -> Result<(), Halt> {
+        let (Phase::Answering(answer), Some(failed), Some(asked)) =
+            (&mut self.phase, self.record.replica().map(|replica| replica.address), self.record.model.clone())
+        else {
+            return Err(Error::Truncated.into());
+        };
+        let relayed = answer.relayed.as_mut().ok_or(Error::Truncated)?;
+        (relayed.call, answer.lease.outcome, answer.lease.usage) = (EngineCall::Over, outcome, answer.reply.usage());
+        answer.lease.end();
+        if was_fruitful {
+            relayed.fruitless.clear()
+        } else {
+            relayed.fruitless.push(failed)
+        }
+        let (mut caller, mut model, fruitless) = (relayed.caller.clone(), asked, relayed.fruitless.clone());
+        if caller.pin.is_none() {
+            caller.avoided = fruitless.iter().copied().chain([failed]).collect();
+        }
+        // Another model cannot go on with this one's text.
+        if relayed.core.has_begun() {
+            (model, caller.fallbacks) = (self.record.served_model().into(), Some(Vec::new()));
+        }
+
+        let first_wait = (self.record.queued, self.record.trace.take());
+        let granted = self.queue(model, request.demand(caller.clone())).await;
+        (self.record.queued, self.record.trace) = first_wait;
+        let (lease, grant) = granted?;
+        let (body, expected) = self.for_engine(request, &grant, &caller);
+        if fruitless.contains(&grant.replicas[0].address) {
+            return Err(Error::EngineUnreachable.into());
+        }
+        let (engine, timeouts) = (self.note_attempt(&lease, grant), &self.hub.settings.timeouts);
+        let Phase::Answering(answer) = &mut self.phase else { return Ok(()) };
+        let reply = answer.reply.again(expected, timeouts, self.hub.clock.now());
+        (answer.reply, answer.lease, answer.retry_after, answer.tokens_reported) = (reply, lease, None, 0);
+        let relayed = answer.relayed.as_mut().ok_or(Error::Truncated)?;
+        relayed.core.begin_attempt();
+        relayed.call = EngineCall::start(engine, expected.api.path(), relayed.headers.clone(), body, timeouts);
+        self.record.resumes = Some(relayed.core.resumes());
+        Ok(())
+    }
+
+    fn send_relayed(&mut self, Step { opening, body, ending }: Step) {
+        if let Some(opening) = opening {
+            self.record.has_begun = true;
+            let mut edits = self.gateway_headers();
+            edits.set("x-llmgw-delivery", "relay");
+            match opening {
+                Opening::Restated(error) | Opening::Interrupted(error) => {
+                    return self.replace_answer(error, edits, ending);
+                }
+                Opening::Unchanged => edits.set("content-length", body.len().to_string()),
+                Opening::Events => self.hub.history.add(self.record.clone()),
+            }
+            let Phase::Answering(answer) = &mut self.phase else { return };
+            let engines =
+                answer.relayed.as_mut().map(|relayed| std::mem::take(&mut relayed.answer_headers)).unwrap_or_default();
+            let is_ours = |name: &str| {
+                WITHHELD.contains(&name) || name.starts_with("x-llmgw-") || name.starts_with("x-ratelimit-")
+            };
+            for (name, value) in engines.iter().filter(|(name, _)| !is_ours(name.as_str())) {
+                edits.set(name.as_str(), value.as_bytes());
+            }
+            edits.set(":status", answer.engine_status.to_string());
+            self.send(wire::relayed_headers(edits));
+        }
+        if ending.is_some() || !body.is_empty() {
+            wire::relayed_body(body, ending.is_some(), |piece| self.send(piece));
+        }
+        self.after_sending(ending);
+    }
+
+    /// No other engine will be tried.
+    fn make_way(&mut self, halt: Halt) {
+        match (halt, &mut self.phase) {
+            (Halt::Refused(_), Phase::Answering(answer)) => {
+                let end = answer.relayed.as_mut().map(|relayed| relayed.core.give_up()).unwrap_or_default();
+                self.send_relayed(end);
+            }
+            (Halt::Overtaken(message), _) => {
+                self.conclude(None);
+                self.phase = self.echo(message.map(|message| *message));
+            }
+            _ => {}
+        }
+    }
+}
+
+fn engine_head(head: &Parts) -> EngineHead<'_> {
+    let is_compressed = !matches!(text(head, "content-encoding"), "" | "identity");
+    EngineHead {
+        status: head.status.as_u16(),
+        content_type: text(head, "content-type"),
+        is_compressed,
+        from_engine: true,
+    }
+}
+
+fn text<'a>(head: &'a Parts, name: &str) -> &'a str {
+    head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+}
