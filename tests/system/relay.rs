@@ -260,3 +260,72 @@ async fn a_resumed_stream_is_limited_and_charged_as_one_request() {
     site.settled().await;
     assert_error(&site.doors[0].chat(&key, &chat(1, true)).await, 429, "request_rate_exceeded");
 }
+
+#[tokio::test]
+async fn a_retry_stays_on_the_free_model_of_a_spent_budget() {
+    let mocks = [Mock::start().await, Mock::start().await, Mock::start().await];
+    let free = json!({"delivery": "Relay", "price": {"input": 0, "output": 0}});
+    let resources = relayed(&[mocks[0].address]) + &model("free", &[mocks[1].address, mocks[2].address], free);
+    let site = Site::start(&resources, "", 1).await;
+    let key = site.key("a/a/a/k --daily-budget 0.0007 --budget-fallback free").await;
+    let send = || open(&site.doors[0].client, CHAT, &[("x-api-key", &key)], chat(20, false));
+    let costly = send();
+    mocks[0].receive().await.reply(200, "application/json", r#"{"usage":{"prompt_tokens":900,"completion_tokens":1}}"#);
+    finish(costly).await;
+    site.settled().await;
+
+    let sent = send();
+    next_of(&mocks).await.0.reply(503, "text/plain", "busy");
+    next_of(&mocks).await.0.reply_ok();
+    assert_eq!(finish(sent).await.header("x-llmgw-served-model"), "free");
+}
+
+#[tokio::test]
+async fn a_silent_engine_that_is_the_only_one_is_replaced_by_a_fallback() {
+    let (own, other) = (Mock::start().await, Mock::start().await);
+    let resources = model("sim", &[own.address], json!({"delivery": "Relay", "fallbacks": ["other"]}))
+        + &model("other", &[other.address], json!({}));
+    let gateway = Gateway::up(&resources, "timeouts: {firstToken: 1s}").await;
+    let sent = open(&gateway.client, CHAT, &[], chat(5, true));
+    own.receive().await.until_cancelled().await;
+    other.receive().await.reply(200, EVENTS, [TOKEN, DONE].concat());
+    assert_eq!(finish(sent).await.header("x-llmgw-served-model"), "other");
+}
+
+#[tokio::test]
+async fn a_replica_that_will_not_go_on_is_not_blamed_for_the_one_that_died() {
+    let (mocks, gateway) = mocks_behind_relay("routing: {breakerFaults: 1, cooldown: 5m}").await;
+    let sent = open(&gateway.client, CHAT, &[], chat(5, true));
+    let (first, died) = next_of(&mocks).await;
+    let stream = first.begin(EVENTS);
+    stream.send(TOKEN);
+    let answer = sent.await.unwrap();
+    stream.die();
+    mocks[1 - died].receive().await.reply(400, "text/plain", "too long");
+    assert_eq!(answer.finish().await.unwrap().events()[1]["error"]["code"], "stream_truncated");
+    until_idle(&gateway).await;
+    for index in 0..2 {
+        let ejected = gateway.admin.metric("llmgw_endpoint_ejected", &[&format!("e{index}")]).await;
+        assert_eq!(ejected, f64::from(index == died));
+    }
+}
+
+#[tokio::test]
+async fn a_retry_that_waits_for_another_replica_holds_up_no_one() {
+    let mocks = [Mock::start().await, Mock::start().await];
+    let spec = json!({"delivery": "Relay", "each": {"maxConcurrency": 1}});
+    let settings = "{timeouts: {firstToken: 1s}, admission: {targetWaitingPerReplica: 0, queueTtl: 5m}}";
+    let gateway = Gateway::up(&model("sim", &mocks.each_ref().map(|mock| mock.address), spec), settings).await;
+    let send = |stream| open(&gateway.client, CHAT, &[], chat(5, stream));
+    let _filling = send(false);
+    let (filler, full) = next_of(&mocks).await;
+    let retried = send(true);
+    mocks[1 - full].receive().await.until_cancelled().await;
+    gateway.admin.until_metric("llmgw_admission_queue_depth", &[], 1.0).await;
+    let passing = send(false);
+    mocks[1 - full].receive().await.reply_ok();
+    assert_eq!(finish(passing).await.status, 200);
+    filler.reply_ok();
+    mocks[full].receive().await.reply(200, EVENTS, [TOKEN, DONE].concat());
+    assert_eq!(finish(retried).await.status, 200);
+}

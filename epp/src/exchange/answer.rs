@@ -217,7 +217,8 @@ impl Exchange {
         (self.record.usage, answer.lease.usage) = (answer.usage(), answer.reply.usage());
         self.settle(self.record.usage);
         let Some(ending) = ending else { return };
-        answer.lease.outcome = Outcome::of(&ending);
+        answer.lease.outcome =
+            answer.relayed.as_ref().and_then(|relayed| relayed.core.outcome()).unwrap_or(Outcome::of(&ending));
         match ending {
             Ending::Complete => {
                 self.record.succeed(answer.engine_status);

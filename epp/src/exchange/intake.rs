@@ -137,9 +137,9 @@ impl Exchange {
                 self.record.model.insert(self.hub.dispatch(|dispatcher, _| dispatcher.resolve(&request.model))?).clone()
             }
         };
-        let (lease, grant) = self.queue(model, request.demand(head.caller.clone())).await?;
+        let (lease, grant) = self.queue(model.clone(), request.demand(head.caller.clone())).await?;
         gate.map(|gate| gate.identify(&head.keys)).transpose()?;
-        Ok(self.release(request, head, upload.trailer_names.take(), lease, grant))
+        Ok(self.release(request, model, head, upload.trailer_names.take(), lease, grant))
     }
 
     pub(super) async fn queue(&mut self, model: Arc<str>, demand: Demand) -> Result<(Lease, Grant), Halt> {
@@ -174,6 +174,7 @@ impl Exchange {
     fn release(
         &mut self,
         request: Request,
+        model: Arc<str>,
         head: Head,
         trailer_names: Option<Vec<String>>,
         lease: Lease,
@@ -182,7 +183,7 @@ impl Exchange {
         let settings = self.hub.settings.clone();
         (self.record.released, self.record.is_stream) = (Some(self.hub.clock.now()), request.stream);
         if self.can_relay(&grant, &request) {
-            return self.begin_relay(request, head, lease, grant);
+            return self.begin_relay(request, model, head, lease, grant);
         }
         let (body, expected) = self.for_engine(request, &grant, &head.caller);
 

@@ -13,6 +13,7 @@ use llmgw_epp_core::{
     response::{EngineHead, Opening, Relay, Reply, Retry, Step},
     trace_context::{PARENT_HEADER, STATE_HEADER},
 };
+use llmgw_tenancy::secret::Hash;
 
 use super::{Exchange, Phase, Received, answer::Answer, intake::Halt, wire};
 use crate::{
@@ -29,7 +30,10 @@ pub(super) struct Relayed {
     call: EngineCall,
     /// It waits until what the failed attempt wrote has left.
     retry: Option<Box<Retry>>,
+    /// The one that it queued for, which a spent budget may have chosen.
+    model: Arc<str>,
     caller: Caller,
+    keys: [Option<Hash>; 2],
     headers: HeaderMap,
     /// The engine's, until the response has begun.
     answer_headers: HeaderMap,
@@ -68,10 +72,17 @@ impl Exchange {
         grant.is_relayed && self.hub.destinations.is_none() && taken() <= self.hub.settings.relay.max_total_bytes.0 / 2
     }
 
-    pub(super) fn begin_relay(&mut self, request: Request, head: Head, lease: Lease, grant: Grant) -> Phase {
+    pub(super) fn begin_relay(
+        &mut self,
+        request: Request,
+        model: Arc<str>,
+        head: Head,
+        lease: Lease,
+        grant: Grant,
+    ) -> Phase {
         let (settings, headers) = (self.hub.settings.clone(), self.engine_headers(head.passed));
         let (body, expected) = self.for_engine(request.clone(), &grant, &head.caller);
-        let core = Relay::new(request, settings.routing.inject_usage && !expected.withhold_usage, settings.clone());
+        let core = Relay::new(request, settings.clone());
         let mut share = Share { hub: self.hub.clone(), bytes: 0 };
         share.grow_to(core.size());
         let call = EngineCall::start(
@@ -85,7 +96,9 @@ impl Exchange {
             core,
             call,
             retry: None,
+            model,
             caller: head.caller,
+            keys: head.keys,
             headers,
             answer_headers: HeaderMap::new(),
             fruitless: Vec::new(),
@@ -174,8 +187,8 @@ impl Exchange {
 
     /// Goes through the queue again, so that the pick is made on the fleet as it is now.
     async fn try_another(&mut self, Retry { request, outcome, was_fruitful }: Retry) -> Result<(), Halt> {
-        let (Phase::Answering(answer), Some(failed), Some(asked)) =
-            (&mut self.phase, self.record.replica().map(|replica| replica.address), self.record.model.clone())
+        let (Phase::Answering(answer), Some(failed)) =
+            (&mut self.phase, self.record.replica().map(|replica| replica.address))
         else {
             return Err(Error::Truncated.into());
         };
@@ -187,19 +200,30 @@ impl Exchange {
         } else {
             relayed.fruitless.push(failed)
         }
-        let (mut caller, mut model, fruitless) = (relayed.caller.clone(), asked, relayed.fruitless.clone());
-        if caller.pin.is_none() {
-            caller.avoided = fruitless.iter().copied().chain([failed]).collect();
+        if relayed.caller.pin.is_none() {
+            relayed.caller.avoided.retain(|earlier| *earlier != failed);
+            relayed.caller.avoided.push(failed);
         }
+        let (mut caller, mut model, keys) = (relayed.caller.clone(), relayed.model.clone(), relayed.keys);
+        let (fruitless, (deadline, lateness)) = (relayed.fruitless.clone(), answer.reply.final_deadline());
         // Another model cannot go on with this one's text.
         if relayed.core.has_begun() {
             (model, caller.fallbacks) = (self.record.served_model().into(), Some(Vec::new()));
         }
 
         let first_wait = (self.record.queued, self.record.trace.take());
-        let granted = self.queue(model, request.demand(caller.clone())).await;
+        let granted = tokio::time::timeout_at(
+            self.hub.clock.instant(deadline),
+            self.queue(model, request.demand(caller.clone())),
+        )
+        .await;
         (self.record.queued, self.record.trace) = first_wait;
+        let Ok(granted) = granted else {
+            self.leave_queue();
+            return Err(lateness.into());
+        };
         let (lease, grant) = granted?;
+        self.hub.gate.as_ref().map(|gate| gate.identify(&keys)).transpose()?;
         let (body, expected) = self.for_engine(request, &grant, &caller);
         if fruitless.contains(&grant.replicas[0].address) {
             return Err(Error::EngineUnreachable.into());
@@ -248,9 +272,12 @@ impl Exchange {
     /// No other engine will be tried.
     fn make_way(&mut self, halt: Halt) {
         match (halt, &mut self.phase) {
-            (Halt::Refused(_), Phase::Answering(answer)) => {
-                let end = answer.relayed.as_mut().map(|relayed| relayed.core.give_up()).unwrap_or_default();
-                self.send_relayed(end);
+            (Halt::Refused(error), Phase::Answering(answer)) => {
+                let end = answer.relayed.as_mut().map(|relayed| match error {
+                    Error::TotalTimeout(_) => relayed.core.stop(error),
+                    _ => relayed.core.give_up(),
+                });
+                self.send_relayed(end.unwrap_or_default());
             }
             (Halt::Overtaken(message), _) => {
                 self.conclude(None);

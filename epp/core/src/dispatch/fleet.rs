@@ -1,6 +1,6 @@
 //! The models and replicas that the routes name.
 
-use std::{sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use llmgw_fleet::LatencyLimits;
 use llmgw_tenancy::Price;
@@ -147,11 +147,30 @@ impl Fleet {
             |id: &ModelId| caller.fallbacks.as_ref().is_none_or(|own| own.contains(&self.models[*id].name));
         let options = [own].into_iter().chain(model.fallbacks.iter().copied().filter(is_permitted));
         let holding = options.clone().find(|id| self.models[*id].holds().is_some());
-        let best =
-            options.filter_map(|id| Some((self.best_standing(id, now)?, id))).min_by_key(|(standing, _)| *standing);
+        let rank = |id| {
+            let (avoided, standing) = self.best_avoiding(id, &caller.avoided, now)?;
+            Some((avoided.len() < caller.avoided.len(), standing, id))
+        };
+        let best = options.filter_map(rank).min_by_key(|(has_failed_it, standing, _)| (*has_failed_it, *standing));
         // A replica that is ejected is a worse bet than one that is about to start.
-        let best = best.filter(|(standing, _)| *standing < Standing::Ejected || holding.is_none());
-        best.map(|(_, id)| id).or(holding).ok_or_else(|| Error::NoReplica(name.to_owned()))
+        let best = best.filter(|(_, standing, _)| *standing < Standing::Ejected || holding.is_none());
+        best.map(|(.., id)| id).or(holding).ok_or_else(|| Error::NoReplica(name.to_owned()))
+    }
+
+    /// The latest of `failed` that still leave a replica, and the best standing among those that are left.
+    pub(super) fn best_avoiding<'a>(
+        &self,
+        model: ModelId,
+        failed: &'a [SocketAddr],
+        now: Time,
+    ) -> Option<(&'a [SocketAddr], Standing)> {
+        let best_without = |avoided: &'a [SocketAddr]| {
+            let others = self.replicas_of(model).filter(|(_, other)| !avoided.contains(&other.spec.address));
+            Some((avoided, others.map(|(_, other)| other.health.standing(now)).min()?))
+        };
+        (0..failed.len())
+            .find_map(|first| best_without(&failed[first..]))
+            .or_else(|| Some((&[], self.best_standing(model, now)?)))
     }
 
     pub(super) fn best_standing(&self, model: ModelId, now: Time) -> Option<Standing> {

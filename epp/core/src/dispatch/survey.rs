@@ -1,5 +1,7 @@
 //! The filters: how each of a model's replicas stands to one request.
 
+use std::net::SocketAddr;
+
 use llmgw_config::Settings;
 
 use super::{Demand, Fitness, ReplicaId, Standing, fleet::Fleet, quiet::Turns, waiting::Seat};
@@ -19,8 +21,8 @@ pub(super) struct Survey<'a> {
     rates: &'a Rates,
     settings: &'a Settings,
     pickers: u32,
-    /// There is a replica that has not failed this request.
-    can_avoid: bool,
+    /// Replicas that have failed this request, and that leave it another.
+    avoided: &'a [SocketAddr],
 }
 
 pub(super) struct Entry<'a> {
@@ -39,13 +41,8 @@ impl<'a> Survey<'a> {
         settings: &'a Settings,
         now: Time,
     ) -> Option<Self> {
-        let avoided = &demand.caller.avoided;
-        let others = fleet.replicas_of(seat.model).filter(|(_, other)| !avoided.contains(&other.spec.address));
-        // Even an ejected replica is a better hope than one that has just failed this request.
-        let best_other =
-            (!avoided.is_empty()).then(|| others.map(|(_, other)| other.health.standing(now)).min()).flatten();
-        let (model, best) =
-            (fleet.models.get(seat.model)?, best_other.or_else(|| fleet.best_standing(seat.model, now))?);
+        let model = fleet.models.get(seat.model)?;
+        let (avoided, best) = fleet.best_avoiding(seat.model, &demand.caller.avoided, now)?;
         let mut survey = Self {
             entries: Vec::with_capacity(model.replicas.len()),
             need: Need {
@@ -58,7 +55,7 @@ impl<'a> Survey<'a> {
             rates: &model.rates,
             settings,
             pickers: fleet.pickers,
-            can_avoid: best_other.is_some(),
+            avoided,
         };
         let (mut next_place, mut top_priority) = (0, 0);
         for (id, replica) in fleet.replicas_of(seat.model) {
@@ -142,10 +139,10 @@ impl<'a> Survey<'a> {
         match replica.health.standing(now) {
             Standing::Busy if best < Standing::Busy && is_pinned != Some(true) => Fitness::Busy,
             Standing::Ejected if best < Standing::Ejected && is_pinned != Some(true) => Fitness::Ejected,
-            _ if self.can_avoid && self.demand.caller.avoided.contains(&replica.spec.address) => Fitness::Busy,
             _ if !self.has_room(replica) => Fitness::Full,
             _ if self.turns.as_ref().zip(place).is_some_and(is_closed) => Fitness::Quiet,
             _ if is_pinned == Some(false) || !self.can_reach(replica) => Fitness::NotPinned,
+            _ if self.avoided.contains(&replica.spec.address) => Fitness::NotPinned,
             _ => Fitness::Open,
         }
     }

@@ -62,7 +62,7 @@ impl<W> Dispatcher<W> {
         waker: W,
         now: Time,
     ) -> Result<Ticket, Error> {
-        if self.draining {
+        if self.draining && demand.caller.avoided.is_empty() {
             return Err(Error::ShuttingDown);
         }
         if let Some(profile) = demand.caller.profile.as_deref().filter(|name| !self.profiles.contains_key(*name)) {
@@ -92,6 +92,10 @@ impl<W> Dispatcher<W> {
         self.deadlines.insert((deadline, ticket));
         self.enqueue(ticket, home, now);
         self.pump(home, now);
+        // An answer that is under way may move to another replica during a drain, but not wait for one.
+        if self.draining && self.waiting(ticket).is_some() {
+            self.refuse(ticket, Error::ShuttingDown, now);
+        }
 
         // A full queue is kept open to other tenants by putting out the one that fills most of it.
         let queue = &self.fleet.models[home].queues[band];

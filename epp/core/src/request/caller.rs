@@ -35,7 +35,7 @@ pub struct Caller {
     pub fallbacks: Option<Vec<Arc<str>>>,
     /// Keeps its prompts from matching others' in any cache.
     pub salt: Option<u64>,
-    /// Replicas that have failed it.
+    /// Replicas that have failed it, the latest last.
     pub avoided: Vec<SocketAddr>,
 }
 

@@ -37,14 +37,14 @@ impl Request {
         // Engines differ on the length of a completion that names none.
         let is_plain = self.api == Api::Chat || (self.api == Api::Completions && self.output_cap.binds());
         let whole = str::from_utf8(&self.bytes).ok().filter(|_| is_plain && self.sequences == 1)?;
-        let (mut members, mut is_spent) = (Vec::new(), false);
+        let (mut members, mut caps) = (Vec::new(), Vec::new());
         for field in &self.fields {
             let (head, value) =
                 (&whole[field.span.start..field.value_start], &whole[field.value_start..field.span.end]);
             let name = Cursor::new(head).string().ok()?.decoded();
             let is_unsafe = UNSAFE_FIELDS.contains(&&*name) || name.starts_with("guided_");
             let value = match (&*name, self.api, count_of(value)) {
-                _ if is_unsafe && !is_idle(value) => return None,
+                _ if is_unsafe && !is_idle(&name, value) => return None,
                 ("add_generation_prompt", ..) if value == "false" => return None,
                 ("continue_final_message" | "add_generation_prompt", ..) => continue,
                 ("messages", Api::Chat, _) if ends_with_an_answer(value) => return None,
@@ -52,9 +52,10 @@ impl Request {
                     format!(r#"{},{{"role":"assistant","content":"{text}"}}]"#, value.strip_suffix(']')?)
                 }
                 ("prompt", Api::Completions, _) => format!("{}{text}\"", value.strip_suffix('"')?),
-                (name, _, Some(count)) if CAPS.contains(&name) || name == "min_tokens" => {
-                    is_spent |= CAPS.contains(&name) && count <= tokens;
-                    count.saturating_sub(tokens).to_string()
+                ("min_tokens", _, Some(count)) => count.saturating_sub(tokens).to_string(),
+                (name, _, Some(count)) if CAPS.contains(&name) => {
+                    caps.push(count);
+                    count.saturating_sub(tokens).max(1).to_string()
                 }
                 _ => value.into(),
             };
@@ -63,6 +64,8 @@ impl Request {
         members.extend(
             (self.api == Api::Chat).then(|| r#""continue_final_message":true,"add_generation_prompt":false"#.into()),
         );
+        // Of two caps, one that has been passed is not the one that the engine heeds.
+        let is_spent = caps.contains(&tokens) || caps.iter().max().is_some_and(|largest| *largest < tokens);
         Some(if is_spent {
             Continuation::Spent
         } else {
@@ -72,9 +75,13 @@ impl Request {
 }
 
 /// A value that asks for nothing.
-fn is_idle(value: &str) -> bool {
-    let is_text_format = || serde_json::from_str(value).is_ok_and(|format: Value| format["type"] == "text");
-    matches!(value, "null" | "false" | "1" | "\"\"" | "\"auto\"" | "\"none\"") || is_text_format()
+fn is_idle(name: &str, value: &str) -> bool {
+    match (name, value) {
+        (_, "null" | "false" | "\"\"") | ("best_of", "1") => true,
+        ("tool_choice" | "function_call", _) => matches!(value, "\"auto\"" | "\"none\""),
+        ("response_format", _) => serde_json::from_str(value).is_ok_and(|format: Value| format["type"] == "text"),
+        _ => false,
+    }
 }
 
 /// Engines differ on whether they go on from such a message, or answer it.

@@ -19,6 +19,11 @@ pub struct Rewrite<'a> {
 }
 
 impl Request {
+    pub(crate) fn asks_for_usage(&self) -> bool {
+        let options = self.fields.iter().find(|field| field.role == Role::StreamOptions);
+        options.is_some_and(|field| with_usage(&self.bytes[field.value_start..field.span.end]).is_none())
+    }
+
     /// The body for the engine, and whether it asks for usage that the client did not ask for.
     pub fn into_engine_body(self, rewrite: Rewrite<'_>) -> (Vec<u8>, bool) {
         let wants_usage = rewrite.inject_usage && self.stream && matches!(self.api, Api::Chat | Api::Completions);

@@ -15,8 +15,6 @@ use crate::{
 pub struct Relay {
     request: Request,
     settings: Arc<Settings>,
-    /// The client has asked for a usage event.
-    wants_usage: bool,
     shape: Shape,
     transcript: Transcript,
     /// Of the answer, whether sent or held.
@@ -24,6 +22,8 @@ pub struct Relay {
     /// Attempts since the last one that added to the answer.
     fruitless: usize,
     resumes: u32,
+    /// Of the current attempt once it has ended, whatever the client is told.
+    outcome: Option<Outcome>,
     /// How the latest attempt ended, and what a client that has been sent nothing would be told.
     failure: Option<(Ending, Option<ErrorReply>)>,
 }
@@ -48,16 +48,16 @@ pub struct Retry {
 }
 
 impl Relay {
-    pub fn new(request: Request, wants_usage: bool, settings: Arc<Settings>) -> Self {
+    pub fn new(request: Request, settings: Arc<Settings>) -> Self {
         Self {
             request,
             settings,
-            wants_usage,
             shape: Shape::Unknown,
             transcript: Transcript::default(),
             size: 0,
             fruitless: 0,
             resumes: 0,
+            outcome: None,
             failure: None,
         }
     }
@@ -95,6 +95,7 @@ impl Relay {
         if matches!(self.shape, Shape::Stream) && !was_fruitful && last.is_some() && outcome == Outcome::NoVerdict {
             self.failure = last;
         }
+        self.outcome = Some(outcome);
         self.fruitless = if was_fruitful { 0 } else { self.fruitless + 1 };
         let end = match request {
             Some(Some(request)) if self.fruitless <= self.settings.routing.retries => {
@@ -139,6 +140,7 @@ impl Relay {
     pub fn begin_attempt(&mut self) {
         self.resumes += u32::from(self.transcript.told.tokens > self.transcript.told.carried);
         self.transcript.begin_with_another_engine();
+        self.outcome = None;
         if matches!(self.shape, Shape::Whole(_)) {
             (self.shape, self.size) = (Shape::Unknown, 0);
         }
@@ -163,7 +165,7 @@ impl Relay {
     /// Ends the answer now, with this error.
     pub fn stop(&self, error: Error) -> Step {
         let (opening, body) = match self.shape {
-            Shape::Stream => (None, error.event(self.request.api)),
+            Shape::Stream => (None, [self.transcript.end_of_event(), &error.event(self.request.api)].concat()),
             _ => (Some(Opening::Interrupted(error.reply(self.request.api.dialect()))), Vec::new()),
         };
         Step { opening, body, ending: Some(Ending::Failed(error)) }
@@ -172,7 +174,11 @@ impl Relay {
     fn complete(&mut self, reply: &Reply) -> Step {
         let (opening, body) = match &mut self.shape {
             Shape::Whole(held) => (Some(Opening::Unchanged), std::mem::take(held)),
-            _ => (None, self.transcript.closing(self.request.api, self.wants_usage.then(|| self.usage(reply.usage())))),
+            _ => (
+                None,
+                self.transcript
+                    .closing(self.request.api, self.request.asks_for_usage().then(|| self.usage(reply.usage()))),
+            ),
         };
         Step { opening, body, ending: Some(Ending::Complete) }
     }
@@ -196,6 +202,10 @@ impl Relay {
     /// Bytes that the picker holds for it, or that may be waiting in Envoy.
     pub fn size(&self) -> usize {
         self.request.bytes().len() + self.size
+    }
+
+    pub fn outcome(&self) -> Option<Outcome> {
+        self.outcome
     }
 
     pub fn has_begun(&self) -> bool {

@@ -59,10 +59,16 @@ impl Transcript {
         let unchanged = self.splitter.feed(events, |event| told.hear(event, &mut rewritten));
         let mut body = if rewritten.is_empty() { unchanged } else { [rewritten, unchanged].concat() };
         let rest = if is_last { self.splitter.take_rest() } else { Vec::new() };
-        if !rest.is_empty() && told.hear(Event::Whole(&rest), &mut body) {
+        let is_whole = |data: &[u8]| data.trim_ascii() == b"[DONE]" || serde_json::from_slice::<Value>(data).is_ok();
+        if sse::data_of(&rest).is_some_and(|data| is_whole(&data)) && told.hear(Event::Whole(&rest), &mut body) {
             body.extend([&rest[..], b"\n\n"].concat());
         }
         body
+    }
+
+    /// What must come before an event of our own.
+    pub(super) fn end_of_event(&self) -> &'static [u8] {
+        if self.splitter.is_inside_sent_event() { b"\n\n" } else { b"" }
     }
 
     pub(super) fn begin_with_another_engine(&mut self) {

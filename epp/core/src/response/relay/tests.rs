@@ -43,7 +43,7 @@ struct Heard {
 fn relay(api: Api, body: &Value, piece: usize, mut engine: impl FnMut(&Value, usize) -> Vec<u8>) -> Heard {
     let settings = Arc::new(Settings::default());
     let mut request = Request::read(api, body.to_string().into(), &[]).unwrap();
-    let (mut relay, mut sent, mut openings) = (Relay::new(request.clone(), true, settings.clone()), Vec::new(), 0);
+    let (mut relay, mut sent, mut openings) = (Relay::new(request.clone(), settings.clone()), Vec::new(), 0);
     for attempt in 0.. {
         let expected =
             Expectation { api, stream: true, sequences: request.sequences, prompt_tokens: 1, withhold_usage: false };
@@ -93,7 +93,8 @@ proptest! {
         cuts in prop::collection::vec(0.0..1.0f64, 0..3), piece in 1..400usize, is_chat: bool,
     ) {
         let completion = json!({"model": "m", "stream": true, "max_tokens": 9, "prompt": ""});
-        let (api, body) = if is_chat { (Api::Chat, chat(json!({}))) } else { (Api::Completions, completion) };
+        let (api, mut body) = if is_chat { (Api::Chat, chat(json!({}))) } else { (Api::Completions, completion) };
+        body["stream_options"] = json!({"include_usage": true});
         let heard = relay(api, &body, piece, |request, attempt| {
             let whole = stream_for(request, attempt);
             whole[..(whole.len() as f64 * cuts.get(attempt).unwrap_or(&1.0)) as usize].into()
@@ -128,6 +129,7 @@ fn what_is_not_safe_to_go_on_from_ends_with_an_error_event() {
     let text = json!({"content": "a"});
     for extra in [
         json!({"n": 2}),
+        json!({"prompt_logprobs": 1}),
         json!({"response_format": {"type": "json_object"}}),
         json!({"guided_regex": "a+"}),
         json!({"tool_choice": "required"}),
@@ -152,6 +154,15 @@ fn an_engines_error_event_is_hidden_only_if_another_engine_goes_on() {
         });
         assert_eq!((heard.text.contains("error"), heard.ending == Ending::Complete), (!is_continued, is_continued));
     }
+}
+
+#[test]
+fn a_cap_that_the_engine_has_passed_does_not_end_the_answer() {
+    let heard = relay(Api::Chat, &chat(json!({"n_predict": 2})), 1000, |request, attempt| {
+        let whole = String::from_utf8(stream_for(request, attempt)).unwrap();
+        if attempt > 0 { whole } else { String::from_iter(whole.split_inclusive("\n\n").take(5)) }.into()
+    });
+    assert_eq!((heard.attempts, heard.usage.completion), (2, 9));
 }
 
 #[test]
