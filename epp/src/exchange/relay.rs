@@ -186,14 +186,15 @@ impl Exchange {
     }
 
     /// Goes through the queue again, so that the pick is made on the fleet as it is now.
-    async fn try_another(&mut self, Retry { request, outcome, was_fruitful }: Retry) -> Result<(), Halt> {
+    async fn try_another(&mut self, Retry { request, was_fruitful }: Retry) -> Result<(), Halt> {
         let (Phase::Answering(answer), Some(failed)) =
             (&mut self.phase, self.record.replica().map(|replica| replica.address))
         else {
             return Err(Error::Truncated.into());
         };
         let relayed = answer.relayed.as_mut().ok_or(Error::Truncated)?;
-        (relayed.call, answer.lease.outcome, answer.lease.usage) = (EngineCall::Over, outcome, answer.reply.usage());
+        (relayed.call, answer.lease.usage) = (EngineCall::Over, answer.reply.usage());
+        answer.lease.outcome = relayed.core.outcome().unwrap_or(answer.lease.outcome);
         answer.lease.end();
         if was_fruitful {
             relayed.fruitless.clear()

@@ -41,10 +41,16 @@ enum Shape {
 #[derive(Debug)]
 pub struct Retry {
     pub request: Request,
-    /// Of the attempt that failed.
-    pub outcome: Outcome,
-    /// That attempt added to the answer.
+    /// The attempt that failed added to the answer.
     pub was_fruitful: bool,
+}
+
+/// What follows an attempt.
+enum Sequel {
+    Retry(Box<Request>),
+    /// At most the closing events are missing.
+    Complete,
+    GiveUp,
 }
 
 impl Relay {
@@ -89,7 +95,8 @@ impl Relay {
         }
         let Some(ending) = ending else { return (sent, None) };
         let is_whole = ending == Ending::Complete || told.finished_choices >= self.request.sequences;
-        let (request, was_fruitful) = (self.next_request(&ending).filter(|_| !is_whole), told.tokens > told.carried);
+        let sequel = if is_whole { Sequel::Complete } else { self.after_failure(&ending) };
+        let was_fruitful = told.tokens > told.carried;
         let (outcome, last) = (Outcome::of(&ending), self.failure.replace((ending, refusal)));
         // The engine that would not go on says less than the one that broke off.
         if matches!(self.shape, Shape::Stream) && !was_fruitful && last.is_some() && outcome == Outcome::NoVerdict {
@@ -97,20 +104,18 @@ impl Relay {
         }
         self.outcome = Some(outcome);
         self.fruitless = if was_fruitful { 0 } else { self.fruitless + 1 };
-        let end = match request {
-            Some(Some(request)) if self.fruitless <= self.settings.routing.retries => {
-                return (sent, Some(Retry { request, outcome, was_fruitful }));
+        let end = match sequel {
+            Sequel::Retry(request) if self.fruitless <= self.settings.routing.retries => {
+                return (sent, Some(Retry { request: *request, was_fruitful }));
             }
-            Some(None) => self.complete(reply),
-            _ if is_whole => self.complete(reply),
-            _ => self.give_up(),
+            Sequel::Complete => self.complete(reply),
+            Sequel::Retry(_) | Sequel::GiveUp => self.give_up(),
         };
         sent.body.extend(end.body);
         (Step { opening: sent.opening.or(end.opening), body: sent.body, ending: end.ending }, None)
     }
 
-    /// `Some(None)` if all that is missing is the end.
-    fn next_request(&self, ending: &Ending) -> Option<Option<Request>> {
+    fn after_failure(&self, ending: &Ending) -> Sequel {
         let is_stream = matches!(self.shape, Shape::Stream);
         let may_pass = match ending {
             // llama.cpp answers 500 to a request that it does not understand, and so would its peers.
@@ -124,13 +129,15 @@ impl Relay {
         let told = &self.transcript.told;
         let has_resumes_left = told.tokens == told.carried || self.resumes < self.settings.relay.max_resumes;
         match is_stream {
-            _ if !may_pass => None,
-            false => Some(Some(self.request.clone())),
-            true if told.is_mixed || told.tokens == 0 || !has_resumes_left => None,
-            true => match self.request.continuation(&told.text, told.tokens)? {
-                Continuation::Spent => Some(None),
-                Continuation::Body(body) => {
-                    Request::read(self.request.api, body, &self.settings.limits.allowed_media_hosts).ok().map(Some)
+            _ if !may_pass => Sequel::GiveUp,
+            false => Sequel::Retry(self.request.clone().into()),
+            true if told.is_mixed || told.tokens == 0 || !has_resumes_left => Sequel::GiveUp,
+            true => match self.request.continuation(&told.text, told.tokens) {
+                None => Sequel::GiveUp,
+                Some(Continuation::Spent) => Sequel::Complete,
+                Some(Continuation::Body(body)) => {
+                    Request::read(self.request.api, body, &self.settings.limits.allowed_media_hosts)
+                        .map_or(Sequel::GiveUp, |request| Sequel::Retry(request.into()))
                 }
             },
         }
