@@ -109,6 +109,11 @@ impl Record {
         self.code == Some(CLIENT_GONE_CODE)
     }
 
+    /// A client that leaves is no failure.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.status >= 400 && self.status != CLIENT_GONE
+    }
+
     pub(crate) fn is_limited(&self) -> bool {
         matches!(self.refusal, Some(Error::Limited(_)))
     }

@@ -5,7 +5,6 @@ use parking_lot::Mutex;
 
 use crate::exchange::Record;
 
-const CLIENT_GONE: u16 = 499;
 const KEPT_BITS: u32 = 4;
 
 /// The requests that have ended since it was last taken, by served name.
@@ -24,7 +23,7 @@ impl Tally {
             None => models.entry(model.into()).or_default(),
         };
         traffic.requests += 1;
-        traffic.failed += u64::from(record.status >= 400 && record.status != CLIENT_GONE);
+        traffic.failed += u64::from(record.has_failed());
         traffic.prompt_tokens = traffic.prompt_tokens.saturating_add(record.usage.prompt);
         traffic.cached_tokens = traffic.cached_tokens.saturating_add(record.usage.cached.unwrap_or(0));
         traffic.completion_tokens = traffic.completion_tokens.saturating_add(record.usage.completion);
