@@ -39,6 +39,9 @@ pub(crate) fn run_virtual() {
             ("one picker", Router::gateway(1, ""), false),
             ("two pickers", Router::gateway(2, ""), false),
             ("two pickers, one for each band", Router::gateway(2, ""), true),
+            ("three pickers", Router::gateway(3, ""), false),
+            ("three pickers that share", Router::sharing(3, ""), false),
+            ("three pickers that share, one for each band", Router::sharing(3, ""), true),
             (
                 "one picker, slots learned",
                 Router::Gateway { pickers: 1, settings: String::new(), declared: false },

@@ -50,6 +50,8 @@ fn compare(title: &str, config: &EngineConfig, trace: &[(Duration, Call)], speed
         ("`token-cost` (the default)", Router::gateway(1, "")),
         ("`token-cost`, slots learned", Router::Gateway { pickers: 1, settings: String::new(), declared: false }),
         ("`token-cost`, two pickers", Router::gateway(2, "")),
+        ("`token-cost`, three pickers", Router::gateway(3, "")),
+        ("`token-cost`, three pickers that share", Router::sharing(3, "")),
     ];
     let trace = sped_up(trace, speed);
     for (name, router) in routers {

@@ -10,9 +10,11 @@ mod insight;
 pub mod limiter;
 mod metrics;
 mod prober;
+mod redis_link;
 mod resolver;
 mod saved;
 mod server;
+mod sharing;
 mod traces;
 mod watch;
 
@@ -102,6 +104,10 @@ impl Picker {
         let mut tasks = JoinSet::new();
         let server = Server::start(&hub, options.listener, options.extension, &mut tasks)?;
         tasks.spawn(hub.clone().keep_time());
+        if hub.settings.sharing.enabled {
+            redis_link::Connector::read(&hub.settings.redis).await?;
+            tasks.spawn(sharing::run(hub.clone(), random_id()? as u64));
+        }
         if let Some(gate) = hub.gate.clone() {
             tasks.spawn(gate.run(hub.clone(), options.controller.clone()));
         }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use llmgw_testkit::{
     flood::{self, BRONZE_CLIENTS},
-    virtual_fleet::{Router, VirtualFleet},
+    virtual_fleet::{Router, SHARING, VirtualFleet},
     workload::{Call, engine_config},
 };
 
@@ -15,57 +15,80 @@ fn platinum_stays_fast_under_a_flood_and_bronze_keeps_its_throughput() {
     let idle = flood::platinum_ttft(&flood::run_virtual(Router::gateway(1, ""), 0, 2000, false, END), 0.99);
     let direct = flood::run_virtual(Router::LeastLoaded, BRONZE_CLIENTS, 2000, false, END);
     assert!(flood::platinum_ttft(&direct, 0.5) > 10.0 * idle, "the flood is too weak to show anything");
-    for (pickers, apart, declared) in
-        [(1, false, true), (2, false, true), (2, true, true), (3, false, true), (1, false, false), (2, false, false)]
-    {
-        let served = flood::run_virtual(
-            Router::Gateway { pickers, settings: String::new(), declared },
-            BRONZE_CLIENTS,
-            2000,
-            apart,
-            END,
-        );
+    for (pickers, settings, apart, declared) in [
+        (1, "", false, true),
+        (2, "", false, true),
+        (2, "", true, true),
+        (3, "", false, true),
+        (1, "", false, false),
+        (2, "", false, false),
+        (3, SHARING, false, true),
+        (3, SHARING, true, true),
+        (3, SHARING, false, false),
+    ] {
+        let router = Router::Gateway { pickers, settings: settings.into(), declared };
+        let served = flood::run_virtual(router.clone(), BRONZE_CLIENTS, 2000, apart, END);
         let slowdown = flood::platinum_ttft(&served, 0.99) / idle;
         let throughput = flood::bronze_throughput(&served, END) / flood::bronze_throughput(&direct, END);
-        assert!(
-            slowdown <= 1.5 && throughput >= 0.85,
-            "{pickers} pickers, apart {apart}, declared {declared}: {slowdown}, {throughput}"
-        );
+        assert!(slowdown <= 1.5 && throughput >= 0.85, "{router:?}, apart {apart}: {slowdown}, {throughput}");
+    }
+}
+
+/// Its clients, their prompts' tokens, and the only picker that it reaches.
+type Tenant = (usize, u32, Option<usize>);
+
+/// The tokens of each tenant over its weight. The second one's weight is 1.
+fn shares(router: impl Fn(&str) -> Router, first: Tenant, second: Tenant, weight: f64) -> [f64; 2] {
+    // Long enough that one request from each picker, by which a tenant may be ahead, is a small part of its share.
+    let end = Duration::from_secs(900);
+    let settings =
+        format!("admission: {{tenantWeights: {{first: {weight}}}, queueCapacityPerBand: 4000, queueTtl: 1h}}");
+    let config = llmgw_sim::engine::EngineConfig { slots: 8, ..engine_config() };
+    let mut fleet = VirtualFleet::new(router(&settings), 2, &config);
+    let mut rng = fastrand::Rng::with_seed(4);
+    let mut call =
+        |tenant, prompt_tokens| Call { tenant, ..Call::unique(rng.u64(..1 << 40), prompt_tokens, rng.u32(20..100)) };
+    for (tenant, (clients, prompt_tokens, picker)) in [("first", first), ("second", second)] {
+        (0..clients).for_each(|_| fleet.send(Duration::ZERO, call(tenant, prompt_tokens), picker));
+    }
+    let all = fleet
+        .run(|served| (served.sent + served.total < end).then(|| call(served.call.tenant, served.call.prompt_tokens)));
+    // The first tenant fills the idle engines before the second has sent anything.
+    let window = Duration::from_secs(60)..end;
+    let tokens = |tenant| -> f64 {
+        let counted =
+            all.iter().filter(|served| served.call.tenant == tenant && window.contains(&(served.sent + served.total)));
+        counted.map(|served| f64::from(served.call.prompt_tokens + served.call.output_tokens)).sum()
+    };
+    [tokens("first") / weight, tokens("second")]
+}
+
+/// Clients and prompt tokens of each tenant, and the first one's weight.
+const CONTESTS: [([(usize, u32); 2], f64); 3] =
+    [([(3000, 200), (30, 200)], 1.0), ([(40, 20_000), (40, 200)], 1.0), ([(40, 200), (40, 20_000)], 3.0)];
+
+#[test]
+fn backlogged_tenants_get_tokens_in_proportion_to_their_weights() {
+    for ([a, b], weight) in CONTESTS {
+        let [first, second] = shares(|rest| Router::gateway(1, rest), (a.0, a.1, None), (b.0, b.1, None), weight);
+        assert!((0.9..=1.1).contains(&(first / second)), "{a:?} against {b:?}: {first}, {second}");
     }
 }
 
 #[test]
-fn backlogged_tenants_get_tokens_in_proportion_to_their_weights() {
-    let end = Duration::from_secs(300);
-    // Clients and prompt tokens of each tenant, and the first one's weight.
-    for (first, second, weight) in
-        [((3000, 200), (30, 200), 1.0), ((40, 20_000), (40, 200), 1.0), ((40, 200), (40, 20_000), 3.0)]
-    {
-        let settings =
-            format!("admission: {{tenantWeights: {{first: {weight}}}, queueCapacityPerBand: 4000, queueTtl: 1h}}");
-        let config = llmgw_sim::engine::EngineConfig { slots: 8, ..engine_config() };
-        let mut fleet = VirtualFleet::new(Router::gateway(1, &settings), 2, &config);
-        let mut rng = fastrand::Rng::with_seed(4);
-        let mut call = |tenant, prompt_tokens| Call {
-            tenant,
-            ..Call::unique(rng.u64(..1 << 40), prompt_tokens, rng.u32(20..100))
-        };
-        for (tenant, (clients, prompt_tokens)) in [("first", first), ("second", second)] {
-            (0..clients).for_each(|_| fleet.send(Duration::ZERO, call(tenant, prompt_tokens), None));
+fn shares_stay_fair_across_three_pickers_whichever_of_them_a_tenant_reaches() {
+    let [first, second] = shares(|rest| Router::gateway(3, rest), (3000, 200, None), (30, 200, Some(0)), 1.0);
+    assert!(first > 1.5 * second, "pickers that do not share are fair too, so this shows nothing");
+    for ([a, b], weight) in CONTESTS {
+        let [alone, _] = shares(|rest| Router::gateway(1, rest), (a.0, a.1, None), (b.0, b.1, None), weight);
+        for doors in [(None, None), (None, Some(0)), (Some(1), None), (Some(1), Some(0))] {
+            let [first, second] =
+                shares(|rest| Router::sharing(3, rest), (a.0, a.1, doors.0), (b.0, b.1, doors.1), weight);
+            assert!(
+                (0.9..=1.1).contains(&(first / second)) && first >= 0.9 * alone,
+                "{a:?} against {b:?} at {doors:?}: {first}, {second}; {alone} from one picker"
+            );
         }
-        let all = fleet.run(|served| {
-            (served.sent + served.total < end).then(|| call(served.call.tenant, served.call.prompt_tokens))
-        });
-        // The first tenant fills the idle engines before the second has sent anything.
-        let window = Duration::from_secs(60)..end;
-        let tokens = |tenant| -> f64 {
-            let counted = all
-                .iter()
-                .filter(|served| served.call.tenant == tenant && window.contains(&(served.sent + served.total)));
-            counted.map(|served| f64::from(served.call.prompt_tokens + served.call.output_tokens)).sum()
-        };
-        let ratio = tokens("first") / tokens("second") / weight;
-        assert!((0.9..=1.1).contains(&ratio), "{first:?} against {second:?}: {ratio}");
     }
 }
 

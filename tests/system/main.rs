@@ -33,6 +33,7 @@ mod requests;
 mod roles;
 mod runtime;
 mod security;
+mod sharing;
 mod store;
 mod streams;
 mod traces;

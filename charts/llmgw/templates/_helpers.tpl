@@ -67,6 +67,7 @@ metadata:
 {{- end -}}
 {{- if ne (index . 1) "gateway" -}}
 {{- $_ := unset $settings "redis" -}}
+{{- $_ := unset $settings "sharing" -}}
 {{- else -}}
 {{- $redis := $settings.redis | default dict -}}
 {{- if include "llmgw.runsRedis" $ -}}

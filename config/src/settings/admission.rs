@@ -66,6 +66,10 @@ impl Default for Admission {
 }
 
 impl Admission {
+    pub fn weight_of(&self, tenant: &str) -> f64 {
+        self.tenant_weights.get(tenant).copied().unwrap_or(1.0)
+    }
+
     /// A band's place in [`Self::bands`].
     pub fn band_named(&self, name: &str) -> Option<usize> {
         self.bands.iter().position(|band| band.name.eq_ignore_ascii_case(name))

@@ -10,6 +10,7 @@ mod relay;
 mod routing;
 mod scheduling;
 mod serving;
+mod sharing;
 mod tenancy;
 mod weights;
 
@@ -26,6 +27,7 @@ pub use routing::Routing;
 pub use scheduling::{ApproxTree, Picker, PickerKind, Prefix, Profile, SessionAffinity};
 use serde::{Deserialize, Deserializer};
 pub use serving::{Limits, Log, LogLevel, Runtime, Timeouts};
+pub use sharing::Sharing;
 pub use tenancy::{Auth, Redis, RedisMode, Store, Usage, WhenDown};
 pub use weights::WeightCache;
 
@@ -45,6 +47,8 @@ pub struct Settings {
     pub store: Store,
     #[serde(deserialize_with = "section")]
     pub redis: Redis,
+    #[serde(deserialize_with = "section")]
+    pub sharing: Sharing,
     #[serde(deserialize_with = "section")]
     pub usage: Usage,
     #[serde(deserialize_with = "section")]
@@ -136,6 +140,7 @@ impl Settings {
         self.console.check(&self.auth, check);
         self.store.check(check);
         self.redis.check(check);
+        self.sharing.check(&self.redis, check);
         self.usage.check(check);
         self.admission.check(check);
         self.routing.check(check);
@@ -241,6 +246,7 @@ mod tests {
             ),
             ("tls:\n  ca: ca.pem\n  cert: a.pem\n", "s.yaml:1: tls.key: is required"),
             ("redis:\n  urls: [redis:6379]\n", "s.yaml:2: redis.urls[0]: must be a URL"),
+            ("sharing: {enabled: true}", "s.yaml:1: sharing.enabled: needs `redis.urls`"),
             ("store: {sqlitePath: a, postgresUrlFile: b}", "s.yaml:1: store: takes only one"),
             ("console: {enabled: true}", "s.yaml:1: console.enabled: needs `auth.enabled`"),
             ("metrics: {maxTeams: 10001}", "s.yaml:1: metrics.maxTeams: must be from 0 to 10000"),

@@ -4,6 +4,7 @@ use std::{fmt, sync::Arc};
 
 use rustc_hash::FxBuildHasher;
 use schnellru::{LruMap, UnlimitedCompact};
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub(crate) const BYTES_PER_TOKEN: u64 = 4;
@@ -18,7 +19,7 @@ fn block_end(blocks: usize) -> usize {
 }
 
 /// A name for each whole block of a prompt, together with all that precedes it.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Prefix {
     hashes: Arc<[u64]>,
     bytes: usize,

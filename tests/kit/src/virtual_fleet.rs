@@ -6,8 +6,8 @@ use llmgw_config::{EngineKind, Settings};
 use llmgw_epp_core::{
     Api, SCORER_NAMES, Time,
     dispatch::{
-        Demand, Dispatcher, Event, LatencyLimits, ModelRoute, Outcome, Probe, ReplicaId, ReplicaSpec, RouteTable,
-        Ticket,
+        Bulletin, Demand, Dispatcher, Event, LatencyLimits, ModelRoute, Outcome, Probe, ReplicaId, ReplicaSpec,
+        RouteTable, Ticket,
     },
     request::{Caller, Request},
     response::Usage,
@@ -19,6 +19,7 @@ use crate::workload::{Call, Served};
 
 /// From a pick to the engine's queue. By then the engine has begun another step.
 const TRANSIT: Duration = Duration::from_millis(1);
+pub const SHARING: &str = "sharing: {enabled: true}\nredis: {urls: ['redis://unused']}";
 pub(crate) const EPOCH: Time = Time::from_secs(1_000_000);
 
 #[derive(Debug, Clone)]
@@ -37,6 +38,11 @@ impl Router {
     pub fn gateway(pickers: usize, settings: &str) -> Self {
         Self::Gateway { pickers, settings: settings.to_owned(), declared: true }
     }
+
+    /// Pickers that share. No Redis is called: bulletins pass through the fleet's own mail.
+    pub fn sharing(pickers: usize, settings: &str) -> Self {
+        Self::gateway(pickers, &format!("{SHARING}\n{settings}"))
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -47,6 +53,7 @@ enum Happening {
     Scrape { picker: usize, engine: usize, round: u64 },
     Alarm(usize),
     Report,
+    Share(usize),
 }
 
 struct Node {
@@ -60,6 +67,8 @@ struct Picker {
     /// For each engine: its id, when it was last scraped, and how often.
     replicas: Vec<(ReplicaId, Time, u64)>,
     alarm: Option<Time>,
+    /// What Redis holds for it, with the time from which each can be read.
+    mail: Vec<(Time, u64, Bulletin)>,
 }
 
 #[derive(Default)]
@@ -101,6 +110,7 @@ impl VirtualFleet {
             dispatcher: Dispatcher::new(settings.clone(), seed),
             replicas: vec![(ReplicaId::default(), EPOCH, 0); engines],
             alarm: None,
+            mail: Vec::new(),
         };
         let is_declared = matches!(router, Router::Gateway { declared: true, .. });
         let replicas = (0..engines as u16).map(|number| ReplicaSpec {
@@ -133,6 +143,10 @@ impl VirtualFleet {
             rng: fastrand::Rng::with_seed(1),
         };
         fleet.route_to(replicas.collect());
+        for picker in 0..if fleet.settings.sharing.enabled { count } else { 0 } {
+            let first = EPOCH + fleet.settings.sharing.interval.mul_f64(fleet.rng.f64());
+            fleet.plan(first, Happening::Share(picker));
+        }
         fleet
     }
 
@@ -227,7 +241,22 @@ impl VirtualFleet {
                 self.react(picker);
             }
             Happening::Report => self.publish_routes(),
+            Happening::Share(picker) => self.share(picker),
         }
+    }
+
+    fn share(&mut self, picker: usize) {
+        let Picker { dispatcher, mail, .. } = &mut self.pickers[picker];
+        let arrived = mail.extract_if(.., |(at, ..)| *at <= self.now);
+        dispatcher.hear(arrived.map(|(_, sender, bulletin)| (sender, bulletin)), self.now);
+        if let Some(bulletin) = dispatcher.bulletin(self.now) {
+            for (_, other) in self.pickers.iter_mut().enumerate().filter(|(number, _)| *number != picker) {
+                other.mail.push((self.now + TRANSIT, picker as u64, bulletin.clone()));
+            }
+        }
+        let next = self.now + self.settings.sharing.interval + TRANSIT.mul_f64(self.rng.f64());
+        self.plan(next, Happening::Share(picker));
+        self.react(picker);
     }
 
     fn arrive(&mut self, index: usize) {

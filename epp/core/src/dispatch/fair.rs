@@ -3,14 +3,18 @@
 use std::{
     collections::{BTreeMap, HashMap},
     sync::Arc,
+    time::Duration,
 };
 
 use slotmap::SlotMap;
 
-use super::{TenantId, Ticket};
+use super::{TenantId, Ticket, bulletin::Head};
 
 /// Idle tenants whose last requests have not been made up for yet are remembered up to this number.
 const MAX_DEBTORS: usize = 1024;
+/// One tenant's requests at different pickers are only roughly in order, since room that is handed over stands idle.
+const OLDER_BY_FACTOR: f64 = 1.25;
+const OLDER_BY: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Default)]
 pub(super) struct BandQueue {
@@ -22,18 +26,31 @@ pub(super) struct BandQueue {
     clock: f64,
     len: usize,
     sweep_at: usize,
+    /// What waits for this band at the other pickers.
+    pub(super) rivals: Vec<Head>,
 }
 
 #[derive(Debug, Default)]
 struct Tenant {
+    name: Arc<str>,
     weight: f64,
-    /// Tokens over weight.
+    /// Tokens over weight, from all pickers that share.
     served: f64,
+    /// The same at our last two bulletins, the older first.
+    served_earlier: [f64; 2],
+    /// Tokens from this picker since its last bulletin.
+    untold: f64,
     /// By arrival, with each body's size.
     queue: BTreeMap<u64, (Ticket, usize)>,
     queued_bytes: usize,
     /// Requests that are queued or in flight.
     open: u32,
+}
+
+impl Tenant {
+    fn level_with(&mut self, clock: f64) {
+        (self.served, self.served_earlier) = (self.served.max(clock), self.served_earlier.map(|own| own.max(clock)));
+    }
 }
 
 impl BandQueue {
@@ -57,7 +74,7 @@ impl BandQueue {
         let id = self.by_name.get(name).copied().unwrap_or_else(|| self.enrol(name, weight));
         if self.tenants[id].queue.is_empty() {
             // It starts level with the others: time spent idle earns no credit.
-            self.tenants[id].served = self.tenants[id].served.max(self.clock);
+            self.tenants[id].level_with(self.clock);
             self.backlogged.push(id);
         }
         let tenant = &mut self.tenants[id];
@@ -80,15 +97,54 @@ impl BandQueue {
     }
 
     pub(super) fn dispatched(&mut self, id: TenantId, tokens: u64) {
-        self.clock = self.tenants.get(id).map_or(self.clock, |tenant| tenant.served.max(self.clock));
+        let least = |tenant: &Tenant| self.rivals.iter().fold(tenant.served, |least, rival| least.min(rival.served));
+        self.clock = self.tenants.get(id).map_or(self.clock, |tenant| least(tenant).max(self.clock));
         self.charge(id, tokens as f64);
     }
 
     /// Negative `tokens` correct an estimate that was too high.
     pub(super) fn charge(&mut self, id: TenantId, tokens: f64) {
         if let Some(tenant) = self.tenants.get_mut(id) {
-            tenant.served += tokens / tenant.weight;
+            (tenant.served, tenant.untold) = (tenant.served + tokens / tenant.weight, tenant.untold + tokens);
         }
+    }
+
+    /// The clock, and what each tenant has been charged here since the last call.
+    pub(super) fn take_charges(&mut self) -> (f64, Vec<(Arc<str>, f64)>) {
+        let charges = self.tenants.values_mut().filter_map(|tenant| {
+            tenant.served_earlier = [tenant.served_earlier[1], tenant.served];
+            (tenant.untold != 0.0).then(|| (tenant.name.clone(), std::mem::take(&mut tenant.untold)))
+        });
+        (self.clock, charges.collect())
+    }
+
+    pub(super) fn charge_for_peer(&mut self, name: &Arc<str>, weight: f64, tokens: f64) {
+        let id = self.by_name.get(name).copied().unwrap_or_else(|| self.enrol(name, weight));
+        self.tenants[id].served += if tokens.is_finite() { tokens / weight } else { 0.0 };
+    }
+
+    /// Another picker's clock passes ours only while it does not know what waits here. That time earns no credit.
+    pub(super) fn catch_up(&mut self, clock: f64) {
+        if clock > self.clock && clock.is_finite() {
+            self.clock = clock;
+            self.backlogged.iter().for_each(|id| self.tenants[*id].level_with(clock));
+        }
+    }
+
+    pub(super) fn describe(&self, id: TenantId, waited: Duration) -> Option<Head> {
+        self.tenants.get(id).map(|tenant| Head { tenant: tenant.name.clone(), served: tenant.served, waited })
+    }
+
+    /// Our count is taken from before any rival's, so that two pickers never both make way.
+    pub(super) fn is_outranked(&self, id: TenantId, waited: Duration) -> bool {
+        let Some(tenant) = self.tenants.get(id) else { return false };
+        self.rivals.iter().any(|rival| {
+            if rival.tenant == tenant.name {
+                rival.waited > waited.mul_f64(OLDER_BY_FACTOR) + OLDER_BY
+            } else {
+                rival.served < tenant.served.min(tenant.served_earlier[0])
+            }
+        })
     }
 
     pub(super) fn close(&mut self, id: TenantId) {
@@ -132,7 +188,7 @@ impl BandQueue {
             self.by_name.retain(|_, id| self.tenants.contains_key(*id));
             self.sweep_at = (self.tenants.len() * 2).max(64);
         }
-        let id = self.tenants.insert(Tenant { weight, ..Tenant::default() });
+        let id = self.tenants.insert(Tenant { name: name.clone(), weight, served: self.clock, ..Tenant::default() });
         self.by_name.insert(name.clone(), id);
         id
     }

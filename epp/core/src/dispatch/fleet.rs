@@ -2,13 +2,22 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
+use llmgw_config::Settings;
 use llmgw_fleet::LatencyLimits;
 use llmgw_tenancy::Price;
 use rustc_hash::FxHashMap;
 use slotmap::{SecondaryMap, SlotMap};
 
-use super::{ModelId, ReplicaId, ReplicaSpec, Standing, Ticket, fair::BandQueue, load::Gauge, quiet::Activity};
-use crate::{Error, Time, rates::Rates, replica::Replica, request::Caller};
+use super::{
+    ModelId, ReplicaId, ReplicaSpec, Standing, Ticket, fair::BandQueue, load::Gauge, peers::Untold, quiet::Activity,
+};
+use crate::{
+    Error, Time,
+    prefix::{BYTES_PER_TOKEN, Prefix, Room},
+    rates::Rates,
+    replica::Replica,
+    request::Caller,
+};
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct RouteTable {
@@ -73,12 +82,34 @@ pub(super) struct Fleet {
     pub(super) owners: SecondaryMap<ReplicaId, ModelId>,
     /// 0 until the first routes arrive.
     pub(super) pickers: u32,
+    /// All the other pickers are being heard.
+    pub(super) is_in_company: bool,
+    /// `None` unless pickers share.
+    pub(super) untold: Option<Untold>,
+    pub(super) by_name_hash: FxHashMap<u64, ReplicaId>,
     /// The names of replicas that have left the routes, for as long as a request may be using them.
     pub(super) withdrawn: FxHashMap<ReplicaId, Arc<str>>,
     by_name: FxHashMap<Arc<str>, ModelId>,
 }
 
 impl Fleet {
+    pub(super) fn new(is_shared: bool) -> Self {
+        Self { untold: is_shared.then(Untold::default), ..Self::default() }
+    }
+
+    /// The pickers that divide headroom without knowing what each has taken.
+    pub(super) fn blind_pickers(&self) -> u32 {
+        if self.is_in_company { 1 } else { self.pickers }
+    }
+
+    pub(super) fn remember_prompt(&mut self, id: ReplicaId, prefix: &Prefix, settings: &Settings) {
+        let (tree, replicas) = (&settings.routing.prefix.approx_tree, self.replicas.len());
+        let (replica, rates) = (&mut self.replicas[id], &self.models[self.owners[id]].rates);
+        let cache_tokens = replica.cache_tokens().unwrap_or(tree.default_cache_tokens);
+        let bytes = (cache_tokens as f64 * BYTES_PER_TOKEN as f64 / rates.token_scale()) as usize;
+        replica.index.insert(prefix, Room { bytes, blocks: tree.max_tree_size / replicas });
+    }
+
     pub(super) fn apply(&mut self, table: RouteTable, bands: usize, now: Time) {
         self.pickers = table.pickers.max(1);
         let mut old_models: FxHashMap<_, _> = self.models.iter().map(|(id, model)| (model.name.clone(), id)).collect();
@@ -124,6 +155,7 @@ impl Fleet {
             self.withdrawn.extend(self.replicas.remove(id).map(|replica| (id, replica.spec.name.clone())));
             self.owners.remove(id);
         }
+        self.by_name_hash = self.replicas.iter().map(|(id, replica)| (replica.name_hash, id)).collect();
     }
 
     pub(super) fn find(&self, name: &str) -> Result<(ModelId, &Model), Error> {

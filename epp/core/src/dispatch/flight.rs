@@ -5,12 +5,7 @@ use std::time::Duration;
 use llmgw_config::Settings;
 
 use super::{Demand, Dispatcher, Outcome, ReplicaId, State, Ticket, fleet::Fleet, waiting::Seat};
-use crate::{
-    Time,
-    prefix::{BYTES_PER_TOKEN, Room},
-    replica::Load,
-    response::Usage,
-};
+use crate::{Time, replica::Load, response::Usage};
 
 /// One gap between tokens in this many is measured, so that the samples span more than one step.
 const STEP_SAMPLE_INTERVAL: u64 = 32;
@@ -89,7 +84,6 @@ impl Flight {
 
     fn arrive(&mut self, id: ReplicaId, fleet: &mut Fleet, settings: &Settings, now: Time) {
         self.stay = Stay::default();
-        let (tree, replicas) = (&settings.routing.prefix.approx_tree, fleet.replicas.len());
         let (Some(replica), Some(model)) = (fleet.replicas.get_mut(id), fleet.models.get(self.seat.model)) else {
             return;
         };
@@ -111,9 +105,8 @@ impl Flight {
         let was_alone = has_free_slot && replica.pending_prefill(prefill_seconds, now) == 0.0;
         replica.queue_prefill(uncached_tokens, prefill_seconds, now);
         replica.shift(Load::default(), load);
-        let cache_tokens = replica.cache_tokens().unwrap_or(tree.default_cache_tokens);
-        let bytes = (cache_tokens as f64 * BYTES_PER_TOKEN as f64 / model.rates.token_scale()) as usize;
-        replica.index.insert(prefix, Room { bytes, blocks: tree.max_tree_size / replicas });
+        fleet.untold.iter_mut().for_each(|untold| untold.add(replica.name_hash, prefix, None));
+        fleet.remember_prompt(id, prefix, settings);
         self.stay = Stay { replica: id, load, matched_blocks, uncached_tokens, was_alone };
     }
 
@@ -121,7 +114,9 @@ impl Flight {
         if let Some(replica) = fleet.replicas.get_mut(self.stay.replica) {
             replica.shift(self.stay.load, Load::default());
             if !was_read {
-                replica.index.retract(&self.demand.prefix, self.stay.matched_blocks);
+                let (prefix, kept) = (&self.demand.prefix, self.stay.matched_blocks);
+                replica.index.retract(prefix, kept);
+                fleet.untold.iter_mut().for_each(|untold| untold.add(replica.name_hash, prefix, Some(kept)));
             }
         }
     }

@@ -2,11 +2,13 @@
 //!
 //! Each call takes the time, and may leave [`Event`]s for the caller to act on.
 
+mod bulletin;
 mod fair;
 mod fleet;
 mod flight;
 mod load;
 mod outcome;
+mod peers;
 mod placement;
 mod probes;
 mod quiet;
@@ -23,6 +25,7 @@ use std::{
     sync::Arc,
 };
 
+pub use bulletin::Bulletin;
 use fastrand::Rng;
 pub use fleet::{ModelRoute, RouteTable};
 use llmgw_config::Settings;
@@ -33,7 +36,7 @@ use slotmap::{SlotMap, new_key_type};
 pub use status::{PoolStatus, QueueStatus, ReplicaStatus};
 pub use trace::{CacheDecision, Consideration, Fitness, Trace, Verdict};
 
-use self::{fleet::Fleet, flight::Flight, waiting::Waiting};
+use self::{fleet::Fleet, flight::Flight, peers::Peers, waiting::Waiting};
 use crate::{Error, Time, prefix::Prefix, request::Caller, schedule::Profile};
 pub use crate::{
     replica::{ReplicaSpec, Standing},
@@ -91,6 +94,7 @@ pub struct Dispatcher<W> {
     settings: Arc<Settings>,
     profiles: BTreeMap<Arc<str>, Profile>,
     fleet: Fleet,
+    peers: Peers,
     requests: SlotMap<Ticket, State<W>>,
     /// Every queued request, oldest first.
     arrivals: BTreeMap<u64, Ticket>,
@@ -124,8 +128,9 @@ impl<W> Dispatcher<W> {
                 .iter()
                 .map(|(name, profile)| (name.as_str().into(), Profile::new(profile)))
                 .collect(),
+            fleet: Fleet::new(settings.sharing.enabled),
+            peers: Peers::default(),
             settings,
-            fleet: Fleet::default(),
             requests: SlotMap::with_key(),
             arrivals: BTreeMap::new(),
             next_arrival: 0,

@@ -46,7 +46,7 @@ impl<W> Dispatcher<W> {
         }
 
         let (model, settings, demand) = (&self.fleet.models[waiting.seat.model], &*self.settings, &waiting.demand);
-        let (prompt_tokens, session, pickers) = (survey.need.tokens, demand.caller.session, self.fleet.pickers);
+        let (prompt_tokens, session, pickers) = (survey.need.tokens, demand.caller.session, self.fleet.blind_pickers());
         let scores = profile.score(&Field {
             candidates: &candidates,
             session,
@@ -122,8 +122,9 @@ impl<W> Dispatcher<W> {
         let names = [&caller.profile, &caller.key_profile, &self.fleet.models.get(waiting.seat.model)?.profile];
         let mut names = names.into_iter().flatten().chain([&self.settings.routing.default_profile]);
         let profile = names.find_map(|name| self.profiles.get_key_value(name.as_str()))?;
+        let (seat, is_outranked) = (waiting.seat, self.is_outranked(waiting.seat, now));
         let survey =
-            Survey::take(&self.fleet, waiting.seat, &waiting.demand, profile.1.pool_first, &self.settings, now)?;
+            Survey::take(&self.fleet, seat, &waiting.demand, profile.1.pool_first, is_outranked, &self.settings, now)?;
         Some((waiting, profile, survey))
     }
 

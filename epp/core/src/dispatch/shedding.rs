@@ -7,7 +7,7 @@ impl<W> Dispatcher<W> {
     /// Counts `bytes` more of a body, which has `so_far` counted already. [`Self::submit`] takes them over.
     pub fn hold_bytes(&mut self, caller: &Caller, so_far: usize, bytes: usize, now: Time) -> Result<(), Error> {
         while self.held_bytes + bytes > self.settings.limits.max_queued_bytes.0 {
-            let rival = (&*caller.tenant, self.weight_of(caller), so_far + bytes);
+            let rival = (&*caller.tenant, self.settings.admission.weight_of(&caller.tenant), so_far + bytes);
             let mut own_band = self.fleet.models.values().filter_map(|model| model.queues.get(caller.band));
             let victim = self
                 .lowest_below(caller.band)
@@ -26,10 +26,6 @@ impl<W> Dispatcher<W> {
     pub fn displace_for(&mut self, caller: &Caller, now: Time) -> Result<(), Error> {
         self.refuse(self.lowest_below(caller.band).ok_or(Error::Overloaded)?, Error::Displaced, now);
         Ok(())
-    }
-
-    pub(super) fn weight_of(&self, caller: &Caller) -> f64 {
-        self.settings.admission.tenant_weights.get(&*caller.tenant).copied().unwrap_or(1.0)
     }
 
     /// A newest request in the lowest band, since it has invested the least waiting.

@@ -70,7 +70,7 @@ impl<W> Dispatcher<W> {
             for (_, replica) in self.fleet.replicas_of(id) {
                 let is_out = replica.health.standing(now) == Standing::Ejected;
                 let saturation =
-                    if is_out { 1.0 } else { replica.saturation(&self.settings.admission, self.fleet.pickers) };
+                    if is_out { 1.0 } else { replica.saturation(&self.settings.admission, self.fleet.blind_pickers()) };
                 let (filled, capacity) = sums.entry((model.name.clone(), replica.spec.pool.clone())).or_default();
                 (*filled, *capacity) = (*filled + saturation * replica.capacity, *capacity + replica.capacity);
             }

@@ -21,6 +21,7 @@ pub(super) struct Survey<'a> {
     rates: &'a Rates,
     settings: &'a Settings,
     pickers: u32,
+    is_only_picker: bool,
     /// Replicas that have failed this request, and that leave it another.
     avoided: &'a [SocketAddr],
 }
@@ -38,6 +39,7 @@ impl<'a> Survey<'a> {
         seat: Seat,
         demand: &'a Demand,
         pool_first: bool,
+        is_outranked: bool,
         settings: &'a Settings,
         now: Time,
     ) -> Option<Self> {
@@ -49,12 +51,14 @@ impl<'a> Survey<'a> {
                 tokens: (demand.prompt_tokens as f64 * model.rates.token_scale()) as u64,
                 sequences: demand.sequences,
                 ceiling: settings.admission.bands[seat.band].saturation_ceiling,
+                is_outranked,
             },
             turns: Turns::of(fleet, seat.model, seat.band, &settings.admission, now),
             demand,
             rates: &model.rates,
             settings,
-            pickers: fleet.pickers,
+            pickers: fleet.blind_pickers(),
+            is_only_picker: fleet.pickers == 1 && !fleet.is_in_company,
             avoided,
         };
         let (mut next_place, mut top_priority) = (0, 0);
@@ -97,9 +101,9 @@ impl<'a> Survey<'a> {
         let load = |replica: &Replica| f64::from(replica.sequences()) / replica.capacity;
         let least = self.those(Fitness::Open).map(|entry| load(entry.replica)).fold(f64::MAX, f64::min);
         let overload = (least + f64::from(tree.balance_abs_threshold)).max(least * tree.balance_rel_threshold);
-        // Other pickers' lower bands may be reading a prompt anywhere but on the quiet replica.
+        // Other pickers' lower bands may have begun a prompt, unheard of, anywhere but on the quiet replica.
         let quiet =
-            self.turns.as_ref().filter(|_| self.is_sheltered() && self.pickers > 1).and_then(Turns::quiet_replica);
+            self.turns.as_ref().filter(|_| self.is_sheltered() && !self.is_only_picker).and_then(Turns::quiet_replica);
         let unseen =
             quiet.map_or(0.0, |_| self.rates.usual_uncached_tokens().unwrap_or(0.0).max(self.need.tokens as f64));
 

@@ -240,8 +240,8 @@ impl<W> Dispatcher<W> {
     }
 
     fn enqueue(&mut self, ticket: Ticket, home: ModelId, now: Time) {
-        let weight = self.waiting(ticket).map_or(1.0, |waiting| self.weight_of(&waiting.demand.caller));
         let Some(State::Waiting(waiting)) = self.requests.get_mut(ticket) else { return };
+        let weight = self.settings.admission.weight_of(&waiting.demand.caller.tenant);
         let (model, band) = (&mut self.fleet.models[home], waiting.seat.band);
         waiting.found_waiting = model.queues[..=band].iter().map(BandQueue::len).sum();
         let tenant =
@@ -272,7 +272,7 @@ impl<W> Dispatcher<W> {
 
     /// Arranges to hear of room that no finishing request will announce.
     fn await_room(&mut self, model: ModelId, blocked: Blocked, now: Time) {
-        let (admission, pickers) = (&self.settings.admission, self.fleet.pickers);
+        let (admission, pickers) = (&self.settings.admission, self.fleet.blind_pickers());
         let replicas = || self.fleet.replicas_of(model);
         let changes = replicas().filter_map(|(_, replica)| replica.health.next_change(now));
         if let Some(at) = changes.chain(blocked.until).chain(self.retries.get(&model).copied()).min() {

@@ -1,6 +1,7 @@
 //! What the picker knows of one engine: what it sent there, and what the engine last said.
 
 mod backlog;
+mod company;
 mod health;
 mod room;
 mod slots;
@@ -10,9 +11,11 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 pub use health::Standing;
 use llmgw_config::EngineKind;
 pub(crate) use room::Need;
+use serde::{Deserialize, Serialize};
 
 use self::{
     backlog::Backlog,
+    company::Company,
     health::Health,
     slots::{Circumstances, Slots},
 };
@@ -35,7 +38,8 @@ pub struct ReplicaSpec {
 }
 
 /// What one request puts on a replica.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub(crate) struct Load {
     pub(crate) requests: u32,
     pub(crate) sequences: u32,
@@ -65,6 +69,7 @@ pub(crate) struct Replica {
     pub(crate) next_turn: f64,
     backlog: Backlog,
     pub(crate) load: Load,
+    company: Option<Company>,
     /// From the latest pick in which it took part.
     pub(crate) scores: Scores,
     /// Its metrics could not be read last time.
@@ -78,7 +83,7 @@ pub(crate) struct Replica {
     activity: Activity,
 }
 
-/// A scrape, beside our own counts at that moment.
+/// A scrape, beside the load that we knew of at that moment.
 #[derive(Debug, Clone, Copy)]
 struct Reading {
     stats: EngineStats,
@@ -86,6 +91,13 @@ struct Reading {
     our_tokens: u64,
     /// Its gauges claim work, but we have none there and its counters stand still.
     frozen: bool,
+}
+
+impl Reading {
+    fn recount(&mut self, before: Load, after: Load) {
+        self.our_sequences = self.our_sequences.saturating_add(after.sequences).saturating_sub(before.sequences);
+        self.our_tokens = self.our_tokens.saturating_add(after.context_tokens).saturating_sub(before.context_tokens);
+    }
 }
 
 /// What happened between two scrapes.
@@ -114,6 +126,7 @@ impl Replica {
             backlog: Backlog::default(),
             health: Health::default(),
             load: Load::default(),
+            company: None,
             scores: Scores::default(),
             stale: false,
             probe_requested: false,
@@ -178,13 +191,14 @@ impl Replica {
         if moved {
             self.progressed(now);
         }
-        let our_sequences = self.load.sequences.saturating_add(self.ended_while_scraping);
+        let known = self.known_load();
+        let our_sequences = known.sequences.saturating_add(self.ended_while_scraping);
         let frozen = previous.is_some() && !moved && our_sequences == 0;
         if !frozen {
             let stagger = self.name_hash as f64 / u64::MAX as f64;
-            self.slots.observe(&stats, Circumstances { ours: self.load.sequences, bands_compete, stagger }, now);
+            self.slots.observe(&stats, Circumstances { ours: known.sequences, bands_compete, stagger }, now);
         }
-        self.reading = Some(Reading { stats, our_sequences, our_tokens: self.load.context_tokens, frozen });
+        self.reading = Some(Reading { stats, our_sequences, our_tokens: known.context_tokens, frozen });
         self.stale = false;
     }
 

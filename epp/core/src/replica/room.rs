@@ -11,20 +11,30 @@ pub(crate) struct Need {
     pub(crate) sequences: u32,
     /// Its band's: the share of slots and KV that it may fill.
     pub(crate) ceiling: f64,
+    /// A request at another picker has a better claim.
+    pub(crate) is_outranked: bool,
 }
+
+/// An outranked request leaves this part of a replica free. It cannot leave all: the other picker may never take it.
+const SPARED_DIVISOR: u32 = 8;
 
 impl Replica {
     pub(crate) fn has_room(&self, need: Need, admission: &Admission, pickers: u32) -> bool {
         // Whatever its gauges say, and however large the request is, one request can always be tried.
-        if self.load.requests == 0 {
+        if self.known_load().requests == 0 {
             return true;
         }
         // A very large request asks for only part of its room. Waiting for all of it would idle the pool behind it.
-        let allowance = self.allowance(self.limit(need.ceiling, admission), pickers);
+        let (mut limit, mut kv_limit) = (self.limit(need.ceiling, admission), admission.kv_ceiling * need.ceiling);
+        if need.is_outranked {
+            limit -= (limit / SPARED_DIVISOR).max(1);
+            kv_limit -= kv_limit / f64::from(SPARED_DIVISOR);
+        }
+        let allowance = self.allowance(limit, pickers);
         let sequences = if need.ceiling < 1.0 { need.sequences.min(allowance / 2).max(1) } else { 1 };
         let tokens = self.cache_tokens().map_or(need.tokens, |capacity| need.tokens.min(capacity / 4));
         self.load.sequences + sequences <= allowance
-            && self.kv_usage(tokens, pickers).is_none_or(|usage| usage <= admission.kv_ceiling * need.ceiling)
+            && self.kv_usage(tokens, pickers).is_none_or(|usage| usage <= kv_limit)
     }
 
     /// A request counts for no more than its band may hold, or it would shut higher bands out until all of it had run.
@@ -35,7 +45,9 @@ impl Replica {
     /// Whether a new reading could find room that our own counts cannot.
     pub(crate) fn may_hide_room(&self, ceiling: f64, admission: &Admission, pickers: u32) -> bool {
         !self.stale
-            && (self.slots.known().is_none() || self.load.sequences < self.limit(ceiling, admission) || pickers > 1)
+            && (self.slots.known().is_none()
+                || self.known_load().sequences < self.limit(ceiling, admission)
+                || pickers > 1)
     }
 
     /// 1 when its slots or its KV ceiling are full.
@@ -45,9 +57,9 @@ impl Replica {
         kv.max(f64::from(self.sequences()) / f64::from(slots))
     }
 
-    /// Ours, and those that others had there at the last reading.
+    /// Those that we know of, and those that others had there at the last reading.
     pub(crate) fn sequences(&self) -> u32 {
-        self.load.sequences + self.foreign()
+        self.known_load().sequences + self.foreign()
     }
 
     /// How long one more sequence would wait for a slot, behind this many.
@@ -62,7 +74,7 @@ impl Replica {
             let used = reading.stats.kv_usage? * reading.stats.kv_capacity_tokens? as f64;
             Some((used as u64).saturating_sub(reading.our_tokens))
         });
-        self.load.context_tokens.saturating_add(others.unwrap_or(0))
+        self.known_load().context_tokens.saturating_add(others.unwrap_or(0))
     }
 
     pub(crate) fn known_slots(&self) -> Option<u32> {
@@ -72,7 +84,8 @@ impl Replica {
     /// Requests in the engine's own queue.
     pub(crate) fn waiting(&self) -> u32 {
         let scraped = self.fresh().map_or(0, |reading| reading.stats.waiting);
-        let ended_since = self.fresh().map_or(0, |reading| reading.our_sequences.saturating_sub(self.load.sequences));
+        let ended_since =
+            self.fresh().map_or(0, |reading| reading.our_sequences.saturating_sub(self.known_load().sequences));
         let beyond_slots = self.slots.known().map_or(0, |slots| self.sequences().saturating_sub(slots));
         scraped.saturating_sub(ended_since).max(beyond_slots)
     }
@@ -80,7 +93,7 @@ impl Replica {
     /// The share of its KV cache that would be in use with `extra_tokens` more.
     pub(crate) fn kv_usage(&self, extra_tokens: u64, pickers: u32) -> Option<f64> {
         let reading = self.fresh()?;
-        let change = self.load.context_tokens as f64 - reading.our_tokens as f64;
+        let change = self.known_load().context_tokens as f64 - reading.our_tokens as f64;
         // The other pickers have probably added as much as we have.
         let change = if change > 0.0 { change * f64::from(pickers) } else { change } + extra_tokens as f64;
         let drift = reading.stats.kv_capacity_tokens.map_or(0.0, |capacity| change / capacity as f64);
@@ -102,6 +115,9 @@ impl Replica {
 
     /// Sequences that this picker may have there: those it had at the last reading, and its share of the headroom.
     fn allowance(&self, limit: u32, pickers: u32) -> u32 {
+        if let Some(company) = self.company {
+            return company.allowance(limit.saturating_sub(company.load.sequences + self.foreign()));
+        }
         // Rounded up, the shares together would take the reserve.
         let share = (limit / pickers).max(1);
         let Some(reading) = self.fresh() else { return share };
@@ -118,7 +134,7 @@ impl Replica {
         }
     }
 
-    /// Sequences that others have sent.
+    /// Sequences that the engine counts beyond those that we know of.
     fn foreign(&self) -> u32 {
         self.fresh()
             .map_or(0, |reading| (reading.stats.running + reading.stats.waiting).saturating_sub(reading.our_sequences))

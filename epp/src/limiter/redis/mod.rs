@@ -1,6 +1,5 @@
 //! Counts that all pickers share.
 
-mod connect;
 mod script;
 mod worker;
 
@@ -18,11 +17,9 @@ use llmgw_config::Settings;
 use llmgw_epp_core::{Error, tenancy::Claim};
 use tokio::sync::{mpsc, oneshot};
 
-use self::{
-    connect::Connector,
-    worker::{Job, Worker},
-};
+use self::worker::{Job, Worker};
 use super::{Clock, Decision, Limiter, SharedLedger};
+use crate::redis_link::Connector;
 
 #[derive(Debug, thiserror::Error)]
 pub enum RedisSetupError {

@@ -8,7 +8,7 @@ use llmgw_tenancy::{Amount, Millis, Period, ScopeId, Spend, millis};
 use redis::{ErrorKind, RedisResult, Script, ServerErrorKind};
 use serde::Serialize;
 
-use super::connect::Link;
+use crate::redis_link::Link;
 
 const SOURCE: &str = include_str!("limits.lua");
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));

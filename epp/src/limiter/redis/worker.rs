@@ -22,11 +22,11 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use super::{
-    connect::{Connector, Link},
-    script::{Call, Calls, Reply},
+use super::script::{Call, Calls, Reply};
+use crate::{
+    limiter::{Clock, Decision, Reservation, SharedLedger},
+    redis_link::{Connector, Link},
 };
-use crate::limiter::{Clock, Decision, Reservation, SharedLedger};
 
 const TICK: Duration = Duration::from_millis(100);
 const PROBE_INTERVAL: Millis = 500;

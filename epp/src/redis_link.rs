@@ -13,18 +13,18 @@ use redis::{
     sentinel::{SentinelClient, SentinelClientBuilder, SentinelServerType},
 };
 
-use super::RedisSetupError;
+use crate::limiter::RedisSetupError;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
-pub(super) enum Link {
+pub(crate) enum Link {
     Server(MultiplexedConnection),
     Cluster(ClusterConnection),
 }
 
 impl Link {
-    pub(super) async fn ask<T: FromRedisValue>(&mut self, command: &Cmd) -> RedisResult<T> {
+    pub(crate) async fn ask<T: FromRedisValue>(&mut self, command: &Cmd) -> RedisResult<T> {
         match self {
             Self::Server(connection) => command.query_async(connection).await,
             Self::Cluster(connection) => command.query_async(connection).await,
@@ -32,7 +32,7 @@ impl Link {
     }
 }
 
-pub(super) enum Connector {
+pub(crate) enum Connector {
     Single(Box<Client>),
     /// A client for each sentinel, so that one which is frozen does not hide the others.
     Sentinels(Vec<SentinelClient>),
@@ -41,7 +41,7 @@ pub(super) enum Connector {
 
 impl Connector {
     /// The files are read for each connection, so renewing them needs no restart.
-    pub(super) async fn read(settings: &Redis) -> Result<Self, RedisSetupError> {
+    pub(crate) async fn read(settings: &Redis) -> Result<Self, RedisSetupError> {
         let password = read_password("passwordFile", &settings.password_file).await?;
         let identity = read("certFile", &settings.cert_file).await?.zip(read("keyFile", &settings.key_file).await?);
         let certificates = TlsCertificates {
@@ -79,7 +79,7 @@ impl Connector {
     }
 
     /// Successive `attempt`s go round the sentinels.
-    pub(super) async fn connect(self, attempt: usize) -> RedisResult<Link> {
+    pub(crate) async fn connect(self, attempt: usize) -> RedisResult<Link> {
         let config =
             AsyncConnectionConfig::new().set_connection_timeout(Some(CONNECT_TIMEOUT)).set_response_timeout(None);
         match self {

@@ -1,0 +1,32 @@
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::{Check, Redis};
+use crate::units::duration;
+
+/// Pickers tell one another, through Redis, what they have sent where.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Sharing {
+    pub enabled: bool,
+    #[serde(deserialize_with = "duration")]
+    pub interval: Duration,
+}
+
+impl Default for Sharing {
+    fn default() -> Self {
+        Self { enabled: false, interval: Duration::from_millis(20) }
+    }
+}
+
+impl Sharing {
+    pub(super) fn check(&self, redis: &Redis, check: &mut Check<'_>) {
+        if self.enabled && redis.urls.is_empty() {
+            check.fail("sharing.enabled", "needs `redis.urls`");
+        }
+        if !(Duration::from_millis(5)..=Duration::from_secs(1)).contains(&self.interval) {
+            check.fail("sharing.interval", "must be from 5ms to 1s");
+        }
+    }
+}

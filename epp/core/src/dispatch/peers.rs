@@ -1,0 +1,166 @@
+//! Lets pickers act as one: each counts the others' load as its own, learns their prompts' places, and makes way for
+//! their requests that have a better claim.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+
+use super::{
+    Dispatcher, ModelId,
+    bulletin::{Bulletin, Head, Placement, QueueNews},
+    waiting::Seat,
+};
+use crate::{Time, prefix::Prefix, replica::Load};
+
+const MAX_PEERS: usize = 256;
+/// More placements than fit in this are not told.
+const MAX_UNTOLD_BLOCKS: usize = 16_384;
+/// These two are in intervals.
+const LONGEST_SILENCE: u32 = 10;
+const PATIENCE: u32 = 50;
+
+#[derive(Debug, Default)]
+pub(super) struct Peers {
+    /// Each one's latest bulletin, without what has been applied, and when it came.
+    heard: BTreeMap<u64, (Bulletin, Time)>,
+    last_told: (Vec<(u64, Load)>, Time),
+    had_queues: bool,
+}
+
+/// Placements that the other pickers have not been told of.
+#[derive(Debug, Default)]
+pub(super) struct Untold {
+    placements: Vec<Placement>,
+    blocks: usize,
+}
+
+impl Untold {
+    pub(super) fn add(&mut self, replica: u64, prefix: &Prefix, kept: Option<usize>) {
+        let blocks = prefix.hashes().len();
+        if blocks > 0 && self.blocks + blocks <= MAX_UNTOLD_BLOCKS {
+            self.blocks += blocks;
+            self.placements.push(Placement { replica, prefix: prefix.clone(), kept });
+        }
+    }
+}
+
+impl<W> Dispatcher<W> {
+    /// Call this once in each `sharing.interval`, with whatever has come, and then [`Self::bulletin`].
+    pub fn hear(&mut self, bulletins: impl IntoIterator<Item = (u64, Bulletin)>, now: Time) {
+        for (sender, mut bulletin) in bulletins {
+            self.learn(&mut bulletin);
+            if self.peers.heard.len() < MAX_PEERS || self.peers.heard.contains_key(&sender) {
+                self.peers.heard.insert(sender, (bulletin, now));
+            }
+        }
+        let patience = self.settings.sharing.interval * PATIENCE;
+        self.peers.heard.retain(|_, (_, at)| now < *at + patience);
+        self.count_peers_in(now);
+    }
+
+    /// For when no bulletin can come any more.
+    pub fn forget_peers(&mut self, now: Time) {
+        self.peers.heard.clear();
+        self.count_peers_in(now);
+    }
+
+    /// The other pickers that have been heard lately.
+    pub fn peers(&self) -> usize {
+        self.peers.heard.len()
+    }
+
+    /// `None` if there is nothing new, and the others have heard from us lately.
+    pub fn bulletin(&mut self, now: Time) -> Option<Bulletin> {
+        let busy = self.fleet.replicas.values().filter(|replica| replica.load.requests > 0);
+        let loads: Vec<_> = busy.map(|replica| (replica.name_hash, replica.load)).collect();
+        let placements = self.fleet.untold.as_mut().map(std::mem::take).unwrap_or_default().placements;
+        let mut queues = Vec::new();
+        for id in self.fleet.models.keys().collect::<Vec<_>>() {
+            for band in 0..self.settings.admission.bands.len() {
+                let head = self.head_of(id, band, now);
+                let model = &mut self.fleet.models[id];
+                let (clock, charges) = model.queues[band].take_charges();
+                if head.is_some() || !charges.is_empty() {
+                    let (model, band) = (model.name.clone(), self.settings.admission.bands[band].name.clone());
+                    queues.push(QueueNews { model, band, clock, charges, head });
+                }
+            }
+        }
+        let had_queues = std::mem::replace(&mut self.peers.had_queues, !queues.is_empty());
+        let (told_loads, told_at) = &self.peers.last_told;
+        let is_news = had_queues || !queues.is_empty() || !placements.is_empty() || loads != *told_loads;
+        if !is_news && now < *told_at + self.settings.sharing.interval * LONGEST_SILENCE {
+            return None;
+        }
+        self.peers.last_told = (loads.clone(), now);
+        Some(Bulletin { loads, placements, queues })
+    }
+
+    /// Whether a request at another picker should have the next room before this one.
+    pub(super) fn is_outranked(&self, seat: Seat, now: Time) -> bool {
+        let Some(model) = self.fleet.models.get(seat.model).filter(|_| self.fleet.is_in_company) else { return false };
+        model.queues[..seat.band].iter().any(|higher| !higher.rivals.is_empty())
+            || model.queues[seat.band].is_outranked(seat.tenant, now.saturating_sub(seat.since))
+    }
+
+    fn head_of(&self, model: ModelId, band: usize, now: Time) -> Option<Head> {
+        let queue = &self.fleet.models[model].queues[band];
+        let seat = self.waiting(queue.head()?)?.seat;
+        queue.describe(seat.tenant, now.saturating_sub(seat.since))
+    }
+
+    /// Applies the parts that count only once.
+    fn learn(&mut self, bulletin: &mut Bulletin) {
+        for Placement { replica, prefix, kept } in std::mem::take(&mut bulletin.placements) {
+            let Some(&id) = self.fleet.by_name_hash.get(&replica) else { continue };
+            match kept {
+                None => self.fleet.remember_prompt(id, &prefix, &self.settings),
+                Some(kept) => self.fleet.replicas[id].index.retract(&prefix, kept),
+            }
+        }
+        for news in &mut bulletin.queues {
+            let Some((model, band)) = self.queue_in(news) else { continue };
+            let queue = &mut self.fleet.models[model].queues[band];
+            queue.catch_up(news.clock);
+            for (tenant, tokens) in std::mem::take(&mut news.charges) {
+                queue.charge_for_peer(&tenant, self.settings.admission.weight_of(&tenant), tokens);
+            }
+        }
+    }
+
+    fn queue_in(&self, news: &QueueNews) -> Option<(ModelId, usize)> {
+        self.fleet.find(&news.model).ok().map(|(id, _)| id).zip(self.settings.admission.band_named(&news.band))
+    }
+
+    /// While any picker that the controller counts is unheard, all go by the engines' metrics, as without Redis.
+    fn count_peers_in(&mut self, now: Time) {
+        let company = self.peers.heard.len() as u32 + 1;
+        let is_in_company = company > 1 && company >= self.fleet.pickers;
+        if !std::mem::replace(&mut self.fleet.is_in_company, is_in_company) && !is_in_company {
+            return;
+        }
+        let (mut loads, mut rivals) = (FxHashMap::<u64, Load>::default(), Vec::new());
+        for (bulletin, _) in self.peers.heard.values().filter(|_| is_in_company) {
+            for (replica, load) in &bulletin.loads {
+                let sum = loads.entry(*replica).or_default();
+                *sum = sum.plus(*load);
+            }
+            rivals.extend(bulletin.queues.iter().filter_map(|news| self.queue_in(news).zip(news.head.clone())));
+        }
+        for model in self.fleet.models.values_mut() {
+            model.queues.iter_mut().for_each(|queue| queue.rivals.clear());
+            for id in &model.replicas {
+                let replica = &mut self.fleet.replicas[*id];
+                let load = loads.get(&replica.name_hash).copied().unwrap_or_default();
+                replica.keep_company(is_in_company.then_some((company, load)), model.rates.prefill_seconds(), now);
+            }
+        }
+        for ((model, band), head) in rivals {
+            self.fleet.models[model].queues[band].rivals.push(head);
+        }
+        let waiting = self.fleet.models.iter().filter(|(_, model)| model.queued().next().is_some());
+        for model in waiting.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.pump(model, now);
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! What the other pickers have at a replica, while all of them are being heard.
+
+use super::{Load, Replica};
+use crate::Time;
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Company {
+    /// This one included.
+    pickers: u32,
+    pub(super) load: Load,
+    /// Our sequences when they were last heard.
+    ours: u32,
+}
+
+impl Company {
+    /// Our part of the `room` that the others leave. Until we next hear, they may take their share of what was free.
+    pub(super) fn allowance(self, room: u32) -> u32 {
+        room.min(self.ours + room.saturating_sub(self.ours).div_ceil(self.pickers))
+    }
+}
+
+impl Load {
+    /// Capped far above any real load, so that no report can make later sums overflow.
+    pub(crate) fn plus(self, other: Self) -> Self {
+        let count = |field: fn(&Self) -> u32| field(&self).saturating_add(field(&other)).min(1 << 24);
+        let tokens = |field: fn(&Self) -> u64| field(&self).saturating_add(field(&other)).min(1 << 48);
+        Self {
+            requests: count(|load| load.requests),
+            sequences: count(|load| load.sequences),
+            silent_streams: count(|load| load.silent_streams),
+            live_streams: count(|load| load.live_streams),
+            context_tokens: tokens(|load| load.context_tokens),
+            unread_streamed: tokens(|load| load.unread_streamed),
+            unread_unstreamed: tokens(|load| load.unread_unstreamed),
+        }
+    }
+}
+
+impl Replica {
+    /// Ours, and that of the pickers that we hear.
+    pub(crate) fn known_load(&self) -> Load {
+        self.company.map_or(self.load, |company| self.load.plus(company.load))
+    }
+
+    /// `heard` is the number of pickers, and the load of all but this one.
+    pub(crate) fn keep_company(&mut self, heard: Option<(u32, Load)>, prefill_seconds: Option<f64>, now: Time) {
+        let (before, pending) = (self.known_load(), self.pending_prefill(prefill_seconds, now));
+        let was_in_company = self.company.is_some();
+        self.company = heard.map(|(pickers, load)| Company { pickers, load, ours: self.load.sequences });
+        let after = self.known_load();
+        if was_in_company != heard.is_some() {
+            // The others' load was in the last reading either way. Only now it is, or is no longer, counted as known.
+            self.reading.iter_mut().for_each(|reading| reading.recount(before, after));
+        } else if after.requests < before.requests {
+            self.slots.saw_end();
+        }
+        self.prefill_changed(before, pending, now);
+    }
+}

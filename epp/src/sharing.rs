@@ -1,0 +1,118 @@
+//! Carries bulletins between pickers, through one Redis stream. No request ever waits for this.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use llmgw_config::settings::Redis;
+use llmgw_epp_core::dispatch::Bulletin;
+use redis::Cmd;
+use tokio::time::{MissedTickBehavior, error::Elapsed, timeout};
+use tracing::{info, warn};
+
+use crate::{
+    hub::{Dispatcher, Hub},
+    limiter::RedisSetupError,
+    redis_link::{Connector, Link},
+};
+
+/// Enough for a reader that is several intervals late.
+const KEPT_BULLETINS: usize = 256;
+const RECONNECT_DELAY: Duration = Duration::from_millis(500);
+const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Debug, thiserror::Error)]
+enum SharingError {
+    #[error(transparent)]
+    Setup(#[from] RedisSetupError),
+    #[error(transparent)]
+    Redis(#[from] redis::RedisError),
+    #[error("Redis did not answer in time")]
+    Late(#[from] Elapsed),
+}
+
+/// An id, and one field: its sender, and a bulletin.
+type Entry = (String, (u64, Vec<u8>));
+
+struct Board {
+    link: Link,
+    key: String,
+    patience: Duration,
+    last_read: String,
+}
+
+pub(crate) async fn run(hub: Arc<Hub>, own_id: u64) {
+    let mut logged = None;
+    for attempt in 0.. {
+        let error = match timeout(CONNECT_PATIENCE, Board::open(&hub.settings.redis, attempt)).await {
+            Ok(Ok(board)) => {
+                let Err(error) = exchange(&hub, board, own_id, &mut logged).await;
+                error
+            }
+            Ok(Err(error)) => error,
+            Err(late) => late.into(),
+        };
+        hub.dispatch(Dispatcher::forget_peers);
+        let error = error.to_string();
+        if logged.replace(error.clone()).as_ref() != Some(&error) {
+            warn!(error, "pickers cannot share; carrying on alone");
+        }
+        tokio::time::sleep(RECONNECT_DELAY).await;
+    }
+}
+
+/// Reading comes first, so that the room which this picker takes on the news is announced at once.
+async fn exchange(
+    hub: &Hub,
+    mut board: Board,
+    own_id: u64,
+    logged: &mut Option<String>,
+) -> Result<Infallible, SharingError> {
+    // What tenants got while the pickers were apart is not held against them.
+    hub.dispatch(Dispatcher::bulletin);
+    let mut ticks = tokio::time::interval(hub.settings.sharing.interval);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        ticks.tick().await;
+        let others = board.read().await?.into_iter().filter(|(_, (sender, _))| *sender != own_id);
+        let heard: Vec<(u64, Bulletin)> =
+            others.filter_map(|(_, (sender, bytes))| Some((sender, rmp_serde::from_slice(&bytes).ok()?))).collect();
+        let own = hub.dispatch(|dispatcher, now| {
+            dispatcher.hear(heard, now);
+            dispatcher.bulletin(now)
+        });
+        if let Some(bytes) = own.and_then(|own| rmp_serde::to_vec_named(&own).ok()) {
+            board.post(own_id, &bytes).await?;
+            logged.take().into_iter().for_each(|_| info!("pickers share again"));
+        }
+    }
+}
+
+impl Board {
+    async fn open(settings: &Redis, attempt: usize) -> Result<Self, SharingError> {
+        let link = Connector::read(settings).await?.connect(attempt).await?;
+        let key = format!("{}:bulletins", settings.key_prefix);
+        let find_newest = redis::cmd("XREVRANGE").arg(&key).arg(&["+", "-", "COUNT", "1"]).take();
+        let mut board = Self { link, key, patience: settings.timeout, last_read: "0-0".into() };
+        let newest: Vec<Entry> = board.ask(&find_newest).await?;
+        newest.into_iter().for_each(|(id, _)| board.last_read = id);
+        Ok(board)
+    }
+
+    /// What is new since the last call.
+    async fn read(&mut self) -> Result<Vec<Entry>, SharingError> {
+        let mut range = redis::cmd("XRANGE");
+        range.arg(&self.key).arg(format!("({}", self.last_read)).arg("+").arg("COUNT").arg(KEPT_BULLETINS);
+        let entries: Vec<Entry> = self.ask(&range).await?;
+        entries.last().into_iter().for_each(|(id, _)| self.last_read.clone_from(id));
+        Ok(entries)
+    }
+
+    async fn post(&mut self, sender: u64, bulletin: &[u8]) -> Result<(), SharingError> {
+        let mut add = redis::cmd("XADD");
+        add.arg(&self.key).arg("MAXLEN").arg(KEPT_BULLETINS).arg("*").arg(sender).arg(bulletin);
+        self.ask(&add).await
+    }
+
+    async fn ask<T: redis::FromRedisValue>(&mut self, command: &Cmd) -> Result<T, SharingError> {
+        Ok(timeout(self.patience, self.link.ask(command)).await??)
+    }
+}

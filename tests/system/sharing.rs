@@ -1,0 +1,110 @@
+//! Pickers that act as one.
+
+use std::time::Duration;
+
+use llmgw_testkit::{
+    Mock, Redis, Sim, Site, model, tools, until,
+    virtual_fleet::{Router, VirtualFleet},
+    workload::{Call, Served, engine_config, quantile},
+};
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::{CHAT, FAST, chat, finish, open, redis_settings};
+
+/// The share of prompt tokens that were cached, and the p90 of TTFT, for conversations of several turns.
+fn converse(router: Router) -> (f64, f64) {
+    let (mut fleet, mut rng) = (VirtualFleet::new(router, 8, &engine_config()), fastrand::Rng::with_seed(5));
+    for conversation in 0..500 {
+        let (mut at, mut tokens) = (rng.f64() * 200.0, rng.u32(1000..12_000));
+        for _ in 0..rng.u32(1..6) {
+            fleet.send(Duration::from_secs_f64(at), Call::unique(conversation, tokens, rng.u32(50..300)), None);
+            (at, tokens) = (at + 10.0 + rng.f64() * 20.0, tokens + rng.u32(500..3000));
+        }
+    }
+    let all = fleet.run(|_| None);
+    let sum = |field: fn(&Served) -> u32| all.iter().map(|served| f64::from(field(served))).sum::<f64>();
+    let hits = sum(|served| served.cached_tokens) / sum(|served| served.call.prompt_tokens);
+    (hits, quantile(all.iter().map(Served::ttft_seconds), 0.9))
+}
+
+#[test]
+fn three_pickers_that_share_hit_caches_as_one_does() {
+    let [one, apart, sharing] = [Router::gateway(1, ""), Router::gateway(3, ""), Router::sharing(3, "")].map(converse);
+    assert!(apart.0 < 0.8 * one.0, "the workload is too easy: {apart:?} against {one:?}");
+    assert!(sharing.0 >= 0.9 * one.0 && sharing.1 <= 1.1 * one.1, "{sharing:?} against {one:?}");
+}
+
+async fn until_heard(site: &Site, peers: f64) {
+    for door in &site.doors {
+        door.admin.until_metric("llmgw_peers_heard", &[], peers).await;
+    }
+}
+
+/// A prompt that was sent through one picker is a hit at the others.
+async fn assert_placements_are_shared(site: &Site, key: &str, word: &str) {
+    let mut body = chat(1, false);
+    body["messages"][0]["content"] = format!("{word} ").repeat(2000).into();
+    let blocks = async |door: usize| site.doors[door].admin.metric("llmgw_prefix_index_blocks", &[]).await;
+    let before = [blocks(1).await, blocks(2).await];
+    let first = site.doors[0].chat(key, &body).await;
+    assert_eq!(first.header("x-llmgw-cache-decision"), "miss_min_load");
+    for door in [1, 2] {
+        until("the placement is heard", async || blocks(door).await > before[door - 1]).await;
+        site.doors[door].admin.until_metric("llmgw_pool_saturation", &[], 0.0).await;
+        let again = site.doors[door].chat(key, &body).await;
+        assert_eq!(again.header("x-llmgw-cache-decision"), "hit");
+        assert_eq!(again.header("x-llmgw-replica"), first.header("x-llmgw-replica"));
+    }
+}
+
+#[tokio::test]
+async fn pickers_share_through_redis_and_carry_on_alone_without_it() {
+    if !tools::are_installed(&["redis"]) {
+        return;
+    }
+    let mut redis = Redis::start().await;
+    let sims = [Sim::start(FAST).await, Sim::start(FAST).await, Sim::start(FAST).await];
+    let settings = format!("sharing: {{enabled: true}}\nredis: {{urls: [{}], timeout: 2s}}", redis.url());
+    let site = Site::start(&model("sim", &sims.each_ref().map(|sim| sim.address), json!({})), &settings, 3).await;
+    let key = site.key("a/a/a/k").await;
+    until_heard(&site, 2.0).await;
+    redis.ask::<String>("XADD llmgw:bulletins * 7 nonsense");
+    assert_placements_are_shared(&site, &key, "apple").await;
+
+    redis.signal(Signal::STOP);
+    until_heard(&site, 0.0).await;
+    for door in &site.doors {
+        assert_eq!(door.chat(&key, &chat(1, false)).await.status, 200);
+    }
+    redis.restart().await;
+    until_heard(&site, 2.0).await;
+    assert_placements_are_shared(&site, &key, "pear").await;
+    assert!(redis.ask::<usize>("XLEN llmgw:bulletins") <= 256);
+}
+
+#[tokio::test]
+async fn room_that_one_picker_has_filled_is_full_for_another_in_a_redis_cluster() {
+    if !tools::are_installed(&["redis"]) {
+        return;
+    }
+    let (nodes, mock) = (Redis::cluster(2).await, Mock::start().await);
+    // The mock's metrics always show it idle, so only a bulletin can say otherwise.
+    let settings = redis_settings(&nodes[0], "mode: cluster")
+        + "sharing: {enabled: true, interval: 100ms}\nadmission: {targetWaitingPerReplica: 0}";
+    let site = Site::start(&model("sim", &[mock.address], json!({"each": {"maxConcurrency": 1}})), &settings, 2).await;
+    let key = format!("Bearer {}", site.key("a/a/a/k").await);
+    until_heard(&site, 1.0).await;
+    let mut long = chat(1, false);
+    long["messages"][0]["content"] = "word ".repeat(200).into();
+    let first = open(&site.doors[0].client, CHAT, &[("authorization", &key)], long);
+    let held = mock.receive().await;
+    let other = &site.doors[1];
+    until("the request is heard of", async || other.admin.metric("llmgw_prefix_index_blocks", &[]).await > 0.0).await;
+    let second = open(&other.client, CHAT, &[("authorization", &key)], chat(1, false));
+    other.admin.until_metric("llmgw_admission_queue_depth", &[], 1.0).await;
+    assert!(!mock.has_received().await);
+    held.reply_ok();
+    mock.receive().await.reply_ok();
+    assert_eq!((finish(first).await.status, finish(second).await.status), (200, 200));
+}
