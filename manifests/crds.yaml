@@ -91,6 +91,14 @@ spec:
                 description: >-
                   With `Relay` the picker calls the engine, and another replica continues a
                   stream whose engine dies. `Direct` if left out.
+              prefixIndex:
+                type: string
+                enum:
+                - Approximate
+                - Precise
+                description: >-
+                  With `Precise` pickers follow the engines' own reports of what they have
+                  cached. `Approximate` if left out.
               price:
                 type: object
                 properties:

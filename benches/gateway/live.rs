@@ -2,6 +2,7 @@
 
 use std::{net::SocketAddr, time::Instant};
 
+use llmgw_sim::engine::EngineConfig;
 use llmgw_testkit::{
     Client, Process,
     workload::{Call, Served, engine_config, engine_flags},
@@ -9,7 +10,17 @@ use llmgw_testkit::{
 use serde_json::Value;
 
 pub(crate) async fn engines(count: usize, haste: u32, extra_flags: &str) -> (Vec<Process>, Vec<SocketAddr>) {
-    let line = format!("sim-engine --listen 127.0.0.1:0 {} {extra_flags}", engine_flags(&engine_config(), haste));
+    engines_with_blocks(count, haste, engine_config().block_size, extra_flags).await
+}
+
+pub(crate) async fn engines_with_blocks(
+    count: usize,
+    haste: u32,
+    block_size: u32,
+    extra_flags: &str,
+) -> (Vec<Process>, Vec<SocketAddr>) {
+    let flags = engine_flags(&EngineConfig { block_size, ..engine_config() }, haste);
+    let line = format!("sim-engine --listen 127.0.0.1:0 {flags} {extra_flags}");
     let processes: Vec<Process> =
         (0..count).map(|_| Process::llmgw(&Vec::from_iter(line.split_whitespace()))).collect();
     let addresses = futures_util::future::join_all(processes.iter().map(|process| process.address("listen"))).await;

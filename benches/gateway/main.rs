@@ -13,6 +13,7 @@ mod overhead;
 mod peers;
 mod picks;
 mod plot;
+mod precise;
 mod rules;
 mod tenancy;
 mod traces;
@@ -20,12 +21,13 @@ mod traces;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const BENCHMARKS: [&str; 11] = [
+const BENCHMARKS: [&str; 12] = [
     "picks",
     "overhead",
     "isolation",
     "isolation-live",
     "rules",
+    "precise",
     "peers",
     "placement",
     "agent",
@@ -49,6 +51,7 @@ async fn main() {
             "isolation" => isolation::run_virtual(),
             "isolation-live" => isolation::run_live().await,
             "rules" => rules::run(),
+            "precise" => precise::run().await,
             "placement" => fleet::placement(),
             "agent" => fleet::idle_agent().await,
             "control-plane" => control_plane::run().await,

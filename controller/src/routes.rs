@@ -101,6 +101,7 @@ fn route_of(model: &Route) -> ModelRoute {
         price: Some(model.price.into()),
         tokens_per_media_part: model.tokens_per_media_part,
         is_relayed: model.is_relayed,
+        has_precise_index: model.has_precise_index,
         ttft_limit_us: model.slo.ttft.map(|limit| limit.as_micros() as u64),
         tpot_limit_us: model.slo.tpot.map(|limit| limit.as_micros() as u64),
         hold_ms: model.hold.map_or(0, |hold| hold.as_millis().try_into().unwrap_or(u64::MAX)),

@@ -1,16 +1,18 @@
 //! A request that the picker sends to an engine itself.
 
-use std::{cell::OnceCell, net::SocketAddr};
+use std::{cell::OnceCell, net::SocketAddr, time::Duration};
 
 use bytes::Bytes;
-use http::{HeaderMap, Method, Request, response::Parts};
-use http_body_util::{BodyExt, Full};
+use http::{HeaderMap, Method, Request, StatusCode, header, response::Parts};
+use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Body, Incoming};
 use hyper_util::{
     client::legacy::{Client, ResponseFuture, connect::HttpConnector},
     rt::{TokioExecutor, TokioTimer},
 };
 use llmgw_config::settings::Timeouts;
+
+const MAX_ANSWER_BYTES: usize = 16 << 20;
 
 pub(crate) type EngineClient = Client<HttpConnector, Full<Bytes>>;
 
@@ -25,6 +27,42 @@ pub(crate) fn client(timeouts: &Timeouts) -> EngineClient {
     connector.set_nodelay(true);
     let mut builder = Client::builder(TokioExecutor::new());
     builder.pool_timer(TokioTimer::new()).pool_idle_timeout(timeouts.engine_idle()).build(connector)
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum AskError {
+    #[error("the engine cannot be reached")]
+    Unreachable,
+    #[error("the engine did not answer")]
+    NoAnswer,
+}
+
+pub(crate) fn thread_client(timeouts: &Timeouts) -> EngineClient {
+    CLIENT.with(|own| own.get_or_init(|| client(timeouts)).clone())
+}
+
+/// A GET, or a POST if there is a `body`, whose whole answer must come within `patience`.
+pub(crate) async fn ask(
+    client: &EngineClient,
+    engine: SocketAddr,
+    path: &str,
+    body: Option<Vec<u8>>,
+    patience: Duration,
+) -> Result<(StatusCode, Bytes), AskError> {
+    let mut request = Request::get(format!("http://{engine}{path}"));
+    if body.is_some() {
+        request = request.method(Method::POST).header(header::CONTENT_TYPE, "application/json");
+    }
+    let request = request.body(Full::from(body.unwrap_or_default())).map_err(|_| AskError::NoAnswer)?;
+    let exchange = async {
+        let response = client.request(request).await;
+        let response =
+            response.map_err(|error| if error.is_connect() { AskError::Unreachable } else { AskError::NoAnswer })?;
+        let status = response.status();
+        let body = Limited::new(response.into_body(), MAX_ANSWER_BYTES).collect().await;
+        Ok((status, body.map_err(|_| AskError::NoAnswer)?.to_bytes()))
+    };
+    tokio::time::timeout(patience, exchange).await.unwrap_or(Err(AskError::NoAnswer))
 }
 
 /// Dropping it hangs up, which cancels the engine's work.

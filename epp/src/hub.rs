@@ -15,7 +15,7 @@ use llmgw_epp_core::{
 };
 use parking_lot::Mutex;
 use tokio::{
-    sync::{Notify, oneshot, watch},
+    sync::{Notify, Semaphore, oneshot, watch},
     time::Instant,
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -50,6 +50,7 @@ pub(crate) struct Hub {
     pub(crate) insight: Insight,
     /// The part of `relay.maxTotalBytes` that is taken.
     pub(crate) relayed_bytes: AtomicUsize,
+    pub(crate) tokenizing: Semaphore,
     /// Wakes the report to the controller.
     pub(crate) report_due: Notify,
     /// The epoch and the generation of the routes in use.
@@ -79,6 +80,7 @@ impl Hub {
             history: History::new(settings.routing.explain_history),
             bands: settings.admission.bands.iter().map(|band| band.name.as_str().into()).collect(),
             metrics: Metrics::new(&settings),
+            tokenizing: Semaphore::new(settings.routing.prefix.precise.max_tokenizing),
             settings,
             destinations,
             gate,

@@ -7,6 +7,7 @@ mod failures;
 mod gate;
 mod hub;
 mod insight;
+mod kv_feed;
 pub mod limiter;
 mod metrics;
 mod prober;

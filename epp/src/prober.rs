@@ -4,7 +4,6 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::StatusCode;
-use http_body_util::{BodyExt, Limited};
 use llmgw_epp_core::{
     dispatch::{Probe, ReplicaId, ReplicaSpec},
     scrape::{self, EngineStats, MissingMetric},
@@ -14,11 +13,11 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
 use crate::{
-    engine_call::{self, EngineClient},
+    engine_call::{self, AskError, EngineClient},
     hub::Hub,
+    kv_feed,
 };
 
-const MAX_BODY_BYTES: usize = 16 << 20;
 /// A busy llama.cpp can take over a second to answer.
 const LEAST_TIMEOUT: Duration = Duration::from_secs(2);
 /// Probes that are asked for early are still this fraction of the interval apart: a scrape costs vLLM 10 ms.
@@ -26,10 +25,8 @@ const LEAST_GAP_DIVISOR: u32 = 8;
 
 #[derive(Debug, thiserror::Error)]
 enum ProbeError {
-    #[error("the engine cannot be reached")]
-    Unreachable,
-    #[error("the engine did not answer")]
-    NoAnswer,
+    #[error(transparent)]
+    Ask(#[from] AskError),
     #[error("the metrics page answers {0}")]
     Status(StatusCode),
     #[error(transparent)]
@@ -40,16 +37,28 @@ pub(crate) struct Probers {
     hub: Arc<Hub>,
     client: EngineClient,
     running: HashMap<ReplicaId, AbortOnDropHandle<()>>,
+    feeds: HashMap<ReplicaId, AbortOnDropHandle<()>>,
 }
 
 impl Probers {
     pub(crate) fn new(hub: Arc<Hub>) -> Self {
-        Self { client: engine_call::client(&hub.settings.timeouts), hub, running: HashMap::new() }
+        Self {
+            client: engine_call::client(&hub.settings.timeouts),
+            hub,
+            running: HashMap::new(),
+            feeds: HashMap::new(),
+        }
     }
 
     /// Starts and stops tasks to match the dispatcher's replicas.
     pub(crate) fn reconcile(&mut self) {
         let replicas = self.hub.dispatch(|dispatcher, now| dispatcher.replicas(now));
+        let mut old = std::mem::take(&mut self.feeds);
+        for replica in replicas.iter().filter(|replica| replica.spec.has_kv_events) {
+            let follow = || kv_feed::follow(self.hub.clone(), self.client.clone(), replica.id, replica.spec.clone());
+            let task = old.remove(&replica.id).unwrap_or_else(|| AbortOnDropHandle::new(tokio::spawn(follow())));
+            self.feeds.insert(replica.id, task);
+        }
         let mut old = std::mem::take(&mut self.running);
         let mut wakers = self.hub.probers.lock();
         for replica in replicas {
@@ -81,7 +90,7 @@ impl Prober {
             let health = self.get(self.hub.settings.health_path_of(self.spec.engine)).await;
             self.hub.dispatch(|dispatcher, _| dispatcher.probe_started(self.id));
             let probe = match health {
-                Err(ProbeError::Unreachable) => Probe::Down,
+                Err(AskError::Unreachable) => Probe::Down,
                 // An engine that lacks the route, or guards it, is alive enough to say so.
                 Ok((status, _)) if status.is_server_error() && status != StatusCode::NOT_IMPLEMENTED => Probe::Down,
                 _ => {
@@ -122,19 +131,9 @@ impl Prober {
         }
     }
 
-    async fn get(&self, path: &str) -> Result<(StatusCode, Bytes), ProbeError> {
-        let uri = format!("http://{}{path}", self.spec.address).parse().map_err(|_| ProbeError::NoAnswer)?;
-        let exchange = async {
-            let response = self.client.get(uri).await;
-            let response = response
-                .map_err(|error| if error.is_connect() { ProbeError::Unreachable } else { ProbeError::NoAnswer })?;
-            let status = response.status();
-            let body =
-                Limited::new(response.into_body(), MAX_BODY_BYTES).collect().await.map_err(|_| ProbeError::NoAnswer)?;
-            Ok((status, body.to_bytes()))
-        };
+    async fn get(&self, path: &str) -> Result<(StatusCode, Bytes), AskError> {
         let settings = &self.hub.settings;
         let patience = settings.timeouts.connect + settings.routing.scrape_interval.max(LEAST_TIMEOUT);
-        tokio::time::timeout(patience, exchange).await.unwrap_or(Err(ProbeError::NoAnswer))
+        engine_call::ask(&self.client, self.spec.address, path, None, patience).await
     }
 }

@@ -9,7 +9,10 @@ use std::{
 
 use futures_util::{StreamExt, stream};
 use llmgw_config::settings::Admission;
-use llmgw_epp_core::dispatch::{LatencyLimits, ModelRoute, ReplicaSpec, RouteTable};
+use llmgw_epp_core::{
+    dispatch::{LatencyLimits, ModelRoute, ReplicaSpec, RouteTable},
+    kv::Source,
+};
 use llmgw_proto::v1::{Endpoint, RouteSnapshot};
 use tracing::{info, warn};
 
@@ -54,7 +57,8 @@ impl Resolver {
         let models = snapshot.models.iter().map(|model| {
             // Two names for one engine must not count as twice the room.
             let mut seen = BTreeSet::new();
-            let replicas = model.endpoints.iter().flat_map(|endpoint| self.replicas_of(endpoint));
+            let replicas =
+                model.endpoints.iter().flat_map(|endpoint| self.replicas_of(endpoint, model.has_precise_index));
             let active = snapshot.active_bands.iter().filter(|active| active.model == model.served_name);
             let [ttft, tpot] = [model.ttft_limit_us, model.tpot_limit_us].map(|limit| limit.map(Duration::from_micros));
             ModelRoute {
@@ -75,16 +79,18 @@ impl Resolver {
     }
 
     /// Each address of a name is a replica, which is how a headless Service lists its pods.
-    fn replicas_of(&self, endpoint: &Endpoint) -> Vec<ReplicaSpec> {
+    fn replicas_of(&self, endpoint: &Endpoint, has_precise_index: bool) -> Vec<ReplicaSpec> {
         let literal = endpoint.host.parse().map(|ip| vec![ip]);
         let ips = literal
             .unwrap_or_else(|_| self.hosts.get(&endpoint.host).map(|host| host.addresses.clone()).unwrap_or_default());
         let Ok(port) = endpoint.port.try_into() else { return Vec::new() };
+        // A newer controller may know more engines.
+        let engine = endpoint.engine.parse().unwrap_or_default();
         let replica = |ip: &IpAddr| ReplicaSpec {
             name: if ips.len() == 1 { endpoint.name.as_str().into() } else { format!("{}@{ip}", endpoint.name).into() },
             address: SocketAddr::new(*ip, port),
-            // A newer controller may know more engines.
-            engine: endpoint.engine.parse().unwrap_or_default(),
+            engine,
+            has_kv_events: has_precise_index && Source::route(engine).is_some(),
             pool: endpoint.pool.as_str().into(),
             max_concurrency: Some(endpoint.max_concurrency).filter(|slots| *slots > 0),
             target_waiting: endpoint.target_waiting,

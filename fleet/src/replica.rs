@@ -36,6 +36,9 @@ pub struct Workload {
     pub env: BTreeMap<String, String>,
     #[serde(default, skip_serializing_if = "Container::is_default")]
     pub container: Container,
+    /// The engine publishes what it caches.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub kv_events: bool,
 }
 
 /// How vLLM starts its workers.

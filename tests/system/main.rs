@@ -24,6 +24,7 @@ mod monitoring;
 mod node_facts;
 mod on_call;
 mod placement;
+mod precise_index;
 mod preemption;
 mod real_engine;
 mod reconciliation;

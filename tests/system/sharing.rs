@@ -5,7 +5,7 @@ use std::time::Duration;
 use llmgw_testkit::{
     Mock, Redis, Sim, Site, model, tools, until,
     virtual_fleet::{Router, VirtualFleet},
-    workload::{Call, Served, engine_config, quantile},
+    workload::{Served, conversations, engine_config, quantile},
 };
 use rustix::process::Signal;
 use serde_json::json;
@@ -14,14 +14,8 @@ use crate::{CHAT, FAST, chat, finish, open, redis_settings};
 
 /// The share of prompt tokens that were cached, and the p90 of TTFT, for conversations of several turns.
 fn converse(router: Router) -> (f64, f64) {
-    let (mut fleet, mut rng) = (VirtualFleet::new(router, 8, &engine_config()), fastrand::Rng::with_seed(5));
-    for conversation in 0..500 {
-        let (mut at, mut tokens) = (rng.f64() * 200.0, rng.u32(1000..12_000));
-        for _ in 0..rng.u32(1..6) {
-            fleet.send(Duration::from_secs_f64(at), Call::unique(conversation, tokens, rng.u32(50..300)), None);
-            (at, tokens) = (at + 10.0 + rng.f64() * 20.0, tokens + rng.u32(500..3000));
-        }
-    }
+    let mut fleet = VirtualFleet::new(router, 8, &engine_config());
+    conversations(500, Duration::from_secs(200)).into_iter().for_each(|(at, call)| fleet.send(at, call, None));
     let all = fleet.run(|_| None);
     let sum = |field: fn(&Served) -> u32| all.iter().map(|served| f64::from(field(served))).sum::<f64>();
     let hits = sum(|served| served.cached_tokens) / sum(|served| served.call.prompt_tokens);

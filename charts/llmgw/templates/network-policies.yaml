@@ -29,6 +29,13 @@ spec:
         {{- range $others }}
         - {{ toJson . }}
         {{- end }}
+    # KV events and their replay hold prompts.
+    - ports: [{port: 8003}, {port: 8004}]
+      from:
+        - {{ include "llmgw.peer" (list "gateway" $home) | nindent 10 | trim }}
+        {{- if $extension.enabled }}
+        - {{ include "llmgw.peer" (list "picker" $models) | nindent 10 | trim }}
+        {{- end }}
     # The shards of a replica open ports of their own choosing.
     - from:
         - {{ include "llmgw.peer" (list "engine" $models) | nindent 10 | trim }}

@@ -24,7 +24,7 @@ pub use kubernetes::{Kubernetes, PullPolicy};
 pub use monitoring::{Metrics, Tracing};
 pub use relay::Relay;
 pub use routing::Routing;
-pub use scheduling::{ApproxTree, Picker, PickerKind, Prefix, Profile, SessionAffinity};
+pub use scheduling::{ApproxTree, Picker, PickerKind, PreciseIndex, Prefix, Profile, SessionAffinity};
 use serde::{Deserialize, Deserializer};
 pub use serving::{Limits, Log, LogLevel, Runtime, Timeouts};
 pub use sharing::Sharing;

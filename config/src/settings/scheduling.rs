@@ -1,8 +1,9 @@
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use serde::Deserialize;
 
 use super::{Check, is_label};
+use crate::units::duration;
 
 /// How to choose among the replicas that have room.
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -79,6 +80,25 @@ impl Profile {
 pub struct Prefix {
     pub session_affinity: SessionAffinity,
     pub approx_tree: ApproxTree,
+    pub precise: PreciseIndex,
+}
+
+/// For Models with `prefixIndex: Precise`.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct PreciseIndex {
+    #[serde(deserialize_with = "duration")]
+    pub tokenize_timeout: Duration,
+    /// Further requests go on without their tokens.
+    pub max_tokenizing: usize,
+    /// For each replica.
+    pub max_blocks: usize,
+}
+
+impl Default for PreciseIndex {
+    fn default() -> Self {
+        Self { tokenize_timeout: Duration::from_millis(250), max_tokenizing: 64, max_blocks: 1_000_000 }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -127,7 +147,10 @@ impl Default for ApproxTree {
 
 impl Prefix {
     pub(super) fn check(&self, check: &mut Check<'_>) {
-        let Self { session_affinity: session, approx_tree: tree } = self;
+        let Self { session_affinity: session, approx_tree: tree, precise } = self;
+        check.duration("routing.prefix.precise.tokenizeTimeout", precise.tokenize_timeout);
+        check.within("routing.prefix.precise.maxTokenizing", precise.max_tokenizing, 1..=100_000);
+        check.within("routing.prefix.precise.maxBlocks", precise.max_blocks, 1..=100_000_000);
         if !is_label(&session.header) {
             check.fail("routing.prefix.sessionAffinity.header", "must be a header's name");
         }

@@ -4,6 +4,7 @@ mod api;
 pub mod dispatch;
 mod error;
 mod json;
+pub mod kv;
 mod prefix;
 mod rates;
 mod replica;

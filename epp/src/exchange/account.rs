@@ -10,7 +10,7 @@ use llmgw_epp_core::{
 };
 use llmgw_tenancy::{Amount, Level};
 
-use super::{Exchange, record::Bill};
+use super::{Exchange, record::Bill, tokenize::tokenize};
 use crate::{gate::Gate, limiter::Reservation, wall_clock};
 
 #[derive(Default)]
@@ -43,6 +43,7 @@ impl Exchange {
             let stand_in = self.hub.dispatch(|dispatcher, now| dispatcher.stand_in(&order.asked.model, caller, now));
             stand_in.into_iter().for_each(|model| order.allow_for(menu.price(&model)));
         }
+        tokenize(&self.hub, request, caller).await;
         order.tokens_per_media_part.into_iter().for_each(|tokens| request.weigh_media(tokens));
         let default_output = self.hub.settings.limits.default_output_tokens;
         let claim = Arc::new(Claim::of(request, &order, identity, default_output, wall_clock())?);

@@ -19,6 +19,7 @@ use super::{
     Exchange, Phase, Received,
     answer::Answer,
     extension, local,
+    tokenize::tokenize,
     wire::{self, HeaderEdits},
 };
 use crate::hub::Lease;
@@ -134,6 +135,7 @@ impl Exchange {
         let model = match &gate {
             Some(gate) => self.reserve(gate, &gate.identify(&head.keys)?, &mut request, &mut head.caller).await?,
             None => {
+                tokenize(&self.hub, &mut request, &head.caller).await;
                 self.record.model.insert(self.hub.dispatch(|dispatcher, _| dispatcher.resolve(&request.model))?).clone()
             }
         };

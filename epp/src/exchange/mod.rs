@@ -11,6 +11,7 @@ mod intake;
 mod local;
 mod record;
 mod relay;
+mod tokenize;
 mod wire;
 
 use std::{collections::VecDeque, pin::Pin, sync::Arc};

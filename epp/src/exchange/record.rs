@@ -194,6 +194,7 @@ impl Record {
             tenant = &*self.tenant,
             key = self.key.as_deref(),
             cache = self.grant.as_ref().map(|grant| grant.cache.name()),
+            predicted_cached_tokens = self.grant.as_ref().and_then(|grant| grant.cached_tokens),
             queue_ms = self.trace.as_ref().map(|trace| millis(trace.waited)),
             ttft_ms = self.ttft.map(millis),
             duration_ms = millis(self.duration),

@@ -41,6 +41,7 @@ pub(crate) struct Metrics {
     filtered: Table<Counter, 1>,
     cache_decisions: Table<Counter, 2>,
     match_ratio: Table<Histogram, 1>,
+    tokenizing: Table<Counter, 2>,
     teams: Teams,
 }
 
@@ -140,6 +141,12 @@ impl Metrics {
                 shares,
             ),
             filtered: Table::new("llmgw_candidates_filtered", "Replicas left out of picks", ["model"], counter),
+            tokenizing: Table::new(
+                "llmgw_tokenize",
+                "Prompts for a precise index, by whether their tokens came",
+                ["model", "outcome"],
+                counter,
+            ),
             teams: Teams::new(&settings.metrics),
         }
     }
@@ -184,6 +191,10 @@ impl Metrics {
         }
     }
 
+    pub(crate) fn count_tokenizing(&self, model: &str, outcome: &'static str) {
+        self.tokenizing.update([model, outcome], Counter::inc);
+    }
+
     pub(crate) fn forget_all_but(&self, table: &RouteTable) {
         let models: HashSet<&str> = table.models.iter().map(|model| model.served_name.as_str()).collect();
         // A pool's series stay, or the failures that emptied it would vanish before a scrape.
@@ -213,6 +224,7 @@ impl Metrics {
             &self.filtered,
             &self.cache_decisions,
             &self.match_ratio,
+            &self.tokenizing,
         ]
     }
 }

@@ -13,7 +13,15 @@ use crate::{gate::Gate, hub::Hub, traces::Tally};
 type Labels<'a> = Vec<(&'static str, &'a str)>;
 type PerReplica = (&'static str, &'static str, fn(&ReplicaStatus) -> Option<f64>);
 
-const PER_REPLICA: [PerReplica; 6] = [
+const PER_REPLICA: [PerReplica; 8] = [
+    (
+        "llmgw_precise_index_used",
+        "1 while the replica's KV events decide what it has, and 0 while the estimate does",
+        |replica| replica.spec.has_kv_events.then(|| replica.precise_blocks.is_some().into()),
+    ),
+    ("llmgw_precise_index_blocks", "Blocks that the replica has reported", |replica| {
+        replica.precise_blocks.map(|blocks| blocks as f64)
+    }),
     ("llmgw_prefix_index_blocks", "Prompt blocks that the replica is thought to have", |replica| {
         Some(replica.indexed_blocks as f64)
     }),

@@ -142,6 +142,7 @@ impl From<Workload> for v1::Workload {
             max_concurrency: workload.max_concurrency,
             args: workload.args,
             env: workload.env,
+            kv_events: workload.kv_events,
             container: serde_json::to_string(&workload.container).ok().filter(|_| !workload.container.is_default()),
         }
     }
@@ -167,6 +168,7 @@ impl TryFrom<v1::Workload> for Workload {
             max_concurrency: workload.max_concurrency,
             args: workload.args,
             env: workload.env,
+            kv_events: workload.kv_events,
             container: from_json(workload.container)?.unwrap_or_default(),
         })
     }

@@ -11,7 +11,7 @@ use tokio::{
 
 use super::{
     Faults,
-    kv_events::{KvEvent, Publisher},
+    kv_events::{CacheSpace, KvEvent, Publisher},
 };
 use crate::engine::{CacheChange, Engine, EngineConfig, Job, Token};
 
@@ -33,16 +33,16 @@ struct Listener {
     channel: mpsc::UnboundedSender<Token>,
     /// Of the prompt and the answer.
     tokens: Vec<u32>,
+    space: CacheSpace,
 }
 
 impl State {
     fn take_kv_events(&mut self) -> Vec<KvEvent> {
         let events = self.engine.take_cache_changes().into_iter().filter_map(|change| match change {
-            CacheChange::Stored { job, index, hash, parent } => Some(KvEvent::stored(
-                hash,
-                parent,
-                self.listeners.get(&job)?.tokens.chunks(self.block_size).nth(index)?,
-            )),
+            CacheChange::Stored { job, index, hash, parent } => {
+                let Listener { tokens, space, .. } = self.listeners.get(&job)?;
+                Some(KvEvent::stored(hash, parent, tokens.chunks(self.block_size).nth(index)?, space))
+            }
             CacheChange::Removed { hash } => Some(KvEvent::removed(hash)),
         });
         events.collect()
@@ -62,13 +62,13 @@ impl Driver {
         self.wake.notify_one();
     }
 
-    pub(super) fn start(self: &Arc<Self>, jobs: Vec<(Job, Vec<u32>)>) -> Generation {
+    pub(super) fn start(self: &Arc<Self>, jobs: Vec<(Job, Vec<u32>)>, space: &CacheSpace) -> Generation {
         let (sender, tokens) = mpsc::unbounded_channel();
         let mut state = self.state.lock();
         let (first_job, count) = (state.next_job, jobs.len() as u64);
         state.next_job += count;
         for (id, (job, tokens)) in (first_job..).zip(jobs) {
-            state.listeners.insert(id, Listener { channel: sender.clone(), tokens });
+            state.listeners.insert(id, Listener { channel: sender.clone(), tokens, space: space.clone() });
             state.engine.submit(Job { id, ..job });
         }
         self.wake.notify_one();

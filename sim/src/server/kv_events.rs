@@ -1,13 +1,23 @@
 //! Publishes changes to the prefix cache over ZeroMQ, in vLLM's format.
 
-use std::{io, net::SocketAddr, time::SystemTime};
+use std::{collections::VecDeque, io, net::SocketAddr, sync::Arc, time::SystemTime};
 
+use bytes::Bytes;
+use parking_lot::Mutex;
 use serde::Serialize;
-use zeromq::{Endpoint, PubSocket, Socket, SocketSend, ZmqMessage};
+use zeromq::{Endpoint, PubSocket, RouterSocket, Socket, SocketRecv, SocketSend, ZmqMessage};
 
-/// vLLM's default.
+/// These are vLLM's defaults.
+const KEPT_BATCHES: usize = 10_000;
 const TOPIC: &str = "";
 const MEDIUM: &str = "GPU";
+
+/// Requests share blocks only if they agree on these.
+#[derive(Debug, Clone, Default)]
+pub(super) struct CacheSpace {
+    pub(super) adapter: Option<String>,
+    pub(super) salt: Option<String>,
+}
 
 #[derive(Serialize)]
 #[serde(tag = "type")]
@@ -19,7 +29,8 @@ pub(super) enum KvEvent {
         block_size: usize,
         lora_id: Option<u32>,
         medium: &'static str,
-        lora_name: Option<&'static str>,
+        lora_name: Option<String>,
+        extra_keys: [Vec<String>; 1],
         group_idx: u32,
         kv_cache_spec_kind: &'static str,
     },
@@ -31,7 +42,8 @@ pub(super) enum KvEvent {
 }
 
 impl KvEvent {
-    pub(super) fn stored(hash: u64, parent: Option<u64>, tokens: &[u32]) -> Self {
+    pub(super) fn stored(hash: u64, parent: Option<u64>, tokens: &[u32], space: &CacheSpace) -> Self {
+        let salt = space.salt.iter().filter(|_| parent.is_none());
         Self::BlockStored {
             block_hashes: [hash],
             parent_block_hash: parent,
@@ -39,7 +51,8 @@ impl KvEvent {
             block_size: tokens.len(),
             lora_id: None,
             medium: MEDIUM,
-            lora_name: None,
+            lora_name: space.adapter.clone(),
+            extra_keys: [space.adapter.iter().chain(salt).cloned().collect()],
             group_idx: 0,
             kv_cache_spec_kind: "full_attention",
         }
@@ -53,24 +66,65 @@ impl KvEvent {
 pub(super) struct Publisher {
     socket: PubSocket,
     pub(super) endpoint: Endpoint,
+    pub(super) replay_endpoint: Endpoint,
     sequence: u64,
+    kept: Kept,
 }
 
+pub(super) struct Replayer {
+    socket: RouterSocket,
+    kept: Kept,
+}
+
+/// The latest batches, with their numbers.
+type Kept = Arc<Mutex<VecDeque<(u64, Bytes)>>>;
+
 impl Publisher {
-    pub(super) async fn bind(address: SocketAddr) -> io::Result<Self> {
-        let mut socket = PubSocket::new();
+    /// Replay takes the next port, unless the system is to choose.
+    pub(super) async fn bind(address: SocketAddr) -> io::Result<(Self, Replayer)> {
+        let (mut socket, mut replay, kept) = (PubSocket::new(), RouterSocket::new(), Kept::default());
         let endpoint = socket.bind(&format!("tcp://{address}")).await.map_err(io::Error::other)?;
-        Ok(Self { socket, endpoint, sequence: 0 })
+        let next = SocketAddr::new(address.ip(), address.port().saturating_add(address.port().min(1)));
+        let replay_endpoint = replay.bind(&format!("tcp://{next}")).await.map_err(io::Error::other)?;
+        let publisher = Self { socket, endpoint, replay_endpoint, sequence: 0, kept: kept.clone() };
+        Ok((publisher, Replayer { socket: replay, kept }))
     }
 
     /// A subscriber that falls behind misses batches, and can tell by their numbers.
     pub(super) async fn publish(&mut self, events: Vec<KvEvent>) {
         let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
         let Ok(payload) = rmp_serde::to_vec_named(&(time, events, 0)) else { return };
-        let mut message = ZmqMessage::from(TOPIC);
-        message.push_back(self.sequence.to_be_bytes().to_vec().into());
-        message.push_back(payload.into());
+        let batch = (self.sequence, Bytes::from(payload));
         self.sequence += 1;
-        let _ = self.socket.send(message).await;
+        {
+            let mut kept = self.kept.lock();
+            kept.push_back(batch.clone());
+            let excess = kept.len().saturating_sub(KEPT_BATCHES);
+            kept.drain(..excess);
+        }
+        let _ = self.socket.send(message_of(batch)).await;
     }
+}
+
+impl Replayer {
+    pub(super) async fn run(mut self) {
+        while let Ok(request) = self.socket.recv().await {
+            let first = request.get(2).and_then(|bytes| bytes[..].try_into().ok()).map(u64::from_be_bytes);
+            let (Some(caller), Some(first)) = (request.get(0), first) else { continue };
+            let wanted: Vec<_> = self.kept.lock().iter().filter(|(number, _)| *number >= first).cloned().collect();
+            for batch in wanted.into_iter().chain([(u64::MAX, Bytes::new())]) {
+                let mut message = message_of(batch);
+                message.push_front(Bytes::new());
+                message.push_front(caller.clone());
+                let _ = self.socket.send(message).await;
+            }
+        }
+    }
+}
+
+fn message_of((number, payload): (u64, Bytes)) -> ZmqMessage {
+    let mut message = ZmqMessage::from(TOPIC);
+    message.push_back(number.to_be_bytes().to_vec().into());
+    message.push_back(payload);
+    message
 }

@@ -16,6 +16,7 @@ use hyper_util::{
     service::TowerToHyperService,
 };
 use serde::Deserialize;
+use serde_json::json;
 use tokio::{net::TcpSocket, task::JoinSet};
 
 use self::{driver::Driver, kv_events::Publisher, ranks::Ranks};
@@ -38,7 +39,7 @@ pub struct Options {
     /// Close a connection that has been idle for this long
     #[arg(long, default_value = "5s", value_parser = humantime::parse_duration)]
     keep_alive: Duration,
-    /// Publish KV cache events over ZeroMQ on this address
+    /// Publish KV cache events over ZeroMQ on this address, and replay them on the next port
     #[arg(long, value_name = "ADDRESS")]
     kv_events: Option<SocketAddr>,
     #[command(flatten, next_help_heading = "Several nodes")]
@@ -103,17 +104,20 @@ impl Server {
         tokio::time::sleep(self.options.startup_delay).await;
         let workers = self.options.ranks.meet().await?;
         let listener = self.socket.listen(8192)?;
-        let mut publisher = None;
+        let (mut publisher, mut sources, mut tasks) = (None, json!({}), JoinSet::new());
         if let Some(address) = self.options.kv_events {
-            let bound = publisher.insert(Publisher::bind(address).await?);
+            let (bound, replayer) = Publisher::bind(address).await?;
             tracing::info!(endpoint = %bound.endpoint, "publishing KV events");
+            sources["0"] =
+                json!({"endpoint": bound.endpoint.to_string(), "replay_endpoint": bound.replay_endpoint.to_string()});
+            tasks.spawn(replayer.run());
+            publisher = Some(bound);
         }
         on_ready();
         let driver = Arc::new(Driver::new(self.options.engine.clone(), self.options.faults.clone()));
         let mut http = http1::Builder::new();
         http.timer(TokioTimer::new()).header_read_timeout(self.options.keep_alive);
-        let service = TowerToHyperService::new(routes::router(self.options, driver.clone()));
-        let mut tasks = JoinSet::new();
+        let service = TowerToHyperService::new(routes::router(self.options, driver.clone(), sources));
         for worker in workers {
             tasks.spawn(ranks::hang_when_lost(worker, driver.clone()));
         }

@@ -3,7 +3,7 @@
 use http::StatusCode;
 use serde_json::Value;
 
-use super::Options;
+use super::{Options, kv_events::CacheSpace};
 use crate::text::{token_of, tokenize};
 
 const MAX_SEQUENCES: usize = 4096;
@@ -43,7 +43,7 @@ pub(super) struct Order {
     pub(super) include_usage: bool,
     pub(super) continuous_usage: bool,
     pub(super) priority: i64,
-    pub(super) salt: String,
+    pub(super) space: CacheSpace,
 }
 
 impl Order {
@@ -96,7 +96,7 @@ impl Order {
             include_usage,
             continuous_usage: include_usage && body["stream_options"]["continuous_usage_stats"] == true,
             priority: body["priority"].as_i64().unwrap_or(0),
-            salt: body["cache_salt"].as_str().unwrap_or_default().to_owned(),
+            space: CacheSpace { adapter: None, salt: body["cache_salt"].as_str().map(Into::into) },
         })
     }
 }

@@ -32,7 +32,7 @@ pub(super) struct Sim {
 
 type Shared = State<Arc<Sim>>;
 
-pub(super) fn router(options: Options, driver: Arc<Driver>) -> Router {
+pub(super) fn router(options: Options, driver: Arc<Driver>, kv_event_sources: Value) -> Router {
     let inference = |api| post(move |State(sim): Shared, body: Bytes| async move { sim.infer(api, &body).await });
     Router::new()
         .route("/v1/chat/completions", inference(Api::Chat))
@@ -46,6 +46,7 @@ pub(super) fn router(options: Options, driver: Arc<Driver>) -> Router {
         .route("/version", get(async || Json(json!({"version": "0.32.0"}))))
         .route("/v1/models", get(models))
         .route("/tokenize", post(tokenize))
+        .route("/kv_event_sources", get(async move || Json(kv_event_sources)))
         .route("/health", get(async || StatusCode::OK))
         .route("/metrics", get(metrics_page))
         .route(
@@ -88,8 +89,13 @@ impl Sim {
         let (mut jobs, mut words) = (Vec::new(), Vec::new());
         for prompt in &order.prompts {
             for choice in 0..order.choices as u32 {
-                let text =
-                    continue_from(prompt, order.output_tokens, choice, &order.salt, self.options.engine.block_size);
+                let text = continue_from(
+                    prompt,
+                    order.output_tokens,
+                    choice,
+                    order.space.salt.as_deref().unwrap_or_default(),
+                    self.options.engine.block_size,
+                );
                 let Order { output_tokens, priority, .. } = order;
                 let job =
                     Job { id: 0, blocks: text.blocks, prompt_tokens: prompt.len() as u32, output_tokens, priority };
@@ -97,7 +103,7 @@ impl Sim {
                 words.push(text.words);
             }
         }
-        let generation = self.driver.start(jobs);
+        let generation = self.driver.start(jobs, &order.space);
         let number = (self.started.as_nanos() as u64).wrapping_mul(1 << 20).wrapping_add(generation.first_job);
         (generation, Answer::new(order, words, number, unix_time().as_secs(), self.options.served_name()))
     }

@@ -239,5 +239,6 @@ fn replica_of(endpoint: &Endpoint) -> ReplicaSpec {
         target_waiting: endpoint.target_waiting,
         priority: endpoint.priority,
         weight: endpoint.weight,
+        ..ReplicaSpec::default()
     }
 }

@@ -122,6 +122,7 @@ impl VirtualFleet {
             target_waiting: None,
             priority: 100,
             weight: 100,
+            ..ReplicaSpec::default()
         });
         let mut fleet = Self {
             pickers: (0..count as u64).map(picker).collect(),

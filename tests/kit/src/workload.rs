@@ -78,6 +78,19 @@ impl Call {
     }
 }
 
+/// Conversations of up to five turns that begin within `span`, each turn repeating the prompt of the one before.
+pub fn conversations(count: u64, span: Duration) -> Vec<(Duration, Call)> {
+    let (mut calls, mut rng) = (Vec::new(), fastrand::Rng::with_seed(5));
+    for conversation in 0..count {
+        let (mut at, mut tokens) = (span.mul_f64(rng.f64()), rng.u32(1000..12_000));
+        for _ in 0..rng.u32(1..6) {
+            calls.push((at, Call::unique(conversation, tokens, rng.u32(50..300))));
+            (at, tokens) = (at + Duration::from_secs_f64(10.0 + rng.f64() * 20.0), tokens + rng.u32(500..3000));
+        }
+    }
+    calls
+}
+
 /// What became of a call. Times run from its sending.
 #[derive(Debug, Clone, Default)]
 pub struct Served {

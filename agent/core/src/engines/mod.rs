@@ -154,6 +154,11 @@ impl Shard<'_> {
         SocketAddr::new(self.launch.leader_address, self.launch.leader_port.saturating_add(1))
     }
 
+    /// For publishing and for replay, if this shard is to do so. The chart's NetworkPolicy names them.
+    fn kv_event_ports(&self) -> Option<[u16; 2]> {
+        (self.workload.kv_events && self.is_leader()).then(|| [3, 4].map(|offset| self.launch.port + offset))
+    }
+
     /// Whether pickers put a request's band in its `priority`.
     fn gets_priorities(&self) -> bool {
         self.settings.priority_order_of(self.workload.engine) != PriorityOrder::Unsupported
@@ -229,6 +234,13 @@ impl Line<'_> {
 
     fn set(&mut self, flag: &str, value: impl Display) -> &mut Self {
         self.add(flag).add(value)
+    }
+
+    /// A publisher binds only if its host is `*`.
+    fn publish_kv_events(&mut self, [live, replay]: [u16; 2], more: &str) {
+        let config =
+            format!(r#"{{{more}"publisher":"zmq","endpoint":"tcp://*:{live}","replay_endpoint":"tcp://*:{replay}"}}"#);
+        self.unless_given(&["--kv-events-config", &config], &[]);
     }
 
     /// Adds `args`, unless the profile has their flag or one of its `other_forms`.

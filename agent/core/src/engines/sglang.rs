@@ -15,6 +15,7 @@ pub(super) fn plan(shard: &Shard<'_>) -> Plan {
     if shard.gets_priorities() {
         line.unless_given(&["--enable-priority-scheduling"], &[]);
     }
+    shard.kv_event_ports().into_iter().for_each(|ports| line.publish_kv_events(ports, ""));
     if workload.nodes > 1 {
         line.set("--nnodes", workload.nodes)
             .set("--node-rank", shard.launch.rank)

@@ -52,6 +52,20 @@ fn lines(plan: &Plan) -> Vec<String> {
 }
 
 #[test]
+fn only_a_leader_publishes_kv_events_and_vllm_on_its_own_address_alone() {
+    let config = |engine, rank| {
+        let plan = plan(&launch(engine, 2, rank, |workload| workload.kv_events = true), &host("")).unwrap();
+        args::value_of(&plan.steps[0].args, &["--kv-events-config"]).map(String::from)
+    };
+    let vllm =
+        r#"{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:0","replay_endpoint":"tcp://*:0"}"#;
+    let sglang = r#"{"publisher":"zmq","endpoint":"tcp://*:20003","replay_endpoint":"tcp://*:20004"}"#;
+    assert_eq!(config(EngineKind::Vllm, 0).as_deref(), Some(vllm));
+    assert_eq!(config(EngineKind::Sglang, 0).as_deref(), Some(sglang));
+    assert_eq!(config(EngineKind::Vllm, 1), None);
+}
+
+#[test]
 fn vllm_on_two_nodes_has_one_server_and_a_headless_worker() {
     let [leader, worker] = [0, 1].map(|rank| plan(&launch(EngineKind::Vllm, 2, rank, |_| {}), &host("")).unwrap());
     let start = "vllm serve /w --served-model-name org/m --tensor-parallel-size 4 --pipeline-parallel-size 1 --scheduling-policy priority";

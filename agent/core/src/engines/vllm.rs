@@ -50,6 +50,10 @@ fn serve(shard: &Shard<'_>) -> Step {
     } else {
         line.add("--headless");
     }
+    if let Some(ports) = shard.kv_event_ports() {
+        // With port 0 it binds VLLM_HOST_IP alone, and not every address of the node.
+        line.publish_kv_events(if shard.is_pod() { ports } else { [0, 0] }, r#""enable_kv_cache_events":true,"#);
+    }
     let is_under_ray = workload.launch_mode == LaunchMode::Ray;
     if is_under_ray {
         line.set("--distributed-executor-backend", "ray");

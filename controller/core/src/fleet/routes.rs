@@ -17,6 +17,7 @@ pub struct Route {
     pub price: Price,
     pub tokens_per_media_part: Option<u32>,
     pub is_relayed: bool,
+    pub has_precise_index: bool,
     pub endpoints: Vec<Endpoint>,
     /// For how long a request waits while there is no endpoint. Pickers have a limit of their own.
     pub hold: Option<Duration>,
@@ -66,6 +67,7 @@ impl Fleet {
             price: model.price,
             tokens_per_media_part: model.tokens_per_media_part,
             is_relayed: model.is_relayed,
+            has_precise_index: model.has_precise_index,
             endpoints: model.endpoints.iter().filter(|_| !is_renaming).cloned().chain(own).collect(),
             slo: model
                 .slo

@@ -27,6 +27,12 @@ enum Delivery {
     Relay,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
+enum PrefixIndex {
+    Approximate,
+    Precise,
+}
+
 /// A valid Model.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Model {
@@ -41,6 +47,7 @@ pub struct Model {
     pub price: Price,
     pub tokens_per_media_part: Option<u32>,
     pub is_relayed: bool,
+    pub has_precise_index: bool,
     /// Engines that something else runs.
     pub endpoints: Vec<Endpoint>,
     /// Engines that llmgw runs, of any of the profiles. With `scaling`, the fleet sets it.
@@ -123,6 +130,8 @@ struct ModelSpec {
     routing_profile: Option<String>,
     /// With `Relay` the picker calls the engine, and another replica continues a stream whose engine dies. `Direct` if left out.
     delivery: Option<Delivery>,
+    /// With `Precise` pickers follow the engines' own reports of what they have cached. `Approximate` if left out.
+    prefix_index: Option<PrefixIndex>,
     /// What requests cost against budgets. 1 unit for a million tokens of any kind if left out.
     price: Option<PriceSpec>,
     /// What an image or another media part is taken to be, until the engine has counted. 1,000 if left out.
@@ -194,7 +203,8 @@ impl Model {
 
         let served_name = spec.served_name.unwrap_or_else(|| metadata.name.clone());
         let endpoints = Endpoint::read_all(spec.endpoints.unwrap_or_default(), &metadata.name, document, &mut problems);
-        let inherited = Inherited { served_name: &served_name, source: spec.source.as_deref() };
+        let has_precise_index = spec.prefix_index == Some(PrefixIndex::Precise);
+        let inherited = Inherited { served_name: &served_name, source: spec.source.as_deref(), has_precise_index };
         let specs = spec.profiles.into_iter().flatten().take(MAX_PROFILES);
         let profiles = Profile::read_all(specs, &inherited, document, &mut problems);
         Problems(problems).or(Self {
@@ -207,6 +217,7 @@ impl Model {
             price: spec.price.map(Into::into).unwrap_or_default(),
             tokens_per_media_part: spec.tokens_per_media_part,
             is_relayed: spec.delivery == Some(Delivery::Relay),
+            has_precise_index,
             endpoints,
             replicas: spec
                 .replicas

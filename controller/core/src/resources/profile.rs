@@ -35,6 +35,7 @@ pub struct Profile {
 pub(super) struct Inherited<'a> {
     pub(super) served_name: &'a str,
     pub(super) source: Option<&'a str>,
+    pub(super) has_precise_index: bool,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -214,6 +215,7 @@ impl ProfileSpec {
             max_concurrency: self.max_concurrency,
             args: self.args.unwrap_or_default(),
             env: self.env.unwrap_or_default(),
+            kv_events: false,
             container: Container {
                 image_pull_policy: self.image_pull_policy,
                 image_pull_secrets: self.image_pull_secrets.unwrap_or_default(),
@@ -224,6 +226,9 @@ impl ProfileSpec {
                 secret_env: self.secret_env.unwrap_or_default(),
             },
         };
+        // Pickers cannot choose a data-parallel rank, and each has a cache of its own.
+        workload.kv_events =
+            model.has_precise_index && workload.engine != EngineKind::Llamacpp && workload.data_parallel() == 1;
         let ranks = (workload.tp * workload.pp).saturating_mul(workload.data_parallel());
         let even_share = if workload.gpu_class.is_some() { (ranks / workload.nodes).clamp(1, 256) } else { 0 };
         workload.gpus_per_node = self.gpus_per_node.unwrap_or(even_share);

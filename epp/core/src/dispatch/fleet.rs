@@ -49,6 +49,7 @@ pub(super) struct Model {
     pub(super) name: Arc<str>,
     pub(super) profile: Option<String>,
     pub(super) is_relayed: bool,
+    pub(super) has_precise_index: bool,
     pub(super) replicas: Vec<ReplicaId>,
     /// One for each band, highest first.
     pub(super) queues: Vec<BandQueue>,
@@ -127,6 +128,7 @@ impl Fleet {
             self.by_name.extend(route.aliases.into_iter().map(Arc::from).chain([name]).map(|name| (name, id)));
             self.models[id].queues.resize_with(bands, BandQueue::default);
             self.models[id].activity.set_reported(&route.active_bands);
+            self.models[id].has_precise_index = route.replicas.iter().any(|spec| spec.has_kv_events);
             let mut replicas = Vec::new();
             for spec in route.replicas {
                 let replica = match old_replicas.remove(&identity(&spec)) {

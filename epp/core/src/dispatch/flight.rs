@@ -89,7 +89,10 @@ impl Flight {
         };
         let Demand { prefix, stream, sequences, .. } = &self.demand;
         let matched_blocks = replica.index.matched(prefix, 0);
-        let uncached_tokens = (self.prompt_tokens as f64 * (1.0 - prefix.share_of(matched_blocks))) as u64;
+        let tokens = self.demand.tokens_for(&model.name);
+        let cached_share = replica.cached_share(prefix, tokens, &mut matched_blocks.clone());
+        let uncached_tokens = (self.prompt_tokens as f64 * (1.0 - cached_share)) as u64;
+        replica.precise.as_mut().zip(tokens).into_iter().for_each(|(index, tokens)| index.sent(tokens));
         let ceiling = settings.admission.bands[self.seat.band].saturation_ceiling;
         let load = Load {
             requests: 1,
@@ -113,6 +116,8 @@ impl Flight {
     fn leave(&self, fleet: &mut Fleet, was_read: bool) {
         if let Some(replica) = fleet.replicas.get_mut(self.stay.replica) {
             replica.shift(self.stay.load, Load::default());
+            let precise = replica.precise.as_mut().zip(self.demand.tokens.as_ref());
+            precise.into_iter().for_each(|(index, tokens)| index.ended(tokens));
             if !was_read {
                 let (prefix, kept) = (&self.demand.prefix, self.stay.matched_blocks);
                 replica.index.retract(prefix, kept);
@@ -133,7 +138,9 @@ impl Flight {
             let end = if ttft.is_some() { self.last_heard } else { now };
             model.gauge.answered(slo.are_met(ttft, end.saturating_sub(self.seat.since), usage.completion));
         }
-        model.rates.saw_prompt(self.demand.prompt_tokens, usage.prompt);
+        if self.demand.tokens.is_none() {
+            model.rates.saw_prompt(self.demand.prompt_tokens, usage.prompt);
+        }
         model.rates.saw_lengths(uncached, usage.completion);
         let Some(replica) = fleet.replicas.get_mut(self.stay.replica) else { return };
         replica.completions.saw_completion(self.started, now);

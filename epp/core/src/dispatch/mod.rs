@@ -10,6 +10,7 @@ mod load;
 mod outcome;
 mod peers;
 mod placement;
+mod precise;
 mod probes;
 mod quiet;
 mod shedding;
@@ -31,13 +32,14 @@ pub use fleet::{ModelRoute, RouteTable};
 use llmgw_config::Settings;
 pub use llmgw_fleet::{LatencyLimits, Load};
 pub use outcome::Outcome;
+pub use precise::Tokenizer;
 pub use probes::Probe;
 use slotmap::{SlotMap, new_key_type};
 pub use status::{PoolStatus, QueueStatus, ReplicaStatus};
 pub use trace::{CacheDecision, Consideration, Fitness, Trace, Verdict};
 
 use self::{fleet::Fleet, flight::Flight, peers::Peers, waiting::Waiting};
-use crate::{Error, Time, prefix::Prefix, request::Caller, schedule::Profile};
+use crate::{Error, Time, kv::Tokens, prefix::Prefix, request::Caller, schedule::Profile};
 pub use crate::{
     replica::{ReplicaSpec, Standing},
     schedule::Scores,
@@ -59,6 +61,15 @@ pub struct Demand {
     pub sequences: u32,
     pub stream: bool,
     pub(crate) prefix: Prefix,
+    /// With these, `prompt_tokens` is no estimate.
+    pub(crate) tokens: Option<Tokens>,
+}
+
+impl Demand {
+    /// A fallback has another tokenizer.
+    pub(crate) fn tokens_for(&self, model: &str) -> Option<&Tokens> {
+        self.tokens.as_ref().filter(|tokens| &*tokens.model == model)
+    }
 }
 
 /// Leave to go to an engine.
@@ -73,6 +84,8 @@ pub struct Grant {
     pub cache: CacheDecision,
     /// The share of the prompt that the choice is thought to have cached.
     pub match_ratio: f64,
+    /// The same in tokens, if a precise index has told it.
+    pub cached_tokens: Option<u64>,
     pub is_relayed: bool,
 }
 

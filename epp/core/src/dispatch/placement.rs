@@ -69,12 +69,12 @@ impl<W> Dispatcher<W> {
             engine_priority: self.engine_priority(waiting.seat.band, &replicas),
             replicas,
             cache: self.cache_decision(&demand.prefix, choice, &candidates, &survey),
-            match_ratio: demand.prefix.share_of(choice.matched_blocks),
+            match_ratio: choice.match_ratio,
+            cached_tokens: choice.replica.cached_tokens(survey.tokens),
             is_relayed: model.is_relayed,
         };
         let others = (0..candidates.len()).filter(|index| !picked.contains(index));
-        let scored =
-            picked.iter().copied().chain(others).map(|index| scored(&candidates[index], scores[index], &demand.prefix));
+        let scored = picked.iter().copied().chain(others).map(|index| scored(&candidates[index], scores[index]));
         let unscored = survey.entries.iter().filter(|entry| entry.state != Fitness::Open).map(unscored);
         let trace = Trace {
             considered: scored.chain(unscored).take(MAX_CONSIDERED).collect(),
@@ -151,17 +151,15 @@ impl<W> Dispatcher<W> {
         candidates: &[Candidate<'_>],
         survey: &Survey<'_>,
     ) -> CacheDecision {
-        let is_hit = |blocks: usize| {
-            blocks > 0 && prefix.share_of(blocks) >= self.settings.routing.prefix.approx_tree.cache_threshold
-        };
+        let is_hit = |share: f64| share > 0.0 && share >= self.settings.routing.prefix.approx_tree.cache_threshold;
         let full = survey.entries.iter().filter(|entry| matches!(entry.state, Fitness::Full | Fitness::Quiet));
         let mut elsewhere = candidates
             .iter()
-            .map(|other| other.matched_blocks)
-            .chain(full.map(|entry| entry.replica.index.matched(prefix, 0)));
+            .map(|other| other.match_ratio)
+            .chain(full.map(|entry| survey.cached_share(entry.replica)));
         match () {
-            () if prefix.hashes().is_empty() => CacheDecision::NoTree,
-            () if is_hit(choice.matched_blocks) => CacheDecision::Hit,
+            () if prefix.hashes().is_empty() && survey.tokens.is_none() => CacheDecision::NoTree,
+            () if is_hit(choice.match_ratio) => CacheDecision::Hit,
             () if elsewhere.any(is_hit) => CacheDecision::BalanceOverride,
             () if choice.replica.stale => CacheDecision::Stale,
             () => CacheDecision::MissMinLoad,
@@ -185,8 +183,8 @@ fn add_lesser_backups(order: &mut Vec<ReplicaId>, attempts: usize, survey: &Surv
     order.extend(backups.map(|entry| entry.id).take(missing));
 }
 
-fn scored(candidate: &Candidate<'_>, scores: Scores, prefix: &Prefix) -> Consideration {
-    let match_ratio = prefix.share_of(candidate.matched_blocks) as f32;
+fn scored(candidate: &Candidate<'_>, scores: Scores) -> Consideration {
+    let match_ratio = candidate.match_ratio as f32;
     let verdict = Verdict::Scored { scores, match_ratio, wait_tokens: candidate.wait as u32 };
     Consideration { replica: candidate.replica.spec.clone(), sequences: candidate.sequences, verdict }
 }

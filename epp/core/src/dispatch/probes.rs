@@ -45,7 +45,7 @@ impl<W> Dispatcher<W> {
                 Probe::Down => {
                     replica.health.probed(false);
                     // Not every engine shows a restart in its metrics.
-                    replica.index.clear();
+                    replica.forget_cache();
                 }
                 Probe::Silent
                     if replica.failed_probes >= SILENT_PROBES_TO_EJECT

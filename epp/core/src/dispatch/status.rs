@@ -17,6 +17,8 @@ pub struct ReplicaStatus {
     pub scores: Scores,
     /// Prompt blocks that it is thought to have cached.
     pub indexed_blocks: usize,
+    /// The engine's own blocks, while its precise index is in use.
+    pub precise_blocks: Option<usize>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -46,6 +48,7 @@ impl<W> Dispatcher<W> {
             slots: replica.known_slots(),
             scores: replica.scores,
             indexed_blocks: replica.index.len(),
+            precise_blocks: replica.precise.as_ref().filter(|index| index.is_trusted()).map(|index| index.len()),
         });
         statuses.collect()
     }

@@ -7,6 +7,7 @@ use llmgw_config::Settings;
 use super::{Demand, Fitness, ReplicaId, Standing, fleet::Fleet, quiet::Turns, waiting::Seat};
 use crate::{
     Time,
+    kv::Tokens,
     rates::Rates,
     replica::{Need, Replica},
     schedule::Candidate,
@@ -17,6 +18,7 @@ pub(super) struct Survey<'a> {
     /// Its tokens are the request's estimate, corrected by what the model's engines have counted before.
     pub(super) need: Need,
     pub(super) turns: Option<Turns>,
+    pub(super) tokens: Option<&'a Tokens>,
     demand: &'a Demand,
     rates: &'a Rates,
     settings: &'a Settings,
@@ -45,10 +47,13 @@ impl<'a> Survey<'a> {
     ) -> Option<Self> {
         let model = fleet.models.get(seat.model)?;
         let (avoided, best) = fleet.best_avoiding(seat.model, &demand.caller.avoided, now)?;
+        let tokens = demand.tokens_for(&model.name);
+        let scale = if tokens.is_some() { 1.0 } else { model.rates.token_scale() };
         let mut survey = Self {
+            tokens,
             entries: Vec::with_capacity(model.replicas.len()),
             need: Need {
-                tokens: (demand.prompt_tokens as f64 * model.rates.token_scale()) as u64,
+                tokens: (demand.prompt_tokens as f64 * scale) as u64,
                 sequences: demand.sequences,
                 ceiling: settings.admission.bands[seat.band].saturation_ceiling,
                 is_outranked,
@@ -95,6 +100,10 @@ impl<'a> Survey<'a> {
         replica.has_room(self.need, &self.settings.admission, self.pickers)
     }
 
+    pub(super) fn cached_share(&self, replica: &Replica) -> f64 {
+        replica.cached_share(&self.demand.prefix, self.tokens, &mut 0)
+    }
+
     /// The open replicas, in the order of [`Self::those`].
     pub(super) fn candidates(&self, now: Time) -> Vec<Candidate<'a>> {
         let (tree, prefill_seconds) = (&self.settings.routing.prefix.approx_tree, self.rates.prefill_seconds());
@@ -108,20 +117,16 @@ impl<'a> Survey<'a> {
             quiet.map_or(0.0, |_| self.rates.usual_uncached_tokens().unwrap_or(0.0).max(self.need.tokens as f64));
 
         let mut candidates = Vec::with_capacity(self.entries.len());
-        let mut matched_blocks = 0;
+        let mut guess = 0;
         for &Entry { id, replica, .. } in self.those(Fitness::Open) {
-            matched_blocks = replica.index.matched(&self.demand.prefix, matched_blocks);
+            let match_ratio = replica.cached_share(&self.demand.prefix, self.tokens, &mut guess);
             let sequences = replica.sequences();
             let slot_wait = prefill_seconds
                 .map_or(0.0, |seconds| replica.slot_wait_seconds(sequences) * replica.capacity / seconds);
-            let credited_match = if f64::from(sequences) > overload * replica.capacity {
-                0.0
-            } else {
-                self.demand.prefix.share_of(matched_blocks)
-            };
+            let credited_match = if f64::from(sequences) > overload * replica.capacity { 0.0 } else { match_ratio };
             candidates.push(Candidate {
                 replica,
-                matched_blocks,
+                match_ratio,
                 credited_match,
                 uncached_tokens: self.need.tokens as f64 * (1.0 - credited_match),
                 sequences,
@@ -137,8 +142,7 @@ impl<'a> Survey<'a> {
     fn fitness(&self, replica: &Replica, best: Standing, place: Option<usize>, now: Time) -> Fitness {
         let is_pinned = self.demand.caller.pin.as_deref().map(|pin| pin == &*replica.spec.name);
         let is_closed = |(turns, place): (&Turns, usize)| {
-            let cached = self.demand.prefix.share_of(replica.index.matched(&self.demand.prefix, 0));
-            !turns.allows(place, replica, self.need.tokens as f64 * (1.0 - cached), now)
+            !turns.allows(place, replica, self.need.tokens as f64 * (1.0 - self.cached_share(replica)), now)
         };
         match replica.health.standing(now) {
             Standing::Busy if best < Standing::Busy && is_pinned != Some(true) => Fitness::Busy,

@@ -19,7 +19,14 @@ use self::{
     health::Health,
     slots::{Circumstances, Slots},
 };
-use crate::{Time, prefix::PrefixIndex, rates::Throughput, schedule::Scores, scrape::EngineStats};
+use crate::{
+    Time,
+    kv::{PreciseIndex, Tokens},
+    prefix::{Prefix, PrefixIndex},
+    rates::Throughput,
+    schedule::Scores,
+    scrape::EngineStats,
+};
 
 /// A replica as the routes describe it.
 #[derive(Debug, Clone, PartialEq)]
@@ -35,6 +42,24 @@ pub struct ReplicaSpec {
     pub priority: u32,
     /// Relative capacity, where 100 is usual.
     pub weight: u32,
+    /// Its KV events are to be followed.
+    pub has_kv_events: bool,
+}
+
+impl Default for ReplicaSpec {
+    fn default() -> Self {
+        Self {
+            name: Arc::default(),
+            address: ([0; 4], 0).into(),
+            engine: EngineKind::default(),
+            pool: Arc::default(),
+            max_concurrency: None,
+            target_waiting: None,
+            priority: 100,
+            weight: 100,
+            has_kv_events: false,
+        }
+    }
 }
 
 /// What one request puts on a replica.
@@ -64,6 +89,8 @@ pub(crate) struct Replica {
     pub(crate) name_hash: u64,
     pub(crate) health: Health,
     pub(crate) index: PrefixIndex,
+    /// Set while its events are followed.
+    pub(crate) precise: Option<PreciseIndex>,
     pub(crate) completions: Throughput,
     /// Its place in the round-robin order.
     pub(crate) next_turn: f64,
@@ -121,6 +148,7 @@ impl Replica {
             name_hash: xxhash_rust::xxh3::xxh3_64(spec.name.as_bytes()),
             spec: Arc::new(spec),
             index: PrefixIndex::default(),
+            precise: None,
             completions: Throughput::default(),
             next_turn: 0.0,
             backlog: Backlog::default(),
@@ -140,7 +168,26 @@ impl Replica {
     pub(crate) fn respecify(&mut self, spec: ReplicaSpec) {
         self.slots.declared = spec.max_concurrency;
         (self.capacity, self.priority) = (f64::from(spec.weight.max(1)) / 100.0, spec.priority);
+        self.precise.take_if(|_| !spec.has_kv_events);
         self.spec = Arc::new(spec);
+    }
+
+    /// The share of a prompt that it has cached. `guess` carries the estimate's result from one replica to the next.
+    pub(crate) fn cached_share(&self, prefix: &Prefix, tokens: Option<&Tokens>, guess: &mut usize) -> f64 {
+        if let Some((cached, tokens)) = self.cached_tokens(tokens).zip(tokens) {
+            return cached as f64 / tokens.count as f64;
+        }
+        *guess = self.index.matched(prefix, *guess);
+        prefix.share_of(*guess)
+    }
+
+    pub(crate) fn cached_tokens(&self, tokens: Option<&Tokens>) -> Option<u64> {
+        self.precise.as_ref()?.cached_tokens(tokens?)
+    }
+
+    pub(crate) fn forget_cache(&mut self) {
+        self.index.clear();
+        self.precise = None;
     }
 
     /// Replaces one request's part of the load.
@@ -184,7 +231,7 @@ impl Replica {
         if restarted {
             self.slots = Slots::declared(self.spec.max_concurrency);
             self.health = Health::default();
-            self.index.clear();
+            self.forget_cache();
         }
         // During a long prefill, only KV use moves.
         let moved = previous.is_some_and(|old| old.work_done != stats.work_done || old.kv_usage < stats.kv_usage);

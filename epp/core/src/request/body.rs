@@ -4,7 +4,7 @@ use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
-    Caller,
+    Caller, Rewrite,
     prompt::{Place, Prompt, Section, TOKENS_PER_MEDIA_PART},
 };
 use crate::{
@@ -12,6 +12,7 @@ use crate::{
     dispatch::Demand,
     error::excerpt,
     json::{Cursor, Kind},
+    kv::Tokens,
     prefix::Prefix,
 };
 
@@ -48,8 +49,10 @@ pub struct Request {
     /// Sequences that the engine will run for it: prompts times `n`.
     pub sequences: u32,
     pub(crate) output_cap: OutputCap,
+    prompts: u64,
     media_parts: u64,
     prefix: Prefix,
+    tokens: Option<Tokens>,
     /// A hash of the field that best identifies a conversation or a user.
     session: Option<u64>,
     pub(super) bytes: Vec<u8>,
@@ -151,8 +154,10 @@ impl Request {
             prompt_tokens: reader.prompt.tokens(),
             sequences: reader.prompts.saturating_mul(reader.choices).clamp(1, MAX_SEQUENCES) as u32,
             output_cap: reader.output_cap,
+            prompts: reader.prompts,
             media_parts: reader.prompt.media_parts,
             prefix: reader.prompt.prefix(),
+            tokens: None,
             session: reader.sessions.into_iter().flatten().next(),
             bytes,
             fields,
@@ -168,7 +173,18 @@ impl Request {
         let Self { prompt_tokens, sequences, stream, .. } = *self;
         let caller = Caller { session: caller.session.or(self.session), ..caller };
         let prefix = caller.salt.map_or_else(|| self.prefix.clone(), |salt| self.prefix.salted(salt));
-        Demand { caller, prompt_tokens, sequences, stream, prefix }
+        Demand { caller, prompt_tokens, sequences, stream, prefix, tokens: self.tokens.clone() }
+    }
+
+    /// The body for an engine's `/tokenize`, which takes one prompt of text, in one of two shapes.
+    pub fn for_tokenizer(&self, model: &str) -> Option<Vec<u8>> {
+        let is_plain = matches!(self.api, Api::Chat | Api::Completions) && self.media_parts == 0 && self.prompts == 1;
+        let rewrite = Rewrite { model, inject_usage: false, priority: None, salt: None };
+        is_plain.then(|| self.clone().into_engine_body(rewrite).0)
+    }
+
+    pub fn set_tokens(&mut self, tokens: Tokens) {
+        (self.prompt_tokens, self.tokens) = (tokens.count, Some(tokens));
     }
 
     /// Counts each media part as `tokens`, in place of the usual number.

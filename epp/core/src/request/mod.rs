@@ -15,4 +15,4 @@ pub use caller::Caller;
 pub(crate) use caller::{PIN_HEADER, PROFILE_HEADER};
 pub(crate) use continuation::Continuation;
 pub use head::{Call, Head};
-pub use rewrite::Rewrite;
+pub use rewrite::{Rewrite, salt_text};

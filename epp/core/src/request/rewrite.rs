@@ -18,6 +18,11 @@ pub struct Rewrite<'a> {
     pub salt: Option<u64>,
 }
 
+/// A salt as engines are told it.
+pub fn salt_text(salt: u64) -> String {
+    format!("{salt:016x}")
+}
+
 impl Request {
     pub(crate) fn asks_for_usage(&self) -> bool {
         let options = self.fields.iter().find(|field| field.role == Role::StreamOptions);
@@ -64,7 +69,7 @@ impl Request {
             body.extend_from_slice(format!(r#","priority":{priority}"#).as_bytes());
         }
         if let Some(salt) = salt {
-            body.extend_from_slice(format!(r#","cache_salt":"{salt:016x}""#).as_bytes());
+            body.extend_from_slice(format!(r#","cache_salt":"{}""#, salt_text(salt)).as_bytes());
         }
         body.extend_from_slice(&self.bytes[last.span.end..]);
         (body, new_options.is_some())

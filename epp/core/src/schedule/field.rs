@@ -17,8 +17,9 @@ pub(crate) struct Field<'a> {
 /// A replica with room, as it stands to one request.
 pub(crate) struct Candidate<'a> {
     pub(crate) replica: &'a Replica,
-    pub(crate) matched_blocks: usize,
-    /// The share of the prompt that it has cached. 0 while it is so much busier than the others that this must not count.
+    /// The share of the prompt that it has cached.
+    pub(crate) match_ratio: f64,
+    /// The same, but 0 while it is so much busier than the others that this must not count.
     pub(crate) credited_match: f64,
     pub(crate) uncached_tokens: f64,
     pub(crate) sequences: u32,

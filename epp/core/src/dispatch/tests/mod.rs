@@ -32,6 +32,7 @@ fn replica(name: &str, max_concurrency: Option<u32>) -> ReplicaSpec {
         target_waiting: None,
         priority: 100,
         weight: 100,
+        ..ReplicaSpec::default()
     }
 }
 
@@ -61,7 +62,7 @@ const BRONZE: usize = 3;
 
 fn from(band: usize, tenant: &str, prompt_tokens: u64) -> Demand {
     let caller = Caller { band, tenant: tenant.into(), ..Caller::default() };
-    Demand { caller, prompt_tokens, sequences: 1, stream: true, prefix: Prefix::default() }
+    Demand { caller, prompt_tokens, sequences: 1, stream: true, ..Demand::default() }
 }
 
 impl Rig {

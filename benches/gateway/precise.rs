@@ -1,0 +1,65 @@
+//! The precise index against the estimate, through Envoy: where it finds more, and what it costs.
+
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use llmgw_testkit::{
+    Admin, Client, Deployment, model,
+    workload::{Served, conversations},
+};
+use serde_json::json;
+
+use crate::{
+    live,
+    measure::{cpu_seconds, peak_mebibytes, print_header, quantile},
+    traces::ttfts,
+};
+
+const ENGINES: usize = 8;
+const HASTE: u32 = 4;
+
+pub(crate) async fn run() {
+    let columns =
+        ["Set-up", "Index", "Cache hits", "TTFT p50, s", "TTFT p90, s", "Pickers' CPU a request, ms", "Picker, MiB"];
+    print_header(&format!("Conversations on {ENGINES} replicas, at {HASTE} times real speed"), &columns);
+    for (name, pickers, has_bypass) in
+        [("one picker", 1, false), ("three that do not share", 3, false), ("half the requests bypass it", 1, true)]
+    {
+        for index in ["Approximate", "Precise"] {
+            let (all, cpu, memory) = replay(index, pickers, has_bypass).await;
+            let sum = |field: fn(&Served) -> u32| all.iter().map(|served| f64::from(field(served))).sum::<f64>();
+            let hits = 100.0 * sum(|served| served.cached_tokens) / sum(|served| served.call.prompt_tokens);
+            let [p50, p90] = [0.5, 0.9].map(|share| quantile(ttfts(&all), share));
+            let cpu = cpu * 1e3 / all.len() as f64;
+            println!("| {name} | {index} | {hits:.1}% | {p50:.2} | {p90:.2} | {cpu:.1} | {memory:.0} |");
+        }
+    }
+}
+
+/// The requests that went through the gateway, the pickers' CPU seconds, and the peak memory of one.
+async fn replay(index: &str, count: usize, has_bypass: bool) -> (Vec<Served>, f64, f64) {
+    let events = if index == "Precise" { "--kv-events 127.0.0.1:0" } else { "" };
+    // Blocks of 16 tokens, as vLLM has.
+    let (_engines, addresses) = live::engines_with_blocks(ENGINES, HASTE, 16, events).await;
+    let deployment = Deployment::new(&model("sim", &addresses, json!({"prefixIndex": index})), "");
+    let (mut processes, mut pickers, mut doors) = (vec![deployment.controller().await], Vec::new(), Vec::new());
+    for name in &["a", "b", "c"][..count] {
+        let (picker, (envoy, client)) = (deployment.picker(name).await, deployment.envoy(name).await);
+        Admin::of(&picker).await.until_metric("llmgw_live_pickers", &[], doors.len() as f64 + 1.0).await;
+        pickers.push(picker.id());
+        doors.push(client);
+        processes.extend([picker, envoy]);
+    }
+    let engines: Vec<Client> = addresses.into_iter().map(Client::new).collect();
+    let (mut rng, start, before) = (fastrand::Rng::with_seed(1), Instant::now(), cpu_seconds(&pickers));
+    let calls = conversations(200, Duration::from_secs(100)).into_iter().map(|(at, call)| {
+        let bypasses = has_bypass && rng.bool();
+        let client = if bypasses { &engines[rng.usize(..ENGINES)] } else { &doors[rng.usize(..count)] };
+        async move {
+            tokio::time::sleep_until((start + at / HASTE).into()).await;
+            Some(live::call(client, call, start, HASTE).await).filter(|_| !bypasses)
+        }
+    });
+    let all = join_all(calls).await.into_iter().flatten().collect();
+    (all, cpu_seconds(&pickers) - before, peak_mebibytes(&pickers[..1]))
+}

@@ -1,0 +1,55 @@
+//! The way in for KV events, and for a request's tokens.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use super::{Dispatcher, ReplicaId, Standing};
+use crate::{
+    Time,
+    kv::{Batch, PreciseIndex},
+};
+
+/// How to get the tokens of a model's prompt.
+#[derive(Debug)]
+pub struct Tokenizer {
+    pub engine: SocketAddr,
+    /// The model's served name.
+    pub model: Arc<str>,
+    pub block_sizes: Vec<usize>,
+}
+
+impl<W> Dispatcher<W> {
+    /// `None` unless the model has a precise index, and a healthy replica that can tokenize.
+    pub fn tokenizer(&mut self, name: &str, now: Time) -> Option<Tokenizer> {
+        let (id, model) = self.fleet.find(name).ok().filter(|(_, model)| model.has_precise_index)?;
+        let able = self.fleet.replicas_of(id).map(|(_, replica)| replica).filter(|own| own.spec.has_kv_events);
+        let able: Vec<_> = able.filter(|replica| replica.health.standing(now) == Standing::Healthy).collect();
+        let mut block_sizes: Vec<usize> = able.iter().filter_map(|own| own.precise.as_ref()?.block_size()).collect();
+        block_sizes.sort_unstable();
+        block_sizes.dedup();
+        Some(Tokenizer { engine: self.rng.choice(&able)?.spec.address, model: model.name.clone(), block_sizes })
+    }
+
+    /// Begins with an empty index, or ends with none.
+    pub fn follow_kv_events(&mut self, id: ReplicaId, is_following: bool) {
+        if let Some(replica) = self.fleet.replicas.get_mut(id) {
+            replica.precise = is_following.then(PreciseIndex::default);
+        }
+    }
+
+    /// `None` once the replica has gone down or restarted, after which its events must be followed afresh.
+    pub fn next_kv_batch(&self, id: ReplicaId) -> Option<u64> {
+        Some(self.fleet.replicas.get(id)?.precise.as_ref()?.next_batch)
+    }
+
+    /// Returns whether the replica's index was lost, because batches were missed or it grew too large.
+    pub fn kv_batch(&mut self, id: ReplicaId, number: u64, batch: Batch) -> bool {
+        let (Some(replica), prefix) = (self.fleet.replicas.get_mut(id), &self.settings.routing.prefix) else {
+            return false;
+        };
+        let cache_tokens = replica.cache_tokens().unwrap_or(prefix.approx_tree.default_cache_tokens);
+        replica
+            .precise
+            .as_mut()
+            .is_some_and(|index| index.apply(number, batch, cache_tokens, prefix.precise.max_blocks))
+    }
+}

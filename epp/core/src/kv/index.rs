@@ -1,0 +1,159 @@
+//! One replica's blocks, as its events have told them.
+
+use std::{collections::hash_map::Entry, sync::Arc};
+
+use rustc_hash::FxHashMap;
+
+use super::{
+    Batch, Tokens,
+    events::{Event, Parent, Stored},
+    tokens::{Chain, name},
+};
+
+/// Each search goes through every prompt that is under way.
+const MAX_ADOPTIONS_PER_BATCH: usize = 16;
+
+#[derive(Debug, Default)]
+pub(crate) struct PreciseIndex {
+    /// The number of the batch that should come next.
+    pub(crate) next_batch: u64,
+    /// 0 until a block has been stored.
+    block_size: usize,
+    /// By the engine's hash: our name, and how many copies there are.
+    blocks: FxHashMap<u64, (u64, u32)>,
+    /// How many of the engine's blocks vouch for each of our names.
+    names: FxHashMap<u64, u32>,
+    /// For a block from before a loss, the names of all that precedes it.
+    ancestors: FxHashMap<u64, Box<[u64]>>,
+    /// Prompts that were sent there, and whose events may be still to come.
+    under_way: Vec<Chain>,
+    /// After a loss, the tokens that must be stored before all that we missed is either evicted or in use.
+    tokens_to_relearn: u64,
+    is_foreign: bool,
+}
+
+impl PreciseIndex {
+    pub(crate) fn len(&self) -> usize {
+        self.names.len()
+    }
+
+    pub(crate) fn block_size(&self) -> Option<usize> {
+        Some(self.block_size).filter(|size| *size > 0 && !self.is_foreign)
+    }
+
+    pub(crate) fn is_trusted(&self) -> bool {
+        self.block_size().is_some() && self.tokens_to_relearn == 0
+    }
+
+    /// What the engine would find in its cache. `None` if the index cannot tell.
+    pub(crate) fn cached_tokens(&self, tokens: &Tokens) -> Option<u64> {
+        let chain = tokens.chain(self.block_size).filter(|_| self.is_trusted())?;
+        // The last token is always computed, since that is what yields the next one.
+        let chain = &chain[..(tokens.count as usize - 1) / self.block_size];
+        let mut matched = chain.partition_point(|name| self.names.contains_key(name));
+        for other in &self.under_way {
+            while chain.get(matched).is_some_and(|name| other.get(matched) == Some(name)) {
+                matched += 1;
+            }
+        }
+        Some((matched * self.block_size) as u64)
+    }
+
+    pub(crate) fn sent(&mut self, tokens: &Tokens) {
+        self.under_way.extend(tokens.chain(self.block_size).cloned());
+    }
+
+    pub(crate) fn ended(&mut self, tokens: &Tokens) {
+        let own = tokens.chain(self.block_size);
+        if let Some(place) = own.and_then(|own| self.under_way.iter().position(|other| Arc::ptr_eq(own, other))) {
+            self.under_way.swap_remove(place);
+        }
+    }
+
+    /// Returns whether what it knew was lost.
+    pub(crate) fn apply(&mut self, number: u64, batch: Batch, cache_tokens: u64, max_blocks: usize) -> bool {
+        if number < self.next_batch {
+            return false;
+        }
+        let has_gap = std::mem::replace(&mut self.next_batch, number.saturating_add(1)) < number;
+        if has_gap {
+            self.clear(cache_tokens);
+        }
+        let mut adoptions = 0..MAX_ADOPTIONS_PER_BATCH;
+        for event in batch.0 {
+            match event {
+                Event::Stored(stored) => self.store(stored, &mut adoptions),
+                Event::Removed(hashes) => hashes.into_iter().for_each(|hash| self.remove(hash)),
+                Event::Cleared => self.clear(0),
+                Event::Foreign => self.is_foreign = true,
+            }
+        }
+        let is_overfull = self.blocks.len().max(self.names.len()) > max_blocks;
+        if is_overfull || self.is_foreign {
+            self.clear(cache_tokens);
+        }
+        has_gap || is_overfull
+    }
+
+    fn clear(&mut self, tokens_to_relearn: u64) {
+        (self.blocks, self.names, self.ancestors) = Default::default();
+        self.tokens_to_relearn = tokens_to_relearn;
+    }
+
+    fn store(&mut self, Stored { parent, block_size, blocks }: Stored, adoptions: &mut impl Iterator) {
+        if block_size > self.block_size {
+            (self.block_size, self.under_way) = (block_size, Vec::new());
+        }
+        self.tokens_to_relearn = self.tokens_to_relearn.saturating_sub((blocks.len() * block_size) as u64);
+        let parent = match (parent, blocks.first()) {
+            (Parent::Root(root), _) => Some(root),
+            (Parent::Block(hash), _) if self.blocks.contains_key(&hash) => Some(self.blocks[&hash].0),
+            (Parent::Block(hash), first) => adoptions.next().and(first).and_then(|(_, child)| self.adopt(hash, *child)),
+        };
+        let Some(mut parent) = parent else { return };
+        for (hash, content) in blocks {
+            parent = name(parent, content);
+            self.add(hash, parent);
+        }
+    }
+
+    /// Names a block from before a loss, by the prompt under way that goes on with `child`.
+    ///
+    /// Without this, a system prompt that is never evicted would hide every conversation that begins with it.
+    fn adopt(&mut self, hash: u64, child: u64) -> Option<u64> {
+        let mut places = self.under_way.iter().filter_map(|chain| {
+            let place = chain.windows(2).position(|pair| name(pair[0], child) == pair[1])?;
+            Some((chain[place], &chain[..place]))
+        });
+        let (own, earlier) = places.next()?;
+        let earlier: Box<[u64]> = places.all(|(other, _)| other == own).then(|| earlier.into())?;
+        earlier.iter().for_each(|name| *self.names.entry(*name).or_default() += 1);
+        self.ancestors.insert(hash, earlier);
+        self.add(hash, own);
+        Some(own)
+    }
+
+    fn add(&mut self, hash: u64, name: u64) {
+        let (_, copies) = self.blocks.entry(hash).or_insert((name, 0));
+        *copies = copies.saturating_add(1);
+        if *copies == 1 {
+            *self.names.entry(name).or_default() += 1;
+        }
+    }
+
+    fn remove(&mut self, hash: u64) {
+        let Entry::Occupied(mut block) = self.blocks.entry(hash) else { return };
+        block.get_mut().1 -= 1;
+        if block.get().1 > 0 {
+            return;
+        }
+        for name in self.ancestors.remove(&hash).into_iter().flatten().chain([block.remove().0]) {
+            if let Entry::Occupied(mut count) = self.names.entry(name) {
+                *count.get_mut() -= 1;
+                if *count.get() == 0 {
+                    count.remove();
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! Where an engine says that it publishes. Only the ports are believed: the host is always the replica's own.
+
+use llmgw_config::EngineKind;
+use serde_json::Value;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Source {
+    pub port: u16,
+    pub replay_port: Option<u16>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum NoSource {
+    #[error("the engine names no publisher on a TCP port; start it with --kv-events-config")]
+    Unnamed,
+    #[error("the engine has several data-parallel ranks, each with a cache of its own")]
+    SeveralRanks,
+}
+
+impl Source {
+    /// The route that describes it. `None` for an engine that has no events.
+    pub fn route(engine: EngineKind) -> Option<&'static str> {
+        match engine {
+            EngineKind::Vllm | EngineKind::Sim => Some("/kv_event_sources"),
+            EngineKind::Sglang => Some("/server_info"),
+            EngineKind::Llamacpp => None,
+        }
+    }
+
+    pub fn read(engine: EngineKind, answer: &[u8]) -> Result<Self, NoSource> {
+        let answer: Value = serde_json::from_slice(answer).unwrap_or_default();
+        let (has_several, [port, replay_port]) = if engine == EngineKind::Sglang {
+            let events = &answer["kv_events"];
+            let port = |field: &str| events[field].as_u64()?.try_into().ok();
+            (events["dp_size"].as_u64() > Some(1), ["endpoint_port_base", "replay_endpoint_port_base"].map(port))
+        } else {
+            let port =
+                |field: &str| answer["0"][field].as_str()?.strip_prefix("tcp://")?.rsplit_once(':')?.1.parse().ok();
+            (!answer["1"].is_null(), ["endpoint", "replay_endpoint"].map(port))
+        };
+        if has_several {
+            Err(NoSource::SeveralRanks)
+        } else {
+            Ok(Self { port: port.ok_or(NoSource::Unnamed)?, replay_port })
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! A prompt's tokens, as the names of its blocks.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+/// Names each whole block of a prompt, together with all that precedes it.
+pub(crate) type Chain = Arc<[u64]>;
+
+#[derive(Debug, Clone)]
+pub struct Tokens {
+    pub(crate) count: u64,
+    /// The served name of the model whose tokens they are.
+    pub(crate) model: Arc<str>,
+    /// For each size of block that its replicas have.
+    chains: Vec<(usize, Chain)>,
+}
+
+/// Engines keep apart the caches of different adapters and salts.
+pub(super) fn root(adapter: Option<&str>, salt: Option<&str>) -> u64 {
+    xxh3_64_with_seed(salt.unwrap_or_default().as_bytes(), xxh3_64(adapter.unwrap_or_default().as_bytes()))
+}
+
+pub(super) fn contents(tokens: &[u32], block_size: usize) -> Vec<u64> {
+    let bytes: Vec<u8> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
+    bytes.chunks_exact(block_size.max(1).saturating_mul(4)).map(xxh3_64).collect()
+}
+
+pub(super) fn name(parent: u64, content: u64) -> u64 {
+    xxh3_64_with_seed(&content.to_le_bytes(), parent)
+}
+
+impl Tokens {
+    /// From an engine's answer on `/tokenize`.
+    pub fn read(
+        answer: &[u8],
+        model: Arc<str>,
+        block_sizes: &[usize],
+        adapter: Option<&str>,
+        salt: Option<&str>,
+    ) -> Option<Self> {
+        #[derive(Deserialize)]
+        struct Answer {
+            tokens: Vec<u32>,
+        }
+        let Answer { tokens } = serde_json::from_slice(answer).ok()?;
+        let chain = |size: &usize| {
+            let names = contents(&tokens, *size).into_iter().scan(root(adapter, salt), |parent, content| {
+                *parent = name(*parent, content);
+                Some(*parent)
+            });
+            (*size, names.collect())
+        };
+        let chains = block_sizes.iter().map(chain).collect();
+        (!tokens.is_empty()).then_some(Self { count: tokens.len() as u64, model, chains })
+    }
+
+    pub(crate) fn chain(&self, block_size: usize) -> Option<&Chain> {
+        self.chains.iter().find(|(size, _)| *size == block_size).map(|(_, chain)| chain)
+    }
+}

@@ -1,0 +1,141 @@
+//! One task for each replica follows its KV events, and asks again for those that it missed.
+
+use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
+
+use futures_util::StreamExt;
+use llmgw_epp_core::{
+    dispatch::{ReplicaId, ReplicaSpec},
+    kv::{Batch, Malformed, NoSource, Source},
+};
+use tokio::time::{error::Elapsed, timeout};
+use tracing::{info, warn};
+use zeromq::{DealerSocket, Socket, SocketEvent, SocketRecv, SocketSend, SubSocket, ZmqError, ZmqMessage};
+
+use crate::{
+    engine_call::{self, AskError, EngineClient},
+    hub::Hub,
+};
+
+const PATIENCE: Duration = Duration::from_secs(5);
+const END_OF_REPLAY: u64 = u64::MAX;
+
+#[derive(Debug, thiserror::Error)]
+enum FeedError {
+    #[error(transparent)]
+    Ask(#[from] AskError),
+    #[error(transparent)]
+    Source(#[from] NoSource),
+    #[error(transparent)]
+    Malformed(#[from] Malformed),
+    #[error(transparent)]
+    Socket(#[from] ZmqError),
+    #[error("its socket does not answer")]
+    Late(#[from] Elapsed),
+    #[error("a message has no sequence number")]
+    Unnumbered,
+    #[error("the publisher has gone or restarted")]
+    Gone,
+}
+
+struct Feed {
+    hub: Arc<Hub>,
+    id: ReplicaId,
+    spec: Arc<ReplicaSpec>,
+    /// The error that was logged last, unless events have come since.
+    complaint: Option<String>,
+}
+
+pub(crate) async fn follow(hub: Arc<Hub>, client: EngineClient, id: ReplicaId, spec: Arc<ReplicaSpec>) {
+    let Some(route) = Source::route(spec.engine) else { return };
+    let mut feed = Feed { hub, id, spec, complaint: None };
+    loop {
+        let Err(error) = feed.listen(&client, route).await;
+        feed.hub.dispatch(|dispatcher, _| dispatcher.follow_kv_events(id, false));
+        let error = error.to_string();
+        if feed.complaint.replace(error.clone()).as_ref() != Some(&error) {
+            warn!(replica = &*feed.spec.name, error, "no KV events; estimating what is cached");
+        }
+        tokio::time::sleep(feed.hub.settings.routing.scrape_interval).await;
+    }
+}
+
+impl Feed {
+    async fn listen(&mut self, client: &EngineClient, route: &str) -> Result<Infallible, FeedError> {
+        let (_, answer) = engine_call::ask(client, self.spec.address, route, None, PATIENCE).await?;
+        let source = Source::read(self.spec.engine, &answer)?;
+        let mut socket = SubSocket::new();
+        let mut connections = socket.monitor();
+        socket.subscribe("").await?;
+        timeout(PATIENCE, socket.connect(&self.endpoint(source.port))).await??;
+        self.hub.dispatch(|dispatcher, _| dispatcher.follow_kv_events(self.id, true));
+        self.replay(source, 0).await;
+        let mut last_number = None;
+        loop {
+            // The socket would reconnect by itself, to an engine that has forgotten everything.
+            let message = tokio::select! {
+                biased;
+                event = connections.next() => match event {
+                    None | Some(SocketEvent::Disconnected(_)) => return Err(FeedError::Gone),
+                    Some(_) => continue,
+                },
+                message = timeout(self.hub.settings.routing.scrape_interval, socket.recv()) => message.ok(),
+            };
+            let next = self.hub.dispatch(|dispatcher, _| dispatcher.next_kv_batch(self.id)).ok_or(FeedError::Gone)?;
+            let Some(message) = message.transpose()? else { continue };
+            let (number, payload) = numbered(&message)?;
+            if last_number.replace(number) >= Some(number) {
+                return Err(FeedError::Gone);
+            }
+            if number > next {
+                self.replay(source, next).await;
+            }
+            self.apply(number, payload)?;
+        }
+    }
+
+    /// If it fails, the gap that stays costs the index.
+    async fn replay(&mut self, source: Source, first: u64) {
+        let Some(port) = source.replay_port else { return };
+        if let Err(error) = self.ask_again(port, first).await {
+            warn!(replica = &*self.spec.name, %error, "KV events cannot be replayed");
+        }
+    }
+
+    async fn ask_again(&mut self, port: u16, first: u64) -> Result<(), FeedError> {
+        let (mut socket, mut request) = (DealerSocket::new(), ZmqMessage::from(Vec::new()));
+        request.push_back(first.to_be_bytes().to_vec().into());
+        timeout(PATIENCE, socket.connect(&self.endpoint(port))).await??;
+        timeout(PATIENCE, socket.send(request)).await??;
+        loop {
+            match numbered(&timeout(PATIENCE, socket.recv()).await??)? {
+                (END_OF_REPLAY, _) => return Ok(()),
+                (number, payload) => self.apply(number, payload)?,
+            }
+            // Thousands of batches may be waiting.
+            tokio::task::yield_now().await;
+        }
+    }
+
+    fn apply(&mut self, number: u64, payload: &[u8]) -> Result<(), Malformed> {
+        let (batch, replica) = (Batch::decode(payload)?, &*self.spec.name);
+        if self.hub.dispatch(|dispatcher, _| dispatcher.kv_batch(self.id, number, batch)) {
+            warn!(
+                replica,
+                "KV events were lost or are too many; estimating what is cached until the cache has turned over"
+            );
+        }
+        self.complaint.take().into_iter().for_each(|_| info!(replica, "following KV events"));
+        Ok(())
+    }
+
+    fn endpoint(&self, port: u16) -> String {
+        format!("tcp://{}", SocketAddr::new(self.spec.address.ip(), port))
+    }
+}
+
+/// Releases differ on the frames that come before these two.
+fn numbered(message: &ZmqMessage) -> Result<(u64, &[u8]), FeedError> {
+    let frame = |from_end: usize| message.get(message.len().checked_sub(from_end)?);
+    let number = frame(2).and_then(|bytes| bytes[..].try_into().ok()).map(u64::from_be_bytes);
+    number.zip(frame(1).map(|payload| &payload[..])).ok_or(FeedError::Unnumbered)
+}
