@@ -99,6 +99,26 @@ spec:
                 description: >-
                   With `Precise` pickers follow the engines' own reports of what they have
                   cached. `Approximate` if left out.
+              adapters:
+                type: array
+                items:
+                  description: A LoRA adapter.
+                  type: object
+                  properties:
+                    name:
+                      description: What clients send as `model`.
+                      type: string
+                      maxLength: 253
+                    source:
+                      description: Its directory, as the engines see it.
+                      type: string
+                      maxLength: 4096
+                      pattern: ^/
+                  required:
+                  - name
+                  - source
+                description: LoRA adapters, each of which is served under its own name.
+                maxItems: 256
               price:
                 type: object
                 properties:

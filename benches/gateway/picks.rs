@@ -28,6 +28,7 @@ fn fleet(replicas: u16, kv_tokens: u64) -> Dispatcher<()> {
         target_waiting: None,
         priority: 100,
         weight: 100,
+        ..ReplicaSpec::default()
     });
     let models = vec![ModelRoute { served_name: "m".into(), replicas: replicas.collect(), ..ModelRoute::default() }];
     dispatcher.apply(RouteTable { models, pickers: 1 }, NOW);

@@ -10,7 +10,7 @@ use llmgw_controller_core::{PickerReport as CoreReport, Route};
 use llmgw_fleet::Load;
 use llmgw_proto::{
     tls::Role,
-    v1::{ActiveBand, Endpoint, ModelLoad, ModelRoute, PickerReport, RouteSnapshot, routes_server::Routes},
+    v1::{ActiveBand, Adapter, Endpoint, ModelLoad, ModelRoute, PickerReport, RouteSnapshot, routes_server::Routes},
 };
 use llmgw_tenancy::Price;
 use parking_lot::Mutex;
@@ -63,11 +63,9 @@ impl Publisher {
         let snapshot = self.snapshot.borrow();
         let named = snapshot.models.iter().flat_map(|model| {
             let price = model.price.map(Price::from).unwrap_or_default();
-            model
-                .aliases
-                .iter()
-                .chain([&model.served_name])
-                .map(move |name| (name.clone(), (model.served_name.clone(), price)))
+            let own = model.aliases.iter().chain([&model.served_name]).map(|name| (name, &model.served_name));
+            let adapters = model.adapters.iter().map(|adapter| (&adapter.name, &adapter.name));
+            own.chain(adapters).map(move |(name, served_name)| (name.clone(), (served_name.clone(), price)))
         });
         named.collect()
     }
@@ -91,8 +89,11 @@ fn route_of(model: &Route) -> ModelRoute {
         target_waiting: endpoint.target_waiting,
         priority: endpoint.priority,
         weight: endpoint.weight,
+        takes_adapters: endpoint.takes_adapters,
     });
+    let adapters = model.adapters.iter().map(|own| Adapter { name: own.name.clone(), source: own.source.clone() });
     ModelRoute {
+        adapters: adapters.collect(),
         served_name: model.served_name.clone(),
         aliases: model.aliases.clone(),
         fallbacks: model.fallbacks.clone(),

@@ -21,7 +21,10 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{info, warn};
 
-use crate::{explain::History, failures::Failures, gate::Gate, insight::Insight, metrics::Metrics, traces::Tracer};
+use crate::{
+    adapter_load::Turns, explain::History, failures::Failures, gate::Gate, insight::Insight, metrics::Metrics,
+    traces::Tracer,
+};
 
 pub(crate) type Waker = oneshot::Sender<(Result<Grant, Error>, Trace)>;
 pub(crate) type Dispatcher = dispatch::Dispatcher<Waker>;
@@ -50,6 +53,7 @@ pub(crate) struct Hub {
     pub(crate) insight: Insight,
     /// The part of `relay.maxTotalBytes` that is taken.
     pub(crate) relayed_bytes: AtomicUsize,
+    pub(crate) adapter_turns: Turns,
     pub(crate) tokenizing: Semaphore,
     /// Wakes the report to the controller.
     pub(crate) report_due: Notify,
@@ -88,6 +92,7 @@ impl Hub {
             tracer,
             failures: Failures::default(),
             insight: Insight::default(),
+            adapter_turns: Turns::default(),
             relayed_bytes: AtomicUsize::new(0),
             ready: watch::Sender::new(false),
             open_requests: TaskTracker::new(),

@@ -1,5 +1,6 @@
 //! The endpoint picker: Envoy's ext_proc server, and the I/O around [`llmgw_epp_core`].
 
+mod adapter_load;
 mod engine_call;
 mod exchange;
 mod explain;

@@ -5,6 +5,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use bytes::Bytes;
 use http::StatusCode;
 use llmgw_epp_core::{
+    adapter::Listing,
     dispatch::{Probe, ReplicaId, ReplicaSpec},
     scrape::{self, EngineStats, MissingMetric},
 };
@@ -99,13 +100,22 @@ impl Prober {
                     stats.map_or(if health.is_ok() { Probe::Blind } else { Probe::Silent }, Probe::Read)
                 }
             };
-            self.hub.dispatch(|dispatcher, now| dispatcher.probed(self.id, probe, now));
+            let listing = if probe == Probe::Down { None } else { self.list_adapters().await };
+            self.hub.dispatch(|dispatcher, now| {
+                dispatcher.probed(self.id, probe, now);
+                listing.iter().for_each(|listing| dispatcher.listed(self.id, listing, now));
+            });
 
             let least_gap = interval / LEAST_GAP_DIVISOR;
             sleep(least_gap).await;
             let rest = interval.mul_f64(0.9 + 0.2 * jitter.f64()) - least_gap;
             let _ = tokio::time::timeout(rest, wanted.notified()).await;
         }
+    }
+
+    async fn list_adapters(&self) -> Option<Listing> {
+        self.hub.dispatch(|dispatcher, _| dispatcher.takes_adapters(self.id)).then_some(())?;
+        Listing::read(&self.get(Listing::ROUTE).await.ok()?.1)
     }
 
     fn note(&self, error: Option<&ProbeError>) {

@@ -10,10 +10,11 @@ use std::{
 use futures_util::{StreamExt, stream};
 use llmgw_config::settings::Admission;
 use llmgw_epp_core::{
+    adapter::Adapter,
     dispatch::{LatencyLimits, ModelRoute, ReplicaSpec, RouteTable},
     kv::Source,
 };
-use llmgw_proto::v1::{Endpoint, RouteSnapshot};
+use llmgw_proto::v1::{self, Endpoint, RouteSnapshot};
 use tracing::{info, warn};
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
@@ -57,8 +58,7 @@ impl Resolver {
         let models = snapshot.models.iter().map(|model| {
             // Two names for one engine must not count as twice the room.
             let mut seen = BTreeSet::new();
-            let replicas =
-                model.endpoints.iter().flat_map(|endpoint| self.replicas_of(endpoint, model.has_precise_index));
+            let replicas = model.endpoints.iter().flat_map(|endpoint| self.replicas_of(endpoint, model));
             let active = snapshot.active_bands.iter().filter(|active| active.model == model.served_name);
             let [ttft, tpot] = [model.ttft_limit_us, model.tpot_limit_us].map(|limit| limit.map(Duration::from_micros));
             ModelRoute {
@@ -70,6 +70,7 @@ impl Resolver {
                 price: model.price.map(Into::into).unwrap_or_default(),
                 tokens_per_media_part: model.tokens_per_media_part,
                 is_relayed: model.is_relayed,
+                adapters: model.adapters.iter().map(|adapter| Adapter::new(&adapter.name, &adapter.source)).collect(),
                 hold: (model.hold_ms > 0).then(|| Duration::from_millis(model.hold_ms)),
                 slo: ttft.or(tpot).map(|_| LatencyLimits { ttft, tpot }),
                 replicas: replicas.filter(|replica| seen.insert(replica.address)).collect(),
@@ -79,7 +80,7 @@ impl Resolver {
     }
 
     /// Each address of a name is a replica, which is how a headless Service lists its pods.
-    fn replicas_of(&self, endpoint: &Endpoint, has_precise_index: bool) -> Vec<ReplicaSpec> {
+    fn replicas_of(&self, endpoint: &Endpoint, model: &v1::ModelRoute) -> Vec<ReplicaSpec> {
         let literal = endpoint.host.parse().map(|ip| vec![ip]);
         let ips = literal
             .unwrap_or_else(|_| self.hosts.get(&endpoint.host).map(|host| host.addresses.clone()).unwrap_or_default());
@@ -90,7 +91,8 @@ impl Resolver {
             name: if ips.len() == 1 { endpoint.name.as_str().into() } else { format!("{}@{ip}", endpoint.name).into() },
             address: SocketAddr::new(*ip, port),
             engine,
-            has_kv_events: has_precise_index && Source::route(engine).is_some(),
+            takes_adapters: endpoint.takes_adapters && !model.adapters.is_empty(),
+            has_kv_events: model.has_precise_index && Source::route(engine).is_some(),
             pool: endpoint.pool.as_str().into(),
             max_concurrency: Some(endpoint.max_concurrency).filter(|slots| *slots > 0),
             target_waiting: endpoint.target_waiting,

@@ -39,6 +39,21 @@ pub struct Workload {
     /// The engine publishes what it caches.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub kv_events: bool,
+    /// Set if it serves LoRA adapters: those that it must be started with. Pickers load the others.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub adapters: Option<Vec<Adapter>>,
+}
+
+/// A LoRA adapter.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "a mapping such as {name: support, source: /models/support-lora}")]
+pub struct Adapter {
+    /// What clients send as `model`.
+    #[schemars(length(max = 253))]
+    pub name: String,
+    /// Its directory, as the engines see it.
+    #[schemars(length(max = 4096), pattern("^/"))]
+    pub source: String,
 }
 
 /// How vLLM starts its workers.

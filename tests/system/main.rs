@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, clippy::panic, reason = "helpers fail as tests do")]
 
 mod accounting;
+mod adapters;
 mod admission;
 mod autoscaling;
 mod bad_input;

@@ -29,6 +29,9 @@ pub struct Routing {
     /// A picker that starts without a controller uses routes that it saved at most this long ago.
     #[serde(deserialize_with = "duration")]
     pub endpoint_cache_max_age: Duration,
+    /// For an engine to load a LoRA adapter.
+    #[serde(deserialize_with = "duration")]
+    pub adapter_load_timeout: Duration,
     pub default_profile: String,
     /// Additions to, and replacements of, the built-in profiles.
     profiles: BTreeMap<String, Profile>,
@@ -49,6 +52,7 @@ impl Default for Routing {
             stall_timeout: Duration::from_secs(30),
             min_prefill_rate: 200,
             endpoint_cache_max_age: Duration::from_secs(300),
+            adapter_load_timeout: Duration::from_secs(20),
             default_profile: "chat".into(),
             profiles: BTreeMap::new(),
             prefix: Prefix::default(),
@@ -74,6 +78,7 @@ impl Routing {
         check.duration("routing.stallTimeout", self.stall_timeout);
         check.within("routing.minPrefillRate", self.min_prefill_rate, 1..=100_000_000);
         check.duration("routing.endpointCacheMaxAge", self.endpoint_cache_max_age);
+        check.duration("routing.adapterLoadTimeout", self.adapter_load_timeout);
         if !self.profiles().contains_key(&self.default_profile) {
             check.fail("routing.defaultProfile", format!("no profile is named `{}`", self.default_profile));
         }

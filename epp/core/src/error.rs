@@ -80,6 +80,8 @@ pub enum Error {
     ShuttingDown,
     #[error("No engine could be reached.")]
     EngineUnreachable,
+    #[error("No engine could load the adapter `{0}`. The gateway's log has the reason.")]
+    AdapterUnavailable(String),
     #[error("The engine ended its answer early.")]
     Truncated,
     #[error("The answer is larger than the limit of {0}.")]
@@ -134,6 +136,7 @@ impl Error {
             Self::NotReady => (503, "not_ready", None),
             Self::ShuttingDown => (503, "shutting_down", None),
             Self::EngineUnreachable => (503, "engine_unreachable", None),
+            Self::AdapterUnavailable(_) => (503, "adapter_unavailable", None),
             Self::QueueTimeout(_) => (504, "queue_timeout", None),
             Self::FirstTokenTimeout(_) => (504, "first_token_timeout", None),
             Self::IdleTimeout(_) => (504, "idle_timeout", None),

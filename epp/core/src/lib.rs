@@ -1,5 +1,6 @@
 //! The picker's logic, without I/O. Time and randomness are passed in.
 
+pub mod adapter;
 mod api;
 pub mod dispatch;
 mod error;

@@ -6,7 +6,7 @@ use envoy_types::pb::envoy::service::ext_proc::v3::{ProcessingRequest, processin
 use llmgw_epp_core::{
     Api, Error, Time,
     dispatch::{Demand, Grant},
-    request::{Call, Caller, Head, Request, Rewrite},
+    request::{Call, Head, Request, Rewrite},
     response::{Expectation, Reply},
     tenancy::Identity,
     trace_context::{PARENT_HEADER, STATE_HEADER},
@@ -139,7 +139,7 @@ impl Exchange {
                 self.record.model.insert(self.hub.dispatch(|dispatcher, _| dispatcher.resolve(&request.model))?).clone()
             }
         };
-        let (lease, grant) = self.queue(model.clone(), request.demand(head.caller.clone())).await?;
+        let (lease, grant) = self.find_replica(&model, &request, &head.caller).await?;
         gate.map(|gate| gate.identify(&head.keys)).transpose()?;
         Ok(self.release(request, model, head, upload.trailer_names.take(), lease, grant))
     }
@@ -187,7 +187,7 @@ impl Exchange {
         if self.can_relay(&grant, &request) {
             return self.begin_relay(request, model, head, lease, grant);
         }
-        let (body, expected) = self.for_engine(request, &grant, &head.caller);
+        let (body, expected) = self.for_engine(request, &grant);
 
         let mut edits = HeaderEdits::removing(head.withheld);
         edits.set("content-type", "application/json");
@@ -219,13 +219,13 @@ impl Exchange {
         Phase::Answering(Box::new(Answer::new(reply, lease, expected.sequences)))
     }
 
-    pub(super) fn for_engine(&self, request: Request, grant: &Grant, caller: &Caller) -> (Vec<u8>, Expectation) {
+    pub(super) fn for_engine(&self, request: Request, grant: &Grant) -> (Vec<u8>, Expectation) {
         let Request { api, stream, sequences, prompt_tokens, .. } = request;
         let (body, withhold_usage) = request.into_engine_body(Rewrite {
-            model: &grant.served_model,
+            model: &grant.engine_model,
             inject_usage: self.hub.settings.routing.inject_usage,
             priority: grant.engine_priority,
-            salt: caller.salt,
+            salt: grant.salt,
         });
         (body, Expectation { api, stream, sequences, prompt_tokens, withhold_usage })
     }

@@ -9,6 +9,7 @@ mod extension;
 mod framing;
 mod intake;
 mod local;
+mod prepare;
 mod record;
 mod relay;
 mod tokenize;

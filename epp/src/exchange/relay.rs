@@ -81,7 +81,7 @@ impl Exchange {
         grant: Grant,
     ) -> Phase {
         let (settings, headers) = (self.hub.settings.clone(), self.engine_headers(head.passed));
-        let (body, expected) = self.for_engine(request.clone(), &grant, &head.caller);
+        let (body, expected) = self.for_engine(request.clone(), &grant);
         let core = Relay::new(request, settings.clone());
         let mut share = Share { hub: self.hub.clone(), bytes: 0 };
         share.grow_to(core.size());
@@ -213,11 +213,9 @@ impl Exchange {
         }
 
         let first_wait = (self.record.queued, self.record.trace.take());
-        let granted = tokio::time::timeout_at(
-            self.hub.clock.instant(deadline),
-            self.queue(model, request.demand(caller.clone())),
-        )
-        .await;
+        let granted =
+            tokio::time::timeout_at(self.hub.clock.instant(deadline), self.find_replica(&model, &request, &caller))
+                .await;
         (self.record.queued, self.record.trace) = first_wait;
         let Ok(granted) = granted else {
             self.leave_queue();
@@ -225,7 +223,7 @@ impl Exchange {
         };
         let (lease, grant) = granted?;
         self.hub.gate.as_ref().map(|gate| gate.identify(&keys)).transpose()?;
-        let (body, expected) = self.for_engine(request, &grant, &caller);
+        let (body, expected) = self.for_engine(request, &grant);
         if fruitless.contains(&grant.replicas[0].address) {
             return Err(Error::EngineUnreachable.into());
         }

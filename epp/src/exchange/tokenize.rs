@@ -12,22 +12,24 @@ use crate::{engine_call, hub::Hub};
 const INLINE_BYTES: usize = 64 << 10;
 
 pub(super) async fn tokenize(hub: &Hub, request: &mut Request, caller: &Caller) {
-    let Some(tokenizer) = hub.dispatch(|dispatcher, now| dispatcher.tokenizer(&request.model, now)) else { return };
+    let Some(tokenizer) = hub.dispatch(|dispatcher, now| dispatcher.tokenizer(&request.model, caller.salt, now)) else {
+        return;
+    };
     let model = tokenizer.model.clone();
     // Boxed, so that requests for other models do not carry its state.
-    let tokens = Box::pin(ask(hub, tokenizer, request, caller)).await;
+    let tokens = Box::pin(ask(hub, tokenizer, request)).await;
     hub.metrics.count_tokenizing(&model, tokens.as_ref().err().copied().unwrap_or("ok"));
     tokens.into_iter().for_each(|tokens| request.set_tokens(tokens));
 }
 
-async fn ask(hub: &Hub, tokenizer: Tokenizer, request: &Request, caller: &Caller) -> Result<Tokens, &'static str> {
+async fn ask(hub: &Hub, tokenizer: Tokenizer, request: &Request) -> Result<Tokens, &'static str> {
     let _turn = hub.tokenizing.try_acquire().map_err(|_| "busy")?;
-    let Tokenizer { engine, model, block_sizes } = tokenizer;
+    let Tokenizer { engine, model, block_sizes, adapter, salt } = tokenizer;
     let body = request.for_tokenizer(&model).ok_or("unsupported")?;
     let (client, patience) =
         (engine_call::thread_client(&hub.settings.timeouts), hub.settings.routing.prefix.precise.tokenize_timeout);
     let (_, answer) = engine_call::ask(&client, engine, "/tokenize", Some(body), patience).await.map_err(|_| "late")?;
-    let (is_small, salt) = (answer.len() <= INLINE_BYTES, caller.salt.map(salt_text));
-    let read = move || Tokens::read(&answer, model, &block_sizes, None, salt.as_deref());
+    let (is_small, salt) = (answer.len() <= INLINE_BYTES, salt.map(salt_text));
+    let read = move || Tokens::read(&answer, model, &block_sizes, adapter.as_deref(), salt.as_deref());
     if is_small { read() } else { tokio::task::spawn_blocking(read).await.ok().flatten() }.ok_or("refused")
 }

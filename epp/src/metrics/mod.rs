@@ -196,7 +196,8 @@ impl Metrics {
     }
 
     pub(crate) fn forget_all_but(&self, table: &RouteTable) {
-        let models: HashSet<&str> = table.models.iter().map(|model| model.served_name.as_str()).collect();
+        let adapters = table.models.iter().flat_map(|model| &model.adapters).map(|adapter| &*adapter.name);
+        let models: HashSet<&str> = table.models.iter().map(|model| &*model.served_name).chain(adapters).collect();
         // A pool's series stay, or the failures that emptied it would vanish before a scrape.
         let keep = |label: &str, value: &str| match label {
             "model" | "fallback" => value.is_empty() || models.contains(value),

@@ -143,6 +143,7 @@ impl From<Workload> for v1::Workload {
             args: workload.args,
             env: workload.env,
             kv_events: workload.kv_events,
+            adapters: workload.adapters.and_then(|adapters| serde_json::to_string(&adapters).ok()),
             container: serde_json::to_string(&workload.container).ok().filter(|_| !workload.container.is_default()),
         }
     }
@@ -169,11 +170,12 @@ impl TryFrom<v1::Workload> for Workload {
             args: workload.args,
             env: workload.env,
             kv_events: workload.kv_events,
+            adapters: from_json(workload.adapters)?,
             container: from_json(workload.container)?.unwrap_or_default(),
         })
     }
 }
 
 fn from_json<T: DeserializeOwned>(text: Option<String>) -> Result<Option<T>, Malformed> {
-    text.map(|text| serde_json::from_str(&text).map_err(|_| Malformed("description of its pod"))).transpose()
+    text.map(|text| serde_json::from_str(&text).map_err(|_| Malformed("JSON field of a replica"))).transpose()
 }

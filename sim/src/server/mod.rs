@@ -1,5 +1,6 @@
 //! The simulated engine behind vLLM's HTTP interface.
 
+mod adapters;
 mod answer;
 mod driver;
 mod kv_events;
@@ -42,6 +43,9 @@ pub struct Options {
     /// Publish KV cache events over ZeroMQ on this address, and replay them on the next port
     #[arg(long, value_name = "ADDRESS")]
     kv_events: Option<SocketAddr>,
+    /// Load and unload LoRA adapters on request
+    #[arg(long)]
+    enable_lora: bool,
     #[command(flatten, next_help_heading = "Several nodes")]
     ranks: Ranks,
     #[command(flatten, next_help_heading = "Engine")]

@@ -3,7 +3,7 @@
 use http::StatusCode;
 use serde_json::Value;
 
-use super::{Options, kv_events::CacheSpace};
+use super::{Options, adapters::Adapters, kv_events::CacheSpace};
 use crate::text::{token_of, tokenize};
 
 const MAX_SEQUENCES: usize = 4096;
@@ -42,16 +42,19 @@ pub(super) struct Order {
     pub(super) stream: bool,
     pub(super) include_usage: bool,
     pub(super) continuous_usage: bool,
+    /// 0 for the model itself.
+    pub(super) voice: u32,
     pub(super) priority: i64,
     pub(super) space: CacheSpace,
 }
 
 impl Order {
-    pub(super) fn read(api: Api, body: &[u8], options: &Options) -> Result<Self, Rejection> {
+    pub(super) fn read(api: Api, body: &[u8], options: &Options, adapters: &Adapters) -> Result<Self, Rejection> {
         let body: Value =
             serde_json::from_slice(body).map_err(|error| Rejection::bad("body", format!("Invalid JSON: {error}")))?;
-        if let Some(model) = body["model"].as_str().filter(|model| !options.model.iter().any(|served| served == model))
-        {
+        let adapter = body["model"].as_str().filter(|model| !options.model.iter().any(|served| served == model));
+        let weights = adapter.and_then(|name| adapters.path_of(name));
+        if let (Some(model), None) = (adapter, &weights) {
             let message = format!("The model `{model}` does not exist.");
             return Err(Rejection { status: StatusCode::NOT_FOUND, param: Some("model"), message });
         }
@@ -95,8 +98,9 @@ impl Order {
             stream,
             include_usage,
             continuous_usage: include_usage && body["stream_options"]["continuous_usage_stats"] == true,
+            voice: weights.map_or(0, |path| token_of(path.as_bytes())),
             priority: body["priority"].as_i64().unwrap_or(0),
-            space: CacheSpace { adapter: None, salt: body["cache_salt"].as_str().map(Into::into) },
+            space: CacheSpace { adapter: adapter.map(Into::into), salt: body["cache_salt"].as_str().map(Into::into) },
         })
     }
 }

@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 
 use super::{
     Faults, Options,
+    adapters::Adapters,
     answer::Answer,
     driver::{Driver, Generation},
     metrics,
@@ -27,6 +28,7 @@ use crate::{engine::Job, text::continue_from};
 pub(super) struct Sim {
     options: Options,
     driver: Arc<Driver>,
+    adapters: Adapters,
     started: Duration,
 }
 
@@ -34,7 +36,20 @@ type Shared = State<Arc<Sim>>;
 
 pub(super) fn router(options: Options, driver: Arc<Driver>, kv_event_sources: Value) -> Router {
     let inference = |api| post(move |State(sim): Shared, body: Bytes| async move { sim.infer(api, &body).await });
-    Router::new()
+    let mut router = Router::new();
+    if options.enable_lora {
+        let reply = |result: Result<String, Rejection>| result.map_err(|rejection| refuse(Api::Chat, &rejection));
+        router = router
+            .route(
+                "/v1/load_lora_adapter",
+                post(async move |State(sim): Shared, Json(named)| reply(sim.adapters.load(named).await)),
+            )
+            .route(
+                "/v1/unload_lora_adapter",
+                post(async move |State(sim): Shared, Json(named)| reply(sim.adapters.unload(named))),
+            );
+    }
+    router
         .route("/v1/chat/completions", inference(Api::Chat))
         .route("/v1/completions", inference(Api::Completions))
         .route("/v1/responses", inference(Api::Responses))
@@ -56,7 +71,7 @@ pub(super) fn router(options: Options, driver: Arc<Driver>, kv_event_sources: Va
         .route("/sim/faults", put(async |State(sim): Shared, Json(faults): Json<Faults>| sim.driver.set_faults(faults)))
         .fallback(not_found)
         .layer(DefaultBodyLimit::max(1 << 30))
-        .with_state(Arc::new(Sim { options, driver, started: unix_time() }))
+        .with_state(Arc::new(Sim { options, driver, adapters: Adapters::default(), started: unix_time() }))
 }
 
 impl Sim {
@@ -65,7 +80,7 @@ impl Sim {
         let injected = faults.error_status.and_then(|status| StatusCode::from_u16(status).ok());
         let order = match injected {
             Some(status) => Err(Rejection { status, param: None, message: "This error was injected.".into() }),
-            None => Order::read(api, body, &self.options),
+            None => Order::read(api, body, &self.options, &self.adapters),
         };
         let (mut generation, mut answer) = match order {
             Ok(order) => self.begin(order),
@@ -87,15 +102,11 @@ impl Sim {
 
     fn begin(&self, order: Order) -> (Generation, Answer) {
         let (mut jobs, mut words) = (Vec::new(), Vec::new());
+        let space = String::from_iter(order.space.adapter.iter().chain(&order.space.salt).map(String::as_str));
+        let model = order.space.adapter.as_deref().unwrap_or(self.options.served_name()).to_owned();
         for prompt in &order.prompts {
-            for choice in 0..order.choices as u32 {
-                let text = continue_from(
-                    prompt,
-                    order.output_tokens,
-                    choice,
-                    order.space.salt.as_deref().unwrap_or_default(),
-                    self.options.engine.block_size,
-                );
+            for choice in order.voice..order.voice + order.choices as u32 {
+                let text = continue_from(prompt, order.output_tokens, choice, &space, self.options.engine.block_size);
                 let Order { output_tokens, priority, .. } = order;
                 let job =
                     Job { id: 0, blocks: text.blocks, prompt_tokens: prompt.len() as u32, output_tokens, priority };
@@ -105,7 +116,7 @@ impl Sim {
         }
         let generation = self.driver.start(jobs, &order.space);
         let number = (self.started.as_nanos() as u64).wrapping_mul(1 << 20).wrapping_add(generation.first_job);
-        (generation, Answer::new(order, words, number, unix_time().as_secs(), self.options.served_name()))
+        (generation, Answer::new(order, words, number, unix_time().as_secs(), &model))
     }
 }
 
@@ -153,7 +164,10 @@ async fn models(State(sim): Shared) -> Json<Value> {
             "root": sim.options.served_name(), "parent": null, "max_model_len": sim.options.context_length(),
         })
     });
-    Json(json!({"object": "list", "data": Value::from_iter(cards)}))
+    let adapters = sim.adapters.all().into_iter().map(|(name, path)| {
+        json!({"id": name, "object": "model", "owned_by": "vllm", "root": path, "parent": sim.options.served_name()})
+    });
+    Json(json!({"object": "list", "data": Value::from_iter(cards.chain(adapters))}))
 }
 
 /// For the routes that take either shape of request.

@@ -16,6 +16,12 @@ pub(super) fn plan(shard: &Shard<'_>) -> Plan {
         line.unless_given(&["--enable-priority-scheduling"], &[]);
     }
     shard.kv_event_ports().into_iter().for_each(|ports| line.publish_kv_events(ports, ""));
+    if let Some(adapters) = &workload.adapters {
+        line.unless_given(&["--enable-lora"], &[]).add("--lora-paths");
+        for adapter in adapters {
+            line.add(format!("{}={}", adapter.name, adapter.source));
+        }
+    }
     if workload.nodes > 1 {
         line.set("--nnodes", workload.nodes)
             .set("--node-rank", shard.launch.rank)

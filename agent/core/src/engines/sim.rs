@@ -11,6 +11,9 @@ pub(super) fn plan(shard: &Shard<'_>) -> Plan {
     if let Some([live, _]) = shard.kv_event_ports() {
         line.unless_given(&["--kv-events", &shard.socket(&shard.host(), live)], &[]);
     }
+    if shard.workload.adapters.is_some() {
+        line.unless_given(&["--enable-lora"], &[]);
+    }
     if shard.workload.nodes > 1 {
         line.set("--nnodes", shard.workload.nodes)
             .set("--node-rank", shard.launch.rank)

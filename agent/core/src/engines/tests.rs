@@ -66,6 +66,18 @@ fn only_a_leader_publishes_kv_events_and_vllm_on_its_own_address_alone() {
 }
 
 #[test]
+fn vllm_is_let_load_adapters_and_sglang_is_given_them() {
+    let adapter = llmgw_fleet::Adapter { name: "a".into(), source: "/l".into() };
+    let [vllm, sglang] = [(EngineKind::Vllm, vec![]), (EngineKind::Sglang, vec![adapter])].map(|(engine, adapters)| {
+        plan(&launch(engine, 1, 0, |workload| workload.adapters = Some(adapters)), &host("")).unwrap()
+    });
+    assert!(
+        lines(&vllm)[0].contains("--enable-lora --max-loras 4") && vllm.env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] == "1"
+    );
+    assert!(lines(&sglang)[0].ends_with("--enable-lora --lora-paths a=/l"));
+}
+
+#[test]
 fn vllm_on_two_nodes_has_one_server_and_a_headless_worker() {
     let [leader, worker] = [0, 1].map(|rank| plan(&launch(EngineKind::Vllm, 2, rank, |_| {}), &host("")).unwrap());
     let start = "vllm serve /w --served-model-name org/m --tensor-parallel-size 4 --pipeline-parallel-size 1 --scheduling-policy priority";

@@ -10,6 +10,7 @@ pub(super) fn plan(shard: &Shard<'_>) -> Plan {
         ("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", &shard.keep_alive_seconds()),
         ("VLLM_NO_USAGE_STATS", &1),
     ]);
+    env.extend(shard.workload.adapters.iter().flat_map(|_| variables([("VLLM_ALLOW_RUNTIME_LORA_UPDATING", &1)])));
     let steps = match shard.workload.launch_mode {
         LaunchMode::Mp => vec![serve(shard)],
         LaunchMode::Ray => {
@@ -34,6 +35,10 @@ fn serve(shard: &Shard<'_>) -> Step {
         .set("--pipeline-parallel-size", workload.pp);
     if shard.gets_priorities() {
         line.unless_given(&["--scheduling-policy", "priority"], &[]);
+    }
+    if workload.adapters.is_some() {
+        // By default, requests for different adapters could not share a batch.
+        line.unless_given(&["--enable-lora"], &[]).unless_given(&["--max-loras", "4"], &[]);
     }
     if shard.is_leader() {
         line.set("--host", shard.host())

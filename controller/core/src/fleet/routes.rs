@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use llmgw_fleet::{LatencyLimits, Time};
+use llmgw_fleet::{Adapter, LatencyLimits, Time};
 use llmgw_tenancy::Price;
 
 use super::{Fleet, Managed, replica::Replica};
@@ -18,6 +18,7 @@ pub struct Route {
     pub tokens_per_media_part: Option<u32>,
     pub is_relayed: bool,
     pub has_precise_index: bool,
+    pub adapters: Vec<Adapter>,
     pub endpoints: Vec<Endpoint>,
     /// For how long a request waits while there is no endpoint. Pickers have a limit of their own.
     pub hold: Option<Duration>,
@@ -68,6 +69,7 @@ impl Fleet {
             tokens_per_media_part: model.tokens_per_media_part,
             is_relayed: model.is_relayed,
             has_precise_index: model.has_precise_index,
+            adapters: model.adapters.clone(),
             endpoints: model.endpoints.iter().filter(|_| !is_renaming).cloned().chain(own).collect(),
             slo: model
                 .slo
@@ -116,6 +118,7 @@ impl Fleet {
             target_waiting: measured.map(|capacity| capacity.waiting),
             priority: if is_suspect { 0 } else { priority },
             weight,
+            takes_adapters: spec.workload.adapters.is_some(),
         })
     }
 }

@@ -58,6 +58,9 @@ impl Catalog {
                     Some(owner) if owner.name == model.name => {
                         problems.push(document.problem(&field, "names this same model"))
                     }
+                    Some(owner) if owner.adapters.iter().any(|adapter| adapter.name == *name) => {
+                        problems.push(document.problem(&field, "names an adapter, which cannot be a fallback"))
+                    }
                     Some(owner) => fallbacks.push(owner.served_name.clone()),
                 }
             }
@@ -87,7 +90,9 @@ fn claim_names<'a>(read: &'a [(Document, Model)], problems: &mut Vec<Problem>) -
             continue;
         }
         let aliases = model.aliases.iter().enumerate().map(|(index, alias)| (format!("spec.aliases[{index}]"), alias));
-        for (field, name) in [("spec.servedName".to_owned(), &model.served_name)].into_iter().chain(aliases) {
+        let adapters = model.adapters.iter().enumerate();
+        let others = aliases.chain(adapters.map(|(index, own)| (format!("spec.adapters[{index}].name"), &own.name)));
+        for (field, name) in [("spec.servedName".to_owned(), &model.served_name)].into_iter().chain(others) {
             match owners.entry(name) {
                 Entry::Vacant(entry) => drop(entry.insert(model)),
                 Entry::Occupied(entry) if entry.get().name == model.name => {}
@@ -137,6 +142,34 @@ mod tests {
         let small = model("small", &format!("{ONE}\n  servedName: org/Small\n  aliases: [tiny]"));
         let big = model("big", &format!("{ONE}\n  fallbacks: [small, org/Small, tiny]"));
         assert_eq!(catalog(&(small + &big)).unwrap().models[1].fallbacks, ["org/Small"; 3]);
+    }
+
+    #[test]
+    fn an_adapter_needs_a_name_of_its_own_a_path_and_an_able_engine() {
+        let with = |adapter: &str| format!("{ONE}\n  adapters: [{{{adapter}}}]");
+        let other = model("other", &with("name: taken, source: /a"));
+        for (spec, expected) in [
+            (with("name: m, source: /a"), "adapters[0].name: is already a name of this Model"),
+            (with("name: taken, source: /a"), "adapters[0].name: `taken` already names Model `other`"),
+            (with("name: 'a=b', source: /a"), "adapters[0].name: must be"),
+            (with("name: a, source: 'hf://org/a'"), "adapters[0].source: must be an absolute path"),
+            (with("name: a, source: /a").replace("8000'", "8000', engine: llamacpp"), "adapters: need a profile or"),
+            (format!("{ONE}\n  fallbacks: [taken]"), "fallbacks[0]: names an adapter"),
+        ] {
+            let message = catalog(&(other.clone() + &model("m", &spec))).unwrap_err();
+            assert!(message.contains(expected), "{message}");
+        }
+    }
+
+    #[test]
+    fn only_sglang_is_restarted_for_another_adapter() {
+        let workloads = |name: &str| {
+            let profiles = "[{name: a}, {name: b, engine: sglang, gpuClass: c}]";
+            let spec = format!("  source: /w\n  adapters: [{{name: {name}, source: /a}}]\n  profiles: {profiles}");
+            catalog(&model("m", &spec)).unwrap().models.remove(0).profiles
+        };
+        let (before, after) = (workloads("one"), workloads("two"));
+        assert!(before[0] == after[0] && before[1] != after[1]);
     }
 
     #[test]

@@ -137,7 +137,7 @@ impl Declared {
         let mut models = Vec::from_iter(entries.iter().filter_map(|entry| Some(entry.accepted.as_ref()?.1.clone())));
         let mut owners = HashMap::<String, usize>::new();
         for (index, model) in models.iter().enumerate() {
-            owners.extend(names_of(model).map(|name| (name.clone(), index)));
+            owners.extend(model.own_names().map(|name| (name.clone(), index)));
         }
         for (index, model) in models.iter().enumerate() {
             owners.entry(model.name.clone()).or_insert(index);
@@ -189,7 +189,7 @@ impl Holders {
 }
 
 fn names_of(model: &Model) -> impl Iterator<Item = &String> {
-    model.aliases.iter().chain([&model.served_name])
+    model.own_names().chain(model.adapters.iter().map(|adapter| &adapter.name))
 }
 
 impl<T: Clone> Entry<T> {

@@ -25,6 +25,7 @@ pub struct Endpoint {
     pub target_waiting: Option<u32>,
     pub priority: u32,
     pub weight: u32,
+    pub takes_adapters: bool,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -108,6 +109,7 @@ impl Endpoint {
             target_waiting: None,
             priority: spec.priority.unwrap_or(100),
             weight: spec.weight.unwrap_or(100),
+            takes_adapters: spec.engine != EngineKind::Llamacpp,
         })
     }
 }

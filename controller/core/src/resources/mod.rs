@@ -1,5 +1,6 @@
 //! What users declare, and what every resource has in common.
 
+mod adapters;
 mod catalog;
 mod declared;
 mod endpoint;

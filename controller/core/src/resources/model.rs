@@ -5,12 +5,14 @@ use std::time::Duration;
 use llmgw_config::{
     OBJECT_NAME_PATTERN, OBJECT_NAME_RULE, Problems, Settings, duration, is_model_name, is_object_name, yaml::Document,
 };
+use llmgw_fleet::Adapter;
 use llmgw_tenancy::{Amount, Price};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Deserialize;
 
 use super::{
     DURATION_PATTERN, Endpoint, MAX_REPLICAS, Profile, Resource, Scaling, Slo,
+    adapters::{self, MAX_ADAPTERS},
     endpoint::EndpointSpec,
     profile::{Inherited, ProfileSpec},
 };
@@ -48,6 +50,7 @@ pub struct Model {
     pub tokens_per_media_part: Option<u32>,
     pub is_relayed: bool,
     pub has_precise_index: bool,
+    pub adapters: Vec<Adapter>,
     /// Engines that something else runs.
     pub endpoints: Vec<Endpoint>,
     /// Engines that llmgw runs, of any of the profiles. With `scaling`, the fleet sets it.
@@ -132,6 +135,10 @@ struct ModelSpec {
     delivery: Option<Delivery>,
     /// With `Precise` pickers follow the engines' own reports of what they have cached. `Approximate` if left out.
     prefix_index: Option<PrefixIndex>,
+    /// LoRA adapters, each of which is served under its own name.
+    #[serde(default)]
+    #[schemars(length(max = MAX_ADAPTERS))]
+    adapters: Vec<Adapter>,
     /// What requests cost against budgets. 1 unit for a million tokens of any kind if left out.
     price: Option<PriceSpec>,
     /// What an image or another media part is taken to be, until the engine has counted. 1,000 if left out.
@@ -182,6 +189,11 @@ impl Model {
         mistakes
     }
 
+    /// Without those of its adapters.
+    pub(super) fn own_names(&self) -> impl Iterator<Item = &String> {
+        self.aliases.iter().chain([&self.served_name])
+    }
+
     pub(crate) fn profile(&self, name: &str) -> Option<&Profile> {
         self.profiles.iter().find(|profile| profile.workload.profile == name)
     }
@@ -204,10 +216,16 @@ impl Model {
         let served_name = spec.served_name.unwrap_or_else(|| metadata.name.clone());
         let endpoints = Endpoint::read_all(spec.endpoints.unwrap_or_default(), &metadata.name, document, &mut problems);
         let has_precise_index = spec.prefix_index == Some(PrefixIndex::Precise);
-        let inherited = Inherited { served_name: &served_name, source: spec.source.as_deref(), has_precise_index };
+        let inherited = Inherited {
+            served_name: &served_name,
+            source: spec.source.as_deref(),
+            has_precise_index,
+            adapters: &spec.adapters,
+        };
         let specs = spec.profiles.into_iter().flatten().take(MAX_PROFILES);
         let profiles = Profile::read_all(specs, &inherited, document, &mut problems);
-        Problems(problems).or(Self {
+        let model = Self {
+            adapters: spec.adapters,
             name: metadata.name,
             generation: metadata.generation,
             served_name,
@@ -229,7 +247,9 @@ impl Model {
             source_secret: spec.source_secret,
             profiles,
             rollout: spec.rollout.unwrap_or_default(),
-        })
+        };
+        problems.extend(adapters::mistakes(&model).iter().map(|(field, why)| document.problem(field, why)));
+        Problems(problems).or(model)
     }
 }
 

@@ -7,7 +7,7 @@ use llmgw_config::{
     yaml::Document,
 };
 use llmgw_fleet::{
-    LaunchMode, ReplicaSpec, Workload,
+    Adapter, LaunchMode, ReplicaSpec, Workload,
     pod::{Container, Named, Quantity, Resources, SecretKey, Volume, VolumeMount},
     remote::Remote,
     rules,
@@ -15,7 +15,7 @@ use llmgw_fleet::{
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::DURATION_PATTERN;
+use super::{DURATION_PATTERN, adapters};
 
 const USUAL: u32 = 100;
 /// Replicas carry their arguments in every report.
@@ -36,6 +36,7 @@ pub(super) struct Inherited<'a> {
     pub(super) served_name: &'a str,
     pub(super) source: Option<&'a str>,
     pub(super) has_precise_index: bool,
+    pub(super) adapters: &'a [Adapter],
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -216,6 +217,7 @@ impl ProfileSpec {
             args: self.args.unwrap_or_default(),
             env: self.env.unwrap_or_default(),
             kv_events: false,
+            adapters: adapters::at_launch(model.adapters, self.engine),
             container: Container {
                 image_pull_policy: self.image_pull_policy,
                 image_pull_secrets: self.image_pull_secrets.unwrap_or_default(),

@@ -63,11 +63,19 @@ pub(super) fn routes_for(visit: &Visit) -> Vec<ModelRoute> {
         })
     };
     let (lists, mut routes) = (visit.account.as_ref().map(lists).unwrap_or_default(), visit.hub.publisher.routes());
+    routes = routes.into_iter().flat_map(with_adapters).collect();
     routes.retain(|route| {
         lists.iter().all(|list| list.iter().any(|name| *name == route.served_name || route.aliases.contains(name)))
     });
     routes.sort_by_cached_key(|route| (route.endpoints.is_empty(), route.served_name.clone()));
     routes
+}
+
+/// To clients, an adapter is a model.
+fn with_adapters(mut route: ModelRoute) -> Vec<ModelRoute> {
+    let adapters = std::mem::take(&mut route.adapters).into_iter();
+    let adapters = adapters.map(|own| ModelRoute { served_name: own.name, aliases: Vec::new(), ..route.clone() });
+    adapters.chain([route.clone()]).collect()
 }
 
 fn row(route: &ModelRoute) -> Vec<Cell> {

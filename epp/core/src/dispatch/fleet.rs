@@ -13,6 +13,7 @@ use super::{
 };
 use crate::{
     Error, Time,
+    adapter::Adapter,
     prefix::{BYTES_PER_TOKEN, Prefix, Room},
     rates::Rates,
     replica::Replica,
@@ -35,6 +36,7 @@ pub struct ModelRoute {
     pub price: Price,
     pub tokens_per_media_part: Option<u32>,
     pub is_relayed: bool,
+    pub adapters: Vec<Adapter>,
     pub replicas: Vec<ReplicaSpec>,
     /// For how long a request waits while there is no replica. Set if asking starts one.
     pub hold: Option<Duration>,
@@ -50,6 +52,7 @@ pub(super) struct Model {
     pub(super) profile: Option<String>,
     pub(super) is_relayed: bool,
     pub(super) has_precise_index: bool,
+    pub(super) adapters: FxHashMap<Arc<str>, Arc<Adapter>>,
     pub(super) replicas: Vec<ReplicaId>,
     /// One for each band, highest first.
     pub(super) queues: Vec<BandQueue>,
@@ -66,6 +69,11 @@ pub(super) struct Model {
 }
 
 impl Model {
+    /// An adapter answers under its own name.
+    pub(super) fn answers_as(&self, asked_for: &str) -> Arc<str> {
+        self.adapters.get(asked_for).map_or(&self.name, |adapter| &adapter.name).clone()
+    }
+
     /// For how long, if it has no replica and one is started on demand.
     pub(super) fn holds(&self) -> Option<Duration> {
         self.hold.filter(|_| self.replicas.is_empty())
@@ -126,6 +134,8 @@ impl Fleet {
                 .remove(&name)
                 .unwrap_or_else(|| self.models.insert(Model { name: name.clone(), ..Model::default() }));
             self.by_name.extend(route.aliases.into_iter().map(Arc::from).chain([name]).map(|name| (name, id)));
+            self.by_name.extend(route.adapters.iter().map(|adapter| (adapter.name.clone(), id)));
+            self.models[id].adapters = route.adapters.into_iter().map(|own| (own.name.clone(), own.into())).collect();
             self.models[id].queues.resize_with(bands, BandQueue::default);
             self.models[id].activity.set_reported(&route.active_bands);
             self.models[id].has_precise_index = route.replicas.iter().any(|spec| spec.has_kv_events);
@@ -174,12 +184,14 @@ impl Fleet {
     /// The model that should answer for `name`: itself, unless a fallback's replicas stand better than all of its own.
     pub(super) fn home_of(&self, name: &str, caller: &Caller, now: Time) -> Result<ModelId, Error> {
         let (own, model) = self.find(name)?;
-        if model.fallbacks.is_empty() && !model.replicas.is_empty() {
+        // No other model has the adapter.
+        let fallbacks = if model.adapters.contains_key(name) { &[][..] } else { &model.fallbacks };
+        if fallbacks.is_empty() && !model.replicas.is_empty() {
             return Ok(own);
         }
         let is_permitted =
             |id: &ModelId| caller.fallbacks.as_ref().is_none_or(|own| own.contains(&self.models[*id].name));
-        let options = [own].into_iter().chain(model.fallbacks.iter().copied().filter(is_permitted));
+        let options = [own].into_iter().chain(fallbacks.iter().copied().filter(is_permitted));
         let holding = options.clone().find(|id| self.models[*id].holds().is_some());
         let rank = |id| {
             let (avoided, standing) = self.best_avoiding(id, &caller.avoided, now)?;

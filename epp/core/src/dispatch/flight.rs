@@ -37,6 +37,8 @@ struct Stay {
     matched_blocks: usize,
     uncached_tokens: u64,
     was_alone: bool,
+    /// The replica is being made to load its adapter.
+    is_loading: bool,
 }
 
 impl Flight {
@@ -108,12 +110,23 @@ impl Flight {
         let was_alone = has_free_slot && replica.pending_prefill(prefill_seconds, now) == 0.0;
         replica.queue_prefill(uncached_tokens, prefill_seconds, now);
         replica.shift(Load::default(), load);
+        let missing = self.demand.adapter.as_ref().filter(|adapter| !replica.adapters.has(adapter));
+        missing.into_iter().for_each(|adapter| replica.adapters.begin_loading(adapter));
+        let (is_loading, was_alone) = (missing.is_some(), was_alone && missing.is_none());
         fleet.untold.iter_mut().for_each(|untold| untold.add(replica.name_hash, prefix, None));
         fleet.remember_prompt(id, prefix, settings);
-        self.stay = Stay { replica: id, load, matched_blocks, uncached_tokens, was_alone };
+        self.stay = Stay { replica: id, load, matched_blocks, uncached_tokens, was_alone, is_loading };
     }
 
-    fn leave(&self, fleet: &mut Fleet, was_read: bool) {
+    fn end_loading(&mut self, fleet: &mut Fleet, is_loaded: bool) {
+        let adapter = self.demand.adapter.as_ref().filter(|_| std::mem::take(&mut self.stay.is_loading));
+        if let Some((replica, adapter)) = fleet.replicas.get_mut(self.stay.replica).zip(adapter) {
+            replica.adapters.end_loading(adapter, is_loaded);
+        }
+    }
+
+    fn leave(&mut self, fleet: &mut Fleet, was_read: bool) {
+        self.end_loading(fleet, false);
         if let Some(replica) = fleet.replicas.get_mut(self.stay.replica) {
             replica.shift(self.stay.load, Load::default());
             let precise = replica.precise.as_mut().zip(self.demand.tokens.as_ref());
@@ -171,6 +184,13 @@ impl<W> Dispatcher<W> {
         self.reconsider(model, now);
     }
 
+    /// Its replica now has the grant's missing adapter.
+    pub fn adapter_loaded(&mut self, ticket: Ticket) {
+        if let Some(State::Flying(flight)) = self.requests.get_mut(ticket) {
+            flight.end_loading(&mut self.fleet, true);
+        }
+    }
+
     /// The request has produced `tokens` more tokens.
     pub fn progress(&mut self, ticket: Ticket, tokens: u64, now: Time) {
         let Some(State::Flying(flight)) = self.requests.get_mut(ticket) else { return };
@@ -216,7 +236,7 @@ impl<W> Dispatcher<W> {
     /// Releases all that the request holds, whether it is queued, in flight or refused.
     pub fn finish(&mut self, ticket: Ticket, outcome: Outcome, usage: Usage, now: Time) {
         self.withdraw(ticket, now);
-        let Some(State::Flying(flight)) = self.requests.remove(ticket) else { return };
+        let Some(State::Flying(mut flight)) = self.requests.remove(ticket) else { return };
         let (replica, has_begun) = (flight.stay.replica, flight.generated > 0);
         flight.leave(&mut self.fleet, has_begun || outcome == Outcome::Completed);
         if outcome == Outcome::Completed && !usage.estimated {

@@ -39,7 +39,9 @@ pub use status::{PoolStatus, QueueStatus, ReplicaStatus};
 pub use trace::{CacheDecision, Consideration, Fitness, Trace, Verdict};
 
 use self::{fleet::Fleet, flight::Flight, peers::Peers, waiting::Waiting};
-use crate::{Error, Time, kv::Tokens, prefix::Prefix, request::Caller, schedule::Profile};
+use crate::{
+    Error, Time, adapter::Adapter, kv::Tokens, prefix::Prefix, replica::Replica, request::Caller, schedule::Profile,
+};
 pub use crate::{
     replica::{ReplicaSpec, Standing},
     schedule::Scores,
@@ -63,9 +65,15 @@ pub struct Demand {
     pub(crate) prefix: Prefix,
     /// With these, `prompt_tokens` is no estimate.
     pub(crate) tokens: Option<Tokens>,
+    /// The dispatcher fills this in, from the name that was asked for.
+    pub(crate) adapter: Option<Arc<Adapter>>,
 }
 
 impl Demand {
+    pub(crate) fn can_use(&self, replica: &Replica) -> bool {
+        self.caller.can_reach(replica.spec.address) && self.adapter.as_ref().is_none_or(|own| replica.can_serve(own))
+    }
+
     /// A fallback has another tokenizer.
     pub(crate) fn tokens_for(&self, model: &str) -> Option<&Tokens> {
         self.tokens.as_ref().filter(|tokens| &*tokens.model == model)
@@ -77,6 +85,11 @@ impl Demand {
 pub struct Grant {
     /// The model that will answer, which is a fallback's name if the one that was asked for cannot.
     pub served_model: Arc<str>,
+    /// What the engines call it.
+    pub engine_model: Arc<str>,
+    pub salt: Option<u64>,
+    /// The choice must be made to load this first.
+    pub missing_adapter: Option<Arc<Adapter>>,
     /// The choice, then its backups. Never empty.
     pub replicas: Vec<Arc<ReplicaSpec>>,
     /// The band as all of them count priority, if they do.
@@ -178,12 +191,12 @@ impl<W> Dispatcher<W> {
 
     /// The served name behind a name or an alias.
     pub fn resolve(&self, name: &str) -> Result<Arc<str>, Error> {
-        self.fleet.find(name).map(|(_, model)| model.name.clone())
+        self.fleet.find(name).map(|(_, model)| model.answers_as(name))
     }
 
     /// The served name of the model that would answer for `name` now.
     pub fn stand_in(&self, name: &str, caller: &Caller, now: Time) -> Option<Arc<str>> {
-        self.fleet.home_of(name, caller, now).ok().map(|id| self.fleet.models[id].name.clone())
+        self.fleet.home_of(name, caller, now).ok().map(|id| self.fleet.models[id].answers_as(name))
     }
 
     /// Every name that clients may send, sorted.

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     Time,
     prefix::Prefix,
-    replica::Need,
+    replica::{Need, Replica},
     schedule::{Candidate, Field, Profile},
 };
 
@@ -36,7 +36,7 @@ impl<W> Dispatcher<W> {
         let candidates = survey.candidates(now);
         if candidates.is_empty() {
             let turns = survey.turns.as_ref().filter(|_| survey.those(Fitness::Quiet).next().is_some());
-            let by_pin_alone = survey.those(Fitness::NotPinned).next().is_some();
+            let by_pin_alone = survey.those(Fitness::NotPinned).chain(survey.those(Fitness::Tried)).next().is_some();
             return Err(Blocked {
                 need: survey.need,
                 until: turns
@@ -60,12 +60,18 @@ impl<W> Dispatcher<W> {
         let picked = profile.pick(&candidates, &scores, attempts, &mut rng);
         let ids: Vec<ReplicaId> = survey.those(Fitness::Open).map(|entry| entry.id).collect();
         let mut order: Vec<ReplicaId> = picked.iter().map(|index| ids[*index]).collect();
-        add_lesser_backups(&mut order, attempts, &survey, now);
+        let choice = &candidates[picked[0]];
+        order.retain(|id| *id == ids[picked[0]] || survey.can_back_up(choice.replica, &self.fleet.replicas[*id]));
+        add_lesser_backups(&mut order, choice.replica, attempts, &survey, now);
 
         let replicas: Vec<_> = order.iter().map(|id| self.fleet.replicas[*id].spec.clone()).collect();
-        let choice = &candidates[picked[0]];
+        let adapter = demand.adapter.as_ref();
         let grant = Grant {
-            served_model: model.name.clone(),
+            served_model: adapter.map_or(&model.name, |adapter| &adapter.name).clone(),
+            engine_model: adapter
+                .map_or(model.name.clone(), |own| own.name_at(choice.replica.spec.engine, &model.name)),
+            salt: adapter.map(|adapter| adapter.salted(demand.caller.salt)).or(demand.caller.salt),
+            missing_adapter: adapter.filter(|adapter| !choice.replica.adapters.has(adapter)).cloned(),
             engine_priority: self.engine_priority(waiting.seat.band, &replicas),
             replicas,
             cache: self.cache_decision(&demand.prefix, choice, &candidates, &survey),
@@ -169,7 +175,7 @@ impl<W> Dispatcher<W> {
 
 type NamedProfile<'a> = (&'a Arc<str>, &'a Profile);
 
-fn add_lesser_backups(order: &mut Vec<ReplicaId>, attempts: usize, survey: &Survey<'_>, now: Time) {
+fn add_lesser_backups(order: &mut Vec<ReplicaId>, choice: &Replica, attempts: usize, survey: &Survey<'_>, now: Time) {
     if order.len() == attempts {
         return;
     }
@@ -179,7 +185,7 @@ fn add_lesser_backups(order: &mut Vec<ReplicaId>, attempts: usize, survey: &Surv
     let least_full = full.min_by_key(|entry| entry.replica.sequences());
     let busy = survey.those(Fitness::Busy).filter(|entry| survey.has_room(entry.replica));
     let missing = attempts - order.len();
-    let backups = with_room.chain(least_full).chain(busy).filter(|entry| survey.can_reach(entry.replica));
+    let backups = with_room.chain(least_full).chain(busy).filter(|entry| survey.can_back_up(choice, entry.replica));
     order.extend(backups.map(|entry| entry.id).take(missing));
 }
 

@@ -15,18 +15,27 @@ pub struct Tokenizer {
     /// The model's served name.
     pub model: Arc<str>,
     pub block_sizes: Vec<usize>,
+    pub adapter: Option<Arc<str>>,
+    pub salt: Option<u64>,
 }
 
 impl<W> Dispatcher<W> {
     /// `None` unless the model has a precise index, and a healthy replica that can tokenize.
-    pub fn tokenizer(&mut self, name: &str, now: Time) -> Option<Tokenizer> {
+    pub fn tokenizer(&mut self, name: &str, salt: Option<u64>, now: Time) -> Option<Tokenizer> {
         let (id, model) = self.fleet.find(name).ok().filter(|(_, model)| model.has_precise_index)?;
         let able = self.fleet.replicas_of(id).map(|(_, replica)| replica).filter(|own| own.spec.has_kv_events);
         let able: Vec<_> = able.filter(|replica| replica.health.standing(now) == Standing::Healthy).collect();
         let mut block_sizes: Vec<usize> = able.iter().filter_map(|own| own.precise.as_ref()?.block_size()).collect();
         block_sizes.sort_unstable();
         block_sizes.dedup();
-        Some(Tokenizer { engine: self.rng.choice(&able)?.spec.address, model: model.name.clone(), block_sizes })
+        let adapter = model.adapters.get(name);
+        Some(Tokenizer {
+            engine: self.rng.choice(&able)?.spec.address,
+            model: model.name.clone(),
+            block_sizes,
+            adapter: adapter.map(|adapter| adapter.name.clone()),
+            salt: adapter.map(|adapter| adapter.salted(salt)).or(salt),
+        })
     }
 
     /// Begins with an empty index, or ends with none.

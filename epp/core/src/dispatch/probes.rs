@@ -5,7 +5,7 @@ use std::{net::SocketAddr, time::Duration};
 use llmgw_config::settings::Routing;
 
 use super::{Dispatcher, Event, ReplicaId, State};
-use crate::{Time, replica::Replica, scrape::EngineStats};
+use crate::{Time, adapter::Listing, replica::Replica, scrape::EngineStats};
 
 /// A busy engine may be slow to answer a probe now and then.
 const SILENT_PROBES_TO_EJECT: u32 = 3;
@@ -45,7 +45,7 @@ impl<W> Dispatcher<W> {
                 Probe::Down => {
                     replica.health.probed(false);
                     // Not every engine shows a restart in its metrics.
-                    replica.forget_cache();
+                    replica.forget_contents();
                 }
                 Probe::Silent
                     if replica.failed_probes >= SILENT_PROBES_TO_EJECT
@@ -67,6 +67,18 @@ impl<W> Dispatcher<W> {
             self.judge(id, |replica, _| replica.health.stall());
         }
         self.reconsider(model, now);
+    }
+
+    /// The replica's adapters, if its model has any. Call this after [`Self::probed`], which forgets them on a restart.
+    pub fn listed(&mut self, id: ReplicaId, listing: &Listing, now: Time) {
+        let Some(&model) = self.fleet.owners.get(id) else { return };
+        let declared = self.fleet.models[model].adapters.values();
+        self.fleet.replicas[id].adapters.loaded = declared.filter(|own| listing.has(own)).map(|own| own.id).collect();
+        self.pump(model, now);
+    }
+
+    pub fn takes_adapters(&self, id: ReplicaId) -> bool {
+        self.fleet.replicas.get(id).is_some_and(|replica| replica.spec.takes_adapters)
     }
 
     /// Envoy could not connect to `address`, or lost the connection.

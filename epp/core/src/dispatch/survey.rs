@@ -1,12 +1,13 @@
 //! The filters: how each of a model's replicas stands to one request.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, sync::Arc};
 
 use llmgw_config::Settings;
 
 use super::{Demand, Fitness, ReplicaId, Standing, fleet::Fleet, quiet::Turns, waiting::Seat};
 use crate::{
     Time,
+    adapter::Adapter,
     kv::Tokens,
     rates::Rates,
     replica::{Need, Replica},
@@ -32,6 +33,10 @@ pub(super) struct Entry<'a> {
     pub(super) id: ReplicaId,
     pub(super) replica: &'a Replica,
     pub(super) state: Fitness,
+}
+
+fn load_of(replica: &Replica) -> f64 {
+    f64::from(replica.sequences()) / replica.capacity
 }
 
 impl<'a> Survey<'a> {
@@ -79,9 +84,27 @@ impl<'a> Survey<'a> {
             }
             survey.entries.push(Entry { id, replica, state });
         }
-        let open = survey.entries.iter_mut().filter(|entry| pool_first && entry.state == Fitness::Open);
-        open.filter(|entry| entry.replica.priority < top_priority).for_each(|entry| entry.state = Fitness::LowerPool);
+        survey.set_aside(Fitness::LowerPool, |replica| pool_first && replica.priority < top_priority);
+        if let Some(adapter) = &demand.adapter {
+            let overload = survey.overload();
+            let has_it = |replica: &Replica| replica.adapters.will_have(adapter);
+            if survey.those(Fitness::Open).any(|entry| has_it(entry.replica) && load_of(entry.replica) <= overload) {
+                survey.set_aside(Fitness::LacksAdapter, |replica| !has_it(replica));
+            }
+        }
         Some(survey)
+    }
+
+    fn set_aside(&mut self, state: Fitness, applies: impl Fn(&Replica) -> bool) {
+        let open = self.entries.iter_mut().filter(|entry| entry.state == Fitness::Open);
+        open.filter(|entry| applies(entry.replica)).for_each(|entry| entry.state = state);
+    }
+
+    /// The load above which a replica is so much busier than another that what it holds must not count.
+    fn overload(&self) -> f64 {
+        let tree = &self.settings.routing.prefix.approx_tree;
+        let least = self.those(Fitness::Open).map(|entry| load_of(entry.replica)).fold(f64::MAX, f64::min);
+        (least + f64::from(tree.balance_abs_threshold)).max(least * tree.balance_rel_threshold)
     }
 
     pub(super) fn those(&self, state: Fitness) -> impl Iterator<Item = &Entry<'a>> {
@@ -92,8 +115,11 @@ impl<'a> Survey<'a> {
         self.turns.as_ref().is_some_and(|turns| !turns.must_yield)
     }
 
-    pub(super) fn can_reach(&self, replica: &Replica) -> bool {
-        self.demand.caller.can_reach(replica.spec.address)
+    /// Envoy sends a backup the body that was made for the `choice`, and loads no adapter for it.
+    pub(super) fn can_back_up(&self, choice: &Replica, backup: &Replica) -> bool {
+        let is_alike =
+            |adapter: &Arc<Adapter>| backup.adapters.has(adapter) && backup.spec.engine == choice.spec.engine;
+        self.demand.can_use(backup) && self.demand.adapter.as_ref().is_none_or(is_alike)
     }
 
     pub(super) fn has_room(&self, replica: &Replica) -> bool {
@@ -106,10 +132,7 @@ impl<'a> Survey<'a> {
 
     /// The open replicas, in the order of [`Self::those`].
     pub(super) fn candidates(&self, now: Time) -> Vec<Candidate<'a>> {
-        let (tree, prefill_seconds) = (&self.settings.routing.prefix.approx_tree, self.rates.prefill_seconds());
-        let load = |replica: &Replica| f64::from(replica.sequences()) / replica.capacity;
-        let least = self.those(Fitness::Open).map(|entry| load(entry.replica)).fold(f64::MAX, f64::min);
-        let overload = (least + f64::from(tree.balance_abs_threshold)).max(least * tree.balance_rel_threshold);
+        let (overload, prefill_seconds) = (self.overload(), self.rates.prefill_seconds());
         // Other pickers' lower bands may have begun a prompt, unheard of, anywhere but on the quiet replica.
         let quiet =
             self.turns.as_ref().filter(|_| self.is_sheltered() && !self.is_only_picker).and_then(Turns::quiet_replica);
@@ -149,8 +172,8 @@ impl<'a> Survey<'a> {
             Standing::Ejected if best < Standing::Ejected && is_pinned != Some(true) => Fitness::Ejected,
             _ if !self.has_room(replica) => Fitness::Full,
             _ if self.turns.as_ref().zip(place).is_some_and(is_closed) => Fitness::Quiet,
-            _ if is_pinned == Some(false) || !self.can_reach(replica) => Fitness::NotPinned,
-            _ if self.avoided.contains(&replica.spec.address) => Fitness::NotPinned,
+            _ if is_pinned == Some(false) || !self.demand.can_use(replica) => Fitness::NotPinned,
+            _ if self.avoided.contains(&replica.spec.address) => Fitness::Tried,
             _ => Fitness::Open,
         }
     }

@@ -45,8 +45,12 @@ pub enum Fitness {
     Quiet,
     /// A pool of higher priority had room.
     LowerPool,
+    /// Another has the adapter loaded.
+    LacksAdapter,
     /// The request is pinned to another, or kept to others.
     NotPinned,
+    /// It has already failed the request.
+    Tried,
     Busy,
     Ejected,
 }
@@ -67,7 +71,9 @@ impl Fitness {
             Self::Full => "full",
             Self::Quiet => "quiet",
             Self::LowerPool => "lower_pool",
+            Self::LacksAdapter => "lacks_adapter",
             Self::NotPinned => "not_pinned",
+            Self::Tried => "tried",
             Self::Busy => "busy",
             Self::Ejected => "ejected",
         }

@@ -68,7 +68,11 @@ impl<W> Dispatcher<W> {
         if let Some(profile) = demand.caller.profile.as_deref().filter(|name| !self.profiles.contains_key(*name)) {
             return Err(Error::UnknownChoice { header: PROFILE_HEADER, value: profile.to_owned() });
         }
-        self.note_asked(self.fleet.find(&model)?.0);
+        let (asked, own) = self.fleet.find(&model)?;
+        if let Some(adapter) = own.adapters.get(&model) {
+            (demand.prefix, demand.adapter) = (demand.prefix.salted(adapter.id), Some(adapter.clone()));
+        }
+        self.note_asked(asked);
         let home = self.home_of(&model, &demand, now)?;
         self.note_asked(home);
         let band = demand.caller.band.min(self.settings.admission.bands.len() - 1);
@@ -228,10 +232,13 @@ impl<W> Dispatcher<W> {
             let home = self.fleet.home_of(name, &demand.caller, now)?;
             let is_eligible = |(_, replica): (_, &Replica)| {
                 let standing = replica.health.standing(now);
-                demand.caller.can_reach(replica.spec.address)
+                demand.can_use(replica)
                     && (standing < Standing::Ejected || self.fleet.best_standing(home, now) == Some(standing))
             };
-            let has_one = demand.caller.subset.is_none() || self.fleet.replicas_of(home).any(is_eligible);
+            let is_unbound = demand.caller.subset.is_none() && demand.adapter.is_none();
+            let has_one = is_unbound
+                || self.fleet.models[home].holds().is_some()
+                || self.fleet.replicas_of(home).any(is_eligible);
             return if has_one { Ok(home) } else { Err(Error::NoReplica(name.to_owned())) };
         };
         let (id, _) = self.fleet.find(name)?;

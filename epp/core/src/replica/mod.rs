@@ -1,5 +1,6 @@
 //! What the picker knows of one engine: what it sent there, and what the engine last said.
 
+mod adapters;
 mod backlog;
 mod company;
 mod health;
@@ -14,6 +15,7 @@ pub(crate) use room::Need;
 use serde::{Deserialize, Serialize};
 
 use self::{
+    adapters::Adapters,
     backlog::Backlog,
     company::Company,
     health::Health,
@@ -44,6 +46,8 @@ pub struct ReplicaSpec {
     pub weight: u32,
     /// Its KV events are to be followed.
     pub has_kv_events: bool,
+    /// Its model has adapters, and its engine can serve them.
+    pub takes_adapters: bool,
 }
 
 impl Default for ReplicaSpec {
@@ -58,6 +62,7 @@ impl Default for ReplicaSpec {
             priority: 100,
             weight: 100,
             has_kv_events: false,
+            takes_adapters: false,
         }
     }
 }
@@ -91,6 +96,7 @@ pub(crate) struct Replica {
     pub(crate) index: PrefixIndex,
     /// Set while its events are followed.
     pub(crate) precise: Option<PreciseIndex>,
+    pub(crate) adapters: Adapters,
     pub(crate) completions: Throughput,
     /// Its place in the round-robin order.
     pub(crate) next_turn: f64,
@@ -149,6 +155,7 @@ impl Replica {
             spec: Arc::new(spec),
             index: PrefixIndex::default(),
             precise: None,
+            adapters: Adapters::default(),
             completions: Throughput::default(),
             next_turn: 0.0,
             backlog: Backlog::default(),
@@ -185,9 +192,11 @@ impl Replica {
         self.precise.as_ref()?.cached_tokens(tokens?)
     }
 
-    pub(crate) fn forget_cache(&mut self) {
+    /// All that a restart loses.
+    pub(crate) fn forget_contents(&mut self) {
         self.index.clear();
         self.precise = None;
+        self.adapters.loaded.clear();
     }
 
     /// Replaces one request's part of the load.
@@ -231,7 +240,7 @@ impl Replica {
         if restarted {
             self.slots = Slots::declared(self.spec.max_concurrency);
             self.health = Health::default();
-            self.forget_cache();
+            self.forget_contents();
         }
         // During a long prefill, only KV use moves.
         let moved = previous.is_some_and(|old| old.work_done != stats.work_done || old.kv_usage < stats.kv_usage);

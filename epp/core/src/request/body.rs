@@ -173,7 +173,7 @@ impl Request {
         let Self { prompt_tokens, sequences, stream, .. } = *self;
         let caller = Caller { session: caller.session.or(self.session), ..caller };
         let prefix = caller.salt.map_or_else(|| self.prefix.clone(), |salt| self.prefix.salted(salt));
-        Demand { caller, prompt_tokens, sequences, stream, prefix, tokens: self.tokens.clone() }
+        Demand { caller, prompt_tokens, sequences, stream, prefix, tokens: self.tokens.clone(), adapter: None }
     }
 
     /// The body for an engine's `/tokenize`, which takes one prompt of text, in one of two shapes.

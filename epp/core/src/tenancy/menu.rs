@@ -50,6 +50,11 @@ impl Menu {
                 tokens_per_media_part: route.tokens_per_media_part,
             });
             by_name.extend(route.aliases.iter().chain([&route.served_name]).map(|name| (name.clone(), item.clone())));
+            // A list of models allows an adapter only by the adapter's own name.
+            for name in route.adapters.iter().map(|adapter| adapter.name.clone()) {
+                let own = Item { served_name: name.clone(), aliases: Vec::new(), fallbacks: Vec::new(), ..*item };
+                by_name.insert(name.to_string(), own.into());
+            }
         }
         Self { by_name }
     }

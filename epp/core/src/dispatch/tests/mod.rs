@@ -1,3 +1,4 @@
+mod adapters;
 mod bands;
 mod health;
 mod holding;

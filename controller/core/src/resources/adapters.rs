@@ -1,0 +1,49 @@
+//! A Model's LoRA `adapters`.
+
+use std::collections::HashSet;
+
+use llmgw_config::{EngineKind, is_model_name};
+use llmgw_fleet::{Adapter, rules::Mistake};
+
+use super::Model;
+
+pub(super) const MAX_ADAPTERS: usize = 256;
+
+/// Those that an engine of this kind must be started with. `None` if it is to serve none.
+pub(super) fn at_launch(adapters: &[Adapter], engine: EngineKind) -> Option<Vec<Adapter>> {
+    match engine {
+        _ if adapters.is_empty() => None,
+        EngineKind::Vllm | EngineKind::Sim => Some(Vec::new()),
+        // It loads them later only for a caller with its admin key.
+        EngineKind::Sglang => Some(adapters.to_vec()),
+        EngineKind::Llamacpp => None,
+    }
+}
+
+pub(super) fn mistakes(model: &Model) -> Vec<Mistake> {
+    if model.adapters.len() > MAX_ADAPTERS {
+        return vec![("spec.adapters".into(), format!("must have at most {MAX_ADAPTERS} items"))];
+    }
+    let (mut mistakes, mut names) = (Vec::new(), HashSet::<&String>::from_iter(model.own_names()));
+    for (index, Adapter { name, source }) in model.adapters.iter().enumerate() {
+        let mut refuse = |field, why: &str| mistakes.push((format!("spec.adapters[{index}].{field}"), why.into()));
+        // SGLang is told `NAME=PATH`, and asked for `MODEL:NAME`.
+        if !is_model_name(name) || name.starts_with(['-', '{']) || name.contains(['=', ':', ',']) {
+            refuse(
+                "name",
+                "must be 1 to 253 printable ASCII characters without spaces, `=`, `:`, `,` or a leading `-` or `{`",
+            );
+        } else if !names.insert(name) {
+            refuse("name", "is already a name of this Model or of another adapter");
+        }
+        if !source.starts_with('/') || source.contains('\0') || source.len() > 4096 {
+            refuse("source", "must be an absolute path as the engines see it, such as /models/support-lora");
+        }
+    }
+    let has_able_engine = model.profiles.iter().any(|profile| profile.workload.adapters.is_some())
+        || model.endpoints.iter().any(|endpoint| endpoint.takes_adapters);
+    if !model.adapters.is_empty() && !has_able_engine && model.profiles.len() + model.endpoints.len() > 0 {
+        mistakes.push(("spec.adapters".into(), "need a profile or an endpoint that runs vLLM or SGLang".into()));
+    }
+    mistakes
+}

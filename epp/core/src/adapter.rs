@@ -1,0 +1,74 @@
+//! LoRA adapters, and how engines are asked about them.
+
+use std::sync::Arc;
+
+use llmgw_config::EngineKind;
+use serde::Deserialize;
+use serde_json::json;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Adapter {
+    pub name: Arc<str>,
+    source: String,
+    /// Changes with its source.
+    pub(crate) id: u64,
+}
+
+/// What an engine's `/v1/models` says that it has loaded.
+#[derive(Debug, Default, Deserialize)]
+pub struct Listing {
+    data: Vec<Card>,
+}
+
+#[derive(Debug, Deserialize)]
+struct Card {
+    id: String,
+    root: Option<String>,
+}
+
+/// A route, and the body to post to it.
+pub type Order = (&'static str, Vec<u8>);
+
+impl Listing {
+    pub const ROUTE: &str = "/v1/models";
+
+    pub fn read(answer: &[u8]) -> Option<Self> {
+        serde_json::from_slice(answer).ok()
+    }
+
+    pub fn has(&self, adapter: &Adapter) -> bool {
+        self.card_of(adapter).is_some_and(|card| card.root.as_ref() == Some(&adapter.source))
+    }
+
+    /// What an engine that lacks the adapter must be told.
+    pub fn orders_for(&self, adapter: &Adapter) -> impl Iterator<Item = Order> + use<> {
+        let unload = self.card_of(adapter).map(|_| ("/v1/unload_lora_adapter", json!({"lora_name": adapter.name})));
+        let load = ("/v1/load_lora_adapter", json!({"lora_name": adapter.name, "lora_path": adapter.source}));
+        unload.into_iter().chain([load]).map(|(route, body)| (route, body.to_string().into_bytes()))
+    }
+
+    fn card_of(&self, adapter: &Adapter) -> Option<&Card> {
+        self.data.iter().find(|card| *card.id == *adapter.name)
+    }
+}
+
+impl Adapter {
+    pub fn new(name: &str, source: &str) -> Self {
+        Self {
+            name: name.into(),
+            source: source.into(),
+            id: xxh3_64_with_seed(source.as_bytes(), xxh3_64(name.as_bytes())),
+        }
+    }
+
+    /// vLLM tells adapters' cached blocks apart by name alone, so new weights would find the old ones' blocks.
+    pub(crate) fn salted(&self, salt: Option<u64>) -> u64 {
+        salt.unwrap_or(0) ^ self.id
+    }
+
+    /// What an engine that serves `model` takes for it in a request.
+    pub(crate) fn name_at(&self, engine: EngineKind, model: &str) -> Arc<str> {
+        if engine == EngineKind::Sglang { format!("{model}:{}", self.name).into() } else { self.name.clone() }
+    }
+}

@@ -1,0 +1,61 @@
+use serde_json::json;
+
+use super::*;
+use crate::adapter::Listing;
+
+fn tuned(engines: [EngineKind; 2]) -> Rig {
+    let mut route = model("m", &["a", "b"], Some(100));
+    for (replica, engine) in route.replicas.iter_mut().zip(engines) {
+        (replica.engine, replica.takes_adapters) = (engine, engine != EngineKind::Llamacpp);
+    }
+    (route.adapters, route.fallbacks) = (vec![Adapter::new("tuned", "/v1")], vec!["other".into()]);
+    Rig::new("", vec![route, model("other", &["o"], None)])
+}
+
+fn list(rig: &mut Rig, replica: &str, source: &str) {
+    let listing = json!({"data": [{"id": "m", "root": null}, {"id": "tuned", "root": source}]}).to_string();
+    rig.dispatcher.listed(rig.status(replica).id, &Listing::read(listing.as_bytes()).unwrap(), rig.now);
+}
+
+fn grant(rig: &mut Rig) -> Grant {
+    let request = rig.submit("tuned", stream(10));
+    rig.decision(request).cloned().unwrap().unwrap()
+}
+
+#[test]
+fn an_adapter_stays_on_one_replica_until_that_is_much_busier_than_another() {
+    let mut rig = tuned([EngineKind::Vllm; 2]);
+    let first = grant(&mut rig);
+    assert!(first.missing_adapter.is_some() && first.replicas.len() == 1, "a backup must have it loaded");
+    // It is preferred while it is still loading.
+    assert_eq!(grant(&mut rig).replicas, first.replicas);
+    rig.dispatcher.adapter_loaded(rig.tickets[0]);
+    for _ in 2..17 {
+        assert_eq!(grant(&mut rig), Grant { missing_adapter: None, ..first.clone() });
+    }
+    let spilled = grant(&mut rig);
+    assert!(spilled.missing_adapter.is_some() && spilled.replicas[1] == first.replicas[0]);
+}
+
+#[test]
+fn an_adapter_from_another_source_or_before_a_restart_is_loaded_again() {
+    let mut rig = tuned([EngineKind::Vllm, EngineKind::Llamacpp]);
+    list(&mut rig, "a", "/v0");
+    assert!(grant(&mut rig).missing_adapter.is_some());
+    list(&mut rig, "a", "/v1");
+    assert!(grant(&mut rig).missing_adapter.is_none());
+    rig.scrape("a", stats(0, 0, 100));
+    rig.scrape("a", stats(0, 0, 0));
+    assert!(grant(&mut rig).missing_adapter.is_some());
+    assert_eq!(rig.inflight("b"), 0);
+}
+
+#[test]
+fn sglang_serves_what_it_lists_and_no_fallback_stands_in() {
+    let mut rig = tuned([EngineKind::Sglang, EngineKind::Llamacpp]);
+    let refusal = rig.dispatcher.submit("tuned".into(), stream(10), 0, 0, rig.now);
+    assert_eq!(refusal, Err(Error::NoReplica("tuned".into())));
+    list(&mut rig, "a", "/v1");
+    let grant = grant(&mut rig);
+    assert_eq!((&*grant.served_model, &*grant.engine_model), ("tuned", "m:tuned"));
+}

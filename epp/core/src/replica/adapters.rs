@@ -1,0 +1,42 @@
+//! The adapters that a replica has.
+
+use llmgw_config::EngineKind;
+
+use super::Replica;
+use crate::adapter::Adapter;
+
+/// By their ids.
+#[derive(Debug, Default)]
+pub(crate) struct Adapters {
+    pub(crate) loaded: Vec<u64>,
+    /// One for each request that is having it loaded.
+    loading: Vec<u64>,
+}
+
+impl Adapters {
+    pub(crate) fn has(&self, adapter: &Adapter) -> bool {
+        self.loaded.contains(&adapter.id)
+    }
+
+    pub(crate) fn will_have(&self, adapter: &Adapter) -> bool {
+        self.has(adapter) || self.loading.contains(&adapter.id)
+    }
+
+    pub(crate) fn begin_loading(&mut self, adapter: &Adapter) {
+        self.loading.push(adapter.id);
+    }
+
+    pub(crate) fn end_loading(&mut self, adapter: &Adapter, is_loaded: bool) {
+        if let Some(place) = self.loading.iter().position(|id| *id == adapter.id) {
+            self.loading.swap_remove(place);
+        }
+        self.loaded.extend((is_loaded && !self.has(adapter)).then_some(adapter.id));
+    }
+}
+
+impl Replica {
+    /// SGLang serves only those that it was started with.
+    pub(crate) fn can_serve(&self, adapter: &Adapter) -> bool {
+        self.spec.takes_adapters && (self.spec.engine != EngineKind::Sglang || self.adapters.has(adapter))
+    }
+}

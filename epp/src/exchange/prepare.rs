@@ -1,0 +1,59 @@
+//! Gets a request a replica that is ready for it.
+
+use std::sync::Arc;
+
+use llmgw_epp_core::{
+    Error,
+    dispatch::Grant,
+    request::{Caller, Request},
+};
+use tracing::warn;
+
+use super::{Exchange, Received, intake::Halt};
+use crate::{adapter_load, hub::Lease};
+
+impl Exchange {
+    /// Queues again for another replica if one cannot load the adapter.
+    pub(super) async fn find_replica(
+        &mut self,
+        model: &Arc<str>,
+        request: &Request,
+        caller: &Caller,
+    ) -> Result<(Lease, Grant), Halt> {
+        let (hub, mut caller, mut failures) = (self.hub.clone(), caller.clone(), 0);
+        loop {
+            let (lease, grant) = self.queue(model.clone(), request.demand(caller.clone())).await?;
+            let (Some(adapter), replica) = (&grant.missing_adapter, &grant.replicas[0]) else {
+                return Ok((lease, grant));
+            };
+            let is_untried = !caller.avoided[caller.avoided.len() - failures..].contains(&replica.address);
+            if is_untried {
+                let Err(error) = self.attend(adapter_load::ensure(&hub, replica, adapter)).await? else {
+                    hub.dispatch(|dispatcher, _| dispatcher.adapter_loaded(lease.ticket));
+                    return Ok((lease, grant));
+                };
+                warn!(replica = &*replica.name, adapter = &*adapter.name, %error, "an adapter cannot be loaded");
+            }
+            if !is_untried || failures == hub.settings.routing.retries || caller.pin.is_some() {
+                return Err(Error::AdapterUnavailable(adapter.name.to_string()).into());
+            }
+            caller.avoided.push(replica.address);
+            failures += 1;
+        }
+    }
+
+    /// Waits for `work`, which has a deadline of its own, unless the client leaves or the picker must stop.
+    async fn attend<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Halt> {
+        let (deadline, work) = (self.hub.clock.now() + self.hub.settings.timeouts.total, Box::pin(work));
+        tokio::select! {
+            biased;
+            done = work => Ok(done),
+            received = self.inbox.receive(&self.hub, deadline) => Err(match received {
+                Received::Message(message) => Halt::Overtaken(message.request.map(Box::new)),
+                Received::Closed => Halt::Overtaken(None),
+                Received::Late => Error::TotalTimeout(self.hub.settings.timeouts.total).into(),
+                Received::Interrupted => Error::ShuttingDown.into(),
+            }),
+        }
+    }
+}
