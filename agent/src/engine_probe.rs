@@ -11,13 +11,18 @@ use hyper_util::{
 };
 use llmgw_agent_core::supervisor::{Outcome, Probe, Question};
 use llmgw_config::{EngineKind, Settings};
-use llmgw_fleet::scrape::{self, EngineStats};
+use llmgw_fleet::{
+    Workload,
+    scrape::{self, EngineStats},
+};
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
 
 const MAX_BODY_BYTES: usize = 16 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const GET_TIMEOUT: Duration = Duration::from_secs(10);
+/// SGLang's word for a request that has no other half. It does not contact this address.
+const NO_PARTNER: &str = "2.2.2.2";
 
 pub(crate) async fn until_listening(address: SocketAddr) {
     while !matches!(tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await, Ok(Ok(_))) {
@@ -76,7 +81,7 @@ impl EngineProbe {
             return Err(format!("/v1/models answers {status}, without the model"));
         }
         let mut refusal = None;
-        for (path, request) in smallest_requests(&workload.served_name) {
+        for (path, request) in smallest_requests(workload) {
             match self.send(probe, path, Some(request)).await.ok_or_else(|| format!("{path} does not answer"))? {
                 (status, _) if status.is_success() => return Ok(()),
                 (status, _) => refusal = refusal.or(Some(format!("{path} answers {status}"))),
@@ -87,7 +92,7 @@ impl EngineProbe {
 
     async fn is_alive(&self, probe: &Probe) -> bool {
         let workload = &probe.replica.workload;
-        let [(path, request), ..] = smallest_requests(&workload.served_name);
+        let [(path, request), ..] = smallest_requests(workload);
         // A model for embeddings refuses this, and so shows that it is alive. llama.cpp refuses with a 5xx.
         self.send(probe, path, Some(request)).await.is_some_and(|(status, _)| {
             !status.is_server_error()
@@ -117,9 +122,14 @@ impl EngineProbe {
 }
 
 /// One for each kind of model.
-fn smallest_requests(model: &str) -> [(&'static str, Value); 3] {
+fn smallest_requests(workload: &Workload) -> [(&'static str, Value); 3] {
+    let model = &workload.served_name;
+    let mut completion = json!({"model": model, "prompt": "Hi", "max_tokens": 1});
+    if workload.engine == EngineKind::Sglang && workload.role.is_some() {
+        (completion["bootstrap_host"], completion["bootstrap_room"]) = (NO_PARTNER.into(), 0.into());
+    }
     [
-        ("/v1/completions", json!({"model": model, "prompt": "Hi", "max_tokens": 1})),
+        ("/v1/completions", completion),
         ("/v1/embeddings", json!({"model": model, "input": "Hi"})),
         ("/v1/rerank", json!({"model": model, "query": "Hi", "documents": ["Hi"]})),
     ]

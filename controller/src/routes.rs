@@ -7,10 +7,13 @@ use std::{
 };
 
 use llmgw_controller_core::{PickerReport as CoreReport, Route};
-use llmgw_fleet::Load;
+use llmgw_fleet::{Load, Role as Half};
 use llmgw_proto::{
     tls::Role,
-    v1::{ActiveBand, Adapter, Endpoint, ModelLoad, ModelRoute, PickerReport, RouteSnapshot, routes_server::Routes},
+    v1::{
+        ActiveBand, Adapter, Endpoint, ModelLoad, ModelRoute, PickerReport, Prefill, RouteSnapshot,
+        routes_server::Routes,
+    },
 };
 use llmgw_tenancy::Price;
 use parking_lot::Mutex;
@@ -61,7 +64,7 @@ impl Publisher {
 
     pub(crate) fn models(&self) -> Models {
         let snapshot = self.snapshot.borrow();
-        let named = snapshot.models.iter().flat_map(|model| {
+        let named = snapshot.models.iter().filter(|model| !model.only_prefills).flat_map(|model| {
             let price = model.price.map(Price::from).unwrap_or_default();
             let own = model.aliases.iter().chain([&model.served_name]).map(|name| (name, &model.served_name));
             let adapters = model.adapters.iter().map(|adapter| (&adapter.name, &adapter.name));
@@ -90,10 +93,18 @@ fn route_of(model: &Route) -> ModelRoute {
         priority: endpoint.priority,
         weight: endpoint.weight,
         takes_adapters: endpoint.takes_adapters,
+        role: endpoint.role.map(Half::name).unwrap_or_default().into(),
+        fabric: endpoint.fabric.clone().unwrap_or_default(),
+        bootstrap_port: endpoint.bootstrap_port.into(),
     });
     let adapters = model.adapters.iter().map(|own| Adapter { name: own.name.clone(), source: own.source.clone() });
     ModelRoute {
         adapters: adapters.collect(),
+        prefill: model
+            .prefill
+            .as_ref()
+            .map(|own| Prefill { model: own.model.clone(), min_tokens: own.min_tokens.into() }),
+        only_prefills: model.only_prefills,
         served_name: model.served_name.clone(),
         aliases: model.aliases.clone(),
         fallbacks: model.fallbacks.clone(),

@@ -11,7 +11,7 @@ use futures_util::{StreamExt, stream};
 use llmgw_config::settings::Admission;
 use llmgw_epp_core::{
     adapter::Adapter,
-    dispatch::{LatencyLimits, ModelRoute, ReplicaSpec, RouteTable},
+    dispatch::{LatencyLimits, ModelRoute, ReplicaSpec, Role, RouteTable},
     kv::Source,
 };
 use llmgw_proto::v1::{self, Endpoint, RouteSnapshot};
@@ -70,6 +70,8 @@ impl Resolver {
                 price: model.price.map(Into::into).unwrap_or_default(),
                 tokens_per_media_part: model.tokens_per_media_part,
                 is_relayed: model.is_relayed,
+                prefill: model.prefill.as_ref().map(|prefill| (prefill.model.clone(), prefill.min_tokens)),
+                only_prefills: model.only_prefills,
                 adapters: model.adapters.iter().map(|adapter| Adapter::new(&adapter.name, &adapter.source)).collect(),
                 hold: (model.hold_ms > 0).then(|| Duration::from_millis(model.hold_ms)),
                 slo: ttft.or(tpot).map(|_| LatencyLimits { ttft, tpot }),
@@ -91,6 +93,9 @@ impl Resolver {
             name: if ips.len() == 1 { endpoint.name.as_str().into() } else { format!("{}@{ip}", endpoint.name).into() },
             address: SocketAddr::new(*ip, port),
             engine,
+            role: Role::named(&endpoint.role),
+            fabric: endpoint.fabric.as_str().into(),
+            bootstrap_port: endpoint.bootstrap_port as u16,
             takes_adapters: endpoint.takes_adapters && !model.adapters.is_empty(),
             has_kv_events: model.has_precise_index && Source::route(engine).is_some(),
             pool: endpoint.pool.as_str().into(),

@@ -12,7 +12,7 @@ pub mod scrape;
 
 pub use hardware::{Capability, Gpu, GpuProcess, Hardware, Interconnect, LinkLayer, Port};
 pub use load::{LatencyLimits, Load};
-pub use replica::{Adapter, LaunchMode, ReplicaSpec, ShardSpec, Workload};
+pub use replica::{Adapter, LaunchMode, ReplicaSpec, Role, ShardSpec, Workload};
 pub use report::{Cause, Command, Failure, NodeInfo, NodeReport, Ping, PingTarget, ShardState, ShardStatus};
 
 /// Time since the Unix epoch, or since the start of a virtual clock.

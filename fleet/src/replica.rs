@@ -42,6 +42,28 @@ pub struct Workload {
     /// Set if it serves LoRA adapters: those that it must be started with. Pickers load the others.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adapters: Option<Vec<Adapter>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub role: Option<Role>,
+}
+
+/// An engine's half of an answer, where two share the work.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Role {
+    Prefill,
+    Decode,
+}
+
+impl Role {
+    /// From a shard's HTTP port to the one on which SGLang's prefill waits for its decode.
+    pub const BOOTSTRAP_OFFSET: u16 = 8;
+
+    pub fn name(self) -> &'static str {
+        if self == Self::Prefill { "prefill" } else { "decode" }
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        [Self::Prefill, Self::Decode].into_iter().find(|role| role.name() == name)
+    }
 }
 
 /// A LoRA adapter.
@@ -71,6 +93,10 @@ impl Workload {
         format!("{:08x}", xxhash_rust::xxh3::xxh3_64(&serde_json::to_vec(self).unwrap_or_default()) as u32)
     }
 
+    pub fn needs_fabric(&self) -> bool {
+        self.nodes > 1 || self.role.is_some()
+    }
+
     pub fn remote(&self) -> Option<Remote> {
         self.source.parse().ok()
     }
@@ -98,7 +124,7 @@ pub struct ReplicaSpec {
     pub model: String,
     pub workload: Workload,
     pub pool: String,
-    /// Set when there are several shards.
+    /// Set when there are several shards, or it has a role.
     pub fabric: Option<String>,
     pub startup_timeout: Duration,
     pub created: Time,

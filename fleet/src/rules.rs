@@ -2,7 +2,7 @@
 
 use llmgw_config::{EngineKind, is_variable_name};
 
-use crate::{Capability, LaunchMode, Workload, args};
+use crate::{Capability, LaunchMode, Role, Workload, args};
 
 const NATIVE_FP8: Capability = Capability(8, 9);
 const NATIVE_BF16: Capability = Capability(8, 0);
@@ -57,6 +57,10 @@ fn shape_mistake(workload: &Workload) -> Option<(&'static str, String)> {
     let (field, why) = match engine {
         EngineKind::Llamacpp if nodes > 1 => ("nodes", "must be 1: llama.cpp runs on one node"),
         EngineKind::Llamacpp if !has_gpus && ranks > 1 => ("tp", "must be 1 for llama.cpp without GPUs"),
+        EngineKind::Llamacpp if workload.role.is_some() => ("role", "needs vLLM or SGLang"),
+        EngineKind::Vllm if workload.role == Some(Role::Decode) && pp > 1 => ("pp", "must be 1 for vLLM's decode"),
+        // Each rank takes a port of its own, and SGLang must be told the rank with each request.
+        _ if workload.role.is_some() && workload.data_parallel() > 1 => ("role", "cannot be data-parallel"),
         EngineKind::Sglang if !has_gpus => ("gpuClass", "is required: SGLang needs GPUs"),
         _ if workload.launch_mode == LaunchMode::Ray && (engine != EngineKind::Vllm || !has_gpus) => {
             ("launchMode", "can be `ray` only for vLLM on GPUs")
@@ -94,6 +98,7 @@ fn arg_mistake(workload: &Workload, arg: &str) -> Option<String> {
         | (EngineKind::Sim, "--rendezvous") => "is set from `nodes`",
         (_, "--distributed-executor-backend") => "is set from `launchMode`",
         (EngineKind::Vllm, "-n" | "-r") => "is set from `nodes`",
+        (EngineKind::Sglang, "--disaggregation-mode" | "--disaggregation-bootstrap-port") => "is set from `role`",
         (EngineKind::Vllm, "--device-ids") => "is chosen by placement",
         (_, "--grpc" | "--grpc-mode" | "--api-prefix" | "--ssl-keyfile" | "--ssl-key-file") => {
             "would lock llmgw out: it speaks plain HTTP to an engine's usual routes"

@@ -10,6 +10,7 @@ mod bad_input;
 mod capacity;
 mod commands;
 mod console;
+mod disaggregation;
 mod discovery;
 mod extension;
 mod fabrics;

@@ -119,6 +119,23 @@ spec:
                   - source
                 description: LoRA adapters, each of which is served under its own name.
                 maxItems: 256
+              prefill:
+                type: object
+                properties:
+                  model:
+                    type: string
+                    description: "The `metadata.name` of a Model with the same weights, whose profiles have `role: Prefill`."
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                  minTokens:
+                    type: integer
+                    minimum: 0
+                    description: >-
+                      A prompt of which fewer tokens are uncached goes straight to decode. 1024 if
+                      left out.
+                required:
+                - model
+                description: "Has another Model's replicas read long prompts, and hand their KV cache to those with `role: Decode`."
               price:
                 type: object
                 properties:
@@ -187,6 +204,23 @@ spec:
                       type: integer
                       minimum: 1
                       maximum: 100000
+                    role:
+                      description: >-
+                        Its half of an answer, where a Model's `prefill` splits the work. Both halves
+                        if left out.
+                      type: string
+                      enum:
+                      - Prefill
+                      - Decode
+                    fabric:
+                      description: Only endpoints with the same are paired.
+                      type: string
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    bootstrapPort:
+                      description: Where SGLang's prefill waits for its decode. 8998 if left out.
+                      type: integer
+                      minimum: 0
+                      maximum: 65535
                   required:
                   - url
                 description: Engines that something else runs.
@@ -355,6 +389,14 @@ spec:
                       enum:
                       - mp
                       - ray
+                    role:
+                      description: >-
+                        Its half of an answer, where a Model's `prefill` splits the work. Both halves
+                        if left out.
+                      type: string
+                      enum:
+                      - Prefill
+                      - Decode
                     tp:
                       description: Tensor parallelism. 1 if left out.
                       type: integer

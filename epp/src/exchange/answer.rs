@@ -204,6 +204,7 @@ impl Exchange {
             edits.set("x-llmgw-served-model", &*grant.served_model);
             edits.set("x-llmgw-cache-decision", grant.cache.name());
         }
+        self.record.prefill().into_iter().for_each(|replica| edits.set("x-llmgw-prefill-replica", &*replica.name));
         if let Some(trace) = &self.record.trace {
             edits.set("x-llmgw-queue-ms", trace.waited.as_millis().to_string());
         }
@@ -218,7 +219,7 @@ impl Exchange {
         self.settle(self.record.usage);
         let Some(ending) = ending else { return };
         answer.lease.outcome =
-            answer.relayed.as_ref().and_then(|relayed| relayed.core.outcome()).unwrap_or(Outcome::of(&ending));
+            answer.relayed.as_ref().and_then(|relayed| relayed.outcome()).unwrap_or(Outcome::of(&ending));
         match ending {
             Ending::Complete => {
                 self.record.succeed(answer.engine_status);

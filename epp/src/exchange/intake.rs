@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use envoy_types::pb::envoy::service::ext_proc::v3::{ProcessingRequest, processing_request::Request as Message};
+use llmgw_config::Settings;
 use llmgw_epp_core::{
     Api, Error, Time,
     dispatch::{Demand, Grant},
@@ -47,6 +48,16 @@ struct Upload {
     deadline: Time,
     is_complete: bool,
     trailer_names: Option<Vec<String>>,
+}
+
+pub(super) fn rewrite_for<'a>(grant: &'a Grant, settings: &Settings) -> Rewrite<'a> {
+    Rewrite {
+        model: &grant.engine_model,
+        inject_usage: settings.routing.inject_usage,
+        priority: grant.engine_priority,
+        salt: grant.salt,
+        more: grant.handoff.as_ref().map_or("", |handoff| &handoff.fields),
+    }
 }
 
 impl Exchange {
@@ -221,13 +232,9 @@ impl Exchange {
 
     pub(super) fn for_engine(&self, request: Request, grant: &Grant) -> (Vec<u8>, Expectation) {
         let Request { api, stream, sequences, prompt_tokens, .. } = request;
-        let (body, withhold_usage) = request.into_engine_body(Rewrite {
-            model: &grant.engine_model,
-            inject_usage: self.hub.settings.routing.inject_usage,
-            priority: grant.engine_priority,
-            salt: grant.salt,
-        });
-        (body, Expectation { api, stream, sequences, prompt_tokens, withhold_usage })
+        let (body, withhold_usage) = request.into_engine_body(rewrite_for(grant, &self.hub.settings));
+        let cached_tokens = grant.handoff.as_ref().and_then(|handoff| handoff.cached_tokens);
+        (body, Expectation { api, stream, sequences, prompt_tokens, withhold_usage, cached_tokens })
     }
 
     fn answer_here(&mut self, status: u16, headers: &[(&str, impl AsRef<str>)], body: Vec<u8>) -> Phase {

@@ -9,6 +9,7 @@ mod extension;
 mod framing;
 mod intake;
 mod local;
+mod prefill;
 mod prepare;
 mod record;
 mod relay;
@@ -109,7 +110,7 @@ impl Exchange {
             match self.phase {
                 // Boxed, so that a long stream does not carry the state of its intake.
                 Phase::Intake => self.phase = Box::pin(self.take_in()).await,
-                Phase::Answering(ref answer) if answer.relayed.is_some() => self.hear_engine().await,
+                Phase::Answering(_) if self.is_relaying() => self.hear_engine().await,
                 Phase::Answering(_) => self.hear_envoy().await,
                 Phase::Echoing => {
                     let message = self.inbox.messages.next().await;

@@ -9,12 +9,29 @@ use llmgw_epp_core::{
 };
 use tracing::warn;
 
-use super::{Exchange, Received, intake::Halt};
+use super::{Exchange, Received, intake::Halt, prefill};
 use crate::{adapter_load, hub::Lease};
 
 impl Exchange {
-    /// Queues again for another replica if one cannot load the adapter.
     pub(super) async fn find_replica(
+        &mut self,
+        model: &Arc<str>,
+        request: &Request,
+        caller: &Caller,
+    ) -> Result<(Lease, Grant), Halt> {
+        let (lease, mut grant) = self.queue_and_load(model, request, caller).await?;
+        if grant.handoff.as_ref().is_some_and(|handoff| !handoff.is_concurrent())
+            && let Some(call) = prefill::call(&self.hub, request, &lease, &grant, self.engine_headers(Vec::new()))
+        {
+            // Without a handoff, the decode reads the prompt itself.
+            let answer = self.attend(call).await?;
+            grant.handoff.take_if(|handoff| !answer.is_ok_and(|answer| handoff.accept(&answer)));
+        }
+        Ok((lease, grant))
+    }
+
+    /// Queues again for another replica if one cannot load the adapter.
+    async fn queue_and_load(
         &mut self,
         model: &Arc<str>,
         request: &Request,

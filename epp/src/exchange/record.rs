@@ -85,6 +85,11 @@ impl Record {
         self.grant.as_ref()?.replicas.get(self.attempts.saturating_sub(1)).map(Arc::as_ref)
     }
 
+    /// The replica that read the prompt for the one that answered.
+    pub(super) fn prefill(&self) -> Option<&ReplicaSpec> {
+        Some(&self.grant.as_ref()?.handoff.as_ref()?.replica)
+    }
+
     pub(crate) fn served_model(&self) -> &str {
         self.grant.as_ref().map(|grant| &*grant.served_model).or(self.model.as_deref()).unwrap_or_default()
     }
@@ -188,6 +193,7 @@ impl Record {
             model = self.model.as_deref(),
             served_model = self.grant.as_ref().map(|grant| &*grant.served_model),
             replica = self.replica().map(|replica| &*replica.name),
+            prefill_replica = self.prefill().map(|replica| &*replica.name),
             attempts = self.attempts,
             resumes = self.resumes,
             band = &*self.band,

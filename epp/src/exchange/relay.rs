@@ -5,17 +5,24 @@ use std::{
     sync::{Arc, atomic::Ordering},
 };
 
+use futures_util::future::OptionFuture;
 use http::{HeaderMap, HeaderName, HeaderValue, header, response::Parts};
 use llmgw_epp_core::{
     Error,
-    dispatch::Grant,
-    request::{Caller, Head, Request},
+    dispatch::{Grant, Outcome},
+    request::{Caller, Handoff, Head, Request},
     response::{EngineHead, Opening, Relay, Reply, Retry, Step},
     trace_context::{PARENT_HEADER, STATE_HEADER},
 };
 use llmgw_tenancy::secret::Hash;
 
-use super::{Exchange, Phase, Received, answer::Answer, intake::Halt, wire};
+use super::{
+    Exchange, Phase, Received,
+    answer::Answer,
+    intake::Halt,
+    prefill::{self, PrefillCall},
+    wire,
+};
 use crate::{
     engine_call::{EngineCall, Heard},
     hub::{Hub, Lease},
@@ -28,6 +35,10 @@ const WITHHELD: [&str; 8] =
 pub(super) struct Relayed {
     pub(super) core: Relay,
     call: EngineCall,
+    /// Runs beside `call`, which waits for it.
+    prefill: Option<PrefillCall>,
+    /// Set if that is why the attempt has failed.
+    failed_prefill: Option<SocketAddr>,
     /// It waits until what the failed attempt wrote has left.
     retry: Option<Box<Retry>>,
     /// The one that it queued for, which a spent budget may have chosen.
@@ -40,6 +51,13 @@ pub(super) struct Relayed {
     /// Replicas that were tried and added nothing, since the last one that did.
     fruitless: Vec<SocketAddr>,
     share: Share,
+}
+
+impl Relayed {
+    /// What the current attempt says of the replica that was to answer, once it has ended.
+    pub(super) fn outcome(&self) -> Option<Outcome> {
+        self.failed_prefill.map(|_| Outcome::NoVerdict).or(self.core.outcome())
+    }
 }
 
 /// A request's part of `relay.maxTotalBytes`, given up on drop.
@@ -69,7 +87,19 @@ impl Exchange {
     /// Half of the bytes are kept for the answers that have begun to grow into.
     pub(super) fn can_relay(&self, grant: &Grant, request: &Request) -> bool {
         let taken = || self.hub.relayed_bytes.load(Ordering::Relaxed) + request.bytes().len();
-        grant.is_relayed && self.hub.destinations.is_none() && taken() <= self.hub.settings.relay.max_total_bytes.0 / 2
+        let fits = || taken() <= self.hub.settings.relay.max_total_bytes.0 / 2;
+        // Envoy could not be called back if a prefill failed.
+        grant.handoff.as_ref().is_some_and(Handoff::is_concurrent)
+            || (grant.is_relayed && self.hub.destinations.is_none() && fits())
+    }
+
+    pub(super) fn is_relaying(&self) -> bool {
+        matches!(&self.phase, Phase::Answering(answer) if answer.relayed.is_some())
+    }
+
+    fn call_prefill_beside(&self, request: &Request, lease: &Lease, grant: &Grant) -> Option<PrefillCall> {
+        grant.handoff.as_ref().filter(|handoff| handoff.is_concurrent())?;
+        prefill::call(&self.hub, request, lease, grant, self.engine_headers(Vec::new()))
     }
 
     pub(super) fn begin_relay(
@@ -82,6 +112,7 @@ impl Exchange {
     ) -> Phase {
         let (settings, headers) = (self.hub.settings.clone(), self.engine_headers(head.passed));
         let (body, expected) = self.for_engine(request.clone(), &grant);
+        let prefill = self.call_prefill_beside(&request, &lease, &grant);
         let core = Relay::new(request, settings.clone());
         let mut share = Share { hub: self.hub.clone(), bytes: 0 };
         share.grow_to(core.size());
@@ -95,6 +126,8 @@ impl Exchange {
         let relayed = Relayed {
             core,
             call,
+            prefill,
+            failed_prefill: None,
             retry: None,
             model,
             caller: head.caller,
@@ -110,7 +143,7 @@ impl Exchange {
         Phase::Answering(answer.into())
     }
 
-    fn engine_headers(&self, mut passed: Vec<(String, String)>) -> HeaderMap {
+    pub(super) fn engine_headers(&self, mut passed: Vec<(String, String)>) -> HeaderMap {
         passed.push(("x-request-id".into(), self.record.request_id.clone()));
         if let Some(context) = &self.record.context {
             passed.retain(|(name, _)| name != PARENT_HEADER && (name != STATE_HEADER || context.client_span.is_some()));
@@ -150,6 +183,15 @@ impl Exchange {
                 Received::Message(message) => return self.make_way(Halt::Overtaken(message.request.map(Box::new))),
             },
             heard = relayed.call.next() => Ok(heard),
+            Some(answer) = OptionFuture::from(relayed.prefill.as_mut()) => {
+                relayed.prefill = None;
+                // A request that is at fault is refused by the decode too.
+                if matches!(answer, Ok(_) | Err(Outcome::NoVerdict)) || reply.tokens_seen() > 0 {
+                    return;
+                }
+                relayed.failed_prefill = self.record.prefill().map(|replica| replica.address);
+                Err(Error::EngineUnreachable)
+            }
         };
         let now = self.hub.clock.now();
         let step = match heard {
@@ -193,8 +235,9 @@ impl Exchange {
             return Err(Error::Truncated.into());
         };
         let relayed = answer.relayed.as_mut().ok_or(Error::Truncated)?;
-        (relayed.call, answer.lease.usage) = (EngineCall::Over, answer.reply.usage());
-        answer.lease.outcome = relayed.core.outcome().unwrap_or(answer.lease.outcome);
+        (relayed.call, relayed.prefill, answer.lease.usage) = (EngineCall::Over, None, answer.reply.usage());
+        answer.lease.outcome = relayed.outcome().unwrap_or(answer.lease.outcome);
+        let failed = relayed.failed_prefill.unwrap_or(failed);
         answer.lease.end();
         if was_fruitful {
             relayed.fruitless.clear()
@@ -223,6 +266,7 @@ impl Exchange {
         };
         let (lease, grant) = granted?;
         self.hub.gate.as_ref().map(|gate| gate.identify(&keys)).transpose()?;
+        let prefill = self.call_prefill_beside(&request, &lease, &grant);
         let (body, expected) = self.for_engine(request, &grant);
         if fruitless.contains(&grant.replicas[0].address) {
             return Err(Error::EngineUnreachable.into());
@@ -233,6 +277,7 @@ impl Exchange {
         (answer.reply, answer.lease, answer.retry_after, answer.tokens_reported) = (reply, lease, None, 0);
         let relayed = answer.relayed.as_mut().ok_or(Error::Truncated)?;
         relayed.core.begin_attempt();
+        (relayed.prefill, relayed.failed_prefill) = (prefill, None);
         relayed.call = EngineCall::start(engine, expected.api.path(), relayed.headers.clone(), body, timeouts);
         self.record.resumes = Some(relayed.core.resumes());
         Ok(())

@@ -42,6 +42,7 @@ pub(crate) struct Metrics {
     cache_decisions: Table<Counter, 2>,
     match_ratio: Table<Histogram, 1>,
     tokenizing: Table<Counter, 2>,
+    prefills: Table<Counter, 2>,
     teams: Teams,
 }
 
@@ -147,6 +148,12 @@ impl Metrics {
                 ["model", "outcome"],
                 counter,
             ),
+            prefills: Table::new(
+                "llmgw_prefills",
+                "Prompts that a prefill replica was to read",
+                ["model", "outcome"],
+                counter,
+            ),
             teams: Teams::new(&settings.metrics),
         }
     }
@@ -195,6 +202,10 @@ impl Metrics {
         self.tokenizing.update([model, outcome], Counter::inc);
     }
 
+    pub(crate) fn count_prefill(&self, model: &str, has_answered: bool) {
+        self.prefills.update([model, if has_answered { "ok" } else { "failed" }], Counter::inc);
+    }
+
     pub(crate) fn forget_all_but(&self, table: &RouteTable) {
         let adapters = table.models.iter().flat_map(|model| &model.adapters).map(|adapter| &*adapter.name);
         let models: HashSet<&str> = table.models.iter().map(|model| &*model.served_name).chain(adapters).collect();
@@ -226,6 +237,7 @@ impl Metrics {
             &self.cache_decisions,
             &self.match_ratio,
             &self.tokenizing,
+            &self.prefills,
         ]
     }
 }

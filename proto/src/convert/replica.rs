@@ -1,7 +1,7 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use llmgw_fleet::{
-    Cause, Failure, LaunchMode, ReplicaSpec, ShardSpec, ShardState, ShardStatus, Workload,
+    Cause, Failure, LaunchMode, ReplicaSpec, Role, ShardSpec, ShardState, ShardStatus, Workload,
     remote::{Download, Progress},
 };
 
@@ -143,6 +143,7 @@ impl From<Workload> for v1::Workload {
             args: workload.args,
             env: workload.env,
             kv_events: workload.kv_events,
+            role: workload.role.map(Role::name).unwrap_or_default().into(),
             adapters: workload.adapters.and_then(|adapters| serde_json::to_string(&adapters).ok()),
             container: serde_json::to_string(&workload.container).ok().filter(|_| !workload.container.is_default()),
         }
@@ -170,6 +171,7 @@ impl TryFrom<v1::Workload> for Workload {
             args: workload.args,
             env: workload.env,
             kv_events: workload.kv_events,
+            role: Role::named(&workload.role),
             adapters: from_json(workload.adapters)?,
             container: from_json(workload.container)?.unwrap_or_default(),
         })

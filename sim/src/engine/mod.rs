@@ -65,6 +65,8 @@ pub struct Job {
     pub prompt_tokens: u32,
     pub output_tokens: u32,
     pub priority: i64,
+    /// Another engine has read its prompt. As in vLLM, that counts as cached.
+    pub is_prefilled: bool,
 }
 
 /// One generated token.
@@ -236,6 +238,9 @@ impl Engine {
             return false;
         };
         let mut sequence = Sequence { holding, computed: hits as u32 * block_size, ..entry.remove() };
+        if std::mem::take(&mut sequence.job.is_prefilled) {
+            sequence.computed = length - 1;
+        }
         sequence.cached_tokens.get_or_insert(sequence.computed);
         self.running.push(sequence);
         true

@@ -12,7 +12,7 @@ fn plain() -> EngineConfig {
 /// Jobs with the same `text` share their whole prompt.
 fn job(id: u64, text: u64, prompt_tokens: u32, output_tokens: u32) -> Job {
     let blocks = (0..u64::from(prompt_tokens / 16)).map(|block| text << 32 | block).collect();
-    Job { id, blocks, prompt_tokens, output_tokens, priority: 0 }
+    Job { id, blocks, prompt_tokens, output_tokens, ..Job::default() }
 }
 
 fn run(engine: &mut Engine, jobs: impl IntoIterator<Item = Job>) -> Vec<(Duration, Token)> {

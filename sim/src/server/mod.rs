@@ -8,6 +8,7 @@ mod metrics;
 mod order;
 mod ranks;
 mod routes;
+mod transfer;
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -20,7 +21,7 @@ use serde::Deserialize;
 use serde_json::json;
 use tokio::{net::TcpSocket, task::JoinSet};
 
-use self::{driver::Driver, kv_events::Publisher, ranks::Ranks};
+use self::{driver::Driver, kv_events::Publisher, ranks::Ranks, transfer::Pairing};
 use crate::engine::EngineConfig;
 
 #[derive(Debug, Clone, clap::Parser)]
@@ -48,6 +49,8 @@ pub struct Options {
     enable_lora: bool,
     #[command(flatten, next_help_heading = "Several nodes")]
     ranks: Ranks,
+    #[command(flatten, next_help_heading = "Prefill and decode")]
+    pairing: Pairing,
     #[command(flatten, next_help_heading = "Engine")]
     engine: EngineConfig,
     /// Refuse connections for this long, as vLLM does while it loads
@@ -92,10 +95,11 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn bind(options: Options) -> io::Result<Self> {
+    pub fn bind(mut options: Options) -> io::Result<Self> {
         let socket = if options.listen.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
         socket.bind(options.listen)?;
+        options.listen = socket.local_addr()?;
         Ok(Self { socket, options })
     }
 

@@ -7,6 +7,7 @@ use super::{Options, adapters::Adapters, kv_events::CacheSpace};
 use crate::text::{token_of, tokenize};
 
 const MAX_SEQUENCES: usize = 4096;
+const HANDSHAKE_FIELDS: [&str; 4] = ["kv_transfer_params", "bootstrap_host", "bootstrap_port", "bootstrap_room"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Api {
@@ -46,6 +47,8 @@ pub(super) struct Order {
     pub(super) voice: u32,
     pub(super) priority: i64,
     pub(super) space: CacheSpace,
+    /// The fields with which two engines find each other.
+    pub(super) handshake: Value,
 }
 
 impl Order {
@@ -99,6 +102,7 @@ impl Order {
             include_usage,
             continuous_usage: include_usage && body["stream_options"]["continuous_usage_stats"] == true,
             voice: weights.map_or(0, |path| token_of(path.as_bytes())),
+            handshake: HANDSHAKE_FIELDS.iter().filter_map(|name| Some((*name, body.get(name)?.clone()))).collect(),
             priority: body["priority"].as_i64().unwrap_or(0),
             space: CacheSpace { adapter: adapter.map(Into::into), salt: body["cache_salt"].as_str().map(Into::into) },
         })

@@ -12,7 +12,7 @@ use axum::{
     routing::{get, post, put},
 };
 use bytes::Bytes;
-use http::{StatusCode, header::CONTENT_TYPE};
+use http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
 use serde_json::{Value, json};
 
 use super::{
@@ -22,6 +22,7 @@ use super::{
     driver::{Driver, Generation},
     metrics,
     order::{Api, Order, Rejection, prompts_of},
+    transfer::{self, Leases, Part},
 };
 use crate::{engine::Job, text::continue_from};
 
@@ -29,13 +30,18 @@ pub(super) struct Sim {
     options: Options,
     driver: Arc<Driver>,
     adapters: Adapters,
+    leases: Leases,
     started: Duration,
 }
 
 type Shared = State<Arc<Sim>>;
 
 pub(super) fn router(options: Options, driver: Arc<Driver>, kv_event_sources: Value) -> Router {
-    let inference = |api| post(move |State(sim): Shared, body: Bytes| async move { sim.infer(api, &body).await });
+    let inference = |api| {
+        post(move |State(sim): Shared, headers: HeaderMap, body: Bytes| async move {
+            sim.infer(api, &headers, &body).await.unwrap_or_else(|rejection| refuse(api, &rejection))
+        })
+    };
     let mut router = Router::new();
     if options.enable_lora {
         let reply = |result: Result<String, Rejection>| result.map_err(|rejection| refuse(Api::Chat, &rejection));
@@ -62,6 +68,7 @@ pub(super) fn router(options: Options, driver: Arc<Driver>, kv_event_sources: Va
         .route("/v1/models", get(models))
         .route("/tokenize", post(tokenize))
         .route("/kv_event_sources", get(async move || Json(kv_event_sources)))
+        .route(transfer::PULL_ROUTE, post(pull))
         .route("/health", get(async || StatusCode::OK))
         .route("/metrics", get(metrics_page))
         .route(
@@ -71,36 +78,52 @@ pub(super) fn router(options: Options, driver: Arc<Driver>, kv_event_sources: Va
         .route("/sim/faults", put(async |State(sim): Shared, Json(faults): Json<Faults>| sim.driver.set_faults(faults)))
         .fallback(not_found)
         .layer(DefaultBodyLimit::max(1 << 30))
-        .with_state(Arc::new(Sim { options, driver, adapters: Adapters::default(), started: unix_time() }))
+        .with_state(Arc::new(Sim {
+            options,
+            driver,
+            adapters: Adapters::default(),
+            leases: Leases::default(),
+            started: unix_time(),
+        }))
 }
 
 impl Sim {
-    async fn infer(&self, api: Api, body: &[u8]) -> Response {
+    async fn infer(&self, api: Api, headers: &HeaderMap, body: &[u8]) -> Result<Response, Rejection> {
         let faults = self.driver.state.lock().faults.clone();
         let injected = faults.error_status.and_then(|status| StatusCode::from_u16(status).ok());
-        let order = match injected {
+        let mut order = match injected {
             Some(status) => Err(Rejection { status, param: None, message: "This error was injected.".into() }),
             None => Order::read(api, body, &self.options, &self.adapters),
-        };
-        let (mut generation, mut answer) = match order {
-            Ok(order) => self.begin(order),
-            Err(rejection) => return refuse(api, &rejection),
-        };
+        }?;
+        let request_id = headers.get("x-request-id").and_then(|id| id.to_str().ok()).unwrap_or_default();
+        let part = self.options.pairing.part(&order, request_id)?;
+        match &part {
+            Part::Fetch(prefill, claim) => transfer::fetch(*prefill, claim).await?,
+            Part::Meet(_) => (order.output_tokens, order.stream) = (1, false),
+            Part::Whole | Part::Lend(_) => {}
+        }
+        let (mut generation, mut answer) = self.begin(order, matches!(part, Part::Fetch(..)));
         let die_after = faults.die_after_tokens.unwrap_or(usize::MAX);
         if answer.order.stream {
             let events = Body::from_stream(stream_of(generation, answer, die_after));
-            return ([(CONTENT_TYPE, "text/event-stream; charset=utf-8")], events).into_response();
+            return Ok(([(CONTENT_TYPE, "text/event-stream; charset=utf-8")], events).into_response());
         }
         while let Some((sequence, token)) = generation.next().await {
             if answer.generated >= die_after {
-                return Body::from_stream(futures_util::stream::iter([Err::<Bytes, _>(death())])).into_response();
+                return Ok(Body::from_stream(futures_util::stream::iter([Err::<Bytes, _>(death())])).into_response());
             }
             answer.count(sequence, token);
         }
-        Json(answer.whole()).into_response()
+        let mut whole = answer.whole();
+        match part {
+            Part::Lend(claim) => whole["kv_transfer_params"] = self.leases.lend(claim, self.options.listen),
+            Part::Meet(claim) => self.leases.meet(claim).await?,
+            Part::Whole | Part::Fetch(..) => {}
+        }
+        Ok(Json(whole).into_response())
     }
 
-    fn begin(&self, order: Order) -> (Generation, Answer) {
+    fn begin(&self, order: Order, is_prefilled: bool) -> (Generation, Answer) {
         let (mut jobs, mut words) = (Vec::new(), Vec::new());
         let space = String::from_iter(order.space.adapter.iter().chain(&order.space.salt).map(String::as_str));
         let model = order.space.adapter.as_deref().unwrap_or(self.options.served_name()).to_owned();
@@ -108,8 +131,14 @@ impl Sim {
             for choice in order.voice..order.voice + order.choices as u32 {
                 let text = continue_from(prompt, order.output_tokens, choice, &space, self.options.engine.block_size);
                 let Order { output_tokens, priority, .. } = order;
-                let job =
-                    Job { id: 0, blocks: text.blocks, prompt_tokens: prompt.len() as u32, output_tokens, priority };
+                let job = Job {
+                    id: 0,
+                    blocks: text.blocks,
+                    prompt_tokens: prompt.len() as u32,
+                    output_tokens,
+                    priority,
+                    is_prefilled,
+                };
                 jobs.push((job, text.tokens));
                 words.push(text.words);
             }
@@ -155,6 +184,10 @@ fn refuse(api: Api, rejection: &Rejection) -> Response {
         _ => json!({"error": {"message": message, "type": kind, "param": param, "code": status.as_u16()}}),
     };
     (*status, Json(body)).into_response()
+}
+
+async fn pull(State(sim): Shared, Json(claim): Json<transfer::Claim>) -> StatusCode {
+    if sim.leases.hand_over(claim, &sim.options.pairing).await { StatusCode::OK } else { StatusCode::NOT_FOUND }
 }
 
 async fn models(State(sim): Shared) -> Json<Value> {

@@ -74,7 +74,14 @@ impl Call {
 
     pub(crate) fn job(&self, id: u64, priority: i64) -> Job {
         let blocks = self.blocks.iter().copied().take((self.prompt_tokens / BLOCK_TOKENS) as usize).collect();
-        Job { id, blocks, prompt_tokens: self.prompt_tokens, output_tokens: self.output_tokens, priority }
+        Job {
+            id,
+            blocks,
+            prompt_tokens: self.prompt_tokens,
+            output_tokens: self.output_tokens,
+            priority,
+            is_prefilled: false,
+        }
     }
 }
 

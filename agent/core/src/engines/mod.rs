@@ -17,7 +17,7 @@ use std::{
 };
 
 use llmgw_config::{EngineKind, PriorityOrder, Settings};
-use llmgw_fleet::{ReplicaSpec, ShardSpec, Workload, args};
+use llmgw_fleet::{ReplicaSpec, Role, ShardSpec, Workload, args};
 use serde::{Deserialize, Serialize};
 
 /// Stands in a plan for the address that a pod has yet to get. No argument or variable of a user's can hold it.
@@ -157,6 +157,11 @@ impl Shard<'_> {
     /// For publishing and for replay, if this shard is to do so. The chart's NetworkPolicy names them.
     fn kv_event_ports(&self) -> Option<[u16; 2]> {
         (self.workload.kv_events && self.is_leader()).then(|| [3, 4].map(|offset| self.launch.port + offset))
+    }
+
+    /// Where the two halves of a pair meet.
+    fn bootstrap_port(&self) -> u16 {
+        self.launch.leader_port.saturating_add(Role::BOOTSTRAP_OFFSET)
     }
 
     /// Whether pickers put a request's band in its `priority`.

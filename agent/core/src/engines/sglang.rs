@@ -16,6 +16,13 @@ pub(super) fn plan(shard: &Shard<'_>) -> Plan {
         line.unless_given(&["--enable-priority-scheduling"], &[]);
     }
     shard.kv_event_ports().into_iter().for_each(|ports| line.publish_kv_events(ports, ""));
+    if let Some(role) = workload.role {
+        let mut devices = Vec::from_iter(shard.spec().hcas.iter().filter_map(|port| port.split(':').next()));
+        devices.dedup();
+        line.set("--disaggregation-mode", role.name())
+            .set("--disaggregation-bootstrap-port", shard.bootstrap_port())
+            .unless_given(&["--disaggregation-ib-device", &devices.join(",")], &[]);
+    }
     if let Some(adapters) = &workload.adapters {
         line.unless_given(&["--enable-lora"], &[]).add("--lora-paths");
         for adapter in adapters {

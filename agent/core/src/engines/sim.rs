@@ -14,6 +14,9 @@ pub(super) fn plan(shard: &Shard<'_>) -> Plan {
     if shard.workload.adapters.is_some() {
         line.unless_given(&["--enable-lora"], &[]);
     }
+    if let Some((role, fabric)) = shard.workload.role.zip(shard.launch.replica.fabric.as_ref()) {
+        line.set("--role", role.name()).set("--fabric", fabric);
+    }
     if shard.workload.nodes > 1 {
         line.set("--nnodes", shard.workload.nodes)
             .set("--node-rank", shard.launch.rank)

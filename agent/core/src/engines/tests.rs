@@ -78,6 +78,20 @@ fn vllm_is_let_load_adapters_and_sglang_is_given_them() {
 }
 
 #[test]
+fn the_halves_of_a_pair_are_told_their_role_and_their_fabrics_ports() {
+    let with = |engine, role| plan(&launch(engine, 2, 0, |workload| workload.role = Some(role)), &host("")).unwrap();
+    let vllm = with(EngineKind::Vllm, Role::Decode);
+    assert!(
+        lines(&vllm)[0].contains(r#"--kv-transfer-config {"kv_connector":"NixlConnector","kv_role":"kv_consumer"}"#)
+    );
+    let variables = ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT", "UCX_NET_DEVICES"];
+    assert_eq!(variables.map(|name| &*vllm.env[name]), ["10.0.0.1", "20008", "mlx5_1:1,mlx5_4:2"]);
+    let flags =
+        "--disaggregation-mode prefill --disaggregation-bootstrap-port 20008 --disaggregation-ib-device mlx5_1,mlx5_4";
+    assert!(lines(&with(EngineKind::Sglang, Role::Prefill))[0].contains(flags));
+}
+
+#[test]
 fn vllm_on_two_nodes_has_one_server_and_a_headless_worker() {
     let [leader, worker] = [0, 1].map(|rank| plan(&launch(EngineKind::Vllm, 2, rank, |_| {}), &host("")).unwrap());
     let start = "vllm serve /w --served-model-name org/m --tensor-parallel-size 4 --pipeline-parallel-size 1 --scheduling-policy priority";

@@ -1,4 +1,4 @@
-use llmgw_fleet::LaunchMode;
+use llmgw_fleet::{LaunchMode, Role};
 
 use super::{Plan, Shard, Step, variables};
 
@@ -11,6 +11,13 @@ pub(super) fn plan(shard: &Shard<'_>) -> Plan {
         ("VLLM_NO_USAGE_STATS", &1),
     ]);
     env.extend(shard.workload.adapters.iter().flat_map(|_| variables([("VLLM_ALLOW_RUNTIME_LORA_UPDATING", &1)])));
+    if shard.workload.role.is_some() {
+        env.extend(variables([
+            ("VLLM_NIXL_SIDE_CHANNEL_HOST", &shard.host()),
+            ("VLLM_NIXL_SIDE_CHANNEL_PORT", &shard.bootstrap_port()),
+            ("UCX_NET_DEVICES", &shard.spec().hcas.join(",")),
+        ]));
+    }
     let steps = match shard.workload.launch_mode {
         LaunchMode::Mp => vec![serve(shard)],
         LaunchMode::Ray => {
@@ -35,6 +42,13 @@ fn serve(shard: &Shard<'_>) -> Step {
         .set("--pipeline-parallel-size", workload.pp);
     if shard.gets_priorities() {
         line.unless_given(&["--scheduling-policy", "priority"], &[]);
+    }
+    if let Some(role) = workload.role {
+        let role = if role == Role::Prefill { "kv_producer" } else { "kv_consumer" };
+        line.unless_given(
+            &["--kv-transfer-config", &format!(r#"{{"kv_connector":"NixlConnector","kv_role":"{role}"}}"#)],
+            &[],
+        );
     }
     if workload.adapters.is_some() {
         // By default, requests for different adapters could not share a batch.

@@ -10,6 +10,7 @@ mod fabrics;
 mod failures;
 mod history;
 mod memory;
+mod pairs;
 mod pickers;
 mod pins;
 mod plan;
@@ -133,6 +134,8 @@ struct Managed {
     next_preemption: Time,
     /// Other models' replicas are draining for it.
     awaits_room: bool,
+    /// The Model that reads its prompts, or those whose prompts it reads.
+    partners: Vec<String>,
 }
 
 impl Fleet {
@@ -199,6 +202,7 @@ impl Fleet {
                 next_search: Time::ZERO,
                 next_preemption: Time::ZERO,
                 awaits_room: false,
+                partners: Vec::new(),
             });
             managed.generation = model.generation.unwrap_or(managed.generation + u64::from(managed.model != model));
             managed.demand.take_if(|_| model.scaling.is_none());
@@ -207,6 +211,7 @@ impl Fleet {
             self.review_benchmarks(&name);
         }
         self.histories.retain(|name, _| self.models.contains_key(name));
+        self.note_partners();
     }
 
     /// Each with the node that it is for, in the order in which they must be sent.
@@ -230,7 +235,7 @@ impl Fleet {
         leaving: &'a BTreeSet<&'a str>,
         withheld: &'a BTreeSet<&'a str>,
     ) -> Request<'a> {
-        Request { nodes: &self.nodes, model, profiles, past, leaving, withheld }
+        Request { nodes: &self.nodes, model, partners: self.partners_of(model), profiles, past, leaving, withheld }
     }
 }
 

@@ -11,7 +11,7 @@ use super::{
     roster::Entry,
 };
 use crate::{
-    Profile,
+    Model, Profile,
     node::Link,
     placement::{Past, Placement},
 };
@@ -85,22 +85,32 @@ impl Fleet {
         let mut searches_left = (MAX_NODES_SEARCHED / self.nodes.len().max(1)).max(1);
         for name in self.models_by_urgency() {
             self.note_progress(&name, now);
-            for _ in 0..MAX_STEPS_A_MODEL {
-                let Some((managed, history)) = self.models.get(&name).zip(self.histories.get(&name)) else { break };
-                if searches_left == 0 {
-                    return;
-                }
-                let step = Planner::new(self, &managed.model, history, now).next_step();
-                searches_left -= usize::from(!matches!(step, Step::Retire(..) | Step::Wait(None)));
-                match step {
-                    Step::Create(placement) => drop(self.create(&name, *placement, false, now)),
-                    Step::Retire(ids, why) => self.retire(ids, why, now),
-                    Step::Vacate(ids) => self.vacate(&name, ids, now),
-                    Step::Wait(shortfall) => {
-                        let shortfall = shortfall.filter(|_| !self.preempt_for(&name, now));
-                        self.note_shortfall(&name, shortfall, now);
-                        break;
-                    }
+            // A first decode replica chooses the fabric, and prefill takes its part before the others fill it.
+            let prefill = self.models.get(&name).and_then(|managed| self.prefill_of(&managed.model));
+            let is_first = |_: &&Model| !self.replicas.of_model(&name).any(Replica::is_live);
+            if let Some(prefill) = prefill.filter(is_first).map(|prefill| prefill.name.clone()) {
+                self.take_steps(&name, 1, &mut searches_left, now);
+                self.take_steps(&prefill, MAX_STEPS_A_MODEL, &mut searches_left, now);
+            }
+            self.take_steps(&name, MAX_STEPS_A_MODEL, &mut searches_left, now);
+            if searches_left == 0 {
+                return;
+            }
+        }
+    }
+
+    fn take_steps(&mut self, name: &str, most: usize, searches_left: &mut usize, now: Time) {
+        for _ in 0..most {
+            let Some((managed, history)) = self.managed(name).ok().filter(|_| *searches_left > 0) else { return };
+            let step = Planner::new(self, &managed.model, history, now).next_step();
+            *searches_left -= usize::from(!matches!(step, Step::Retire(..) | Step::Wait(None)));
+            match step {
+                Step::Create(placement) => drop(self.create(name, *placement, false, now)),
+                Step::Retire(ids, why) => self.retire(ids, why, now),
+                Step::Vacate(ids) => self.vacate(name, ids, now),
+                Step::Wait(shortfall) => {
+                    let shortfall = shortfall.filter(|_| !self.preempt_for(name, now));
+                    return self.note_shortfall(name, shortfall, now);
                 }
             }
         }

@@ -8,7 +8,7 @@ use crate::{Cordon, Model, node::Membership};
 /// Why a replica should be somewhere else. Weakest first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Displacement {
-    /// A GPU of its or its node is unhealthy. It goes only when a replacement is there.
+    /// A GPU of its or its node is unhealthy, or it has no partner on its fabric. It goes only when a replacement is there.
     Unhealthy,
     /// Its node is draining or has left its pool.
     Evicted,
@@ -84,6 +84,7 @@ impl Fleet {
                 _ => (!node.memberships.iter().any(is_home)).then_some(Displacement::Evicted),
             }
         };
-        replica.spec.shards.iter().filter_map(of_shard).max()
+        let stranded = self.is_stranded(replica).then_some(Displacement::Unhealthy);
+        replica.spec.shards.iter().filter_map(of_shard).max().or(stranded)
     }
 }

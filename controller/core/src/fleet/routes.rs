@@ -2,11 +2,11 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use llmgw_fleet::{Adapter, LatencyLimits, Time};
+use llmgw_fleet::{Adapter, LatencyLimits, Role, Time};
 use llmgw_tenancy::Price;
 
 use super::{Fleet, Managed, replica::Replica};
-use crate::{Endpoint, Model, Profile};
+use crate::{Endpoint, Model, Prefill, Profile};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Route {
@@ -19,6 +19,9 @@ pub struct Route {
     pub is_relayed: bool,
     pub has_precise_index: bool,
     pub adapters: Vec<Adapter>,
+    /// Its `model` is a served name.
+    pub prefill: Option<Prefill>,
+    pub only_prefills: bool,
     pub endpoints: Vec<Endpoint>,
     /// For how long a request waits while there is no endpoint. Pickers have a limit of their own.
     pub hold: Option<Duration>,
@@ -70,6 +73,12 @@ impl Fleet {
             is_relayed: model.is_relayed,
             has_precise_index: model.has_precise_index,
             adapters: model.adapters.clone(),
+            prefill: model
+                .prefill
+                .as_ref()
+                .zip(self.prefill_of(model))
+                .map(|(prefill, other)| Prefill { model: other.served_name.clone(), min_tokens: prefill.min_tokens }),
+            only_prefills: model.only_prefills(),
             endpoints: model.endpoints.iter().filter(|_| !is_renaming).cloned().chain(own).collect(),
             slo: model
                 .slo
@@ -118,6 +127,9 @@ impl Fleet {
             target_waiting: measured.map(|capacity| capacity.waiting),
             priority: if is_suspect { 0 } else { priority },
             weight,
+            role: spec.workload.role,
+            fabric: spec.fabric.clone(),
+            bootstrap_port: address.port().saturating_add(Role::BOOTSTRAP_OFFSET),
             takes_adapters: spec.workload.adapters.is_some(),
         })
     }

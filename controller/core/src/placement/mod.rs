@@ -36,6 +36,8 @@ pub(crate) trait Past {
 pub(crate) struct Request<'a> {
     pub(crate) nodes: &'a ByName<Node>,
     pub(crate) model: &'a str,
+    /// The models with whose replicas its own are paired.
+    pub(crate) partners: &'a [String],
     /// Highest priority first.
     pub(crate) profiles: &'a [Profile],
     pub(crate) past: &'a dyn Past,
@@ -96,8 +98,8 @@ impl<'a> Request<'a> {
         let mut pools: BTreeMap<&str, Survey<'_>> = BTreeMap::new();
         for (name, node) in self.nodes {
             let of_class = node.memberships.iter().filter(|membership| membership.gpu_class == workload.gpu_class);
-            // A replica on one node needs no fabric, so the node counts in its first pool alone.
-            for membership in of_class.take(if workload.nodes == 1 { 1 } else { usize::MAX }) {
+            // For a replica that needs no fabric, the node counts in its first pool alone.
+            for membership in of_class.take(if workload.needs_fabric() { usize::MAX } else { 1 }) {
                 let survey = pools.entry(&membership.pool).or_insert_with(|| Survey::of(membership));
                 match search.offers(name, node, membership) {
                     Ok(offers) => offers.into_iter().for_each(|offer| survey.add(offer)),
@@ -151,7 +153,7 @@ impl<'a> Survey<'a> {
         Ok(Placement {
             profile: profile.clone(),
             pool: self.pool.pool.clone(),
-            fabric: self.pool.fabric.clone().filter(|_| workload.nodes > 1),
+            fabric: self.pool.fabric.clone().filter(|_| workload.needs_fabric()),
             pod: self.pool.terms.as_deref().cloned(),
             shards: best.iter().map(Offer::shard).collect(),
             warning: best.iter().find_map(|offer| offer.warning.clone()),

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, iter::Sum, net::IpAddr};
 
-use llmgw_fleet::{Gpu, Port, ShardSpec, Workload, rules};
+use llmgw_fleet::{Gpu, Port, Role, ShardSpec, Workload, rules};
 
 use super::{
     Request, SHUNNED, cluster,
@@ -19,6 +19,8 @@ use crate::{
 pub(super) struct Score {
     /// Recent failures of this profile on the node and the GPUs.
     failures: u32,
+    /// For decode, that the fabric has neither half yet. For prefill, its replicas there for each thousand of decode's.
+    unpaired: u32,
     /// The pool's, in thousandths.
     cost: u64,
     /// The GPUs are not all in one NVLink domain.
@@ -42,6 +44,7 @@ impl Sum for Score {
     fn sum<I: Iterator<Item = Self>>(scores: I) -> Self {
         scores.fold(Self::default(), |a, b| Self {
             failures: a.failures + b.failures,
+            unpaired: a.unpaired + b.unpaired,
             cost: a.cost + b.cost,
             split_nvlink: a.split_nvlink + b.split_nvlink,
             beside_gpus: a.beside_gpus + b.beside_gpus,
@@ -62,7 +65,7 @@ pub(super) struct Offer<'a> {
     pub(super) gpus: Vec<&'a Gpu>,
     /// The free cards of their kind, or the free places for CPU replicas.
     pub(super) room: u32,
-    /// Set for a replica on several nodes.
+    /// Set for a replica that needs a fabric.
     pub(super) attachment: Option<&'a Attachment>,
     pub(super) warning: Option<String>,
     pub(super) score: Score,
@@ -89,6 +92,7 @@ pub(super) struct Search<'a> {
     shuns: bool,
     siblings: u32,
     siblings_by_fabric: BTreeMap<Option<&'a str>, u32>,
+    partners_by_fabric: BTreeMap<&'a str, u32>,
 }
 
 impl<'a> Search<'a> {
@@ -101,6 +105,7 @@ impl<'a> Search<'a> {
             shuns,
             siblings: 0,
             siblings_by_fabric: BTreeMap::new(),
+            partners_by_fabric: BTreeMap::new(),
         };
         for node in request.nodes.values() {
             let led_from_here: Vec<_> = search.siblings_on(node).filter(|tenant| tenant.rank == 0).collect();
@@ -108,6 +113,12 @@ impl<'a> Search<'a> {
                 let own = node.attachments.first().map(|attachment| attachment.fabric.as_str());
                 *search.siblings_by_fabric.entry(tenant.replica.fabric.as_deref().or(own)).or_default() += 1;
                 search.siblings += 1;
+            }
+            let leaders = node.tenants.iter().filter(|tenant| tenant.is_live && tenant.rank == 0);
+            let partners =
+                leaders.map(|tenant| &tenant.replica).filter(|other| request.partners.contains(&other.model));
+            for fabric in partners.filter_map(|other| other.workload.role.and(other.fabric.as_deref())) {
+                *search.partners_by_fabric.entry(fabric).or_default() += 1;
             }
         }
         search
@@ -136,13 +147,20 @@ impl<'a> Search<'a> {
         cluster::check(node, pool)?;
         let attachment = self.attachment(node, pool)?;
         let siblings_on_node = self.siblings_on(node).count() as u32;
+        let siblings_on_fabric = self.siblings_by_fabric.get(&pool.fabric.as_deref()).copied().unwrap_or(0);
+        let partners = pool.fabric.as_deref().and_then(|fabric| self.partners_by_fabric.get(fabric));
         let score = Score {
             failures,
+            unpaired: match self.workload.role {
+                None => 0,
+                Some(Role::Decode) => (partners.is_none() && siblings_on_fabric == 0).into(),
+                Some(Role::Prefill) => (siblings_on_fabric + 1) * 1000 / partners.ok_or(Obstacle::NoDecode)?,
+            },
             cost: (pool.cost * 1000.0) as u64,
             holds_every_sibling: (siblings_on_node > 0 && siblings_on_node == self.siblings).into(),
             lacks_weights: self.entry.as_ref().is_some_and(|entry| !node.cached_weights.contains(entry)).into(),
             siblings_on_node,
-            siblings_on_fabric: self.siblings_by_fabric.get(&pool.fabric.as_deref()).copied().unwrap_or(0),
+            siblings_on_fabric,
             ..Score::default()
         };
         let offer = |gpus, room, warning, score| Offer {
@@ -199,7 +217,7 @@ impl<'a> Search<'a> {
     }
 
     fn attachment(&self, node: &'a Node, pool: &Membership) -> Result<Option<&'a Attachment>, Obstacle> {
-        if self.workload.nodes == 1 {
+        if !self.workload.needs_fabric() {
             return Ok(None);
         }
         let fabric = pool.fabric.as_deref().ok_or(Obstacle::NoFabric)?;

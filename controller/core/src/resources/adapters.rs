@@ -42,7 +42,7 @@ pub(super) fn mistakes(model: &Model) -> Vec<Mistake> {
     }
     let has_able_engine = model.profiles.iter().any(|profile| profile.workload.adapters.is_some())
         || model.endpoints.iter().any(|endpoint| endpoint.takes_adapters);
-    if !model.adapters.is_empty() && !has_able_engine && model.profiles.len() + model.endpoints.len() > 0 {
+    if !model.adapters.is_empty() && !has_able_engine {
         mistakes.push(("spec.adapters".into(), "need a profile or an endpoint that runs vLLM or SGLang".into()));
     }
     mistakes

@@ -50,6 +50,8 @@ impl Catalog {
         let mut models = Vec::new();
         for (document, model) in &read {
             problems.extend(model.mistakes_under(settings).iter().map(|(field, why)| document.problem(field, why)));
+            let pairing = model.pairing_mistake(read.iter().map(|(_, other)| other));
+            problems.extend(pairing.map(|why| document.problem("spec.prefill.model", why)));
             let mut fallbacks = Vec::new();
             for (index, name) in model.fallbacks.iter().enumerate() {
                 let field = format!("spec.fallbacks[{index}]");
@@ -60,6 +62,9 @@ impl Catalog {
                     }
                     Some(owner) if owner.adapters.iter().any(|adapter| adapter.name == *name) => {
                         problems.push(document.problem(&field, "names an adapter, which cannot be a fallback"))
+                    }
+                    Some(owner) if owner.only_prefills() => {
+                        problems.push(document.problem(&field, "names a Model that only reads prompts"))
                     }
                     Some(owner) => fallbacks.push(owner.served_name.clone()),
                 }
@@ -170,6 +175,25 @@ mod tests {
         };
         let (before, after) = (workloads("one"), workloads("two"));
         assert!(before[0] == after[0] && before[1] != after[1]);
+    }
+
+    #[test]
+    fn roles_must_make_a_pair() {
+        let with = |profiles: &str, rest: &str| format!("  source: /w\n  profiles: [{profiles}]\n  {rest}");
+        let (reader, paired) = (model("p", &with("{role: Prefill}", "")), "prefill: {model: p}");
+        assert!(catalog(&(reader.clone() + &model("m", &with("{role: Decode}, {name: whole}", paired)))).is_ok());
+        for (spec, expected) in [
+            (with("{role: Decode}", ""), "spec.prefill: is required"),
+            (with("{}", paired), "spec.prefill: needs a profile"),
+            (with("{role: Decode}, {name: b, role: Prefill}", paired), "spec.profiles: must all have"),
+            (with("{role: Decode}", "prefill: {model: m}"), "prefill.model: no Model named `m` has"),
+            (with("{role: Decode, engine: sim}", paired), "prefill.model: `p` does not run sim"),
+            (with("{role: Decode, engine: llamacpp}", paired), "role: needs vLLM or SGLang"),
+            (with("{}", "fallbacks: [p]"), "fallbacks[0]: names a Model that only reads"),
+        ] {
+            let message = catalog(&(reader.clone() + &model("m", &spec))).unwrap_err();
+            assert!(message.contains(expected), "{message}");
+        }
     }
 
     #[test]

@@ -147,8 +147,9 @@ impl Declared {
             let other = |name: &String| owners.get(name).filter(|owner| **owner != index).map(|owner| &models[*owner]);
             let missing = models[index].fallbacks.iter().find(|name| other(name).is_none());
             if let Some(Ok(warning)) = self.models.get_mut(&models[index].name).map(|entry| &mut entry.outcome) {
-                *warning =
-                    missing.map(|name| format!("the fallback `{name:.300}` names no other model, and is left out"));
+                *warning = missing
+                    .map(|name| format!("the fallback `{name:.300}` names no other model, and is left out"))
+                    .or_else(|| models[index].pairing_mistake(models.iter()));
             }
             let found = models[index].fallbacks.iter().filter_map(other);
             models[index].fallbacks = found.map(|model| model.served_name.clone()).collect();

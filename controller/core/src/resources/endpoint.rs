@@ -7,10 +7,13 @@ use std::{
 
 use http::Uri;
 use llmgw_config::{EngineKind, OBJECT_NAME_PATTERN, OBJECT_NAME_RULE, Problem, is_object_name, yaml::Document};
+use llmgw_fleet::Role;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 const DEFAULT_POOL: &str = "external";
+/// SGLang's own.
+const DEFAULT_BOOTSTRAP_PORT: u16 = 8998;
 
 /// An engine to which requests can be sent.
 #[derive(Debug, Clone, PartialEq)]
@@ -26,6 +29,9 @@ pub struct Endpoint {
     pub priority: u32,
     pub weight: u32,
     pub takes_adapters: bool,
+    pub role: Option<Role>,
+    pub fabric: Option<String>,
+    pub bootstrap_port: u16,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -51,6 +57,13 @@ pub(super) struct EndpointSpec {
     /// Its capacity, where 100 is usual.
     #[schemars(range(min = 1, max = 100_000))]
     weight: Option<u32>,
+    /// Its half of an answer, where a Model's `prefill` splits the work. Both halves if left out.
+    role: Option<Role>,
+    /// Only endpoints with the same are paired.
+    #[schemars(pattern(OBJECT_NAME_PATTERN))]
+    fabric: Option<String>,
+    /// Where SGLang's prefill waits for its decode. 8998 if left out.
+    bootstrap_port: Option<u16>,
 }
 
 impl Endpoint {
@@ -87,7 +100,7 @@ impl Endpoint {
 
     fn read(spec: EndpointSpec, model: &str, problem: impl Fn(&str, &str) -> Problem) -> Result<Self, Problem> {
         let (host, port) = host_and_port(&spec.url).map_err(|message| problem("url", message))?;
-        for (field, name) in [("name", &spec.name), ("pool", &spec.pool)] {
+        for (field, name) in [("name", &spec.name), ("pool", &spec.pool), ("fabric", &spec.fabric)] {
             if !name.as_deref().is_none_or(is_object_name) {
                 return Err(problem(field, OBJECT_NAME_RULE));
             }
@@ -97,6 +110,9 @@ impl Endpoint {
         }
         if spec.weight.is_some_and(|weight| !(1..=100_000).contains(&weight)) {
             return Err(problem("weight", "must be from 1 to 100000"));
+        }
+        if spec.role.is_some() && spec.engine == EngineKind::Llamacpp {
+            return Err(problem("role", "needs vLLM or SGLang"));
         }
         let place = if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
         Ok(Self {
@@ -109,6 +125,9 @@ impl Endpoint {
             target_waiting: None,
             priority: spec.priority.unwrap_or(100),
             weight: spec.weight.unwrap_or(100),
+            role: spec.role,
+            fabric: spec.fabric,
+            bootstrap_port: spec.bootstrap_port.unwrap_or(DEFAULT_BOOTSTRAP_PORT),
             takes_adapters: spec.engine != EngineKind::Llamacpp,
         })
     }

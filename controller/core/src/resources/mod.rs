@@ -6,6 +6,7 @@ mod declared;
 mod endpoint;
 mod model;
 mod pool;
+mod prefill;
 mod profile;
 mod scaling;
 
@@ -15,6 +16,7 @@ pub use endpoint::Endpoint;
 use llmgw_config::{Problem, yaml::Document};
 pub use model::{Model, Rollout};
 pub use pool::Pool;
+pub use prefill::Prefill;
 pub use profile::Profile;
 pub use scaling::{Scaling, Slo};
 use serde::{

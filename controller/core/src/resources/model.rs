@@ -11,7 +11,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Deserialize;
 
 use super::{
-    DURATION_PATTERN, Endpoint, MAX_REPLICAS, Profile, Resource, Scaling, Slo,
+    DURATION_PATTERN, Endpoint, MAX_REPLICAS, Prefill, Profile, Resource, Scaling, Slo,
     adapters::{self, MAX_ADAPTERS},
     endpoint::EndpointSpec,
     profile::{Inherited, ProfileSpec},
@@ -51,6 +51,7 @@ pub struct Model {
     pub is_relayed: bool,
     pub has_precise_index: bool,
     pub adapters: Vec<Adapter>,
+    pub prefill: Option<Prefill>,
     /// Engines that something else runs.
     pub endpoints: Vec<Endpoint>,
     /// Engines that llmgw runs, of any of the profiles. With `scaling`, the fleet sets it.
@@ -139,6 +140,8 @@ struct ModelSpec {
     #[serde(default)]
     #[schemars(length(max = MAX_ADAPTERS))]
     adapters: Vec<Adapter>,
+    /// Has another Model's replicas read long prompts, and hand their KV cache to those with `role: Decode`.
+    prefill: Option<Prefill>,
     /// What requests cost against budgets. 1 unit for a million tokens of any kind if left out.
     price: Option<PriceSpec>,
     /// What an image or another media part is taken to be, until the engine has counted. 1,000 if left out.
@@ -226,6 +229,7 @@ impl Model {
         let profiles = Profile::read_all(specs, &inherited, document, &mut problems);
         let model = Self {
             adapters: spec.adapters,
+            prefill: spec.prefill,
             name: metadata.name,
             generation: metadata.generation,
             served_name,
@@ -248,7 +252,11 @@ impl Model {
             profiles,
             rollout: spec.rollout.unwrap_or_default(),
         };
-        problems.extend(adapters::mistakes(&model).iter().map(|(field, why)| document.problem(field, why)));
+        // A profile or an endpoint that could not be read would make these look like further mistakes.
+        if problems.is_empty() {
+            let mistakes = adapters::mistakes(&model).into_iter().chain(model.role_mistake());
+            problems.extend(mistakes.map(|(field, why)| document.problem(&field, why)));
+        }
         Problems(problems).or(model)
     }
 }

@@ -7,7 +7,7 @@ use llmgw_config::{
     yaml::Document,
 };
 use llmgw_fleet::{
-    Adapter, LaunchMode, ReplicaSpec, Workload,
+    Adapter, LaunchMode, ReplicaSpec, Role, Workload,
     pod::{Container, Named, Quantity, Resources, SecretKey, Volume, VolumeMount},
     remote::Remote,
     rules,
@@ -79,6 +79,8 @@ pub(super) struct ProfileSpec {
     /// How vLLM starts its workers. `mp` if left out.
     #[serde(default)]
     launch_mode: LaunchMode,
+    /// Its half of an answer, where a Model's `prefill` splits the work. Both halves if left out.
+    role: Option<Role>,
     /// Tensor parallelism. 1 if left out.
     #[schemars(range(min = 1, max = 1024))]
     tp: Option<u32>,
@@ -217,6 +219,7 @@ impl ProfileSpec {
             args: self.args.unwrap_or_default(),
             env: self.env.unwrap_or_default(),
             kv_events: false,
+            role: self.role,
             adapters: adapters::at_launch(model.adapters, self.engine),
             container: Container {
                 image_pull_policy: self.image_pull_policy,

@@ -63,7 +63,7 @@ pub(super) fn routes_for(visit: &Visit) -> Vec<ModelRoute> {
         })
     };
     let (lists, mut routes) = (visit.account.as_ref().map(lists).unwrap_or_default(), visit.hub.publisher.routes());
-    routes = routes.into_iter().flat_map(with_adapters).collect();
+    routes = routes.into_iter().filter(|route| !route.only_prefills).flat_map(with_adapters).collect();
     routes.retain(|route| {
         lists.iter().all(|list| list.iter().any(|name| *name == route.served_name || route.aliases.contains(name)))
     });

@@ -37,6 +37,10 @@ pub struct ModelRoute {
     pub tokens_per_media_part: Option<u32>,
     pub is_relayed: bool,
     pub adapters: Vec<Adapter>,
+    /// The model that reads its prompts, and the uncached tokens from which it does.
+    pub prefill: Option<(String, u64)>,
+    /// Clients cannot ask for it.
+    pub only_prefills: bool,
     pub replicas: Vec<ReplicaSpec>,
     /// For how long a request waits while there is no replica. Set if asking starts one.
     pub hold: Option<Duration>,
@@ -53,6 +57,8 @@ pub(super) struct Model {
     pub(super) is_relayed: bool,
     pub(super) has_precise_index: bool,
     pub(super) adapters: FxHashMap<Arc<str>, Arc<Adapter>>,
+    pub(super) prefill: Option<(ModelId, u64)>,
+    pub(super) has_roles: bool,
     pub(super) replicas: Vec<ReplicaId>,
     /// One for each band, highest first.
     pub(super) queues: Vec<BandQueue>,
@@ -127,14 +133,16 @@ impl Fleet {
             self.replicas.iter().map(|(id, replica)| (identity(&replica.spec), id)).collect();
         self.by_name.clear();
 
-        let mut fallbacks = Vec::new();
+        let (mut fallbacks, mut prefills) = (Vec::new(), FxHashMap::default());
         for route in table.models {
             let name: Arc<str> = route.served_name.into();
             let id = old_models
                 .remove(&name)
                 .unwrap_or_else(|| self.models.insert(Model { name: name.clone(), ..Model::default() }));
-            self.by_name.extend(route.aliases.into_iter().map(Arc::from).chain([name]).map(|name| (name, id)));
-            self.by_name.extend(route.adapters.iter().map(|adapter| (adapter.name.clone(), id)));
+            let names = if route.only_prefills { &mut prefills } else { &mut self.by_name };
+            names.extend(route.aliases.into_iter().map(Arc::from).chain([name]).map(|name| (name, id)));
+            names.extend(route.adapters.iter().map(|adapter| (adapter.name.clone(), id)));
+            self.models[id].has_roles = route.replicas.iter().any(|spec| spec.role.is_some());
             self.models[id].adapters = route.adapters.into_iter().map(|own| (own.name.clone(), own.into())).collect();
             self.models[id].queues.resize_with(bands, BandQueue::default);
             self.models[id].activity.set_reported(&route.active_bands);
@@ -154,9 +162,10 @@ impl Fleet {
             (self.models[id].replicas, self.models[id].profile) = (replicas, route.routing_profile);
             (self.models[id].hold, self.models[id].slo) = (route.hold, route.slo);
             self.models[id].is_relayed = route.is_relayed;
-            fallbacks.push((id, route.fallbacks));
+            fallbacks.push((id, route.fallbacks, route.prefill));
         }
-        for (id, names) in fallbacks {
+        for (id, names, prefill) in fallbacks {
+            self.models[id].prefill = prefill.and_then(|(name, least)| Some((*prefills.get(&*name)?, least)));
             self.models[id].fallbacks =
                 names.iter().filter_map(|name| self.by_name.get(name.as_str()).copied()).collect();
         }

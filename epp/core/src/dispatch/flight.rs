@@ -4,7 +4,12 @@ use std::time::Duration;
 
 use llmgw_config::Settings;
 
-use super::{Demand, Dispatcher, Outcome, ReplicaId, State, Ticket, fleet::Fleet, waiting::Seat};
+use super::{
+    Demand, Dispatcher, Outcome, ReplicaId, State, Ticket,
+    fleet::Fleet,
+    stay::{Part, Stay, Visit},
+    waiting::Seat,
+};
 use crate::{Time, replica::Load, response::Usage};
 
 /// One gap between tokens in this many is measured, so that the samples span more than one step.
@@ -18,6 +23,9 @@ pub(super) struct Flight {
     order: Vec<ReplicaId>,
     served_by: Option<ReplicaId>,
     stay: Stay,
+    /// Set if another replica reads its prompt. The stay there ends when that has answered.
+    reader: Option<ReplicaId>,
+    reading: Option<Stay>,
     /// What its tenant has been charged.
     charged: u64,
     generated: u64,
@@ -28,115 +36,66 @@ pub(super) struct Flight {
     first_token: Option<Duration>,
 }
 
-/// A request's part of one replica.
-#[derive(Debug, Default)]
-struct Stay {
-    replica: ReplicaId,
-    load: Load,
-    /// Blocks of the prompt that the replica had before.
-    matched_blocks: usize,
-    uncached_tokens: u64,
-    was_alone: bool,
-    /// The replica is being made to load its adapter.
-    is_loading: bool,
-}
-
 impl Flight {
-    pub(super) fn begin(
-        demand: Demand,
-        prompt_tokens: u64,
-        seat: Seat,
-        order: Vec<ReplicaId>,
-        fleet: &mut Fleet,
-        settings: &Settings,
-        now: Time,
-    ) -> Self {
-        let first = order.first().copied().unwrap_or_default();
-        let stay = Stay::default();
-        let mut flight = Self {
+    pub(super) fn new(demand: Demand, prompt_tokens: u64, seat: Seat, order: Vec<ReplicaId>, now: Time) -> Self {
+        Self {
             demand,
             prompt_tokens,
             seat,
             order,
             served_by: None,
-            stay,
+            stay: Stay::default(),
+            reader: None,
+            reading: None,
             charged: 0,
             generated: 0,
             started: now,
             last_heard: now,
             first_heard: None,
             first_token: None,
-        };
-        flight.arrive(first, fleet, settings, now);
-        fleet.replicas.get_mut(first).into_iter().for_each(|replica| replica.health.dispatched(now));
-        flight.charged = flight.stay.uncached_tokens.max(1);
-        seat.queue(fleet).into_iter().for_each(|queue| queue.dispatched(seat.tenant, flight.charged));
-        flight
+        }
     }
 
-    /// The prompt that `replica` may still be reading for this request.
+    pub(super) fn begin(&mut self, reader: Option<ReplicaId>, fleet: &mut Fleet, settings: &Settings, now: Time) {
+        let first = self.order.first().copied().unwrap_or_default();
+        self.reader = reader;
+        self.reading = reader.map(|id| Stay::begin(self.visit(Part::Prompt), id, fleet, settings, now));
+        self.arrive(first, fleet, settings, now);
+        for id in reader.into_iter().chain([first]) {
+            fleet.replicas[id].health.dispatched(now);
+        }
+        reader.into_iter().for_each(|id| fleet.models[fleet.owners[id]].gauge.open(1, now));
+        self.charged = self.reading.as_ref().unwrap_or(&self.stay).uncached_tokens.max(1);
+        self.seat.queue(fleet).into_iter().for_each(|queue| queue.dispatched(self.seat.tenant, self.charged));
+    }
+
+    /// The prompt that `replica` may still be reading, or waiting for, for this request.
     pub(super) fn prefill_at(&self, replica: ReplicaId) -> Option<u64> {
-        (self.stay.replica == replica && self.generated == 0).then_some(self.prompt_tokens)
+        let is_there = self.stay.replica == replica || self.reader == Some(replica);
+        (is_there && self.generated == 0).then_some(self.prompt_tokens)
     }
 
-    /// Until its answer begins, Envoy may still send it to any of its backups.
+    /// Until its answer begins, Envoy may still send it to any of its backups, and a prefill holds its cache.
     pub(super) fn may_use(&self, replica: ReplicaId) -> bool {
         self.served_by.map_or_else(|| self.order.contains(&replica), |served| served == replica)
+            || (self.reader == Some(replica) && self.generated == 0)
+    }
+
+    fn visit(&self, part: Part) -> Visit<'_> {
+        Visit { demand: &self.demand, prompt_tokens: self.prompt_tokens, seat: self.seat, part }
     }
 
     fn arrive(&mut self, id: ReplicaId, fleet: &mut Fleet, settings: &Settings, now: Time) {
-        self.stay = Stay::default();
-        let (Some(replica), Some(model)) = (fleet.replicas.get_mut(id), fleet.models.get(self.seat.model)) else {
-            return;
-        };
-        let Demand { prefix, stream, sequences, .. } = &self.demand;
-        let matched_blocks = replica.index.matched(prefix, 0);
-        let tokens = self.demand.tokens_for(&model.name);
-        let cached_share = replica.cached_share(prefix, tokens, &mut matched_blocks.clone());
-        let uncached_tokens = (self.prompt_tokens as f64 * (1.0 - cached_share)) as u64;
-        replica.precise.as_mut().zip(tokens).into_iter().for_each(|(index, tokens)| index.sent(tokens));
-        let ceiling = settings.admission.bands[self.seat.band].saturation_ceiling;
-        let load = Load {
-            requests: 1,
-            sequences: replica.sequences_to_count(*sequences, ceiling, &settings.admission),
-            silent_streams: (*stream).into(),
-            live_streams: 0,
-            context_tokens: self.prompt_tokens,
-            unread_streamed: if *stream { uncached_tokens } else { 0 },
-            unread_unstreamed: if *stream { 0 } else { uncached_tokens },
-        };
-        let prefill_seconds = model.rates.prefill_seconds();
-        let has_free_slot = replica.known_slots().is_none_or(|slots| replica.sequences() < slots);
-        let was_alone = has_free_slot && replica.pending_prefill(prefill_seconds, now) == 0.0;
-        replica.queue_prefill(uncached_tokens, prefill_seconds, now);
-        replica.shift(Load::default(), load);
-        let missing = self.demand.adapter.as_ref().filter(|adapter| !replica.adapters.has(adapter));
-        missing.into_iter().for_each(|adapter| replica.adapters.begin_loading(adapter));
-        let (is_loading, was_alone) = (missing.is_some(), was_alone && missing.is_none());
-        fleet.untold.iter_mut().for_each(|untold| untold.add(replica.name_hash, prefix, None));
-        fleet.remember_prompt(id, prefix, settings);
-        self.stay = Stay { replica: id, load, matched_blocks, uncached_tokens, was_alone, is_loading };
+        let part = if self.reader.is_some() { Part::Answer } else { Part::Whole };
+        self.stay = Stay::begin(self.visit(part), id, fleet, settings, now);
     }
 
-    fn end_loading(&mut self, fleet: &mut Fleet, is_loaded: bool) {
-        let adapter = self.demand.adapter.as_ref().filter(|_| std::mem::take(&mut self.stay.is_loading));
-        if let Some((replica, adapter)) = fleet.replicas.get_mut(self.stay.replica).zip(adapter) {
-            replica.adapters.end_loading(adapter, is_loaded);
-        }
-    }
-
-    fn leave(&mut self, fleet: &mut Fleet, was_read: bool) {
-        self.end_loading(fleet, false);
-        if let Some(replica) = fleet.replicas.get_mut(self.stay.replica) {
-            replica.shift(self.stay.load, Load::default());
-            let precise = replica.precise.as_mut().zip(self.demand.tokens.as_ref());
-            precise.into_iter().for_each(|(index, tokens)| index.ended(tokens));
-            if !was_read {
-                let (prefix, kept) = (&self.demand.prefix, self.stay.matched_blocks);
-                replica.index.retract(prefix, kept);
-                fleet.untold.iter_mut().for_each(|untold| untold.add(replica.name_hash, prefix, Some(kept)));
-            }
-        }
+    /// Returns the replica that was still reading its prompt.
+    fn end_reading(&mut self, fleet: &mut Fleet, was_read: bool, now: Time) -> Option<ReplicaId> {
+        let mut reading = self.reading.take()?;
+        reading.end(&self.demand, fleet, was_read);
+        fleet.models.get_mut(reading.model).into_iter().for_each(|model| model.gauge.close(1, now));
+        Some(reading.replica)
     }
 
     /// Replaces estimates with the engine's counts, in its tenant's account and in what is known of the model.
@@ -174,7 +133,7 @@ impl<W> Dispatcher<W> {
             return;
         }
         let (skipped, model) = (skipped.to_vec(), flight.seat.model);
-        flight.leave(&mut self.fleet, false);
+        flight.stay.end(&flight.demand, &mut self.fleet, false);
         flight.arrive(served, &mut self.fleet, &self.settings, now);
         flight.stay.was_alone = false;
         for id in skipped {
@@ -187,8 +146,21 @@ impl<W> Dispatcher<W> {
     /// Its replica now has the grant's missing adapter.
     pub fn adapter_loaded(&mut self, ticket: Ticket) {
         if let Some(State::Flying(flight)) = self.requests.get_mut(ticket) {
-            flight.end_loading(&mut self.fleet, true);
+            flight.stay.end_loading(&flight.demand, &mut self.fleet, true);
         }
+    }
+
+    /// The replica that was to read its prompt has done so, or has failed.
+    pub fn prefill_ended(&mut self, ticket: Ticket, outcome: Outcome, now: Time) {
+        let Some(State::Flying(flight)) = self.requests.get_mut(ticket) else { return };
+        let was_read = outcome == Outcome::Completed;
+        let Some(reader) = flight.end_reading(&mut self.fleet, was_read, now) else { return };
+        let (model, started) = (flight.seat.model, flight.started);
+        self.judge(reader, |replica, routing| outcome.weigh(replica, false, started, routing, now));
+        if !was_read {
+            self.request_probe(reader);
+        }
+        self.pump(model, now);
     }
 
     /// The request has produced `tokens` more tokens.
@@ -238,7 +210,9 @@ impl<W> Dispatcher<W> {
         self.withdraw(ticket, now);
         let Some(State::Flying(mut flight)) = self.requests.remove(ticket) else { return };
         let (replica, has_begun) = (flight.stay.replica, flight.generated > 0);
-        flight.leave(&mut self.fleet, has_begun || outcome == Outcome::Completed);
+        let was_read = has_begun || outcome == Outcome::Completed;
+        flight.stay.end(&flight.demand, &mut self.fleet, was_read);
+        flight.end_reading(&mut self.fleet, was_read, now);
         if outcome == Outcome::Completed && !usage.estimated {
             flight.settle(usage, &mut self.fleet, now);
         } else if let Some(queue) = flight.seat.queue(&mut self.fleet).filter(|_| usage == Usage::default()) {

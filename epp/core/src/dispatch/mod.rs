@@ -8,6 +8,7 @@ mod fleet;
 mod flight;
 mod load;
 mod outcome;
+mod pairing;
 mod peers;
 mod placement;
 mod precise;
@@ -15,6 +16,7 @@ mod probes;
 mod quiet;
 mod shedding;
 mod status;
+mod stay;
 mod survey;
 #[cfg(test)]
 mod tests;
@@ -30,7 +32,7 @@ pub use bulletin::Bulletin;
 use fastrand::Rng;
 pub use fleet::{ModelRoute, RouteTable};
 use llmgw_config::Settings;
-pub use llmgw_fleet::{LatencyLimits, Load};
+pub use llmgw_fleet::{LatencyLimits, Load, Role};
 pub use outcome::Outcome;
 pub use precise::Tokenizer;
 pub use probes::Probe;
@@ -40,7 +42,13 @@ pub use trace::{CacheDecision, Consideration, Fitness, Trace, Verdict};
 
 use self::{fleet::Fleet, flight::Flight, peers::Peers, waiting::Waiting};
 use crate::{
-    Error, Time, adapter::Adapter, kv::Tokens, prefix::Prefix, replica::Replica, request::Caller, schedule::Profile,
+    Error, Time,
+    adapter::Adapter,
+    kv::Tokens,
+    prefix::Prefix,
+    replica::Replica,
+    request::{Caller, Handoff},
+    schedule::Profile,
 };
 pub use crate::{
     replica::{ReplicaSpec, Standing},
@@ -67,6 +75,8 @@ pub struct Demand {
     pub(crate) tokens: Option<Tokens>,
     /// The dispatcher fills this in, from the name that was asked for.
     pub(crate) adapter: Option<Arc<Adapter>>,
+    /// One engine could read its prompt, and another answer it.
+    pub(crate) can_be_split: bool,
 }
 
 impl Demand {
@@ -90,6 +100,7 @@ pub struct Grant {
     pub salt: Option<u64>,
     /// The choice must be made to load this first.
     pub missing_adapter: Option<Arc<Adapter>>,
+    pub handoff: Option<Handoff>,
     /// The choice, then its backups. Never empty.
     pub replicas: Vec<Arc<ReplicaSpec>>,
     /// The band as all of them count priority, if they do.

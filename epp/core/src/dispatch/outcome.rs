@@ -35,7 +35,7 @@ impl Outcome {
         }
     }
 
-    pub(super) fn of_error_status(status: u16) -> Self {
+    pub fn of_error_status(status: u16) -> Self {
         match status {
             429 | 503 => Self::TurnedAway,
             // llama.cpp's answer to a route that its model does not have.

@@ -15,7 +15,8 @@ use super::{
 use crate::{
     Time,
     prefix::Prefix,
-    replica::{Need, Replica},
+    replica::Need,
+    request::Handoff,
     schedule::{Candidate, Field, Profile},
 };
 
@@ -61,8 +62,10 @@ impl<W> Dispatcher<W> {
         let ids: Vec<ReplicaId> = survey.those(Fitness::Open).map(|entry| entry.id).collect();
         let mut order: Vec<ReplicaId> = picked.iter().map(|index| ids[*index]).collect();
         let choice = &candidates[picked[0]];
-        order.retain(|id| *id == ids[picked[0]] || survey.can_back_up(choice.replica, &self.fleet.replicas[*id]));
-        add_lesser_backups(&mut order, choice.replica, attempts, &survey, now);
+        let chosen = survey.those(Fitness::Open).nth(picked[0]).ok_or_else(Blocked::default)?;
+        order.retain(|id| *id == chosen.id || survey.can_back_up(chosen, &self.fleet.replicas[*id]));
+        add_lesser_backups(&mut order, chosen, attempts, &survey, now);
+        let partner = chosen.partner;
 
         let replicas: Vec<_> = order.iter().map(|id| self.fleet.replicas[*id].spec.clone()).collect();
         let adapter = demand.adapter.as_ref();
@@ -72,6 +75,10 @@ impl<W> Dispatcher<W> {
                 .map_or(model.name.clone(), |own| own.name_at(choice.replica.spec.engine, &model.name)),
             salt: adapter.map(|adapter| adapter.salted(demand.caller.salt)).or(demand.caller.salt),
             missing_adapter: adapter.filter(|adapter| !choice.replica.adapters.has(adapter)).cloned(),
+            handoff: partner.map(|id| {
+                let model = self.fleet.models[self.fleet.owners[id]].name.clone();
+                Handoff::new(self.fleet.replicas[id].spec.clone(), model, rng.u64(..))
+            }),
             engine_priority: self.engine_priority(waiting.seat.band, &replicas),
             replicas,
             cache: self.cache_decision(&demand.prefix, choice, &candidates, &survey),
@@ -97,8 +104,8 @@ impl<W> Dispatcher<W> {
             *turn = turn.max(replica.next_turn);
             replica.next_turn = *turn + 1.0 / replica.capacity;
         }
-        let flight =
-            Flight::begin(waiting.demand, prompt_tokens, waiting.seat, order, &mut self.fleet, &self.settings, now);
+        let mut flight = Flight::new(waiting.demand, prompt_tokens, waiting.seat, order, now);
+        flight.begin(partner, &mut self.fleet, &self.settings, now);
         self.requests[ticket] = State::Flying(flight);
         self.events.push(Event::Decided(waiting.waker, Ok(grant), trace));
         Ok(())
@@ -175,11 +182,12 @@ impl<W> Dispatcher<W> {
 
 type NamedProfile<'a> = (&'a Arc<str>, &'a Profile);
 
-fn add_lesser_backups(order: &mut Vec<ReplicaId>, choice: &Replica, attempts: usize, survey: &Survey<'_>, now: Time) {
+fn add_lesser_backups(order: &mut Vec<ReplicaId>, choice: &Entry<'_>, attempts: usize, survey: &Survey<'_>, now: Time) {
     if order.len() == attempts {
         return;
     }
-    let with_room = survey.those(Fitness::LowerPool).chain(survey.those(Fitness::Quiet));
+    let with_room =
+        [Fitness::WrongRole, Fitness::LowerPool, Fitness::Quiet].into_iter().flat_map(|state| survey.those(state));
     // A replica that fails at once always has room, and draws the queue. Overfilling another is better than failing it.
     let full = survey.those(Fitness::Full).filter(|entry| entry.replica.health.standing(now) == Standing::Healthy);
     let least_full = full.min_by_key(|entry| entry.replica.sequences());

@@ -1,10 +1,15 @@
 //! The filters: how each of a model's replicas stands to one request.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{cmp::Ordering, net::SocketAddr, sync::Arc};
 
 use llmgw_config::Settings;
 
-use super::{Demand, Fitness, ReplicaId, Standing, fleet::Fleet, quiet::Turns, waiting::Seat};
+use super::{
+    Demand, Fitness, ReplicaId, Standing,
+    fleet::{Fleet, Model},
+    quiet::Turns,
+    waiting::Seat,
+};
 use crate::{
     Time,
     adapter::Adapter,
@@ -33,6 +38,8 @@ pub(super) struct Entry<'a> {
     pub(super) id: ReplicaId,
     pub(super) replica: &'a Replica,
     pub(super) state: Fitness,
+    /// The replica that would read the prompt for it.
+    pub(super) partner: Option<ReplicaId>,
 }
 
 fn load_of(replica: &Replica) -> f64 {
@@ -71,7 +78,7 @@ impl<'a> Survey<'a> {
             is_only_picker: fleet.pickers == 1 && !fleet.is_in_company,
             avoided,
         };
-        let (mut next_place, mut top_priority) = (0, 0);
+        let mut next_place = 0;
         for (id, replica) in fleet.replicas_of(seat.model) {
             let place = survey
                 .turns
@@ -79,11 +86,12 @@ impl<'a> Survey<'a> {
                 .filter(|turns| turns.must_yield)
                 .and_then(|turns| turns.place_of(id, &mut next_place));
             let state = survey.fitness(replica, best, place, now);
-            if state == Fitness::Open {
-                top_priority = top_priority.max(replica.priority);
-            }
-            survey.entries.push(Entry { id, replica, state });
+            survey.entries.push(Entry { id, replica, state, partner: None });
         }
+        if model.has_roles {
+            survey.pair_up(fleet, model, now);
+        }
+        let top_priority = survey.those(Fitness::Open).map(|entry| entry.replica.priority).max().unwrap_or(0);
         survey.set_aside(Fitness::LowerPool, |replica| pool_first && replica.priority < top_priority);
         if let Some(adapter) = &demand.adapter {
             let overload = survey.overload();
@@ -93,6 +101,48 @@ impl<'a> Survey<'a> {
             }
         }
         Some(survey)
+    }
+
+    /// Gives open replicas their partners, and keeps to those that suit the prompt if there are any.
+    fn pair_up(&mut self, fleet: &'a Fleet, model: &Model, now: Time) {
+        let (least, mut unsuited) = (model.prefill.map_or(f64::MAX, |(_, least)| least as f64), Vec::new());
+        // One search serves all the replicas of a fabric.
+        let mut found: Vec<(&Replica, Option<ReplicaId>)> = Vec::new();
+        for index in 0..self.entries.len() {
+            let Entry { id, replica, state: Fitness::Open, .. } = self.entries[index] else { continue };
+            let (is_long, must_pair) = (self.uncached_tokens(replica) >= least, replica.spec.is_concurrent_half());
+            let mut partner = None;
+            if replica.spec.role.is_some() && (is_long || must_pair) {
+                let known =
+                    found.iter().find(|(other, _)| other.spec.pairs_with(&replica.spec)).map(|(_, known)| *known);
+                partner =
+                    known.unwrap_or_else(|| self.soonest_reader(fleet.partners(model, replica, self.demand, now), now));
+                found.extend(known.is_none().then_some((replica, partner)));
+            }
+            self.entries[index].partner = partner;
+            if must_pair && partner.is_none() {
+                let is_usable = fleet.is_usable(model, replica, self.demand, now);
+                self.entries[index].state = if is_usable { Fitness::Full } else { Fitness::NotPinned };
+            } else if is_long != partner.is_some() {
+                unsuited.push(id);
+            }
+        }
+        if unsuited.len() < self.those(Fitness::Open).count() {
+            let entries = self.entries.iter_mut().filter(|entry| unsuited.contains(&entry.id));
+            entries.for_each(|entry| entry.state = Fitness::WrongRole);
+        }
+    }
+
+    fn soonest_reader(&self, partners: impl Iterator<Item = (ReplicaId, &'a Replica)>, now: Time) -> Option<ReplicaId> {
+        let costs = partners.filter(|(_, replica)| self.has_room(replica)).map(|(id, replica)| {
+            let tokens = replica.pending_prefill(self.rates.prefill_seconds(), now) + self.uncached_tokens(replica);
+            (id, (replica.health.standing(now), tokens / replica.capacity, replica.sequences()))
+        });
+        costs.min_by(|(_, a), (_, b)| a.partial_cmp(b).unwrap_or(Ordering::Equal)).map(|(id, _)| id)
+    }
+
+    fn uncached_tokens(&self, replica: &Replica) -> f64 {
+        self.need.tokens as f64 * (1.0 - self.cached_share(replica))
     }
 
     fn set_aside(&mut self, state: Fitness, applies: impl Fn(&Replica) -> bool) {
@@ -116,7 +166,11 @@ impl<'a> Survey<'a> {
     }
 
     /// Envoy sends a backup the body that was made for the `choice`, and loads no adapter for it.
-    pub(super) fn can_back_up(&self, choice: &Replica, backup: &Replica) -> bool {
+    pub(super) fn can_back_up(&self, choice: &Entry<'_>, backup: &Replica) -> bool {
+        let (is_split, choice) = (choice.partner.is_some(), choice.replica);
+        if backup.spec.is_concurrent_half() || (is_split && !backup.spec.pairs_with(&choice.spec)) {
+            return false;
+        }
         let is_alike =
             |adapter: &Arc<Adapter>| backup.adapters.has(adapter) && backup.spec.engine == choice.spec.engine;
         self.demand.can_use(backup) && self.demand.adapter.as_ref().is_none_or(is_alike)
@@ -164,9 +218,8 @@ impl<'a> Survey<'a> {
     /// `place` is the replica's in the rota of quiet turns, if the request must make way.
     fn fitness(&self, replica: &Replica, best: Standing, place: Option<usize>, now: Time) -> Fitness {
         let is_pinned = self.demand.caller.pin.as_deref().map(|pin| pin == &*replica.spec.name);
-        let is_closed = |(turns, place): (&Turns, usize)| {
-            !turns.allows(place, replica, self.need.tokens as f64 * (1.0 - self.cached_share(replica)), now)
-        };
+        let is_closed =
+            |(turns, place): (&Turns, usize)| !turns.allows(place, replica, self.uncached_tokens(replica), now);
         match replica.health.standing(now) {
             Standing::Busy if best < Standing::Busy && is_pinned != Some(true) => Fitness::Busy,
             Standing::Ejected if best < Standing::Ejected && is_pinned != Some(true) => Fitness::Ejected,

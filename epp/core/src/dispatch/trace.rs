@@ -47,6 +47,8 @@ pub enum Fitness {
     LowerPool,
     /// Another has the adapter loaded.
     LacksAdapter,
+    /// Another suits the prompt's length better: it has a prefill replica for a long one, or needs none for a short one.
+    WrongRole,
     /// The request is pinned to another, or kept to others.
     NotPinned,
     /// It has already failed the request.
@@ -72,6 +74,7 @@ impl Fitness {
             Self::Quiet => "quiet",
             Self::LowerPool => "lower_pool",
             Self::LacksAdapter => "lacks_adapter",
+            Self::WrongRole => "wrong_role",
             Self::NotPinned => "not_pinned",
             Self::Tried => "tried",
             Self::Busy => "busy",

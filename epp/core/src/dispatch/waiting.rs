@@ -72,7 +72,8 @@ impl<W> Dispatcher<W> {
         if let Some(adapter) = own.adapters.get(&model) {
             (demand.prefix, demand.adapter) = (demand.prefix.salted(adapter.id), Some(adapter.clone()));
         }
-        self.note_asked(asked);
+        let prefill = own.prefill.filter(|_| demand.can_be_split).map(|(prefill, _)| prefill);
+        [asked].into_iter().chain(prefill).for_each(|model| self.note_asked(model));
         let home = self.home_of(&model, &demand, now)?;
         self.note_asked(home);
         let band = demand.caller.band.min(self.settings.admission.bands.len() - 1);
@@ -232,10 +233,11 @@ impl<W> Dispatcher<W> {
             let home = self.fleet.home_of(name, &demand.caller, now)?;
             let is_eligible = |(_, replica): (_, &Replica)| {
                 let standing = replica.health.standing(now);
-                demand.can_use(replica)
+                self.fleet.is_usable(&self.fleet.models[home], replica, demand, now)
                     && (standing < Standing::Ejected || self.fleet.best_standing(home, now) == Some(standing))
             };
-            let is_unbound = demand.caller.subset.is_none() && demand.adapter.is_none();
+            let is_unbound =
+                demand.caller.subset.is_none() && demand.adapter.is_none() && !self.fleet.models[home].has_roles;
             let has_one = is_unbound
                 || self.fleet.models[home].holds().is_some()
                 || self.fleet.replicas_of(home).any(is_eligible);

@@ -11,6 +11,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 pub use health::Standing;
 use llmgw_config::EngineKind;
+use llmgw_fleet::Role;
 pub(crate) use room::Need;
 use serde::{Deserialize, Serialize};
 
@@ -48,6 +49,22 @@ pub struct ReplicaSpec {
     pub has_kv_events: bool,
     /// Its model has adapters, and its engine can serve them.
     pub takes_adapters: bool,
+    pub role: Option<Role>,
+    /// Only replicas with the same are paired.
+    pub fabric: Arc<str>,
+    /// Where SGLang's prefill waits for its decode.
+    pub bootstrap_port: u16,
+}
+
+impl ReplicaSpec {
+    /// It answers only together with a replica of the other role.
+    pub(crate) fn is_concurrent_half(&self) -> bool {
+        self.role.is_some() && self.engine == EngineKind::Sglang
+    }
+
+    pub(crate) fn pairs_with(&self, other: &Self) -> bool {
+        self.role.is_some() && other.role.is_some() && self.engine == other.engine && self.fabric == other.fabric
+    }
 }
 
 impl Default for ReplicaSpec {
@@ -63,6 +80,9 @@ impl Default for ReplicaSpec {
             weight: 100,
             has_kv_events: false,
             takes_adapters: false,
+            role: None,
+            fabric: Arc::default(),
+            bootstrap_port: 0,
         }
     }
 }

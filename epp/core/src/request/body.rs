@@ -94,7 +94,7 @@ pub(super) struct Field {
     /// From the key's opening quote to the end of the value.
     pub(super) span: Range<usize>,
     pub(super) value_start: usize,
-    name_hash: u64,
+    pub(super) name_hash: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -173,13 +173,23 @@ impl Request {
         let Self { prompt_tokens, sequences, stream, .. } = *self;
         let caller = Caller { session: caller.session.or(self.session), ..caller };
         let prefix = caller.salt.map_or_else(|| self.prefix.clone(), |salt| self.prefix.salted(salt));
-        Demand { caller, prompt_tokens, sequences, stream, prefix, tokens: self.tokens.clone(), adapter: None }
+        let can_be_split = matches!(self.api, Api::Chat | Api::Completions) && sequences == 1;
+        Demand {
+            caller,
+            prompt_tokens,
+            sequences,
+            stream,
+            prefix,
+            tokens: self.tokens.clone(),
+            adapter: None,
+            can_be_split,
+        }
     }
 
     /// The body for an engine's `/tokenize`, which takes one prompt of text, in one of two shapes.
     pub fn for_tokenizer(&self, model: &str) -> Option<Vec<u8>> {
         let is_plain = matches!(self.api, Api::Chat | Api::Completions) && self.media_parts == 0 && self.prompts == 1;
-        let rewrite = Rewrite { model, inject_usage: false, priority: None, salt: None };
+        let rewrite = Rewrite { model, ..Rewrite::default() };
         is_plain.then(|| self.clone().into_engine_body(rewrite).0)
     }
 

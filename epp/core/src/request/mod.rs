@@ -3,6 +3,7 @@
 mod body;
 mod caller;
 mod continuation;
+mod handoff;
 mod head;
 mod media;
 mod prompt;
@@ -14,5 +15,6 @@ pub use body::Request;
 pub use caller::Caller;
 pub(crate) use caller::{PIN_HEADER, PROFILE_HEADER};
 pub(crate) use continuation::Continuation;
+pub use handoff::Handoff;
 pub use head::{Call, Head};
 pub use rewrite::{Rewrite, salt_text};

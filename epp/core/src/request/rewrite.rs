@@ -8,7 +8,7 @@ use crate::{
 
 const INCLUDE_USAGE: &str = r#""include_usage":true"#;
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub struct Rewrite<'a> {
     /// The name by which the chosen engine knows the model.
     pub model: &'a str,
@@ -16,6 +16,8 @@ pub struct Rewrite<'a> {
     /// The band, as the engine counts priority.
     pub priority: Option<i32>,
     pub salt: Option<u64>,
+    /// Further JSON members, each after a comma.
+    pub more: &'a str,
 }
 
 /// A salt as engines are told it.
@@ -36,7 +38,7 @@ impl Request {
         let old_options = options.map_or(&b"null"[..], |field| &self.bytes[field.value_start..field.span.end]);
         let new_options = wants_usage.then(|| with_usage(old_options)).flatten();
         let new_model = (self.model != rewrite.model).then(|| serde_json::Value::from(rewrite.model).to_string());
-        let is_clean = self.fields.iter().all(|field| field.role != Role::Steering);
+        let is_clean = self.fields.iter().all(|field| field.role != Role::Steering) && rewrite.more.is_empty();
         let (Some(first), Some(last)) = (self.fields.first(), self.fields.last()) else { return (self.bytes, false) };
         let salt = rewrite.salt.filter(|_| self.api.generates());
         if is_clean && new_options.is_none() && new_model.is_none() && rewrite.priority.is_none() && salt.is_none() {
@@ -71,6 +73,7 @@ impl Request {
         if let Some(salt) = salt {
             body.extend_from_slice(format!(r#","cache_salt":"{}""#, salt_text(salt)).as_bytes());
         }
+        body.extend_from_slice(rewrite.more.as_bytes());
         body.extend_from_slice(&self.bytes[last.span.end..]);
         (body, new_options.is_some())
     }

@@ -18,6 +18,7 @@ fn rewritten(body: &str, model: &str) -> (String, bool) {
         inject_usage: true,
         priority: None,
         salt: None,
+        more: "",
     });
     (String::from_utf8(bytes).unwrap(), injected)
 }
@@ -199,7 +200,7 @@ fn usage_is_asked_for_only_on_streams_that_lack_it() {
 fn the_bands_priority_replaces_the_clients() {
     let request = read(Api::Chat, r#"{"priority":-9,"model":"m"}"#).unwrap();
     let (body, _) =
-        request.into_engine_body(Rewrite { model: "m", inject_usage: true, priority: Some(200), salt: None });
+        request.into_engine_body(Rewrite { model: "m", inject_usage: true, priority: Some(200), salt: None, more: "" });
     assert_eq!(body, br#"{"model":"m","priority":200}"#);
 }
 

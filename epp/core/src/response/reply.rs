@@ -22,6 +22,8 @@ pub struct Expectation {
     pub prompt_tokens: u64,
     /// The usage event is there because we asked, and the client must not see it.
     pub withhold_usage: bool,
+    /// Set if another engine read the prompt: what that one had cached.
+    pub cached_tokens: Option<u64>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -206,7 +208,10 @@ impl Reply {
     pub fn usage(&self) -> Usage {
         match self.body {
             Body::EngineError { .. } | Body::Unreachable => Usage::default(),
-            _ => self.tally.reported.settle(self.complete, self.expected.prompt_tokens, self.tally.tokens),
+            _ => {
+                let usage = self.tally.reported.settle(self.complete, self.expected.prompt_tokens, self.tally.tokens);
+                Usage { cached: self.expected.cached_tokens.map(|own| own.min(usage.prompt)).or(usage.cached), ..usage }
+            }
         }
     }
 

@@ -45,7 +45,7 @@ fn recording(name: &str) -> String {
 }
 
 fn expecting(api: Api) -> Expectation {
-    Expectation { api, stream: true, sequences: 1, prompt_tokens: 99, withhold_usage: false }
+    Expectation { api, stream: true, sequences: 1, prompt_tokens: 99, withhold_usage: false, cached_tokens: None }
 }
 
 fn begin(expected: Expectation, status: u16, content_type: &str) -> (Reply, Step) {

@@ -41,7 +41,7 @@ pub struct Choice {
 impl Menu {
     pub fn new(table: &RouteTable) -> Self {
         let mut by_name = BTreeMap::new();
-        for route in &table.models {
+        for route in table.models.iter().filter(|route| !route.only_prefills) {
             let item = Arc::new(Item {
                 served_name: route.served_name.as_str().into(),
                 aliases: route.aliases.clone(),

@@ -45,8 +45,14 @@ fn relay(api: Api, body: &Value, piece: usize, mut engine: impl FnMut(&Value, us
     let mut request = Request::read(api, body.to_string().into(), &[]).unwrap();
     let (mut relay, mut sent, mut openings) = (Relay::new(request.clone(), settings.clone()), Vec::new(), 0);
     for attempt in 0.. {
-        let expected =
-            Expectation { api, stream: true, sequences: request.sequences, prompt_tokens: 1, withhold_usage: false };
+        let expected = Expectation {
+            api,
+            stream: true,
+            sequences: request.sequences,
+            prompt_tokens: 1,
+            withhold_usage: false,
+            cached_tokens: None,
+        };
         let mut reply = Reply::new(expected, &settings.timeouts, Time::ZERO);
         let head =
             EngineHead { status: 200, content_type: "text/event-stream", is_compressed: false, from_engine: true };

@@ -1,0 +1,99 @@
+//! A request's part of one replica: its load there, and what it puts into the cache.
+
+use llmgw_config::Settings;
+
+use super::{Demand, ModelId, ReplicaId, fleet::Fleet, waiting::Seat};
+use crate::{Time, replica::Load};
+
+#[derive(Debug, Default)]
+pub(super) struct Stay {
+    pub(super) replica: ReplicaId,
+    /// The replica's own.
+    pub(super) model: ModelId,
+    pub(super) load: Load,
+    /// Blocks of the prompt that the replica had before.
+    matched_blocks: usize,
+    pub(super) uncached_tokens: u64,
+    pub(super) was_alone: bool,
+    /// The replica is being made to load its adapter.
+    is_loading: bool,
+}
+
+/// What a replica does for a request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Part {
+    Whole,
+    Prompt,
+    Answer,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Visit<'a> {
+    pub(super) demand: &'a Demand,
+    pub(super) prompt_tokens: u64,
+    pub(super) seat: Seat,
+    pub(super) part: Part,
+}
+
+impl Stay {
+    pub(super) fn begin(visit: Visit<'_>, id: ReplicaId, fleet: &mut Fleet, settings: &Settings, now: Time) -> Self {
+        let Visit { demand, prompt_tokens, seat, part } = visit;
+        let (Some(replica), Some(model)) = (fleet.replicas.get_mut(id), fleet.models.get(seat.model)) else {
+            return Self::default();
+        };
+        let (prefix, tokens, stream) =
+            (&demand.prefix, demand.tokens_for(&model.name), demand.stream && part != Part::Prompt);
+        let matched_blocks = replica.index.matched(prefix, 0);
+        let cached_share = replica.cached_share(prefix, tokens, &mut matched_blocks.clone());
+        let uncached_tokens = (prompt_tokens as f64 * (1.0 - cached_share)) as u64;
+        let unread = if part == Part::Answer { 0 } else { uncached_tokens };
+        let ceiling = settings.admission.bands[seat.band].saturation_ceiling;
+        let load = Load {
+            requests: 1,
+            sequences: replica.sequences_to_count(demand.sequences, ceiling, &settings.admission),
+            silent_streams: stream.into(),
+            live_streams: 0,
+            context_tokens: prompt_tokens,
+            unread_streamed: if stream { unread } else { 0 },
+            unread_unstreamed: if stream { 0 } else { unread },
+        };
+        let missing = demand.adapter.as_ref().filter(|adapter| !replica.adapters.has(adapter));
+        missing.into_iter().for_each(|adapter| replica.adapters.begin_loading(adapter));
+        let prefill_seconds = model.rates.prefill_seconds();
+        let was_alone = part == Part::Whole
+            && missing.is_none()
+            && replica.known_slots().is_none_or(|slots| replica.sequences() < slots)
+            && replica.pending_prefill(prefill_seconds, now) == 0.0;
+        replica.queue_prefill(unread, prefill_seconds, now);
+        replica.shift(Load::default(), load);
+        replica.precise.as_mut().zip(tokens).into_iter().for_each(|(index, tokens)| index.sent(tokens));
+        fleet.untold.iter_mut().for_each(|untold| untold.add(replica.name_hash, prefix, None));
+        fleet.remember_prompt(id, prefix, settings);
+        let (model, is_loading) = (fleet.owners[id], missing.is_some());
+        Self { replica: id, model, load, matched_blocks, uncached_tokens, was_alone, is_loading }
+    }
+
+    pub(super) fn end_loading(&mut self, demand: &Demand, fleet: &mut Fleet, is_loaded: bool) {
+        let adapter = demand.adapter.as_ref().filter(|_| std::mem::take(&mut self.is_loading));
+        if let Some((replica, adapter)) = fleet.replicas.get_mut(self.replica).zip(adapter) {
+            replica.adapters.end_loading(adapter, is_loaded);
+        }
+    }
+
+    pub(super) fn end(&mut self, demand: &Demand, fleet: &mut Fleet, was_read: bool) {
+        self.end_loading(demand, fleet, false);
+        let Some(replica) = fleet.replicas.get_mut(self.replica) else { return };
+        replica.shift(self.load, Load::default());
+        replica
+            .precise
+            .as_mut()
+            .zip(demand.tokens.as_ref())
+            .into_iter()
+            .for_each(|(index, tokens)| index.ended(tokens));
+        if !was_read {
+            let (prefix, kept) = (&demand.prefix, self.matched_blocks);
+            replica.index.retract(prefix, kept);
+            fleet.untold.iter_mut().for_each(|untold| untold.add(replica.name_hash, prefix, Some(kept)));
+        }
+    }
+}

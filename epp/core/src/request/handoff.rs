@@ -1,0 +1,75 @@
+//! The two ways in which one engine reads a prompt, and another answers it.
+//!
+//! vLLM's is sequential: the prefill's answer says where the decode finds the cache. SGLang's is concurrent: both get
+//! the request at once, with a number under which they meet.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde_json::{Value, value::RawValue};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{Request, Rewrite, body::Role};
+use crate::dispatch::ReplicaSpec;
+
+const FOR_PREFILL: &str =
+    r#","stream":false,"max_tokens":1,"kv_transfer_params":{"do_remote_decode":true,"do_remote_prefill":false}"#;
+const NOT_FOR_PREFILL: [&str; 5] = ["stream", "stream_options", "max_tokens", "max_completion_tokens", "min_tokens"];
+
+/// The replica that reads a request's prompt.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Handoff {
+    pub replica: Arc<ReplicaSpec>,
+    /// What that engine calls the model.
+    pub model: Arc<str>,
+    /// JSON members for the decode's body, each after a comma. Empty until a sequential prefill has answered.
+    pub fields: String,
+    /// What the prefill found in its cache. vLLM's decode counts all that it is handed as cached.
+    pub cached_tokens: Option<u64>,
+}
+
+impl Handoff {
+    pub(crate) fn new(replica: Arc<ReplicaSpec>, model: Arc<str>, random: u64) -> Self {
+        let mut handoff = Self { replica, model, fields: String::new(), cached_tokens: None };
+        if handoff.is_concurrent() {
+            let (ip, port, room) = (handoff.replica.address.ip(), handoff.replica.bootstrap_port, random >> 1);
+            let host = if ip.is_ipv6() { format!("[{ip}]") } else { ip.to_string() };
+            handoff.fields = format!(r#","bootstrap_host":"{host}","bootstrap_port":{port},"bootstrap_room":{room}"#);
+        }
+        handoff
+    }
+
+    pub fn is_concurrent(&self) -> bool {
+        self.replica.is_concurrent_half()
+    }
+
+    /// `rewrite` is the decode's.
+    pub fn prefill_body(&self, mut request: Request, rewrite: Rewrite<'_>) -> Vec<u8> {
+        let mut rewrite = Rewrite { model: &self.model, ..rewrite };
+        if !self.is_concurrent() {
+            let dropped = NOT_FOR_PREFILL.map(|name| xxh3_64(name.as_bytes()));
+            let fields = request.fields.iter_mut().filter(|field| dropped.contains(&field.name_hash));
+            fields.for_each(|field| field.role = Role::Steering);
+            (rewrite.inject_usage, rewrite.more) = (false, FOR_PREFILL);
+        }
+        request.into_engine_body(rewrite).0
+    }
+
+    /// Takes a sequential prefill's answer. Returns whether it hands anything over.
+    pub fn accept(&mut self, answer: &[u8]) -> bool {
+        #[derive(Deserialize)]
+        struct Answer<'a> {
+            #[serde(borrow)]
+            kv_transfer_params: &'a RawValue,
+            #[serde(default)]
+            usage: Value,
+        }
+        let answer = serde_json::from_slice::<Answer<'_>>(answer).ok();
+        let Some(answer) = answer.filter(|answer| answer.kv_transfer_params.get().starts_with('{')) else {
+            return false;
+        };
+        self.fields = format!(r#","kv_transfer_params":{}"#, answer.kv_transfer_params);
+        self.cached_tokens = Some(answer.usage["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap_or(0));
+        true
+    }
+}

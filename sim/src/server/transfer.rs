@@ -1,0 +1,158 @@
+//! Handing a prompt's KV cache from one engine to another. Anything but the real engines' handshakes is refused.
+
+use std::{
+    collections::HashMap,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::{sync::oneshot, time::timeout};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::order::{Order, Rejection};
+use crate::client::Client;
+
+pub(super) const PULL_ROUTE: &str = "/sim/pull";
+/// For how long a prefill holds a prompt, and either half waits for the other.
+const LEASE: Duration = Duration::from_secs(30);
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
+
+#[derive(Debug, Clone, clap::Args)]
+pub(super) struct Pairing {
+    /// Do only this half of the work
+    #[arg(long)]
+    role: Option<Role>,
+    /// vLLM's, or SGLang's with the HTTP port as the bootstrap port
+    #[arg(long, default_value = "sequential")]
+    handshake: Handshake,
+    /// A cache is handed over only within one
+    #[arg(long, default_value = "", hide_default_value = true)]
+    fabric: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Role {
+    Prefill,
+    Decode,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Handshake {
+    Sequential,
+    Concurrent,
+}
+
+/// This engine's part in one request.
+pub(super) enum Part {
+    Whole,
+    /// Sequential: its answer says where the prompt is.
+    Lend(Claim),
+    /// Concurrent: it answers once the prompt has been fetched.
+    Meet(Claim),
+    Fetch(SocketAddr, Claim),
+}
+
+/// Both halves must agree on all of it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Claim {
+    key: u64,
+    prompt: u64,
+    fabric: String,
+}
+
+#[derive(Default)]
+pub(super) struct Leases(Mutex<HashMap<u64, (Claim, Instant, oneshot::Sender<()>)>>);
+
+impl Pairing {
+    pub(super) fn part(&self, order: &Order, request_id: &str) -> Result<Part, Rejection> {
+        let (fields, wrong) = (&order.handshake, |why| Rejection::bad("handshake", why));
+        let prompt = xxh3_64(format!("{:?} {:?}", order.prompts, order.space).as_bytes());
+        let claim = |key| Claim { key, prompt, fabric: self.fabric.clone() };
+        let peer = |host: &Value, port: &Value| format!("{}:{}", host.as_str()?, port.as_u64()?).parse().ok();
+        let (params, room) = (&fields["kv_transfer_params"], &fields["bootstrap_room"]);
+        let key = xxh3_64(request_id.as_bytes());
+        match (self.role, self.handshake) {
+            (Some(role), Handshake::Concurrent) => {
+                let prefill = peer(&fields["bootstrap_host"], &fields["bootstrap_port"]).filter(|_| params.is_null());
+                let (prefill, room) =
+                    prefill.zip(room.as_i64()).ok_or(wrong("A bootstrap host, port and room are required."))?;
+                Ok(if role == Role::Prefill {
+                    Part::Meet(claim(room as u64))
+                } else {
+                    Part::Fetch(prefill, claim(room as u64))
+                })
+            }
+            _ if params.is_null() && room.is_null() => Ok(Part::Whole),
+            (Some(Role::Prefill), _) if params["do_remote_decode"] == true && params["do_remote_prefill"] == false => {
+                let is_right = !order.stream && order.is_capped && order.output_tokens == 1;
+                is_right.then(|| Part::Lend(claim(key))).ok_or(wrong("A prefill is one token, and is not streamed."))
+            }
+            (Some(Role::Decode), _)
+                if params["do_remote_prefill"] == true && params["remote_block_ids"] == json!([key]) =>
+            {
+                let prefill =
+                    peer(&params["remote_host"], &params["remote_port"]).ok_or(wrong("The prefill has no address."))?;
+                Ok(Part::Fetch(prefill, claim(key)))
+            }
+            _ => Err(wrong("This engine has no part in such a transfer, or the request's id has changed.")),
+        }
+    }
+}
+
+impl Leases {
+    /// Returns the answer's `kv_transfer_params`.
+    pub(super) fn lend(&self, claim: Claim, own: SocketAddr) -> Value {
+        let (key, host) = (claim.key, if own.is_ipv6() { format!("[{}]", own.ip()) } else { own.ip().to_string() });
+        self.hold(claim);
+        json!({"do_remote_prefill": true, "do_remote_decode": false, "remote_block_ids": [key], "remote_host": host, "remote_port": own.port()})
+    }
+
+    pub(super) async fn meet(&self, claim: Claim) -> Result<(), Rejection> {
+        timeout(LEASE, self.hold(claim))
+            .await
+            .ok()
+            .and_then(Result::ok)
+            .ok_or(Rejection::bad("handshake", "No decode came."))
+    }
+
+    fn hold(&self, claim: Claim) -> oneshot::Receiver<()> {
+        let (mut held, (fetched, is_fetched)) = (self.0.lock(), oneshot::channel());
+        held.retain(|_, (_, since, _)| since.elapsed() < LEASE);
+        held.insert(claim.key, (claim, Instant::now(), fetched));
+        is_fetched
+    }
+
+    /// A concurrent decode may come before its prompt has been read.
+    pub(super) async fn hand_over(&self, claim: Claim, pairing: &Pairing) -> bool {
+        let deadline = Instant::now() + if pairing.handshake == Handshake::Concurrent { LEASE } else { Duration::ZERO };
+        loop {
+            if let Some((held, _, fetched)) = self.0.lock().remove(&claim.key) {
+                (held == claim).then(|| fetched.send(()));
+                return held == claim;
+            } else if Instant::now() >= deadline {
+                return false;
+            }
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+    }
+}
+
+pub(super) async fn fetch(prefill: SocketAddr, claim: &Claim) -> Result<(), Rejection> {
+    let headers = [("content-type", "application/json")];
+    match Client::new(prefill).post(PULL_ROUTE, &headers, json!(claim).to_string()).await {
+        Ok(answer) if answer.status == 200 => Ok(()),
+        Ok(_) => Err(Rejection::bad("handshake", "The prefill holds no such prompt for this fabric.")),
+        // As a real one does, it goes on waiting for a prefill that has died.
+        Err(_) => {
+            tokio::time::sleep(LEASE).await;
+            Err(Rejection {
+                status: http::StatusCode::INTERNAL_SERVER_ERROR,
+                param: None,
+                message: "The transfer failed.".into(),
+            })
+        }
+    }
+}
