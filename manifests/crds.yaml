@@ -224,6 +224,33 @@ spec:
                   required:
                   - url
                 description: Engines that something else runs.
+              providers:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name:
+                      description: A key of the setting `providers`.
+                      type: string
+                      maxLength: 63
+                    model:
+                      description: What the provider calls the model.
+                      type: string
+                      maxLength: 253
+                    maxConcurrency:
+                      description: Requests that may be open there at once. 256 if left out.
+                      type: integer
+                      minimum: 1
+                      maximum: 1000000
+                    priority:
+                      description: Higher is filled first. 10 if left out, which is below the engines' 100.
+                      type: integer
+                      minimum: 0
+                  required:
+                  - name
+                  - model
+                description: Services outside the organisation, for the keys that have `allowExternal`.
+                maxItems: 16
               source:
                 type: string
                 description: >-
@@ -639,8 +666,10 @@ spec:
                 description: How replicas are replaced after a change.
             description: What to serve, and the ways in which llmgw may run it.
             x-kubernetes-validations:
-            - rule: has(self.profiles) || has(self.endpoints)
-              message: needs `profiles`, or `endpoints` for engines that something else runs
+            - rule: has(self.profiles) || has(self.endpoints) || has(self.providers)
+              message: >-
+                needs `profiles`, or `endpoints` for engines that something else runs, or
+                `providers`
             - rule: >-
                 has(self.profiles) || !(has(self.source) || has(self.replicas) ||
                 has(self.scaling) || has(self.rollout))

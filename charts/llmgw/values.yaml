@@ -99,6 +99,9 @@ store:
     storageClassName: null
     size: 20Gi
 
+# A Secret whose keys become files in /etc/providers on the gateways, for config.providers.NAME.keyFile and caFile.
+providerSecret: ""
+
 # Gateways share their limits through Redis. The chart runs one, unless config.redis.urls names yours.
 redis:
   # false leaves each gateway with its share of every limit.

@@ -11,7 +11,7 @@ use llmgw_fleet::{Load, Role as Half};
 use llmgw_proto::{
     tls::Role,
     v1::{
-        ActiveBand, Adapter, Endpoint, ModelLoad, ModelRoute, PickerReport, Prefill, RouteSnapshot,
+        ActiveBand, Adapter, Endpoint, ModelLoad, ModelRoute, PickerReport, Prefill, Provider, RouteSnapshot,
         routes_server::Routes,
     },
 };
@@ -98,7 +98,16 @@ fn route_of(model: &Route) -> ModelRoute {
         bootstrap_port: endpoint.bootstrap_port.into(),
     });
     let adapters = model.adapters.iter().map(|own| Adapter { name: own.name.clone(), source: own.source.clone() });
+    let providers = model.providers.iter().map(|own| Provider {
+        name: format!("{}/{}", model.name, own.name),
+        provider: own.name.clone(),
+        model: own.model.clone(),
+        max_concurrency: own.max_concurrency,
+        priority: own.priority,
+    });
     ModelRoute {
+        providers: providers.collect(),
+        is_external: model.is_external,
         adapters: adapters.collect(),
         prefill: model
             .prefill

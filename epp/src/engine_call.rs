@@ -3,7 +3,8 @@
 use std::{cell::OnceCell, net::SocketAddr, time::Duration};
 
 use bytes::Bytes;
-use http::{HeaderMap, Method, Request, StatusCode, header, response::Parts};
+use futures_util::future::BoxFuture;
+use http::{HeaderMap, Method, Request, Response, StatusCode, header, response::Parts};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::{Body, Incoming};
 use hyper_util::{
@@ -69,6 +70,8 @@ pub(crate) async fn ask(
 pub(crate) enum EngineCall {
     Asking(ResponseFuture),
     Reading(Incoming),
+    AskingProvider(BoxFuture<'static, Option<Response<reqwest::Body>>>),
+    ReadingProvider(reqwest::Body),
     Over,
 }
 
@@ -101,22 +104,35 @@ impl EngineCall {
     pub(crate) async fn next(&mut self) -> Heard {
         match self {
             Self::Asking(answer) => {
-                let answer = answer.await.map(http::Response::into_parts);
-                let (heard, next) = answer.map_or((Heard::Unreachable, Self::Over), |(head, body)| {
-                    (Heard::Head(head.into()), Self::Reading(body))
-                });
-                *self = next;
-                heard
+                let answer = answer.await.ok();
+                self.begin_reading(answer, Self::Reading)
             }
-            Self::Reading(body) => match body.frame().await {
-                Some(Ok(frame)) => Heard::Chunk {
-                    bytes: frame.into_data().map(Vec::from).unwrap_or_default(),
-                    is_last: body.is_end_stream(),
-                },
-                None => Heard::Chunk { bytes: Vec::new(), is_last: true },
-                Some(Err(_)) => Heard::BrokeOff,
-            },
+            Self::AskingProvider(answer) => {
+                let answer = answer.await;
+                self.begin_reading(answer, Self::ReadingProvider)
+            }
+            Self::Reading(body) => next_chunk(body).await,
+            Self::ReadingProvider(body) => next_chunk(body).await,
             Self::Over => Heard::Unreachable,
         }
+    }
+
+    fn begin_reading<B>(&mut self, answer: Option<Response<B>>, reading: fn(B) -> Self) -> Heard {
+        let Some((head, body)) = answer.map(Response::into_parts) else {
+            *self = Self::Over;
+            return Heard::Unreachable;
+        };
+        *self = reading(body);
+        Heard::Head(head.into())
+    }
+}
+
+async fn next_chunk(body: &mut (impl Body<Data = Bytes> + Unpin)) -> Heard {
+    match body.frame().await {
+        Some(Ok(frame)) => {
+            Heard::Chunk { bytes: frame.into_data().map(Vec::from).unwrap_or_default(), is_last: body.is_end_stream() }
+        }
+        None => Heard::Chunk { bytes: Vec::new(), is_last: true },
+        Some(Err(_)) => Heard::BrokeOff,
     }
 }

@@ -23,7 +23,7 @@ use tracing::{info, warn};
 
 use crate::{
     adapter_load::Turns, explain::History, failures::Failures, gate::Gate, insight::Insight, metrics::Metrics,
-    traces::Tracer,
+    providers::Providers, traces::Tracer,
 };
 
 pub(crate) type Waker = oneshot::Sender<(Result<Grant, Error>, Trace)>;
@@ -39,6 +39,7 @@ pub(crate) struct Hub {
     pub(crate) metrics: Metrics,
     /// Set when tracing is on.
     pub(crate) tracer: Option<Tracer>,
+    pub(crate) providers: Providers,
     pub(crate) failures: Failures,
     pub(crate) ready: watch::Sender<bool>,
     /// Closed when the drain begins.
@@ -76,6 +77,7 @@ impl Hub {
         destinations: Option<usize>,
         gate: Option<Arc<Gate>>,
         tracer: Option<Tracer>,
+        providers: Providers,
     ) -> Self {
         let clock = Clock::start();
         let seed = clock.started.subsec_nanos().into();
@@ -90,6 +92,7 @@ impl Hub {
             gate,
             clock,
             tracer,
+            providers,
             failures: Failures::default(),
             insight: Insight::default(),
             adapter_turns: Turns::default(),

@@ -12,6 +12,7 @@ mod kv_feed;
 pub mod limiter;
 mod metrics;
 mod prober;
+mod providers;
 mod redis_link;
 mod resolver;
 mod saved;
@@ -39,14 +40,15 @@ use prometheus_client::registry::Registry;
 use tokio::task::JoinSet;
 use tracing::{info, warn};
 
-pub use crate::traces::TracingSetupError;
 use crate::{
     gate::Gate,
     hub::Hub,
     limiter::RedisSetupError,
+    providers::Providers,
     server::Server,
     traces::{Export, Tracer},
 };
+pub use crate::{providers::ProviderError, traces::TracingSetupError};
 
 /// For the errors of interrupted requests to reach Envoy.
 const LAST_WORDS: Duration = Duration::from_secs(2);
@@ -55,6 +57,8 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 pub enum StartError {
     #[error("the usage journal in {} cannot be used: {error}", directory.display())]
     Journal { directory: PathBuf, error: io::Error },
+    #[error("providers.{0}: {1}")]
+    Provider(String, ProviderError),
     #[error(transparent)]
     Redis(#[from] RedisSetupError),
     #[error(transparent)]
@@ -101,7 +105,12 @@ impl Picker {
             None
         };
         let (tracer, traces) = Tracer::start(&settings).await?.unzip();
-        let hub = Arc::new(Hub::new(settings, options.extension.as_ref().map(|own| own.destinations), gate, tracer));
+        let destinations = options.extension.as_ref().map(|own| own.destinations);
+        let providers = match destinations {
+            Some(_) => Providers::default(),
+            None => Providers::open(&settings).await.map_err(|(name, error)| StartError::Provider(name, error))?,
+        };
+        let hub = Arc::new(Hub::new(settings, destinations, gate, tracer, providers));
         registry.register_collector(Box::new(metrics::Exporter(hub.clone())));
         let mut tasks = JoinSet::new();
         let server = Server::start(&hub, options.listener, options.extension, &mut tasks)?;

@@ -62,7 +62,7 @@ impl Probers {
         }
         let mut old = std::mem::take(&mut self.running);
         let mut wakers = self.hub.probers.lock();
-        for replica in replicas {
+        for replica in replicas.into_iter().filter(|replica| replica.spec.provider.is_none()) {
             let task = old.remove(&replica.id).unwrap_or_else(|| {
                 let wanted = wakers.entry(replica.id).or_default().clone();
                 let prober =

@@ -11,7 +11,7 @@ use futures_util::{StreamExt, stream};
 use llmgw_config::settings::Admission;
 use llmgw_epp_core::{
     adapter::Adapter,
-    dispatch::{LatencyLimits, ModelRoute, ReplicaSpec, Role, RouteTable},
+    dispatch::{LatencyLimits, ModelRoute, Provider, ReplicaSpec, Role, RouteTable},
     kv::Source,
 };
 use llmgw_proto::v1::{self, Endpoint, RouteSnapshot};
@@ -59,6 +59,10 @@ impl Resolver {
             // Two names for one engine must not count as twice the room.
             let mut seen = BTreeSet::new();
             let replicas = model.endpoints.iter().flat_map(|endpoint| self.replicas_of(endpoint, model));
+            let providers = model.providers.iter().map(|own| {
+                let provider = Provider { name: own.provider.as_str().into(), model: own.model.as_str().into() };
+                ReplicaSpec::external(&own.name, provider, own.max_concurrency.max(1), own.priority)
+            });
             let active = snapshot.active_bands.iter().filter(|active| active.model == model.served_name);
             let [ttft, tpot] = [model.ttft_limit_us, model.tpot_limit_us].map(|limit| limit.map(Duration::from_micros));
             ModelRoute {
@@ -75,7 +79,8 @@ impl Resolver {
                 adapters: model.adapters.iter().map(|adapter| Adapter::new(&adapter.name, &adapter.source)).collect(),
                 hold: (model.hold_ms > 0).then(|| Duration::from_millis(model.hold_ms)),
                 slo: ttft.or(tpot).map(|_| LatencyLimits { ttft, tpot }),
-                replicas: replicas.filter(|replica| seen.insert(replica.address)).collect(),
+                replicas: replicas.filter(|replica| seen.insert(replica.address)).chain(providers).collect(),
+                is_external: model.is_external,
             }
         });
         RouteTable { models: models.collect(), pickers: snapshot.live_pickers }
@@ -93,6 +98,7 @@ impl Resolver {
             name: if ips.len() == 1 { endpoint.name.as_str().into() } else { format!("{}@{ip}", endpoint.name).into() },
             address: SocketAddr::new(*ip, port),
             engine,
+            provider: None,
             role: Role::named(&endpoint.role),
             fabric: endpoint.fabric.as_str().into(),
             bootstrap_port: endpoint.bootstrap_port as u16,

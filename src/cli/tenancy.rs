@@ -172,6 +172,9 @@ pub(crate) struct LimitArgs {
     /// Let requests name their replica
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     allow_pinning: Option<bool>,
+    /// Let requests go to providers outside the organisation; false also binds the levels below
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    allow_external: Option<bool>,
 }
 
 #[derive(Clone, Serialize)]
@@ -195,4 +198,5 @@ pub(crate) enum LimitName {
     RoutingProfile,
     IsolateCache,
     AllowPinning,
+    AllowExternal,
 }

@@ -36,6 +36,9 @@ pub struct Limits {
     /// Requests may name their replica.
     #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
     pub allow_pinning: Option<bool>,
+    /// Requests may go to a provider outside the organisation. One level must say so, and none otherwise.
+    #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
+    pub allow_external: Option<bool>,
 }
 
 /// A limit whose value is missing or commented out must not pass for no limit.
@@ -79,6 +82,7 @@ impl Limits {
             routing_profile: self.routing_profile.or(above.routing_profile),
             isolate_cache: self.isolate_cache.or(above.isolate_cache),
             allow_pinning: self.allow_pinning.or(above.allow_pinning),
+            allow_external: least(self.allow_external, above.allow_external),
         }
     }
 

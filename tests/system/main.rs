@@ -28,6 +28,7 @@ mod on_call;
 mod placement;
 mod precise_index;
 mod preemption;
+mod providers;
 mod real_engine;
 mod reconciliation;
 mod redis_faults;

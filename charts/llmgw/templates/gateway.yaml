@@ -27,6 +27,9 @@ spec:
   template:
     {{- include "llmgw.pod" (list . "gateway" $gateway) | nindent 4 }}
         - {name: run, emptyDir: {}}
+        {{- with .Values.providerSecret }}
+        - {name: providers, secret: {secretName: {{ quote . }}}}
+        {{- end }}
         {{- with .Values.redis.filesSecret }}
         - {name: redis, secret: {secretName: {{ quote . }}}}
         {{- end }}
@@ -54,6 +57,9 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/llmgw, readOnly: true}
             - {name: run, mountPath: /tmp}
+            {{- if .Values.providerSecret }}
+            - {name: providers, mountPath: /etc/providers, readOnly: true}
+            {{- end }}
             {{- if .Values.redis.filesSecret }}
             - {name: redis, mountPath: /etc/redis, readOnly: true}
             {{- end }}

@@ -6,6 +6,7 @@ mod console;
 mod control;
 mod kubernetes;
 mod monitoring;
+mod providers;
 mod relay;
 mod routing;
 mod scheduling;
@@ -22,6 +23,7 @@ pub use console::Console;
 pub use control::{Controller, Tls};
 pub use kubernetes::{Kubernetes, PullPolicy};
 pub use monitoring::{Metrics, Tracing};
+pub use providers::Provider;
 pub use relay::Relay;
 pub use routing::Routing;
 pub use scheduling::{ApproxTree, Picker, PickerKind, PreciseIndex, Prefix, Profile, SessionAffinity};
@@ -57,6 +59,8 @@ pub struct Settings {
     pub routing: Routing,
     #[serde(deserialize_with = "section")]
     pub relay: Relay,
+    #[serde(deserialize_with = "section")]
+    pub providers: BTreeMap<String, Provider>,
     #[serde(deserialize_with = "section")]
     pub limits: Limits,
     #[serde(deserialize_with = "section")]
@@ -145,6 +149,7 @@ impl Settings {
         self.admission.check(check);
         self.routing.check(check);
         self.relay.check(check);
+        providers::check(&self.providers, check);
         self.limits.check(check);
         self.timeouts.check(check);
         self.controller.check(check);
@@ -247,6 +252,10 @@ mod tests {
             ("tls:\n  ca: ca.pem\n  cert: a.pem\n", "s.yaml:1: tls.key: is required"),
             ("redis:\n  urls: [redis:6379]\n", "s.yaml:2: redis.urls[0]: must be a URL"),
             ("sharing: {enabled: true}", "s.yaml:1: sharing.enabled: needs `redis.urls`"),
+            ("providers: {p: {url: 'http://a.example/v1'}}", "s.yaml:1: providers.p.url: must start with https://"),
+            ("providers: {p: {url: 'https://u:key@a.example'}}", "s.yaml:1: providers.p.url: must not hold"),
+            ("providers: {p: {url: 'https://a/v1/chat/completions'}}", "s.yaml:1: providers.p.url: must end before"),
+            ("auth: {enabled: true, allowExternal: true}", "s.yaml:1: auth.allowExternal: is for a gateway without"),
             ("store: {sqlitePath: a, postgresUrlFile: b}", "s.yaml:1: store: takes only one"),
             ("console: {enabled: true}", "s.yaml:1: console.enabled: needs `auth.enabled`"),
             ("metrics: {maxTeams: 10001}", "s.yaml:1: metrics.maxTeams: must be from 0 to 10000"),

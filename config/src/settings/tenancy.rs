@@ -13,11 +13,13 @@ pub struct Auth {
     pub enabled: bool,
     /// Where people reach the gateway, for claim links.
     pub public_url: String,
+    /// While it is off, any request may go to a provider.
+    pub allow_external: bool,
 }
 
 impl Default for Auth {
     fn default() -> Self {
-        Self { enabled: false, public_url: "http://localhost:8080".into() }
+        Self { enabled: false, public_url: "http://localhost:8080".into(), allow_external: false }
     }
 }
 
@@ -25,6 +27,12 @@ impl Auth {
     pub(super) fn check(&self, check: &mut Check<'_>) {
         if !is_url(&self.public_url, &["http", "https"]) {
             check.fail("auth.publicUrl", "must be a URL such as https://llm.example.com");
+        }
+        if self.enabled && self.allow_external {
+            check.fail(
+                "auth.allowExternal",
+                "is for a gateway without keys; give teams the limit `allowExternal` instead",
+            );
         }
     }
 }

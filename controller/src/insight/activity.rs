@@ -48,7 +48,8 @@ impl Activity {
         let traffic = hub.insight.traffic.lock();
         let mut models = BTreeMap::from_iter(routes.into_iter().map(|route| {
             let rates = traffic.lately(Some(&route.served_name), LATELY, now);
-            let endpoints = route.endpoints.into_iter().map(|endpoint| endpoint.name).collect();
+            let providers = route.providers.into_iter().map(|provider| provider.name);
+            let endpoints = route.endpoints.into_iter().map(|endpoint| endpoint.name).chain(providers).collect();
             (route.served_name, ModelActivity { rates, endpoints, ..ModelActivity::default() })
         }));
         let mut endpoints = BTreeMap::<_, EndpointActivity>::new();

@@ -54,6 +54,8 @@ pub enum Error {
     ClaimsUnavailable,
     #[error("This key may not use the model `{0}`.")]
     ModelForbidden(String),
+    #[error("The model `{0}` runs outside the organisation, and this caller does not have `allowExternal`.")]
+    ExternalForbidden(String),
     #[error("This key may not choose a replica.")]
     PinForbidden,
     #[error("{0}")]
@@ -113,6 +115,7 @@ impl Error {
             Self::ExpiredKey => (401, "expired_api_key", None),
             Self::SuspendedKey => (403, "account_suspended", None),
             Self::ModelForbidden(_) => (403, "model_not_allowed", Some("model")),
+            Self::ExternalForbidden(_) => (403, "external_not_allowed", Some("model")),
             Self::PinForbidden => (403, "pinning_not_allowed", None),
             Self::AuthOff => (404, "auth_disabled", None),
             Self::UnknownClaim => (404, "claim_not_found", None),

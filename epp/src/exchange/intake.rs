@@ -96,6 +96,8 @@ impl Exchange {
         (head.caller.subset, head.caller.max_attempts) = (subset, self.hub.destinations);
         (self.dialect, self.record.request_id) = (head.dialect, std::mem::take(&mut head.request_id));
         let identity = self.identify(&mut head);
+        // Another gateway cannot call a provider.
+        head.caller.may_leave &= self.hub.destinations.is_none();
         (self.record.band, self.record.tenant) = (self.hub.bands[head.caller.band].clone(), head.caller.tenant.clone());
         if let Some(api) = head.api {
             self.record.api = Some(api);
@@ -150,8 +152,7 @@ impl Exchange {
                 self.record.model.insert(self.hub.dispatch(|dispatcher, _| dispatcher.resolve(&request.model))?).clone()
             }
         };
-        let (lease, grant) = self.find_replica(&model, &request, &head.caller).await?;
-        gate.map(|gate| gate.identify(&head.keys)).transpose()?;
+        let (lease, grant) = self.find_replica(&model, &request, &head.caller, &head.keys).await?;
         Ok(self.release(request, model, head, upload.trailer_names.take(), lease, grant))
     }
 

@@ -7,6 +7,7 @@ use llmgw_epp_core::{
     dispatch::Grant,
     request::{Caller, Request},
 };
+use llmgw_tenancy::secret::Hash;
 use tracing::warn;
 
 use super::{Exchange, Received, intake::Halt, prefill};
@@ -18,8 +19,16 @@ impl Exchange {
         model: &Arc<str>,
         request: &Request,
         caller: &Caller,
+        keys: &[Option<Hash>],
     ) -> Result<(Lease, Grant), Halt> {
         let (lease, mut grant) = self.queue_and_load(model, request, caller).await?;
+        // The key may have been revoked or narrowed meanwhile.
+        if let Some(gate) = &self.hub.gate
+            && !gate.identify(keys)?.may_leave()
+            && grant.replicas[0].provider.is_some()
+        {
+            return Err(Error::ExternalForbidden(grant.served_model.to_string()).into());
+        }
         if grant.handoff.as_ref().is_some_and(|handoff| !handoff.is_concurrent())
             && let Some(call) = prefill::call(&self.hub, request, &lease, &grant, self.engine_headers(Vec::new()))
         {

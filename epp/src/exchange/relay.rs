@@ -8,9 +8,9 @@ use std::{
 use futures_util::future::OptionFuture;
 use http::{HeaderMap, HeaderName, HeaderValue, header, response::Parts};
 use llmgw_epp_core::{
-    Error,
-    dispatch::{Grant, Outcome},
-    request::{Caller, Handoff, Head, Request},
+    Api, Error,
+    dispatch::{Grant, Outcome, ReplicaSpec},
+    request::{Caller, Head, Request},
     response::{EngineHead, Opening, Relay, Reply, Retry, Step},
     trace_context::{PARENT_HEADER, STATE_HEADER},
 };
@@ -88,9 +88,7 @@ impl Exchange {
     pub(super) fn can_relay(&self, grant: &Grant, request: &Request) -> bool {
         let taken = || self.hub.relayed_bytes.load(Ordering::Relaxed) + request.bytes().len();
         let fits = || taken() <= self.hub.settings.relay.max_total_bytes.0 / 2;
-        // Envoy could not be called back if a prefill failed.
-        grant.handoff.as_ref().is_some_and(Handoff::is_concurrent)
-            || (grant.is_relayed && self.hub.destinations.is_none() && fits())
+        grant.replicas[0].needs_relay() || (grant.is_relayed && self.hub.destinations.is_none() && fits())
     }
 
     pub(super) fn is_relaying(&self) -> bool {
@@ -116,13 +114,8 @@ impl Exchange {
         let core = Relay::new(request, settings.clone());
         let mut share = Share { hub: self.hub.clone(), bytes: 0 };
         share.grow_to(core.size());
-        let call = EngineCall::start(
-            self.note_attempt(&lease, grant),
-            expected.api.path(),
-            headers.clone(),
-            body,
-            &settings.timeouts,
-        );
+        let replica = self.note_attempt(&lease, grant);
+        let call = call_replica(&self.hub, &replica, expected.api, &headers, body);
         let relayed = Relayed {
             core,
             call,
@@ -155,14 +148,14 @@ impl Exchange {
         valid.chain([(header::CONTENT_TYPE, HeaderValue::from_static("application/json"))]).collect()
     }
 
-    /// The record's grant lists the replicas that were tried. Returns this one's address.
-    fn note_attempt(&mut self, lease: &Lease, mut grant: Grant) -> SocketAddr {
+    /// The record's grant lists the replicas that were tried. Returns this one.
+    fn note_attempt(&mut self, lease: &Lease, mut grant: Grant) -> Arc<ReplicaSpec> {
         self.hub.dispatch(|dispatcher, now| dispatcher.served_by(lease.ticket, 1, now));
-        let address = grant.replicas[0].address;
+        let replica = grant.replicas[0].clone();
         grant.replicas.truncate(1);
         grant.replicas.splice(..0, self.record.grant.take().into_iter().flat_map(|earlier| earlier.replicas));
         (self.record.attempts, self.record.grant) = (grant.replicas.len(), Some(grant));
-        address
+        replica
     }
 
     /// Handles one piece of the engine's answer, or the lack of one.
@@ -250,35 +243,40 @@ impl Exchange {
         }
         let (mut caller, mut model, keys) = (relayed.caller.clone(), relayed.model.clone(), relayed.keys);
         let (fruitless, (deadline, lateness)) = (relayed.fruitless.clone(), answer.reply.final_deadline());
-        // Another model cannot go on with this one's text.
+        // Another model cannot go on with this one's text, and a provider's may be another.
         if relayed.core.has_begun() {
+            if self.record.replica().is_some_and(|replica| replica.provider.is_some()) {
+                return Err(Error::Truncated.into());
+            }
+            caller.may_leave = false;
             (model, caller.fallbacks) = (self.record.served_model().into(), Some(Vec::new()));
         }
 
         let first_wait = (self.record.queued, self.record.trace.take());
-        let granted =
-            tokio::time::timeout_at(self.hub.clock.instant(deadline), self.find_replica(&model, &request, &caller))
-                .await;
+        let granted = tokio::time::timeout_at(
+            self.hub.clock.instant(deadline),
+            self.find_replica(&model, &request, &caller, &keys),
+        )
+        .await;
         (self.record.queued, self.record.trace) = first_wait;
         let Ok(granted) = granted else {
             self.leave_queue();
             return Err(lateness.into());
         };
         let (lease, grant) = granted?;
-        self.hub.gate.as_ref().map(|gate| gate.identify(&keys)).transpose()?;
         let prefill = self.call_prefill_beside(&request, &lease, &grant);
         let (body, expected) = self.for_engine(request, &grant);
         if fruitless.contains(&grant.replicas[0].address) {
             return Err(Error::EngineUnreachable.into());
         }
-        let (engine, timeouts) = (self.note_attempt(&lease, grant), &self.hub.settings.timeouts);
+        let (replica, timeouts) = (self.note_attempt(&lease, grant), &self.hub.settings.timeouts);
         let Phase::Answering(answer) = &mut self.phase else { return Ok(()) };
         let reply = answer.reply.again(expected, timeouts, self.hub.clock.now());
         (answer.reply, answer.lease, answer.retry_after, answer.tokens_reported) = (reply, lease, None, 0);
         let relayed = answer.relayed.as_mut().ok_or(Error::Truncated)?;
         relayed.core.begin_attempt();
         (relayed.prefill, relayed.failed_prefill) = (prefill, None);
-        relayed.call = EngineCall::start(engine, expected.api.path(), relayed.headers.clone(), body, timeouts);
+        relayed.call = call_replica(&self.hub, &replica, expected.api, &relayed.headers, body);
         self.record.resumes = Some(relayed.core.resumes());
         Ok(())
     }
@@ -329,6 +327,13 @@ impl Exchange {
             }
             _ => {}
         }
+    }
+}
+
+fn call_replica(hub: &Hub, replica: &ReplicaSpec, api: Api, headers: &HeaderMap, body: Vec<u8>) -> EngineCall {
+    match &replica.provider {
+        Some(provider) => EngineCall::AskingProvider(hub.providers.call(&provider.name, api, body)),
+        None => EngineCall::start(replica.address, api.path(), headers.clone(), body, &hub.settings.timeouts),
     }
 }
 

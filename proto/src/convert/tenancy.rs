@@ -57,6 +57,7 @@ impl From<Limits> for v1::TenantLimits {
             routing_profile: limits.routing_profile,
             isolate_cache: limits.isolate_cache,
             allow_pinning: limits.allow_pinning,
+            allow_external: limits.allow_external,
         }
     }
 }
@@ -75,6 +76,7 @@ impl From<v1::TenantLimits> for Limits {
             routing_profile: limits.routing_profile,
             isolate_cache: limits.isolate_cache,
             allow_pinning: limits.allow_pinning,
+            allow_external: limits.allow_external,
         }
     }
 }

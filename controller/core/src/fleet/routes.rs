@@ -6,10 +6,12 @@ use llmgw_fleet::{Adapter, LatencyLimits, Role, Time};
 use llmgw_tenancy::Price;
 
 use super::{Fleet, Managed, replica::Replica};
-use crate::{Endpoint, Model, Prefill, Profile};
+use crate::{Endpoint, Model, Prefill, Profile, Provider};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Route {
+    /// The Model's `metadata.name`.
+    pub name: String,
     pub served_name: String,
     pub aliases: Vec<String>,
     pub fallbacks: Vec<String>,
@@ -23,6 +25,9 @@ pub struct Route {
     pub prefill: Option<Prefill>,
     pub only_prefills: bool,
     pub endpoints: Vec<Endpoint>,
+    pub providers: Vec<Provider>,
+    /// It has providers, and is not meant to have endpoints.
+    pub is_external: bool,
     /// For how long a request waits while there is no endpoint. Pickers have a limit of their own.
     pub hold: Option<Duration>,
     /// What pickers count answers against.
@@ -64,7 +69,10 @@ impl Fleet {
         let answering = ready.filter(|replica| replica.spec.workload.served_name == served_name);
         let own = answering.filter_map(|replica| self.endpoint_of(replica, managed, is_in_outage));
         Route {
+            name: model.name.clone(),
             served_name: served_name.into(),
+            providers: model.providers.clone(),
+            is_external: !model.providers.is_empty() && model.endpoints.is_empty() && model.profiles.is_empty(),
             aliases: model.aliases.iter().chain(is_renaming.then_some(&model.served_name)).cloned().collect(),
             fallbacks: model.fallbacks.clone(),
             routing_profile: model.routing_profile.clone(),

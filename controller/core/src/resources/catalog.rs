@@ -244,6 +244,7 @@ mod tests {
             (with("  fallbacks: [a]"), "m.yaml:7: spec.fallbacks[0]: names this same model"),
             (with("  routingProfile: x"), "m.yaml:7: spec.routingProfile: no profile is named `x`"),
             (with("  servedName: \"a\\r\\nb: c\""), "m.yaml:7: spec.servedName: must be 1 to 253"),
+            (model("a", "  providers: [{name: p, model: x}]"), "m.yaml:6: spec.providers[0].name: the setting"),
             (model("a", "  aliases: []"), "m.yaml:5: spec.profiles: is required, unless there are `endpoints`"),
             (model("a", "  endpoints:\n  - url: a:1"), "m.yaml:7: spec.endpoints[0].url: must look like"),
             (model("a", "  endpoints:\n  - url: http://a\n    engine: tgi"), "m.yaml:8: spec.endpoints[0].engine: "),

@@ -8,6 +8,7 @@ mod model;
 mod pool;
 mod prefill;
 mod profile;
+mod provider;
 mod scaling;
 
 pub use catalog::{Catalog, ResourceFile};
@@ -18,6 +19,7 @@ pub use model::{Model, Rollout};
 pub use pool::Pool;
 pub use prefill::Prefill;
 pub use profile::Profile;
+pub use provider::Provider;
 pub use scaling::{Scaling, Slo};
 use serde::{
     Deserialize,

@@ -11,10 +11,11 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Deserialize;
 
 use super::{
-    DURATION_PATTERN, Endpoint, MAX_REPLICAS, Prefill, Profile, Resource, Scaling, Slo,
+    DURATION_PATTERN, Endpoint, MAX_REPLICAS, Prefill, Profile, Provider, Resource, Scaling, Slo,
     adapters::{self, MAX_ADAPTERS},
     endpoint::EndpointSpec,
     profile::{Inherited, ProfileSpec},
+    provider::{self, MAX_PROVIDERS},
 };
 
 const NAME_RULE: &str = "must be 1 to 253 printable ASCII characters without spaces";
@@ -54,6 +55,7 @@ pub struct Model {
     pub prefill: Option<Prefill>,
     /// Engines that something else runs.
     pub endpoints: Vec<Endpoint>,
+    pub providers: Vec<Provider>,
     /// Engines that llmgw runs, of any of the profiles. With `scaling`, the fleet sets it.
     pub replicas: u32,
     pub scaling: Option<Scaling>,
@@ -111,7 +113,7 @@ impl From<PriceSpec> for Price {
 /// What to serve, and the ways in which llmgw may run it.
 #[derive(Deserialize, JsonSchema)]
 #[schemars(extend("x-kubernetes-validations" = [
-    {"rule": "has(self.profiles) || has(self.endpoints)", "message": "needs `profiles`, or `endpoints` for engines that something else runs"},
+    {"rule": "has(self.profiles) || has(self.endpoints) || has(self.providers)", "message": "needs `profiles`, or `endpoints` for engines that something else runs, or `providers`"},
     {"rule": "has(self.profiles) || !(has(self.source) || has(self.replicas) || has(self.scaling) || has(self.rollout))", "fieldPath": ".profiles", "message": "is required beside `source`, `replicas`, `scaling` and `rollout`"},
     {"rule": "!has(self.replicas) || !has(self.scaling)", "fieldPath": ".replicas", "message": "cannot stand beside `scaling`"},
     {"rule": "!has(self.source) || self.source.matches('^(/|hf://|s3://)')", "fieldPath": ".source", "message": "must be an absolute path, hf://org/repo@revision or s3://bucket/prefix"},
@@ -149,6 +151,9 @@ struct ModelSpec {
     tokens_per_media_part: Option<u32>,
     /// Engines that something else runs.
     endpoints: Option<Vec<EndpointSpec>>,
+    /// Services outside the organisation, for the keys that have `allowExternal`.
+    #[schemars(length(max = MAX_PROVIDERS))]
+    providers: Option<Vec<Provider>>,
     /// The path of the weights as the engine sees it, or `hf://org/repo@revision` or `s3://bucket/prefix` to have them downloaded.
     #[schemars(length(max = 4096))]
     source: Option<String>,
@@ -178,7 +183,7 @@ impl Model {
 
     /// Each field that is at odds with the settings, and why.
     pub(super) fn mistakes_under(&self, settings: &Settings) -> Vec<(String, String)> {
-        let mut mistakes = Vec::new();
+        let mut mistakes = provider::mistakes(&self.providers, settings);
         if let Some(name) = &self.routing_profile {
             let known = Vec::from_iter(settings.routing.profiles().into_keys());
             let why = format!("no profile is named `{name}`; there are: {}", known.join(", "));
@@ -241,6 +246,7 @@ impl Model {
             is_relayed: spec.delivery == Some(Delivery::Relay),
             has_precise_index,
             endpoints,
+            providers: spec.providers.unwrap_or_default(),
             replicas: spec
                 .replicas
                 .or(spec.scaling.map(|scaling| scaling.min))
@@ -280,7 +286,8 @@ impl ModelSpec {
             let is_managed =
                 self.source.is_some() || self.replicas.is_some() || self.scaling.is_some() || self.rollout.is_some();
             require(!is_managed, "profiles", "is required beside `source`, `replicas`, `scaling` and `rollout`");
-            require(is_managed || self.endpoints.is_some(), "profiles", "is required, unless there are `endpoints`");
+            let has_others = self.endpoints.is_some() || self.providers.is_some();
+            require(is_managed || has_others, "profiles", "is required, unless there are `endpoints` or `providers`");
             return mistakes;
         }
         require(profiles <= MAX_PROFILES, "profiles", &format!("must have at most {MAX_PROFILES} items"));

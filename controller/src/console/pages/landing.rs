@@ -81,6 +81,7 @@ fn with_adapters(mut route: ModelRoute) -> Vec<ModelRoute> {
 fn row(route: &ModelRoute) -> Vec<Cell> {
     let price = route.price.map(Price::from).unwrap_or_default();
     let (state, tone) = match (route.endpoints.is_empty(), route.hold_ms) {
+        _ if route.is_external => ("External", Tone::Plain),
         (false, _) => ("Ready", Tone::Good),
         (true, 0) => ("Unavailable", Tone::Bad),
         (true, _) => ("Starts on demand", Tone::Plain),

@@ -87,6 +87,13 @@ impl BandQueue {
         self.least_served()?.queue.first_key_value().map(|(_, (ticket, _))| *ticket)
     }
 
+    /// The next request of each tenant, the least served first.
+    pub(super) fn heads(&self) -> Vec<Ticket> {
+        let mut tenants = Vec::from_iter(self.backlogged.iter().map(|id| &self.tenants[*id]));
+        tenants.sort_by(|a, b| a.served.total_cmp(&b.served));
+        tenants.into_iter().filter_map(|tenant| Some(tenant.queue.first_key_value()?.1.0)).collect()
+    }
+
     pub(super) fn remove(&mut self, id: TenantId, arrival: u64) {
         let Some(tenant) = self.tenants.get_mut(id) else { return };
         let Some((_, bytes)) = tenant.queue.remove(&arrival) else { return };

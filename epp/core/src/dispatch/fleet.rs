@@ -41,6 +41,8 @@ pub struct ModelRoute {
     pub prefill: Option<(String, u64)>,
     /// Clients cannot ask for it.
     pub only_prefills: bool,
+    /// It has providers, and is not meant to have other replicas.
+    pub is_external: bool,
     pub replicas: Vec<ReplicaSpec>,
     /// For how long a request waits while there is no replica. Set if asking starts one.
     pub hold: Option<Duration>,
@@ -60,6 +62,9 @@ pub(super) struct Model {
     pub(super) prefill: Option<(ModelId, u64)>,
     pub(super) has_roles: bool,
     pub(super) replicas: Vec<ReplicaId>,
+    /// Only for callers that may leave.
+    pub(super) providers: Vec<ReplicaId>,
+    is_external: bool,
     /// One for each band, highest first.
     pub(super) queues: Vec<BandQueue>,
     /// Requests whose turn has come, and that wait only for the replica to which they are pinned.
@@ -159,7 +164,9 @@ impl Fleet {
                 self.owners.insert(replica, id);
                 replicas.push(replica);
             }
-            (self.models[id].replicas, self.models[id].profile) = (replicas, route.routing_profile);
+            (self.models[id].replicas, self.models[id].providers) =
+                replicas.into_iter().partition(|id| self.replicas[*id].spec.provider.is_none());
+            (self.models[id].profile, self.models[id].is_external) = (route.routing_profile, route.is_external);
             (self.models[id].hold, self.models[id].slo) = (route.hold, route.slo);
             self.models[id].is_relayed = route.is_relayed;
             fallbacks.push((id, route.fallbacks, route.prefill));
@@ -203,34 +210,40 @@ impl Fleet {
         let options = [own].into_iter().chain(fallbacks.iter().copied().filter(is_permitted));
         let holding = options.clone().find(|id| self.models[*id].holds().is_some());
         let rank = |id| {
-            let (avoided, standing) = self.best_avoiding(id, &caller.avoided, now)?;
+            let (avoided, standing) = self.best_avoiding(id, caller, now)?;
             Some((avoided.len() < caller.avoided.len(), standing, id))
         };
         let best = options.filter_map(rank).min_by_key(|(has_failed_it, standing, _)| (*has_failed_it, *standing));
         // A replica that is ejected is a worse bet than one that is about to start.
         let best = best.filter(|(_, standing, _)| *standing < Standing::Ejected || holding.is_none());
-        best.map(|(.., id)| id).or(holding).ok_or_else(|| Error::NoReplica(name.to_owned()))
+        best.map(|(.., id)| id).or(holding).ok_or_else(|| {
+            let error =
+                if model.is_external && !caller.may_leave { Error::ExternalForbidden } else { Error::NoReplica };
+            error(name.to_owned())
+        })
     }
 
-    /// The latest of `failed` that still leave a replica, and the best standing among those that are left.
+    /// The latest of the replicas that have failed the caller that still leave a replica, and the best standing among those that are left.
     pub(super) fn best_avoiding<'a>(
         &self,
         model: ModelId,
-        failed: &'a [SocketAddr],
+        caller: &'a Caller,
         now: Time,
     ) -> Option<(&'a [SocketAddr], Standing)> {
+        let failed = &caller.avoided;
         let best_without = |avoided: &'a [SocketAddr]| {
-            let others = self.replicas_of(model).filter(|(_, other)| !avoided.contains(&other.spec.address));
+            let others =
+                self.options(model, caller.may_leave).filter(|(_, other)| !avoided.contains(&other.spec.address));
             Some((avoided, others.map(|(_, other)| other.health.standing(now)).min()?))
         };
         (0..failed.len())
             .find_map(|first| best_without(&failed[first..]))
-            .or_else(|| Some((&[], self.best_standing(model, now)?)))
+            .or_else(|| Some((&[], self.best_standing(model, caller.may_leave, now)?)))
     }
 
-    pub(super) fn best_standing(&self, model: ModelId, now: Time) -> Option<Standing> {
+    pub(super) fn best_standing(&self, model: ModelId, may_leave: bool, now: Time) -> Option<Standing> {
         let mut best = None;
-        for standing in self.replicas_of(model).map(|(_, replica)| replica.health.standing(now)) {
+        for standing in self.options(model, may_leave).map(|(_, replica)| replica.health.standing(now)) {
             best = Some(standing.min(best.unwrap_or(standing)));
             if standing == Standing::Healthy {
                 break;
@@ -242,6 +255,12 @@ impl Fleet {
     pub(super) fn replicas_of(&self, model: ModelId) -> impl Iterator<Item = (ReplicaId, &Replica)> {
         let ids = self.models.get(model).map_or(&[][..], |model| &model.replicas);
         ids.iter().map(|id| (*id, &self.replicas[*id]))
+    }
+
+    /// Its own replicas, and then its providers.
+    pub(super) fn options(&self, model: ModelId, may_leave: bool) -> impl Iterator<Item = (ReplicaId, &Replica)> {
+        let providers = self.models.get(model).filter(|_| may_leave).map_or(&[][..], |model| &model.providers);
+        self.replicas_of(model).chain(providers.iter().map(|id| (*id, &self.replicas[*id])))
     }
 
     fn ready(&self) -> Result<&Self, Error> {

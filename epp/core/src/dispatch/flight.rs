@@ -105,6 +105,10 @@ impl Flight {
         let uncached = usage.prompt.saturating_sub(usage.cached.unwrap_or(guessed_cached));
         model.queues[self.seat.band]
             .charge(self.seat.tenant, (uncached + usage.completion) as f64 - self.charged as f64);
+        // A provider says nothing about the model's own engines.
+        if fleet.replicas.get(self.stay.replica).is_some_and(|replica| replica.spec.provider.is_some()) {
+            return;
+        }
         if let Some(slo) = model.slo.filter(|_| self.demand.sequences == 1) {
             let ttft = self.first_heard.filter(|_| self.demand.stream).map(|at| at.saturating_sub(self.seat.since));
             let end = if ttft.is_some() { self.last_heard } else { now };
@@ -189,6 +193,7 @@ impl<W> Dispatcher<W> {
             replica.prefill_ended(model.rates.prefill_seconds(), now);
         } else if flight.generated.is_multiple_of(STEP_SAMPLE_INTERVAL)
             && tokens == 1
+            && replica.spec.provider.is_none()
             && flight.demand.sequences == 1
             && replica.has_only_decoded_since(now - gap)
         {

@@ -51,7 +51,7 @@ use crate::{
     schedule::Profile,
 };
 pub use crate::{
-    replica::{ReplicaSpec, Standing},
+    replica::{Provider, ReplicaSpec, Standing},
     schedule::Scores,
 };
 

@@ -149,7 +149,7 @@ impl<W> Dispatcher<W> {
         }
         for model in self.fleet.models.values_mut() {
             model.queues.iter_mut().for_each(|queue| queue.rivals.clear());
-            for id in &model.replicas {
+            for id in model.replicas.iter().chain(&model.providers) {
                 let replica = &mut self.fleet.replicas[*id];
                 let load = loads.get(&replica.name_hash).copied().unwrap_or_default();
                 replica.keep_company(is_in_company.then_some((company, load)), model.rates.prefill_seconds(), now);

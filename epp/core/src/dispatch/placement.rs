@@ -8,7 +8,7 @@ use super::{
     CacheDecision, Consideration, Dispatcher, Event, Fitness, Grant, ReplicaId, ReplicaSpec, Scores, Standing, State,
     Ticket, Trace, Verdict,
     flight::Flight,
-    survey::{Entry, Survey},
+    survey::{Entry, Reach, Survey},
     trace::MAX_CONSIDERED,
     waiting::Waiting,
 };
@@ -31,9 +31,10 @@ pub(super) struct Blocked {
 }
 
 impl<W> Dispatcher<W> {
-    pub(super) fn place(&mut self, ticket: Ticket, now: Time) -> Result<(), Blocked> {
+    pub(super) fn place(&mut self, ticket: Ticket, reach: Reach, now: Time) -> Result<(), Blocked> {
         let mut rng = self.rng.fork();
-        let (waiting, (profile_name, profile), survey) = self.survey(ticket, now).ok_or_else(Blocked::default)?;
+        let (waiting, (profile_name, profile), survey) =
+            self.survey(ticket, reach, now).ok_or_else(Blocked::default)?;
         let candidates = survey.candidates(now);
         if candidates.is_empty() {
             let turns = survey.turns.as_ref().filter(|_| survey.those(Fitness::Quiet).next().is_some());
@@ -69,7 +70,7 @@ impl<W> Dispatcher<W> {
 
         let replicas: Vec<_> = order.iter().map(|id| self.fleet.replicas[*id].spec.clone()).collect();
         let adapter = demand.adapter.as_ref();
-        let grant = Grant {
+        let mut grant = Grant {
             served_model: adapter.map_or(&model.name, |adapter| &adapter.name).clone(),
             engine_model: adapter
                 .map_or(model.name.clone(), |own| own.name_at(choice.replica.spec.engine, &model.name)),
@@ -86,6 +87,9 @@ impl<W> Dispatcher<W> {
             cached_tokens: choice.replica.cached_tokens(survey.tokens),
             is_relayed: model.is_relayed,
         };
+        if let Some(provider) = &choice.replica.spec.provider {
+            (grant.engine_model, grant.salt, grant.engine_priority) = (provider.model.clone(), None, None);
+        }
         let others = (0..candidates.len()).filter(|index| !picked.contains(index));
         let scored = picked.iter().copied().chain(others).map(|index| scored(&candidates[index], scores[index]));
         let unscored = survey.entries.iter().filter(|entry| entry.state != Fitness::Open).map(unscored);
@@ -113,7 +117,7 @@ impl<W> Dispatcher<W> {
 
     /// Where a request that is still queued stands.
     pub fn trace(&self, ticket: Ticket, now: Time) -> Option<Trace> {
-        let (waiting, (profile_name, _), survey) = self.survey(ticket, now)?;
+        let (waiting, (profile_name, _), survey) = self.survey(ticket, Reach::Anywhere, now)?;
         let considered = survey.entries.iter().take(MAX_CONSIDERED).map(unscored).collect();
         Some(Trace { considered, filtered: survey.entries.len(), ..self.bare_trace(waiting, profile_name, now) })
     }
@@ -129,15 +133,22 @@ impl<W> Dispatcher<W> {
     }
 
     /// The profile is the request's own, or else its key's, or its model's, or else the default.
-    fn survey(&self, ticket: Ticket, now: Time) -> Option<(&Waiting<W>, NamedProfile<'_>, Survey<'_>)> {
+    fn survey(&self, ticket: Ticket, reach: Reach, now: Time) -> Option<(&Waiting<W>, NamedProfile<'_>, Survey<'_>)> {
         let waiting = self.waiting(ticket)?;
         let caller = &waiting.demand.caller;
         let names = [&caller.profile, &caller.key_profile, &self.fleet.models.get(waiting.seat.model)?.profile];
         let mut names = names.into_iter().flatten().chain([&self.settings.routing.default_profile]);
         let profile = names.find_map(|name| self.profiles.get_key_value(name.as_str()))?;
         let (seat, is_outranked) = (waiting.seat, self.is_outranked(waiting.seat, now));
-        let survey =
-            Survey::take(&self.fleet, seat, &waiting.demand, profile.1.pool_first, is_outranked, &self.settings, now)?;
+        let survey = Survey::take(
+            &self.fleet,
+            seat,
+            &waiting.demand,
+            (profile.1.pool_first, reach),
+            is_outranked,
+            &self.settings,
+            now,
+        )?;
         Some((waiting, profile, survey))
     }
 

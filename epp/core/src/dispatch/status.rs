@@ -85,7 +85,7 @@ impl<W> Dispatcher<W> {
 
     /// For each model, whether it has a replica in rotation, or starts one on demand.
     pub fn usability(&self, now: Time) -> Vec<(Arc<str>, bool)> {
-        let has_replica = |id| self.fleet.best_standing(id, now).is_some_and(|best| best < Standing::Ejected);
+        let has_replica = |id| self.fleet.best_standing(id, true, now).is_some_and(|best| best < Standing::Ejected);
         self.fleet
             .models
             .iter()

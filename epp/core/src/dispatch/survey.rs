@@ -34,6 +34,14 @@ pub(super) struct Survey<'a> {
     avoided: &'a [SocketAddr],
 }
 
+/// Where a request may go this time.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Reach {
+    Anywhere,
+    /// It is not its turn for the model's own replicas.
+    Providers,
+}
+
 pub(super) struct Entry<'a> {
     pub(super) id: ReplicaId,
     pub(super) replica: &'a Replica,
@@ -52,13 +60,13 @@ impl<'a> Survey<'a> {
         fleet: &'a Fleet,
         seat: Seat,
         demand: &'a Demand,
-        pool_first: bool,
+        (pool_first, reach): (bool, Reach),
         is_outranked: bool,
         settings: &'a Settings,
         now: Time,
     ) -> Option<Self> {
         let model = fleet.models.get(seat.model)?;
-        let (avoided, best) = fleet.best_avoiding(seat.model, &demand.caller.avoided, now)?;
+        let (avoided, best) = fleet.best_avoiding(seat.model, &demand.caller, now)?;
         let tokens = demand.tokens_for(&model.name);
         let scale = if tokens.is_some() { 1.0 } else { model.rates.token_scale() };
         let mut survey = Self {
@@ -79,7 +87,7 @@ impl<'a> Survey<'a> {
             avoided,
         };
         let mut next_place = 0;
-        for (id, replica) in fleet.replicas_of(seat.model) {
+        for (id, replica) in fleet.options(seat.model, demand.caller.may_leave) {
             let place = survey
                 .turns
                 .as_ref()
@@ -88,11 +96,14 @@ impl<'a> Survey<'a> {
             let state = survey.fitness(replica, best, place, now);
             survey.entries.push(Entry { id, replica, state, partner: None });
         }
+        survey.set_aside(Fitness::Full, |replica| reach == Reach::Providers && replica.spec.provider.is_none());
         if model.has_roles {
             survey.pair_up(fleet, model, now);
         }
         let top_priority = survey.those(Fitness::Open).map(|entry| entry.replica.priority).max().unwrap_or(0);
-        survey.set_aside(Fitness::LowerPool, |replica| pool_first && replica.priority < top_priority);
+        // No score outweighs a provider's lower priority, since it costs money and takes data outside.
+        let is_ranked = |replica: &Replica| pool_first || replica.spec.provider.is_some();
+        survey.set_aside(Fitness::LowerPool, |replica| is_ranked(replica) && replica.priority < top_priority);
         if let Some(adapter) = &demand.adapter {
             let overload = survey.overload();
             let has_it = |replica: &Replica| replica.adapters.will_have(adapter);
@@ -168,7 +179,7 @@ impl<'a> Survey<'a> {
     /// Envoy sends a backup the body that was made for the `choice`, and loads no adapter for it.
     pub(super) fn can_back_up(&self, choice: &Entry<'_>, backup: &Replica) -> bool {
         let (is_split, choice) = (choice.partner.is_some(), choice.replica);
-        if backup.spec.is_concurrent_half() || (is_split && !backup.spec.pairs_with(&choice.spec)) {
+        if backup.spec.needs_relay() || choice.spec.provider.is_some() || (is_split && !backup.spec.pairs_with(&choice.spec)) {
             return false;
         }
         let is_alike =

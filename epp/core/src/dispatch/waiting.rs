@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{
     Demand, Dispatcher, Event, ModelId, Standing, State, TenantId, Ticket, fair::BandQueue, fleet::Fleet,
-    placement::Blocked,
+    placement::Blocked, survey::Reach,
 };
 use crate::{
     Error, Time,
@@ -117,17 +117,37 @@ impl<W> Dispatcher<W> {
         self.retries.remove(&id);
         for band in 0..self.fleet.models.get(id).map_or(0, |model| model.queues.len()) {
             for ticket in self.parked_in(id, band).collect::<Vec<_>>() {
-                if let Err(blocked) = self.place(ticket, now) {
+                if let Err(blocked) = self.place(ticket, Reach::Anywhere, now) {
                     self.await_room(id, blocked, now);
                 }
             }
             while let Some(ticket) = self.fleet.models[id].queues[band].head() {
-                let Err(blocked) = self.place(ticket, now) else { continue };
+                let Err(blocked) = self.place(ticket, Reach::Anywhere, now) else { continue };
                 self.await_room(id, blocked, now);
                 if !blocked.by_pin_alone {
-                    return;
+                    return self.spill(id, now);
                 }
                 self.park(ticket, now);
+            }
+        }
+    }
+
+    /// A request that must stay inside does not hold up those that a provider could take.
+    fn spill(&mut self, id: ModelId, now: Time) {
+        if self.fleet.models[id].providers.is_empty() {
+            return;
+        }
+        let may_leave = |own: &Self, ticket: &Ticket| {
+            own.waiting(*ticket)
+                .is_some_and(|waiting| waiting.demand.caller.may_leave && waiting.demand.adapter.is_none())
+        };
+        for band in 0..self.fleet.models[id].queues.len() {
+            while let Some(ticket) =
+                self.fleet.models[id].queues[band].heads().into_iter().find(|head| may_leave(self, head))
+            {
+                if self.place(ticket, Reach::Providers, now).is_err() {
+                    return;
+                }
             }
         }
     }
@@ -139,7 +159,7 @@ impl<W> Dispatcher<W> {
 
     /// Like [`Self::pump`], after a change in health that may have made a fallback the better home.
     pub(super) fn reconsider(&mut self, model: ModelId, now: Time) {
-        if self.fleet.best_standing(model, now) != Some(Standing::Healthy) {
+        if self.fleet.best_standing(model, false, now) != Some(Standing::Healthy) {
             let queued: Vec<Ticket> =
                 self.fleet.models.get(model).into_iter().flat_map(|model| model.queued()).collect();
             let mut homes: Vec<ModelId> = queued.into_iter().filter_map(|ticket| self.rehome(ticket, now)).collect();
@@ -210,7 +230,7 @@ impl<W> Dispatcher<W> {
     pub(super) fn expire(&mut self, ticket: Ticket, now: Time) {
         let Some(waiting) = self.waiting(ticket) else { return };
         let (waited, home) = (waiting.deadline - waiting.seat.since, self.fleet.models.get(waiting.seat.model));
-        let error = match home.filter(|model| model.replicas.is_empty()) {
+        let error = match home.filter(|model| model.holds().is_some()) {
             Some(model) => Error::StillStarting(model.name.to_string(), waited),
             None => Error::QueueTimeout(waited),
         };
@@ -234,13 +254,14 @@ impl<W> Dispatcher<W> {
             let is_eligible = |(_, replica): (_, &Replica)| {
                 let standing = replica.health.standing(now);
                 self.fleet.is_usable(&self.fleet.models[home], replica, demand, now)
-                    && (standing < Standing::Ejected || self.fleet.best_standing(home, now) == Some(standing))
+                    && (standing < Standing::Ejected
+                        || self.fleet.best_standing(home, demand.caller.may_leave, now) == Some(standing))
             };
             let is_unbound =
                 demand.caller.subset.is_none() && demand.adapter.is_none() && !self.fleet.models[home].has_roles;
             let has_one = is_unbound
                 || self.fleet.models[home].holds().is_some()
-                || self.fleet.replicas_of(home).any(is_eligible);
+                || self.fleet.options(home, demand.caller.may_leave).any(is_eligible);
             return if has_one { Ok(home) } else { Err(Error::NoReplica(name.to_owned())) };
         };
         let (id, _) = self.fleet.find(name)?;
@@ -282,7 +303,7 @@ impl<W> Dispatcher<W> {
     /// Arranges to hear of room that no finishing request will announce.
     fn await_room(&mut self, model: ModelId, blocked: Blocked, now: Time) {
         let (admission, pickers) = (&self.settings.admission, self.fleet.blind_pickers());
-        let replicas = || self.fleet.replicas_of(model);
+        let replicas = || self.fleet.options(model, true);
         let changes = replicas().filter_map(|(_, replica)| replica.health.next_change(now));
         if let Some(at) = changes.chain(blocked.until).chain(self.retries.get(&model).copied()).min() {
             self.retries.insert(model, at);

@@ -7,7 +7,11 @@ mod health;
 mod room;
 mod slots;
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    net::{Ipv6Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 pub use health::Standing;
 use llmgw_config::EngineKind;
@@ -54,12 +58,42 @@ pub struct ReplicaSpec {
     pub fabric: Arc<str>,
     /// Where SGLang's prefill waits for its decode.
     pub bootstrap_port: u16,
+    /// Set if it is a service outside the organisation.
+    pub provider: Option<Provider>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Provider {
+    /// A key of the setting `providers`.
+    pub name: Arc<str>,
+    /// What it calls the model.
+    pub model: Arc<str>,
 }
 
 impl ReplicaSpec {
+    /// Its address only tells it from other replicas. It lies in the prefix that every network discards.
+    pub fn external(name: &str, provider: Provider, max_concurrency: u32, priority: u32) -> Self {
+        let address = Ipv6Addr::from_bits(0x100 << 112 | u128::from(xxhash_rust::xxh3::xxh3_64(name.as_bytes())));
+        Self {
+            name: name.into(),
+            address: (address, 0).into(),
+            pool: provider.name.clone(),
+            max_concurrency: Some(max_concurrency),
+            target_waiting: Some(0),
+            priority,
+            provider: Some(provider),
+            ..Self::default()
+        }
+    }
+
     /// It answers only together with a replica of the other role.
     pub(crate) fn is_concurrent_half(&self) -> bool {
         self.role.is_some() && self.engine == EngineKind::Sglang
+    }
+
+    /// Envoy cannot call a provider, and could not be called back if a concurrent prefill failed.
+    pub fn needs_relay(&self) -> bool {
+        self.provider.is_some() || self.is_concurrent_half()
     }
 
     pub(crate) fn pairs_with(&self, other: &Self) -> bool {
@@ -83,6 +117,7 @@ impl Default for ReplicaSpec {
             role: None,
             fabric: Arc::default(),
             bootstrap_port: 0,
+            provider: None,
         }
     }
 }

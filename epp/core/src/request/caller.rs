@@ -35,13 +35,20 @@ pub struct Caller {
     pub fallbacks: Option<Vec<Arc<str>>>,
     /// Keeps its prompts from matching others' in any cache.
     pub salt: Option<u64>,
+    /// It may go to a provider.
+    pub may_leave: bool,
     /// Replicas that have failed it, the latest last.
     pub avoided: Vec<SocketAddr>,
 }
 
 impl Caller {
     pub fn anonymous(settings: &Settings) -> Self {
-        Self { band: settings.admission.default_band(), tenant: "default".into(), ..Self::default() }
+        Self {
+            band: settings.admission.default_band(),
+            tenant: "default".into(),
+            may_leave: settings.auth.allow_external,
+            ..Self::default()
+        }
     }
 
     pub(crate) fn can_reach(&self, address: SocketAddr) -> bool {

@@ -22,8 +22,14 @@ impl Identity {
         (caller.band, caller.tenant) = (self.band(settings), team.path.text().clone());
         caller.key_profile = self.routing_profile().map(Into::into);
         caller.salt = self.nearest(|limits| limits.isolate_cache).unwrap_or(false).then_some(team.id as u64);
+        caller.may_leave = self.may_leave();
         let may_pin = self.nearest(|limits| limits.allow_pinning).unwrap_or(false);
         if caller.pin.is_some() && !may_pin { Err(Error::PinForbidden) } else { Ok(()) }
+    }
+
+    /// A level that forbids it binds all below.
+    pub fn may_leave(&self) -> bool {
+        self.limits().filter_map(|limits| limits.allow_external).min().unwrap_or(false)
     }
 
     /// A band that has left the settings counts as the lowest.

@@ -17,6 +17,7 @@ struct Item {
     served_name: Arc<str>,
     aliases: Vec<String>,
     fallbacks: Vec<String>,
+    is_external: bool,
     price: Price,
     tokens_per_media_part: Option<u32>,
 }
@@ -46,6 +47,7 @@ impl Menu {
                 served_name: route.served_name.as_str().into(),
                 aliases: route.aliases.clone(),
                 fallbacks: route.fallbacks.clone(),
+                is_external: route.is_external,
                 price: route.price,
                 tokens_per_media_part: route.tokens_per_media_part,
             });
@@ -70,7 +72,9 @@ impl Menu {
 
     pub fn order(&self, identity: &Identity, name: &str) -> Result<Order, Error> {
         let item = self.by_name.get(name).ok_or_else(|| Error::UnknownModel(name.into()))?;
-        if !item.is_allowed(identity) {
+        if item.is_external && !identity.may_leave() {
+            return Err(Error::ExternalForbidden(name.into()));
+        } else if !item.is_allowed(identity) {
             return Err(Error::ModelForbidden(name.into()));
         }
         let free = identity.nearest(|limits| limits.budget_fallback.as_deref()).and_then(|name| self.by_name.get(name));
@@ -108,6 +112,7 @@ impl Item {
     /// Every level that has a list must name it, by any of its names.
     fn is_allowed(&self, identity: &Identity) -> bool {
         let is_mine = |name: &String| **name == *self.served_name || self.aliases.contains(name);
-        identity.limits().filter_map(|limits| limits.models.as_ref()).all(|names| names.iter().any(is_mine))
+        (!self.is_external || identity.may_leave())
+            && identity.limits().filter_map(|limits| limits.models.as_ref()).all(|names| names.iter().any(is_mine))
     }
 }

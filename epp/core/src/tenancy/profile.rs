@@ -25,6 +25,7 @@ impl Identity {
             "band": settings.admission.bands[self.band(settings)].name,
             "routingProfile": self.routing_profile(),
             "budgetFallback": self.nearest(|limits| limits.budget_fallback.as_deref()),
+            "allowExternal": self.may_leave(),
             "models": Value::from_iter(menu.names(self).map(model)),
             "levels": Value::from_iter(levels),
         });

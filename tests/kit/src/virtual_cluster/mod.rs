@@ -261,7 +261,11 @@ impl VirtualCluster {
         assert!(cards.len() <= 1 && cards.iter().all(|(_, class)| *class == replica.workload.gpu_class), "{replica:?}");
         assert_eq!((replica.shards.len() as u32, rails.len()), (replica.workload.nodes, 1), "{replica:?}");
         let ports: BTreeSet<_> = rails.into_iter().flatten().collect();
-        assert_eq!(ports.len(), usize::from(replica.shards.len() > 1), "{replica:?}");
+        assert_eq!(
+            ports.len(),
+            usize::from(replica.shards.len() > 1 || replica.workload.role.is_some()),
+            "{replica:?}"
+        );
     }
 }
 

@@ -94,7 +94,7 @@ impl Fleet {
             downloads,
             ready,
             up_to_date,
-            endpoints: model.endpoints.len(),
+            endpoints: model.endpoints.len() + model.providers.len(),
             live: roster.count(|_| true),
             rejections: managed
                 .shortfall

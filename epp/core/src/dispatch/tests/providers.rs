@@ -1,0 +1,43 @@
+use super::*;
+
+fn with_provider(name: &str, own: &[&str]) -> ModelRoute {
+    let mut route = model(name, own, Some(1));
+    route.replicas.push(ReplicaSpec::external("outside", Provider { name: "p".into(), model: "theirs".into() }, 2, 10));
+    ModelRoute { is_external: own.is_empty(), ..route }
+}
+
+fn allowed(tenant: &str) -> Demand {
+    let mut demand = from(GOLD, tenant, 10);
+    (demand.caller.may_leave, demand.caller.salt) = (true, Some(7));
+    demand
+}
+
+#[test]
+fn a_provider_takes_the_overflow_of_those_that_may_leave_and_is_nobodys_backup() {
+    let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0}", vec![with_provider("m", &["a"])]);
+    let first = rig.submit("m", allowed("free"));
+    assert_eq!(rig.route(first), ["a"]);
+    let (kept, later) = (rig.send(), [(); 3].map(|()| rig.submit("m", allowed("free"))));
+    assert_eq!(
+        [kept, later[0], later[1], later[2]].map(|request| rig.route(request).join("")),
+        ["", "outside", "outside", ""]
+    );
+    let grant = rig.decision(later[0]).cloned().unwrap().unwrap();
+    assert_eq!((&*grant.engine_model, grant.salt), ("theirs", None));
+
+    rig.finish(later[0], Outcome::Completed);
+    assert_eq!((rig.route(kept).len(), rig.route(later[2])), (0, vec!["outside".into()]));
+    rig.finish(first, Outcome::Completed);
+    assert_eq!(rig.route(kept), ["a"]);
+}
+
+#[test]
+fn an_external_fallback_stands_in_only_for_those_that_may_leave() {
+    let own = ModelRoute { fallbacks: vec!["cloud".into()], ..model("m", &["a"], None) };
+    let mut rig = Rig::new("", vec![own, with_provider("cloud", &[])]);
+    rig.probe("a", Probe::Down);
+    let (free, kept) = (rig.submit("m", allowed("free")), rig.send());
+    assert_eq!([rig.route(free), rig.route(kept)], [["outside"], ["a"]]);
+    let refusal = rig.dispatcher.submit("cloud".into(), stream(10), 0, 9, rig.now);
+    assert_eq!(refusal, Err(Error::ExternalForbidden("cloud".into())));
+}
