@@ -15,15 +15,15 @@ use llmgw_epp_core::{
 };
 use parking_lot::Mutex;
 use tokio::{
-    sync::{Notify, Semaphore, oneshot, watch},
+    sync::{Notify, oneshot, watch},
     time::Instant,
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{info, warn};
 
 use crate::{
-    adapter_load::Turns, explain::History, failures::Failures, gate::Gate, insight::Insight, metrics::Metrics,
-    providers::Providers, traces::Tracer,
+    adapter_load::Turns, exchange::Tokenizing, explain::History, failures::Failures, gate::Gate, insight::Insight,
+    metrics::Metrics, providers::Providers, traces::Tracer,
 };
 
 pub(crate) type Waker = oneshot::Sender<(Result<Grant, Error>, Trace)>;
@@ -55,7 +55,7 @@ pub(crate) struct Hub {
     /// The part of `relay.maxTotalBytes` that is taken.
     pub(crate) relayed_bytes: AtomicUsize,
     pub(crate) adapter_turns: Turns,
-    pub(crate) tokenizing: Semaphore,
+    pub(crate) tokenizing: Tokenizing,
     /// Wakes the report to the controller.
     pub(crate) report_due: Notify,
     /// The epoch and the generation of the routes in use.
@@ -86,7 +86,7 @@ impl Hub {
             history: History::new(settings.routing.explain_history),
             bands: settings.admission.bands.iter().map(|band| band.name.as_str().into()).collect(),
             metrics: Metrics::new(&settings),
-            tokenizing: Semaphore::new(settings.routing.prefix.precise.max_tokenizing),
+            tokenizing: Tokenizing::new(settings.routing.prefix.precise.max_tokenizing),
             settings,
             destinations,
             gate,

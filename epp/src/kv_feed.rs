@@ -17,6 +17,7 @@ use crate::{
 };
 
 const PATIENCE: Duration = Duration::from_secs(5);
+const MAX_REPLAYS: usize = 32;
 const END_OF_REPLAY: u64 = u64::MAX;
 
 #[derive(Debug, thiserror::Error)]
@@ -33,6 +34,8 @@ enum FeedError {
     Late(#[from] Elapsed),
     #[error("a message has no sequence number")]
     Unnumbered,
+    #[error("a replay has skipped some")]
+    Hole,
     #[error("the publisher has gone or restarted")]
     Gone,
 }
@@ -93,23 +96,30 @@ impl Feed {
         }
     }
 
-    /// If it fails, the gap that stays costs the index.
-    async fn replay(&mut self, source: Source, first: u64) {
+    /// An engine drops a part of a long replay that is read too slowly, so it is asked again for as long as that helps.
+    async fn replay(&mut self, source: Source, mut next: u64) {
         let Some(port) = source.replay_port else { return };
-        if let Err(error) = self.ask_again(port, first).await {
-            warn!(replica = &*self.spec.name, %error, "KV events cannot be replayed");
+        for _ in 0..MAX_REPLAYS {
+            let first = next;
+            match self.ask_again(port, &mut next).await {
+                Ok(()) => return,
+                Err(FeedError::Hole | FeedError::Late(_)) if next > first => {}
+                Err(error) => return warn!(replica = &*self.spec.name, %error, "KV events cannot be replayed"),
+            }
         }
     }
 
-    async fn ask_again(&mut self, port: u16, first: u64) -> Result<(), FeedError> {
-        let (mut socket, mut request) = (DealerSocket::new(), ZmqMessage::from(Vec::new()));
+    async fn ask_again(&mut self, port: u16, next: &mut u64) -> Result<(), FeedError> {
+        let (mut socket, mut request, first) = (DealerSocket::new(), ZmqMessage::from(Vec::new()), *next);
         request.push_back(first.to_be_bytes().to_vec().into());
         timeout(PATIENCE, socket.connect(&self.endpoint(port))).await??;
         timeout(PATIENCE, socket.send(request)).await??;
         loop {
             match numbered(&timeout(PATIENCE, socket.recv()).await??)? {
                 (END_OF_REPLAY, _) => return Ok(()),
-                (number, payload) => self.apply(number, payload)?,
+                // A gap before the first is what the engine no longer has.
+                (number, _) if number > *next && *next > first => return Err(FeedError::Hole),
+                (number, payload) => self.apply(number, payload).map(|()| *next = number + 1)?,
             }
             // Thousands of batches may be waiting.
             tokio::task::yield_now().await;

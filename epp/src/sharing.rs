@@ -29,8 +29,8 @@ enum SharingError {
     Late(#[from] Elapsed),
 }
 
-/// An id, and one field: its sender, and a bulletin.
-type Entry = (String, (u64, Vec<u8>));
+/// An id, and its fields. A picker writes one: its own id, and a bulletin.
+type Entry = (String, redis::Value);
 
 struct Board {
     link: Link,
@@ -72,9 +72,10 @@ async fn exchange(
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         ticks.tick().await;
-        let others = board.read().await?.into_iter().filter(|(_, (sender, _))| *sender != own_id);
+        let fields = board.read().await?.into_iter().filter_map(|(_, fields)| redis::from_redis_value(fields).ok());
+        let others = fields.filter(|(sender, _): &(u64, Vec<u8>)| *sender != own_id);
         let heard: Vec<(u64, Bulletin)> =
-            others.filter_map(|(_, (sender, bytes))| Some((sender, rmp_serde::from_slice(&bytes).ok()?))).collect();
+            others.filter_map(|(sender, bytes)| Some((sender, rmp_serde::from_slice(&bytes).ok()?))).collect();
         let own = hub.dispatch(|dispatcher, now| {
             dispatcher.hear(heard, now);
             dispatcher.bulletin(now)

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::kubectl::*;
 
-fn hall(name: &str) -> String {
+pub(crate) fn hall(name: &str) -> String {
     let fabric = json!({"name": format!("ib-{name}"), "hcas": ["mlx5_0", "mlx5_1"]});
     resource(
         "Pool",

@@ -11,3 +11,4 @@ mod kubectl;
 mod proxy;
 mod resources;
 mod scaling;
+mod serving;

@@ -27,11 +27,14 @@ fn check_accepts_the_examples_and_the_manuals_files() {
         .filter(|path| path.extension().is_some_and(|extension| extension == "md"))
         .chain([tools::repository().join("README.md")])
     {
-        for block in fs::read_to_string(&page).unwrap().split("```yaml\n").skip(1) {
+        // Resources may need the settings that stand above them.
+        let (text, mut settings) = (fs::read_to_string(&page).unwrap(), "");
+        for block in text.split("```yaml\n").skip(1) {
             let yaml = block.split("```").next().unwrap();
-            let flag = if yaml.contains("apiVersion") { "-f" } else { "--config" };
-            llmgw(&format!("check {flag} x.yaml"), &[("x.yaml", yaml)])
+            let flags = if yaml.contains("apiVersion") { "-f x.yaml --config s.yaml" } else { "--config x.yaml" };
+            llmgw(&format!("check {flags}"), &[("x.yaml", yaml), ("s.yaml", settings)])
                 .unwrap_or_else(|error| panic!("{}: {error}", page.display()));
+            settings = if yaml.contains("apiVersion") { settings } else { yaml };
             checked += 1;
         }
     }

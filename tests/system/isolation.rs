@@ -93,6 +93,21 @@ fn shares_stay_fair_across_three_pickers_whichever_of_them_a_tenant_reaches() {
 }
 
 #[test]
+fn a_replica_of_one_slot_is_handed_to_another_picker() {
+    let config = llmgw_sim::engine::EngineConfig { slots: 1, ..engine_config() };
+    let settings = "admission: {targetWaitingPerReplica: 0, queueTtl: 1h}";
+    let (mut fleet, end) = (VirtualFleet::new(Router::sharing(2, settings), 1, &config), Duration::from_secs(100));
+    let call = |tenant| Call { tenant, prompt_tokens: 100, output_tokens: 100, ..Call::default() };
+    for (second, tenant) in [(1, "first"), (1, "first"), (2, "second"), (2, "second")] {
+        fleet.send(Duration::from_secs(second), call(tenant), Some(second as usize - 1));
+    }
+    let all = fleet.run(|served| (served.sent + served.total < end).then(|| call(served.call.tenant)));
+    let [first, second] =
+        ["first", "second"].map(|tenant| all.iter().filter(|served| served.call.tenant == tenant).count());
+    assert!(first > 35 && first.abs_diff(second) <= 4, "{first} against {second}");
+}
+
+#[test]
 fn a_burst_is_spread_before_any_scrape_can_show_it() {
     for pickers in [1, 3] {
         let mut fleet = VirtualFleet::new(Router::gateway(pickers, ""), 4, &engine_config());

@@ -137,10 +137,10 @@ async fn dropped_events_are_replayed_and_a_loss_or_a_restart_resets_the_index() 
         gateway.record_of(&finish(asking).await).await["predicted_cached_tokens"].as_u64()
     };
     publisher.be_found_through(&mock).await;
-    for (fate, token) in [("send", 1), ("drop", 2), ("drop", 3), ("send", 4)] {
+    for (fate, token) in [("send", 1), ("drop", 2), ("drop", 3), ("drop", 13), ("send", 4)] {
         publisher.store(fate, token).await;
     }
-    gateway.admin.until_metric(BLOCKS, &[], 4.0).await;
+    gateway.admin.until_metric(BLOCKS, &[], 5.0).await;
     assert_eq!((predicted(2).await, predicted(9).await), (Some(2), Some(0)));
 
     publisher.store("lose", 5).await;

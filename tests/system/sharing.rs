@@ -63,7 +63,9 @@ async fn pickers_share_through_redis_and_carry_on_alone_without_it() {
     let site = Site::start(&model("sim", &sims.each_ref().map(|sim| sim.address), json!({})), &settings, 3).await;
     let key = site.key("a/a/a/k").await;
     until_heard(&site, 2.0).await;
-    redis.ask::<String>("XADD llmgw:bulletins * 7 nonsense");
+    for fields in ["7 nonsense", "not ours at all"] {
+        redis.ask::<String>(&format!("XADD llmgw:bulletins * {fields}"));
+    }
     assert_placements_are_shared(&site, &key, "apple").await;
 
     redis.signal(Signal::STOP);

@@ -43,20 +43,24 @@ impl Exchange {
             let stand_in = self.hub.dispatch(|dispatcher, now| dispatcher.stand_in(&order.asked.model, caller, now));
             stand_in.into_iter().for_each(|model| order.allow_for(menu.price(&model)));
         }
-        tokenize(&self.hub, request, caller).await;
+        let (hub, key_id) = (self.hub.clone(), identity.scope(Level::Key).id);
+        if !hub.tokenizing.is_paused(key_id, hub.clock.now()) {
+            tokenize(&hub, request, caller).await;
+        }
+        let pause = |_: &Error| hub.tokenizing.pause(key_id, hub.clock.now());
         order.tokens_per_media_part.into_iter().for_each(|tokens| request.weigh_media(tokens));
         let default_output = self.hub.settings.limits.default_output_tokens;
-        let claim = Arc::new(Claim::of(request, &order, identity, default_output, wall_clock())?);
+        let claim = Arc::new(Claim::of(request, &order, identity, default_output, wall_clock()).inspect_err(pause)?);
         let mut waived = false;
         if !claim.scopes.is_empty() {
             let (verdict, reservation) = gate.limiter.reserve(claim.clone()).await?;
             (self.account.headers, self.account.reservation, waived) =
                 (verdict.headers(&claim), reservation, verdict.waived);
-            verdict.error(&claim).map_or(Ok(()), Err)?;
+            verdict.error(&claim).map_or(Ok(()), Err).inspect_err(pause)?;
         }
         self.account.headers.extend(waived.then(|| ("x-llmgw-budget-fallback", "true".into())));
         self.account.menu = Some(menu);
-        self.record.bill = Some(Bill { key_id: identity.scope(Level::Key).id, at: claim.at, cost: Amount(0) });
+        self.record.bill = Some(Bill { key_id, at: claim.at, cost: Amount(0) });
         let choice = order.free.filter(|_| waived).unwrap_or(order.asked);
         caller.fallbacks = Some(choice.fallbacks);
         Ok(choice.model)

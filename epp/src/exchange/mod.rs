@@ -28,6 +28,7 @@ use futures_util::{
 };
 use llmgw_epp_core::{Dialect, Time};
 pub(crate) use record::Record;
+pub(crate) use tokenize::Tokenizing;
 use tokio::{sync::mpsc, time::Sleep};
 use tokio_util::{sync::WaitForCancellationFutureOwned, task::task_tracker::TaskTrackerToken};
 use tonic::{Request, Response, Status, Streaming};

@@ -64,7 +64,13 @@ pub(super) struct Claim {
 }
 
 #[derive(Default)]
-pub(super) struct Leases(Mutex<HashMap<u64, (Claim, Instant, oneshot::Sender<()>)>>);
+pub(super) struct Leases(Mutex<HashMap<u64, Lease>>);
+
+struct Lease {
+    claim: Claim,
+    since: Instant,
+    fetched: oneshot::Sender<()>,
+}
 
 impl Pairing {
     pub(super) fn part(&self, order: &Order, request_id: &str) -> Result<Part, Rejection> {
@@ -120,8 +126,8 @@ impl Leases {
 
     fn hold(&self, claim: Claim) -> oneshot::Receiver<()> {
         let (mut held, (fetched, is_fetched)) = (self.0.lock(), oneshot::channel());
-        held.retain(|_, (_, since, _)| since.elapsed() < LEASE);
-        held.insert(claim.key, (claim, Instant::now(), fetched));
+        held.retain(|_, lease| lease.since.elapsed() < LEASE);
+        held.insert(claim.key, Lease { claim, since: Instant::now(), fetched });
         is_fetched
     }
 
@@ -129,7 +135,7 @@ impl Leases {
     pub(super) async fn hand_over(&self, claim: Claim, pairing: &Pairing) -> bool {
         let deadline = Instant::now() + if pairing.handshake == Handshake::Concurrent { LEASE } else { Duration::ZERO };
         loop {
-            if let Some((held, _, fetched)) = self.0.lock().remove(&claim.key) {
+            if let Some(Lease { claim: held, fetched, .. }) = self.0.lock().remove(&claim.key) {
                 (held == claim).then(|| fetched.send(()));
                 return held == claim;
             } else if Instant::now() >= deadline {

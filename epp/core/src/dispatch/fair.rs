@@ -12,6 +12,8 @@ use super::{TenantId, Ticket, bulletin::Head};
 
 /// Idle tenants whose last requests have not been made up for yet are remembered up to this number.
 const MAX_DEBTORS: usize = 1024;
+/// Another picker's count beyond this is nonsense, and would drown every later charge.
+const MAX_COUNT: f64 = 1e15;
 /// One tenant's requests at different pickers are only roughly in order, since room that is handed over stands idle.
 const OLDER_BY_FACTOR: f64 = 1.25;
 const OLDER_BY: Duration = Duration::from_millis(100);
@@ -87,11 +89,15 @@ impl BandQueue {
         self.least_served()?.queue.first_key_value().map(|(_, (ticket, _))| *ticket)
     }
 
-    /// The next request of each tenant, the least served first.
-    pub(super) fn heads(&self) -> Vec<Ticket> {
+    /// The request that would be next if there were only those that are `eligible`.
+    pub(super) fn next_where(&self, eligible: impl Fn(Ticket) -> bool) -> Option<Ticket> {
         let mut tenants = Vec::from_iter(self.backlogged.iter().map(|id| &self.tenants[*id]));
         tenants.sort_by(|a, b| a.served.total_cmp(&b.served));
-        tenants.into_iter().filter_map(|tenant| Some(tenant.queue.first_key_value()?.1.0)).collect()
+        tenants
+            .into_iter()
+            .flat_map(|tenant| tenant.queue.values())
+            .map(|(ticket, _)| *ticket)
+            .find(|ticket| eligible(*ticket))
     }
 
     pub(super) fn remove(&mut self, id: TenantId, arrival: u64) {
@@ -127,12 +133,12 @@ impl BandQueue {
 
     pub(super) fn charge_for_peer(&mut self, name: &Arc<str>, weight: f64, tokens: f64) {
         let id = self.by_name.get(name).copied().unwrap_or_else(|| self.enrol(name, weight));
-        self.tenants[id].served += if tokens.is_finite() { tokens / weight } else { 0.0 };
+        self.tenants[id].served += if tokens.abs() < MAX_COUNT { tokens / weight } else { 0.0 };
     }
 
     /// Another picker's clock passes ours only while it does not know what waits here. That time earns no credit.
     pub(super) fn catch_up(&mut self, clock: f64) {
-        if clock > self.clock && clock.is_finite() {
+        if clock > self.clock && clock < MAX_COUNT {
             self.clock = clock;
             self.backlogged.iter().for_each(|id| self.tenants[*id].level_with(clock));
         }

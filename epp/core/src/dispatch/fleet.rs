@@ -1,6 +1,6 @@
 //! The models and replicas that the routes name.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use llmgw_config::Settings;
 use llmgw_fleet::LatencyLimits;
@@ -8,16 +8,13 @@ use llmgw_tenancy::Price;
 use rustc_hash::FxHashMap;
 use slotmap::{SecondaryMap, SlotMap};
 
-use super::{
-    ModelId, ReplicaId, ReplicaSpec, Standing, Ticket, fair::BandQueue, load::Gauge, peers::Untold, quiet::Activity,
-};
+use super::{ModelId, ReplicaId, ReplicaSpec, Ticket, fair::BandQueue, load::Gauge, peers::Untold, quiet::Activity};
 use crate::{
     Error, Time,
     adapter::Adapter,
     prefix::{BYTES_PER_TOKEN, Prefix, Room},
     rates::Rates,
     replica::Replica,
-    request::Caller,
 };
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -64,7 +61,7 @@ pub(super) struct Model {
     pub(super) replicas: Vec<ReplicaId>,
     /// Only for callers that may leave.
     pub(super) providers: Vec<ReplicaId>,
-    is_external: bool,
+    pub(super) is_external: bool,
     /// One for each band, highest first.
     pub(super) queues: Vec<BandQueue>,
     /// Requests whose turn has come, and that wait only for the replica to which they are pinned.
@@ -76,7 +73,7 @@ pub(super) struct Model {
     pub(super) rates: Rates,
     /// The round-robin picker's position.
     pub(super) turn: f64,
-    fallbacks: Vec<ModelId>,
+    pub(super) fallbacks: Vec<ModelId>,
 }
 
 impl Model {
@@ -195,61 +192,6 @@ impl Fleet {
         let mut names: Vec<_> = self.ready()?.by_name.keys().cloned().collect();
         names.sort();
         Ok(names)
-    }
-
-    /// The model that should answer for `name`: itself, unless a fallback's replicas stand better than all of its own.
-    pub(super) fn home_of(&self, name: &str, caller: &Caller, now: Time) -> Result<ModelId, Error> {
-        let (own, model) = self.find(name)?;
-        // No other model has the adapter.
-        let fallbacks = if model.adapters.contains_key(name) { &[][..] } else { &model.fallbacks };
-        if fallbacks.is_empty() && !model.replicas.is_empty() {
-            return Ok(own);
-        }
-        let is_permitted =
-            |id: &ModelId| caller.fallbacks.as_ref().is_none_or(|own| own.contains(&self.models[*id].name));
-        let options = [own].into_iter().chain(fallbacks.iter().copied().filter(is_permitted));
-        let holding = options.clone().find(|id| self.models[*id].holds().is_some());
-        let rank = |id| {
-            let (avoided, standing) = self.best_avoiding(id, caller, now)?;
-            Some((avoided.len() < caller.avoided.len(), standing, id))
-        };
-        let best = options.filter_map(rank).min_by_key(|(has_failed_it, standing, _)| (*has_failed_it, *standing));
-        // A replica that is ejected is a worse bet than one that is about to start.
-        let best = best.filter(|(_, standing, _)| *standing < Standing::Ejected || holding.is_none());
-        best.map(|(.., id)| id).or(holding).ok_or_else(|| {
-            let error =
-                if model.is_external && !caller.may_leave { Error::ExternalForbidden } else { Error::NoReplica };
-            error(name.to_owned())
-        })
-    }
-
-    /// The latest of the replicas that have failed the caller that still leave a replica, and the best standing among those that are left.
-    pub(super) fn best_avoiding<'a>(
-        &self,
-        model: ModelId,
-        caller: &'a Caller,
-        now: Time,
-    ) -> Option<(&'a [SocketAddr], Standing)> {
-        let failed = &caller.avoided;
-        let best_without = |avoided: &'a [SocketAddr]| {
-            let others =
-                self.options(model, caller.may_leave).filter(|(_, other)| !avoided.contains(&other.spec.address));
-            Some((avoided, others.map(|(_, other)| other.health.standing(now)).min()?))
-        };
-        (0..failed.len())
-            .find_map(|first| best_without(&failed[first..]))
-            .or_else(|| Some((&[], self.best_standing(model, caller.may_leave, now)?)))
-    }
-
-    pub(super) fn best_standing(&self, model: ModelId, may_leave: bool, now: Time) -> Option<Standing> {
-        let mut best = None;
-        for standing in self.options(model, may_leave).map(|(_, replica)| replica.health.standing(now)) {
-            best = Some(standing.min(best.unwrap_or(standing)));
-            if standing == Standing::Healthy {
-                break;
-            }
-        }
-        best
     }
 
     pub(super) fn replicas_of(&self, model: ModelId) -> impl Iterator<Item = (ReplicaId, &Replica)> {

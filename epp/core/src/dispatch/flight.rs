@@ -25,7 +25,7 @@ pub(super) struct Flight {
     stay: Stay,
     /// Set if another replica reads its prompt. The stay there ends when that has answered.
     reader: Option<ReplicaId>,
-    reading: Option<Stay>,
+    reading: Option<Box<Stay>>,
     /// What its tenant has been charged.
     charged: u64,
     generated: u64,
@@ -59,13 +59,13 @@ impl Flight {
     pub(super) fn begin(&mut self, reader: Option<ReplicaId>, fleet: &mut Fleet, settings: &Settings, now: Time) {
         let first = self.order.first().copied().unwrap_or_default();
         self.reader = reader;
-        self.reading = reader.map(|id| Stay::begin(self.visit(Part::Prompt), id, fleet, settings, now));
+        self.reading = reader.map(|id| Stay::begin(self.visit(Part::Prompt), id, fleet, settings, now).into());
         self.arrive(first, fleet, settings, now);
         for id in reader.into_iter().chain([first]) {
             fleet.replicas[id].health.dispatched(now);
         }
         reader.into_iter().for_each(|id| fleet.models[fleet.owners[id]].gauge.open(1, now));
-        self.charged = self.reading.as_ref().unwrap_or(&self.stay).uncached_tokens.max(1);
+        self.charged = self.reading.as_deref().unwrap_or(&self.stay).uncached_tokens.max(1);
         self.seat.queue(fleet).into_iter().for_each(|queue| queue.dispatched(self.seat.tenant, self.charged));
     }
 
@@ -73,6 +73,10 @@ impl Flight {
     pub(super) fn prefill_at(&self, replica: ReplicaId) -> Option<u64> {
         let is_there = self.stay.replica == replica || self.reader == Some(replica);
         (is_there && self.generated == 0).then_some(self.prompt_tokens)
+    }
+
+    pub(super) fn awaits_prefill_at(&self, replica: ReplicaId) -> bool {
+        self.stay.replica == replica && self.reading.is_some()
     }
 
     /// Until its answer begins, Envoy may still send it to any of its backups, and a prefill holds its cache.

@@ -6,6 +6,7 @@ mod bulletin;
 mod fair;
 mod fleet;
 mod flight;
+mod home;
 mod load;
 mod outcome;
 mod pairing;
@@ -46,7 +47,6 @@ use crate::{
     adapter::Adapter,
     kv::Tokens,
     prefix::Prefix,
-    replica::Replica,
     request::{Caller, Handoff},
     schedule::Profile,
 };
@@ -80,10 +80,6 @@ pub struct Demand {
 }
 
 impl Demand {
-    pub(crate) fn can_use(&self, replica: &Replica) -> bool {
-        self.caller.can_reach(replica.spec.address) && self.adapter.as_ref().is_none_or(|own| replica.can_serve(own))
-    }
-
     /// A fallback has another tokenizer.
     pub(crate) fn tokens_for(&self, model: &str) -> Option<&Tokens> {
         self.tokens.as_ref().filter(|tokens| &*tokens.model == model)
@@ -100,7 +96,7 @@ pub struct Grant {
     pub salt: Option<u64>,
     /// The choice must be made to load this first.
     pub missing_adapter: Option<Arc<Adapter>>,
-    pub handoff: Option<Handoff>,
+    pub handoff: Option<Box<Handoff>>,
     /// The choice, then its backups. Never empty.
     pub replicas: Vec<Arc<ReplicaSpec>>,
     /// The band as all of them count priority, if they do.
@@ -207,7 +203,8 @@ impl<W> Dispatcher<W> {
 
     /// The served name of the model that would answer for `name` now.
     pub fn stand_in(&self, name: &str, caller: &Caller, now: Time) -> Option<Arc<str>> {
-        self.fleet.home_of(name, caller, now).ok().map(|id| self.fleet.models[id].answers_as(name))
+        let demand = Demand { caller: caller.clone(), can_be_split: true, ..Demand::default() };
+        self.fleet.best_home(name, &demand, now).ok().map(|id| self.fleet.models[id].answers_as(name))
     }
 
     /// Every name that clients may send, sorted.

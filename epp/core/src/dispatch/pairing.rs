@@ -26,10 +26,4 @@ impl Fleet {
                 && !demand.caller.avoided.contains(&other.spec.address)
         })
     }
-
-    /// Whether the replica could ever answer this request, as things stand.
-    pub(super) fn is_usable(&self, model: &Model, replica: &Replica, demand: &Demand, now: Time) -> bool {
-        demand.can_use(replica)
-            && (!replica.spec.is_concurrent_half() || self.partners(model, replica, demand, now).next().is_some())
-    }
 }

@@ -78,7 +78,7 @@ impl<W> Dispatcher<W> {
             missing_adapter: adapter.filter(|adapter| !choice.replica.adapters.has(adapter)).cloned(),
             handoff: partner.map(|id| {
                 let model = self.fleet.models[self.fleet.owners[id]].name.clone();
-                Handoff::new(self.fleet.replicas[id].spec.clone(), model, rng.u64(..))
+                Handoff::new(self.fleet.replicas[id].spec.clone(), model, rng.u64(..)).into()
             }),
             engine_priority: self.engine_priority(waiting.seat.band, &replicas),
             replicas,

@@ -4,7 +4,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use llmgw_config::settings::Routing;
 
-use super::{Dispatcher, Event, ReplicaId, State};
+use super::{Dispatcher, Event, ReplicaId, Role, State};
 use crate::{Time, adapter::Listing, replica::Replica, scrape::EngineStats};
 
 /// A busy engine may be slow to answer a probe now and then.
@@ -61,7 +61,9 @@ impl<W> Dispatcher<W> {
                 silence = Duration::ZERO;
             }
         });
-        if silence > self.settings.routing.stall_timeout
+        if !silence.is_zero() && self.only_awaits_prefills(id) {
+            self.fleet.replicas[id].forget_silence();
+        } else if silence > self.settings.routing.stall_timeout
             && silence > self.settings.routing.stall_timeout + self.prefill_allowance(id)
         {
             self.judge(id, |replica, _| replica.health.stall());
@@ -73,7 +75,8 @@ impl<W> Dispatcher<W> {
     pub fn listed(&mut self, id: ReplicaId, listing: &Listing, now: Time) {
         let Some(&model) = self.fleet.owners.get(id) else { return };
         let declared = self.fleet.models[model].adapters.values();
-        self.fleet.replicas[id].adapters.loaded = declared.filter(|own| listing.has(own)).map(|own| own.id).collect();
+        self.fleet.replicas[id].adapters.loaded =
+            declared.filter(|own| listing.has(own)).map(|own| (own.name.clone(), own.id)).collect();
         self.pump(model, now);
     }
 
@@ -107,6 +110,15 @@ impl<W> Dispatcher<W> {
         if after != before {
             self.events.push(Event::HealthChanged(replica.spec.clone(), after));
         }
+    }
+
+    /// A decode replica has nothing to do for a request until another has read its prompt.
+    fn only_awaits_prefills(&self, id: ReplicaId) -> bool {
+        let replica = &self.fleet.replicas[id];
+        let awaits = |state: &&State<W>| matches!(state, State::Flying(flight) if flight.awaits_prefill_at(id));
+        replica.spec.role == Some(Role::Decode)
+            && replica.load.requests > 0
+            && self.requests.values().filter(awaits).count() == replica.load.requests as usize
     }
 
     /// How long the longest prompt there may take to read. A sum would grow for as long as a hang attracts requests.

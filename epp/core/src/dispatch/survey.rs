@@ -66,7 +66,7 @@ impl<'a> Survey<'a> {
         now: Time,
     ) -> Option<Self> {
         let model = fleet.models.get(seat.model)?;
-        let (avoided, best) = fleet.best_avoiding(seat.model, &demand.caller, now)?;
+        let (avoided, best) = fleet.best_avoiding(seat.model, demand, now)?;
         let tokens = demand.tokens_for(&model.name);
         let scale = if tokens.is_some() { 1.0 } else { model.rates.token_scale() };
         let mut survey = Self {
@@ -93,7 +93,8 @@ impl<'a> Survey<'a> {
                 .as_ref()
                 .filter(|turns| turns.must_yield)
                 .and_then(|turns| turns.place_of(id, &mut next_place));
-            let state = survey.fitness(replica, best, place, now);
+            let is_usable = fleet.is_usable(seat.model, replica, demand, now);
+            let state = if is_usable { survey.fitness(replica, best, place, now) } else { Fitness::Unable };
             survey.entries.push(Entry { id, replica, state, partner: None });
         }
         survey.set_aside(Fitness::Full, |replica| reach == Reach::Providers && replica.spec.provider.is_none());
@@ -117,10 +118,14 @@ impl<'a> Survey<'a> {
     /// Gives open replicas their partners, and keeps to those that suit the prompt if there are any.
     fn pair_up(&mut self, fleet: &'a Fleet, model: &Model, now: Time) {
         let (least, mut unsuited) = (model.prefill.map_or(f64::MAX, |(_, least)| least as f64), Vec::new());
+        let mut is_any_suited = false;
         // One search serves all the replicas of a fabric.
         let mut found: Vec<(&Replica, Option<ReplicaId>)> = Vec::new();
         for index in 0..self.entries.len() {
             let Entry { id, replica, state: Fitness::Open, .. } = self.entries[index] else { continue };
+            if replica.spec.provider.is_some() {
+                continue;
+            }
             let (is_long, must_pair) = (self.uncached_tokens(replica) >= least, replica.spec.is_concurrent_half());
             let mut partner = None;
             if replica.spec.role.is_some() && (is_long || must_pair) {
@@ -132,13 +137,14 @@ impl<'a> Survey<'a> {
             }
             self.entries[index].partner = partner;
             if must_pair && partner.is_none() {
-                let is_usable = fleet.is_usable(model, replica, self.demand, now);
-                self.entries[index].state = if is_usable { Fitness::Full } else { Fitness::NotPinned };
+                self.entries[index].state = Fitness::Full;
             } else if is_long != partner.is_some() {
                 unsuited.push(id);
+            } else {
+                is_any_suited = true;
             }
         }
-        if unsuited.len() < self.those(Fitness::Open).count() {
+        if is_any_suited {
             let entries = self.entries.iter_mut().filter(|entry| unsuited.contains(&entry.id));
             entries.for_each(|entry| entry.state = Fitness::WrongRole);
         }
@@ -179,12 +185,15 @@ impl<'a> Survey<'a> {
     /// Envoy sends a backup the body that was made for the `choice`, and loads no adapter for it.
     pub(super) fn can_back_up(&self, choice: &Entry<'_>, backup: &Replica) -> bool {
         let (is_split, choice) = (choice.partner.is_some(), choice.replica);
-        if backup.spec.needs_relay() || choice.spec.provider.is_some() || (is_split && !backup.spec.pairs_with(&choice.spec)) {
+        if backup.spec.needs_relay()
+            || choice.spec.provider.is_some()
+            || (is_split && !backup.spec.pairs_with(&choice.spec))
+        {
             return false;
         }
         let is_alike =
             |adapter: &Arc<Adapter>| backup.adapters.has(adapter) && backup.spec.engine == choice.spec.engine;
-        self.demand.can_use(backup) && self.demand.adapter.as_ref().is_none_or(is_alike)
+        self.demand.caller.can_reach(backup.spec.address) && self.demand.adapter.as_ref().is_none_or(is_alike)
     }
 
     pub(super) fn has_room(&self, replica: &Replica) -> bool {
@@ -236,7 +245,7 @@ impl<'a> Survey<'a> {
             Standing::Ejected if best < Standing::Ejected && is_pinned != Some(true) => Fitness::Ejected,
             _ if !self.has_room(replica) => Fitness::Full,
             _ if self.turns.as_ref().zip(place).is_some_and(is_closed) => Fitness::Quiet,
-            _ if is_pinned == Some(false) || !self.demand.can_use(replica) => Fitness::NotPinned,
+            _ if is_pinned == Some(false) || !self.demand.caller.can_reach(replica.spec.address) => Fitness::NotPinned,
             _ if self.avoided.contains(&replica.spec.address) => Fitness::Tried,
             _ => Fitness::Open,
         }

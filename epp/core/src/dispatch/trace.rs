@@ -51,6 +51,8 @@ pub enum Fitness {
     WrongRole,
     /// The request is pinned to another, or kept to others.
     NotPinned,
+    /// It cannot serve the adapter, or needs a prefill replica and has none.
+    Unable,
     /// It has already failed the request.
     Tried,
     Busy,
@@ -76,6 +78,7 @@ impl Fitness {
             Self::LacksAdapter => "lacks_adapter",
             Self::WrongRole => "wrong_role",
             Self::NotPinned => "not_pinned",
+            Self::Unable => "unable",
             Self::Tried => "tried",
             Self::Busy => "busy",
             Self::Ejected => "ejected",

@@ -6,12 +6,7 @@ use super::{
     Demand, Dispatcher, Event, ModelId, Standing, State, TenantId, Ticket, fair::BandQueue, fleet::Fleet,
     placement::Blocked, survey::Reach,
 };
-use crate::{
-    Error, Time,
-    error::excerpt,
-    replica::Replica,
-    request::{PIN_HEADER, PROFILE_HEADER},
-};
+use crate::{Error, Time, request::PROFILE_HEADER};
 
 /// Pinned requests step aside while their replica is full. That is outside fair share, so a band has only this many.
 const MAX_PARKED: usize = 16;
@@ -74,7 +69,7 @@ impl<W> Dispatcher<W> {
         }
         let prefill = own.prefill.filter(|_| demand.can_be_split).map(|(prefill, _)| prefill);
         [asked].into_iter().chain(prefill).for_each(|model| self.note_asked(model));
-        let home = self.home_of(&model, &demand, now)?;
+        let home = self.fleet.home_of(&model, &demand, now)?;
         self.note_asked(home);
         let band = demand.caller.band.min(self.settings.admission.bands.len() - 1);
         if !self.settings.routing.prefix.approx_tree.enabled {
@@ -137,13 +132,11 @@ impl<W> Dispatcher<W> {
         if self.fleet.models[id].providers.is_empty() {
             return;
         }
-        let may_leave = |own: &Self, ticket: &Ticket| {
-            own.waiting(*ticket)
-                .is_some_and(|waiting| waiting.demand.caller.may_leave && waiting.demand.adapter.is_none())
-        };
+        let may_leave =
+            |demand: &Demand| demand.caller.may_leave && demand.caller.pin.is_none() && demand.adapter.is_none();
         for band in 0..self.fleet.models[id].queues.len() {
-            while let Some(ticket) =
-                self.fleet.models[id].queues[band].heads().into_iter().find(|head| may_leave(self, head))
+            while let Some(ticket) = self.fleet.models[id].queues[band]
+                .next_where(|ticket| self.waiting(ticket).is_some_and(|waiting| may_leave(&waiting.demand)))
             {
                 if self.place(ticket, Reach::Providers, now).is_err() {
                     return;
@@ -159,7 +152,12 @@ impl<W> Dispatcher<W> {
 
     /// Like [`Self::pump`], after a change in health that may have made a fallback the better home.
     pub(super) fn reconsider(&mut self, model: ModelId, now: Time) {
-        if self.fleet.best_standing(model, false, now) != Some(Standing::Healthy) {
+        let prefill = self.fleet.models.get(model).and_then(|model| model.prefill).map(|(prefill, _)| prefill);
+        if prefill
+            .into_iter()
+            .chain([model])
+            .any(|half| self.fleet.best_standing(half, false, now) != Some(Standing::Healthy))
+        {
             let queued: Vec<Ticket> =
                 self.fleet.models.get(model).into_iter().flat_map(|model| model.queued()).collect();
             let mut homes: Vec<ModelId> = queued.into_iter().filter_map(|ticket| self.rehome(ticket, now)).collect();
@@ -172,8 +170,11 @@ impl<W> Dispatcher<W> {
 
     /// Moves a request to the queue in which it would start now, and returns that queue if it is another.
     pub(super) fn rehome(&mut self, ticket: Ticket, now: Time) -> Option<ModelId> {
-        let waiting = self.waiting(ticket)?;
-        match self.home_of(&waiting.asked_for, &waiting.demand, now) {
+        let State::Waiting(waiting) = self.requests.get_mut(ticket)? else { return None };
+        // Its source may have changed, and the old one must not be loaded over the new.
+        let asked = self.fleet.find(&waiting.asked_for).ok();
+        waiting.demand.adapter = asked.and_then(|(_, model)| model.adapters.get(&waiting.asked_for).cloned());
+        match self.fleet.home_of(&waiting.asked_for, &waiting.demand, now) {
             Ok(home) if home == waiting.seat.model => {
                 self.hold(ticket);
                 None
@@ -245,28 +246,6 @@ impl<W> Dispatcher<W> {
         // Envoy's timeouts follow from the setting.
         waiting.deadline = waiting.seat.since + hold.min(self.settings.admission.hold_timeout);
         self.deadlines.insert((waiting.deadline, ticket));
-    }
-
-    /// A pinned request stays with its own model, whatever its health.
-    fn home_of(&self, name: &str, demand: &Demand, now: Time) -> Result<ModelId, Error> {
-        let Some(pin) = demand.caller.pin.as_deref() else {
-            let home = self.fleet.home_of(name, &demand.caller, now)?;
-            let is_eligible = |(_, replica): (_, &Replica)| {
-                let standing = replica.health.standing(now);
-                self.fleet.is_usable(&self.fleet.models[home], replica, demand, now)
-                    && (standing < Standing::Ejected
-                        || self.fleet.best_standing(home, demand.caller.may_leave, now) == Some(standing))
-            };
-            let is_unbound =
-                demand.caller.subset.is_none() && demand.adapter.is_none() && !self.fleet.models[home].has_roles;
-            let has_one = is_unbound
-                || self.fleet.models[home].holds().is_some()
-                || self.fleet.options(home, demand.caller.may_leave).any(is_eligible);
-            return if has_one { Ok(home) } else { Err(Error::NoReplica(name.to_owned())) };
-        };
-        let (id, _) = self.fleet.find(name)?;
-        let exists = self.fleet.replicas_of(id).any(|(_, replica)| &*replica.spec.name == pin);
-        if exists { Ok(id) } else { Err(Error::UnknownChoice { header: PIN_HEADER, value: excerpt(pin) }) }
     }
 
     fn enqueue(&mut self, ticket: Ticket, home: ModelId, now: Time) {

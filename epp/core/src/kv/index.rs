@@ -27,7 +27,7 @@ pub(crate) struct PreciseIndex {
     ancestors: FxHashMap<u64, Box<[u64]>>,
     /// Prompts that were sent there, and whose events may be still to come.
     under_way: Vec<Chain>,
-    /// After a loss, the tokens that must be stored before all that we missed is either evicted or in use.
+    /// After a loss, the tokens that it must learn before all that we missed is either evicted or in use.
     tokens_to_relearn: u64,
     is_foreign: bool,
 }
@@ -104,13 +104,13 @@ impl PreciseIndex {
         if block_size > self.block_size {
             (self.block_size, self.under_way) = (block_size, Vec::new());
         }
-        self.tokens_to_relearn = self.tokens_to_relearn.saturating_sub((blocks.len() * block_size) as u64);
         let parent = match (parent, blocks.first()) {
             (Parent::Root(root), _) => Some(root),
             (Parent::Block(hash), _) if self.blocks.contains_key(&hash) => Some(self.blocks[&hash].0),
             (Parent::Block(hash), first) => adoptions.next().and(first).and_then(|(_, child)| self.adopt(hash, *child)),
         };
         let Some(mut parent) = parent else { return };
+        self.tokens_to_relearn = self.tokens_to_relearn.saturating_sub((blocks.len() * block_size) as u64);
         for (hash, content) in blocks {
             parent = name(parent, content);
             self.add(hash, parent);

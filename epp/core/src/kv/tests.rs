@@ -102,7 +102,8 @@ fn after_a_loss_it_is_trusted_once_the_cache_has_turned_over_and_learns_the_bloc
     let mut index = PreciseIndex::default();
     feed(&mut index, json!([stored(0, 3, None)]));
     assert!(index.apply(5, batch(json!([stored(50, 1, None)])), CACHE_TOKENS, 100));
-    assert_eq!(cached(&index, 50..53), None);
+    feed(&mut index, json!([stored(60, 20, Some(999))]));
+    assert_eq!(cached(&index, 50..53), None, "blocks of an unknown parent teach it nothing");
     let sent = tokens(0..21, 2, None, None);
     index.sent(&sent);
     feed(&mut index, json!([stored(6, 7, Some(104))]));

@@ -1,21 +1,24 @@
 //! The adapters that a replica has.
 
+use std::sync::Arc;
+
 use llmgw_config::EngineKind;
+use rustc_hash::FxHashMap;
 
 use super::Replica;
 use crate::adapter::Adapter;
 
-/// By their ids.
 #[derive(Debug, Default)]
 pub(crate) struct Adapters {
-    pub(crate) loaded: Vec<u64>,
-    /// One for each request that is having it loaded.
+    /// The id that each name stands for there.
+    pub(crate) loaded: FxHashMap<Arc<str>, u64>,
+    /// An id for each request that is having one loaded.
     loading: Vec<u64>,
 }
 
 impl Adapters {
     pub(crate) fn has(&self, adapter: &Adapter) -> bool {
-        self.loaded.contains(&adapter.id)
+        self.loaded.get(&adapter.name) == Some(&adapter.id)
     }
 
     pub(crate) fn will_have(&self, adapter: &Adapter) -> bool {
@@ -30,7 +33,7 @@ impl Adapters {
         if let Some(place) = self.loading.iter().position(|id| *id == adapter.id) {
             self.loading.swap_remove(place);
         }
-        self.loaded.extend((is_loaded && !self.has(adapter)).then_some(adapter.id));
+        self.loaded.extend(is_loaded.then(|| (adapter.name.clone(), adapter.id)));
     }
 }
 

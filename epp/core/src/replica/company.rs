@@ -10,6 +10,8 @@ pub(super) struct Company {
     pub(super) load: Load,
     /// Our sequences when they were last heard.
     ours: u32,
+    /// The times in a row that they were heard, and nobody had anything there.
+    pub(super) idle_hearings: u32,
 }
 
 impl Company {
@@ -46,7 +48,11 @@ impl Replica {
     pub(crate) fn keep_company(&mut self, heard: Option<(u32, Load)>, prefill_seconds: Option<f64>, now: Time) {
         let (before, pending) = (self.known_load(), self.pending_prefill(prefill_seconds, now));
         let was_in_company = self.company.is_some();
-        self.company = heard.map(|(pickers, load)| Company { pickers, load, ours: self.load.sequences });
+        let idle_before = self.company.map_or(0, |company| company.idle_hearings);
+        self.company = heard.map(|(pickers, load)| {
+            let idle_hearings = if self.load.plus(load).requests == 0 { idle_before.saturating_add(1) } else { 0 };
+            Company { pickers, load, ours: self.load.sequences, idle_hearings }
+        });
         let after = self.known_load();
         if was_in_company != heard.is_some() {
             // The others' load was in the last reading either way. Only now it is, or is no longer, counted as known.

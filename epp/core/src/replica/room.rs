@@ -15,24 +15,31 @@ pub(crate) struct Need {
     pub(crate) is_outranked: bool,
 }
 
-/// An outranked request leaves this part of a replica free. It cannot leave all: the other picker may never take it.
+/// An outranked request leaves this part of a replica's slots free. It cannot leave all: the other picker may never take it.
 const SPARED_DIVISOR: u32 = 8;
+/// It leaves an empty replica alone for only this long, for the same reason.
+const SPARED_HEARINGS: u32 = 5;
+/// No request asks for more than this part of a KV cache, so an outranked one leaves as much.
+const LARGEST_ASK_DIVISOR: u64 = 4;
 
 impl Replica {
     pub(crate) fn has_room(&self, need: Need, admission: &Admission, pickers: u32) -> bool {
         // Whatever its gauges say, and however large the request is, one request can always be tried.
-        if self.known_load().requests == 0 {
+        let is_spared =
+            need.is_outranked && self.company.is_some_and(|company| company.idle_hearings < SPARED_HEARINGS);
+        if self.known_load().requests == 0 && !is_spared {
             return true;
         }
         // A very large request asks for only part of its room. Waiting for all of it would idle the pool behind it.
         let (mut limit, mut kv_limit) = (self.limit(need.ceiling, admission), admission.kv_ceiling * need.ceiling);
         if need.is_outranked {
             limit -= (limit / SPARED_DIVISOR).max(1);
-            kv_limit -= kv_limit / f64::from(SPARED_DIVISOR);
+            kv_limit -= 1.0 / LARGEST_ASK_DIVISOR as f64;
         }
         let allowance = self.allowance(limit, pickers);
         let sequences = if need.ceiling < 1.0 { need.sequences.min(allowance / 2).max(1) } else { 1 };
-        let tokens = self.cache_tokens().map_or(need.tokens, |capacity| need.tokens.min(capacity / 4));
+        let tokens =
+            self.cache_tokens().map_or(need.tokens, |capacity| need.tokens.min(capacity / LARGEST_ASK_DIVISOR));
         self.load.sequences + sequences <= allowance
             && self.kv_usage(tokens, pickers).is_none_or(|usage| usage <= kv_limit)
     }

@@ -18,6 +18,20 @@ use crate::{
 
 const MAX_FIELDS: usize = 256;
 const MAX_SEQUENCES: u64 = 4096;
+/// An engine tokenizes whatever it is sent, and goes on when its caller has left.
+const MAX_TOKENIZED_BYTES: usize = 1 << 20;
+const PROMPT_FIELDS: [&str; 10] = [
+    "messages",
+    "prompt",
+    "prompt_embeds",
+    "input",
+    "system",
+    "instructions",
+    "query",
+    "suffix",
+    "documents",
+    "functions",
+];
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// Fields with which a client could jump the queue, read another's cache or make an engine contact a host.
@@ -188,7 +202,16 @@ impl Request {
 
     /// The body for an engine's `/tokenize`, which takes one prompt of text, in one of two shapes.
     pub fn for_tokenizer(&self, model: &str) -> Option<Vec<u8>> {
-        let is_plain = matches!(self.api, Api::Chat | Api::Completions) && self.media_parts == 0 && self.prompts == 1;
+        let own = match self.api {
+            Api::Chat => "messages",
+            Api::Completions => "prompt",
+            _ => return None,
+        };
+        // With another of these, the engine might count a decoy, or only a part.
+        let others = PROMPT_FIELDS.map(|name| (name != own).then(|| xxh3_64(name.as_bytes())));
+        let is_plain = self.fields.iter().all(|field| !others.contains(&Some(field.name_hash)))
+            && (self.media_parts, self.prompts) == (0, 1)
+            && self.bytes.len() <= MAX_TOKENIZED_BYTES;
         let rewrite = Rewrite { model, ..Rewrite::default() };
         is_plain.then(|| self.clone().into_engine_body(rewrite).0)
     }

@@ -272,3 +272,20 @@ proptest! {
         prop_assert_eq!(rewritten(&object(&names), "m").0, object(&kept));
     }
 }
+
+#[test]
+fn only_a_request_with_one_plain_prompt_is_sent_to_be_tokenized() {
+    let is_sent =
+        |api, rest: &str| read(api, format!(r#"{{"model":"m",{rest}}}"#)).unwrap().for_tokenizer("m").is_some();
+    assert!(is_sent(Api::Chat, r#""messages":[],"tools":[]"#) && is_sent(Api::Completions, r#""prompt":"a""#));
+    for (api, rest) in [
+        (Api::Chat, r#""messages":[],"prompt":"a""#),
+        (Api::Chat, r#""messages":[],"documents":[]"#),
+        (Api::Completions, r#""prompt":"a","messages":[]"#),
+        (Api::Completions, r#""prompt":["a","b"]"#),
+        (Api::Completions, &format!(r#""prompt":"{}""#, "a".repeat(1 << 20))),
+        (Api::Embeddings, r#""input":"a""#),
+    ] {
+        assert!(!is_sent(api, rest), "{rest:.60}");
+    }
+}

@@ -51,6 +51,17 @@ fn an_adapter_from_another_source_or_before_a_restart_is_loaded_again() {
 }
 
 #[test]
+fn an_idle_replica_that_cannot_serve_it_neither_shortens_the_queue_nor_holds_up_a_retry() {
+    let mut rig = tuned([EngineKind::Vllm, EngineKind::Llamacpp]);
+    let mut retry = stream(10);
+    retry.caller.avoided.push(replica("a", None).address);
+    let retry = rig.submit("tuned", retry);
+    assert_eq!(rig.route(retry), ["a"]);
+    let all = Vec::from_iter((0..200).map(|_| rig.submit("tuned", stream(10))));
+    assert!(all.into_iter().all(|request| rig.error(request).is_none()) && rig.queued() > 90);
+}
+
+#[test]
 fn sglang_serves_what_it_lists_and_no_fallback_stands_in() {
     let mut rig = tuned([EngineKind::Sglang, EngineKind::Llamacpp]);
     let refusal = rig.dispatcher.submit("tuned".into(), stream(10), 0, 0, rig.now);

@@ -17,7 +17,7 @@ fn a_provider_takes_the_overflow_of_those_that_may_leave_and_is_nobodys_backup()
     let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0}", vec![with_provider("m", &["a"])]);
     let first = rig.submit("m", allowed("free"));
     assert_eq!(rig.route(first), ["a"]);
-    let (kept, later) = (rig.send(), [(); 3].map(|()| rig.submit("m", allowed("free"))));
+    let (kept, later) = (rig.submit("m", from(GOLD, "free", 10)), [(); 3].map(|()| rig.submit("m", allowed("free"))));
     assert_eq!(
         [kept, later[0], later[1], later[2]].map(|request| rig.route(request).join("")),
         ["", "outside", "outside", ""]

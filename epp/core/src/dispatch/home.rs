@@ -1,0 +1,89 @@
+//! Which model answers a request: its own, or a fallback.
+
+use std::net::SocketAddr;
+
+use super::{Demand, ModelId, Standing, fleet::Fleet};
+use crate::{Error, Time, error::excerpt, replica::Replica, request::PIN_HEADER};
+
+impl Fleet {
+    /// A pinned request stays with its own model, whatever its health.
+    pub(super) fn home_of(&self, name: &str, demand: &Demand, now: Time) -> Result<ModelId, Error> {
+        let Some(pin) = demand.caller.pin.as_deref() else {
+            let home = self.best_home(name, demand, now)?;
+            let is_eligible = |(_, replica): (_, &Replica)| {
+                let standing = replica.health.standing(now);
+                demand.caller.can_reach(replica.spec.address)
+                    && (standing < Standing::Ejected || self.best_standing(home, false, now) == Some(standing))
+            };
+            let has_one = demand.caller.subset.is_none() || self.replicas_of(home).any(is_eligible);
+            return if has_one { Ok(home) } else { Err(Error::NoReplica(name.to_owned())) };
+        };
+        let (id, _) = self.find(name)?;
+        match self.replicas_of(id).find(|(_, replica)| &*replica.spec.name == pin) {
+            Some((_, replica)) if self.is_usable(id, replica, demand, now) => Ok(id),
+            Some(_) => Err(Error::NoReplica(name.to_owned())),
+            None => Err(Error::UnknownChoice { header: PIN_HEADER, value: excerpt(pin) }),
+        }
+    }
+
+    /// The model itself, unless a fallback's replicas stand better than all of its own.
+    pub(super) fn best_home(&self, name: &str, demand: &Demand, now: Time) -> Result<ModelId, Error> {
+        let ((own, model), caller) = (self.find(name)?, &demand.caller);
+        // No other model has the adapter.
+        let fallbacks = if model.adapters.contains_key(name) { &[][..] } else { &model.fallbacks };
+        if fallbacks.is_empty() && self.replicas_of(own).any(|(_, replica)| self.is_usable(own, replica, demand, now)) {
+            return Ok(own);
+        }
+        let is_permitted =
+            |id: &ModelId| caller.fallbacks.as_ref().is_none_or(|own| own.contains(&self.models[*id].name));
+        let options = [own].into_iter().chain(fallbacks.iter().copied().filter(is_permitted));
+        let holding = options.clone().find(|id| self.models[*id].holds().is_some());
+        let rank = |id| {
+            let (avoided, standing) = self.best_avoiding(id, demand, now)?;
+            Some((avoided.len() < caller.avoided.len(), standing, id))
+        };
+        let best = options.filter_map(rank).min_by_key(|(has_failed_it, standing, _)| (*has_failed_it, *standing));
+        // A replica that is ejected is a worse bet than one that is about to start.
+        let best = best.filter(|(_, standing, _)| *standing < Standing::Ejected || holding.is_none());
+        let error = if model.is_external && !caller.may_leave { Error::ExternalForbidden } else { Error::NoReplica };
+        best.map(|(.., id)| id).or(holding).ok_or_else(|| error(name.to_owned()))
+    }
+
+    /// The latest of the replicas that have failed the request that still leave it one, and the best standing among those that are left.
+    pub(super) fn best_avoiding<'a>(
+        &self,
+        model: ModelId,
+        demand: &'a Demand,
+        now: Time,
+    ) -> Option<(&'a [SocketAddr], Standing)> {
+        let failed = &demand.caller.avoided;
+        (0..=failed.len()).map(|first| &failed[first..]).find_map(|avoided| {
+            let others = self.options(model, demand.caller.may_leave).map(|(_, other)| other);
+            let left = others
+                .filter(|other| !avoided.contains(&other.spec.address) && self.is_usable(model, other, demand, now));
+            Some((avoided, best_of(left, now)?))
+        })
+    }
+
+    pub(super) fn best_standing(&self, model: ModelId, may_leave: bool, now: Time) -> Option<Standing> {
+        best_of(self.options(model, may_leave).map(|(_, replica)| replica), now)
+    }
+
+    /// Whether the replica could answer this request at all, as things stand.
+    pub(super) fn is_usable(&self, model: ModelId, replica: &Replica, demand: &Demand, now: Time) -> bool {
+        demand.adapter.as_ref().is_none_or(|adapter| replica.can_serve(adapter))
+            && (!replica.spec.is_concurrent_half()
+                || self.partners(&self.models[model], replica, demand, now).next().is_some())
+    }
+}
+
+fn best_of<'a>(replicas: impl Iterator<Item = &'a Replica>, now: Time) -> Option<Standing> {
+    let mut best = None;
+    for standing in replicas.map(|replica| replica.health.standing(now)) {
+        best = Some(standing.min(best.unwrap_or(standing)));
+        if standing == Standing::Healthy {
+            break;
+        }
+    }
+    best
+}

@@ -1,0 +1,62 @@
+use super::*;
+
+fn paired(engine: EngineKind, change: impl FnOnce(&mut ModelRoute)) -> Rig {
+    let half = |name, replica, role| {
+        let mut route = model(name, &[replica], Some(8));
+        (route.replicas[0].engine, route.replicas[0].role) = (engine, Some(role));
+        route
+    };
+    let mut decode = ModelRoute { prefill: Some(("reader".into(), 100)), ..half("m", "d", Role::Decode) };
+    change(&mut decode);
+    let prefill = ModelRoute { only_prefills: true, ..half("reader", "p", Role::Prefill) };
+    Rig::new("", vec![decode, prefill, model("other", &["o"], None)])
+}
+
+fn splittable(tokens: u64) -> Demand {
+    Demand { can_be_split: true, ..stream(tokens) }
+}
+
+#[test]
+fn a_withdrawn_prefill_is_waited_for_until_the_answer_has_begun() {
+    let mut rig = paired(EngineKind::Vllm, |_| {});
+    let request = rig.submit("m", splittable(100));
+    assert_eq!([rig.inflight("p"), rig.inflight("d")], [1, 1]);
+    rig.dispatcher.prefill_ended(rig.tickets[request], Outcome::Completed, rig.now);
+    assert_eq!([rig.inflight("p"), rig.inflight("d")], [0, 1]);
+    rig.apply(vec![model("m", &["d"], Some(8))], 1);
+    assert_eq!(rig.dispatcher.lingering(), ["p".into()]);
+    rig.token(request);
+    assert!(rig.dispatcher.lingering().is_empty());
+}
+
+#[test]
+fn a_decode_is_not_blamed_for_the_time_that_its_prefill_takes() {
+    let mut rig = paired(EngineKind::Vllm, |_| {});
+    let request = rig.submit("m", splittable(100));
+    let is_ejected_a_minute_later = |rig: &mut Rig| {
+        for _ in 0..30 {
+            rig.wait(2.0);
+            rig.scrape("d", stats(0, 0, 0));
+        }
+        rig.status("d").standing == Standing::Ejected
+    };
+    assert!(!is_ejected_a_minute_later(&mut rig));
+    rig.dispatcher.prefill_ended(rig.tickets[request], Outcome::Completed, rig.now);
+    assert!(is_ejected_a_minute_later(&mut rig));
+}
+
+#[test]
+fn sglangs_decode_keeps_short_prompts_from_a_provider_and_gives_way_to_a_fallback_without_its_prefill() {
+    let provider = ReplicaSpec::external("outside", Provider { name: "p".into(), model: "x".into() }, 9, 10);
+    let mut rig = paired(EngineKind::Sglang, |route| {
+        route.fallbacks.push("other".into());
+        route.replicas.push(provider);
+    });
+    let mut short = splittable(10);
+    short.caller.may_leave = true;
+    let request = rig.submit("m", short);
+    assert_eq!(rig.route(request), ["d"]);
+    rig.probe("p", Probe::Down);
+    let request = rig.submit("m", splittable(10));
+    assert_eq!(rig.route(request), ["o"]);
+}
