@@ -51,7 +51,7 @@ impl Probers {
         }
     }
 
-    /// Starts and stops tasks to match the dispatcher's replicas.
+    /// Starts and stops probers and followers of KV events, to match the dispatcher's replicas.
     pub(crate) fn reconcile(&mut self) {
         let replicas = self.hub.dispatch(|dispatcher, now| dispatcher.replicas(now));
         let mut old = std::mem::take(&mut self.feeds);

@@ -101,6 +101,19 @@ async fn with_vllm_short_and_cached_prompts_and_failed_prefills_go_straight_to_d
 }
 
 #[tokio::test]
+async fn a_client_that_leaves_during_the_prefill_cancels_it_and_is_charged_for_its_prompt() {
+    let pairs = Pairs::start("vllm", &["pa", "da"], json!({})).await;
+    pairs.sims[0].set_faults(json!({"hang": true})).await;
+    let asking = open(&pairs.gateway.client, CHAT, &[], prompt(0, 400, true));
+    pairs.sims[0].until_holding(1).await;
+    asking.abort();
+    pairs.sims[0].until_holding(0).await;
+    let record = pairs.gateway.process.logged("client_gone").await;
+    assert!(record["prompt_tokens"].as_u64() > Some(400) && record["estimated"] == true, "{record}");
+    pairs.gateway.admin.settled().await;
+}
+
+#[tokio::test]
 async fn with_sglang_a_failed_prefill_falls_back_on_another_and_then_on_a_whole_replica() {
     let pairs = Pairs::start("sglang", &["pa1", "pa2", "da", "whole"], json!({})).await;
     assert_eq!(pairs.ask(prompt(0, 20, true)).await, ["", "whole"]);

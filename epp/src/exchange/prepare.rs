@@ -6,11 +6,12 @@ use llmgw_epp_core::{
     Error,
     dispatch::Grant,
     request::{Caller, Request},
+    response::Usage,
 };
 use llmgw_tenancy::secret::Hash;
 use tracing::warn;
 
-use super::{Exchange, Received, intake::Halt, prefill};
+use super::{Exchange, Phase, Received, intake::Halt, prefill};
 use crate::{adapter_load, hub::Lease};
 
 impl Exchange {
@@ -32,11 +33,26 @@ impl Exchange {
         if grant.handoff.as_ref().is_some_and(|handoff| !handoff.is_concurrent())
             && let Some(call) = prefill::call(&self.hub, request, &lease, &grant, self.engine_headers(Vec::new()))
         {
+            let answer = match self.attend(call).await {
+                Ok(answer) => answer,
+                Err(halt) => {
+                    self.charge_for_prefill(request, lease, grant);
+                    return Err(halt);
+                }
+            };
             // Without a handoff, the decode reads the prompt itself.
-            let answer = self.attend(call).await?;
             grant.handoff.take_if(|handoff| !answer.is_ok_and(|answer| handoff.accept(&answer)));
         }
         Ok((lease, grant))
+    }
+
+    /// A client that leaves now has still had its prompt read. One whose answer has begun is charged for that.
+    fn charge_for_prefill(&mut self, request: &Request, mut lease: Lease, grant: Grant) {
+        if matches!(self.phase, Phase::Intake) {
+            lease.usage = Usage { prompt: request.prompt_tokens, estimated: true, ..Usage::default() };
+            (self.record.usage, self.record.grant) = (lease.usage, Some(grant));
+            self.settle(lease.usage);
+        }
     }
 
     /// Queues again for another replica if one cannot load the adapter.

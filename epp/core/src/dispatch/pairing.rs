@@ -1,7 +1,10 @@
 //! Finds a decode replica the prefill replica that reads its prompt.
 
+use std::cmp::Ordering;
+
 use super::{
-    Demand, ReplicaId, Standing,
+    survey::{Entry, Survey},
+    Fitness, Demand, ReplicaId, Standing,
     fleet::{Fleet, Model},
 };
 use crate::{Time, replica::Replica};
@@ -25,5 +28,50 @@ impl Fleet {
                 && other.health.standing(now) <= worst
                 && !demand.caller.avoided.contains(&other.spec.address)
         })
+    }
+}
+
+impl<'a> Survey<'a> {
+    /// Gives open replicas their partners, and keeps to those that suit the prompt if there are any.
+    pub(super) fn pair_up(&mut self, fleet: &'a Fleet, model: &Model, now: Time) {
+        let (least, mut unsuited) = (model.prefill.map_or(f64::MAX, |(_, least)| least as f64), Vec::new());
+        let mut is_any_suited = false;
+        // One search serves all the replicas of a fabric.
+        let mut found: Vec<(&Replica, Option<ReplicaId>)> = Vec::new();
+        for index in 0..self.entries.len() {
+            let Entry { id, replica, state: Fitness::Open, .. } = self.entries[index] else { continue };
+            if replica.spec.provider.is_some() {
+                continue;
+            }
+            let (is_long, must_pair) = (self.uncached_tokens(replica) >= least, replica.spec.is_concurrent_half());
+            let mut partner = None;
+            if replica.spec.role.is_some() && (is_long || must_pair) {
+                let known =
+                    found.iter().find(|(other, _)| other.spec.pairs_with(&replica.spec)).map(|(_, known)| *known);
+                partner =
+                    known.unwrap_or_else(|| self.soonest_reader(fleet.partners(model, replica, self.demand, now), now));
+                found.extend(known.is_none().then_some((replica, partner)));
+            }
+            self.entries[index].partner = partner;
+            if must_pair && partner.is_none() {
+                self.entries[index].state = Fitness::Full;
+            } else if is_long != partner.is_some() {
+                unsuited.push(id);
+            } else {
+                is_any_suited = true;
+            }
+        }
+        if is_any_suited {
+            let entries = self.entries.iter_mut().filter(|entry| unsuited.contains(&entry.id));
+            entries.for_each(|entry| entry.state = Fitness::WrongRole);
+        }
+    }
+
+    fn soonest_reader(&self, partners: impl Iterator<Item = (ReplicaId, &'a Replica)>, now: Time) -> Option<ReplicaId> {
+        let costs = partners.filter(|(_, replica)| self.has_room(replica)).map(|(id, replica)| {
+            let tokens = replica.pending_prefill(self.rates.prefill_seconds(), now) + self.uncached_tokens(replica);
+            (id, (replica.health.standing(now), tokens / replica.capacity, replica.sequences()))
+        });
+        costs.min_by(|(_, a), (_, b)| a.partial_cmp(b).unwrap_or(Ordering::Equal)).map(|(id, _)| id)
     }
 }

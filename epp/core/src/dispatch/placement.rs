@@ -8,7 +8,7 @@ use super::{
     CacheDecision, Consideration, Dispatcher, Event, Fitness, Grant, ReplicaId, ReplicaSpec, Scores, Standing, State,
     Ticket, Trace, Verdict,
     flight::Flight,
-    survey::{Entry, Reach, Survey},
+    survey::{Entry, Reach, Survey, Terms},
     trace::MAX_CONSIDERED,
     waiting::Waiting,
 };
@@ -139,16 +139,8 @@ impl<W> Dispatcher<W> {
         let names = [&caller.profile, &caller.key_profile, &self.fleet.models.get(waiting.seat.model)?.profile];
         let mut names = names.into_iter().flatten().chain([&self.settings.routing.default_profile]);
         let profile = names.find_map(|name| self.profiles.get_key_value(name.as_str()))?;
-        let (seat, is_outranked) = (waiting.seat, self.is_outranked(waiting.seat, now));
-        let survey = Survey::take(
-            &self.fleet,
-            seat,
-            &waiting.demand,
-            (profile.1.pool_first, reach),
-            is_outranked,
-            &self.settings,
-            now,
-        )?;
+        let terms = Terms { pool_first: profile.1.pool_first, reach, is_outranked: self.is_outranked(waiting.seat, now) };
+        let survey = Survey::take(&self.fleet, waiting.seat, &waiting.demand, terms, &self.settings, now)?;
         Some((waiting, profile, survey))
     }
 

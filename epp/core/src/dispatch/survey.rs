@@ -1,12 +1,12 @@
 //! The filters: how each of a model's replicas stands to one request.
 
-use std::{cmp::Ordering, net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc};
 
 use llmgw_config::Settings;
 
 use super::{
     Demand, Fitness, ReplicaId, Standing,
-    fleet::{Fleet, Model},
+    fleet::Fleet,
     quiet::Turns,
     waiting::Seat,
 };
@@ -25,8 +25,8 @@ pub(super) struct Survey<'a> {
     pub(super) need: Need,
     pub(super) turns: Option<Turns>,
     pub(super) tokens: Option<&'a Tokens>,
-    demand: &'a Demand,
-    rates: &'a Rates,
+    pub(super) demand: &'a Demand,
+    pub(super) rates: &'a Rates,
     settings: &'a Settings,
     pickers: u32,
     is_only_picker: bool,
@@ -40,6 +40,16 @@ pub(super) enum Reach {
     Anywhere,
     /// It is not its turn for the model's own replicas.
     Providers,
+}
+
+/// What bears on a request beside its own demand.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Terms {
+    /// Its profile's.
+    pub(super) pool_first: bool,
+    pub(super) reach: Reach,
+    /// A request at another picker has a better claim.
+    pub(super) is_outranked: bool,
 }
 
 pub(super) struct Entry<'a> {
@@ -60,8 +70,7 @@ impl<'a> Survey<'a> {
         fleet: &'a Fleet,
         seat: Seat,
         demand: &'a Demand,
-        (pool_first, reach): (bool, Reach),
-        is_outranked: bool,
+        Terms { pool_first, reach, is_outranked }: Terms,
         settings: &'a Settings,
         now: Time,
     ) -> Option<Self> {
@@ -115,50 +124,7 @@ impl<'a> Survey<'a> {
         Some(survey)
     }
 
-    /// Gives open replicas their partners, and keeps to those that suit the prompt if there are any.
-    fn pair_up(&mut self, fleet: &'a Fleet, model: &Model, now: Time) {
-        let (least, mut unsuited) = (model.prefill.map_or(f64::MAX, |(_, least)| least as f64), Vec::new());
-        let mut is_any_suited = false;
-        // One search serves all the replicas of a fabric.
-        let mut found: Vec<(&Replica, Option<ReplicaId>)> = Vec::new();
-        for index in 0..self.entries.len() {
-            let Entry { id, replica, state: Fitness::Open, .. } = self.entries[index] else { continue };
-            if replica.spec.provider.is_some() {
-                continue;
-            }
-            let (is_long, must_pair) = (self.uncached_tokens(replica) >= least, replica.spec.is_concurrent_half());
-            let mut partner = None;
-            if replica.spec.role.is_some() && (is_long || must_pair) {
-                let known =
-                    found.iter().find(|(other, _)| other.spec.pairs_with(&replica.spec)).map(|(_, known)| *known);
-                partner =
-                    known.unwrap_or_else(|| self.soonest_reader(fleet.partners(model, replica, self.demand, now), now));
-                found.extend(known.is_none().then_some((replica, partner)));
-            }
-            self.entries[index].partner = partner;
-            if must_pair && partner.is_none() {
-                self.entries[index].state = Fitness::Full;
-            } else if is_long != partner.is_some() {
-                unsuited.push(id);
-            } else {
-                is_any_suited = true;
-            }
-        }
-        if is_any_suited {
-            let entries = self.entries.iter_mut().filter(|entry| unsuited.contains(&entry.id));
-            entries.for_each(|entry| entry.state = Fitness::WrongRole);
-        }
-    }
-
-    fn soonest_reader(&self, partners: impl Iterator<Item = (ReplicaId, &'a Replica)>, now: Time) -> Option<ReplicaId> {
-        let costs = partners.filter(|(_, replica)| self.has_room(replica)).map(|(id, replica)| {
-            let tokens = replica.pending_prefill(self.rates.prefill_seconds(), now) + self.uncached_tokens(replica);
-            (id, (replica.health.standing(now), tokens / replica.capacity, replica.sequences()))
-        });
-        costs.min_by(|(_, a), (_, b)| a.partial_cmp(b).unwrap_or(Ordering::Equal)).map(|(id, _)| id)
-    }
-
-    fn uncached_tokens(&self, replica: &Replica) -> f64 {
+    pub(super) fn uncached_tokens(&self, replica: &Replica) -> f64 {
         self.need.tokens as f64 * (1.0 - self.cached_share(replica))
     }
 
