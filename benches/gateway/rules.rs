@@ -54,9 +54,13 @@ fn compare(title: &str, config: &EngineConfig, trace: &[(Duration, Call)], speed
         ("`token-cost`, three pickers that share", Router::sharing(3, "")),
     ];
     let trace = sped_up(trace, speed);
-    for (name, router) in routers {
-        print_row(name, &replay(router, config, &trace));
-    }
+    let p90s = routers.map(|(name, router)| {
+        let all = replay(router, config, &trace);
+        print_row(name, &all);
+        (name, quantile(ttfts(&all), 0.9))
+    });
+    let [one, sharing] = ["default)", "share"].map(|end| p90s.iter().find(|(name, _)| name.ends_with(end)).unwrap().1);
+    println!("\nThe p90 of three pickers that share is {:.2}x that of one.", sharing / one);
 }
 
 pub(crate) fn run() {

@@ -1,11 +1,11 @@
-//! Carries bulletins between pickers, through one Redis stream. No request ever waits for this.
+//! Carries bulletins between pickers, through one Redis stream. No request depends on its answers.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use llmgw_config::settings::Redis;
 use llmgw_epp_core::dispatch::Bulletin;
 use redis::Cmd;
-use tokio::time::{MissedTickBehavior, error::Elapsed, timeout};
+use tokio::time::{error::Elapsed, timeout};
 use tracing::{info, warn};
 
 use crate::{
@@ -68,10 +68,10 @@ async fn exchange(
 ) -> Result<Infallible, SharingError> {
     // What tenants got while the pickers were apart is not held against them.
     hub.dispatch(Dispatcher::bulletin);
-    let mut ticks = tokio::time::interval(hub.settings.sharing.interval);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut jitter = fastrand::Rng::with_seed(own_id);
     loop {
-        ticks.tick().await;
+        // Two pickers that stayed in step would never hear each other before they chose.
+        tokio::time::sleep(hub.settings.sharing.interval.mul_f64(0.8 + 0.2 * jitter.f64())).await;
         let fields = board.read().await?.into_iter().filter_map(|(_, fields)| redis::from_redis_value(fields).ok());
         let others = fields.filter(|(sender, _): &(u64, Vec<u8>)| *sender != own_id);
         let heard: Vec<(u64, Bulletin)> =

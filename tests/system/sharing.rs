@@ -12,10 +12,12 @@ use serde_json::json;
 
 use crate::{CHAT, FAST, chat, finish, open, redis_settings};
 
-/// The share of prompt tokens that were cached, and the p90 of TTFT, for conversations of several turns.
-fn converse(router: Router) -> (f64, f64) {
+/// The share of prompt tokens that were cached, and the p90 of TTFT, for conversations whose turns come on a beat.
+fn converse(router: Router, beat_ms: u64) -> (f64, f64) {
     let mut fleet = VirtualFleet::new(router, 8, &engine_config());
-    conversations(500, Duration::from_secs(200)).into_iter().for_each(|(at, call)| fleet.send(at, call, None));
+    for (at, call) in conversations(500, Duration::from_secs(200)) {
+        fleet.send(Duration::from_millis((at.as_millis() as u64).next_multiple_of(beat_ms)), call, None);
+    }
     let all = fleet.run(|_| None);
     let sum = |field: fn(&Served) -> u32| all.iter().map(|served| f64::from(field(served))).sum::<f64>();
     let hits = sum(|served| served.cached_tokens) / sum(|served| served.call.prompt_tokens);
@@ -23,10 +25,13 @@ fn converse(router: Router) -> (f64, f64) {
 }
 
 #[test]
-fn three_pickers_that_share_hit_caches_as_one_does() {
-    let [one, apart, sharing] = [Router::gateway(1, ""), Router::gateway(3, ""), Router::sharing(3, "")].map(converse);
-    assert!(apart.0 < 0.8 * one.0, "the workload is too easy: {apart:?} against {one:?}");
-    assert!(sharing.0 >= 0.9 * one.0 && sharing.1 <= 1.1 * one.1, "{sharing:?} against {one:?}");
+fn three_pickers_that_share_hit_caches_and_spread_bursts_as_one_does() {
+    for beat_ms in [1, 1000] {
+        let routers = [Router::gateway(1, ""), Router::gateway(3, ""), Router::sharing(3, "")];
+        let [one, apart, sharing] = routers.map(|router| converse(router, beat_ms));
+        assert!(apart.0 < 0.8 * one.0, "the workload is too easy: {apart:?} against {one:?}");
+        assert!(sharing.0 >= 0.9 * one.0 && sharing.1 <= 1.1 * one.1, "{beat_ms}: {sharing:?} against {one:?}");
+    }
 }
 
 async fn until_heard(site: &Site, peers: f64) {

@@ -151,6 +151,10 @@ impl Drop for Exchange {
     fn drop(&mut self) {
         self.leave_queue();
         self.conclude(None);
+        // It has usage and no answer if it ends during a prefill.
+        if self.record.usage.prompt > 0 {
+            self.settle(self.record.usage);
+        }
         self.account.reservation = None;
         std::mem::take(&mut self.record).close(&self.hub);
     }

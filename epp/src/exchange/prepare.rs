@@ -22,7 +22,7 @@ impl Exchange {
         caller: &Caller,
         keys: &[Option<Hash>],
     ) -> Result<(Lease, Grant), Halt> {
-        let (lease, mut grant) = self.queue_and_load(model, request, caller).await?;
+        let (mut lease, mut grant) = self.queue_and_load(model, request, caller).await?;
         // The key may have been revoked or narrowed meanwhile.
         if let Some(gate) = &self.hub.gate
             && !gate.identify(keys)?.may_leave()
@@ -33,26 +33,20 @@ impl Exchange {
         if grant.handoff.as_ref().is_some_and(|handoff| !handoff.is_concurrent())
             && let Some(call) = prefill::call(&self.hub, request, &lease, &grant, self.engine_headers(Vec::new()))
         {
-            let answer = match self.attend(call).await {
-                Ok(answer) => answer,
-                Err(halt) => {
-                    self.charge_for_prefill(request, lease, grant);
-                    return Err(halt);
-                }
-            };
+            // A client that leaves now has still had its prompt read. One whose answer has begun is charged for that.
+            let is_first = matches!(self.phase, Phase::Intake);
+            if is_first {
+                lease.usage = Usage { prompt: request.prompt_tokens, estimated: true, ..Usage::default() };
+                (self.record.usage, self.record.grant) = (lease.usage, Some(grant.clone()));
+            }
+            let answer = self.attend(call).await?;
+            if is_first {
+                (lease.usage, self.record.usage, self.record.grant) = Default::default();
+            }
             // Without a handoff, the decode reads the prompt itself.
             grant.handoff.take_if(|handoff| !answer.is_ok_and(|answer| handoff.accept(&answer)));
         }
         Ok((lease, grant))
-    }
-
-    /// A client that leaves now has still had its prompt read. One whose answer has begun is charged for that.
-    fn charge_for_prefill(&mut self, request: &Request, mut lease: Lease, grant: Grant) {
-        if matches!(self.phase, Phase::Intake) {
-            lease.usage = Usage { prompt: request.prompt_tokens, estimated: true, ..Usage::default() };
-            (self.record.usage, self.record.grant) = (lease.usage, Some(grant));
-            self.settle(lease.usage);
-        }
     }
 
     /// Queues again for another replica if one cannot load the adapter.

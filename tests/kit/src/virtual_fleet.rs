@@ -255,7 +255,7 @@ impl VirtualFleet {
                 other.mail.push((self.now + TRANSIT, picker as u64, bulletin.clone()));
             }
         }
-        let next = self.now + self.settings.sharing.interval + TRANSIT.mul_f64(self.rng.f64());
+        let next = self.now + self.settings.sharing.interval.mul_f64(0.8 + 0.2 * self.rng.f64());
         self.plan(next, Happening::Share(picker));
         self.react(picker);
     }

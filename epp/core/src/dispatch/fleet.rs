@@ -8,7 +8,10 @@ use llmgw_tenancy::Price;
 use rustc_hash::FxHashMap;
 use slotmap::{SecondaryMap, SlotMap};
 
-use super::{ModelId, ReplicaId, ReplicaSpec, Ticket, fair::BandQueue, load::Gauge, peers::Untold, quiet::Activity};
+use super::{
+    ModelId, ReplicaId, ReplicaSpec, Ticket, crowding::Crowding, fair::BandQueue, load::Gauge, peers::Untold,
+    quiet::Activity,
+};
 use crate::{
     Error, Time,
     adapter::Adapter,
@@ -68,6 +71,7 @@ pub(super) struct Model {
     pub(super) parked: Vec<Ticket>,
     pub(super) activity: Activity,
     pub(super) gauge: Gauge,
+    pub(super) crowding: Crowding,
     hold: Option<Duration>,
     pub(super) slo: Option<LatencyLimits>,
     pub(super) rates: Rates,

@@ -3,6 +3,7 @@
 //! Each call takes the time, and may leave [`Event`]s for the caller to act on.
 
 mod bulletin;
+mod crowding;
 mod fair;
 mod fleet;
 mod flight;

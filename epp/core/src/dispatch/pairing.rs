@@ -3,9 +3,9 @@
 use std::cmp::Ordering;
 
 use super::{
-    survey::{Entry, Survey},
-    Fitness, Demand, ReplicaId, Standing,
+    Demand, Fitness, ReplicaId, Standing,
     fleet::{Fleet, Model},
+    survey::{Entry, Survey},
 };
 use crate::{Time, replica::Replica};
 

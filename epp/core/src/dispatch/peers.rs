@@ -25,6 +25,7 @@ pub(super) struct Peers {
     heard: BTreeMap<u64, (Bulletin, Time)>,
     last_told: (Vec<(u64, Load)>, Time),
     had_queues: bool,
+    last_hearing: Time,
 }
 
 /// Placements that the other pickers have not been told of.
@@ -53,6 +54,7 @@ impl<W> Dispatcher<W> {
                 self.peers.heard.insert(sender, (bulletin, now));
             }
         }
+        self.peers.last_hearing = now;
         let patience = self.settings.sharing.interval * PATIENCE;
         self.peers.heard.retain(|_, (_, at)| now < *at + patience);
         self.count_peers_in(now);
@@ -103,6 +105,15 @@ impl<W> Dispatcher<W> {
             || model.queues[seat.band].is_outranked(seat.tenant, now.saturating_sub(seat.since))
     }
 
+    /// Set if a request that has just come should wait for the next hearing: the time after which it waits no longer.
+    pub(super) fn awaits_hearing(&self, seat: Seat, now: Time) -> Option<Time> {
+        let model = self.fleet.models.get(seat.model).filter(|_| self.fleet.is_in_company)?;
+        let interval = self.settings.sharing.interval;
+        let is_new = seat.since > self.peers.last_hearing && now < seat.since + interval;
+        (is_new && model.crowding.is_worth_a_wait(model.rates.prefill_seconds(), interval))
+            .then(|| seat.since + interval)
+    }
+
     fn head_of(&self, model: ModelId, band: usize, now: Time) -> Option<Head> {
         let queue = &self.fleet.models[model].queues[band];
         let seat = self.waiting(queue.head()?)?.seat;
@@ -149,11 +160,14 @@ impl<W> Dispatcher<W> {
         }
         for model in self.fleet.models.values_mut() {
             model.queues.iter_mut().for_each(|queue| queue.rivals.clear());
+            let mut added: u64 = 0;
             for id in model.replicas.iter().chain(&model.providers) {
                 let replica = &mut self.fleet.replicas[*id];
                 let load = loads.get(&replica.name_hash).copied().unwrap_or_default();
-                replica.keep_company(is_in_company.then_some((company, load)), model.rates.prefill_seconds(), now);
+                let heard = is_in_company.then_some((company, load));
+                added = added.saturating_add(replica.keep_company(heard, model.rates.prefill_seconds(), now));
             }
+            model.crowding.heard(added);
         }
         for ((model, band), head) in rivals {
             self.fleet.models[model].queues[band].rivals.push(head);

@@ -47,6 +47,10 @@ impl<W> Dispatcher<W> {
             });
         }
 
+        if let Some(until) = self.awaits_hearing(waiting.seat, now).filter(|_| !survey.is_sheltered()) {
+            return Err(Blocked { need: survey.need, until: Some(until), by_pin_alone: false });
+        }
+
         let (model, settings, demand) = (&self.fleet.models[waiting.seat.model], &*self.settings, &waiting.demand);
         let (prompt_tokens, session, pickers) = (survey.need.tokens, demand.caller.session, self.fleet.blind_pickers());
         let scores = profile.score(&Field {
@@ -139,7 +143,8 @@ impl<W> Dispatcher<W> {
         let names = [&caller.profile, &caller.key_profile, &self.fleet.models.get(waiting.seat.model)?.profile];
         let mut names = names.into_iter().flatten().chain([&self.settings.routing.default_profile]);
         let profile = names.find_map(|name| self.profiles.get_key_value(name.as_str()))?;
-        let terms = Terms { pool_first: profile.1.pool_first, reach, is_outranked: self.is_outranked(waiting.seat, now) };
+        let terms =
+            Terms { pool_first: profile.1.pool_first, reach, is_outranked: self.is_outranked(waiting.seat, now) };
         let survey = Survey::take(&self.fleet, waiting.seat, &waiting.demand, terms, &self.settings, now)?;
         Some((waiting, profile, survey))
     }

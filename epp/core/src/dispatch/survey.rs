@@ -4,12 +4,7 @@ use std::{net::SocketAddr, sync::Arc};
 
 use llmgw_config::Settings;
 
-use super::{
-    Demand, Fitness, ReplicaId, Standing,
-    fleet::Fleet,
-    quiet::Turns,
-    waiting::Seat,
-};
+use super::{Demand, Fitness, ReplicaId, Standing, fleet::Fleet, quiet::Turns, waiting::Seat};
 use crate::{
     Time,
     adapter::Adapter,

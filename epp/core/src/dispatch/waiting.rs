@@ -257,6 +257,7 @@ impl<W> Dispatcher<W> {
             model.queues[band].push(&waiting.demand.caller.tenant, weight, waiting.arrival, ticket, waiting.bytes);
         waiting.seat = Seat { model: home, tenant, ..waiting.seat };
         model.gauge.open(waiting.seat.sequences, now);
+        model.crowding.arrived();
         if model.activity.note(band, now) {
             self.events.push(Event::ReportDue);
         }

@@ -10,7 +10,7 @@ pub(super) struct Backlog {
 }
 
 impl Load {
-    fn unread(self) -> u64 {
+    pub(super) fn unread(self) -> u64 {
         self.unread_streamed + self.unread_unstreamed
     }
 }

@@ -44,8 +44,8 @@ impl Replica {
         self.company.map_or(self.load, |company| self.load.plus(company.load))
     }
 
-    /// `heard` is the number of pickers, and the load of all but this one.
-    pub(crate) fn keep_company(&mut self, heard: Option<(u32, Load)>, prefill_seconds: Option<f64>, now: Time) {
+    /// `heard` is the number of pickers, and the load of all but this one. Returns the tokens to read that they have added.
+    pub(crate) fn keep_company(&mut self, heard: Option<(u32, Load)>, prefill_seconds: Option<f64>, now: Time) -> u64 {
         let (before, pending) = (self.known_load(), self.pending_prefill(prefill_seconds, now));
         let was_in_company = self.company.is_some();
         let idle_before = self.company.map_or(0, |company| company.idle_hearings);
@@ -61,5 +61,6 @@ impl Replica {
             self.slots.saw_end();
         }
         self.prefill_changed(before, pending, now);
+        after.unread().saturating_sub(before.unread())
     }
 }
