@@ -13,7 +13,8 @@ use hyper_util::{
 };
 use llmgw_config::settings::Timeouts;
 
-const MAX_ANSWER_BYTES: usize = 16 << 20;
+/// Of an answer that is read whole.
+pub(crate) const MAX_ANSWER_BYTES: usize = 16 << 20;
 
 pub(crate) type EngineClient = Client<HttpConnector, Full<Bytes>>;
 

@@ -12,11 +12,11 @@ use crate::{
     hub::{Dispatcher, Hub},
     limiter::RedisSetupError,
     redis_link::{Connector, Link},
+    watch::RECONNECT_DELAY,
 };
 
 /// Enough for a reader that is several intervals late.
 const KEPT_BULLETINS: usize = 256;
-const RECONNECT_DELAY: Duration = Duration::from_millis(500);
 const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]

@@ -13,11 +13,9 @@ use tracing::warn;
 
 use super::intake::rewrite_for;
 use crate::{
-    engine_call::{EngineCall, Heard},
+    engine_call::{EngineCall, Heard, MAX_ANSWER_BYTES},
     hub::{Hub, Lease},
 };
-
-const MAX_ANSWER_BYTES: usize = 16 << 20;
 
 /// Dropping it hangs up.
 pub(super) type PrefillCall = BoxFuture<'static, Result<Vec<u8>, Outcome>>;
