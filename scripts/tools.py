@@ -1,4 +1,4 @@
-"""Fetches the pinned tools that llmgw is run and tested with, into $LLMGW_TOOLS or .tools."""
+"""Fetches the pinned tools that llmgw is run, tested and released with, into $LLMGW_TOOLS or .tools."""
 
 import argparse
 import hashlib
@@ -18,11 +18,15 @@ ENVOY = TOOLS / "envoy/envoy/_bin/envoy"
 LLAMA_SERVER = TOOLS / "llama/bin/llama-server"
 POSTGRES = TOOLS / "postgres/bin/postgres"
 PROMTOOL = TOOLS / "prometheus/bin/promtool"
+HELM = TOOLS / "helm/bin/helm"
+CARGO_DENY = TOOLS / "deny/bin/cargo-deny"
 MODEL = TOOLS / "smol.gguf"
 
 LLAMA_PACKAGE = "llama.cpp ==9222 cpu*"
 REDIS_PACKAGE = "redis-server ==8.8.0"
 POSTGRES_PACKAGE = "postgresql ==18.6"
+HELM_PACKAGE = "kubernetes-helm ==4.2.0"
+CARGO_DENY_PACKAGE = "cargo-deny ==0.19.0"
 MODEL_REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
 WEIGHTS_SHA256 = "5af571cbf074e6d21a03528d2330792e532ca608f24ac70a143f6b369968ab8c"
@@ -51,10 +55,10 @@ def install_envoy() -> None:
     run(ENVOY, "--version")
 
 
-def conda_install(package: str, program: Path) -> None:
+def conda_install(package: str, program: Path, probe: str = "--version") -> None:
     pip_install("conda")
     run(PYTHON, SCRIPTS / "conda_install.py", package, program.parent.parent, TOOLS / "conda-cache")
-    run(program, "--version")
+    run(program, probe)
 
 
 def apt_get(*arguments: str, cwd: Path | None = None) -> None:
@@ -116,6 +120,8 @@ INSTALLERS: dict[str, tuple[str, Callable[[], None], str]] = {
     "clients": ("the openai and anthropic clients", lambda: pip_install("clients"), ""),
     "peers": ("vllm-router and smg", lambda: pip_install("peers", python=TOOLS / "peers/bin/python"), ""),
     "lint": ("the linters", lambda: pip_install("lint"), ""),
+    "deny": ("cargo-deny", lambda: conda_install(CARGO_DENY_PACKAGE, CARGO_DENY), CARGO_DENY_PACKAGE),
+    "helm": ("Helm", lambda: conda_install(HELM_PACKAGE, HELM, "version"), HELM_PACKAGE),
 }
 
 
