@@ -7,10 +7,12 @@ export LLMGW_TOOLS
 FETCH = $(PYTHON) scripts/tools.py
 ADDRESSES = --listen $(LISTEN) --admin-listen $(ADMIN_LISTEN)
 VENV = "$(LLMGW_TOOLS)/venv/bin"
+DENY = "$(LLMGW_TOOLS)/deny/bin/cargo-deny" --locked check --hide-inclusion-graph
+CORES = -p llmgw-agent-core -p llmgw-controller-core -p llmgw-epp-core
 # Named one by one, because rustfmt does not follow the modules that a macro declares.
 RUST_FILES = $(shell find . -name target -prune -o -name '.?*' -prune -o -name '*.rs' -print)
 
-.PHONY: run run-sim demo test test-cluster crds lint fmt bench prerequisites
+.PHONY: run run-sim demo test test-cluster crds lint deny advisories fmt bench chaos fuzz dist check-install prerequisites
 
 run: prerequisites
 	@exec $(PYTHON) scripts/serve_model.py $(ADDRESSES)
@@ -35,7 +37,7 @@ test-cluster: prerequisites
 crds:
 	cargo run --locked --quiet -- crds | tee charts/llmgw/files/crds.yaml >manifests/crds.yaml
 
-lint: prerequisites
+lint: prerequisites deny
 	@$(FETCH) lint
 	@rustfmt --edition 2024 --check $(RUST_FILES)
 	cargo clippy --locked --workspace --all-targets --test cluster -- -D warnings
@@ -44,6 +46,17 @@ lint: prerequisites
 	$(VENV)/ruff format --check
 	$(VENV)/mypy
 
+# A ban cannot keep tokio from some crates only, without naming every other crate that uses it.
+deny: prerequisites
+	@$(FETCH) deny
+	$(DENY) bans licenses sources
+	@used=$$(cargo tree --locked --edges normal --prefix none $(CORES)) && ! echo "$$used" | grep '^tokio ' || \
+		{ echo "The core crates do no I/O, and must not depend on tokio." >&2; exit 1; }
+
+advisories: prerequisites
+	@$(FETCH) deny
+	$(DENY) advisories
+
 fmt: prerequisites
 	@$(FETCH) lint
 	@rustfmt --edition 2024 $(RUST_FILES)
@@ -51,8 +64,21 @@ fmt: prerequisites
 
 bench: prerequisites
 	@$(FETCH) envoy redis postgres
-	@[ -z "$$LLMGW_TEST_DATA" ] || $(FETCH) peers || echo "WARNING: the comparison with them will be SKIPPED." >&2
+	@$(FETCH) peers || echo "WARNING: the comparison with them will be SKIPPED." >&2
 	cargo bench --locked --bench gateway -- $(BENCH)
+
+chaos: prerequisites
+	@$(FETCH) envoy redis
+	cargo bench --locked --bench gateway -- chaos
+
+fuzz: prerequisites
+	$(PYTHON) fuzz/run.py
+
+dist: prerequisites
+	@$(PYTHON) scripts/dist.py $(if $(BINARY),--binary "$(BINARY)")
+
+check-install: dist
+	@$(PYTHON) scripts/check_install.py $(FROM)
 
 prerequisites:
 	@command -v cargo >/dev/null || { echo "Rust 1.95 or later is needed, and cargo is not on PATH." >&2; exit 1; }

@@ -1,4 +1,4 @@
-"""Builds llmgw and runs its roles, for the demos."""
+"""Builds llmgw and runs its roles, for the demos and releases."""
 
 import argparse
 import contextlib
@@ -19,8 +19,8 @@ DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 PORTS_HINT = "To use other ports, give make LISTEN=... and ADMIN_LISTEN=..."
 
 
-def build_llmgw() -> str:
-    command = ["cargo", "build", "--locked", "--message-format=json-render-diagnostics"]
+def build_llmgw(*options: str) -> str:
+    command = ["cargo", "build", "--locked", "--message-format=json-render-diagnostics", *options]
     built = subprocess.run(command, cwd=tools.SCRIPTS.parent, stdout=subprocess.PIPE, text=True, check=False)
     if built.returncode != 0:
         sys.exit("llmgw could not be built.")
