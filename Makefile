@@ -7,7 +7,7 @@ export LLMGW_TOOLS
 FETCH = $(PYTHON) scripts/tools.py
 ADDRESSES = --listen $(LISTEN) --admin-listen $(ADMIN_LISTEN)
 VENV = "$(LLMGW_TOOLS)/venv/bin"
-DENY = "$(LLMGW_TOOLS)/deny/bin/cargo-deny" --locked check --hide-inclusion-graph
+DENY = "$(LLMGW_TOOLS)/deny/bin/cargo-deny" --locked --workspace --all-features check --hide-inclusion-graph
 CORES = -p llmgw-agent-core -p llmgw-controller-core -p llmgw-epp-core
 # Named one by one, because rustfmt does not follow the modules that a macro declares.
 RUST_FILES = $(shell find . -name target -prune -o -name '.?*' -prune -o -name '*.rs' -print)
