@@ -125,12 +125,15 @@ pub(crate) async fn epp(args: EppArgs, settings: Arc<Settings>) -> Result<()> {
     let (cache_dir, journal_dir) = (args.state_dir.clone(), args.state_dir);
     let options =
         llmgw_epp::Options { settings, listener, controller: args.controller, cache_dir, journal_dir, extension };
-    let picker = Picker::start(options, &mut registry).await?;
+    let mut picker = Picker::start(options, &mut registry).await?;
     let readiness = picker.readiness();
     let admin =
         admin::start(args.admin_listen, registry, admin::picker_api(&picker), move || *readiness.borrow()).await?;
     info!(%listen, %admin, "listening");
-    signals.next().await;
+    tokio::select! {
+        error = picker.broken() => return Err(error.into()),
+        () = signals.next() => {}
+    }
     picker.drain(signals.next()).await;
     picker.stop().await;
     Ok(())

@@ -40,5 +40,5 @@ fn create() -> Result<String> {
 }
 
 fn tidy(text: String) -> Option<String> {
-    Some(text.trim().to_owned()).filter(|token| !token.is_empty())
+    Some(llmgw_config::trim_secret(&text).to_owned()).filter(|token| !token.is_empty())
 }

@@ -108,7 +108,7 @@ impl Gateway<'_> {
             journal_dir: Some(books_dir),
             extension: None,
         };
-        let picker = Picker::start(options, &mut registry).await?;
+        let mut picker = Picker::start(options, &mut registry).await?;
 
         let is_serving = Arc::new(AtomicBool::new(false));
         let (serving, readiness) = (is_serving.clone(), picker.readiness());
@@ -145,6 +145,7 @@ impl Gateway<'_> {
 
         tokio::select! {
             error = envoy.exited() => return Err(error.into()),
+            error = picker.broken() => return Err(error.into()),
             () = signals.next() => {}
         }
         tokio::join!(picker.drain(signals.next()), envoy.stop_accepting());

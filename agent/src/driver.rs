@@ -126,11 +126,11 @@ impl Driver {
                 to_next_tick
             };
             tokio::select! {
-                Some(Ok(done)) = running.join_next() => self.take_in(done),
+                Some(done) = running.join_next() => self.take_in(outcome_of(done).await),
                 _ = timeout(rest, self.commanded.notified()) => {}
             }
-            while let Some(Ok(done)) = running.try_join_next() {
-                self.take_in(done);
+            while let Some(done) = running.try_join_next() {
+                self.take_in(outcome_of(done).await);
             }
         }
     }
@@ -202,8 +202,14 @@ async fn survey(discovery: Discovery, runtime: Arc<dyn Runtime>) -> Done {
 }
 
 pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    match spawn_blocking(work).await {
+    outcome_of(spawn_blocking(work).await).await
+}
+
+async fn outcome_of<T>(task: Result<T, tokio::task::JoinError>) -> T {
+    match task {
         Ok(result) => result,
+        // Its shard would stay busy for ever, whereas the next agent adopts the engines.
+        Err(error) if error.is_panic() => std::process::abort(),
         // It is cancelled only when the process is ending.
         Err(_) => std::future::pending().await,
     }

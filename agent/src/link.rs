@@ -10,7 +10,7 @@ use std::{
 use llmgw_fleet::{NodeInfo, NodeReport};
 use llmgw_proto::{
     Malformed, tls,
-    transport::{Address, ConnectError, root_cause},
+    transport::{Address, ConnectError, Redial, root_cause},
     v1::{
         self, AgentMessage, agent_message::Kind as Said, agents_client::AgentsClient, control_message::Kind as Heard,
     },
@@ -18,7 +18,7 @@ use llmgw_proto::{
 use tokio::{
     sync::mpsc,
     task::JoinSet,
-    time::{Instant, sleep, sleep_until},
+    time::{Instant, sleep_until},
 };
 use tokio_stream::wrappers::ReceiverStream;
 use tracing::{info, warn};
@@ -29,7 +29,6 @@ use crate::{
     runtime::{LogStart, Runtime},
 };
 
-const RECONNECT_DELAY: Duration = Duration::from_millis(500);
 const MAX_LOG_READS: usize = 16;
 
 #[derive(Debug, thiserror::Error)]
@@ -48,15 +47,13 @@ enum LinkError {
 
 pub(crate) async fn stay_connected(driver: Arc<Driver>, controller: Address) {
     let _ = driver.changes.subscribe().wait_for(|()| driver.supervisor.lock().hardware().is_some()).await;
-    let (mut epoch, mut logged) = (0, None);
+    let (mut epoch, mut redial) = (0, Redial::default());
     loop {
         let Err(error) = attend(&driver, &controller, &mut epoch).await;
-        let (error, was_connected) = (error.to_string(), driver.connected.swap(false, Ordering::Relaxed));
-        if was_connected || logged.as_ref() != Some(&error) {
-            warn!(%controller, error, "no controller; leaving the engines as they are and trying again");
+        if redial.is_news(&error, driver.connected.swap(false, Ordering::Relaxed)) {
+            warn!(%controller, %error, "no controller; leaving the engines as they are and trying again");
         }
-        logged = Some(error);
-        sleep(RECONNECT_DELAY).await;
+        Redial::pause().await;
     }
 }
 

@@ -45,6 +45,9 @@ models:
   allowedHostPaths: [/models]
   # Lets a Pool set `hostNetwork`. NetworkPolicies do not guard such engines.
   allowHostNetwork: false
+  # Holds off an engine's eviction until its replica has moved. Turn it off for tools that read the budget and give
+  # up, as AKS upgrades and node autoscalers do. An eviction then ends the engine at once.
+  disruptionBudget: true
 
 gateway:
   # 0 leaves only the pickers of `inferenceExtension`.

@@ -48,6 +48,7 @@ impl EngineKind {
             Self::Vllm | Self::Sim => EngineMetrics {
                 running: "vllm:num_requests_running".into(),
                 waiting: "vllm:num_requests_waiting".into(),
+                also_waiting: &[],
                 kv_usage: named("vllm:kv_cache_usage_perc"),
                 kv_capacity: named("vllm:cache_config_info"),
                 prompt_tokens: named("vllm:prompt_tokens_total"),
@@ -57,6 +58,7 @@ impl EngineKind {
             Self::Sglang => EngineMetrics {
                 running: "sglang:num_running_reqs".into(),
                 waiting: "sglang:num_queue_reqs".into(),
+                also_waiting: &["sglang:num_decode_prealloc_queue_reqs", "sglang:num_prefill_bootstrap_queue_reqs"],
                 kv_usage: named("sglang:token_usage"),
                 kv_capacity: named("sglang:max_total_num_tokens"),
                 prompt_tokens: named("sglang:prompt_tokens_total"),
@@ -67,6 +69,7 @@ impl EngineKind {
             Self::Llamacpp => EngineMetrics {
                 running: "llamacpp:requests_processing".into(),
                 waiting: "llamacpp:requests_deferred".into(),
+                also_waiting: &[],
                 kv_usage: None,
                 kv_capacity: None,
                 prompt_tokens: named("llamacpp:prompt_tokens_total"),
@@ -105,6 +108,8 @@ pub enum PriorityOrder {
 pub struct EngineMetrics {
     pub running: String,
     pub waiting: String,
+    /// The queues that only one half of a pair has.
+    pub also_waiting: &'static [&'static str],
     pub kv_usage: Option<String>,
     pub kv_capacity: Option<String>,
     pub prompt_tokens: Option<String>,
@@ -130,6 +135,7 @@ impl MetricOverrides {
     pub(crate) fn over(&self, base: EngineMetrics) -> EngineMetrics {
         let optional = |new: &Option<String>, old: Option<String>| new.clone().or(old).filter(|name| !name.is_empty());
         EngineMetrics {
+            also_waiting: base.also_waiting,
             running: self.running.clone().unwrap_or(base.running),
             waiting: self.waiting.clone().unwrap_or(base.waiting),
             kv_usage: optional(&self.kv_usage, base.kv_usage),

@@ -14,3 +14,8 @@ pub use names::{OBJECT_NAME_PATTERN, OBJECT_NAME_RULE, is_model_name, is_object_
 pub use problem::{Problem, Problems};
 pub use settings::Settings;
 pub use units::{ByteSize, duration, optional_duration};
+
+/// Without what an editor or `echo` leaves around it.
+pub fn trim_secret(text: &str) -> &str {
+    text.trim_start_matches('\u{feff}').trim()
+}

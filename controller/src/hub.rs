@@ -22,7 +22,7 @@ use tokio::{
 use tracing::{error, info, warn};
 
 use crate::{
-    Journal, agents::Sessions, console::Console, insight::Insight, passwords::Passwords, routes::Publisher,
+    StateFile, agents::Sessions, console::Console, insight::Insight, passwords::Passwords, routes::Publisher,
     store::Store, tenancy::Books,
 };
 
@@ -36,7 +36,7 @@ const EVENTS_BUFFERED: usize = 4096;
 /// How the fleet's memory outlives the controller.
 pub(crate) enum Keeping {
     /// Written before each pass is acted on.
-    Journal(Arc<dyn Journal>),
+    Journal(Arc<StateFile>),
     /// Written by another task, which is told here when someone is waiting.
     Mirror(mpsc::Sender<oneshot::Sender<io::Result<()>>>),
 }
@@ -199,7 +199,7 @@ impl Hub {
         result.await.map_err(io::Error::other)?
     }
 
-    async fn write(&self, journal: &Arc<dyn Journal>) -> io::Result<()> {
+    async fn write(&self, journal: &Arc<StateFile>) -> io::Result<()> {
         let mut saved = self.saved.lock().await;
         let Some(memory) = self.read(|fleet, _| fleet.memory()).filter(|memory| saved.as_deref() != Some(memory))
         else {

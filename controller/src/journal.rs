@@ -10,8 +10,6 @@ use std::{
 use llmgw_controller_core::Memory;
 use serde::{Deserialize, Serialize};
 
-use crate::Journal;
-
 const FORMAT: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
@@ -39,10 +37,9 @@ impl StateFile {
         let memory = serde_json::from_value(stored.fleet).map_err(damaged)?;
         Ok((Self(path), Some(memory)))
     }
-}
 
-impl Journal for StateFile {
-    fn save(&self, memory: &Memory) -> io::Result<()> {
+    /// Blocks until it would survive a power cut.
+    pub(crate) fn save(&self, memory: &Memory) -> io::Result<()> {
         let draft = self.0.with_extension("tmp");
         // A profile's environment may hold secrets.
         let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;

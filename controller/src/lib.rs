@@ -31,7 +31,7 @@ use llmgw_controller_core::Fleet;
 pub use llmgw_controller_core::{Catalog, Memory, Model, checkup, tenancy::read_manifest};
 use llmgw_proto::transport::Listener;
 use prometheus_client::registry::Registry;
-pub use source::{Journal, Source};
+pub use source::Source;
 pub use store::{OpenError, Store, StoreError};
 use tokio_util::sync::CancellationToken;
 
@@ -52,7 +52,7 @@ impl<S: Source> Controller<S> {
     /// `memory` is what the controller before left in `journal`.
     pub fn new(
         source: S,
-        journal: impl Journal,
+        journal: StateFile,
         memory: Option<Memory>,
         store: Store,
         settings: Arc<Settings>,

@@ -48,7 +48,7 @@ impl Publisher {
 
     pub(crate) fn publish(&self, generation: u64, routes: &[Route]) {
         if self.snapshot.borrow().generation != generation {
-            self.change(|snapshot| {
+            self.snapshot.send_modify(|snapshot| {
                 (snapshot.generation, snapshot.models) = (generation, routes.iter().map(route_of).collect())
             });
         }
@@ -71,13 +71,6 @@ impl Publisher {
             own.chain(adapters).map(move |(name, served_name)| (name.clone(), (served_name.clone(), price)))
         });
         named.collect()
-    }
-
-    fn change(&self, change: impl FnOnce(&mut RouteSnapshot)) {
-        self.snapshot.send_modify(|snapshot| {
-            change(snapshot);
-            snapshot.version += 1;
-        });
     }
 }
 
@@ -139,7 +132,7 @@ struct Presence {
 
 impl Presence {
     fn announce(hub: Arc<Hub>, picker: String) -> Self {
-        hub.publisher.change(|snapshot| snapshot.live_pickers += 1);
+        hub.publisher.snapshot.send_modify(|snapshot| snapshot.live_pickers += 1);
         info!(picker, "picker connected");
         Self { id: hub.new_id(), hub, picker, active: BTreeSet::new() }
     }
@@ -171,7 +164,7 @@ impl Presence {
         reports.retain(|_, count| *count > 0);
         let union: Vec<_> = reports.keys().cloned().map(|(model, band)| ActiveBand { model, band }).collect();
         if self.hub.publisher.snapshot.borrow().active_bands != union {
-            self.hub.publisher.change(|snapshot| snapshot.active_bands = union);
+            self.hub.publisher.snapshot.send_modify(|snapshot| snapshot.active_bands = union);
         }
     }
 }
@@ -180,7 +173,7 @@ impl Drop for Presence {
     fn drop(&mut self) {
         self.hub.change(|fleet, now| fleet.picker_disconnected(self.id, now));
         self.set_active(Vec::new());
-        self.hub.publisher.change(|snapshot| snapshot.live_pickers -= 1);
+        self.hub.publisher.snapshot.send_modify(|snapshot| snapshot.live_pickers -= 1);
         info!(picker = self.picker, "picker disconnected");
     }
 }

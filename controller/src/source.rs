@@ -1,8 +1,6 @@
-//! What differs between a controller on its own and one on Kubernetes.
+//! Files or Kubernetes, as the origin of resources.
 
-use std::io;
-
-use llmgw_controller_core::{Catalog, Memory};
+use llmgw_controller_core::Catalog;
 use prometheus_client::metrics::gauge::Gauge;
 
 use crate::hub::Hub;
@@ -17,12 +15,6 @@ pub trait Source: Send {
     fn validity(&self) -> Option<Gauge> {
         None
     }
-}
-
-/// Where a controller leaves its memory for the next.
-pub trait Journal: Send + Sync + 'static {
-    /// Blocks until it would survive a power cut.
-    fn save(&self, memory: &Memory) -> io::Result<()>;
 }
 
 pub(crate) async fn follow(mut source: impl Source, hub: &Hub) {

@@ -9,11 +9,14 @@ use llmgw_proto::{
 };
 use serde_json::{Value, json};
 
-use crate::{ClientTls, console, local_reply};
+use crate::{ClientTls, console, local_reply, overload};
 
 pub(crate) const LISTENER: &str = "llmgw";
 const EXT_PROC: &str = "envoy.filters.http.ext_proc";
 const MARGIN: Duration = Duration::from_secs(10);
+const STREAMS_A_CONNECTION: u32 = 1024;
+/// A client that gives up all of its waiting requests, a few times over, is not yet taken for an attack.
+const CANCELLATIONS: u32 = 8 * STREAMS_A_CONNECTION;
 
 #[derive(Debug, Clone)]
 pub struct Sockets {
@@ -40,16 +43,13 @@ pub fn bootstrap(settings: &Settings, sockets: &Sockets) -> Value {
             "transport_api_version": "V3",
             "grpc_services": [{"envoy_grpc": {"cluster_name": "picker"}}],
         }},
-        "overload_manager": {"resource_monitors": [{
-            "name": "envoy.resource_monitors.global_downstream_max_connections",
-            "typed_config": {
-                "@type": extension("resource_monitors.downstream_connections.v3.DownstreamConnectionsConfig"),
-                "max_active_downstream_connections": ceiling(settings),
-            },
-        }]},
+        "overload_manager": overload::manager(settings, ceiling(settings)),
+        "layered_runtime": {"layers": [{"name": "llmgw", "static_layer": {
+            "overload.premature_reset_total_stream_count": CANCELLATIONS,
+        }}]},
     });
     if let Some(admin) = &sockets.admin {
-        config["admin"] = json!({"address": address(admin)});
+        config["admin"] = json!({"address": address(admin), "ignore_global_conn_limit": true});
     }
     config
 }
@@ -75,6 +75,8 @@ fn listener(settings: &Settings, sockets: &Sockets) -> Value {
         "per_connection_buffer_limit_bytes": 1 << 20,
         // Ends the request of a client that has stopped reading.
         "per_connection_buffer_high_watermark_timeout": seconds(settings.timeouts.idle + MARGIN),
+        // TCP_USER_TIMEOUT does so for one that has left less than a full buffer unread, or has vanished.
+        "socket_options": [{"level": 6, "name": 18, "int_value": (settings.timeouts.idle + MARGIN).as_millis()}],
         "filter_chains": [chain],
     })
 }
@@ -100,7 +102,8 @@ fn connection_manager(settings: &Settings) -> Value {
         "always_set_request_id_in_response": true,
         "http_protocol_options": {"accept_http_10": true, "default_host_for_http_10": "llmgw", "ignore_http_11_upgrade": [{"safe_regex": {"regex": ".*"}}]},
         "http2_protocol_options": {
-            "max_concurrent_streams": 1024,
+            "max_concurrent_streams": STREAMS_A_CONNECTION,
+            "stream_reset_burst": CANCELLATIONS,
             "initial_stream_window_size": 1 << 20,
             "initial_connection_window_size": 16 << 20,
         },
@@ -225,9 +228,12 @@ fn picker_cluster(settings: &Settings, picker: &Address) -> Value {
     cluster["typed_extension_protocol_options"] = protocol_options(json!({
         // All of a connection's streams together fit in its window, so clients that stop reading block no others.
         "explicit_http_config": {"http2_protocol_options": {
-            "max_concurrent_streams": 1024,
+            "max_concurrent_streams": STREAMS_A_CONNECTION,
             "initial_stream_window_size": 256 << 10,
             "initial_connection_window_size": 1 << 30,
+            // A picker that stalls for a moment is no flood, and closing its connection would cut every stream.
+            "max_outbound_frames": 1_000_000,
+            "max_outbound_control_frames": 1_000_000,
         }},
     }));
     cluster

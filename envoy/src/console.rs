@@ -31,7 +31,8 @@ pub(crate) fn routes(api: &Value) -> Vec<Value> {
         json!({
             "name": NAME,
             "match": paths,
-            "route": {"cluster": NAME, "timeout": TIMEOUT, "idle_timeout": TIMEOUT},
+            // The other two do not end a form that is sent a byte at a time.
+            "route": {"cluster": NAME, "timeout": TIMEOUT, "idle_timeout": TIMEOUT, "max_stream_duration": {"max_stream_duration": "120s"}},
             "typed_per_filter_config": {BUFFER: switched_on()},
             "request_headers_to_add": [client],
         })

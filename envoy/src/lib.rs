@@ -3,6 +3,7 @@
 mod bootstrap;
 mod console;
 mod local_reply;
+mod overload;
 mod process;
 mod tls;
 

@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 use crate::{bootstrap::extension, console};
 
 /// The first that matches applies: a condition, the status to send, a code and a message.
-const REPLIES: [(&str, u16, &str, &str); 8] = [
+const REPLIES: [(&str, u16, &str, &str); 9] = [
+    ("response.code_details.contains('overload')", 503, "gateway_overloaded", "The gateway is short of memory."),
     ("response.code_details.startsWith('upstream_')", 503, "engine_unreachable", "The connection to the engine broke."),
     ("response.code == 404", 404, "unknown_path", "There is no such route."),
     ("response.code == 408", 408, "upload_timeout", "The request did not arrive in time."),

@@ -14,7 +14,9 @@ mod metrics;
 mod prober;
 mod providers;
 mod redis_link;
+mod report;
 mod resolver;
+mod routes;
 mod saved;
 mod server;
 mod sharing;
@@ -37,7 +39,7 @@ use llmgw_proto::{
 };
 use llmgw_tenancy::{Millis, millis};
 use prometheus_client::registry::Registry;
-use tokio::task::JoinSet;
+use tokio::task::{JoinError, JoinSet};
 use tracing::{info, warn};
 
 use crate::{
@@ -92,7 +94,7 @@ pub struct Picker {
     hub: Arc<Hub>,
     server: Server,
     traces: Option<Export>,
-    _tasks: JoinSet<()>,
+    tasks: JoinSet<()>,
 }
 
 impl Picker {
@@ -123,12 +125,23 @@ impl Picker {
             tasks.spawn(gate.run(hub.clone(), options.controller.clone()));
         }
         tasks.spawn(watch::follow(hub.clone(), options.controller, options.cache_dir));
-        Ok(Self { hub, server, traces, _tasks: tasks })
+        Ok(Self { hub, server, traces, tasks })
     }
 
     /// True from the first routes and keys until the drain.
     pub fn readiness(&self) -> tokio::sync::watch::Receiver<bool> {
         self.hub.ready.subscribe()
+    }
+
+    /// Completes if a part has panicked. Without it, revoked keys might work on, or queues never expire.
+    pub async fn broken(&mut self) -> JoinError {
+        loop {
+            match self.tasks.join_next().await {
+                Some(Err(error)) => return error,
+                Some(Ok(())) => {}
+                None => std::future::pending().await,
+            }
+        }
     }
 
     /// Looks up what became of a recent request, by its id.

@@ -85,7 +85,7 @@ impl Line {
     async fn credential(&self) -> Result<Option<HeaderValue>, ProviderError> {
         let Some(path) = &self.settings.key_file else { return Ok(None) };
         let bytes = read(path).await?;
-        let key = str::from_utf8(&bytes).unwrap_or_default().trim_start_matches('\u{feff}').trim();
+        let key = llmgw_config::trim_secret(str::from_utf8(&bytes).unwrap_or_default());
         let scheme = if self.settings.key_header.is_some() { "" } else { "Bearer " };
         let is_one_word = !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
         let value = HeaderValue::try_from(format!("{scheme}{key}")).ok().filter(|_| is_one_word);

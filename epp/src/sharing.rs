@@ -12,7 +12,6 @@ use crate::{
     hub::{Dispatcher, Hub},
     limiter::RedisSetupError,
     redis_link::{Connector, Link},
-    watch::RECONNECT_DELAY,
 };
 
 /// Enough for a reader that is several intervals late.
@@ -55,7 +54,7 @@ pub(crate) async fn run(hub: Arc<Hub>, own_id: u64) {
         if logged.replace(error.clone()).as_ref() != Some(&error) {
             warn!(error, "pickers cannot share; carrying on alone");
         }
-        tokio::time::sleep(RECONNECT_DELAY).await;
+        llmgw_proto::transport::Redial::pause().await;
     }
 }
 

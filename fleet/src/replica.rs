@@ -111,8 +111,16 @@ impl Workload {
 
     /// Copies of the model that the engine itself runs, each on `tp * pp` GPUs.
     pub fn data_parallel(&self) -> u32 {
-        let flags = ["--data-parallel-size", "-dp", "--dp-size"];
-        args::value_of(&self.args, &flags).and_then(|size| size.parse().ok()).unwrap_or(1)
+        self.size_in(&["--data-parallel-size", "-dp", "--dp-size"])
+    }
+
+    /// SGLang's attention ranks share their GPUs, but each has a cache and ports of its own too.
+    pub fn has_several_caches(&self) -> bool {
+        self.data_parallel() > 1 || self.size_in(&["--attn-dp-size", "--attention-data-parallel-size"]) > 1
+    }
+
+    fn size_in(&self, flags: &[&str]) -> u32 {
+        args::value_of(&self.args, flags).and_then(|size| size.parse().ok()).unwrap_or(1)
     }
 }
 

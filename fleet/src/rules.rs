@@ -60,8 +60,12 @@ fn shape_mistake(workload: &Workload) -> Option<(&'static str, String)> {
         EngineKind::Llamacpp if workload.role.is_some() => ("role", "needs vLLM or SGLang"),
         EngineKind::Vllm if workload.role == Some(Role::Decode) && pp > 1 => ("pp", "must be 1 for vLLM's decode"),
         // Each rank takes a port of its own, and SGLang must be told the rank with each request.
-        _ if workload.role.is_some() && workload.data_parallel() > 1 => ("role", "cannot be data-parallel"),
+        _ if workload.role.is_some() && workload.has_several_caches() => ("role", "cannot be data-parallel"),
         EngineKind::Sglang if !has_gpus => ("gpuClass", "is required: SGLang needs GPUs"),
+        // It takes what follows for an adapter's name.
+        EngineKind::Sglang if workload.served_name.contains(':') => {
+            ("engine", "cannot be SGLang while `servedName` holds a colon; put that name in `aliases`")
+        }
         _ if workload.launch_mode == LaunchMode::Ray && (engine != EngineKind::Vllm || !has_gpus) => {
             ("launchMode", "can be `ray` only for vLLM on GPUs")
         }
@@ -138,6 +142,28 @@ pub fn fit(workload: &Workload, capability: Option<Capability>) -> Result<Option
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn sglang_is_refused_what_would_crash_it_at_its_start() {
+        let field_at_fault = |served_name: &str, arg: &str| {
+            let workload = Workload {
+                engine: EngineKind::Sglang,
+                gpu_class: Some("h100-80g".into()),
+                role: Some(Role::Decode),
+                served_name: served_name.into(),
+                args: vec![arg.into()],
+                tp: 2,
+                pp: 1,
+                nodes: 1,
+                gpus_per_node: 2,
+                ..Workload::default()
+            };
+            shape_mistake(&workload).map(|(field, _)| field)
+        };
+        assert_eq!(field_at_fault("qwen", "--attn-dp-size=1"), None);
+        assert_eq!(field_at_fault("qwen:32b", "--attn-dp-size=1"), Some("engine"));
+        assert_eq!(field_at_fault("qwen", "--attn-dp-size=2"), Some("role"));
+    }
 
     #[test]
     fn fp8_is_refused_only_where_the_engine_cannot_emulate_it() {

@@ -19,6 +19,13 @@ pub struct EngineStats {
     pub start_time: Option<u64>,
 }
 
+impl EngineStats {
+    /// During a long prefill, only KV use moves.
+    pub fn has_moved_since(&self, old: &Self) -> bool {
+        old.work_done != self.work_done || old.kv_usage < self.kv_usage
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("the engine does not publish {0}")]
 pub struct MissingMetric(String);
@@ -49,8 +56,9 @@ pub fn parse(text: &str, names: &EngineMetrics) -> Result<EngineStats, MissingMe
     let mut totals = [Total::default(); 8];
     for line in text.lines().map(str::trim_start) {
         let (name, rest) = line.split_at(line.find(['{', ' ', '\t']).unwrap_or(line.len()));
+        let name = if names.also_waiting.contains(&name) { &names.waiting } else { name };
         let Some(slot) = wanted.iter().position(|wanted| *wanted == Some(name)) else { continue };
-        if let Some(value) = sample_value(rest) {
+        if let Some(value) = sample_value(rest, name.ends_with("_total")) {
             totals[slot].sum += value;
             totals[slot].series += 1;
         }
@@ -73,13 +81,13 @@ pub fn parse(text: &str, names: &EngineMetrics) -> Result<EngineStats, MissingMe
 }
 
 /// What one series adds to its metric. `None` for one that repeats another, or that makes no sense.
-fn sample_value(after_name: &str) -> Option<f64> {
+fn sample_value(after_name: &str, is_counter: bool) -> Option<f64> {
     let (mut cache_tokens, mut block_size, mut blocks) = (None, None, None);
     let mut is_repeat = false;
     let rest = read_labels(after_name, |name, value| match name {
-        // SGLang repeats a total for each rank of one model copy, and breaks it down by priority.
+        // SGLang repeats a total for each rank of one model copy, and breaks a gauge down by priority.
         "tp_rank" | "pp_rank" if !after_name.contains("dp_rank=") || name == "pp_rank" => is_repeat |= value != "0",
-        "priority" => is_repeat |= !value.is_empty(),
+        "priority" => is_repeat |= !value.is_empty() && !is_counter,
         // vLLM states its cache size in the labels of a gauge that is always 1.
         "kv_cache_size_tokens" => cache_tokens = value.parse::<f64>().ok(),
         "block_size" => block_size = value.parse::<f64>().ok(),
@@ -153,10 +161,12 @@ mod tests {
             sglang:num_queue_reqs{dp_rank="0",tp_rank="0"} 1
             sglang:num_queue_reqs{dp_rank="1",tp_rank="4"} 2
             sglang:token_usage{tp_rank="0"} 0.5
-            sglang:generation_tokens_total 10
+            sglang:num_decode_prealloc_queue_reqs{tp_rank="0"} 4
+            sglang:generation_tokens_total{priority="3"} 10
         "#;
         let stats = read(EngineKind::Sglang, text).unwrap();
-        assert_eq!((stats.running, stats.waiting, stats.kv_usage, stats.counts_live), (5, 3, Some(0.5), false));
+        assert_eq!((stats.running, stats.waiting, stats.kv_usage, stats.counts_live), (5, 7, Some(0.5), false));
+        assert_eq!(stats.work_done, Some(10));
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 pub mod authority;
 mod convert;
+mod cork;
 pub mod envoy;
 pub mod tls;
 pub mod transport;

@@ -24,7 +24,10 @@ use tonic::{
     transport::{Channel, Endpoint},
 };
 
-use crate::tls::{Acceptor, Callers, Credentials, Shown, TlsError};
+use crate::{
+    cork::with_cork,
+    tls::{Acceptor, Callers, Credentials, Shown, TlsError},
+};
 
 const PING_INTERVAL: Duration = Duration::from_secs(10);
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
@@ -73,6 +76,25 @@ pub enum ConnectError {
     Tls(#[from] TlsError),
     #[error("cannot connect: {}", root_cause(.0))]
     Transport(#[from] tonic::transport::Error),
+}
+
+/// For a caller that keeps trying, and logs only what is new about an outage.
+#[derive(Default)]
+pub struct Redial {
+    last_error: String,
+}
+
+impl Redial {
+    pub fn is_news(&mut self, error: &impl fmt::Display, was_connected: bool) -> bool {
+        let error = error.to_string();
+        let is_news = was_connected || error != self.last_error;
+        self.last_error = error;
+        is_news
+    }
+
+    pub async fn pause() {
+        tokio::time::sleep(Duration::from_millis(500)).await;
+    }
 }
 
 /// The innermost error, which is where tonic keeps what happened.
@@ -235,6 +257,13 @@ async fn serve_http1(stream: io::Result<impl AsyncRead + AsyncWrite + Unpin>, ro
 }
 
 async fn serve_http2<S>(stream: S, services: Routes, shutdown: impl Future<Output = ()>) -> io::Result<()>
+where
+    S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+{
+    with_cork(stream, |stream| serve_corked(stream, services, shutdown)).await
+}
+
+async fn serve_corked<S>(stream: S, services: Routes, shutdown: impl Future<Output = ()>) -> io::Result<()>
 where
     S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {

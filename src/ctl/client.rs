@@ -14,7 +14,8 @@ use tokio::time::timeout;
 use crate::{table::show, token};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-pub(super) const TIMEOUT: Duration = Duration::from_secs(60);
+/// Longer than the controller may take over a change, so that one is not made after it was reported as failed.
+pub(super) const TIMEOUT: Duration = Duration::from_secs(90);
 const MAX_ANSWER_BYTES: usize = 256 << 20;
 
 /// When no server has the answer, the last of these that occurred is the one to tell.

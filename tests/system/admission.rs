@@ -215,3 +215,20 @@ async fn explain_needs_the_admin_token() {
         assert!(String::from_utf8_lossy(&output.stderr).contains(expected) && !output.status.success());
     }
 }
+
+#[tokio::test]
+async fn a_messages_request_carries_its_band_in_a_header() {
+    let mock = Mock::start().await;
+    for (engine, delivery, name, bronze) in
+        [("vllm", "Direct", "x-vllm-priority", "200"), ("sglang", "Relay", "x-override-priority", "100")]
+    {
+        let spec = json!({"delivery": delivery, "each": {"engine": engine}});
+        let gateway = Gateway::up(&model("sim", &[mock.address], spec), "").await;
+        let _request =
+            open(&gateway.client, "/v1/messages", &[("x-llmgw-band", "bronze"), (name, "999")], chat(1, false));
+        let received = mock.receive().await;
+        assert_eq!(Vec::from_iter(received.headers.get_all(name)), [bronze]);
+        received.reply_ok();
+        gateway.admin.settled().await;
+    }
+}

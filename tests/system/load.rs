@@ -66,3 +66,23 @@ async fn three_thousand_requests_wait_and_half_leave_without_harm_to_the_rest() 
     release_and_expect_all(&sims, &gateway, staying, 2).await;
     assert_eq!(gateway.admin.metric("llmgw_admission_rejected_total", &["client_gone"]).await, 1500.0);
 }
+
+#[tokio::test]
+async fn an_http2_client_may_give_up_all_of_its_waiting_requests_and_keep_its_stream() {
+    let mock = Mock::start().await;
+    let resources = model("sim", &[mock.address], json!({"each": {"maxConcurrency": 1}}));
+    let gateway = Gateway::up(&resources, "admission: {targetWaitingPerReplica: 0, queueTtl: 5m}").await;
+    let client = Client::http2(gateway.address);
+    let bystander = open(&client, CHAT, &[], chat(5, true));
+    let stream = mock.receive().await.begin(EVENTS);
+    stream.send(TOKEN);
+    for _ in 0..3 {
+        let waiting = Vec::from_iter((0..500).map(|_| open(&client, CHAT, &[], chat(1, true))));
+        gateway.admin.until_metric("llmgw_admission_queue_depth", &[], 500.0).await;
+        waiting.iter().for_each(JoinHandle::abort);
+        gateway.admin.until_metric("llmgw_admission_queue_depth", &[], 0.0).await;
+    }
+    stream.send(DONE);
+    drop(stream);
+    assert_eq!(finish(bystander).await.text(), [TOKEN, DONE].concat());
+}

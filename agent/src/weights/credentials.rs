@@ -53,8 +53,7 @@ impl Secrets {
                 found.extend(ENTRIES.map(|key| Some(data.as_mut()?.remove(key)?.0)));
             }
         }
-        // As an editor or `echo` leaves it.
-        let cleaned = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').trim().to_owned();
+        let cleaned = |bytes: Vec<u8>| llmgw_config::trim_secret(&String::from_utf8_lossy(&bytes)).to_owned();
         let values = ENTRIES.into_iter().zip(found).filter_map(|(key, bytes)| Some((key, cleaned(bytes?))));
         Ok(Credentials {
             secret: name.map(Into::into),

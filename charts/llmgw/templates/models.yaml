@@ -15,6 +15,7 @@ apiVersion: v1
 kind: ServiceAccount
 {{ include "llmgw.metadata" (list . "engine" $models.namespace) }}
 automountServiceAccountToken: false
+{{- if $models.disruptionBudget }}
 ---
 # No engine that has started can be evicted. The controller hears of the attempt, and moves the replica.
 apiVersion: policy/v1
@@ -24,3 +25,4 @@ spec:
   selector: {matchLabels: {{ include "llmgw.selector" "engine" }}}
   minAvailable: 1000000
   unhealthyPodEvictionPolicy: AlwaysAllow
+{{- end }}

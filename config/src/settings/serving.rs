@@ -11,6 +11,8 @@ pub struct Limits {
     pub max_request_bytes: ByteSize,
     /// Bodies that the picker holds at once, while they upload or wait.
     pub max_queued_bytes: ByteSize,
+    /// Envoy's heap. It holds the body of each request that an engine has, and what slow clients have yet to read.
+    pub max_envoy_bytes: ByteSize,
     pub max_header_bytes: ByteSize,
     pub max_concurrent_requests: u32,
     /// Hosts from which an engine may fetch images, audio and files. `*.example.com` covers subdomains.
@@ -24,6 +26,7 @@ impl Default for Limits {
         Self {
             max_request_bytes: ByteSize::mib(32),
             max_queued_bytes: ByteSize::mib(1024),
+            max_envoy_bytes: ByteSize::mib(4096),
             max_header_bytes: ByteSize::kib(60),
             max_concurrent_requests: 50_000,
             allowed_media_hosts: Vec::new(),
@@ -35,6 +38,7 @@ impl Default for Limits {
 impl Limits {
     pub(super) fn check(&self, check: &mut Check<'_>) {
         check.within("limits.maxRequestBytes", self.max_request_bytes, ByteSize::kib(1)..=ByteSize::mib(1024));
+        check.within("limits.maxEnvoyBytes", self.max_envoy_bytes, ByteSize::mib(128)..=ByteSize::mib(1 << 20));
         check.within("limits.maxHeaderBytes", self.max_header_bytes, ByteSize::kib(4)..=ByteSize::mib(1));
         check.within("limits.maxConcurrentRequests", self.max_concurrent_requests, 1..=1_000_000);
         check.within("limits.defaultOutputTokens", self.default_output_tokens, 1..=1_000_000);

@@ -164,7 +164,7 @@ impl Store {
 }
 
 async fn read_url(path: &Path) -> io::Result<String> {
-    let url = tokio::fs::read_to_string(path).await?.trim_start_matches('\u{feff}').trim().to_owned();
+    let url = llmgw_config::trim_secret(&tokio::fs::read_to_string(path).await?).to_owned();
     let is_postgres = url.starts_with("postgres://") || url.starts_with("postgresql://");
     if is_postgres { Ok(url) } else { Err(io::Error::other("the URL must start with postgres://")) }
 }

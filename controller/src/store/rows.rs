@@ -100,8 +100,11 @@ impl Table {
         on_conflict: &str,
     ) -> Result<(), StoreError> {
         let (width, mut cells) = (self.columns.len(), cells.into_iter());
+        // SQLite searches its list of numbered parameters anew for each one that is bound.
+        let is_numbered = connection.backend_name() != "SQLite";
+        let parameter = |number: usize| if is_numbered { format!("${number}") } else { "?".into() };
         let statement = |rows: usize| {
-            let row = |row| Vec::from_iter((1..=width).map(|column| format!("${}", row * width + column))).join(",");
+            let row = |row| Vec::from_iter((1..=width).map(|column| parameter(row * width + column))).join(",");
             let values = Vec::from_iter((0..rows).map(row)).join("),(");
             format!("INSERT INTO {} ({}) VALUES ({values}) {on_conflict}", self.name, self.columns.join(","))
         };

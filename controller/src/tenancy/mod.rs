@@ -133,7 +133,7 @@ impl Books {
         if *self.is_loaded.borrow() && self.store.within(WRITE_TIMEOUT, self.store.revision()).await? == known {
             return Ok(());
         }
-        self.store.migrate().await?;
+        self.store.within(READ_ALL_TIMEOUT, self.store.migrate()).await?;
         let (tree, revision) = self.store.within(READ_ALL_TIMEOUT, self.store.tree()).await?;
         let mut spending =
             Spending::of_all(&tree, self.store.within(READ_ALL_TIMEOUT, self.store.charges(now())).await?);

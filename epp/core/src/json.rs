@@ -196,8 +196,26 @@ impl<'a> Cursor<'a> {
     }
 }
 
-/// Counts the bytes before the first quote, backslash or control character, eight at a time.
+fn is_special(byte: u8) -> bool {
+    (byte < 0x20) | (byte == b'"') | (byte == b'\\')
+}
+
+/// Counts the bytes before the first quote, backslash or control character.
 fn plain_run(bytes: &[u8]) -> usize {
+    const BLOCK: usize = 32;
+    let (first, rest) = bytes.split_at(bytes.len().min(2 * BLOCK));
+    let start = short_plain_run(first);
+    if start < first.len() {
+        return start;
+    }
+    // Without an early exit inside a block, the compiler uses vector instructions.
+    let is_plain = |block: &&[u8; BLOCK]| block.iter().fold(0, |found, byte| found | u8::from(is_special(*byte))) == 0;
+    let skipped = rest.as_chunks().0.iter().take_while(is_plain).count() * BLOCK;
+    start + skipped + short_plain_run(&rest[skipped..])
+}
+
+/// The same, eight bytes at a time.
+fn short_plain_run(bytes: &[u8]) -> usize {
     const ONES: u64 = u64::MAX / 255;
     // Subtracting makes a byte's top bit rise exactly when the byte was smaller than what was subtracted.
     let below = |word: u64, bound: u8| word.wrapping_sub(ONES * u64::from(bound)) & !word;
@@ -210,7 +228,7 @@ fn plain_run(bytes: &[u8]) -> usize {
             return index * 8 + found.trailing_zeros() as usize / 8;
         }
     }
-    words.len() * 8 + tail.iter().take_while(|&&b| b >= 0x20 && b != b'"' && b != b'\\').count()
+    words.len() * 8 + tail.iter().take_while(|byte| !is_special(**byte)).count()
 }
 
 #[cfg(test)]
@@ -269,6 +287,16 @@ mod tests {
         fn decodes_any_string(text in ".*") {
             let encoded = serde_json::to_string(&text).unwrap();
             prop_assert_eq!(Cursor::new(&encoded).string().unwrap().decoded(), text);
+        }
+    }
+
+    #[test]
+    fn a_run_ends_at_its_first_special_byte_wherever_that_is() {
+        for (place, special) in (0..200).flat_map(|place| [b'"', b'\\', 0x1f].map(|special| (place, special))) {
+            let mut bytes = [0xe9; 200];
+            assert_eq!(plain_run(&bytes[..place]), place);
+            bytes[place] = special;
+            assert_eq!(plain_run(&bytes), place);
         }
     }
 

@@ -1,34 +1,22 @@
-//! From a request's first header to its release towards an engine.
+//! From a request's first header until it has a replica, or an answer of ours.
 
-use std::{sync::Arc, time::Duration};
-
-use envoy_types::pb::envoy::service::ext_proc::v3::{ProcessingRequest, processing_request::Request as Message};
-use llmgw_config::Settings;
+use envoy_types::pb::envoy::service::ext_proc::v3::processing_request::Request as Message;
 use llmgw_epp_core::{
-    Api, Error, Time,
-    dispatch::{Demand, Grant},
-    request::{Call, Head, Request, Rewrite},
-    response::{Expectation, Reply},
+    Api, Error,
+    request::{Call, Head, Request},
     tenancy::Identity,
-    trace_context::{PARENT_HEADER, STATE_HEADER},
 };
-use llmgw_proto::envoy::MAX_RETRIES_HEADER;
 use llmgw_tenancy::Level;
-use tokio::sync::oneshot;
 
 use super::{
-    Exchange, Phase, Received,
-    answer::Answer,
-    extension, local,
+    Exchange, Phase, extension, local,
     tokenize::tokenize,
+    upload::Upload,
     wire::{self, HeaderEdits},
 };
-use crate::hub::Lease;
 
 /// A larger body is read on another thread, so that it does not delay the streams on this one.
 const INLINE_BYTES: usize = 1 << 20;
-const DISCARD_PATIENCE: Duration = Duration::from_millis(250);
-const DISCARD_LIMIT: Duration = Duration::from_secs(5);
 
 /// Why a request goes no further.
 pub(super) enum Halt {
@@ -40,23 +28,6 @@ pub(super) enum Halt {
 impl From<Error> for Halt {
     fn from(error: Error) -> Self {
         Self::Refused(error)
-    }
-}
-
-#[derive(Default)]
-struct Upload {
-    deadline: Time,
-    is_complete: bool,
-    trailer_names: Option<Vec<String>>,
-}
-
-pub(super) fn rewrite_for<'a>(grant: &'a Grant, settings: &Settings) -> Rewrite<'a> {
-    Rewrite {
-        model: &grant.engine_model,
-        inject_usage: settings.routing.inject_usage,
-        priority: grant.engine_priority,
-        salt: grant.salt,
-        more: grant.handoff.as_ref().map_or("", |handoff| &handoff.fields),
     }
 }
 
@@ -127,15 +98,7 @@ impl Exchange {
     }
 
     async fn infer(&mut self, api: Api, mut head: Head, upload: &mut Upload) -> Result<Phase, Halt> {
-        let mut body = Vec::new();
-        while let Some(chunk) = self.next_chunk(upload, upload.deadline).await? {
-            let limit = self.hub.settings.limits.max_request_bytes;
-            if body.len() + chunk.len() > limit.0 {
-                return Err(Error::TooLarge(limit).into());
-            }
-            self.held.add(&head.caller, chunk.len())?;
-            if body.is_empty() { body = chunk } else { body.extend_from_slice(&chunk) }
-        }
+        let body = self.read_body(upload, &head).await?;
         let (settings, is_small) = (self.hub.settings.clone(), body.len() <= INLINE_BYTES);
         let read = move || Request::read(api, body, &settings.limits.allowed_media_hosts);
         let mut request = if is_small {
@@ -156,131 +119,11 @@ impl Exchange {
         Ok(self.release(request, model, head, upload.trailer_names.take(), lease, grant))
     }
 
-    pub(super) async fn queue(&mut self, model: Arc<str>, demand: Demand) -> Result<(Lease, Grant), Halt> {
-        let (waker, decision) = oneshot::channel();
-        let ticket = self.hub.dispatch(|dispatcher, now| {
-            self.record.queued = Some(now);
-            dispatcher.submit(model, demand, self.held.count, waker, now)
-        })?;
-        self.held.count = 0;
-        self.queued = Some(Lease::new(self.hub.clone(), ticket));
-        tokio::select! {
-            biased;
-            decision = decision => {
-                let (grant, trace) = decision.map_err(|_| Error::ShuttingDown)?;
-                self.record.trace = Some(trace);
-                Ok((self.queued.take().ok_or(Error::ShuttingDown)?, grant?))
-            }
-            message = self.inbox.messages.next() => {
-                self.leave_queue();
-                Err(Halt::Overtaken(message.and_then(|message| message.request).map(Box::new)))
-            }
-        }
-    }
-
-    /// Notes where the request stood when its client left.
-    pub(super) fn leave_queue(&mut self) {
-        if let Some(lease) = self.queued.take() {
-            self.record.trace = self.hub.dispatch(|dispatcher, now| dispatcher.trace(lease.ticket, now));
-        }
-    }
-
-    fn release(
-        &mut self,
-        request: Request,
-        model: Arc<str>,
-        head: Head,
-        trailer_names: Option<Vec<String>>,
-        lease: Lease,
-        grant: Grant,
-    ) -> Phase {
-        let settings = self.hub.settings.clone();
-        (self.record.released, self.record.is_stream) = (Some(self.hub.clock.now()), request.stream);
-        if self.can_relay(&grant, &request) {
-            return self.begin_relay(request, model, head, lease, grant);
-        }
-        let (body, expected) = self.for_engine(request, &grant);
-
-        let mut edits = HeaderEdits::removing(head.withheld);
-        edits.set("content-type", "application/json");
-        edits.set("content-length", body.len().to_string());
-        if head.has_query {
-            edits.set(":path", expected.api.path());
-        }
-        if let Some(context) = &self.record.context {
-            edits.set(PARENT_HEADER, context.engine_header());
-            // Without a valid parent, it describes no trace.
-            if context.client_span.is_none() {
-                edits.remove(STATE_HEADER);
-            }
-        }
-        let addresses = grant.replicas.iter().map(|replica| replica.address);
-        if self.hub.destinations.is_some() {
-            self.send(extension::request_headers(edits, addresses));
-        } else {
-            edits.set(MAX_RETRIES_HEADER, (grant.replicas.len() - 1).to_string());
-            self.send(wire::request_headers(edits, addresses));
-        }
-        wire::request_body(body, trailer_names.is_none(), |piece| self.send(piece));
-        if let Some(names) = trailer_names {
-            self.send(wire::request_trailers(names));
-        }
-
-        self.record.grant = Some(grant);
-        let reply = Reply::new(expected, &settings.timeouts, self.hub.clock.now());
-        Phase::Answering(Box::new(Answer::new(reply, lease, expected.sequences)))
-    }
-
-    pub(super) fn for_engine(&self, request: Request, grant: &Grant) -> (Vec<u8>, Expectation) {
-        let Request { api, stream, sequences, prompt_tokens, .. } = request;
-        let (body, withhold_usage) = request.into_engine_body(rewrite_for(grant, &self.hub.settings));
-        let cached_tokens = grant.handoff.as_ref().and_then(|handoff| handoff.cached_tokens);
-        (body, Expectation { api, stream, sequences, prompt_tokens, withhold_usage, cached_tokens })
-    }
-
     fn answer_here(&mut self, status: u16, headers: &[(&str, impl AsRef<str>)], body: Vec<u8>) -> Phase {
         let mut edits = HeaderEdits::default();
         edits.set_all(&self.account.headers);
         edits.set_all(headers);
         self.send(wire::immediate(status, edits, body));
         Phase::Over
-    }
-
-    /// Envoy closes on a client that is still sending, and most clients then report a broken pipe instead of our error.
-    async fn discard_rest(&mut self, upload: &mut Upload) -> Result<(), Halt> {
-        let limit = self.hub.clock.now() + DISCARD_LIMIT;
-        while self.hub.clock.now() < limit {
-            if self.next_chunk(upload, self.hub.clock.now() + DISCARD_PATIENCE).await?.is_none() {
-                break;
-            }
-        }
-        Ok(())
-    }
-
-    async fn next_chunk(&mut self, upload: &mut Upload, deadline: Time) -> Result<Option<Vec<u8>>, Halt> {
-        if upload.is_complete {
-            return Ok(None);
-        }
-        match self.receive(deadline).await?.request.ok_or(Halt::Overtaken(None))? {
-            Message::RequestBody(chunk) => {
-                upload.is_complete = chunk.end_of_stream;
-                Ok(Some(chunk.body))
-            }
-            Message::RequestTrailers(trailers) => {
-                let names = trailers.trailers.into_iter().flat_map(|map| map.headers).map(|header| header.key);
-                (upload.is_complete, upload.trailer_names) = (true, Some(names.collect()));
-                Ok(None)
-            }
-            other => Err(Halt::Overtaken(Some(other.into()))),
-        }
-    }
-
-    async fn receive(&mut self, deadline: Time) -> Result<Box<ProcessingRequest>, Halt> {
-        match self.inbox.receive(&self.hub, deadline).await {
-            Received::Message(message) => Ok(message),
-            Received::Closed => Err(Halt::Overtaken(None)),
-            Received::Late => Err(Error::UploadTimeout(self.hub.settings.timeouts.upload).into()),
-            Received::Interrupted => Err(Error::ShuttingDown.into()),
-        }
     }
 }

@@ -13,7 +13,9 @@ mod prefill;
 mod prepare;
 mod record;
 mod relay;
+mod release;
 mod tokenize;
+mod upload;
 mod wire;
 
 use std::{collections::VecDeque, pin::Pin, sync::Arc};

@@ -11,7 +11,7 @@ use llmgw_epp_core::{
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::intake::rewrite_for;
+use super::release::rewrite_for;
 use crate::{
     engine_call::{EngineCall, Heard, MAX_ANSWER_BYTES},
     hub::{Hub, Lease},

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use llmgw_epp_core::{
     Error,
-    dispatch::Grant,
+    dispatch::{Demand, Grant},
     request::{Caller, Request},
     response::Usage,
 };
 use llmgw_tenancy::secret::Hash;
+use tokio::sync::oneshot;
 use tracing::warn;
 
 use super::{Exchange, Phase, Received, intake::Halt, prefill};
@@ -75,6 +76,35 @@ impl Exchange {
             }
             caller.avoided.push(replica.address);
             failures += 1;
+        }
+    }
+
+    async fn queue(&mut self, model: Arc<str>, demand: Demand) -> Result<(Lease, Grant), Halt> {
+        let (waker, decision) = oneshot::channel();
+        let ticket = self.hub.dispatch(|dispatcher, now| {
+            self.record.queued = Some(now);
+            dispatcher.submit(model, demand, self.held.count, waker, now)
+        })?;
+        self.held.count = 0;
+        self.queued = Some(Lease::new(self.hub.clone(), ticket));
+        tokio::select! {
+            biased;
+            decision = decision => {
+                let (grant, trace) = decision.map_err(|_| Error::ShuttingDown)?;
+                self.record.trace = Some(trace);
+                Ok((self.queued.take().ok_or(Error::ShuttingDown)?, grant?))
+            }
+            message = self.inbox.messages.next() => {
+                self.leave_queue();
+                Err(Halt::Overtaken(message.and_then(|message| message.request).map(Box::new)))
+            }
+        }
+    }
+
+    /// Notes where the request stood when its client left.
+    pub(super) fn leave_queue(&mut self) {
+        if let Some(lease) = self.queued.take() {
+            self.record.trace = self.hub.dispatch(|dispatcher, now| dispatcher.trace(lease.ticket, now));
         }
     }
 

@@ -17,8 +17,6 @@ use crate::hub::Hub;
 /// The customary status for a client that left.
 const CLIENT_GONE: u16 = 499;
 const CLIENT_GONE_CODE: &str = "client_gone";
-/// Behind another gateway, the client may have chosen the id.
-const MAX_ID_BYTES: usize = 128;
 
 /// Of a request that its limits admitted.
 #[derive(Clone, Copy)]
@@ -98,10 +96,6 @@ impl Record {
         self.replica().map_or("", |replica| &replica.pool)
     }
 
-    pub(crate) fn short_id(&self) -> &str {
-        &self.request_id[..self.request_id.floor_char_boundary(MAX_ID_BYTES)]
-    }
-
     pub(crate) fn team(&self) -> Option<&Arc<str>> {
         self.counts_for_team.then_some(&self.tenant)
     }
@@ -156,7 +150,7 @@ impl Record {
     fn for_store(&self, Bill { key_id, at, cost }: Bill) -> UsageRecord {
         let millis = |duration: Duration| duration.as_millis() as u32;
         UsageRecord {
-            request_id: self.short_id().into(),
+            request_id: self.request_id.clone(),
             at,
             key_id,
             model: self.model.as_deref().unwrap_or_default().into(),

@@ -9,7 +9,7 @@ use futures_util::future::OptionFuture;
 use http::{HeaderMap, HeaderName, HeaderValue, header, response::Parts};
 use llmgw_epp_core::{
     Api, Error,
-    dispatch::{Grant, Outcome, ReplicaSpec},
+    dispatch::{Grant, Outcome},
     request::{Caller, Head, Request},
     response::{EngineHead, Opening, Relay, Reply, Retry, Step},
     trace_context::{PARENT_HEADER, STATE_HEADER},
@@ -114,8 +114,8 @@ impl Exchange {
         let core = Relay::new(request, settings.clone());
         let mut share = Share { hub: self.hub.clone(), bytes: 0 };
         share.grow_to(core.size());
-        let replica = self.note_attempt(&lease, grant);
-        let call = call_replica(&self.hub, &replica, expected.api, &headers, body);
+        let call = call_replica(&self.hub, &grant, expected.api, &headers, body);
+        self.note_attempt(&lease, grant);
         let relayed = Relayed {
             core,
             call,
@@ -148,14 +148,12 @@ impl Exchange {
         valid.chain([(header::CONTENT_TYPE, HeaderValue::from_static("application/json"))]).collect()
     }
 
-    /// The record's grant lists the replicas that were tried. Returns this one.
-    fn note_attempt(&mut self, lease: &Lease, mut grant: Grant) -> Arc<ReplicaSpec> {
+    /// The record's grant lists the replicas that were tried.
+    fn note_attempt(&mut self, lease: &Lease, mut grant: Grant) {
         self.hub.dispatch(|dispatcher, now| dispatcher.served_by(lease.ticket, 1, now));
-        let replica = grant.replicas[0].clone();
         grant.replicas.truncate(1);
         grant.replicas.splice(..0, self.record.grant.take().into_iter().flat_map(|earlier| earlier.replicas));
         (self.record.attempts, self.record.grant) = (grant.replicas.len(), Some(grant));
-        replica
     }
 
     /// Handles one piece of the engine's answer, or the lack of one.
@@ -269,14 +267,14 @@ impl Exchange {
         if fruitless.contains(&grant.replicas[0].address) {
             return Err(Error::EngineUnreachable.into());
         }
-        let (replica, timeouts) = (self.note_attempt(&lease, grant), &self.hub.settings.timeouts);
+        self.note_attempt(&lease, grant.clone());
         let Phase::Answering(answer) = &mut self.phase else { return Ok(()) };
-        let reply = answer.reply.again(expected, timeouts, self.hub.clock.now());
+        let reply = answer.reply.again(expected, &self.hub.settings.timeouts, self.hub.clock.now());
         (answer.reply, answer.lease, answer.retry_after, answer.tokens_reported) = (reply, lease, None, 0);
         let relayed = answer.relayed.as_mut().ok_or(Error::Truncated)?;
         relayed.core.begin_attempt();
         (relayed.prefill, relayed.failed_prefill) = (prefill, None);
-        relayed.call = call_replica(&self.hub, &replica, expected.api, &relayed.headers, body);
+        relayed.call = call_replica(&self.hub, &grant, expected.api, &relayed.headers, body);
         self.record.resumes = Some(relayed.core.resumes());
         Ok(())
     }
@@ -330,10 +328,12 @@ impl Exchange {
     }
 }
 
-fn call_replica(hub: &Hub, replica: &ReplicaSpec, api: Api, headers: &HeaderMap, body: Vec<u8>) -> EngineCall {
+fn call_replica(hub: &Hub, grant: &Grant, api: Api, headers: &HeaderMap, body: Vec<u8>) -> EngineCall {
+    let (replica, mut headers) = (&grant.replicas[0], headers.clone());
+    headers.extend(grant.priority_header(api).map(|(name, priority)| (HeaderName::from_static(name), priority.into())));
     match &replica.provider {
         Some(provider) => EngineCall::AskingProvider(hub.providers.call(&provider.name, api, body)),
-        None => EngineCall::start(replica.address, api.path(), headers.clone(), body, &hub.settings.timeouts),
+        None => EngineCall::start(replica.address, api.path(), headers, body, &hub.settings.timeouts),
     }
 }
 

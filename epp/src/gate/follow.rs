@@ -5,17 +5,13 @@ use std::{convert::Infallible, sync::atomic::Ordering};
 use llmgw_epp_core::tenancy::Directory;
 use llmgw_proto::{
     MAX_SNAPSHOT_BYTES, tls,
-    transport::{Address, ConnectError},
+    transport::{Address, ConnectError, Redial},
     v1::{TenantUpdate, WatchTenants, tenants_client::TenantsClient},
 };
 use tracing::{info, warn};
 
 use super::Gate;
-use crate::{
-    hub::Hub,
-    wall_clock,
-    watch::{RECONNECT_DELAY, WatchError},
-};
+use crate::{hub::Hub, wall_clock, watch::WatchError};
 
 struct Follower<'a> {
     gate: &'a Gate,
@@ -37,15 +33,13 @@ pub(super) async fn run(gate: &Gate, hub: &Hub, controller: &Address) {
 
 impl Follower<'_> {
     async fn stay_connected(&mut self, controller: &Address) {
-        let mut logged = None;
+        let mut redial = Redial::default();
         loop {
             let Err(error) = self.receive(controller).await;
-            let (error, was_following) = (error.to_string(), self.gate.controller.send_replace(None).is_some());
-            if was_following || logged.as_ref() != Some(&error) {
-                warn!(%controller, error, "no controller; keeping the last keys and trying again");
+            if redial.is_news(&error, self.gate.controller.send_replace(None).is_some()) {
+                warn!(%controller, %error, "no controller; keeping the last keys and trying again");
             }
-            logged = Some(error);
-            tokio::time::sleep(RECONNECT_DELAY).await;
+            Redial::pause().await;
         }
     }
 

@@ -89,12 +89,13 @@ impl Outbox {
     async fn write(&self) {
         let _ = self
             .on_disk(|shared, (journal, sequence)| {
-                let records = std::mem::take(&mut *shared.unwritten.lock());
-                for records in records.chunks(BATCH_RECORDS) {
+                let mut unwritten = std::mem::take(&mut *shared.unwritten.lock()).into_iter();
+                while unwritten.len() > 0 {
+                    let records = unwritten.by_ref().take(BATCH_RECORDS).collect();
                     *sequence += 1;
-                    let batch = UsageBatch { writer: shared.writer, sequence: *sequence, records: records.to_vec() };
+                    let batch = UsageBatch { writer: shared.writer, sequence: *sequence, records };
                     if !journal.append(batch.encode_to_vec()) {
-                        shared.give_up(records.len() as u64);
+                        shared.give_up(batch.records.len() as u64);
                     }
                 }
             })

@@ -20,10 +20,7 @@ use tonic::transport::Channel;
 use tracing::debug;
 
 use self::tally::Tally;
-use crate::{
-    hub::Hub,
-    watch::{WatchError, picker_name},
-};
+use crate::{hub::Hub, report::picker_name, watch::WatchError};
 
 const PULSE_INTERVAL: Duration = Duration::from_secs(1);
 const ANSWERS_BUFFERED: usize = 16;

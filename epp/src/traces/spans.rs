@@ -45,7 +45,7 @@ impl Request<'_> {
             text("http.route", self.api.path()),
             text("url.path", self.api.path()),
             count("http.response.status_code", record.status),
-            text("llmgw.request_id", record.short_id()),
+            text("llmgw.request_id", &record.request_id),
             text("llmgw.band", &record.band),
         ];
         let optional = [

@@ -14,6 +14,8 @@ pub struct PodTerms {
     pub gpu_allocation: GpuAllocation,
     pub tolerations: Vec<Toleration>,
     pub runtime_class_name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority_class_name: Option<String>,
     pub rdma_resources: BTreeMap<String, Quantity>,
     pub host_network: bool,
     pub pod_annotations: BTreeMap<String, String>,

@@ -7,11 +7,7 @@ use crate::v1;
 
 impl From<&Scope> for v1::TenantScope {
     fn from(scope: &Scope) -> Self {
-        let secret = |secret: &Secret| v1::KeySecret {
-            sha256: secret.hash.into(),
-            prefix: secret.prefix.clone(),
-            expires_at: secret.expires_at,
-        };
+        let secret = |secret: &Secret| v1::KeySecret { sha256: secret.hash.into(), expires_at: secret.expires_at };
         Self {
             id: scope.id,
             parent: scope.parent,
@@ -28,8 +24,13 @@ impl TryFrom<v1::TenantScope> for Scope {
     type Error = Malformed;
 
     fn try_from(scope: v1::TenantScope) -> Result<Self, Malformed> {
-        let secret = |v1::KeySecret { sha256, prefix, expires_at }| {
-            Ok(Secret { hash: Vec::try_into(sha256).map_err(|_| Malformed("sha256"))?, prefix, expires_at })
+        let secret = |v1::KeySecret { sha256, expires_at }| {
+            // No part of a secret leaves the controller.
+            Ok(Secret {
+                hash: Vec::try_into(sha256).map_err(|_| Malformed("sha256"))?,
+                prefix: String::new(),
+                expires_at,
+            })
         };
         Ok(Self {
             id: scope.id,

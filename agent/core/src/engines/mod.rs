@@ -197,7 +197,10 @@ impl Shard<'_> {
                 ("GLOO_SOCKET_IFNAME", &interface),
             ]));
         }
-        env.extend(self.launch.gid_index.map(|index| ("NCCL_IB_GID_INDEX".into(), index.to_string())));
+        // A pod with a network of its own has other indices than its node, and NCCL finds them.
+        let is_on_host_network = self.launch.replica.pod.as_ref().is_none_or(|terms| terms.host_network);
+        let gid_index = self.launch.gid_index.filter(|_| is_on_host_network);
+        env.extend(gid_index.map(|index| ("NCCL_IB_GID_INDEX".into(), index.to_string())));
         env
     }
 

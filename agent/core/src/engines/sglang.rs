@@ -13,9 +13,16 @@ pub(super) fn plan(shard: &Shard<'_>) -> Plan {
         .unless_given(&["--enable-metrics"], &[])
         .unless_given(&["--enable-cache-report"], &[]);
     if shard.gets_priorities() {
-        line.unless_given(&["--enable-priority-scheduling"], &[]);
+        // A request without a priority would otherwise rank below every band.
+        let admission = &shard.settings.admission;
+        let usual = admission.bands[admission.default_band()].priority.to_string();
+        line.unless_given(&["--enable-priority-scheduling"], &[])
+            .unless_given(&["--default-priority-value", &usual], &[]);
     }
-    shard.kv_event_ports().into_iter().for_each(|ports| line.publish_kv_events(ports, ""));
+    if let Some(ports) = shard.kv_event_ports() {
+        // With its default of one token a page, a large cache would not fit in a picker's index.
+        line.unless_given(&["--page-size", "16"], &[]).publish_kv_events(ports, "");
+    }
     if let Some(role) = workload.role {
         let mut devices = Vec::from_iter(shard.spec().hcas.iter().filter_map(|port| port.split(':').next()));
         devices.dedup();
@@ -34,7 +41,11 @@ pub(super) fn plan(shard: &Shard<'_>) -> Plan {
             .set("--node-rank", shard.launch.rank)
             .set("--dist-init-addr", shard.rendezvous());
     }
-    let env =
-        variables([("SGLANG_HOST_IP", &shard.host()), ("SGLANG_TIMEOUT_KEEP_ALIVE", &shard.keep_alive_seconds())]);
+    let env = variables([
+        ("SGLANG_HOST_IP", &shard.host()),
+        ("SGLANG_TIMEOUT_KEEP_ALIVE", &shard.keep_alive_seconds()),
+        // The Messages API has no field for a priority. No client's header reaches an engine.
+        ("SGLANG_ENABLE_REQUEST_HEADER_OVERRIDES", &1),
+    ]);
     Plan { env, steps: vec![shard.serve(&["serve"], line, None)] }
 }

@@ -82,7 +82,7 @@ fn the_halves_of_a_pair_are_told_their_role_and_their_fabrics_ports() {
     let with = |engine, role| plan(&launch(engine, 2, 0, |workload| workload.role = Some(role)), &host("")).unwrap();
     let vllm = with(EngineKind::Vllm, Role::Decode);
     assert!(
-        lines(&vllm)[0].contains(r#"--kv-transfer-config {"kv_connector":"NixlConnector","kv_role":"kv_consumer"}"#)
+        lines(&vllm)[0].contains(r#"--kv-transfer-config {"kv_connector":"NixlConnector","kv_role":"kv_consumer","kv_load_failure_policy":"recompute"}"#)
     );
     let variables = ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT", "UCX_NET_DEVICES"];
     assert_eq!(variables.map(|name| &*vllm.env[name]), ["10.0.0.1", "20008", "mlx5_1:1,mlx5_4:2"]);
@@ -128,7 +128,7 @@ fn under_ray_the_leader_has_a_sidecar_and_a_worker_only_joins() {
 fn sglang_is_told_to_publish_what_metering_reads() {
     let plan = plan(&launch(EngineKind::Sglang, 2, 1, |w| w.max_concurrency = Some(9)), &host("")).unwrap();
     let expected = "sglang serve --model-path /w --served-model-name org/m --host 10.0.0.2 --port 20010 --tp-size 4 --pp-size 1 \
-        --enable-metrics --enable-cache-report --enable-priority-scheduling --nnodes 2 --node-rank 1 \
+        --enable-metrics --enable-cache-report --enable-priority-scheduling --default-priority-value 300 --nnodes 2 --node-rank 1 \
         --dist-init-addr 10.0.0.1:20001 --max-running-requests 9";
     assert_eq!(lines(&plan), [expected]);
 }

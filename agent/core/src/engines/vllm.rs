@@ -44,11 +44,12 @@ fn serve(shard: &Shard<'_>) -> Step {
         line.unless_given(&["--scheduling-policy", "priority"], &[]);
     }
     if let Some(role) = workload.role {
-        let role = if role == Role::Prefill { "kv_producer" } else { "kv_consumer" };
-        line.unless_given(
-            &["--kv-transfer-config", &format!(r#"{{"kv_connector":"NixlConnector","kv_role":"{role}"}}"#)],
-            &[],
-        );
+        // By default, a decode whose prefill has died since it answered fails the request.
+        let role = match role {
+            Role::Prefill => r#""kv_role":"kv_producer""#,
+            Role::Decode => r#""kv_role":"kv_consumer","kv_load_failure_policy":"recompute""#,
+        };
+        line.unless_given(&["--kv-transfer-config", &format!(r#"{{"kv_connector":"NixlConnector",{role}}}"#)], &[]);
     }
     if workload.adapters.is_some() {
         // By default, requests for different adapters could not share a batch.

@@ -72,6 +72,7 @@ pub fn manifest(launch: &Launch, host: &Host) -> Result<Value, ManifestError> {
             "hostNetwork": terms.host_network,
             "dnsPolicy": if terms.host_network { "ClusterFirstWithHostNet" } else { "ClusterFirst" },
             "runtimeClassName": terms.runtime_class_name,
+            "priorityClassName": terms.priority_class_name,
             "tolerations": terms.tolerations,
             "imagePullSecrets": Vec::from_iter(pull_secrets.into_iter().map(|name| json!({"name": name}))),
             "initContainers": Vec::from_iter(prepare(workload, &plan, &storage, settings)),

@@ -71,11 +71,7 @@ impl Watch {
         let (question, limit) = (self.asking.take(), self.limit(stall_timeout, now));
         let is_loading = question == Some(Question::Readiness);
         self.next_at = now + if is_loading && !has_answered { READINESS_INTERVAL } else { limit / 12 };
-        // During a long prefill, only KV use moves.
-        let has_moved = self
-            .stats
-            .zip(stats)
-            .is_some_and(|(old, new)| old.work_done != new.work_done || old.kv_usage < new.kv_usage);
+        let has_moved = self.stats.zip(stats).is_some_and(|(old, new)| new.has_moved_since(&old));
         self.stats = stats.or(self.stats);
         if has_answered || has_moved || is_loading {
             (self.progress_at, self.unanswered) = (now, 0);

@@ -144,11 +144,16 @@ impl Declared {
         }
         // A fallback may be applied after the Model that names it.
         for index in 0..models.len() {
-            let other = |name: &String| owners.get(name).filter(|owner| **owner != index).map(|owner| &models[*owner]);
+            let other = |name: &String| {
+                let model = owners.get(name).filter(|owner| **owner != index).map(|owner| &models[*owner]);
+                model.filter(|model| !model.only_prefills())
+            };
             let missing = models[index].fallbacks.iter().find(|name| other(name).is_none());
             if let Some(Ok(warning)) = self.models.get_mut(&models[index].name).map(|entry| &mut entry.outcome) {
                 *warning = missing
-                    .map(|name| format!("the fallback `{name:.300}` names no other model, and is left out"))
+                    .map(|name| {
+                        format!("the fallback `{name:.300}` names no other model that answers, and is left out")
+                    })
                     .or_else(|| models[index].pairing_mistake(models.iter()));
             }
             let found = models[index].fallbacks.iter().filter_map(other);

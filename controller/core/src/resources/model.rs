@@ -297,6 +297,8 @@ impl ModelSpec {
         let is_argument = |name: &str| !name.starts_with('-') && !name.contains(',');
         let why = "goes on a command line, so it cannot start with `-` or hold `,`";
         require(self.served_name.as_deref().is_none_or(is_argument), "servedName", why);
+        let is_bounded = self.rollout.as_ref().is_none_or(|rollout| rollout.min_ready <= super::scaling::A_DAY);
+        require(is_bounded, "rollout.minReady", "must be at most 24h");
         let can_move = self.rollout.as_ref().is_none_or(|rollout| rollout.max_surge > 0 || rollout.max_unavailable > 0);
         require(can_move, "rollout", "cannot have both `maxSurge` and `maxUnavailable` at 0");
         mistakes

@@ -46,6 +46,8 @@ struct PoolSpec {
     tolerations: Option<Vec<Toleration>>,
     /// As in a pod.
     runtime_class_name: Option<String>,
+    /// As in a pod. The scheduler may end an engine without a drain for any pod of a higher class.
+    priority_class_name: Option<String>,
     /// What each shard of a replica on several nodes requests, such as `rdma/hca_shared_devices_a: 1`.
     rdma_resources: Option<BTreeMap<String, Quantity>>,
     /// Engines use their node's network. The chart's `models.allowHostNetwork` must allow it.
@@ -79,6 +81,7 @@ impl Pool {
             gpu_allocation: spec.gpu_allocation.unwrap_or_default(),
             tolerations: spec.tolerations.unwrap_or_default(),
             runtime_class_name: spec.runtime_class_name,
+            priority_class_name: spec.priority_class_name,
             rdma_resources: spec.rdma_resources.unwrap_or_default(),
             host_network: spec.host_network.unwrap_or_default(),
             pod_annotations: spec.pod_annotations.unwrap_or_default(),

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::{DURATION_PATTERN, MAX_REPLICAS};
 
 const MAX_CONCURRENCY: u32 = 1_000_000;
-const A_DAY: Duration = Duration::from_secs(86_400);
+pub(super) const A_DAY: Duration = Duration::from_secs(86_400);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[schemars(extend("minProperties" = 1))]

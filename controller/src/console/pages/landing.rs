@@ -56,16 +56,19 @@ pub(in crate::console) async fn not_found(Extension(visit): Asking) -> Shown {
 
 /// The models that the visitor's limits allow, ready ones first. One who is in no team sees them all.
 pub(super) fn routes_for(visit: &Visit) -> Vec<ModelRoute> {
-    let lists = |account: &Account| {
+    let limits = |account: &Account| {
         visit.hub.books.read(|tree, _| {
             let levels = tree.project_of(account).into_iter().flat_map(|project| tree.lineage(project.scope.id));
-            Vec::from_iter(levels.filter_map(|level| level.scope.limits.models.clone()))
+            Vec::from_iter(levels.map(|level| level.scope.limits.clone()))
         })
     };
-    let (lists, mut routes) = (visit.account.as_ref().map(lists).unwrap_or_default(), visit.hub.publisher.routes());
+    let (limits, mut routes) = (visit.account.as_ref().map(limits).unwrap_or_default(), visit.hub.publisher.routes());
     routes = routes.into_iter().filter(|route| !route.only_prefills).flat_map(with_adapters).collect();
+    let may_leave = limits.is_empty() || limits.iter().filter_map(|level| level.allow_external).min() == Some(true);
     routes.retain(|route| {
-        lists.iter().all(|list| list.iter().any(|name| *name == route.served_name || route.aliases.contains(name)))
+        let is_named = |name: &String| *name == route.served_name || route.aliases.contains(name);
+        let mut lists = limits.iter().filter_map(|level| level.models.as_ref());
+        (may_leave || !route.is_external) && lists.all(|list| list.iter().any(is_named))
     });
     routes.sort_by_cached_key(|route| (route.endpoints.is_empty(), route.served_name.clone()));
     routes

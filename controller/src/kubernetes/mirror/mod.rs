@@ -92,7 +92,12 @@ impl Mirror {
             let began = Instant::now();
             // In a large fleet this takes long enough to hold up the streams.
             let hub_there = hub.clone();
-            let Ok((mut writes, same)) = spawn_blocking(move || (self.plan(&hub_there), self)).await else { return };
+            let (mut writes, same) = match spawn_blocking(move || (self.plan(&hub_there), self)).await {
+                Ok(planned) => planned,
+                // A leader that went on would no longer save its state.
+                Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+                Err(_) => return,
+            };
             self = same;
             let (cost, is_whole) = (began.elapsed(), writes.len() <= MAX_WRITES_A_PASS);
             writes.truncate(MAX_WRITES_A_PASS);

@@ -131,6 +131,16 @@ impl Fleet {
         replica.index.insert(prefix, Room { bytes, blocks: tree.max_tree_size / replicas });
     }
 
+    /// The new served name of each model that loses its old one. Until then, the new one was among its aliases.
+    pub(super) fn renames_in(&self, table: &RouteTable) -> FxHashMap<Arc<str>, Arc<str>> {
+        let is_kept = |name: &str| table.models.iter().any(|route| route.served_name == name);
+        let rename = |route: &ModelRoute| {
+            let old = &self.find(&route.served_name).ok()?.1.name;
+            (**old != route.served_name && !is_kept(old)).then(|| (old.clone(), route.served_name.as_str().into()))
+        };
+        table.models.iter().filter_map(rename).collect()
+    }
+
     pub(super) fn apply(&mut self, table: RouteTable, bands: usize, now: Time) {
         self.pickers = table.pickers.max(1);
         let mut old_models: FxHashMap<_, _> = self.models.iter().map(|(id, model)| (model.name.clone(), id)).collect();

@@ -33,7 +33,7 @@ use std::{
 pub use bulletin::Bulletin;
 use fastrand::Rng;
 pub use fleet::{ModelRoute, RouteTable};
-use llmgw_config::Settings;
+use llmgw_config::{EngineKind, Settings};
 pub use llmgw_fleet::{LatencyLimits, Load, Role};
 pub use outcome::Outcome;
 pub use precise::Tokenizer;
@@ -44,7 +44,7 @@ pub use trace::{CacheDecision, Consideration, Fitness, Trace, Verdict};
 
 use self::{fleet::Fleet, flight::Flight, peers::Peers, waiting::Waiting};
 use crate::{
-    Error, Time,
+    Api, Error, Time,
     adapter::Adapter,
     kv::Tokens,
     prefix::Prefix,
@@ -108,6 +108,15 @@ pub struct Grant {
     /// The same in tokens, if a precise index has told it.
     pub cached_tokens: Option<u64>,
     pub is_relayed: bool,
+}
+
+impl Grant {
+    /// Engines drop the `priority` of a Messages request, and read it from a header.
+    pub fn priority_header(&self, api: Api) -> Option<(&'static str, i32)> {
+        let priority = self.engine_priority.filter(|_| api == Api::Messages)?;
+        let is_sglang = self.replicas.first()?.engine == EngineKind::Sglang;
+        Some((if is_sglang { "x-override-priority" } else { "x-vllm-priority" }, priority))
+    }
 }
 
 #[derive(Debug)]
@@ -182,6 +191,14 @@ impl<W> Dispatcher<W> {
     pub fn apply(&mut self, table: RouteTable, now: Time) {
         if !self.has_routes() {
             self.loads_taken_at = now;
+        }
+        let renames = self.fleet.renames_in(&table);
+        for state in self.requests.values_mut().take_while(|_| !renames.is_empty()) {
+            if let State::Waiting(waiting) = state
+                && let Some(name) = renames.get(&waiting.asked_for)
+            {
+                waiting.asked_for = name.clone();
+            }
         }
         self.fleet.apply(table, self.settings.admission.bands.len(), now);
         self.lingering();

@@ -194,14 +194,16 @@ fn add_lesser_backups(order: &mut Vec<ReplicaId>, choice: &Entry<'_>, attempts: 
     if order.len() == attempts {
         return;
     }
-    let with_room =
-        [Fitness::WrongRole, Fitness::LowerPool, Fitness::Quiet].into_iter().flat_map(|state| survey.those(state));
+    let suitable = |state| survey.those(state).filter(|entry| survey.can_back_up(choice, entry.replica));
+    // An open one may have been passed over for a better one that cannot stand in for the choice.
+    let passed_over = Vec::from_iter(suitable(Fitness::Open).filter(|entry| !order.contains(&entry.id)).take(attempts));
+    let with_room = [Fitness::WrongRole, Fitness::LowerPool, Fitness::Quiet].into_iter().flat_map(suitable);
     // A replica that fails at once always has room, and draws the queue. Overfilling another is better than failing it.
-    let full = survey.those(Fitness::Full).filter(|entry| entry.replica.health.standing(now) == Standing::Healthy);
+    let full = suitable(Fitness::Full).filter(|entry| entry.replica.health.standing(now) == Standing::Healthy);
     let least_full = full.min_by_key(|entry| entry.replica.sequences());
-    let busy = survey.those(Fitness::Busy).filter(|entry| survey.has_room(entry.replica));
+    let busy = suitable(Fitness::Busy).filter(|entry| survey.has_room(entry.replica));
     let missing = attempts - order.len();
-    let backups = with_room.chain(least_full).chain(busy).filter(|entry| survey.can_back_up(choice, entry.replica));
+    let backups = passed_over.into_iter().chain(with_room).chain(least_full).chain(busy);
     order.extend(backups.map(|entry| entry.id).take(missing));
 }
 

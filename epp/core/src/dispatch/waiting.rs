@@ -19,7 +19,7 @@ pub(super) struct Waiting<W> {
     pub(super) found_waiting: usize,
     arrival: u64,
     deadline: Time,
-    asked_for: Arc<str>,
+    pub(super) asked_for: Arc<str>,
     bytes: usize,
 }
 

@@ -6,18 +6,14 @@ mod company;
 mod health;
 mod room;
 mod slots;
+mod spec;
 
-use std::{
-    net::{Ipv6Addr, SocketAddr},
-    sync::Arc,
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 pub use health::Standing;
-use llmgw_config::EngineKind;
-use llmgw_fleet::Role;
 pub(crate) use room::Need;
 use serde::{Deserialize, Serialize};
+pub use spec::{Provider, ReplicaSpec};
 
 use self::{
     adapters::Adapters,
@@ -34,93 +30,6 @@ use crate::{
     schedule::Scores,
     scrape::EngineStats,
 };
-
-/// A replica as the routes describe it.
-#[derive(Debug, Clone, PartialEq)]
-pub struct ReplicaSpec {
-    pub name: Arc<str>,
-    pub address: SocketAddr,
-    pub engine: EngineKind,
-    pub pool: Arc<str>,
-    pub max_concurrency: Option<u32>,
-    /// Requests that may wait inside the engine, if that has been measured.
-    pub target_waiting: Option<u32>,
-    /// Its pool's: higher is filled first.
-    pub priority: u32,
-    /// Relative capacity, where 100 is usual.
-    pub weight: u32,
-    /// Its KV events are to be followed.
-    pub has_kv_events: bool,
-    /// Its model has adapters, and its engine can serve them.
-    pub takes_adapters: bool,
-    pub role: Option<Role>,
-    /// Only replicas with the same are paired.
-    pub fabric: Arc<str>,
-    /// Where SGLang's prefill waits for its decode.
-    pub bootstrap_port: u16,
-    /// Set if it is a service outside the organisation.
-    pub provider: Option<Provider>,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Provider {
-    /// A key of the setting `providers`.
-    pub name: Arc<str>,
-    /// What it calls the model.
-    pub model: Arc<str>,
-}
-
-impl ReplicaSpec {
-    /// Its address only tells it from other replicas. It lies in the prefix that every network discards.
-    pub fn external(name: &str, provider: Provider, max_concurrency: u32, priority: u32) -> Self {
-        let address = Ipv6Addr::from_bits(0x100 << 112 | u128::from(xxhash_rust::xxh3::xxh3_64(name.as_bytes())));
-        Self {
-            name: name.into(),
-            address: (address, 0).into(),
-            pool: provider.name.clone(),
-            max_concurrency: Some(max_concurrency),
-            target_waiting: Some(0),
-            priority,
-            provider: Some(provider),
-            ..Self::default()
-        }
-    }
-
-    /// It answers only together with a replica of the other role.
-    pub(crate) fn is_concurrent_half(&self) -> bool {
-        self.role.is_some() && self.engine == EngineKind::Sglang
-    }
-
-    /// Envoy cannot call a provider, and could not be called back if a concurrent prefill failed.
-    pub fn needs_relay(&self) -> bool {
-        self.provider.is_some() || self.is_concurrent_half()
-    }
-
-    pub(crate) fn pairs_with(&self, other: &Self) -> bool {
-        self.role.is_some() && other.role.is_some() && self.engine == other.engine && self.fabric == other.fabric
-    }
-}
-
-impl Default for ReplicaSpec {
-    fn default() -> Self {
-        Self {
-            name: Arc::default(),
-            address: ([0; 4], 0).into(),
-            engine: EngineKind::default(),
-            pool: Arc::default(),
-            max_concurrency: None,
-            target_waiting: None,
-            priority: 100,
-            weight: 100,
-            has_kv_events: false,
-            takes_adapters: false,
-            role: None,
-            fabric: Arc::default(),
-            bootstrap_port: 0,
-            provider: None,
-        }
-    }
-}
 
 /// What one request puts on a replica.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -297,8 +206,7 @@ impl Replica {
             self.health = Health::default();
             self.forget_contents();
         }
-        // During a long prefill, only KV use moves.
-        let moved = previous.is_some_and(|old| old.work_done != stats.work_done || old.kv_usage < stats.kv_usage);
+        let moved = previous.is_some_and(|old| stats.has_moved_since(&old));
         if moved {
             self.progressed(now);
         }

@@ -20,10 +20,11 @@ const MAX_FIELDS: usize = 256;
 const MAX_SEQUENCES: u64 = 4096;
 /// An engine tokenizes whatever it is sent, and goes on when its caller has left.
 const MAX_TOKENIZED_BYTES: usize = 1 << 20;
-const PROMPT_FIELDS: [&str; 10] = [
+const PROMPT_FIELDS: [&str; 11] = [
     "messages",
     "prompt",
     "prompt_embeds",
+    "input_ids",
     "input",
     "system",
     "instructions",
@@ -34,7 +35,7 @@ const PROMPT_FIELDS: [&str; 10] = [
 ];
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
-/// Fields with which a client could jump the queue, read another's cache or make an engine contact a host.
+/// Fields with which a client could jump the queue, read another's cache, hide tokens or make an engine contact a host.
 const STEERING_FIELDS: &[&str] = &[
     "priority",
     "cache_salt",
@@ -50,6 +51,7 @@ const STEERING_FIELDS: &[&str] = &[
     "request_id",
     "vllm_xargs",
     "id_slot",
+    "stream_interval",
 ];
 
 /// An inference request: the client's bytes, and the little that the gateway needs to know of them.
@@ -278,6 +280,8 @@ impl Reader<'_> {
             ("messages" | "input" | "prompt" | "system" | "instructions" | "query" | "suffix", _) => {
                 self.prompt.read(cursor, Place::Content)?;
             }
+            // SGLang's and vLLM's own.
+            ("input_ids" | "previous_input_messages", _) => self.prompt.read(cursor, Place::Content)?,
             ("tools" | "functions" | "documents" | "chat_template" | "chat_template_kwargs", _) => {
                 self.prompt.read(cursor, Place::Text)?
             }

@@ -9,6 +9,9 @@ use crate::{
     trace_context::{PARENT_HEADER, STATE_HEADER, TraceHeaders},
 };
 
+/// Behind another gateway, the client may have chosen the id.
+const MAX_ID_BYTES: usize = 128;
+
 /// What a request's method and path ask for.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Call {
@@ -54,7 +57,7 @@ impl Head {
             match name.as_str() {
                 ":method" => method = value,
                 ":path" => target = value,
-                "x-request-id" => request_id = value,
+                "x-request-id" => request_id = value[..value.floor_char_boundary(MAX_ID_BYTES)].into(),
                 "content-type" if !is_json(&value) => fault = Some(Error::ContentType(excerpt(&value))),
                 "content-encoding" if !value.is_empty() && !value.eq_ignore_ascii_case("identity") => {
                     fault = Some(Error::ContentEncoding(excerpt(&value)));

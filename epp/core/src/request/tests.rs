@@ -289,3 +289,13 @@ fn only_a_request_with_one_plain_prompt_is_sent_to_be_tokenized() {
         assert!(!is_sent(api, rest), "{rest:.60}");
     }
 }
+
+#[test]
+fn an_engines_own_fields_cannot_hide_tokens() {
+    let body =
+        r#"{"model":"m","stream_interval":200,"input_ids":[1,2,3],"previous_input_messages":[{"content":"12345678"}]}"#;
+    let request = Request::read(Api::Chat, body.into(), &[]).unwrap();
+    assert_eq!(request.prompt_tokens, 5);
+    let (sent, _) = request.into_engine_body(Rewrite { model: "m", ..Rewrite::default() });
+    assert_eq!(sent, body.replace(r#""stream_interval":200,"#, "").as_bytes());
+}

@@ -55,7 +55,7 @@ impl Tally {
             return false;
         }
         let mut meaning = Meaning::default();
-        let text = String::from_utf8_lossy(&data);
+        let text = sse::text_of(&data);
         if meaning.read(&mut Cursor::new(&text)).is_err() {
             // Whatever it is, the client should not have to wait for it.
             self.tokens += 1;

@@ -96,6 +96,11 @@ impl Splitter {
     }
 }
 
+/// As `String::from_utf8_lossy`, which is slow to find that nothing is wrong.
+pub(super) fn text_of(data: &[u8]) -> Cow<'_, str> {
+    simdutf8::basic::from_utf8(data).map_or_else(|_| String::from_utf8_lossy(data), Cow::Borrowed)
+}
+
 /// The event's data, or `None` for a comment.
 pub(super) fn data_of(mut event: &[u8]) -> Option<Cow<'_, [u8]>> {
     let mut data: Option<Cow<'_, [u8]>> = None;

@@ -109,7 +109,7 @@ impl Told {
             return true;
         };
         let data = sse::data_of(bytes);
-        let data = data.as_deref().map(String::from_utf8_lossy).unwrap_or_default();
+        let data = data.as_deref().map(sse::text_of).unwrap_or_default();
         let (data, mut chunk) = (data.trim(), Chunk::default());
         self.is_closed |= data == "[DONE]";
         let is_read = !matches!(data, "" | "[DONE]")

@@ -20,8 +20,9 @@ end
 
 local function count(level, at, requests, tokens)
   local name = string.format('%d', at)
-  redis.call('HINCRBY', level.key, 'r' .. name, requests)
-  redis.call('HINCRBY', level.key, 't' .. name, tokens)
+  -- Some releases of Redis 7.2 would write a round number as 1e+8, which HINCRBY refuses.
+  redis.call('HINCRBY', level.key, 'r' .. name, string.format('%d', requests))
+  redis.call('HINCRBY', level.key, 't' .. name, string.format('%d', tokens))
   level.requests, level.tokens = level.requests + requests, level.tokens + tokens
   level.oldest = level.oldest == 0 and at or math.min(level.oldest, at)
   level.latest = math.max(level.latest, at)

@@ -189,3 +189,13 @@ proptest! {
         prop_assert!(rig.dispatcher.fleet.replicas.values().all(|replica| replica.load == Default::default()));
     }
 }
+
+#[test]
+fn queued_requests_follow_their_model_to_its_new_name() {
+    let old = ModelRoute { aliases: vec!["new".into()], ..model("m", &["a"], Some(1)) };
+    let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0}", vec![old]);
+    let queued = rig.send_many(2)[1];
+    assert_eq!(rig.queued(), 1);
+    rig.apply(vec![model("new", &["b"], Some(1))], 1);
+    assert_eq!(rig.route(queued), ["b"]);
+}

@@ -1,0 +1,61 @@
+//! What a picker tells the controller of its load and its replicas.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::Stream;
+use llmgw_epp_core::dispatch::Load;
+use llmgw_proto::v1::{ActiveBand, ModelLoad, PickerReport};
+
+use crate::hub::Hub;
+
+/// A band or a model that wakes is reported at once. This is how soon a change in load is.
+const REPORT_INTERVAL: Duration = Duration::from_secs(2);
+/// While the controller may be waiting for a replica to be left, or to come back.
+const WATCH_INTERVAL: Duration = Duration::from_millis(250);
+
+pub(crate) fn picker_name() -> String {
+    format!("{}/{}", rustix::system::uname().nodename().to_string_lossy(), std::process::id())
+}
+
+pub(crate) fn reports(hub: Arc<Hub>) -> impl Stream<Item = PickerReport> {
+    let picker_name = picker_name();
+    async_stream::stream! {
+        let mut last = None;
+        loop {
+            let report = PickerReport { picker_name: picker_name.clone(), ..report(&hub) };
+            let is_watched = !(report.lingering.is_empty() && report.ejected.is_empty());
+            if last.replace(report.clone()).as_ref() != Some(&report) {
+                yield report;
+            }
+            let _ = tokio::time::timeout(if is_watched { WATCH_INTERVAL } else { REPORT_INTERVAL }, hub.report_due.notified()).await;
+        }
+    }
+}
+
+fn report(hub: &Hub) -> PickerReport {
+    // Read first: routes that are applied meanwhile must not be vouched for by an older list of replicas in use.
+    let (epoch, generation) = *hub.applied.lock();
+    let (active, lingering, ejected) =
+        hub.dispatch(|dispatcher, now| (dispatcher.active_bands(now), dispatcher.lingering(), dispatcher.ejected(now)));
+    let band =
+        |(model, band): (Arc<str>, usize)| ActiveBand { model: model.to_string(), band: hub.bands[band].to_string() };
+    let loads = hub.dispatch(|dispatcher, now| dispatcher.take_loads(now)).into_iter();
+    let names = |names: Vec<Arc<str>>| names.iter().map(ToString::to_string).collect();
+    let active_bands = active.into_iter().map(band).collect();
+    PickerReport {
+        active_bands,
+        epoch,
+        generation,
+        lingering: names(lingering),
+        ejected: names(ejected),
+        loads: loads
+            .map(|(model, Load { sequences, answers, misses })| ModelLoad {
+                model: model.to_string(),
+                sequences,
+                answers,
+                misses,
+            })
+            .collect(),
+        ..PickerReport::default()
+    }
+}

@@ -1,0 +1,65 @@
+//! Keeps the dispatcher, the probers and the saved copy in step with the latest routes.
+
+use std::{sync::Arc, time::SystemTime};
+
+use futures_util::future::OptionFuture;
+use llmgw_proto::v1::RouteSnapshot;
+use prost::Message;
+use tokio::sync::watch;
+use tracing::debug;
+
+use crate::{hub::Hub, prober::Probers, resolver::Resolver, saved::Saved};
+
+const SCRAPES_PER_LOOKUP: u32 = 5;
+
+#[derive(Default)]
+pub(crate) struct Latest {
+    pub(crate) snapshot: Option<Arc<RouteSnapshot>>,
+    /// The controller vouches for the snapshot at this moment.
+    pub(crate) is_current: bool,
+}
+
+pub(crate) async fn apply(hub: Arc<Hub>, mut latest: watch::Receiver<Latest>, mut cache: Option<Saved>) {
+    let (mut resolver, mut probers) = (Resolver::default(), Probers::new(hub.clone()));
+    let mut lookups = tokio::time::interval(hub.settings.routing.scrape_interval * SCRAPES_PER_LOOKUP);
+    lookups.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    let mut applied = None;
+    loop {
+        let known = latest.borrow().snapshot.clone();
+        let look_up_again = async {
+            lookups.tick().await;
+            OptionFuture::from(known.as_ref().map(|known| resolver.resolve(known, false))).await
+        };
+        // New routes do not wait for a slow DNS to answer about the old ones.
+        tokio::select! {
+            _ = look_up_again => {}
+            _ = latest.changed() => {}
+        }
+        let (snapshot, is_current) = {
+            let latest = latest.borrow_and_update();
+            (latest.snapshot.clone(), latest.is_current)
+        };
+        hub.metrics.controller_connected.set(is_current.into());
+        let Some(snapshot) = snapshot else { continue };
+        resolver.resolve(&snapshot, true).await;
+        let table = resolver.table(&snapshot, &hub.settings.admission);
+        if applied.as_ref() != Some(&table) {
+            hub.gate.iter().for_each(|gate| gate.apply(&table));
+            hub.dispatch(|dispatcher, now| dispatcher.apply(table.clone(), now));
+            probers.reconcile();
+            hub.refresh_readiness();
+            debug!(generation = snapshot.generation, "routes applied");
+        }
+        let routes = (snapshot.epoch, snapshot.generation);
+        if std::mem::replace(&mut *hub.applied.lock(), routes) != routes {
+            hub.report_due.notify_one();
+        }
+        hub.metrics.live_pickers.set(table.pickers.into());
+        hub.metrics.forget_all_but(&table);
+        applied = Some(table);
+        // Saving again also renews the file's age.
+        if let Some(cache) = cache.as_mut().filter(|_| is_current) {
+            cache.save(SystemTime::now(), move || snapshot.encode_to_vec()).await;
+        }
+    }
+}
