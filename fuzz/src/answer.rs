@@ -1,0 +1,94 @@
+//! Metering an engine's answer, and joining those of several engines.
+
+use std::sync::Arc;
+
+use fastrand::Rng;
+use llmgw_config::Settings;
+use llmgw_epp_core::{
+    Api, Time,
+    request::Request,
+    response::{Ending, EngineHead, Expectation, Relay, Reply, Step, Usage},
+};
+use serde::de::IgnoredAny;
+
+use crate::{parts, picker::Picker};
+
+const EVENTS: &str = "text/event-stream";
+const CHAT: &[u8] = br#"{"model":"m","stream":true,"max_tokens":9,"messages":[{"role":"user","content":"a"}]}"#;
+
+fn begun(content_type: &str, status: u16, withhold_usage: bool) -> Reply {
+    let expected = Expectation {
+        api: Api::Chat,
+        stream: true,
+        sequences: 1,
+        prompt_tokens: 5,
+        withhold_usage,
+        cached_tokens: None,
+    };
+    let mut reply = Reply::new(expected, &Settings::default().timeouts, Time::ZERO);
+    reply.on_head(EngineHead { status, content_type, is_compressed: false, from_engine: true }, false, Time::ZERO);
+    reply
+}
+
+/// Pieces of up to `longest` bytes, and whether each is the last.
+fn cut(mut bytes: &[u8], longest: usize) -> Vec<(Vec<u8>, bool)> {
+    let (mut rng, mut pieces) = (Rng::with_seed(bytes.len() as u64), Vec::new());
+    while bytes.len() > longest {
+        pieces.push((bytes.split_off(..rng.usize(1..=longest)).unwrap().to_vec(), false));
+    }
+    pieces.push((bytes.to_vec(), true));
+    pieces
+}
+
+fn metered(mut reply: Reply, answer: &[u8], longest: usize) -> (Vec<u8>, Ending, Usage) {
+    let mut sent = Vec::new();
+    for (piece, is_last) in cut(answer, longest) {
+        let Step { body, ending, .. } = reply.on_body(piece, is_last, Time::ZERO);
+        sent.extend(body);
+        if let Some(ending) = ending {
+            return (sent, ending, reply.usage());
+        }
+    }
+    panic!("the answer has no ending");
+}
+
+/// The client and the bill are the same however the answer is cut into chunks.
+pub(crate) fn stream(answer: &[u8]) {
+    for (content_type, status, withhold_usage) in
+        [(EVENTS, 200, false), (EVENTS, 200, true), ("application/json", 200, false), ("application/json", 400, false)]
+    {
+        let [whole, small] =
+            [usize::MAX, 7].map(|longest| metered(begun(content_type, status, withhold_usage), answer, longest));
+        // An error in a stream becomes a plain one if no token has been seen yet, which does depend on the chunks.
+        if content_type == EVENTS && matches!(small.1, Ending::EngineError { .. }) {
+            continue;
+        }
+        assert_eq!(whole, small);
+        assert!(withhold_usage || whole.1 != Ending::Complete || whole.0 == answer, "it was changed");
+        Picker::new().serve(&Request::read(Api::Chat, CHAT.into(), &[]).unwrap(), whole.2);
+    }
+}
+
+/// The first part is the request, and each further one what an engine answers.
+pub(crate) fn relay(input: &[u8]) {
+    let mut parts = parts(input);
+    let Ok(request) = Request::read(Api::Chat, parts.next().unwrap_or_default().into(), &[]) else { return };
+    let mut relay = Relay::new(request, Arc::new(Settings::default()));
+    'attempts: for answer in parts {
+        let mut reply = begun(EVENTS, 200, false);
+        for (piece, is_last) in cut(answer, 60) {
+            let (sent, retry) = relay.filter(reply.on_body(piece, is_last, Time::ZERO), &mut reply);
+            relay.usage(reply.usage());
+            if sent.ending.is_some() {
+                return assert!(retry.is_none());
+            }
+            if let Some(retry) = retry {
+                serde_json::from_slice::<IgnoredAny>(retry.request.bytes()).unwrap();
+                relay.begin_attempt();
+                continue 'attempts;
+            }
+        }
+        panic!("an engine's answer ended, and the client would wait for ever");
+    }
+    assert!(relay.give_up().ending.is_some());
+}
