@@ -12,7 +12,7 @@ CORES = -p llmgw-agent-core -p llmgw-controller-core -p llmgw-epp-core
 # Named one by one, because rustfmt does not follow the modules that a macro declares.
 RUST_FILES = $(shell find . -name target -prune -o -name '.?*' -prune -o -name '*.rs' -print)
 
-.PHONY: run run-sim demo test test-cluster crds lint deny advisories fmt bench chaos fuzz dist check-install prerequisites
+.PHONY: run run-sim demo test test-cluster crds docs lint deny advisories fmt bench chaos fuzz dist check-install prerequisites
 
 run: prerequisites
 	@exec $(PYTHON) scripts/serve_model.py $(ADDRESSES)
@@ -34,13 +34,16 @@ test-cluster: prerequisites
 	@$(FETCH) postgres
 	cargo test --locked --workspace --test cluster -- --test-threads 1 $(TEST)
 
+docs: prerequisites
+	LLMGW_WRITE_DOCS=1 cargo test --locked --workspace --test system reference::
+
 crds:
 	cargo run --locked --quiet -- crds | tee charts/llmgw/files/crds.yaml >manifests/crds.yaml
 
 lint: prerequisites deny
 	@$(FETCH) lint
 	@rustfmt --edition 2024 --check $(RUST_FILES)
-	cargo clippy --locked --workspace --all-targets --test cluster -- -D warnings
+	cargo clippy --locked --workspace --all-targets --test cluster --features llmgw-fuzz/libfuzzer -- -D warnings
 	$(VENV)/shellcheck .ci/run .ci/cluster
 	$(VENV)/ruff check
 	$(VENV)/ruff format --check

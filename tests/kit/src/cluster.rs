@@ -77,14 +77,7 @@ impl Cluster {
     /// As a power cut would.
     pub fn kill_node(&mut self, node: &str) {
         self.agents.remove(node);
-        self.kill_engines(node);
-    }
-
-    fn kill_engines(&self, node: &str) {
-        // One of them may be starting another.
-        for _ in 0..3 {
-            self.processes(node).into_keys().for_each(kill);
-        }
+        kill_marked(&self.instances[node]);
     }
 
     /// The command lines of the node's shims and engines, by process id.
@@ -125,12 +118,31 @@ pub fn marked_processes(instance: &str) -> BTreeMap<u32, String> {
 }
 
 pub fn kill(pid: u32) {
-    let _ = kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::KILL);
+    signal(pid, Signal::KILL);
+}
+
+pub(crate) fn signal(pid: u32, signal: Signal) {
+    let _ = kill_process(Pid::from_raw(pid as i32).unwrap(), signal);
+}
+
+pub(crate) fn kill_marked(instance: &str) {
+    // One of them may be starting another.
+    for _ in 0..3 {
+        marked_processes(instance).into_keys().for_each(kill);
+    }
+}
+
+/// `None` also if the process has ended.
+pub(crate) fn variable_of(pid: u32, name: &str) -> Option<String> {
+    let environment = fs::read(format!("/proc/{pid}/environ")).ok()?;
+    String::from_utf8_lossy(&environment)
+        .split('\0')
+        .find_map(|entry| Some(entry.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
 }
 
 impl Drop for Cluster {
     fn drop(&mut self) {
         self.agents.clear();
-        self.instances.keys().for_each(|node| self.kill_engines(node));
+        self.instances.values().for_each(|instance| kill_marked(instance));
     }
 }

@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a panic is how a test fails")]
 
+pub mod chaos;
 mod cluster;
 mod deployment;
 mod engines;
@@ -27,7 +28,7 @@ pub use engines::{Mock, Received, Scripted, Sim};
 pub use gateway::{Admin, Gateway, model};
 pub use llmgw_sim::client::{Answer, Client};
 pub use origin::{Fault, Origin};
-pub use process::Process;
+pub use process::{Process, mebibytes};
 pub use servers::{Postgres, Redis};
 pub use site::{Door, Site};
 pub use traffic::{Sent, Traffic};

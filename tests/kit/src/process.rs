@@ -82,6 +82,13 @@ impl Process {
     }
 }
 
+/// A size from the process's status, such as `VmRSS`.
+pub fn mebibytes(id: u32, field: &str) -> f64 {
+    let status = std::fs::read_to_string(format!("/proc/{id}/status")).unwrap();
+    let (_, rest) = status.split_once(&format!("{field}:")).unwrap_or_else(|| panic!("process {id} has ended"));
+    rest.split_whitespace().next().unwrap().parse::<f64>().unwrap() / 1024.0
+}
+
 impl Drop for Process {
     fn drop(&mut self) {
         let _ = self.child.kill();

@@ -1,6 +1,6 @@
 //! A controller and several gateways, with auth on.
 
-use std::process::Output;
+use std::{net::SocketAddr, process::Output};
 
 use http::Method;
 use rustix::process::Signal;
@@ -18,6 +18,7 @@ pub struct Site {
 pub struct Door {
     pub picker: Process,
     pub admin: Admin,
+    pub address: SocketAddr,
     pub client: Client,
     pub envoy: Process,
 }
@@ -27,8 +28,15 @@ impl Site {
         let files = Deployment::new(resources, &format!("auth: {{enabled: true}}\n{settings}"));
         let mut site = Self { controller: Some(files.controller().await), files, doors: Vec::new() };
         for name in (0..gateways).map(picker_name) {
-            let (picker, (envoy, client)) = (site.files.picker(&name).await, site.files.envoy(&name).await);
-            site.doors.push(Door { admin: Admin::of(&picker).await, picker, client, envoy });
+            let picker = site.files.picker(&name).await;
+            let (envoy, address) = site.files.envoy_with(&name, &site.files.envoy_config(&name)).await;
+            site.doors.push(Door {
+                admin: Admin::of(&picker).await,
+                picker,
+                address,
+                client: Client::new(address),
+                envoy,
+            });
         }
         for door in &site.doors {
             door.admin.until_metric("llmgw_live_pickers", &[], gateways as f64).await;

@@ -60,6 +60,12 @@ pub fn variable(name: &str) -> Option<String> {
     value
 }
 
+/// The number in an environment variable, or `usual`.
+pub fn number(name: &str, usual: u64) -> u64 {
+    let text = std::env::var(name).ok().filter(|text| !text.is_empty());
+    text.map_or(usual, |text| text.parse().unwrap_or_else(|_| panic!("{name} must be a whole number")))
+}
+
 fn announce_skip(why: &str) {
     // Written directly, since the test harness hides what a passing test prints.
     let test = std::thread::current().name().unwrap_or_default().to_owned();

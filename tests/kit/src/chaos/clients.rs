@@ -1,0 +1,125 @@
+//! The traffic of a chaos run, and what each client saw.
+
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use http::Method;
+use serde_json::{Value, json};
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use super::{Plan, rig::MODELS};
+use crate::{Answer, Client, PATIENCE};
+
+/// A client's pauses keep it below this for an hour.
+const MAX_REQUESTS_A_CLIENT: usize = 50_000;
+
+#[derive(Clone)]
+pub(super) struct Targets {
+    pub(super) doors: Vec<Client>,
+    pub(super) keys: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Ask {
+    pub(super) gateway: usize,
+    pub(super) key: usize,
+    pub(super) model: &'static str,
+    pub(super) words: u64,
+    pub(super) tokens: u64,
+    pub(super) stream: bool,
+    /// It hangs up when the answer begins.
+    pub(super) leaves: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Ending {
+    /// With the tokens of its prompt and of its answer, as the client was told them.
+    Whole([u64; 2]),
+    Error(String),
+    ConnectionCut,
+    Left,
+    Hung,
+    /// No fault excuses this.
+    Wrong(String),
+}
+
+impl Ending {
+    pub(super) fn name(&self) -> String {
+        match self {
+            Self::Whole(_) => "whole".into(),
+            Self::Error(code) => code.clone(),
+            Self::ConnectionCut => "connection cut".into(),
+            Self::Left => "the client left".into(),
+            Self::Hung | Self::Wrong(_) => format!("{self:?}"),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Sent {
+    pub(super) ask: Ask,
+    /// Empty if no headers came.
+    pub(super) id: String,
+    pub(super) began: Instant,
+    pub(super) ended: Instant,
+    pub(super) ending: Ending,
+}
+
+pub(super) async fn run(targets: Targets, plan: Plan, stop: CancellationToken) -> Vec<Sent> {
+    let mut seeds = Rng::with_seed(plan.seed);
+    let client = |_| keep_asking(targets.clone(), seeds.fork(), stop.clone());
+    JoinSet::from_iter((0..plan.clients).map(client)).join_all().await.into_iter().flatten().collect()
+}
+
+async fn keep_asking(targets: Targets, mut rng: Rng, stop: CancellationToken) -> Vec<Sent> {
+    let mut sent = Vec::new();
+    while !stop.is_cancelled() && sent.len() < MAX_REQUESTS_A_CLIENT {
+        let stream = rng.u8(..4) > 0;
+        let ask = Ask {
+            gateway: rng.usize(..targets.doors.len()),
+            key: rng.usize(..targets.keys.len()),
+            model: rng.choice(MODELS).unwrap(),
+            words: rng.u64(1..400),
+            tokens: rng.u64(2..50),
+            stream,
+            leaves: stream && rng.u8(..10) == 0,
+        };
+        sent.push(send(&targets, ask, rng.u32(..)).await);
+        tokio::time::sleep(Duration::from_millis(rng.u64(75..200))).await;
+    }
+    sent
+}
+
+/// Each `topic` makes another prompt, so that the prefix indexes keep turning over.
+pub(super) async fn send(targets: &Targets, ask: Ask, topic: u32) -> Sent {
+    let messages = json!([{"role": "user", "content": format!("{:05x} ", topic >> 12).repeat(ask.words as usize)}]);
+    let options = ask.stream.then(|| json!({"include_usage": true}));
+    let body = json!({"model": ask.model, "messages": messages, "max_tokens": ask.tokens, "stream": ask.stream, "stream_options": options});
+    let (began, mut id) = (Instant::now(), String::new());
+    let exchange = async {
+        let headers = [("x-api-key", &*targets.keys[ask.key])];
+        let answer = targets.doors[ask.gateway].open(Method::POST, "/v1/chat/completions", &headers, body.to_string());
+        let answer = answer.await.ok()?;
+        id = answer.header("x-request-id").into();
+        Some(if ask.leaves && answer.status == 200 { Ending::Left } else { judge(&answer.finish().await.ok()?, ask) })
+    };
+    let ending = tokio::time::timeout(PATIENCE, exchange).await.unwrap_or(Some(Ending::Hung));
+    Sent { ask, id, began, ended: Instant::now(), ending: ending.unwrap_or(Ending::ConnectionCut) }
+}
+
+fn judge(answer: &Answer, ask: Ask) -> Ending {
+    let is_stream = ask.stream && answer.status == 200;
+    let events = if is_stream { answer.events() } else { vec![answer.json()] };
+    let last = events.last().unwrap_or(&Value::Null);
+    let has_text =
+        |event: &&Value| event["choices"][0]["delta"]["content"].as_str().is_some_and(|text| !text.is_empty());
+    let is_all_there = !is_stream
+        || (events.iter().filter(has_text).count() as u64 == ask.tokens && answer.body.ends_with(b"data: [DONE]\n\n"));
+    let usage = ["prompt_tokens", "completion_tokens"].map(|name| last["usage"][name].as_u64().unwrap_or(0));
+    match (answer.status, last["error"]["code"].as_str()) {
+        (200 | 429 | 502..=504, Some(code)) => Ending::Error(code.into()),
+        (200, None) if is_all_there && usage[1] == ask.tokens => Ending::Whole(usage),
+        (status, _) => Ending::Wrong(format!("{status}: {}", answer.text())),
+    }
+}

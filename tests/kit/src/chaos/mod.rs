@@ -1,0 +1,77 @@
+//! Kills, freezes and cuts off every part of a site under traffic, and then checks what must always hold.
+
+mod audit;
+mod clients;
+mod link;
+mod rig;
+mod schedule;
+mod watch;
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use tokio_util::sync::CancellationToken;
+
+use self::rig::Rig;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Plan {
+    /// Fixes the faults, their order and their lengths, and what each client asks.
+    pub seed: u64,
+    /// Each kind of fault happens at least once, however short this is.
+    pub duration: Duration,
+    pub clients: u64,
+    /// The controller, one picker and one agent are then never killed, so that their memory can be followed.
+    pub is_soak: bool,
+}
+
+#[derive(Debug)]
+pub struct Report {
+    pub faults: usize,
+    /// How many requests ended in each way.
+    pub endings: BTreeMap<String, usize>,
+    pub slowest: Duration,
+    /// Whole answers whose records went with a picker that was killed.
+    pub lost_records: usize,
+    /// The resident MiB of each process that a soak spares, at even intervals.
+    pub memory: BTreeMap<&'static str, Vec<f64>>,
+}
+
+/// Panics, saying why, unless everything held.
+pub async fn run(plan: Plan) -> Report {
+    let (mut rig, steps) = (Rig::start().await, schedule::draw(&plan));
+    audit::serves_every_model(&rig).await;
+    let stop = CancellationToken::new();
+    let traffic = tokio::spawn(clients::run(rig.targets(), plan, stop.clone()));
+    let gpus = tokio::spawn(watch::gpus(rig.instances(), stop.clone()));
+    let memory = tokio::spawn(watch::memory(if plan.is_soak { rig.spared() } else { Vec::new() }, stop.clone()));
+
+    let began = Instant::now();
+    for step in &steps {
+        tokio::time::sleep_until((began + step.at).into()).await;
+        eprintln!(
+            "{:7.1} s: {} {:?}",
+            began.elapsed().as_secs_f64(),
+            if step.is_end { "end" } else { "begin" },
+            step.fault
+        );
+        if step.is_end { rig.heal(step.fault).await } else { rig.harm(step.fault) }
+    }
+    audit::fleet_recovers(&rig).await;
+    stop.cancel();
+    let (sent, memory) = (traffic.await.unwrap(), memory.await.unwrap());
+    assert!(gpus.await.unwrap() > 0, "no engine was ever seen on a GPU");
+
+    audit::every_request_ended_properly(&sent);
+    audit::serves_every_model(&rig).await;
+    audit::nothing_is_held(&rig).await;
+    let lost_records = audit::usage_adds_up(&rig, &sent).await;
+    audit::no_process_is_left(&rig).await;
+
+    let mut endings = BTreeMap::new();
+    sent.iter().for_each(|sent| *endings.entry(sent.ending.name()).or_default() += 1);
+    let slowest = sent.iter().map(|sent| sent.ended - sent.began).max().unwrap_or_default();
+    Report { faults: steps.len() / 2, endings, slowest, lost_records, memory }
+}

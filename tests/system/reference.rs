@@ -1,0 +1,106 @@
+//! The manual's reference is made from the code, or else checked against it. `make docs` rewrites what is made.
+
+use std::{fmt::Write, fs};
+
+use llmgw_config::{Settings, yaml};
+use llmgw_testkit::tools;
+use serde_json::Value;
+
+use crate::commands::llmgw;
+
+const NOTICE: &str = "`make docs` writes this page from the code.";
+
+fn read(path: &str) -> String {
+    fs::read_to_string(tools::repository().join(path)).unwrap_or_default()
+}
+
+fn assert_is_current(path: &str, page: &str) {
+    if std::env::var_os("LLMGW_WRITE_DOCS").is_some() {
+        fs::write(tools::repository().join(path), page).unwrap();
+    }
+    assert!(read(path) == page, "{path} is out of date; run `make docs`");
+}
+
+#[test]
+fn the_page_of_commands_is_current() {
+    fn describe(command: &str, page: &mut String) {
+        let help = llmgw(format!("{command} -h").trim(), &[]).unwrap();
+        // It shows the values of variables, which differ from one machine to the next.
+        let without_value = |part: &str| {
+            part.split_once('=').and_then(|(name, rest)| Some(format!("{name}{}", &rest[rest.find(']')?..])))
+        };
+        let mut parts = help.split("[env: ");
+        let start = parts.next().unwrap().to_owned();
+        let text = parts.fold(start, |text, part| text + "[env: " + &without_value(part).unwrap());
+        let text = Vec::from_iter(text.lines().map(str::trim_end)).join("\n");
+        write!(page, "\n## {}\n\n```text\n{text}\n```\n", format!("llmgw {command}").trim()).unwrap();
+        let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
+        for name in listed.filter_map(|line| line.split_whitespace().next()).filter(|name| *name != "help") {
+            describe(format!("{command} {name}").trim(), page);
+        }
+    }
+    let mut page = format!("# Commands\n\n{NOTICE}\n");
+    describe("", &mut page);
+    assert!(page.contains("## llmgw ctl keys create"));
+    assert_is_current("docs/reference/commands.md", &page);
+}
+
+#[test]
+fn the_page_of_resources_is_current() {
+    fn describe(path: &str, schema: &Value, page: &mut String) {
+        for (name, field) in schema["properties"].as_object().into_iter().flatten() {
+            let is_required = schema["required"].as_array().is_some_and(|names| names.contains(&name.as_str().into()));
+            let words = |values: &Vec<Value>| Vec::from_iter(values.iter().filter_map(Value::as_str)).join(", ");
+            let kind =
+                field["enum"].as_array().map_or(field["type"].as_str().unwrap_or("number or string").into(), words);
+            let meaning = field["description"].as_str().unwrap_or_default().replace('\n', " ").replace('|', "\\|");
+            writeln!(page, "| `{path}.{name}` | {kind}{} | {meaning} |", if is_required { "; required" } else { "" })
+                .unwrap();
+            describe(&format!("{path}.{name}"), field, page);
+            describe(&format!("{path}.{name}[]"), &field["items"], page);
+        }
+    }
+    let mut page =
+        format!("# Resources\n\n{NOTICE} [Models](../models.md) and [Fleet](../fleet.md#pools) have examples.\n");
+    for definition in yaml::documents("crds", llmgw("crds", &[]).unwrap().as_bytes()).unwrap() {
+        let spec = definition.parse::<Value>().unwrap()["spec"].take();
+        if let Some(kind @ ("Model" | "Pool")) = spec["names"]["kind"].as_str() {
+            write!(page, "\n## {kind}\n\n| Field | Type | Meaning |\n|---|---|---|\n").unwrap();
+            describe("spec", &spec["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"], &mut page);
+        }
+    }
+    assert!(page.contains("`spec.profiles[].tp`") && page.contains("`spec.relativeCost`"));
+    assert_is_current("docs/reference/resources.md", &page);
+}
+
+#[test]
+fn every_error_code_is_in_the_manual_with_its_status() {
+    let (sources, manual) = (read("epp/core/src/error.rs") + &read("envoy/src/local_reply.rs"), read("docs/api.md"));
+    // Both tables have a status, and then the code.
+    let pairs = sources.match_indices(", \"").filter_map(|(at, _)| {
+        let status = sources.get(at - 3..at).filter(|status| status.parse::<u16>().is_ok())?;
+        Some((status, sources[at + 3..].split('"').next()?))
+    });
+    let pairs = Vec::from_iter(pairs);
+    assert!(pairs.len() > 40, "the tables have moved");
+    for (status, code) in pairs {
+        let is_its_row = |row: &str| {
+            row.split('|').nth(1).is_some_and(|cell| cell.contains(status)) && row.contains(&format!("`{code}`"))
+        };
+        assert!(manual.lines().any(is_its_row), "docs/api.md lacks {status} `{code}`");
+    }
+}
+
+#[test]
+fn every_setting_is_in_the_manual() {
+    let pages =
+        ["settings", "monitoring", "weights", "hardware", "admission"].map(|page| read(&format!("docs/{page}.md")));
+    let manual = pages.concat().to_lowercase();
+    // The chart writes those under `kubernetes`.
+    let settings = format!("{:#?}", Settings::default());
+    let (before, after) = settings.split_once("    kubernetes: ").unwrap();
+    let lines = before.lines().chain(after.split_once("\n    },").unwrap().1.lines());
+    let names = Vec::from_iter(lines.filter_map(|line| Some(line.trim().split_once(": ")?.0.replace('_', ""))));
+    let missing = Vec::from_iter(names.iter().filter(|name| !manual.contains(*name)));
+    assert!(names.len() > 100 && missing.is_empty(), "the manual lacks {missing:?}");
+}
