@@ -1,34 +1,53 @@
-//! The least that an ext_proc server can do: name one fixed engine, and hand every message back.
+//! The least that an ext_proc server can do: name one fixed engine and hand every message back, or relay its answer.
 //!
 //! It has llmgw's transport, allocator and single thread, so that what remains between them is llmgw's own work.
 
 use std::pin::Pin;
 
 use envoy_types::pb::{
-    envoy::service::ext_proc::v3::{
-        BodyMutation, BodyResponse, CommonResponse, HeadersResponse, HttpBody, ProcessingRequest, ProcessingResponse,
-        StreamedBodyResponse,
-        body_mutation::Mutation,
-        external_processor_server::{ExternalProcessor, ExternalProcessorServer},
-        processing_request::Request as Message,
-        processing_response::Response as Reply,
+    envoy::{
+        config::core::v3::{HeaderMap, HeaderValue},
+        service::ext_proc::v3::{
+            BodyMutation, BodyResponse, CommonResponse, HeadersResponse, HttpBody, HttpHeaders, ProcessingRequest,
+            ProcessingResponse, StreamedBodyResponse, StreamedImmediateResponse,
+            body_mutation::Mutation,
+            external_processor_server::{ExternalProcessor, ExternalProcessorServer},
+            processing_request::Request as Message,
+            processing_response::Response as Reply,
+            streamed_immediate_response::Response as Relayed,
+        },
     },
     google::protobuf::{Struct, Value, value::Kind},
 };
 use futures_util::Stream;
+use http::Method;
 use llmgw_proto::{
     envoy::{ENDPOINT_KEYS, METADATA_NAMESPACE},
     transport::Listener,
 };
+use llmgw_testkit::Client;
 use tonic::{Request, Response, Status, Streaming, service::Routes};
+
+use crate::loads::CHAT;
 
 pub(crate) const COMMAND: &str = "serve-do-nothing";
 
-pub(crate) async fn serve(listen: &str, engine: &str) {
+type Replies = Pin<Box<dyn Stream<Item = Result<ProcessingResponse, Status>> + Send>>;
+
+enum Manner {
+    /// With the metadata that names the engine.
+    Direct(Struct),
+    Relay(Box<Client>),
+}
+
+pub(crate) async fn serve(manner: &str, listen: &str, engine: &str) {
     let single = |key: &str, kind| Struct { fields: [(key.to_owned(), Value { kind: Some(kind) })].into() };
-    let choice =
-        single(METADATA_NAMESPACE, Kind::StructValue(single(ENDPOINT_KEYS[0], Kind::StringValue(engine.into()))));
-    let services = Routes::new(ExternalProcessorServer::new(DoNothing(choice))).prepare();
+    let choice = single(ENDPOINT_KEYS[0], Kind::StringValue(engine.into()));
+    let manner = match manner {
+        "Direct" => Manner::Direct(single(METADATA_NAMESPACE, Kind::StructValue(choice))),
+        _ => Manner::Relay(Client::new(engine.parse().unwrap()).into()),
+    };
+    let services = Routes::new(ExternalProcessorServer::new(manner)).prepare();
     let listener = Listener::bind(&listen.parse().unwrap()).await.unwrap();
     eprintln!("listening");
     loop {
@@ -36,38 +55,75 @@ pub(crate) async fn serve(listen: &str, engine: &str) {
     }
 }
 
-struct DoNothing(Struct);
-
 #[tonic::async_trait]
-impl ExternalProcessor for DoNothing {
-    type ProcessStream = Pin<Box<dyn Stream<Item = Result<ProcessingResponse, Status>> + Send>>;
+impl ExternalProcessor for Manner {
+    type ProcessStream = Replies;
 
-    async fn process(
-        &self,
-        request: Request<Streaming<ProcessingRequest>>,
-    ) -> Result<Response<Self::ProcessStream>, Status> {
-        let (mut messages, mut choice) = (request.into_inner(), Some(self.0.clone()));
-        Ok(Response::new(Box::pin(async_stream::stream! {
-            while let Ok(Some(ProcessingRequest { request: Some(message), .. })) = messages.message().await {
-                let is_last = matches!(&message, Message::ResponseBody(chunk) if chunk.end_of_stream);
-                let reply = match message {
-                    Message::RequestHeaders(_) => Reply::RequestHeaders(HeadersResponse::default()),
-                    Message::RequestBody(chunk) => Reply::RequestBody(echo(chunk)),
-                    Message::ResponseHeaders(_) => Reply::ResponseHeaders(HeadersResponse::default()),
-                    Message::ResponseBody(chunk) => Reply::ResponseBody(echo(chunk)),
-                    _ => break,
-                };
-                yield Ok(ProcessingResponse { response: Some(reply), dynamic_metadata: choice.take(), ..Default::default() });
-                if is_last {
-                    break;
-                }
-            }
-        })))
+    async fn process(&self, request: Request<Streaming<ProcessingRequest>>) -> Result<Response<Replies>, Status> {
+        Ok(Response::new(match self {
+            Self::Direct(choice) => hand_back(request.into_inner(), Some(choice.clone())),
+            Self::Relay(engine) => relay(request.into_inner(), engine.clone()),
+        }))
     }
 }
 
+fn hand_back(mut messages: Streaming<ProcessingRequest>, mut choice: Option<Struct>) -> Replies {
+    Box::pin(async_stream::stream! {
+        while let Ok(Some(ProcessingRequest { request: Some(message), .. })) = messages.message().await {
+            let is_last = matches!(&message, Message::ResponseBody(chunk) if chunk.end_of_stream);
+            let reply = match message {
+                Message::RequestHeaders(_) => Reply::RequestHeaders(HeadersResponse::default()),
+                Message::RequestBody(chunk) => Reply::RequestBody(echo(chunk)),
+                Message::ResponseHeaders(_) => Reply::ResponseHeaders(HeadersResponse::default()),
+                Message::ResponseBody(chunk) => Reply::ResponseBody(echo(chunk)),
+                _ => break,
+            };
+            yield Ok(ProcessingResponse { response: Some(reply), dynamic_metadata: choice.take(), ..Default::default() });
+            if is_last {
+                break;
+            }
+        }
+    })
+}
+
+fn relay(mut messages: Streaming<ProcessingRequest>, engine: Box<Client>) -> Replies {
+    let relayed = |part| {
+        let reply = Reply::StreamedImmediateResponse(StreamedImmediateResponse { response: Some(part) });
+        Ok(ProcessingResponse { response: Some(reply), ..Default::default() })
+    };
+    Box::pin(async_stream::stream! {
+        let mut body = Vec::new();
+        while let Ok(Some(message)) = messages.message().await {
+            if let Some(Message::RequestBody(chunk)) = message.request {
+                if body.is_empty() { body = chunk.body } else { body.extend(chunk.body) }
+                if chunk.end_of_stream {
+                    break;
+                }
+            }
+        }
+        let mut answer = engine.open(Method::POST, CHAT, &[], body).await.unwrap();
+        let header = |key: &str, value: &str| HeaderValue { key: key.into(), raw_value: value.into(), ..Default::default() };
+        let headers = vec![header(":status", "200"), header("content-type", answer.header("content-type"))];
+        let head = HttpHeaders { headers: Some(HeaderMap { headers }), ..Default::default() };
+        let length = answer.header("content-length").parse().ok();
+        let (mut head, mut is_last) = (Some(head), false);
+        while !is_last {
+            is_last = !answer.read_more().await.unwrap() || length == Some(answer.body.len());
+            // With the first chunk, so that both leave in one write.
+            if let Some(head) = head.take() {
+                yield relayed(Relayed::HeadersResponse(head));
+            }
+            yield relayed(Relayed::BodyResponse(piece(std::mem::take(&mut answer.body), is_last)));
+        }
+    })
+}
+
+fn piece(body: Vec<u8>, end_of_stream: bool) -> StreamedBodyResponse {
+    StreamedBodyResponse { body, end_of_stream, ..Default::default() }
+}
+
 fn echo(chunk: HttpBody) -> BodyResponse {
-    let piece = StreamedBodyResponse { body: chunk.body, end_of_stream: chunk.end_of_stream, ..Default::default() };
-    let body_mutation = Some(BodyMutation { mutation: Some(Mutation::StreamedResponse(piece)) });
+    let mutation = Mutation::StreamedResponse(piece(chunk.body, chunk.end_of_stream));
+    let body_mutation = Some(BodyMutation { mutation: Some(mutation) });
     BodyResponse { response: Some(CommonResponse { body_mutation, ..Default::default() }) }
 }

@@ -3,17 +3,25 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a benchmark that goes wrong must stop")]
 
 mod autoscaling;
+mod chaos;
 mod control_plane;
 mod do_nothing;
 mod fleet;
+mod floors;
+mod growth;
 mod isolation;
 mod live;
+mod loads;
 mod measure;
+mod memory_cap;
 mod overhead;
+mod paths;
+mod peer_programs;
 mod peers;
 mod picks;
 mod plot;
 mod precise;
+mod pressure;
 mod rules;
 mod tenancy;
 mod traces;
@@ -21,9 +29,12 @@ mod traces;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const BENCHMARKS: [&str; 12] = [
+const BENCHMARKS: [&str; 15] = [
     "picks",
     "overhead",
+    "floors",
+    "growth",
+    "pressure",
     "isolation",
     "isolation-live",
     "rules",
@@ -40,13 +51,18 @@ const BENCHMARKS: [&str; 12] = [
 async fn main() {
     let args: Vec<String> = std::env::args().skip(1).filter(|arg| arg != "--bench").collect();
     let args: Vec<&str> = args.iter().map(String::as_str).collect();
-    if let [do_nothing::COMMAND, listen, engine] = args[..] {
-        return do_nothing::serve(listen, engine).await;
+    if let [do_nothing::COMMAND, manner, listen, engine] = args[..] {
+        return do_nothing::serve(manner, listen, engine).await;
     }
     llmgw_testkit::raise_open_file_limit();
     for name in if args.is_empty() { &BENCHMARKS[..] } else { &args } {
         match *name {
-            "overhead" => overhead::run().await,
+            "overhead" => overhead::run(true).await,
+            "overhead-alone" => overhead::run(false).await,
+            "floors" => floors::run().await,
+            "growth" => growth::run().await,
+            "pressure" => pressure::run().await,
+            "chaos" => chaos::run().await,
             "picks" => picks::run(),
             "isolation" => isolation::run_virtual(),
             "isolation-live" => isolation::run_live().await,

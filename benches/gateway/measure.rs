@@ -1,6 +1,6 @@
 //! Reading processes, and summing up samples.
 
-use std::fs;
+use std::{borrow::Borrow, fs};
 
 pub(crate) use llmgw_testkit::workload::quantile;
 
@@ -15,11 +15,24 @@ pub(crate) fn cpu_seconds(ids: &[u32]) -> f64 {
 
 /// The sum of each process's peak resident size.
 pub(crate) fn peak_mebibytes(ids: &[u32]) -> f64 {
-    let kibibytes = |id: &u32| -> f64 {
-        let status = fs::read_to_string(format!("/proc/{id}/status")).unwrap();
-        status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
-    };
-    ids.iter().map(kibibytes).sum::<f64>() / 1024.0
+    ids.iter().map(|id| llmgw_testkit::mebibytes(*id, "VmHWM")).sum()
+}
+
+/// Returns each subject's samples, one from each round. Rounds rotate their order, so that drift favours none.
+pub(crate) async fn interleaved<T, S>(
+    name: &str,
+    subjects: &[T],
+    mut measure: impl AsyncFnMut(&T) -> S,
+) -> Vec<Vec<S>> {
+    let rounds = llmgw_testkit::tools::number("ROUNDS", 5) as usize;
+    let mut samples = Vec::from_iter(subjects.iter().map(|_| Vec::new()));
+    for round in 0..rounds {
+        eprintln!("{name}: round {} of {rounds}", round + 1);
+        for index in (0..subjects.len()).map(|offset| (round + offset) % subjects.len()) {
+            samples[index].push(measure(&subjects[index]).await);
+        }
+    }
+    samples
 }
 
 pub(crate) fn mean(samples: impl Iterator<Item = f64>) -> f64 {
@@ -31,6 +44,6 @@ pub(crate) fn median(samples: impl IntoIterator<Item = f64>) -> f64 {
     quantile(samples, 0.5)
 }
 
-pub(crate) fn print_header(title: &str, columns: &[&str]) {
+pub(crate) fn print_header(title: &str, columns: &[impl Borrow<str>]) {
     println!("\n{title}\n\n| {} |\n|{}", columns.join(" | "), "---|".repeat(columns.len()));
 }

@@ -1,187 +1,107 @@
-//! What the gateway adds to a request, beside plain Envoy and a do-nothing ext_proc server.
+//! What the gateway adds to a request, beside plain Envoy, a do-nothing ext_proc server and other gateways.
 
-use std::{any::Any, net::SocketAddr, process::Command};
-
-use futures_util::future::join_all;
-use llmgw_testkit::{Client, Deployment, Gateway, Process, model};
-use serde_json::{Value, json};
+use llmgw_testkit::tools;
 
 use crate::{
-    do_nothing,
-    measure::{cpu_seconds, median, peak_mebibytes, print_header, quantile},
+    loads::{self, Requests},
+    measure::{self, median, peak_mebibytes, print_header},
+    paths::{Delivery, Path, Running},
 };
 
-const ROUNDS: usize = 5;
-const SEQUENTIAL_REQUESTS: usize = 3000;
-const CLIENTS: usize = 64;
-const REQUESTS_PER_CLIENT: usize = 150;
-const STREAMS: usize = 1000;
-const CHUNKS_PER_STREAM: usize = 100;
-const CHAT: &str = "/v1/chat/completions";
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-enum Path {
-    EngineAlone,
-    PlainEnvoy,
-    DoNothing,
-    Llmgw,
-    Relay,
-}
-
-const PATHS: [(Path, &str); 5] = [
-    (Path::EngineAlone, "engine alone"),
-    (Path::PlainEnvoy, "plain Envoy"),
-    (Path::DoNothing, "Envoy + do-nothing ext_proc"),
-    (Path::Llmgw, "llmgw"),
-    (Path::Relay, "llmgw with Relay"),
+const OWN_PATHS: [Path; 6] = [
+    Path::EngineAlone,
+    Path::PlainEnvoy,
+    Path::DoNothing(Delivery::Direct),
+    Path::Llmgw(Delivery::Direct),
+    Path::DoNothing(Delivery::Relay),
+    Path::Llmgw(Delivery::Relay),
 ];
+const PEERS: [Path; 3] = [Path::Router("vllm-router"), Path::Router("smg"), Path::LiteLlm];
+/// Each prompt's name, and its load from one client and from many.
+const PROMPTS: [(&str, Requests, Requests); 2] = [
+    (
+        "1 KB",
+        Requests { prompt_bytes: 1000, clients: 1, each: 3000 },
+        Requests { prompt_bytes: 1000, clients: 64, each: 150 },
+    ),
+    (
+        "400 KB",
+        Requests { prompt_bytes: 400_000, clients: 1, each: 500 },
+        Requests { prompt_bytes: 400_000, clients: 16, each: 80 },
+    ),
+];
+const STREAMS: usize = 1000;
+/// LiteLLM gets this fraction of each load, which it needs as long for as the others need for the whole.
+const LITELLM_DIVISOR: usize = 40;
 
-/// A path that is up, with the processes whose cost counts.
-struct Running {
-    client: Client,
-    ids: Vec<u32>,
-    _parts: Box<dyn Any>,
-}
-
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Default)]
 struct Sample {
-    p50_ms: f64,
-    p99_ms: f64,
-    request_us: f64,
-    chunk_us: f64,
+    /// The median and the p99 for each prompt.
+    latency_ms: [[f64; 2]; 2],
+    /// Of each process: for a request with each prompt, and for a chunk.
+    cpu_us: [Vec<f64>; 3],
     mebibytes: f64,
 }
 
-pub(crate) async fn run() {
-    let engine = async |step_time| {
-        let free = [
-            "--prefill-token-time",
-            "0s",
-            "--sequence-time",
-            "0s",
-            "--context-token-time",
-            "0s",
-            "--prefill-chunk",
-            "1000000",
-        ];
-        let sim = Process::llmgw(
-            &[&["sim-engine", "--listen", "127.0.0.1:0", "--slots", "2048", "--step-time", step_time], &free[..]]
-                .concat(),
-        );
-        (sim.address("listen").await, sim)
+pub(crate) async fn run(with_peers: bool) {
+    let mut paths = OWN_PATHS.to_vec();
+    paths.extend(PEERS.into_iter().filter(|_| with_peers && tools::are_installed(&["peers"])));
+    let (instant, paced) = (loads::engine("0s").await, loads::engine("50ms").await);
+    let samples = measure::interleaved("overhead", &paths, async |path| {
+        let divisor = if *path == Path::LiteLlm { LITELLM_DIVISOR } else { 1 };
+        let mut sample = measure_requests(&path.start(instant.0).await, divisor).await;
+        let running = path.start(paced.0).await;
+        sample.cpu_us[2] = loads::chunk_cpu(&running, STREAMS / divisor).await;
+        Sample { mebibytes: peak_mebibytes(&running.ids), ..sample }
+    })
+    .await;
+    report(&paths, &samples);
+}
+
+async fn measure_requests(path: &Running, divisor: usize) -> Sample {
+    let lessened = |load: Requests| Requests { each: load.each.div_ceil(divisor), ..load };
+    let mut sample = Sample::default();
+    for (index, (_, alone, together)) in PROMPTS.into_iter().enumerate() {
+        sample.latency_ms[index] = lessened(alone).latency(path).await;
+        sample.cpu_us[index] = lessened(together).cpu(path).await;
+    }
+    sample
+}
+
+fn report(paths: &[Path], samples: &[Vec<Sample>]) {
+    let of = |path: Path| &samples[paths.iter().position(|other| *other == path).unwrap()];
+    let cpu = |path, load: usize| median(of(path).iter().map(|sample| sample.cpu_us[load].iter().sum()));
+    let added = |path, prompt: usize, rank: usize| {
+        let pairs = of(path).iter().zip(of(Path::EngineAlone));
+        median(pairs.map(|(own, alone)| own.latency_ms[prompt][rank] - alone.latency_ms[prompt][rank]))
     };
-    let (instant, paced) = (engine("0s").await, engine("50ms").await);
-    let mut rounds = [[Sample::default(); PATHS.len()]; ROUNDS];
-    for (round, samples) in rounds.iter_mut().enumerate() {
-        eprintln!("overhead: round {} of {ROUNDS}", round + 1);
-        for offset in 0..PATHS.len() {
-            let index = (round + offset) % PATHS.len();
-            measure_requests(&start(PATHS[index].0, instant.0).await, &mut samples[index]).await;
-            measure_streams(&start(PATHS[index].0, paced.0).await, &mut samples[index]).await;
+    let each_prompt = PROMPTS
+        .iter()
+        .flat_map(|(name, ..)| [format!("{name}: added p50, ms"), "added p99".into(), "CPU a request, µs".into()]);
+    let columns = ["Path".into()].into_iter().chain(each_prompt).chain(["CPU a chunk, µs".into(), "Peak MiB".into()]);
+    print_header("Overhead", &Vec::from_iter(columns));
+    for &path in &paths[1..] {
+        let prompts =
+            [0, 1].map(|at| format!("{:.2} | {:.2} | {:.0}", added(path, at, 0), added(path, at, 1), cpu(path, at)));
+        let memory = median(of(path).iter().map(|sample| sample.mebibytes));
+        println!("| {} | {} | {:.1} | {memory:.0} |", path.name(), prompts.join(" | "), cpu(path, 2));
+    }
+
+    print_header("CPU as a ratio (target for llmgw: 1.2x)", &["Ratio", "1 KB request", "400 KB request", "Chunk"]);
+    for delivery in [Delivery::Direct, Delivery::Relay] {
+        let floor = Path::DoNothing(delivery);
+        for (path, base) in [(Path::Llmgw(delivery), floor), (floor, Path::PlainEnvoy)] {
+            let ratios = [0, 1, 2].map(|load| format!("{:.2}x", cpu(path, load) / cpu(base, load)));
+            println!("| {} over {} | {} |", path.name(), base.name(), ratios.join(" | "));
         }
     }
-    report(&rounds);
-}
 
-fn report(rounds: &[[Sample; PATHS.len()]]) {
-    let columns =
-        ["Path", "Added p50, ms", "Added p99, ms", "CPU per request, µs", "CPU per chunk, µs", "Peak memory, MiB"];
-    print_header(&format!("Overhead: medians of {ROUNDS} interleaved rounds"), &columns);
-    let of = |index: usize, field: fn(&Sample) -> f64| median(rounds.iter().map(|round| field(&round[index])));
-    let added = |index: usize, field: fn(&Sample) -> f64| {
-        median(rounds.iter().map(|round| field(&round[index]) - field(&round[0])))
-    };
-    println!("| {} | ({:.2} in all) | ({:.2} in all) | | | |", PATHS[0].1, of(0, |s| s.p50_ms), of(0, |s| s.p99_ms));
-    for (index, (_, name)) in PATHS.iter().enumerate().skip(1) {
-        let (p50, p99) = (added(index, |s| s.p50_ms), added(index, |s| s.p99_ms));
-        let (request, chunk, memory) =
-            (of(index, |s| s.request_us), of(index, |s| s.chunk_us), of(index, |s| s.mebibytes));
-        println!("| {name} | {p50:.2} | {p99:.2} | {request:.0} | {chunk:.1} | {memory:.0} |");
+    print_header("CPU of Envoy + server + controller, µs", &["Path", "1 KB request", "400 KB request", "Chunk"]);
+    for &path in &OWN_PATHS[2..] {
+        let shares = |load: usize| {
+            let share = |process| format!("{:.1}", median(of(path).iter().map(|sample| sample.cpu_us[load][process])));
+            Vec::from_iter((0..of(path)[0].cpu_us[load].len()).map(share)).join(" + ")
+        };
+        println!("| {} | {} |", path.name(), [0, 1, 2].map(shares).join(" | "));
     }
-    let ratio = |field| of(3, field) / of(2, field);
-    println!("\nllmgw adds {:.2} ms at p99 (target: under 2).", added(3, |s| s.p99_ms));
-    println!(
-        "Its CPU is {:.2}x the do-nothing path's per request and {:.2}x per chunk (target: 1.25x).",
-        ratio(|s| s.request_us),
-        ratio(|s| s.chunk_us)
-    );
-    println!("Relay takes {:.2}x Direct's CPU per chunk (target: 1x).", of(4, |s| s.chunk_us) / of(3, |s| s.chunk_us));
-}
-
-fn body(max_tokens: usize, stream: bool) -> String {
-    let messages = json!([{"role": "user", "content": "Tell me about the river and its boats. ".repeat(25)}]);
-    json!({"model": "sim", "messages": messages, "max_tokens": max_tokens, "stream": stream}).to_string()
-}
-
-async fn measure_requests(path: &Running, sample: &mut Sample) {
-    let body = bytes::Bytes::from(body(1, false));
-    let one_after_another = async |count| {
-        let mut latencies = Vec::new();
-        for _ in 0..count {
-            let answer = path.client.post(CHAT, &[], body.clone()).await.unwrap();
-            assert_eq!(answer.status, 200, "{}", answer.text());
-            latencies.push(answer.elapsed.as_secs_f64() * 1e3);
-        }
-        latencies
-    };
-    one_after_another(300).await;
-    let latencies = one_after_another(SEQUENTIAL_REQUESTS).await;
-    (sample.p50_ms, sample.p99_ms) = (median(latencies.clone()), quantile(latencies, 0.99));
-    let before = cpu_seconds(&path.ids);
-    join_all((0..CLIENTS).map(|_| one_after_another(REQUESTS_PER_CLIENT))).await;
-    sample.request_us = (cpu_seconds(&path.ids) - before) * 1e6 / (CLIENTS * REQUESTS_PER_CLIENT) as f64;
-}
-
-async fn measure_streams(path: &Running, sample: &mut Sample) {
-    let before = cpu_seconds(&path.ids);
-    for answer in join_all((0..STREAMS).map(|_| path.client.post(CHAT, &[], body(CHUNKS_PER_STREAM, true)))).await {
-        assert_eq!(answer.unwrap().text().matches("data: ").count(), CHUNKS_PER_STREAM + 2);
-    }
-    sample.chunk_us = (cpu_seconds(&path.ids) - before) * 1e6 / (STREAMS * CHUNKS_PER_STREAM) as f64;
-    sample.mebibytes = peak_mebibytes(&path.ids);
-}
-
-async fn start(path: Path, engine: SocketAddr) -> Running {
-    let running = |address, ids, parts: Box<dyn Any>| Running { client: Client::new(address), ids, _parts: parts };
-    let deployment = Deployment::new("", "");
-    match path {
-        Path::EngineAlone => running(engine, Vec::new(), Box::new(())),
-        Path::PlainEnvoy => {
-            let (envoy, address) =
-                deployment.envoy_with("plain", &without_ext_proc(deployment.envoy_config("none"), engine)).await;
-            running(address, vec![envoy.id()], Box::new((envoy, deployment)))
-        }
-        Path::DoNothing => {
-            let args = [do_nothing::COMMAND, &deployment.socket("picker"), &engine.to_string()];
-            let picker = Process::spawn(Command::new(std::env::current_exe().unwrap()).args(args));
-            picker.logged("listening").await;
-            let (envoy, address) = deployment.envoy_with("picker", &deployment.envoy_config("picker")).await;
-            running(address, vec![envoy.id(), picker.id()], Box::new((envoy, picker, deployment)))
-        }
-        Path::Llmgw | Path::Relay => {
-            let delivery = if path == Path::Relay { "Relay" } else { "Direct" };
-            let resources = model("sim", &[engine], json!({"delivery": delivery, "each": {"maxConcurrency": 2048}}));
-            let gateway = Gateway::up(&resources, "runtime: {workers: 1}").await;
-            running(
-                gateway.address,
-                [vec![gateway.process.id()], gateway.process.children()].concat(),
-                Box::new(gateway),
-            )
-        }
-    }
-}
-
-fn without_ext_proc(mut config: Value, engine: SocketAddr) -> Value {
-    let resources = &mut config["static_resources"];
-    let http = &mut resources["listeners"][0]["filter_chains"][0]["filters"][0]["typed_config"];
-    http["http_filters"].as_array_mut().unwrap().remove(0);
-    http["route_config"]["virtual_hosts"][0]["routes"][0] =
-        json!({"match": {"prefix": "/"}, "route": {"cluster": "engines", "timeout": "0s"}});
-    let address = json!({"socket_address": {"address": engine.ip().to_string(), "port_value": engine.port()}});
-    resources["clusters"][0] = json!({
-        "name": "engines",
-        "circuit_breakers": resources["clusters"][0]["circuit_breakers"],
-        "load_assignment": {"cluster_name": "engines", "endpoints": [{"lb_endpoints": [{"endpoint": {"address": address}}]}]},
-    });
-    config
 }

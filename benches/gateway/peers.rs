@@ -3,14 +3,12 @@
 use std::{
     any::Any,
     collections::{BTreeSet, HashSet},
-    net::{SocketAddr, TcpListener},
-    process::Command,
     time::{Duration, Instant},
 };
 
 use futures_util::future::join_all;
 use llmgw_testkit::{
-    Client, Gateway, Process, model, tools, until,
+    Client, Gateway, model, tools, until,
     workload::{BLOCK_TOKENS, Call, Served, engine_config},
 };
 use serde_json::json;
@@ -18,7 +16,7 @@ use serde_json::json;
 use crate::{
     live,
     measure::{print_header, quantile},
-    plot,
+    peer_programs, plot,
     rules::{ENGINES, calibrated_speed},
     traces::{self, COLUMNS, print_row, sped_up, ttfts},
 };
@@ -114,7 +112,7 @@ async fn replay(program: &str, flags: &str, trace: &[(Duration, Call)]) -> Vec<S
         let gateway = Gateway::up(&model("sim", &addresses, json!({})), "").await;
         (gateway.client.clone(), Box::new(gateway))
     } else {
-        let (address, peer) = start_peer(program, &flags, &addresses);
+        let (address, peer) = peer_programs::router(program, &flags, &addresses);
         (Client::new(address), Box::new(peer))
     };
     let answers = async || live::call(&client, Call::unique(0, 8, 1), Instant::now(), 1).await.engine.is_some();
@@ -141,26 +139,4 @@ async fn replay(program: &str, flags: &str, trace: &[(Duration, Call)]) -> Vec<S
         eprintln!("{program} asked for routes that the simulator lacks: {}", Vec::from_iter(missing).join(", "));
     }
     served
-}
-
-fn start_peer(program: &str, flags: &str, engines: &[SocketAddr]) -> (SocketAddr, Process) {
-    let [address, metrics] =
-        [0; 2].map(|_| TcpListener::bind("127.0.0.1:0").unwrap()).map(|socket| socket.local_addr().unwrap());
-    let own = match program {
-        "smg" => "launch --backend vllm --disable-tokenizer-autoload --history-backend none",
-        _ => "--worker-startup-check-interval 1",
-    };
-    let (port, metrics_port) = (address.port(), metrics.port());
-    let line = format!(
-        "{own} {flags} --host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {metrics_port} --log-level error"
-    );
-    let mut command = Command::new(tools::path("peers/bin").join(program));
-    command.args(line.split(' ')).arg("--worker-urls").args(engines.iter().map(|engine| format!("http://{engine}")));
-    command.envs([
-        ("HF_HUB_OFFLINE", "1"),
-        ("HF_HUB_DISABLE_TELEMETRY", "1"),
-        ("DO_NOT_TRACK", "1"),
-        ("NO_PROXY", "127.0.0.1"),
-    ]);
-    (address, Process::spawn(&mut command))
 }

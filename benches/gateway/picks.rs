@@ -4,8 +4,8 @@ use std::{collections::VecDeque, hint::black_box, sync::Arc, time::Instant};
 
 use llmgw_config::{EngineKind, Settings};
 use llmgw_epp_core::{
-    Api, Time,
-    dispatch::{Demand, Dispatcher, ModelRoute, Outcome, Probe, ReplicaSpec, RouteTable},
+    Api, SCORER_NAMES, Time,
+    dispatch::{Demand, Dispatcher, Event, ModelRoute, Outcome, Probe, ReplicaSpec, RouteTable},
     request::{Caller, Request},
     response::Usage,
     scrape::EngineStats,
@@ -18,7 +18,11 @@ const NOW: Time = Time::from_secs(1000);
 const KV_TOKENS: u64 = 1_200_000;
 
 fn fleet(replicas: u16, kv_tokens: u64) -> Dispatcher<()> {
-    let mut dispatcher = Dispatcher::new(Arc::new(Settings::default()), 1);
+    fleet_with("", replicas, kv_tokens)
+}
+
+fn fleet_with<W>(settings: &str, replicas: u16, kv_tokens: u64) -> Dispatcher<W> {
+    let mut dispatcher = Dispatcher::new(Arc::new(Settings::parse("", settings.as_bytes(), SCORER_NAMES).unwrap()), 1);
     let replicas = (0..replicas).map(|port| ReplicaSpec {
         name: format!("m/e{port}").into(),
         address: ([127, 0, 0, 1], port).into(),
@@ -47,7 +51,7 @@ fn small_prompt(number: u64) -> Demand {
 /// Microseconds for each submit, with 20 requests open on each replica and 60 earlier prompts in its index.
 ///
 /// `contested` takes the longest path: bronze requests with a session, while platinum is active.
-fn pick_times(replicas: u16, contested: bool) -> Vec<f64> {
+pub(crate) fn pick_times(replicas: u16, contested: bool) -> Vec<f64> {
     let (mut dispatcher, mut open, mut times) = (fleet(replicas, KV_TOKENS), VecDeque::new(), Vec::new());
     let (warm_up, mut now) = (u64::from(replicas) * 60, NOW);
     for number in 0..warm_up + 10_000 {
@@ -84,6 +88,33 @@ fn read_times(escape_every: usize) -> Vec<f64> {
         started.elapsed().as_secs_f64() * 1e6
     };
     (0..1000).map(time).collect()
+}
+
+/// Microseconds to queue this many requests of 100 tenants behind a full replica, and to serve them all.
+pub(crate) fn queue_time(depth: u64) -> f64 {
+    let mut dispatcher = fleet_with(&format!("admission: {{queueCapacityPerBand: {depth}}}"), 1, KV_TOKENS);
+    let demand = |number: u64| {
+        let mut demand = small_prompt(number);
+        demand.caller.tenant = (number % 100).to_string().into();
+        demand
+    };
+    let (demands, mut tickets) = (Vec::from_iter((0..depth + 256).map(demand)), Vec::new());
+    let started = Instant::now();
+    for demand in demands {
+        tickets.push(dispatcher.submit("m".into(), demand, 0, tickets.len(), NOW).unwrap());
+    }
+    assert!(dispatcher.queues().iter().any(|queue| queue.depth as u64 > depth * 9 / 10));
+    let (usage, mut served) = (Usage { prompt: 820, cached: None, completion: 100, estimated: false }, 0);
+    let mut events = VecDeque::from(dispatcher.take_events());
+    while let Some(event) = events.pop_front() {
+        if let Event::Decided(index, Ok(_), _) = event {
+            dispatcher.finish(tickets[index], Outcome::Completed, usage, NOW);
+            events.extend(dispatcher.take_events());
+            served += 1;
+        }
+    }
+    assert_eq!(served, tickets.len());
+    started.elapsed().as_secs_f64() * 1e6
 }
 
 pub(crate) fn run() {

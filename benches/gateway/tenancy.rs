@@ -29,7 +29,7 @@ fn now() -> i64 {
     millis(SystemTime::UNIX_EPOCH.elapsed().unwrap())
 }
 
-fn key(number: i64) -> String {
+pub(crate) fn key(number: i64) -> String {
     format!("sk-llmgw-{number:08}{:035}", 0)
 }
 
@@ -179,14 +179,12 @@ async fn stores() {
     }
 }
 
-async fn whole_system(redis: &Redis) {
-    let sim = Sim::start("").await;
-    let site =
-        Site::start(&model("sim", &[sim.address], json!({})), &format!("redis: {{urls: [{}]}}", redis.url()), 3).await;
+/// As the file `backup`, for `ctl restore`.
+pub(crate) async fn write_backup(site: &Site, keys: i64) {
     // The empty store's backup has the headings.
     let empty = site.ctl("backup -").await;
     let mut lines = Vec::from_iter(empty.lines().take(2).map(String::from));
-    for Scope { id, parent, path, limits, secrets, .. } in tree(KEYS) {
+    for Scope { id, parent, path, limits, secrets, .. } in tree(keys) {
         let hex = |secret: &Secret| String::from_iter(secret.hash.iter().map(|byte| format!("{byte:02x}")));
         let secrets =
             Vec::from_iter(secrets.iter().map(|secret| json!({"sha256": hex(secret), "prefix": secret.prefix})));
@@ -206,6 +204,13 @@ async fn whole_system(redis: &Redis) {
     }
     lines.push(json!({"rows": lines.len() - 2}).to_string());
     std::fs::write(site.files.path("backup"), lines.join("\n")).unwrap();
+}
+
+async fn whole_system(redis: &Redis) {
+    let sim = Sim::start("").await;
+    let site =
+        Site::start(&model("sim", &[sim.address], json!({})), &format!("redis: {{urls: [{}]}}", redis.url()), 3).await;
+    write_backup(&site, KEYS).await;
     let began = Instant::now();
     site.ctl("restore backup").await;
     site.until_status(&key(0), 200).await;

@@ -1,0 +1,122 @@
+//! What ten times the streams, endpoints, keys or queue depth costs.
+
+use std::{fs, net::SocketAddr, time::Duration};
+
+use futures_util::future::join_all;
+use http::Method;
+use llmgw_testkit::{Mock, Site, mebibytes, model, tools};
+use serde_json::json;
+
+use crate::{
+    loads::{self, CHAT},
+    measure::{self, cpu_seconds, median, print_header},
+    paths::{Delivery, Path},
+    picks, tenancy,
+};
+
+const IDLE_FOR: Duration = Duration::from_secs(6);
+
+pub(crate) async fn run() {
+    let (instant, paced, slow) = (loads::engine("0s").await, loads::engine("50ms").await, loads::engine("1s").await);
+    let mut rows = Vec::new();
+    let mut compare = |names: &[&str], sizes: [usize; 2], samples: Vec<Vec<Vec<f64>>>| {
+        for (index, name) in names.iter().enumerate() {
+            let [small, large] = [0, 1].map(|size| median(samples[size].iter().map(|sample| sample[index])));
+            rows.push(format!(
+                "| {name} | {} | {small:.1} | {} | {large:.1} | {:.1}x |",
+                sizes[0],
+                sizes[1],
+                large / small
+            ));
+        }
+    };
+
+    let sizes = [100, 1000];
+    let samples = measure::interleaved("streams", &sizes, async |&streams| {
+        let shares = loads::chunk_cpu(&Path::Llmgw(Delivery::Direct).start(paced.0).await, streams).await;
+        vec![shares.iter().sum::<f64>() * streams as f64 / 1000.0]
+    });
+    compare(&["Streams: CPU for a chunk of each, ms"], sizes, samples.await);
+
+    let sizes = [200, 2000];
+    let samples = measure::interleaved("open streams", &sizes, async |&streams| {
+        let memory = async |delivery| stream_memory(delivery, slow.0, streams).await;
+        vec![memory(Delivery::Direct).await, memory(Delivery::Relay).await]
+    });
+    compare(
+        &["Open streams, Direct: picker's growth, MiB", "Open streams, Relay: picker's growth, MiB"],
+        sizes,
+        samples.await,
+    );
+
+    if let Some(recordings) = tools::data("engines") {
+        let (page, sizes) = (fs::read_to_string(recordings.join("vllm-0.32.0/metrics-load.txt")).unwrap(), [10, 100]);
+        let samples = measure::interleaved("scrapes", &sizes, async |&engines| vec![idle_share(&page, engines).await]);
+        compare(&["Endpoints: an idle picker, % of a core"], sizes, samples.await);
+    }
+
+    let sizes = [100, 1000];
+    let samples = measure::interleaved("picks", &sizes, async |&replicas| {
+        vec![median(picks::pick_times(replicas as u16, false))]
+    });
+    compare(&["Endpoints: a pick, µs"], sizes, samples.await);
+
+    let sizes = [10_000, 100_000];
+    let samples = measure::interleaved("keys", &sizes, async |&keys| with_keys(instant.0, keys as i64).await);
+    compare(&["Keys: picker's CPU a request, µs", "Keys: picker, MiB"], sizes, samples.await);
+
+    let sizes = [2000, 20_000];
+    let samples = measure::interleaved("queues", &sizes, async |&depth| vec![picks::queue_time(depth as u64) / 1000.0]);
+    compare(&["Queue depth: to fill and empty it, ms"], sizes, samples.await);
+
+    print_header("Growth (target: 10x)", &["Cost", "At", "Is", "At", "Is", "Ratio"]);
+    rows.iter().for_each(|row| println!("{row}"));
+}
+
+/// From a picker that has served one request, to one whose streams have each had a chunk.
+async fn stream_memory(delivery: Delivery, engine: SocketAddr, streams: usize) -> f64 {
+    let path = Path::Llmgw(delivery).start(engine).await;
+    let (before, headers) = (mebibytes(path.ids[1], "VmRSS"), [("authorization", &*path.authorization)]);
+    let open = async |_| {
+        let mut answer = path.client.open(Method::POST, CHAT, &headers, loads::body(1000, 1000, true)).await.unwrap();
+        assert!(answer.status == 200 && answer.read_more().await.unwrap());
+        answer
+    };
+    let _open = join_all((0..streams).map(open)).await;
+    mebibytes(path.ids[1], "VmRSS") - before
+}
+
+async fn idle_share(page: &str, engines: usize) -> f64 {
+    let mocks = join_all((0..engines).map(|_| Mock::start())).await;
+    mocks.iter().for_each(|mock| *mock.metrics.lock() = page.into());
+    let site =
+        Site::start(&model("sim", &Vec::from_iter(mocks.iter().map(|mock| mock.address)), json!({})), "", 1).await;
+    let door = &site.doors[0];
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    let before = cpu_seconds(&[door.picker.id()]);
+    tokio::time::sleep(IDLE_FOR).await;
+    let used = cpu_seconds(&[door.picker.id()]) - before;
+    assert_eq!(door.admin.metric("llmgw_endpoint_metrics_stale", &[]).await, 0.0);
+    used / IDLE_FOR.as_secs_f64() * 100.0
+}
+
+/// Each request has a random key.
+async fn with_keys(engine: SocketAddr, keys: i64) -> Vec<f64> {
+    const CLIENTS: u64 = 32;
+    const EACH: u64 = 150;
+    let site = Site::start(&model("sim", &[engine], json!({"each": {"maxConcurrency": loads::SLOTS}})), "", 1).await;
+    tenancy::write_backup(&site, keys).await;
+    site.ctl("restore backup").await;
+    site.until_status(&tenancy::key(keys - 1), 200).await;
+    let (door, body) = (&site.doors[0], loads::body(1000, 1, false));
+    let client = async |seed| {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        for key in (0..EACH).map(|_| tenancy::key(rng.i64(0..keys))) {
+            assert_eq!(door.client.post(CHAT, &[("x-api-key", &key)], body.clone()).await.unwrap().status, 200);
+        }
+    };
+    let before = cpu_seconds(&[door.picker.id()]);
+    join_all((0..CLIENTS).map(client)).await;
+    let used = cpu_seconds(&[door.picker.id()]) - before;
+    vec![used * 1e6 / (CLIENTS * EACH) as f64, mebibytes(door.picker.id(), "VmHWM")]
+}

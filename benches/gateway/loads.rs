@@ -1,0 +1,93 @@
+//! Steady loads on a path, against an engine whose only cost is a fixed step.
+
+use std::net::SocketAddr;
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+use llmgw_testkit::Process;
+use serde_json::json;
+
+use crate::{
+    measure::{cpu_seconds, median, quantile},
+    paths::Running,
+};
+
+pub(crate) const CHAT: &str = "/v1/chat/completions";
+pub(crate) const SLOTS: u32 = 8192;
+const CHUNKS_PER_STREAM: usize = 100;
+
+pub(crate) async fn engine(step_time: &str) -> (SocketAddr, Process) {
+    let line = format!(
+        "sim-engine --listen 127.0.0.1:0 --slots {SLOTS} --step-time {step_time} --prefill-token-time 0s \
+         --sequence-time 0s --context-token-time 0s --prefill-chunk 10000000 --kv-tokens 20000000 --block-size 512"
+    );
+    let sim = Process::llmgw(&Vec::from_iter(line.split(' ')));
+    (sim.address("listen").await, sim)
+}
+
+pub(crate) fn body(prompt_bytes: usize, max_tokens: usize, stream: bool) -> Bytes {
+    let sentence = "Tell me about the river and all the boats upon it. ";
+    let messages = json!([{"role": "user", "content": sentence.repeat(prompt_bytes.div_ceil(sentence.len()))}]);
+    json!({"model": "sim", "messages": messages, "max_tokens": max_tokens, "stream": stream}).to_string().into()
+}
+
+pub(crate) async fn is_served(path: &Running) -> bool {
+    let answer = path.client.post(CHAT, &[("authorization", &path.authorization)], body(1, 1, false)).await;
+    answer.is_ok_and(|answer| answer.status == 200)
+}
+
+/// Requests that ask for one token.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Requests {
+    pub(crate) prompt_bytes: usize,
+    pub(crate) clients: usize,
+    pub(crate) each: usize,
+}
+
+impl Requests {
+    /// Each request's milliseconds.
+    async fn send(self, path: &Running) -> Vec<f64> {
+        let body = body(self.prompt_bytes, 1, false);
+        let client = async |_| {
+            let mut latencies = Vec::new();
+            for _ in 0..self.each {
+                let headers = [("authorization", &*path.authorization)];
+                let answer = path.client.post(CHAT, &headers, body.clone()).await.unwrap();
+                assert_eq!(answer.status, 200, "{}", answer.text());
+                latencies.push(answer.elapsed.as_secs_f64() * 1e3);
+            }
+            latencies
+        };
+        join_all((0..self.clients).map(client)).await.concat()
+    }
+
+    /// The median and the p99, in milliseconds.
+    pub(crate) async fn latency(self, path: &Running) -> [f64; 2] {
+        Self { each: self.each.div_ceil(10), ..self }.send(path).await;
+        let latencies = self.send(path).await;
+        [median(latencies.clone()), quantile(latencies, 0.99)]
+    }
+
+    /// Each process's microseconds for one request.
+    pub(crate) async fn cpu(self, path: &Running) -> Vec<f64> {
+        Self { each: self.each.div_ceil(10), ..self }.send(path).await;
+        cpu_for_each(path, self.clients * self.each, self.send(path)).await
+    }
+}
+
+/// Each process's microseconds for one chunk, with the streams' beginnings and ends shared out among them.
+pub(crate) async fn chunk_cpu(path: &Running, streams: usize) -> Vec<f64> {
+    let (body, headers) = (body(1000, CHUNKS_PER_STREAM, true), [("authorization", &*path.authorization)]);
+    let stream = async |_| {
+        let text = path.client.post(CHAT, &headers, body.clone()).await.unwrap().text();
+        assert!(text.matches("data: ").count() > CHUNKS_PER_STREAM && text.ends_with("[DONE]\n\n"), "{text}");
+    };
+    cpu_for_each(path, streams * CHUNKS_PER_STREAM, join_all((0..streams).map(stream))).await
+}
+
+async fn cpu_for_each(path: &Running, count: usize, work: impl Future) -> Vec<f64> {
+    let used = || Vec::from_iter(path.ids.iter().map(|id| cpu_seconds(&[*id])));
+    let before = used();
+    work.await;
+    used().iter().zip(before).map(|(after, before)| (after - before) * 1e6 / count as f64).collect()
+}

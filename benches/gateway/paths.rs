@@ -1,0 +1,117 @@
+//! The ways from a client to one engine that the benchmarks compare.
+
+use std::{any::Any, net::SocketAddr, process::Command};
+
+use llmgw_testkit::{Client, Deployment, Process, Site, model, until};
+use serde_json::{Value, json};
+
+use crate::{do_nothing, loads, peer_programs};
+
+/// Every count and a budget, none of which a benchmark reaches.
+const LIMITS: &str = "--rpm 1000000000 --tpm 1000000000 --concurrency 1000000 --monthly-budget 1000000";
+/// As long as a real one.
+const ANY_KEY: &str = "sk-llmgw-0000000000000000000000000000000000000000000";
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Delivery {
+    Direct,
+    Relay,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Path {
+    EngineAlone,
+    PlainEnvoy,
+    DoNothing(Delivery),
+    Llmgw(Delivery),
+    Router(&'static str),
+    LiteLlm,
+}
+
+/// A path that is up.
+pub(crate) struct Running {
+    pub(crate) client: Client,
+    pub(crate) authorization: String,
+    /// The processes whose cost counts. For llmgw: Envoy, the picker and the controller.
+    pub(crate) ids: Vec<u32>,
+    _parts: Box<dyn Any>,
+}
+
+impl Running {
+    fn new(client: Client, key: &str, ids: Vec<u32>, parts: impl Any) -> Self {
+        Self { client, authorization: format!("Bearer {key}"), ids, _parts: Box::new(parts) }
+    }
+}
+
+impl Path {
+    pub(crate) fn name(self) -> String {
+        match self {
+            Self::EngineAlone => "engine alone".into(),
+            Self::PlainEnvoy => "plain Envoy".into(),
+            Self::DoNothing(delivery) => format!("do-nothing server, {delivery:?}"),
+            Self::Llmgw(delivery) => format!("llmgw, {delivery:?}"),
+            Self::Router(program) => program.into(),
+            Self::LiteLlm => "LiteLLM".into(),
+        }
+    }
+
+    pub(crate) async fn start(self, engine: SocketAddr) -> Running {
+        let of_peer = |(address, peer): (SocketAddr, Process), files| {
+            Running::new(Client::new(address), ANY_KEY, vec![peer.id()], (peer, files))
+        };
+        let files = Deployment::new("", "");
+        let running = match self {
+            Self::EngineAlone => Running::new(Client::new(engine), ANY_KEY, Vec::new(), ()),
+            Self::PlainEnvoy => {
+                let config = without_ext_proc(files.envoy_config("none"), engine);
+                let (envoy, address) = files.envoy_with("plain", &config).await;
+                Running::new(Client::new(address), ANY_KEY, vec![envoy.id()], (envoy, files))
+            }
+            Self::DoNothing(delivery) => do_nothing(delivery, engine, |_| {}).await,
+            Self::Llmgw(delivery) => llmgw(delivery, engine).await,
+            Self::Router(program) => of_peer(peer_programs::router(program, "--policy round_robin", &[engine]), files),
+            Self::LiteLlm => of_peer(peer_programs::litellm(engine, ANY_KEY, &files.path("litellm.yaml")), files),
+        };
+        until("it serves", async || loads::is_served(&running).await).await;
+        running
+    }
+}
+
+pub(crate) async fn do_nothing(delivery: Delivery, engine: SocketAddr, change: fn(&mut Value)) -> Running {
+    let files = Deployment::new("", "");
+    let args = [do_nothing::COMMAND, &format!("{delivery:?}"), &files.socket("picker"), &engine.to_string()];
+    let picker = Process::spawn(Command::new(std::env::current_exe().unwrap()).args(args));
+    picker.logged("listening").await;
+    let mut config = files.envoy_config("picker");
+    change(&mut config);
+    let (envoy, address) = files.envoy_with("picker", &config).await;
+    Running::new(Client::new(address), ANY_KEY, vec![envoy.id(), picker.id()], (envoy, picker, files))
+}
+
+async fn llmgw(delivery: Delivery, engine: SocketAddr) -> Running {
+    let spec = json!({"delivery": format!("{delivery:?}"), "each": {"maxConcurrency": loads::SLOTS}});
+    let site = Site::start(&model("sim", &[engine], spec), "runtime: {workers: 1}", 1).await;
+    site.ctl(&format!("teams create -p bench/team {LIMITS}")).await;
+    let (key, door) = (site.key(&format!("bench/team/project/key {LIMITS}")).await, &site.doors[0]);
+    let ids = vec![door.envoy.id(), door.picker.id(), site.controller.as_ref().unwrap().id()];
+    Running::new(door.client.clone(), &key, ids, site)
+}
+
+pub(crate) fn connection_manager(config: &mut Value) -> &mut Value {
+    &mut config["static_resources"]["listeners"][0]["filter_chains"][0]["filters"][0]["typed_config"]
+}
+
+fn without_ext_proc(mut config: Value, engine: SocketAddr) -> Value {
+    let http = connection_manager(&mut config);
+    http["http_filters"].as_array_mut().unwrap().remove(0);
+    http["route_config"]["virtual_hosts"][0]["routes"][0] =
+        json!({"match": {"prefix": "/"}, "route": {"cluster": "engines", "timeout": "0s"}});
+    let address = json!({"socket_address": {"address": engine.ip().to_string(), "port_value": engine.port()}});
+    let cluster = &mut config["static_resources"]["clusters"][0];
+    *cluster = json!({
+        "name": "engines",
+        "circuit_breakers": cluster["circuit_breakers"],
+        "load_assignment": {"cluster_name": "engines", "endpoints": [{"lb_endpoints": [{"endpoint": {"address": address}}]}]},
+    });
+    config
+}
