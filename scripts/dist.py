@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import launch
+import notices
 import tools
 import version
 
@@ -19,6 +20,7 @@ CHECKSUMS = DIST / "SHA256SUMS"
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 # They keep their paths, so that the manual's links hold.
 CONTENTS = [
+    "CONTRIBUTING.md",
     "LICENSE",
     "README.md",
     "docs",
@@ -64,12 +66,16 @@ def normalised(entry: tarfile.TarInfo) -> tarfile.TarInfo:
 
 def write_archive(binary: Path, name: str) -> None:
     with (
-        tempfile.TemporaryDirectory() as completions,
+        tempfile.TemporaryDirectory() as scratch,
         tarfile.open(DIST / f"{name}.tar.gz", "w:gz", dereference=True) as archive,
     ):
+        completions, licences = Path(scratch, "completions"), Path(scratch, "THIRD-PARTY-LICENSES")
+        completions.mkdir()
         for shell, file in COMPLETIONS.items():
-            Path(completions, file).write_text(output(binary, "completions", shell))
-        sources = {"llmgw": binary, "completions": Path(completions)} | {path: version.ROOT / path for path in CONTENTS}
+            (completions / file).write_text(output(binary, "completions", shell))
+        licences.write_text(notices.text())
+        made = {"llmgw": binary, completions.name: completions, licences.name: licences}
+        sources = made | {path: version.ROOT / path for path in CONTENTS}
         for path, source in sources.items():
             archive.add(source, f"{name}/{path}", filter=normalised)
 

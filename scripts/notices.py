@@ -1,0 +1,29 @@
+"""Gathers the licences of the crates that are linked into llmgw."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import version
+
+PREFIXES = ("LICENSE", "LICENCE", "COPYING", "NOTICE", "UNLICENSE")
+
+
+def cargo(*arguments: str) -> str:
+    return subprocess.check_output(["cargo", *arguments, "--locked"], cwd=version.ROOT, text=True)
+
+
+def text() -> str:
+    """Each licence text stands once, below the crates that carry it."""
+    tree = cargo("tree", "--package=llmgw", "--edges=normal,no-proc-macro", "--prefix=none")
+    linked = {tuple(line.split()[:2]) for line in tree.splitlines()}
+    carriers: dict[str, list[str]] = {}
+    for crate in json.loads(cargo("metadata", "--format-version=1"))["packages"]:
+        if crate["source"] and (crate["name"], f"v{crate['version']}") in linked:
+            files = sorted(Path(crate["manifest_path"]).parent.iterdir())
+            own = [file for file in files if file.is_file() and file.name.upper().startswith(PREFIXES)]
+            for licence in [file.read_text(errors="replace") for file in own] or ["(No licence file is published.)"]:
+                carriers.setdefault(licence.strip(), []).append(
+                    f"{crate['name']} {crate['version']}: {crate['license']}"
+                )
+    return "".join("\n".join(["=" * 80, *crates, "", licence, "", ""]) for licence, crates in carriers.items())
