@@ -29,12 +29,13 @@ pub(crate) enum TenancyCommand {
 
 #[derive(Subcommand)]
 pub(crate) enum GroupCommand {
-    /// Create one
+    /// Create one, with or without limits
     Create(Box<CreateArgs>),
     /// List them, with their limits and spend
     List(ListArgs),
     /// Delete one. Its usage is kept
     Delete {
+        /// Its name after those above it, such as acme/search for a team
         path: Path,
         /// Also delete all that is in it, and revoke its keys
         #[arg(short, long)]
@@ -77,16 +78,22 @@ pub(crate) enum KeyCommand {
 pub(crate) enum LimitsCommand {
     /// Show each level's limits down to PATH, and what they come to
     #[command(alias = "show")]
-    Get { path: Path },
+    Get {
+        /// ORG, ORG/TEAM, ORG/TEAM/PROJECT or ORG/TEAM/PROJECT/KEY
+        path: Path,
+    },
     /// Change the limits that are named, and leave the others
     Set {
+        /// ORG, ORG/TEAM, ORG/TEAM/PROJECT or ORG/TEAM/PROJECT/KEY
         path: Path,
         #[command(flatten)]
         limits: Box<LimitArgs>,
     },
     /// Remove limits
     Unset {
+        /// ORG, ORG/TEAM, ORG/TEAM/PROJECT or ORG/TEAM/PROJECT/KEY
         path: Path,
+        /// Named as the flags of `limits set` are
         #[arg(required = true, value_name = "LIMIT", value_delimiter = ',')]
         limits: Vec<LimitName>,
     },

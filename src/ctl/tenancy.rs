@@ -178,7 +178,8 @@ fn describe(change: &Value) -> String {
         "link" => "has a claim link",
         _ => &format!("{verb}d"),
     };
-    let detail = Some(pairs(&change["detail"])).filter(|detail| detail != "-").map(|detail| format!(": {detail}"));
+    let detail = Some(pairs(&change["detail"])).filter(|detail| detail != "-" && verb != "link");
+    let detail = detail.map(|detail| format!(": {detail}"));
     format!("{level} {} {done}{}", show(&change["subject"]), detail.unwrap_or_default())
 }
 

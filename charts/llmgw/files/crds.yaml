@@ -969,6 +969,11 @@ spec:
               runtimeClassName:
                 type: string
                 description: As in a pod.
+              priorityClassName:
+                type: string
+                description: >-
+                  As in a pod. The scheduler may end an engine without a drain for any pod of a
+                  higher class.
               rdmaResources:
                 type: object
                 additionalProperties:

@@ -133,7 +133,7 @@ impl Desk {
         let (head, body) = request.into_parts();
         let health = self.health_status.load(std::sync::atomic::Ordering::Relaxed);
         match head.uri.path() {
-            "/health" => return Ok(Response::builder().status(health).body(Body::empty()).unwrap()),
+            "/health" | "/ready" => return Ok(Response::builder().status(health).body(Body::empty()).unwrap()),
             "/metrics" => return Ok(Response::new(self.metrics.lock().clone().into())),
             _ => {}
         }
