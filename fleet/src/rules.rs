@@ -66,6 +66,9 @@ fn shape_mistake(workload: &Workload) -> Option<(&'static str, String)> {
         EngineKind::Sglang if workload.served_name.contains(':') => {
             ("engine", "cannot be SGLang while `servedName` holds a colon; put that name in `aliases`")
         }
+        EngineKind::Sglang if nodes > 1 && fills_gpus && ranks < gpus => {
+            ("nodes", "must be 1 for SGLang's `--dp-size`; raise `replicas` instead")
+        }
         _ if workload.launch_mode == LaunchMode::Ray && (engine != EngineKind::Vllm || !has_gpus) => {
             ("launchMode", "can be `ray` only for vLLM on GPUs")
         }
@@ -163,6 +166,24 @@ mod tests {
         assert_eq!(field_at_fault("qwen", "--attn-dp-size=1"), None);
         assert_eq!(field_at_fault("qwen:32b", "--attn-dp-size=1"), Some("engine"));
         assert_eq!(field_at_fault("qwen", "--attn-dp-size=2"), Some("role"));
+    }
+
+    #[test]
+    fn sglang_spans_nodes_with_data_parallel_attention_but_not_with_whole_copies() {
+        let field_at_fault = |tp, nodes| {
+            let workload = Workload {
+                engine: EngineKind::Sglang,
+                gpu_class: Some("h100-80g".into()),
+                args: vec!["--dp-size=2".into()],
+                tp,
+                pp: 1,
+                nodes,
+                gpus_per_node: 8 / nodes,
+                ..Workload::default()
+            };
+            shape_mistake(&workload).map(|(field, _)| field)
+        };
+        assert_eq!([field_at_fault(4, 1), field_at_fault(8, 2), field_at_fault(4, 2)], [None, None, Some("nodes")]);
     }
 
     #[test]
