@@ -98,9 +98,13 @@ impl Agents for Service {
             hub.sessions.lock().0.insert(node.clone(), session).into_iter().for_each(|replaced| replaced.end.cancel());
             Ok::<_, Status>(())
         })?;
-        let epoch = hub.epoch;
+        let (epoch, stop) = (hub.epoch, self.stop.clone());
         tokio::spawn(async move {
             end.run_until_cancelled(listen(&hub, &node, id, inbox)).await;
+            // An agent is not unreachable because its controller stops.
+            if stop.is_cancelled() {
+                return;
+            }
             hub.change(|fleet, now| {
                 let mut sessions = hub.sessions.lock();
                 if sessions.current(&node, id).is_some() {

@@ -11,6 +11,7 @@ mod insight;
 mod journal;
 pub mod kubernetes;
 mod metrics;
+mod model_route;
 mod passwords;
 mod routes;
 mod server;

@@ -7,13 +7,10 @@ use std::{
 };
 
 use llmgw_controller_core::{PickerReport as CoreReport, Route};
-use llmgw_fleet::{Load, Role as Half};
+use llmgw_fleet::Load;
 use llmgw_proto::{
     tls::Role,
-    v1::{
-        ActiveBand, Adapter, Endpoint, ModelLoad, ModelRoute, PickerReport, Prefill, Provider, RouteSnapshot,
-        routes_server::Routes,
-    },
+    v1::{ActiveBand, ModelLoad, ModelRoute, PickerReport, RouteSnapshot, routes_server::Routes},
 };
 use llmgw_tenancy::Price;
 use parking_lot::Mutex;
@@ -23,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status, Streaming};
 use tracing::info;
 
-use crate::{hub::Hub, server::Caller};
+use crate::{hub::Hub, model_route::route_of, server::Caller};
 
 /// More sequences than any picker can hold.
 const MAX_LOAD: f64 = 1e12;
@@ -71,54 +68,6 @@ impl Publisher {
             own.chain(adapters).map(move |(name, served_name)| (name.clone(), (served_name.clone(), price)))
         });
         named.collect()
-    }
-}
-
-fn route_of(model: &Route) -> ModelRoute {
-    let endpoints = model.endpoints.iter().map(|endpoint| Endpoint {
-        name: endpoint.name.clone(),
-        host: endpoint.host.clone(),
-        port: endpoint.port.into(),
-        engine: endpoint.engine.name().to_owned(),
-        pool: endpoint.pool.clone(),
-        max_concurrency: endpoint.max_concurrency.unwrap_or(0),
-        target_waiting: endpoint.target_waiting,
-        priority: endpoint.priority,
-        weight: endpoint.weight,
-        takes_adapters: endpoint.takes_adapters,
-        role: endpoint.role.map(Half::name).unwrap_or_default().into(),
-        fabric: endpoint.fabric.clone().unwrap_or_default(),
-        bootstrap_port: endpoint.bootstrap_port.into(),
-    });
-    let adapters = model.adapters.iter().map(|own| Adapter { name: own.name.clone(), source: own.source.clone() });
-    let providers = model.providers.iter().map(|own| Provider {
-        name: format!("{}/{}", model.name, own.name),
-        provider: own.name.clone(),
-        model: own.model.clone(),
-        max_concurrency: own.max_concurrency,
-        priority: own.priority,
-    });
-    ModelRoute {
-        providers: providers.collect(),
-        is_external: model.is_external,
-        adapters: adapters.collect(),
-        prefill: model
-            .prefill
-            .as_ref()
-            .map(|own| Prefill { model: own.model.clone(), min_tokens: own.min_tokens.into() }),
-        only_prefills: model.only_prefills,
-        served_name: model.served_name.clone(),
-        aliases: model.aliases.clone(),
-        fallbacks: model.fallbacks.clone(),
-        routing_profile: model.routing_profile.clone().unwrap_or_default(),
-        endpoints: endpoints.collect(),
-        price: Some(model.price.into()),
-        tokens_per_media_part: model.tokens_per_media_part,
-        is_relayed: model.is_relayed,
-        has_precise_index: model.has_precise_index,
-        ttft_limit_us: model.slo.ttft.map(|limit| limit.as_micros() as u64),
-        tpot_limit_us: model.slo.tpot.map(|limit| limit.as_micros() as u64),
-        hold_ms: model.hold.map_or(0, |hold| hold.as_millis().try_into().unwrap_or(u64::MAX)),
     }
 }
 

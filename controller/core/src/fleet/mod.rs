@@ -15,12 +15,14 @@ mod pickers;
 mod pins;
 mod plan;
 mod preemption;
+mod progress;
 mod reconcile;
 mod replica;
 mod rollout;
 mod roster;
 mod routes;
 mod scaling;
+mod steps;
 mod trial;
 pub mod views;
 

@@ -1,27 +1,20 @@
 //! One pass over the whole fleet.
 
-use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
+use std::cmp::Reverse;
 
-use llmgw_fleet::{ReplicaSpec, Time, remote::Download};
+use llmgw_fleet::Time;
 
 use super::{
     Event, Fleet, Subject,
     replica::{Phase, Presence, Replica},
-    rollout::{Planner, Shortfall, Step},
-    roster::Entry,
+    rollout::{Planner, Step},
 };
-use crate::{
-    Model, Profile,
-    node::Link,
-    placement::{Past, Placement},
-};
+use crate::{Model, node::Link};
 
 /// Bounds how long a pass takes, and how many commands it leaves.
 const MAX_STEPS_A_MODEL: usize = 64;
 /// In a large fleet, this leaves the rest of a burst of placements to later passes.
 const MAX_NODES_SEARCHED: usize = 6000;
-/// Leaves room for the suffixes of ids and pods within a 63-byte label.
-const MAX_ID_STEM: usize = 40;
 
 impl Fleet {
     pub fn reconcile(&mut self, now: Time) {
@@ -128,134 +121,6 @@ impl Fleet {
             )
         });
         models.into_iter().map(|(name, _)| name.clone()).collect()
-    }
-
-    fn note_progress(&mut self, name: &str, now: Time) {
-        let Some((managed, history)) = self.models.get(name).zip(self.histories.get(name)) else { return };
-        // Having scaled to zero proves nothing, and is no reason to forget what last worked.
-        if managed.model.scaling.is_some() && managed.model.replicas == 0 {
-            return self.histories.get_mut(name).into_iter().for_each(|history| history.expire(now));
-        }
-        let has_nothing_to_show = history.last_good.is_empty() && !self.replicas.of_model(name).any(Replica::is_ready);
-        if managed.model.replicas > 0
-            && history.has_no_trouble()
-            && (has_nothing_to_show || history.last_good == managed.model.profiles)
-        {
-            return;
-        }
-        let roster = self.roster(&managed.model, history, now);
-        let works = |entry: &Entry<'_>| entry.is_current && entry.is_available;
-        let has_recovered =
-            roster.count(|entry| works(entry) && entry.replica.spec.created >= history.backoff.failed_at) > 0;
-        let is_whole = roster.count(works) >= managed.model.replicas;
-        let outdated: Vec<&Entry<'_>> = roster.stale().filter(|entry| !entry.is_current).collect();
-        // A replica of a profile that has not changed says nothing about one that has.
-        let is_proof = |entry: &Entry<'_>| works(entry) && !history.is_last_good(&entry.replica.spec.workload);
-        let is_proven = roster.count(works) > 0 && (is_whole || roster.count(is_proof) > 0 || !history.is_rolling());
-        let last_good = if managed.model.replicas == 0 {
-            Some(Vec::new())
-        } else if history.last_good.is_empty() && !outdated.is_empty() {
-            outdated.iter().find(|entry| entry.is_available).map(|entry| vec![Profile::of(&entry.replica.spec)])
-        } else {
-            (outdated.is_empty() && is_proven).then(|| managed.model.profiles.clone())
-        };
-        let Some(history) = self.histories.get_mut(name) else { return };
-        history.expire(now);
-        let subject = || Subject::Model(name.into());
-        if (has_recovered || is_whole) && std::mem::take(&mut history.failures_in_a_row) > 0 {
-            self.events.push(Event::note("model recovered", subject(), ""));
-        }
-        if let Some(profiles) = last_good.filter(|profiles| *profiles != history.last_good) {
-            let revisions = Vec::from_iter(profiles.iter().map(|profile| profile.workload.revision())).join(", ");
-            let detail = format!("a rollout that fails will fall back to {revisions}");
-            self.events.extend((!profiles.is_empty()).then(|| Event::note("revision proven", subject(), detail)));
-            history.last_good = profiles;
-        }
-        if is_whole && !history.is_rolling() {
-            history.vacated.clear();
-        }
-    }
-
-    fn note_shortfall(&mut self, name: &str, shortfall: Option<Shortfall>, now: Time) {
-        let Some(managed) = self.models.get_mut(name) else { return };
-        if let Some(new) =
-            shortfall.as_ref().filter(|new| managed.shortfall.as_ref().map(Shortfall::reason) != Some(new.reason()))
-        {
-            *managed.schedule_failures.entry(new.reason()).or_default() += 1;
-            self.events.push(Event::warning("replica cannot be placed", Subject::Model(name.into()), new.to_string()));
-        }
-        (managed.shortfall, managed.observed_generation, managed.planned_at) = (shortfall, managed.generation, now);
-    }
-
-    /// Returns its id.
-    pub(super) fn create(&mut self, model: &str, placement: Placement, is_for_bench: bool, now: Time) -> String {
-        let Placement { profile, pool, fabric, pod, shards, warning, .. } = placement;
-        let stem = model[..model.len().min(MAX_ID_STEM)].trim_end_matches(['-', '.']);
-        // Random, so that it cannot be that of a replica which an earlier controller left on a silent node.
-        let id = loop {
-            let id = format!("{stem}-{}", self.entropy.word(6));
-            if self.replicas.get(&id).is_none() {
-                break id;
-            }
-        };
-        let download = profile.workload.remote().and(self.managed(model).ok()).map(|(managed, history)| Download {
-            revision: history.revision(&profile.workload),
-            secret: managed.model.source_secret.clone(),
-        });
-        let nodes: Vec<&str> = shards.iter().map(|shard| shard.node.as_str()).collect();
-        let place = format!("profile {} in pool {pool} on {}", profile.workload.profile, nodes.join(", "));
-        let spec = ReplicaSpec {
-            id: id.clone(),
-            model: model.into(),
-            workload: profile.workload,
-            pool,
-            fabric,
-            startup_timeout: profile.startup_timeout,
-            created: now,
-            secret: self.entropy.word(32),
-            pod,
-            download,
-            is_for_bench,
-            shards,
-        };
-        self.events.push(Event::note("replica placed", Subject::replica(&spec), place));
-        self.events
-            .extend(warning.map(|why| Event::warning("replica placed on a poor fit", Subject::replica(&spec), why)));
-        self.add_replica(Replica::new(Arc::new(spec), |_| Presence::Placed), now);
-        id
-    }
-
-    pub(super) fn retire(&mut self, ids: Vec<String>, why: &'static str, now: Time) {
-        for id in ids {
-            let Some(replica) = self.replicas.get_mut(&id) else { continue };
-            replica.retire(now);
-            self.events.push(Event::note("replica retiring", Subject::replica(&replica.spec), why));
-        }
-    }
-
-    fn vacate(&mut self, model: &str, ids: Vec<String>, now: Time) {
-        let shards = ids.iter().filter_map(|id| self.replicas.get(id)).flat_map(|replica| &replica.spec.shards);
-        if let Some(history) = self.histories.get_mut(model) {
-            history.vacated.extend(shards.flat_map(|shard| shard.gpus.clone()));
-        }
-        self.retire(ids, "its replacement needs its room", now);
-    }
-
-    /// The GPUs that other models have had vacated, and still need. A model of higher priority may take them.
-    pub(super) fn withheld_from(&self, model: &str) -> BTreeSet<&str> {
-        let priority = self.models.get(model).map(|managed| managed.model.priority);
-        let is_short = |name: &str| {
-            let live = self.replicas.of_model(name).filter(|replica| replica.is_live()).count();
-            self.models
-                .get(name)
-                .is_some_and(|other| live < other.model.replicas as usize && Some(other.model.priority) >= priority)
-        };
-        let others = self.histories.iter().filter(|(name, history)| !history.vacated.is_empty() && *name != model);
-        others
-            .filter(|(name, _)| is_short(name))
-            .flat_map(|(_, history)| &history.vacated)
-            .map(String::as_str)
-            .collect()
     }
 
     fn finish_drains(&mut self, now: Time) {
