@@ -2,38 +2,34 @@
 //!
 //! It has llmgw's transport, allocator and single thread, so that what remains between them is llmgw's own work.
 
-use std::pin::Pin;
-
 use envoy_types::pb::{
     envoy::{
         config::core::v3::{HeaderMap, HeaderValue},
         service::ext_proc::v3::{
             BodyMutation, BodyResponse, CommonResponse, HeadersResponse, HttpBody, HttpHeaders, ProcessingRequest,
-            ProcessingResponse, StreamedBodyResponse, StreamedImmediateResponse,
-            body_mutation::Mutation,
-            external_processor_server::{ExternalProcessor, ExternalProcessorServer},
-            processing_request::Request as Message,
-            processing_response::Response as Reply,
+            ProcessingResponse, StreamedBodyResponse, StreamedImmediateResponse, body_mutation::Mutation,
+            processing_request::Request as Message, processing_response::Response as Reply,
             streamed_immediate_response::Response as Relayed,
         },
     },
     google::protobuf::{Struct, Value, value::Kind},
 };
-use futures_util::Stream;
+use futures_util::StreamExt;
 use http::Method;
 use llmgw_proto::{
-    envoy::{ENDPOINT_KEYS, METADATA_NAMESPACE},
+    duplex::{self, Inbound},
+    envoy::{ENDPOINT_KEYS, METADATA_NAMESPACE, PROCESS},
     transport::Listener,
 };
 use llmgw_testkit::Client;
-use tonic::{Request, Response, Status, Streaming, service::Routes};
 
 use crate::loads::CHAT;
 
 pub(crate) const COMMAND: &str = "serve-do-nothing";
 
-type Replies = Pin<Box<dyn Stream<Item = Result<ProcessingResponse, Status>> + Send>>;
+type Replies = duplex::Replies<ProcessingResponse>;
 
+#[derive(Clone)]
 enum Manner {
     /// With the metadata that names the engine.
     Direct(Struct),
@@ -47,7 +43,11 @@ pub(crate) async fn serve(manner: &str, listen: &str, engine: &str) {
         "Direct" => Manner::Direct(single(METADATA_NAMESPACE, Kind::StructValue(choice))),
         _ => Manner::Relay(Client::new(engine.parse().unwrap()).into()),
     };
-    let services = Routes::new(ExternalProcessorServer::new(manner)).prepare();
+    let process = move |messages| match &manner {
+        Manner::Direct(choice) => hand_back(messages, Some(choice.clone())),
+        Manner::Relay(engine) => relay(messages, engine.clone()),
+    };
+    let services = duplex::routes(PROCESS, 4 << 20, process).prepare();
     let listener = Listener::bind(&listen.parse().unwrap()).await.unwrap();
     eprintln!("listening");
     loop {
@@ -55,21 +55,9 @@ pub(crate) async fn serve(manner: &str, listen: &str, engine: &str) {
     }
 }
 
-#[tonic::async_trait]
-impl ExternalProcessor for Manner {
-    type ProcessStream = Replies;
-
-    async fn process(&self, request: Request<Streaming<ProcessingRequest>>) -> Result<Response<Replies>, Status> {
-        Ok(Response::new(match self {
-            Self::Direct(choice) => hand_back(request.into_inner(), Some(choice.clone())),
-            Self::Relay(engine) => relay(request.into_inner(), engine.clone()),
-        }))
-    }
-}
-
-fn hand_back(mut messages: Streaming<ProcessingRequest>, mut choice: Option<Struct>) -> Replies {
+fn hand_back(mut messages: Inbound<ProcessingRequest>, mut choice: Option<Struct>) -> Replies {
     Box::pin(async_stream::stream! {
-        while let Ok(Some(ProcessingRequest { request: Some(message), .. })) = messages.message().await {
+        while let Some(ProcessingRequest { request: Some(message), .. }) = messages.next().await {
             let is_last = matches!(&message, Message::ResponseBody(chunk) if chunk.end_of_stream);
             let reply = match message {
                 Message::RequestHeaders(_) => Reply::RequestHeaders(HeadersResponse::default()),
@@ -86,14 +74,14 @@ fn hand_back(mut messages: Streaming<ProcessingRequest>, mut choice: Option<Stru
     })
 }
 
-fn relay(mut messages: Streaming<ProcessingRequest>, engine: Box<Client>) -> Replies {
+fn relay(mut messages: Inbound<ProcessingRequest>, engine: Box<Client>) -> Replies {
     let relayed = |part| {
         let reply = Reply::StreamedImmediateResponse(StreamedImmediateResponse { response: Some(part) });
         Ok(ProcessingResponse { response: Some(reply), ..Default::default() })
     };
     Box::pin(async_stream::stream! {
         let mut body = Vec::new();
-        while let Ok(Some(message)) = messages.message().await {
+        while let Some(message) = messages.next().await {
             if let Some(Message::RequestBody(chunk)) = message.request {
                 if body.is_empty() { body = chunk.body } else { body.extend(chunk.body) }
                 if chunk.end_of_stream {

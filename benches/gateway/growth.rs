@@ -17,7 +17,7 @@ use crate::{
 const IDLE_FOR: Duration = Duration::from_secs(6);
 
 pub(crate) async fn run() {
-    let (instant, paced, slow) = (loads::engine("0s").await, loads::engine("50ms").await, loads::engine("1s").await);
+    let (instant, paced) = (loads::engine("0s").await, loads::engine("50ms").await);
     let mut rows = Vec::new();
     let mut compare = |names: &[&str], sizes: [usize; 2], samples: Vec<Vec<Vec<f64>>>| {
         for (index, name) in names.iter().enumerate() {
@@ -40,14 +40,13 @@ pub(crate) async fn run() {
 
     let sizes = [200, 2000];
     let samples = measure::interleaved("open streams", &sizes, async |&streams| {
-        let memory = async |delivery| stream_memory(delivery, slow.0, streams).await;
-        vec![memory(Delivery::Direct).await, memory(Delivery::Relay).await]
+        let memory = async |delivery, prompt_bytes| stream_memory(delivery, streams, prompt_bytes).await;
+        let (direct, relay) = (Delivery::Direct, Delivery::Relay);
+        vec![memory(direct, 1000).await, memory(relay, 1000).await, memory(direct, 400_000).await]
     });
-    compare(
-        &["Open streams, Direct: picker's growth, MiB", "Open streams, Relay: picker's growth, MiB"],
-        sizes,
-        samples.await,
-    );
+    let names = ["Direct, 1 KB", "Relay, 1 KB", "Direct, 400 KB"];
+    let names = names.map(|kind| format!("Open streams, {kind} prompts: picker's growth, MiB"));
+    compare(&names.each_ref().map(String::as_str), sizes, samples.await);
 
     if let Some(recordings) = tools::data("engines") {
         let (page, sizes) = (fs::read_to_string(recordings.join("vllm-0.32.0/metrics-load.txt")).unwrap(), [10, 100]);
@@ -73,16 +72,24 @@ pub(crate) async fn run() {
     rows.iter().for_each(|row| println!("{row}"));
 }
 
-/// From a picker that has served one request, to one whose streams have each had a chunk.
-async fn stream_memory(delivery: Delivery, engine: SocketAddr, streams: usize) -> f64 {
-    let path = Path::Llmgw(delivery).start(engine).await;
+/// From a picker that has served one request, to one whose streams have each had a chunk. They open one by one.
+async fn stream_memory(delivery: Delivery, streams: usize, prompt_bytes: usize) -> f64 {
+    const EVENT: &str = "data: {\"choices\":[{\"delta\":{\"content\":\"word\"}}]}\n\n";
+    let mock = Mock::start().await;
+    let (path, ()) = tokio::join!(Path::Llmgw(delivery).start(mock.address), async { mock.receive().await.reply_ok() });
     let (before, headers) = (mebibytes(path.ids[1], "VmRSS"), [("authorization", &*path.authorization)]);
-    let open = async |_| {
-        let mut answer = path.client.open(Method::POST, CHAT, &headers, loads::body(1000, 1000, true)).await.unwrap();
+    let (body, mut open) = (loads::body(prompt_bytes, 1000, true), Vec::new());
+    for _ in 0..streams {
+        let engine = async {
+            let stream = mock.receive().await.begin("text/event-stream");
+            stream.send(EVENT);
+            stream
+        };
+        let (answer, stream) = tokio::join!(path.client.open(Method::POST, CHAT, &headers, body.clone()), engine);
+        let mut answer = answer.unwrap();
         assert!(answer.status == 200 && answer.read_more().await.unwrap());
-        answer
-    };
-    let _open = join_all((0..streams).map(open)).await;
+        open.push((answer, stream));
+    }
     mebibytes(path.ids[1], "VmRSS") - before
 }
 

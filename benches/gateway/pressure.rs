@@ -6,9 +6,9 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures_util::future::join_all;
+use futures_util::{FutureExt, future::join_all};
 use http::Method;
-use llmgw_testkit::{Mock, PATIENCE, Site, mebibytes, model};
+use llmgw_testkit::{Mock, PATIENCE, Site, mebibytes, model, until};
 use serde_json::json;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -25,7 +25,8 @@ use crate::{
 const CAP_MIB: u64 = 1536;
 /// Sized for that cap, as the manual advises. The others have their defaults.
 const SETTINGS: &str = "limits: {maxEnvoyBytes: 768MiB, maxQueuedBytes: 256MiB}\nrelay: {maxTotalBytes: 256MiB}\n\
-                        timeouts: {upload: 5s, idle: 5s}\nadmission: {queueTtl: 5s}";
+                        admission: {queueTtl: 5s}\n";
+const OPEN: &str = "llmgw_requests_open";
 const MIB: usize = 1 << 20;
 
 #[derive(Clone, Copy)]
@@ -34,7 +35,7 @@ enum Habit {
     Plain,
     /// Sends a byte of its request each second, after so many at once.
     Trickles(usize),
-    /// Reads nothing until it should have been dropped.
+    /// Reads nothing until the picker has let go of every request.
     Deaf,
 }
 
@@ -129,7 +130,12 @@ pub(crate) async fn run() {
         let models = [("quick", 8192), ("slow", 8192), ("narrow", 1), ("loud", 8192)]
             .map(|(name, slots)| of(name, slots, "Direct"));
         let models = models.concat() + &of("relayed", 8192, "Relay") + &model("sim", &[steady], json!({}));
-        let site = Site::start(&models, SETTINGS, 1).await;
+        let timeouts = match crowd.habit {
+            Habit::Plain => "",
+            Habit::Trickles(_) => "timeouts: {upload: 5s}",
+            Habit::Deaf => "timeouts: {idle: 5s}",
+        };
+        let site = Site::start(&models, &(SETTINGS.to_owned() + timeouts), 1).await;
         let (door, own_key) = (&site.doors[0], site.key("bystanders/t/p/k").await);
         let (ids, key) =
             ([door.envoy.id(), door.picker.id()], site.key(&format!("crowd/t/p/k {}", crowd.key_limits)).await);
@@ -142,10 +148,18 @@ pub(crate) async fn run() {
         let head = format!("POST {CHAT} HTTP/1.1\r\nhost: a\r\nconnection: close\r\nx-api-key: {key}\r\n{headers}");
         let request = format!("{head}content-length: {}\r\n\r\n{body}", body.len());
         let gap = Duration::from_millis(if crowd.name.contains("every 10 ms") { 10 } else { 0 });
+        let let_go = async {
+            if let Habit::Deaf = crowd.habit {
+                until("the crowd has come", async || door.admin.metric(OPEN, &[]).await > 1.0).await;
+                door.admin.until_metric(OPEN, &[], 1.0).await;
+            }
+        }
+        .shared();
         let client = async |number: usize| {
             tokio::time::sleep(gap * number as u32).await;
             let (began, stream) = (Instant::now(), TcpStream::connect(door.address).await.unwrap());
-            let ending = tokio::time::timeout(PATIENCE, behave(stream, request.as_bytes(), crowd.habit)).await;
+            let ending =
+                tokio::time::timeout(PATIENCE, behave(stream, request.as_bytes(), crowd.habit, let_go.clone())).await;
             (ending.unwrap_or("hung".into()), began.elapsed())
         };
         let ended = tokio::select! {
@@ -165,9 +179,9 @@ pub(crate) async fn run() {
             slowest.as_secs_f64()
         );
         assert!(endings.contains_key(crowd.endings[0]) && endings.keys().all(|ending| crowd.endings.contains(ending)));
-        door.admin.until_metric("llmgw_requests_open", &[], 1.0).await;
+        door.admin.until_metric(OPEN, &[], 1.0).await;
         assert!(bystander.read_more().await.unwrap() && !bystander.text().contains("error"));
-        llmgw_testkit::until("the gateway serves", async || door.get(&own_key, "/me").await.status == 200).await;
+        until("the gateway serves", async || door.get(&own_key, "/me").await.status == 200).await;
     }
 }
 
@@ -190,7 +204,7 @@ async fn answer(mock: &Mock) {
 }
 
 /// The error's code, `200`, `cut` for a stream that was not finished, or `closed` if no answer came.
-async fn behave(mut stream: TcpStream, request: &[u8], habit: Habit) -> String {
+async fn behave(mut stream: TcpStream, request: &[u8], habit: Habit, may_read: impl Future) -> String {
     let (mut reader, mut writer) = stream.split();
     let write = async {
         let at_once = if let Habit::Trickles(bytes) = habit { bytes } else { request.len() };
@@ -203,7 +217,7 @@ async fn behave(mut stream: TcpStream, request: &[u8], habit: Habit) -> String {
     };
     let mut start = Vec::new();
     let read = async {
-        tokio::time::sleep(Duration::from_secs(if let Habit::Deaf = habit { 20 } else { 0 })).await;
+        may_read.await;
         let _ = (&mut reader).take(4096).read_to_end(&mut start).await;
         tokio::io::copy(&mut reader, &mut tokio::io::sink()).await.unwrap_or(0)
     };

@@ -16,6 +16,9 @@ use llmgw_config::settings::Timeouts;
 /// Of an answer that is read whole.
 pub(crate) const MAX_ANSWER_BYTES: usize = 16 << 20;
 
+/// A connection keeps its buffer, which would otherwise grow to 400 KB. It also bounds an answer's head.
+const READ_BUFFER_BYTES: usize = 64 << 10;
+
 pub(crate) type EngineClient = Client<HttpConnector, Full<Bytes>>;
 
 thread_local! {
@@ -28,6 +31,7 @@ pub(crate) fn client(timeouts: &Timeouts) -> EngineClient {
     connector.set_connect_timeout(Some(timeouts.connect));
     connector.set_nodelay(true);
     let mut builder = Client::builder(TokioExecutor::new());
+    builder.http1_max_buf_size(READ_BUFFER_BYTES);
     builder.pool_timer(TokioTimer::new()).pool_idle_timeout(timeouts.engine_idle()).build(connector)
 }
 

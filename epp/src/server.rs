@@ -4,10 +4,12 @@ use std::{io, sync::Arc};
 
 use envoy_types::pb::envoy::service::{
     accesslog::v3::access_log_service_server::AccessLogServiceServer,
-    ext_proc::v3::external_processor_server::{ExternalProcessorServer, SERVICE_NAME},
+    ext_proc::v3::external_processor_server::SERVICE_NAME,
     load_stats::v3::load_reporting_service_server::LoadReportingServiceServer,
 };
 use llmgw_proto::{
+    duplex,
+    envoy::PROCESS,
     tls::Acceptor,
     transport::{Connection, Listener},
 };
@@ -19,7 +21,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::service::Routes;
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use crate::{Extension, exchange::Processor, failures::FailureLog, hub::Hub, insight::Roll};
+use crate::{Extension, exchange, failures::FailureLog, hub::Hub, insight::Roll};
 
 /// The names under which gateways and kubelets ask for readiness.
 const READINESS_NAMES: [&str; 4] = ["", "readiness", "inference-extension", SERVICE_NAME];
@@ -52,13 +54,12 @@ impl Server {
         }
         // Envoy may hand over a body that it has buffered in one message.
         let largest_message = hub.settings.limits.max_request_bytes.0 + (16 << 20);
-        let services = Routes::new(
-            ExternalProcessorServer::new(Processor(hub.clone())).max_decoding_message_size(largest_message),
-        )
-        .add_service(AccessLogServiceServer::new(FailureLog { hub: hub.clone(), stop: server.stop.clone() }))
-        .add_service(LoadReportingServiceServer::new(Roll { hub: hub.clone(), stop: server.stop.clone() }))
-        .add_service(health)
-        .prepare();
+        let served = hub.clone();
+        let services = duplex::routes(PROCESS, largest_message, move |messages| exchange::process(&served, messages))
+            .add_service(AccessLogServiceServer::new(FailureLog { hub: hub.clone(), stop: server.stop.clone() }))
+            .add_service(LoadReportingServiceServer::new(Roll { hub: hub.clone(), stop: server.stop.clone() }))
+            .add_service(health)
+            .prepare();
         let workers = (0..hub.settings.runtime.workers()).map(|_| server.spawn_worker(services.clone(), tls.clone()));
         let workers = workers.collect::<io::Result<Vec<_>>>()?;
         let mut ready = hub.ready.subscribe();

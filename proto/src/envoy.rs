@@ -21,3 +21,6 @@ pub const CLIENT_HEADER: &str = "x-llmgw-client";
 pub const CSRF_HEADER: &str = "x-llmgw-csrf";
 /// Of a form that is sent to the console.
 pub const MAX_FORM_BYTES: usize = 16 << 10;
+
+/// The path of ext_proc's one gRPC method.
+pub const PROCESS: &str = "/envoy.service.ext_proc.v3.ExternalProcessor/Process";

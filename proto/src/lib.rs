@@ -3,6 +3,7 @@
 pub mod authority;
 mod convert;
 mod cork;
+pub mod duplex;
 pub mod envoy;
 pub mod tls;
 pub mod transport;

@@ -278,6 +278,7 @@ where
         // One stream that is not being read must leave room for all the others.
         .initial_stream_window_size(256 << 10)
         .initial_connection_window_size(1 << 30)
+        .max_send_buf_size(128 << 10)
         .serve_connection(TokioIo::new(stream), TowerToHyperService::new(services));
     tokio::pin!(connection);
     tokio::select! {

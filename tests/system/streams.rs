@@ -245,3 +245,24 @@ async fn a_connection_is_not_reused_once_the_engine_might_close_it() {
     tokio::time::sleep(Duration::from_secs(3)).await;
     assert_ne!(connection().await, first);
 }
+
+#[tokio::test]
+async fn llama_cpp_is_asked_to_say_that_it_hangs_up_after_a_stream_and_the_client_is_not_told() {
+    let mock = Mock::start().await;
+    for delivery in ["Direct", "Relay"] {
+        let spec = json!({"delivery": delivery, "each": {"engine": "llamacpp"}});
+        let gateway = Gateway::up(&model("sim", &[mock.address], spec), "").await;
+        for is_stream in [true, false] {
+            let sent = open(&gateway.client, CHAT, &[], chat(1, is_stream));
+            let received = mock.receive().await;
+            assert_eq!(received.headers.get("connection").is_some_and(|value| value == "close"), is_stream);
+            if is_stream {
+                received.reply(200, EVENTS, [TOKEN, DONE].concat())
+            } else {
+                received.reply_ok()
+            }
+            let answer = finish(sent).await;
+            assert_eq!((answer.status, answer.header("connection")), (200, ""));
+        }
+    }
+}

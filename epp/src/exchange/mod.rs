@@ -7,6 +7,7 @@ mod account;
 mod answer;
 mod extension;
 mod framing;
+mod inbox;
 mod intake;
 mod local;
 mod prefill;
@@ -18,52 +19,45 @@ mod tokenize;
 mod upload;
 mod wire;
 
-use std::{collections::VecDeque, pin::Pin, sync::Arc};
+use std::{collections::VecDeque, sync::Arc};
 
 use envoy_types::pb::envoy::service::ext_proc::v3::{
-    ProcessingRequest, ProcessingResponse, external_processor_server::ExternalProcessor,
-    processing_request::Request as Message,
+    ProcessingRequest, ProcessingResponse, processing_request::Request as Message,
 };
-use futures_util::{
-    Stream,
-    stream::{self, PollNext},
-};
-use llmgw_epp_core::{Dialect, Time};
+use futures_util::stream::{self, PollNext};
+use llmgw_epp_core::Dialect;
+use llmgw_proto::duplex::{Inbound, Replies};
 pub(crate) use record::Record;
 pub(crate) use tokenize::Tokenizing;
-use tokio::{sync::mpsc, time::Sleep};
-use tokio_util::{sync::WaitForCancellationFutureOwned, task::task_tracker::TaskTrackerToken};
-use tonic::{Request, Response, Status, Streaming};
+use tokio::sync::mpsc;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+use tonic::Status;
 
-use self::{account::Account, answer::Answer, framing::Framing, wire::HeaderEdits};
+use self::{
+    account::Account,
+    answer::Answer,
+    framing::Framing,
+    inbox::{Inbox, Messages, Received},
+    wire::HeaderEdits,
+};
 use crate::hub::{HeldBytes, Hub, Lease};
 
-pub(crate) struct Processor(pub(crate) Arc<Hub>);
-
-#[tonic::async_trait]
-impl ExternalProcessor for Processor {
-    type ProcessStream = Pin<Box<dyn Stream<Item = Result<ProcessingResponse, Status>> + Send>>;
-
-    async fn process(
-        &self,
-        request: Request<Streaming<ProcessingRequest>>,
-    ) -> Result<Response<Self::ProcessStream>, Status> {
-        let answers = |framing: Option<Box<Framing>>| {
-            let mut exchange = Exchange::new(self.0.clone(), Messages { stream: request.into_inner(), framing });
-            async_stream::stream! {
-                while let Some(message) = exchange.next().await {
-                    yield message;
-                }
+pub(crate) fn process(hub: &Arc<Hub>, messages: Inbound<ProcessingRequest>) -> Replies<ProcessingResponse> {
+    let answers = |framing: Option<Box<Framing>>| {
+        let mut exchange = Exchange::new(hub.clone(), Messages::new(messages, framing));
+        async_stream::stream! {
+            while let Some(message) = exchange.next().await {
+                yield message;
             }
-        };
-        if self.0.destinations.is_none() {
-            return Ok(Response::new(Box::pin(answers(None))));
         }
-        let (sender, mut receiver) = mpsc::channel(4);
-        let (urgent, answers) =
-            (stream::poll_fn(move |task| receiver.poll_recv(task)), answers(Some(Framing::new(sender).into())));
-        Ok(Response::new(Box::pin(stream::select_with_strategy(urgent, answers, |(): &mut ()| PollNext::Left))))
+    };
+    if hub.destinations.is_none() {
+        return Box::pin(answers(None));
     }
+    let (sender, mut receiver) = mpsc::channel(4);
+    let (urgent, answers) =
+        (stream::poll_fn(move |task| receiver.poll_recv(task)), answers(Some(Framing::new(sender).into())));
+    Box::pin(stream::select_with_strategy(urgent, answers, |(): &mut ()| PollNext::Left))
 }
 
 struct Exchange {
@@ -90,9 +84,8 @@ enum Phase {
 impl Exchange {
     fn new(hub: Arc<Hub>, messages: Messages) -> Self {
         let now = hub.clock.now();
-        let alarm = Box::pin(tokio::time::sleep_until(hub.clock.instant(now + hub.settings.timeouts.upload)));
         Self {
-            inbox: Inbox { messages, alarm, interrupt: Box::pin(hub.interrupt.clone().cancelled_owned()) },
+            inbox: Inbox::new(messages, &hub, now + hub.settings.timeouts.upload),
             outbox: VecDeque::new(),
             phase: Phase::Intake,
             dialect: Dialect::OpenAi,
@@ -110,6 +103,8 @@ impl Exchange {
             if let Some(message) = self.outbox.pop_front() {
                 return Some(message);
             }
+            // A long prompt's pieces have made it grow.
+            self.outbox.shrink_to(4);
             match self.phase {
                 // Boxed, so that a long stream does not carry the state of its intake.
                 Phase::Intake => self.phase = Box::pin(self.take_in()).await,
@@ -159,61 +154,5 @@ impl Drop for Exchange {
         }
         self.account.reservation = None;
         std::mem::take(&mut self.record).close(&self.hub);
-    }
-}
-
-/// Envoy's messages, and the two things that can cut a wait for them short.
-struct Inbox {
-    messages: Messages,
-    alarm: Pin<Box<Sleep>>,
-    interrupt: Pin<Box<WaitForCancellationFutureOwned>>,
-}
-
-struct Messages {
-    stream: Streaming<ProcessingRequest>,
-    /// Set behind another gateway.
-    framing: Option<Box<Framing>>,
-}
-
-impl Messages {
-    async fn next(&mut self) -> Option<ProcessingRequest> {
-        loop {
-            let mut message = self.stream.message().await.ok()??;
-            if self.framing.as_mut().is_none_or(|framing| framing.inbound(&mut message)) {
-                return Some(message);
-            }
-        }
-    }
-}
-
-enum Received {
-    Message(Box<ProcessingRequest>),
-    Closed,
-    Late,
-    Interrupted,
-}
-
-impl Inbox {
-    async fn receive(&mut self, hub: &Hub, deadline: Time) -> Received {
-        let deadline = hub.clock.instant(deadline);
-        // Each token puts the deadline off. The alarm follows only when it rings, which saves a timer update per token.
-        if deadline < self.alarm.deadline() {
-            self.alarm.as_mut().reset(deadline);
-        }
-        loop {
-            tokio::select! {
-                biased;
-                message = self.messages.next() => {
-                    return message.map_or(Received::Closed, |message| Received::Message(Box::new(message)));
-                }
-                () = &mut self.interrupt => return Received::Interrupted,
-                () = &mut self.alarm => {
-                    if self.alarm.deadline() >= deadline {
-                        return Received::Late;
-                    }
-                    self.alarm.as_mut().reset(deadline);
-                }
-            }
-        }
     }
 }

@@ -8,10 +8,10 @@ use std::{
 use futures_util::future::OptionFuture;
 use http::{HeaderMap, HeaderName, HeaderValue, header, response::Parts};
 use llmgw_epp_core::{
-    Api, Error,
+    Error,
     dispatch::{Grant, Outcome},
     request::{Caller, Head, Request},
-    response::{EngineHead, Opening, Relay, Reply, Retry, Step},
+    response::{EngineHead, Expectation, Opening, Relay, Reply, Retry, Step},
     trace_context::{PARENT_HEADER, STATE_HEADER},
 };
 use llmgw_tenancy::secret::Hash;
@@ -114,7 +114,7 @@ impl Exchange {
         let core = Relay::new(request, settings.clone());
         let mut share = Share { hub: self.hub.clone(), bytes: 0 };
         share.grow_to(core.size());
-        let call = call_replica(&self.hub, &grant, expected.api, &headers, body);
+        let call = call_replica(&self.hub, &grant, expected, &headers, body);
         self.note_attempt(&lease, grant);
         let relayed = Relayed {
             core,
@@ -274,7 +274,7 @@ impl Exchange {
         let relayed = answer.relayed.as_mut().ok_or(Error::Truncated)?;
         relayed.core.begin_attempt();
         (relayed.prefill, relayed.failed_prefill) = (prefill, None);
-        relayed.call = call_replica(&self.hub, &grant, expected.api, &relayed.headers, body);
+        relayed.call = call_replica(&self.hub, &grant, expected, &relayed.headers, body);
         self.record.resumes = Some(relayed.core.resumes());
         Ok(())
     }
@@ -328,9 +328,10 @@ impl Exchange {
     }
 }
 
-fn call_replica(hub: &Hub, grant: &Grant, api: Api, headers: &HeaderMap, body: Vec<u8>) -> EngineCall {
-    let (replica, mut headers) = (&grant.replicas[0], headers.clone());
-    headers.extend(grant.priority_header(api).map(|(name, priority)| (HeaderName::from_static(name), priority.into())));
+fn call_replica(hub: &Hub, grant: &Grant, expected: Expectation, headers: &HeaderMap, body: Vec<u8>) -> EngineCall {
+    let (replica, api, mut headers) = (&grant.replicas[0], expected.api, headers.clone());
+    let own = grant.engine_headers(api, expected.stream);
+    headers.extend(own.filter_map(|(name, value)| Some((HeaderName::from_static(name), value.try_into().ok()?))));
     match &replica.provider {
         Some(provider) => EngineCall::AskingProvider(hub.providers.call(&provider.name, api, body)),
         None => EngineCall::start(replica.address, api.path(), headers, body, &hub.settings.timeouts),

@@ -49,9 +49,7 @@ impl Exchange {
         let mut edits = HeaderEdits::removing(head.withheld);
         edits.set("content-type", "application/json");
         edits.set("content-length", body.len().to_string());
-        if let Some((name, priority)) = grant.priority_header(expected.api) {
-            edits.set(name, priority.to_string());
-        }
+        grant.engine_headers(expected.api, expected.stream).for_each(|(name, value)| edits.set(name, value));
         if head.has_query {
             edits.set(":path", expected.api.path());
         }

@@ -111,11 +111,18 @@ pub struct Grant {
 }
 
 impl Grant {
+    /// What its engines must be told beside the body.
+    pub fn engine_headers(&self, api: Api, is_stream: bool) -> impl Iterator<Item = (&'static str, String)> {
+        // llama.cpp hangs up after a stream. Unless it is asked to, it does not say so, and the next request may be lost.
+        let hangs_up = is_stream && self.replicas.iter().any(|replica| replica.engine == EngineKind::Llamacpp);
+        self.priority_header(api).into_iter().chain(hangs_up.then(|| ("connection", "close".into())))
+    }
+
     /// Engines drop the `priority` of a Messages request, and read it from a header.
-    pub fn priority_header(&self, api: Api) -> Option<(&'static str, i32)> {
+    fn priority_header(&self, api: Api) -> Option<(&'static str, String)> {
         let priority = self.engine_priority.filter(|_| api == Api::Messages)?;
         let is_sglang = self.replicas.first()?.engine == EngineKind::Sglang;
-        Some((if is_sglang { "x-override-priority" } else { "x-vllm-priority" }, priority))
+        Some((if is_sglang { "x-override-priority" } else { "x-vllm-priority" }, priority.to_string()))
     }
 }
 

@@ -1,0 +1,205 @@
+//! A gRPC method that streams both ways, and holds no buffer between its messages.
+//!
+//! tonic's keep, for as long as a call lasts, two buffers as large as its largest message. A long prompt would then be
+//! paid for until its answer ends.
+
+use std::{
+    convert::Infallible,
+    future::ready,
+    marker::PhantomData,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use axum::{
+    body::{Body, Bytes},
+    extract::Request,
+    http::{HeaderMap, HeaderValue, header::CONTENT_TYPE},
+    response::Response,
+};
+use futures_util::Stream;
+use hyper::body::{Body as HttpBody, Frame};
+use prost::Message;
+use tonic::{Status, service::Routes};
+
+/// A flag for compression, and the message's length.
+const PREFIX_BYTES: usize = 5;
+/// Messages that are ready together leave together, until they pass this size.
+const BATCH_BYTES: usize = 32 << 10;
+
+pub type Replies<M> = Pin<Box<dyn Stream<Item = Result<M, Status>> + Send>>;
+
+/// `path` is `/SERVICE/METHOD`.
+pub fn routes<In, Out: Message + 'static>(
+    path: &str,
+    largest_message: usize,
+    serve: impl Fn(Inbound<In>) -> Replies<Out> + Clone + Send + Sync + 'static,
+) -> Routes {
+    let call = move |request: Request| {
+        let replies = serve(Inbound::new(request.into_body(), largest_message));
+        let mut response = Response::new(Body::new(Outbound { replies, ending: Ending::NotYet }));
+        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+        ready(Ok::<_, Infallible>(response))
+    };
+    Routes::default().into_axum_router().route_service(path, tower::service_fn(call)).into()
+}
+
+/// It also ends at a message that is too large, compressed or malformed.
+pub struct Inbound<M> {
+    body: Body,
+    unread: Bytes,
+    /// The beginning of a message that spans frames.
+    partial: Vec<u8>,
+    largest_message: usize,
+    message: PhantomData<fn() -> M>,
+}
+
+struct Unreadable;
+
+impl<M> Inbound<M> {
+    fn new(body: Body, largest_message: usize) -> Self {
+        Self { body, unread: Bytes::new(), partial: Vec::new(), largest_message, message: PhantomData }
+    }
+
+    /// How long the message at the start of `bytes` is with its prefix, as far as they tell.
+    fn wanted(&self, bytes: &[u8]) -> Result<usize, Unreadable> {
+        let Some(&[is_compressed, ref length @ ..]) = bytes.first_chunk::<PREFIX_BYTES>() else {
+            return Ok(PREFIX_BYTES);
+        };
+        let length = u32::from_be_bytes(*length) as usize;
+        if is_compressed == 0 && length <= self.largest_message { Ok(PREFIX_BYTES + length) } else { Err(Unreadable) }
+    }
+
+    fn take_whole(&mut self) -> Result<Option<Bytes>, Unreadable> {
+        if self.partial.is_empty() {
+            let wanted = self.wanted(&self.unread)?;
+            if wanted <= self.unread.len() {
+                return Ok(Some(self.unread.split_to(wanted)));
+            }
+        }
+        loop {
+            let missing = self.wanted(&self.partial)? - self.partial.len();
+            if missing == 0 {
+                return Ok(Some(std::mem::take(&mut self.partial).into()));
+            }
+            if self.unread.is_empty() {
+                return Ok(None);
+            }
+            self.partial.reserve_exact(missing);
+            self.partial.extend_from_slice(&self.unread.split_to(missing.min(self.unread.len())));
+        }
+    }
+}
+
+impl<M: Message + Default> Stream for Inbound<M> {
+    type Item = M;
+
+    fn poll_next(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Option<M>> {
+        let message = loop {
+            match self.take_whole() {
+                Ok(Some(whole)) => break M::decode(whole.slice(PREFIX_BYTES..)).ok(),
+                Ok(None) => match ready!(Pin::new(&mut self.body).poll_frame(task)) {
+                    Some(Ok(frame)) => self.unread = frame.into_data().unwrap_or_default(),
+                    _ => break None,
+                },
+                Err(Unreadable) => break None,
+            }
+        };
+        if message.is_none() {
+            (self.unread, self.partial, self.body) = Default::default();
+        }
+        Poll::Ready(message)
+    }
+}
+
+struct Outbound<M> {
+    replies: Replies<M>,
+    ending: Ending,
+}
+
+enum Ending {
+    NotYet,
+    Due(Status),
+    Sent,
+}
+
+impl<M: Message> HttpBody for Outbound<M> {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        let mut batch = Vec::new();
+        while matches!(self.ending, Ending::NotYet) && batch.len() < BATCH_BYTES {
+            match self.replies.as_mut().poll_next(task) {
+                Poll::Ready(Some(Ok(message))) => append(&message, &mut batch),
+                Poll::Ready(Some(Err(status))) => self.ending = Ending::Due(status),
+                Poll::Ready(None) => self.ending = Ending::Due(Status::ok("")),
+                Poll::Pending if batch.is_empty() => return Poll::Pending,
+                Poll::Pending => break,
+            }
+        }
+        if !batch.is_empty() {
+            return Poll::Ready(Some(Ok(Frame::data(batch.into()))));
+        }
+        let Ending::Due(status) = std::mem::replace(&mut self.ending, Ending::Sent) else { return Poll::Ready(None) };
+        let mut trailers = HeaderMap::new();
+        Poll::Ready(Some(status.add_header(&mut trailers).map(|()| Frame::trailers(trailers))))
+    }
+}
+
+fn append(message: &impl Message, batch: &mut Vec<u8>) {
+    let length = message.encoded_len();
+    batch.reserve(PREFIX_BYTES + length);
+    batch.push(0);
+    batch.extend_from_slice(&(length as u32).to_be_bytes());
+    // `encode` would measure the message again, to check for the room that was just made.
+    message.encode_raw(batch);
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::{StreamExt, stream};
+
+    use super::*;
+
+    fn inbound(bytes: &[u8], frame_bytes: usize) -> Inbound<String> {
+        let frames = Vec::from_iter(bytes.chunks(frame_bytes).map(|frame| Ok::<_, Infallible>(frame.to_vec())));
+        Inbound::new(Body::from_stream(stream::iter(frames)), 100)
+    }
+
+    #[tokio::test]
+    async fn messages_are_read_wherever_frames_cut_them_and_nothing_is_kept() {
+        let (texts, mut bytes) = (["one".into(), String::new(), "x".repeat(90), "last".into()], Vec::new());
+        texts.iter().for_each(|text| append(text, &mut bytes));
+        for frame_bytes in 1..=bytes.len() {
+            let mut messages = inbound(&bytes, frame_bytes);
+            for text in &texts {
+                assert_eq!(messages.next().await.as_ref(), Some(text));
+                assert_eq!(messages.partial.capacity(), 0);
+            }
+            assert_eq!(messages.next().await, None);
+        }
+    }
+
+    #[tokio::test]
+    async fn nothing_is_read_past_a_message_that_is_too_large_compressed_or_malformed() {
+        let mut too_large = Vec::new();
+        append(&"x".repeat(100), &mut too_large);
+        for mut bytes in [too_large, vec![1, 0, 0, 0, 0], vec![0, 0, 0, 0, 1, 0xff]] {
+            append(&"next".to_owned(), &mut bytes);
+            let mut messages = inbound(&bytes, 3);
+            assert_eq!([messages.next().await, messages.next().await], [None, None]);
+        }
+    }
+
+    #[tokio::test]
+    async fn what_is_ready_leaves_in_one_frame_before_the_status() {
+        let replies = stream::iter([Ok("a".to_owned()), Ok("b".into()), Err(Status::aborted("")), Ok("c".into())]);
+        let mut body = Outbound { replies: replies.boxed(), ending: Ending::NotYet };
+        let mut next = async || std::future::poll_fn(|task| Pin::new(&mut body).poll_frame(task)).await;
+        let data = next().await.unwrap().unwrap().into_data().unwrap();
+        assert_eq!(inbound(&data, 100).collect::<Vec<_>>().await, ["a", "b"]);
+        assert_eq!(next().await.unwrap().unwrap().into_trailers().unwrap()["grpc-status"], "10");
+        assert!(next().await.is_none());
+    }
+}
