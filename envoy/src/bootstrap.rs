@@ -14,6 +14,9 @@ use crate::{ClientTls, console, local_reply, overload};
 pub(crate) const LISTENER: &str = "llmgw";
 const EXT_PROC: &str = "envoy.filters.http.ext_proc";
 const MARGIN: Duration = Duration::from_secs(10);
+/// A client that stops reading costs Envoy and the picker several times these two.
+const CLIENT_BUFFER_BYTES: u32 = 128 << 10;
+const ENGINE_BUFFER_BYTES: u32 = 64 << 10;
 const STREAMS_A_CONNECTION: u32 = 1024;
 /// A client that gives up all of its waiting requests, a few times over, is not yet taken for an attack.
 const CANCELLATIONS: u32 = 8 * STREAMS_A_CONNECTION;
@@ -72,7 +75,7 @@ fn listener(settings: &Settings, sockets: &Sockets) -> Value {
         "enable_reuse_port": false,
         "connection_balance_config": {"exact_balance": {}},
         "tcp_backlog_size": settings.limits.max_concurrent_requests.clamp(1024, 65_535),
-        "per_connection_buffer_limit_bytes": 1 << 20,
+        "per_connection_buffer_limit_bytes": CLIENT_BUFFER_BYTES,
         // Ends the request of a client that has stopped reading.
         "per_connection_buffer_high_watermark_timeout": seconds(settings.timeouts.idle + MARGIN),
         // TCP_USER_TIMEOUT does so for one that has left less than a full buffer unread, or has vanished.
@@ -213,7 +216,7 @@ fn attempt_cluster(settings: &Settings, key: &str) -> Value {
         "lb_policy": "CLUSTER_PROVIDED",
         "original_dst_lb_config": {"metadata_key": {"key": METADATA_NAMESPACE, "path": [{"key": key}]}},
         "connect_timeout": seconds(settings.timeouts.connect),
-        "per_connection_buffer_limit_bytes": 1 << 20,
+        "per_connection_buffer_limit_bytes": ENGINE_BUFFER_BYTES,
         "circuit_breakers": circuit_breakers(settings),
         "typed_extension_protocol_options": protocol_options(json!({
             "common_http_protocol_options": {"idle_timeout": seconds(settings.timeouts.engine_idle())},

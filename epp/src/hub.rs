@@ -1,10 +1,6 @@
 //! What the picker's tasks share, and the one door to the dispatcher.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, atomic::AtomicUsize},
-    time::SystemTime,
-};
+use std::{collections::HashMap, sync::Arc, time::SystemTime};
 
 use llmgw_config::Settings;
 use llmgw_epp_core::{
@@ -23,7 +19,7 @@ use tracing::{info, warn};
 
 use crate::{
     adapter_load::Turns, exchange::Tokenizing, explain::History, failures::Failures, gate::Gate, insight::Insight,
-    metrics::Metrics, providers::Providers, traces::Tracer,
+    metrics::Metrics, providers::Providers, relay_room::RelayRoom, traces::Tracer,
 };
 
 pub(crate) type Waker = oneshot::Sender<(Result<Grant, Error>, Trace)>;
@@ -52,8 +48,7 @@ pub(crate) struct Hub {
     pub(crate) probers: Mutex<HashMap<ReplicaId, Arc<Notify>>>,
     pub(crate) history: History,
     pub(crate) insight: Insight,
-    /// The part of `relay.maxTotalBytes` that is taken.
-    pub(crate) relayed_bytes: AtomicUsize,
+    pub(crate) relay_room: Arc<RelayRoom>,
     pub(crate) adapter_turns: Turns,
     pub(crate) tokenizing: Tokenizing,
     /// Wakes the report to the controller.
@@ -86,6 +81,7 @@ impl Hub {
             history: History::new(settings.routing.explain_history),
             bands: settings.admission.bands.iter().map(|band| band.name.as_str().into()).collect(),
             metrics: Metrics::new(&settings),
+            relay_room: RelayRoom::new(settings.relay.max_total_bytes.0),
             tokenizing: Tokenizing::new(settings.routing.prefix.precise.max_tokenizing),
             settings,
             destinations,
@@ -96,7 +92,6 @@ impl Hub {
             failures: Failures::default(),
             insight: Insight::default(),
             adapter_turns: Turns::default(),
-            relayed_bytes: AtomicUsize::new(0),
             ready: watch::Sender::new(false),
             open_requests: TaskTracker::new(),
             unsettled: TaskTracker::new(),

@@ -14,6 +14,7 @@ mod metrics;
 mod prober;
 mod providers;
 mod redis_link;
+mod relay_room;
 mod report;
 mod resolver;
 mod routes;

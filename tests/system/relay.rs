@@ -233,12 +233,19 @@ async fn the_bytes_of_each_answer_and_of_all_together_are_bounded() {
     stream.until_cancelled().await;
     until_idle(&gateway).await;
 
-    let ((answer, stream), _large) = (begin(0).await, begin(60_000).await);
+    let ((answer, stream), (large, large_stream)) = (begin(0).await, begin(60_000).await);
     until("over half is taken", async || gateway.admin.metric("llmgw_relay_bytes", &[]).await > 55_000.0).await;
     let (direct, _stream) = begin(0).await;
     assert_eq!((direct.status, direct.header("x-llmgw-delivery")), (200, ""));
     stream.send(TOKEN.repeat(50_000 / TOKEN.len()));
-    assert_eq!(error_of(answer).await, "gateway_overloaded");
+    let taken = async || gateway.admin.metric("llmgw_relay_bytes", &[]).await;
+    until("all is taken", async || taken().await > 105_000.0).await;
+    large_stream.send(TOKEN);
+    assert_eq!(error_of(large).await, "gateway_overloaded");
+    stream.send(DONE);
+    drop(stream);
+    assert!(answer.finish().await.unwrap().text().ends_with(DONE), "one within its equal part goes on");
+    until("only the unread answer counts", async || (55_000.0..65_000.0).contains(&taken().await)).await;
 }
 
 #[tokio::test]

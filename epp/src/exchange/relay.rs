@@ -1,9 +1,6 @@
 //! Relay delivery: the picker calls the engine, and another if that one fails, and writes the response itself.
 
-use std::{
-    net::SocketAddr,
-    sync::{Arc, atomic::Ordering},
-};
+use std::{net::SocketAddr, sync::Arc};
 
 use futures_util::future::OptionFuture;
 use http::{HeaderMap, HeaderName, HeaderValue, header, response::Parts};
@@ -26,6 +23,7 @@ use super::{
 use crate::{
     engine_call::{EngineCall, Heard},
     hub::{Hub, Lease},
+    relay_room::Share,
 };
 
 /// An engine's headers that describe its connection, or that are ours to set.
@@ -60,34 +58,9 @@ impl Relayed {
     }
 }
 
-/// A request's part of `relay.maxTotalBytes`, given up on drop.
-struct Share {
-    hub: Arc<Hub>,
-    bytes: usize,
-}
-
-impl Share {
-    /// Returns whether it fits.
-    fn grow_to(&mut self, bytes: usize) -> bool {
-        let more = bytes.saturating_sub(self.bytes);
-        self.bytes += more;
-        more == 0
-            || self.hub.relayed_bytes.fetch_add(more, Ordering::Relaxed) + more
-                <= self.hub.settings.relay.max_total_bytes.0
-    }
-}
-
-impl Drop for Share {
-    fn drop(&mut self) {
-        self.hub.relayed_bytes.fetch_sub(self.bytes, Ordering::Relaxed);
-    }
-}
-
 impl Exchange {
-    /// Half of the bytes are kept for the answers that have begun to grow into.
     pub(super) fn can_relay(&self, grant: &Grant, request: &Request) -> bool {
-        let taken = || self.hub.relayed_bytes.load(Ordering::Relaxed) + request.bytes().len();
-        let fits = || taken() <= self.hub.settings.relay.max_total_bytes.0 / 2;
+        let fits = || self.hub.relay_room.welcomes(request.bytes().len());
         grant.replicas[0].needs_relay() || (grant.is_relayed && self.hub.destinations.is_none() && fits())
     }
 
@@ -112,7 +85,7 @@ impl Exchange {
         let (body, expected) = self.for_engine(request.clone(), &grant);
         let prefill = self.call_prefill_beside(&request, &lease, &grant);
         let core = Relay::new(request, settings.clone());
-        let mut share = Share { hub: self.hub.clone(), bytes: 0 };
+        let mut share = self.hub.relay_room.share();
         share.grow_to(core.size());
         let call = call_replica(&self.hub, &grant, expected, &headers, body);
         self.note_attempt(&lease, grant);
@@ -209,6 +182,7 @@ impl Exchange {
         };
         let (mut step, mut retry) = relayed.core.filter(step, reply);
         if !relayed.share.grow_to(relayed.core.size()) && step.ending.is_none() {
+            relayed.share.give_up_after(self.hub.settings.timeouts.idle);
             let end = relayed.core.stop(Error::Overloaded);
             (step, retry) =
                 (Step { opening: step.opening.or(end.opening), body: [step.body, end.body].concat(), ..end }, None);

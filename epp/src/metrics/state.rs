@@ -73,7 +73,7 @@ pub(super) fn encode(hub: &Hub, encoder: &mut DescriptorEncoder<'_>) -> fmt::Res
         (
             "llmgw_relay_bytes",
             "Bytes of the relayed requests that are open, and of their answers",
-            hub.relayed_bytes.load(Ordering::Relaxed) as i64,
+            hub.relay_room.taken() as i64,
         ),
         ("llmgw_controller_connected", "1 while the picker is watching routes", hub.metrics.controller_connected.get()),
         ("llmgw_live_pickers", "Pickers among which this one divides headroom", hub.metrics.live_pickers.get()),

@@ -132,7 +132,7 @@ impl Relay {
             _ if !may_pass => Sequel::GiveUp,
             false => Sequel::Retry(self.request.clone().into()),
             true if told.is_mixed || told.tokens == 0 || !has_resumes_left => Sequel::GiveUp,
-            true => match self.request.continuation(&told.text, told.tokens) {
+            true => match self.request.continuation(&told.text.concat(), told.tokens) {
                 None => Sequel::GiveUp,
                 Some(Continuation::Spent) => Sequel::Complete,
                 Some(Continuation::Body(body)) => {

@@ -14,6 +14,8 @@ use crate::{
     json::{Cursor, Kind},
 };
 
+const PIECE_BYTES: usize = 16 << 10;
+
 #[derive(Debug, Default)]
 pub(super) struct Transcript {
     splitter: Splitter,
@@ -22,8 +24,8 @@ pub(super) struct Transcript {
 
 #[derive(Debug, Default)]
 pub(super) struct Told {
-    /// As it stands in a JSON string.
-    pub(super) text: String,
+    /// As it stands in a JSON string. It is in pieces, since one that doubled would take several times its size.
+    pub(super) text: Vec<String>,
     pub(super) tokens: u64,
     /// Those that earlier engines wrote, and that are in this one's prompt.
     pub(super) carried: u64,
@@ -134,7 +136,10 @@ impl Told {
     }
 
     fn note(&mut self, chunk: &Chunk<'_>, data: &str) {
-        self.text += chunk.text;
+        match self.text.last_mut().filter(|piece| piece.len() + chunk.text.len() <= PIECE_BYTES) {
+            Some(piece) => *piece += chunk.text,
+            None => self.text.push(chunk.text.into()),
+        }
         self.tokens += u64::from(!chunk.text.is_empty() || chunk.is_mixed);
         self.is_mixed |= chunk.is_mixed;
         self.finished_choices = self.finished_choices.saturating_add(chunk.finished_choices);
