@@ -8,6 +8,10 @@ use std::{
     future::ready,
     marker::PhantomData,
     pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     task::{Context, Poll, ready},
 };
 
@@ -36,21 +40,25 @@ pub fn routes<In, Out: Message + 'static>(
     serve: impl Fn(Inbound<In>) -> Replies<Out> + Clone + Send + Sync + 'static,
 ) -> Routes {
     let call = move |request: Request| {
-        let replies = serve(Inbound::new(request.into_body(), largest_message));
-        let mut response = Response::new(Body::new(Outbound { replies, ending: Ending::NotYet }));
+        let messages = Inbound::new(request.into_body(), largest_message);
+        let was_unreadable = messages.was_unreadable.clone();
+        let replies = Outbound { replies: serve(messages), was_unreadable, ending: Ending::NotYet };
+        let mut response = Response::new(Body::new(replies));
         response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
         ready(Ok::<_, Infallible>(response))
     };
     Routes::default().into_axum_router().route_service(path, tower::service_fn(call)).into()
 }
 
-/// It also ends at a message that is too large, compressed or malformed.
+/// It also ends at a message that is too large, compressed or malformed. The call then fails, since Envoy would take
+/// a clean end as leave to go on without us.
 pub struct Inbound<M> {
     body: Body,
     unread: Bytes,
     /// The beginning of a message that spans frames.
     partial: Vec<u8>,
     largest_message: usize,
+    was_unreadable: Arc<AtomicBool>,
     message: PhantomData<fn() -> M>,
 }
 
@@ -58,7 +66,14 @@ struct Unreadable;
 
 impl<M> Inbound<M> {
     fn new(body: Body, largest_message: usize) -> Self {
-        Self { body, unread: Bytes::new(), partial: Vec::new(), largest_message, message: PhantomData }
+        Self {
+            body,
+            unread: Bytes::new(),
+            partial: Vec::new(),
+            largest_message,
+            was_unreadable: Arc::default(),
+            message: PhantomData,
+        }
     }
 
     /// How long the message at the start of `bytes` is with its prefix, as far as they tell.
@@ -97,23 +112,25 @@ impl<M: Message + Default> Stream for Inbound<M> {
     fn poll_next(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Option<M>> {
         let message = loop {
             match self.take_whole() {
-                Ok(Some(whole)) => break M::decode(whole.slice(PREFIX_BYTES..)).ok(),
+                Ok(Some(whole)) => break Some(M::decode(whole.slice(PREFIX_BYTES..)).or(Err(Unreadable))),
                 Ok(None) => match ready!(Pin::new(&mut self.body).poll_frame(task)) {
                     Some(Ok(frame)) => self.unread = frame.into_data().unwrap_or_default(),
                     _ => break None,
                 },
-                Err(Unreadable) => break None,
+                Err(Unreadable) => break Some(Err(Unreadable)),
             }
         };
-        if message.is_none() {
+        if let Some(Err(Unreadable)) = message {
+            self.was_unreadable.store(true, Ordering::Relaxed);
             (self.unread, self.partial, self.body) = Default::default();
         }
-        Poll::Ready(message)
+        Poll::Ready(message.and_then(Result::ok))
     }
 }
 
 struct Outbound<M> {
     replies: Replies<M>,
+    was_unreadable: Arc<AtomicBool>,
     ending: Ending,
 }
 
@@ -133,6 +150,10 @@ impl<M: Message> HttpBody for Outbound<M> {
             match self.replies.as_mut().poll_next(task) {
                 Poll::Ready(Some(Ok(message))) => append(&message, &mut batch),
                 Poll::Ready(Some(Err(status))) => self.ending = Ending::Due(status),
+                Poll::Ready(None) if self.was_unreadable.load(Ordering::Relaxed) => {
+                    self.ending =
+                        Ending::Due(Status::invalid_argument("a message is too large, compressed or malformed"));
+                }
                 Poll::Ready(None) => self.ending = Ending::Due(Status::ok("")),
                 Poll::Pending if batch.is_empty() => return Poll::Pending,
                 Poll::Pending => break,
@@ -158,7 +179,10 @@ fn append(message: &impl Message, batch: &mut Vec<u8>) {
 
 #[cfg(test)]
 mod tests {
+    use std::future::poll_fn;
+
     use futures_util::{StreamExt, stream};
+    use tower::ServiceExt;
 
     use super::*;
 
@@ -182,21 +206,24 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn nothing_is_read_past_a_message_that_is_too_large_compressed_or_malformed() {
+    async fn a_message_that_is_too_large_compressed_or_malformed_fails_the_call() {
         let mut too_large = Vec::new();
         append(&"x".repeat(100), &mut too_large);
         for mut bytes in [too_large, vec![1, 0, 0, 0, 0], vec![0, 0, 0, 0, 1, 0xff]] {
             append(&"next".to_owned(), &mut bytes);
-            let mut messages = inbound(&bytes, 3);
-            assert_eq!([messages.next().await, messages.next().await], [None, None]);
+            let echo = routes("/s/m", 100, |messages: Inbound<String>| messages.map(Ok).boxed());
+            let mut body =
+                echo.oneshot(Request::post("/s/m").body(Body::from(bytes)).unwrap()).await.unwrap().into_body();
+            let first = poll_fn(|task| Pin::new(&mut body).poll_frame(task)).await.unwrap().unwrap();
+            assert_eq!(first.into_trailers().unwrap()["grpc-status"], "3");
         }
     }
 
     #[tokio::test]
     async fn what_is_ready_leaves_in_one_frame_before_the_status() {
         let replies = stream::iter([Ok("a".to_owned()), Ok("b".into()), Err(Status::aborted("")), Ok("c".into())]);
-        let mut body = Outbound { replies: replies.boxed(), ending: Ending::NotYet };
-        let mut next = async || std::future::poll_fn(|task| Pin::new(&mut body).poll_frame(task)).await;
+        let mut body = Outbound { replies: replies.boxed(), was_unreadable: Arc::default(), ending: Ending::NotYet };
+        let mut next = async || poll_fn(|task| Pin::new(&mut body).poll_frame(task)).await;
         let data = next().await.unwrap().unwrap().into_data().unwrap();
         assert_eq!(inbound(&data, 100).collect::<Vec<_>>().await, ["a", "b"]);
         assert_eq!(next().await.unwrap().unwrap().into_trailers().unwrap()["grpc-status"], "10");
