@@ -14,7 +14,7 @@ use envoy_types::pb::{
     },
     google::protobuf::{Struct, Value, value::Kind},
 };
-use futures_util::StreamExt;
+use futures_util::{FutureExt, StreamExt};
 use http::Method;
 use llmgw_proto::{
     duplex::{self, Inbound},
@@ -55,9 +55,19 @@ pub(crate) async fn serve(manner: &str, listen: &str, engine: &str) {
     }
 }
 
-fn hand_back(mut messages: Inbound<ProcessingRequest>, mut choice: Option<Struct>) -> Replies {
+/// Like llmgw, it joins the chunks of an answer that are already waiting.
+fn hand_back(messages: Inbound<ProcessingRequest>, mut choice: Option<Struct>) -> Replies {
+    let mut messages = Box::pin(messages.peekable());
+    let is_chunk = |next: &ProcessingRequest| matches!(next.request, Some(Message::ResponseBody(_)));
     Box::pin(async_stream::stream! {
-        while let Some(ProcessingRequest { request: Some(message), .. }) = messages.next().await {
+        while let Some(ProcessingRequest { request: Some(mut message), .. }) = messages.next().await {
+            while let Message::ResponseBody(chunk) = &mut message
+                && let Some(Some(next)) = messages.as_mut().next_if(is_chunk).now_or_never()
+                && let Some(Message::ResponseBody(next)) = next.request
+            {
+                chunk.body.extend(next.body);
+                chunk.end_of_stream = next.end_of_stream;
+            }
             let is_last = matches!(&message, Message::ResponseBody(chunk) if chunk.end_of_stream);
             let reply = match message {
                 Message::RequestHeaders(_) => Reply::RequestHeaders(HeadersResponse::default()),

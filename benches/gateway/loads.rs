@@ -1,6 +1,9 @@
 //! Steady loads on a path, against an engine whose only cost is a fixed step.
 
-use std::net::SocketAddr;
+use std::{
+    net::SocketAddr,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use bytes::Bytes;
 use futures_util::future::join_all;
@@ -15,6 +18,8 @@ use crate::{
 pub(crate) const CHAT: &str = "/v1/chat/completions";
 pub(crate) const SLOTS: u32 = 8192;
 const CHUNKS_PER_STREAM: usize = 100;
+
+static PROMPTS: AtomicU64 = AtomicU64::new(0);
 
 pub(crate) async fn engine(step_time: &str) -> (SocketAddr, Process) {
     let line = format!(
@@ -48,11 +53,18 @@ impl Requests {
     /// Each request's milliseconds.
     async fn send(self, path: &Running) -> Vec<f64> {
         let body = body(self.prompt_bytes, 1, false);
+        let start = body.windows(4).position(|window| window == b"Tell").unwrap();
+        // No two prompts begin alike, so that every block is new to a prefix index.
+        let fresh = || {
+            let mut body = body.to_vec();
+            body[start..start + 12].copy_from_slice(format!("{:012}", PROMPTS.fetch_add(1, Relaxed)).as_bytes());
+            body
+        };
         let client = async |_| {
             let mut latencies = Vec::new();
             for _ in 0..self.each {
                 let headers = [("authorization", &*path.authorization)];
-                let answer = path.client.post(CHAT, &headers, body.clone()).await.unwrap();
+                let answer = path.client.post(CHAT, &headers, fresh()).await.unwrap();
                 assert_eq!(answer.status, 200, "{}", answer.text());
                 latencies.push(answer.elapsed.as_secs_f64() * 1e3);
             }

@@ -228,7 +228,7 @@ async fn behave(mut stream: TcpStream, request: &[u8], habit: Habit, may_read: i
     let start = String::from_utf8_lossy(&start);
     match (start.split_once(r#""code":""#).and_then(|(_, code)| code.split('"').next()), habit) {
         (Some(code), _) => code,
-        (None, Habit::Deaf) if rest < 99_000_000 => "cut",
+        (None, Habit::Deaf) if start.starts_with("HTTP/1.1 200") && rest < 99_000_000 => "cut",
         (None, _) => start.get(9..12).unwrap_or("closed"),
     }
     .into()
