@@ -107,7 +107,8 @@ fn connection_manager(settings: &Settings) -> Value {
         "http2_protocol_options": {
             "max_concurrent_streams": STREAMS_A_CONNECTION,
             "stream_reset_burst": CANCELLATIONS,
-            "initial_stream_window_size": 1 << 20,
+            // It is also the buffer of a stream whose client stops reading.
+            "initial_stream_window_size": 2 * CLIENT_BUFFER_BYTES,
             "initial_connection_window_size": 16 << 20,
         },
         "common_http_protocol_options": {"idle_timeout": "600s", "max_headers_count": 256},

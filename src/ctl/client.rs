@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use crate::{table::show, token};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// Longer than the controller may take over a change, so that one is not made after it was reported as failed.
+/// Longer than a commit may take, so that a change is seldom made after it was reported as failed.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(90);
 const MAX_ANSWER_BYTES: usize = 256 << 20;
 

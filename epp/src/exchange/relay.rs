@@ -182,7 +182,9 @@ impl Exchange {
         };
         let (mut step, mut retry) = relayed.core.filter(step, reply);
         if !relayed.share.grow_to(relayed.core.size()) && step.ending.is_none() {
-            relayed.share.give_up_after(self.hub.settings.timeouts.idle);
+            if relayed.core.has_begun() {
+                relayed.share.abandon_for(self.hub.settings.timeouts.idle);
+            }
             let end = relayed.core.stop(Error::Overloaded);
             (step, retry) =
                 (Step { opening: step.opening.or(end.opening), body: [step.body, end.body].concat(), ..end }, None);
