@@ -22,11 +22,11 @@ const UNJOURNALLED_FOR: Duration = Duration::from_secs(3);
 pub(super) fn every_request_ended_properly(sent: &[Sent]) {
     let improper = Vec::from_iter(sent.iter().filter(|sent| matches!(sent.ending, Ending::Hung | Ending::Wrong(_))));
     assert!(improper.is_empty(), "{} requests, such as {:#?}", improper.len(), &improper[..improper.len().min(5)]);
-    for model in MODELS {
+    // `wide` has one replica on two nodes, so most faults take it out.
+    for model in MODELS.into_iter().filter(|model| *model != "wide") {
         let own = || sent.iter().filter(|sent| sent.ask.model == model && sent.ending != Ending::Left);
         let (whole, all) = (own().filter(|sent| matches!(sent.ending, Ending::Whole(_))).count(), own().count());
-        eprintln!("{whole} of {all} answers of {model} were whole");
-        assert!(whole * 3 > all, "that is fewer than the faults explain");
+        assert!(whole * 3 > all, "only {whole} of {all} answers of {model} were whole");
     }
     assert!(sent.iter().any(|sent| sent.ending.name() == "gateway_unavailable"), "the faults did no harm");
 }
