@@ -34,7 +34,8 @@ def from_archive(release: str, directory: Path) -> Path:
 
 def from_git(_release: str, directory: Path) -> Path:
     """Builds the last commit, which shows a file that was never added."""
-    target = Path(os.environ.get("CARGO_TARGET_DIR") or version.ROOT / "target").resolve()
+    # In the checkout's target directory, cargo would take the checkout's build for this one's and compile nothing.
+    target = directory / "target"
     source = ["--git", version.ROOT.as_uri(), "llmgw"]
     dist.output("cargo", "install", "--locked", *source, "--root", directory, "--target-dir", target)
     return directory / "bin/llmgw"
