@@ -18,6 +18,10 @@ fn block_end(blocks: usize) -> usize {
     small * 256 + medium * 1024 + (blocks - small - medium) * 4096
 }
 
+fn block_size(index: usize) -> usize {
+    block_end(index + 1) - block_end(index)
+}
+
 /// A name for each whole block of a prompt, together with all that precedes it.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Prefix {
@@ -26,13 +30,23 @@ pub(crate) struct Prefix {
 }
 
 impl Prefix {
-    pub(crate) fn of(content: &[u8]) -> Self {
-        let blocks = (0..).map_while(|index| content.get(block_end(index)..block_end(index + 1)));
-        let hashes = blocks.scan(0, |chain, block| {
-            *chain = xxh3_64_with_seed(block, *chain);
-            Some(*chain)
-        });
-        Self { hashes: hashes.collect(), bytes: content.len() }
+    /// Where the content is cut into `parts` makes no difference.
+    pub(crate) fn of<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Self {
+        let (mut hashes, mut begun, mut bytes) = (Vec::new(), Vec::new(), 0);
+        for mut part in parts {
+            bytes += part.len();
+            while let Some((end, rest)) = part.split_at_checked(block_size(hashes.len()) - begun.len()) {
+                if !begun.is_empty() {
+                    begun.extend_from_slice(end);
+                }
+                let block = if begun.is_empty() { end } else { &begun };
+                hashes.push(xxh3_64_with_seed(block, hashes.last().copied().unwrap_or(0)));
+                begun.clear();
+                part = rest;
+            }
+            begun.extend_from_slice(part);
+        }
+        Self { hashes: hashes.into(), bytes }
     }
 
     /// Matches only prompts with the same salt.
@@ -81,11 +95,14 @@ impl PrefixIndex {
         self.sizes.len()
     }
 
-    /// How many of the prompt's blocks it has. Most replicas give the same answer, so the last one's is the `guess`.
+    /// How many of the prompt's blocks it has. Those that have any mostly have as many, which is the `guess`.
     pub(crate) fn matched(&self, prefix: &Prefix, guess: usize) -> usize {
         let hashes = prefix.hashes();
         // A block is never evicted before those that follow it, so the matches are one run from the start.
         let has = |hash: &u64| self.sizes.peek(hash).is_some();
+        if !hashes.first().is_some_and(has) {
+            return 0;
+        }
         match hashes.split_at(guess.min(hashes.len())) {
             ([earlier @ .., last], _) if !has(last) => earlier.partition_point(has),
             (known, [next, later @ ..]) if has(next) => known.len() + 1 + later.partition_point(has),
@@ -102,7 +119,7 @@ impl PrefixIndex {
             if self.sizes.get(hash).is_some() {
                 continue;
             }
-            let size = block_end(index + 1) - block_end(index);
+            let size = block_size(index);
             while self.bytes + size > room.bytes || self.len() >= room.blocks {
                 let Some((_, evicted)) = self.sizes.pop_oldest() else { break };
                 self.bytes -= usize::from(evicted);
@@ -133,7 +150,7 @@ mod tests {
     const ROOMY: Room = Room { bytes: usize::MAX, blocks: usize::MAX };
 
     fn prompt(shared: usize, own: u8, length: usize) -> Prefix {
-        Prefix::of(&(0..length).map(|at| if at < shared { 0 } else { own }).collect::<Vec<_>>())
+        Prefix::of([&vec![0; shared][..], &vec![own; length - shared]])
     }
 
     proptest! {
@@ -145,6 +162,12 @@ mod tests {
             index.insert(&prompt(shared, 1, 200_000), ROOMY);
             let matched = block_end(index.matched(&prompt(shared, 2, 200_000), guess));
             prop_assert!(matched <= shared && shared - matched <= 256.max(shared / 8));
+        }
+
+        #[test]
+        fn a_prefix_is_the_same_wherever_its_content_is_cut(length in 0..80_000usize, part in 1..9000usize) {
+            let content = Vec::from_iter((0..length).map(|at| (at % 251) as u8));
+            prop_assert_eq!(Prefix::of(content.chunks(part)), Prefix::of([&content[..]]));
         }
     }
 
@@ -163,7 +186,7 @@ mod tests {
         let mut index = PrefixIndex::default();
         let mut fill = |prompts: std::ops::Range<u32>| {
             prompts.for_each(|number| {
-                index.insert(&Prefix::of(&number.to_le_bytes().repeat(640)), Room { blocks: 1000, ..ROOMY })
+                index.insert(&Prefix::of([&number.to_le_bytes()[..]; 640]), Room { blocks: 1000, ..ROOMY })
             });
             (index.len(), index.sizes.memory_usage())
         };

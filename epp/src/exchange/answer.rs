@@ -156,12 +156,12 @@ impl Exchange {
             self.send(wire::response_headers(edits));
         }
         match (&ending, closer) {
-            (Some(Ending::Severed(error)), _) => self.outbox.push_back(Err(Status::aborted(error.code()))),
+            (Some(Ending::Severed(error)), _) => self.outbox.push(Err(Status::aborted(error.code()))),
             (None, _) if body.is_empty() => {}
             (_, Closer::Headers) => {}
-            (_, Closer::Body) => wire::response_body(body, ending.is_some(), |piece| self.send(piece)),
+            (_, Closer::Body) => self.send_body(wire::response_body(body, ending.is_some())),
             (_, Closer::Trailers) => {
-                wire::response_body(body, false, |piece| self.send(piece));
+                self.send_body(wire::response_body(body, false));
                 self.send(wire::response_trailers());
             }
         }

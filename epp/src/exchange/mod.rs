@@ -10,6 +10,7 @@ mod framing;
 mod inbox;
 mod intake;
 mod local;
+mod outbox;
 mod prefill;
 mod prepare;
 mod record;
@@ -19,7 +20,7 @@ mod tokenize;
 mod upload;
 mod wire;
 
-use std::{collections::VecDeque, sync::Arc};
+use std::sync::Arc;
 
 use envoy_types::pb::envoy::service::ext_proc::v3::{
     ProcessingRequest, ProcessingResponse, processing_request::Request as Message,
@@ -38,7 +39,8 @@ use self::{
     answer::Answer,
     framing::Framing,
     inbox::{Inbox, Messages, Received},
-    wire::HeaderEdits,
+    outbox::Outbox,
+    wire::{HeaderEdits, Pieces},
 };
 use crate::hub::{HeldBytes, Hub, Lease};
 
@@ -63,7 +65,7 @@ pub(crate) fn process(hub: &Arc<Hub>, messages: Inbound<ProcessingRequest>) -> R
 struct Exchange {
     hub: Arc<Hub>,
     inbox: Inbox,
-    outbox: VecDeque<Result<ProcessingResponse, Status>>,
+    outbox: Outbox,
     phase: Phase,
     dialect: Dialect,
     record: Record,
@@ -86,7 +88,7 @@ impl Exchange {
         let now = hub.clock.now();
         Self {
             inbox: Inbox::new(messages, &hub, now + hub.settings.timeouts.upload),
-            outbox: VecDeque::new(),
+            outbox: Outbox::default(),
             phase: Phase::Intake,
             dialect: Dialect::OpenAi,
             record: Record::new(now),
@@ -100,11 +102,9 @@ impl Exchange {
 
     async fn next(&mut self) -> Option<Result<ProcessingResponse, Status>> {
         loop {
-            if let Some(message) = self.outbox.pop_front() {
+            if let Some(message) = self.outbox.pop() {
                 return Some(message);
             }
-            // A long prompt's pieces have made it grow.
-            self.outbox.shrink_to(4);
             match self.phase {
                 // Boxed, so that a long stream does not carry the state of its intake.
                 Phase::Intake => self.phase = Box::pin(self.take_in()).await,
@@ -121,8 +121,15 @@ impl Exchange {
 
     fn send(&mut self, message: ProcessingResponse) {
         match &mut self.inbox.messages.framing {
-            None => self.outbox.push_back(Ok(message)),
-            Some(framing) => self.outbox.extend(framing.outbound(message).map(Ok)),
+            None => self.outbox.push(Ok(message)),
+            Some(framing) => framing.outbound(message).into_iter().for_each(|message| self.outbox.push(Ok(message))),
+        }
+    }
+
+    fn send_body(&mut self, pieces: Pieces) {
+        match self.inbox.messages.framing {
+            None => self.outbox.push_body(pieces),
+            Some(_) => pieces.for_each(|piece| self.send(piece)),
         }
     }
 
@@ -135,7 +142,7 @@ impl Exchange {
                 headers.end_of_stream
             }
             Some(Message::ResponseBody(chunk)) => {
-                wire::response_body(chunk.body, chunk.end_of_stream, |piece| self.send(piece));
+                self.send_body(wire::response_body(chunk.body, chunk.end_of_stream));
                 chunk.end_of_stream
             }
             other => other.is_none(),

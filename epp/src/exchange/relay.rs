@@ -6,7 +6,7 @@ use futures_util::future::OptionFuture;
 use http::{HeaderMap, HeaderName, HeaderValue, header, response::Parts};
 use llmgw_epp_core::{
     Error,
-    dispatch::{Grant, Outcome},
+    dispatch::{Grant, Outcome, Ticket},
     request::{Caller, Head, Request},
     response::{EngineHead, Expectation, Opening, Relay, Reply, Retry, Step},
     trace_context::{PARENT_HEADER, STATE_HEADER},
@@ -82,13 +82,14 @@ impl Exchange {
         grant: Grant,
     ) -> Phase {
         let (settings, headers) = (self.hub.settings.clone(), self.engine_headers(head.passed));
-        let (body, expected) = self.for_engine(request.clone(), &grant);
         let prefill = self.call_prefill_beside(&request, &lease, &grant);
-        let core = Relay::new(request, settings.clone());
+        // The copy is the one to keep, since it has no spare room.
+        let core = Relay::new(request.clone(), settings.clone());
+        let (body, expected) = self.for_engine(request, &grant);
         let mut share = self.hub.relay_room.share();
         share.grow_to(core.size());
         let call = call_replica(&self.hub, &grant, expected, &headers, body);
-        self.note_attempt(&lease, grant);
+        self.note_attempt(lease.ticket, grant);
         let relayed = Relayed {
             core,
             call,
@@ -122,8 +123,8 @@ impl Exchange {
     }
 
     /// The record's grant lists the replicas that were tried.
-    fn note_attempt(&mut self, lease: &Lease, mut grant: Grant) {
-        self.hub.dispatch(|dispatcher, now| dispatcher.served_by(lease.ticket, 1, now));
+    fn note_attempt(&mut self, ticket: Ticket, mut grant: Grant) {
+        self.hub.dispatch(|dispatcher, now| dispatcher.served_by(ticket, 1, now));
         grant.replicas.truncate(1);
         grant.replicas.splice(..0, self.record.grant.take().into_iter().flat_map(|earlier| earlier.replicas));
         (self.record.attempts, self.record.grant) = (grant.replicas.len(), Some(grant));
@@ -243,7 +244,6 @@ impl Exchange {
         if fruitless.contains(&grant.replicas[0].address) {
             return Err(Error::EngineUnreachable.into());
         }
-        self.note_attempt(&lease, grant.clone());
         let Phase::Answering(answer) = &mut self.phase else { return Ok(()) };
         let reply = answer.reply.again(expected, &self.hub.settings.timeouts, self.hub.clock.now());
         (answer.reply, answer.lease, answer.retry_after, answer.tokens_reported) = (reply, lease, None, 0);
@@ -252,6 +252,8 @@ impl Exchange {
         (relayed.prefill, relayed.failed_prefill) = (prefill, None);
         relayed.call = call_replica(&self.hub, &grant, expected, &relayed.headers, body);
         self.record.resumes = Some(relayed.core.resumes());
+        let ticket = answer.lease.ticket;
+        self.note_attempt(ticket, grant);
         Ok(())
     }
 
@@ -280,7 +282,7 @@ impl Exchange {
             self.send(wire::relayed_headers(edits));
         }
         if ending.is_some() || !body.is_empty() {
-            wire::relayed_body(body, ending.is_some(), |piece| self.send(piece));
+            self.send_body(wire::relayed_body(body, ending.is_some()));
         }
         self.after_sending(ending);
     }
@@ -305,13 +307,13 @@ impl Exchange {
 }
 
 fn call_replica(hub: &Hub, grant: &Grant, expected: Expectation, headers: &HeaderMap, body: Vec<u8>) -> EngineCall {
-    let (replica, api, mut headers) = (&grant.replicas[0], expected.api, headers.clone());
-    let own = grant.engine_headers(api, expected.stream);
-    headers.extend(own.filter_map(|(name, value)| Some((HeaderName::from_static(name), value.try_into().ok()?))));
-    match &replica.provider {
-        Some(provider) => EngineCall::AskingProvider(hub.providers.call(&provider.name, api, body)),
-        None => EngineCall::start(replica.address, api.path(), headers, body, &hub.settings.timeouts),
+    let (replica, api) = (&grant.replicas[0], expected.api);
+    if let Some(provider) = &replica.provider {
+        return EngineCall::AskingProvider(hub.providers.call(&provider.name, api, body));
     }
+    let (mut headers, own) = (headers.clone(), grant.engine_headers(api, expected.stream));
+    headers.extend(own.filter_map(|(name, value)| Some((HeaderName::from_static(name), value.try_into().ok()?))));
+    EngineCall::start(replica.address, api.path(), headers, body, &hub.settings.timeouts)
 }
 
 fn engine_head(head: &Parts) -> EngineHead<'_> {

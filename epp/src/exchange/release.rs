@@ -67,7 +67,7 @@ impl Exchange {
             edits.set(MAX_RETRIES_HEADER, (grant.replicas.len() - 1).to_string());
             self.send(wire::request_headers(edits, addresses));
         }
-        wire::request_body(body, trailer_names.is_none(), |piece| self.send(piece));
+        self.send_body(wire::request_body(body, trailer_names.is_none()));
         if let Some(names) = trailer_names {
             self.send(wire::request_trailers(names));
         }

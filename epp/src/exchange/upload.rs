@@ -9,6 +9,10 @@ use super::{Exchange, Received, intake::Halt};
 
 const DISCARD_PATIENCE: Duration = Duration::from_millis(250);
 const DISCARD_LIMIT: Duration = Duration::from_secs(5);
+/// A stated length costs a client nothing, so room is made for only this many times what has come.
+const MOST_GROWTH: usize = 2;
+/// For the fields that are added for the engine.
+const SPARE_BYTES: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Upload {
@@ -26,7 +30,12 @@ impl Exchange {
                 return Err(Error::TooLarge(limit).into());
             }
             self.held.add(&head.caller, chunk.len())?;
-            if body.is_empty() { body = chunk } else { body.extend_from_slice(&chunk) }
+            if body.is_empty() {
+                body = chunk;
+            } else {
+                make_room(&mut body, chunk.len(), head.content_length);
+                body.extend_from_slice(&chunk);
+            }
         }
         Ok(body)
     }
@@ -67,5 +76,13 @@ impl Exchange {
             Received::Late => Err(Error::UploadTimeout(self.hub.settings.timeouts.upload).into()),
             Received::Interrupted => Err(Error::ShuttingDown.into()),
         }
+    }
+}
+
+/// A body that outgrows its room is copied.
+fn make_room(body: &mut Vec<u8>, more: usize, content_length: Option<usize>) {
+    let needed = body.len() + more;
+    if let Some(length) = content_length.filter(|length| *length >= needed && needed > body.capacity()) {
+        body.reserve_exact(length.min(needed * MOST_GROWTH) + SPARE_BYTES - body.len());
     }
 }

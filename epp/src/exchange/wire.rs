@@ -77,12 +77,12 @@ pub(super) fn response_headers(edits: HeaderEdits) -> ProcessingResponse {
     message(Response::ResponseHeaders(edits.into_response()))
 }
 
-pub(super) fn request_body(bytes: Vec<u8>, is_last: bool, send: impl FnMut(ProcessingResponse)) {
-    in_pieces(bytes, is_last, |piece| Response::RequestBody(mutation(piece)), send);
+pub(super) fn request_body(bytes: Vec<u8>, is_last: bool) -> Pieces {
+    Pieces::new(bytes, is_last, |piece| Response::RequestBody(mutation(piece)))
 }
 
-pub(super) fn response_body(bytes: Vec<u8>, is_last: bool, send: impl FnMut(ProcessingResponse)) {
-    in_pieces(bytes, is_last, |piece| Response::ResponseBody(mutation(piece)), send);
+pub(super) fn response_body(bytes: Vec<u8>, is_last: bool) -> Pieces {
+    Pieces::new(bytes, is_last, |piece| Response::ResponseBody(mutation(piece)))
 }
 
 /// Begins a response that the picker writes, in place of calling an engine.
@@ -91,8 +91,8 @@ pub(super) fn relayed_headers(edits: HeaderEdits) -> ProcessingResponse {
     message(relayed(Relayed::HeadersResponse(HttpHeaders { headers: Some(headers), ..HttpHeaders::default() })))
 }
 
-pub(super) fn relayed_body(bytes: Vec<u8>, is_last: bool, send: impl FnMut(ProcessingResponse)) {
-    in_pieces(bytes, is_last, |piece| relayed(Relayed::BodyResponse(piece)), send);
+pub(super) fn relayed_body(bytes: Vec<u8>, is_last: bool) -> Pieces {
+    Pieces::new(bytes, is_last, |piece| relayed(Relayed::BodyResponse(piece)))
 }
 
 fn relayed(part: Relayed) -> Response {
@@ -104,20 +104,36 @@ fn mutation(piece: StreamedBodyResponse) -> BodyResponse {
     BodyResponse { response: Some(CommonResponse { body_mutation: Some(mutation), ..Default::default() }) }
 }
 
-fn in_pieces(
-    bytes: Vec<u8>,
+/// The messages that carry a body. An empty body has one too.
+pub(super) struct Pieces {
+    /// `None` once the last piece is cut.
+    bytes: Option<Vec<u8>>,
+    start: usize,
     is_last: bool,
     wrap: fn(StreamedBodyResponse) -> Response,
-    mut send: impl FnMut(ProcessingResponse),
-) {
-    let mut send_piece =
-        |body, end_of_stream| send(message(wrap(StreamedBodyResponse { body, end_of_stream, ..Default::default() })));
-    if bytes.len() <= PIECE_BYTES {
-        return send_piece(bytes, is_last);
+}
+
+impl Pieces {
+    fn new(bytes: Vec<u8>, is_last: bool, wrap: fn(StreamedBodyResponse) -> Response) -> Self {
+        Self { bytes: Some(bytes), start: 0, is_last, wrap }
     }
-    let count = bytes.len().div_ceil(PIECE_BYTES);
-    for (index, piece) in bytes.chunks(PIECE_BYTES).enumerate() {
-        send_piece(piece.to_vec(), is_last && index + 1 == count);
+}
+
+impl Iterator for Pieces {
+    type Item = ProcessingResponse;
+
+    fn next(&mut self) -> Option<ProcessingResponse> {
+        let bytes = self.bytes.take()?;
+        let body = if bytes.len() <= PIECE_BYTES {
+            bytes
+        } else {
+            let end = bytes.len().min(self.start + PIECE_BYTES);
+            let piece = bytes[self.start..end].to_vec();
+            (self.start, self.bytes) = (end, (end < bytes.len()).then_some(bytes));
+            piece
+        };
+        let end_of_stream = self.is_last && self.bytes.is_none();
+        Some(message((self.wrap)(StreamedBodyResponse { body, end_of_stream, ..Default::default() })))
     }
 }
 

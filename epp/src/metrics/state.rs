@@ -72,7 +72,7 @@ pub(super) fn encode(hub: &Hub, encoder: &mut DescriptorEncoder<'_>) -> fmt::Res
         ("llmgw_admission_queued_bytes", "Bytes of the bodies that are uploading or queued", held_bytes as i64),
         (
             "llmgw_relay_bytes",
-            "Bytes of the relayed requests that are open, and of their answers",
+            "Bytes of open relayed requests and their answers, and of answers lately ended for lack of room",
             hub.relay_room.taken() as i64,
         ),
         ("llmgw_controller_connected", "1 while the picker is watching routes", hub.metrics.controller_connected.get()),

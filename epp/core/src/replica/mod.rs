@@ -148,8 +148,12 @@ impl Replica {
         if let Some((cached, tokens)) = self.cached_tokens(tokens).zip(tokens) {
             return cached as f64 / tokens.count as f64;
         }
-        *guess = self.index.matched(prefix, *guess);
-        prefix.share_of(*guess)
+        let matched = self.index.matched(prefix, *guess);
+        if matched == 0 {
+            return 0.0;
+        }
+        *guess = matched;
+        prefix.share_of(matched)
     }
 
     pub(crate) fn cached_tokens(&self, tokens: Option<&Tokens>) -> Option<u64> {

@@ -136,7 +136,7 @@ impl Request {
 
         let mut reader = Reader {
             api,
-            prompt: Prompt::new(allowed_media_hosts, text.len()),
+            prompt: Prompt::new(allowed_media_hosts),
             model: None,
             sessions: [None; 2],
             stream: false,
@@ -250,8 +250,8 @@ struct Reader<'a> {
     output_cap: OutputCap,
 }
 
-impl Reader<'_> {
-    fn read_field(&mut self, name: &str, cursor: &mut Cursor<'_>) -> Result<(), Error> {
+impl<'a> Reader<'a> {
+    fn read_field(&mut self, name: &str, cursor: &mut Cursor<'a>) -> Result<(), Error> {
         self.prompt.section = match name {
             "tools" | "functions" => Section::Tools,
             "system" | "instructions" | "query" => Section::Instructions,

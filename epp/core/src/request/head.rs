@@ -36,6 +36,7 @@ pub struct Head {
     /// Of the key in `Authorization` and of that in `x-api-key`. Some clients fill both.
     pub keys: [Option<Hash>; 2],
     pub has_query: bool,
+    pub content_length: Option<usize>,
     /// Empty while tracing is off.
     pub trace: TraceHeaders,
     /// Headers to remove. Engines take orders from headers, so only a few known ones pass.
@@ -50,7 +51,7 @@ impl Head {
         let (max_body, mut caller) = (settings.limits.max_request_bytes, Caller::anonymous(settings));
         let (mut method, mut target, mut request_id) = (String::new(), String::new(), String::new());
         let (mut withheld, mut passed, mut trace) = (Vec::new(), Vec::new(), TraceHeaders::default());
-        let (mut fault, mut keys) = (None, [None; 2]);
+        let (mut fault, mut keys, mut content_length) = (None, [None; 2], None);
         for (name, value) in headers {
             let value =
                 String::from_utf8(value).unwrap_or_else(|bad| String::from_utf8_lossy(bad.as_bytes()).into_owned());
@@ -62,8 +63,9 @@ impl Head {
                 "content-encoding" if !value.is_empty() && !value.eq_ignore_ascii_case("identity") => {
                     fault = Some(Error::ContentEncoding(excerpt(&value)));
                 }
-                "content-length" if value.parse().is_ok_and(|length: usize| length > max_body.0) => {
-                    fault = Some(Error::TooLarge(max_body));
+                "content-length" => {
+                    content_length = value.parse().ok();
+                    fault = (content_length > Some(max_body.0)).then_some(Error::TooLarge(max_body)).or(fault);
                 }
                 "authorization" | "x-api-key" if settings.auth.enabled => {
                     keys[usize::from(name == "x-api-key")] = key_in(&value).map(secret::hash);
@@ -75,7 +77,7 @@ impl Head {
                     }
                     passed.push((name, value));
                 }
-                ":authority" | ":scheme" | "content-type" | "content-length" | "x-forwarded-proto" => {}
+                ":authority" | ":scheme" | "content-type" | "x-forwarded-proto" => {}
                 _ => {
                     fault = caller.read_header(&name, &value, settings).err().or(fault);
                     withheld.push(name);
@@ -90,7 +92,8 @@ impl Head {
             _ => Ok(call),
         });
         let dialect = if path.starts_with(Api::Messages.path()) { Dialect::Anthropic } else { Dialect::OpenAi };
-        Self { call, api, dialect, request_id, caller, keys, has_query: query.is_some(), trace, withheld, passed }
+        let has_query = query.is_some();
+        Self { call, api, dialect, request_id, caller, keys, has_query, content_length, trace, withheld, passed }
     }
 }
 

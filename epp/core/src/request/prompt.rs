@@ -1,5 +1,7 @@
 //! Walks a prompt of any shape. It asks nothing of the structure: the engine is the judge of that.
 
+use std::borrow::Cow;
+
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::media;
@@ -14,6 +16,9 @@ pub(super) const TOKENS_PER_MEDIA_PART: u64 = 1000;
 
 /// A longer string is counted wherever it stands, since a chat template may print it.
 const MAX_LABEL_BYTES: usize = 128;
+
+/// A string of this size is hashed where it stands. Shorter ones are copied together.
+const LEAST_BORROWED_BYTES: usize = 256;
 
 /// What the strings at some place in a prompt are.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -71,29 +76,25 @@ pub(super) struct Prompt<'a> {
     pub(super) media_parts: u64,
     pub(super) section: Section,
     /// What the model will see, without the JSON around it, so that different spellings of a prompt still match.
-    content: [Vec<u8>; 3],
+    content: [Vec<Cow<'a, [u8]>>; 3],
     content_room: usize,
 }
 
 impl<'a> Prompt<'a> {
-    pub(super) fn new(allowed_media_hosts: &'a [String], body_bytes: usize) -> Self {
-        let content = [Vec::new(), Vec::new(), Vec::with_capacity(body_bytes.min(prefix::MAX_BYTES))];
+    pub(super) fn new(allowed_media_hosts: &'a [String]) -> Self {
         Self {
             allowed_media_hosts,
             text_bytes: 0,
             exact_tokens: 0,
             media_parts: 0,
             section: Section::Turns,
-            content,
+            content: Default::default(),
             content_room: prefix::MAX_BYTES,
         }
     }
 
     pub(super) fn prefix(&self) -> Prefix {
-        match &self.content {
-            [tools, instructions, turns] if tools.is_empty() && instructions.is_empty() => Prefix::of(turns),
-            sections => Prefix::of(&sections.concat()),
-        }
+        Prefix::of(self.content.iter().flatten().map(|part| &**part))
     }
 
     /// An estimate, except for token ids.
@@ -102,7 +103,7 @@ impl<'a> Prompt<'a> {
     }
 
     /// Reads a value that is one prompt or a list of them, and returns how many it was.
-    pub(super) fn read_batch(&mut self, cursor: &mut Cursor<'_>) -> Result<u64, Error> {
+    pub(super) fn read_batch(&mut self, cursor: &mut Cursor<'a>) -> Result<u64, Error> {
         if cursor.peek() != Kind::Array {
             return self.read(cursor, Place::Content).map(|()| 1);
         }
@@ -114,7 +115,7 @@ impl<'a> Prompt<'a> {
         Ok(prompts.max(1))
     }
 
-    pub(super) fn read(&mut self, cursor: &mut Cursor<'_>, place: Place) -> Result<(), Error> {
+    pub(super) fn read(&mut self, cursor: &mut Cursor<'a>, place: Place) -> Result<(), Error> {
         match cursor.peek() {
             Kind::Object => cursor.object(|cursor, key, _| {
                 if place == Place::Text {
@@ -128,14 +129,14 @@ impl<'a> Prompt<'a> {
         }
     }
 
-    fn read_item(&mut self, cursor: &mut Cursor<'_>, place: Place) -> Result<(), Error> {
+    fn read_item(&mut self, cursor: &mut Cursor<'a>, place: Place) -> Result<(), Error> {
         if place == Place::Content && cursor.peek() == Kind::Number {
             return cursor.raw_value().map(|id| self.add_opaque(id, 1));
         }
         self.read(cursor, place)
     }
 
-    fn add_string(&mut self, string: RawString<'_>, place: Place) -> Result<(), Error> {
+    fn add_string(&mut self, string: RawString<'a>, place: Place) -> Result<(), Error> {
         match place {
             Place::Ignored if string.raw.len() > MAX_LABEL_BYTES => self.add_text(string.raw),
             Place::Ignored => {}
@@ -151,9 +152,12 @@ impl<'a> Prompt<'a> {
         Ok(())
     }
 
-    fn add_text(&mut self, text: &str) {
+    fn add_text(&mut self, text: &'a str) {
         self.text_bytes += text.len() as u64;
-        self.add_content(text.as_bytes());
+        match self.what_fits(text.as_bytes()) {
+            long if long.len() >= LEAST_BORROWED_BYTES => self.content[self.section as usize].push(long.into()),
+            short => self.add_copy(short),
+        }
     }
 
     fn add_media(&mut self, identity: &str) {
@@ -165,13 +169,24 @@ impl<'a> Prompt<'a> {
     fn add_opaque(&mut self, identity: &str, tokens: u64) {
         self.exact_tokens += tokens;
         let mark = (xxh3_64(identity.as_bytes()) as u32).to_le_bytes();
-        (0..tokens.min(self.content_room as u64)).for_each(|_| self.add_content(&mark));
+        for _ in 0..tokens.min(self.content_room as u64) {
+            let mark = self.what_fits(&mark);
+            self.add_copy(mark);
+        }
     }
 
-    fn add_content(&mut self, bytes: &[u8]) {
+    fn what_fits<'b>(&mut self, bytes: &'b [u8]) -> &'b [u8] {
         let bytes = &bytes[..bytes.len().min(self.content_room)];
         self.content_room -= bytes.len();
-        self.content[self.section as usize].extend_from_slice(bytes);
+        bytes
+    }
+
+    fn add_copy(&mut self, bytes: &[u8]) {
+        let parts = &mut self.content[self.section as usize];
+        match parts.last_mut() {
+            Some(Cow::Owned(last)) => last.extend_from_slice(bytes),
+            _ => parts.push(bytes.to_vec().into()),
+        }
     }
 }
 

@@ -1,5 +1,7 @@
 //! Splices changes into a body. Every other byte stays as it was, because key order changes what a model writes.
 
+use std::ops::Range;
+
 use super::body::{Request, Role};
 use crate::{
     Api,
@@ -45,7 +47,10 @@ impl Request {
             return (self.bytes, false);
         }
 
-        let mut body = Vec::with_capacity(self.bytes.len() + 64 + rewrite.model.len());
+        // The largest field, which is the prompt, stays in its buffer. What stands around it is written anew.
+        let others = self.fields.iter().filter(|field| field.role == Role::Other);
+        let largest = others.map(|field| field.span.clone()).max_by_key(Range::len).unwrap_or_default();
+        let (mut before_largest, mut body) = (Vec::new(), Vec::with_capacity(256));
         body.extend_from_slice(&self.bytes[..first.span.start]);
         let (mut previous_end, mut kept_any) = (first.span.start, false);
         for field in &self.fields {
@@ -59,6 +64,10 @@ impl Request {
             };
             if std::mem::replace(&mut kept_any, true) {
                 body.extend_from_slice(separator);
+            }
+            if field.span == largest {
+                before_largest = std::mem::take(&mut body);
+                continue;
             }
             body.extend_from_slice(&self.bytes[field.span.start..field.value_start]);
             body.extend_from_slice(new_value.map_or(&self.bytes[field.value_start..field.span.end], str::as_bytes));
@@ -75,7 +84,12 @@ impl Request {
         }
         body.extend_from_slice(rewrite.more.as_bytes());
         body.extend_from_slice(&self.bytes[last.span.end..]);
-        (body, new_options.is_some())
+        let mut bytes = self.bytes;
+        bytes.truncate(largest.end);
+        bytes.reserve_exact(before_largest.len().saturating_sub(largest.start) + body.len());
+        bytes.splice(..largest.start, before_largest);
+        bytes.extend_from_slice(&body);
+        (bytes, new_options.is_some())
     }
 }
 

@@ -3,7 +3,7 @@ use super::*;
 /// A prompt of `shared` common tokens, and then `own` that depend on `text`.
 fn prompt(shared: usize, text: u32, own: usize) -> Demand {
     let content = [b"same".repeat(shared), text.to_le_bytes().repeat(own)].concat();
-    Demand { prefix: Prefix::of(&content), ..stream((shared + own) as u64) }
+    Demand { prefix: Prefix::of([&content[..]]), ..stream((shared + own) as u64) }
 }
 
 fn with(demand: Demand, change: impl FnOnce(&mut Caller)) -> Demand {
