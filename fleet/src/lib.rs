@@ -1,5 +1,7 @@
 //! What the roles share about hardware, replicas and engines.
 
+#![warn(clippy::disallowed_methods)]
+
 pub mod args;
 mod hardware;
 mod load;

@@ -1,5 +1,7 @@
 //! Organizations, teams, projects and keys, with their limits and money, as the controller and the picker both see them.
 
+#![warn(clippy::disallowed_methods)]
+
 mod limits;
 mod money;
 mod path;

@@ -1,5 +1,7 @@
 //! The controller's logic, without I/O: what users' resources mean, and how to make the fleet match them.
 
+#![warn(clippy::disallowed_methods)]
+
 pub mod capacity;
 pub mod checkup;
 mod entropy;

@@ -1,5 +1,7 @@
 //! The picker's logic, without I/O. Time and randomness are passed in.
 
+#![warn(clippy::disallowed_methods)]
+
 pub mod adapter;
 mod api;
 pub mod dispatch;
