@@ -10,14 +10,15 @@ mod request;
 pub type Check = fn(&[u8]);
 
 /// Each has a folder of its name in `fuzz/cases`.
-const TARGETS: [(&str, Check); 7] = [
+const TARGETS: [(&str, Check); 8] = [
     ("request", request::body),
     ("headers", request::headers),
     ("stream", answer::stream),
     ("relay", answer::relay),
     ("metrics", picker::metrics),
     ("kv-events", picker::kv_events),
-    ("hardware", hardware::check),
+    ("hardware", hardware::gpus),
+    ("port", hardware::port),
 ];
 
 pub fn target(name: &str) -> Option<Check> {

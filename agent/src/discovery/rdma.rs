@@ -2,19 +2,16 @@
 
 use std::{
     fs, io,
-    net::Ipv6Addr,
     path::{Path, PathBuf},
 };
 
-use llmgw_agent_core::discovery::Adapter;
-use llmgw_fleet::{LinkLayer, Port};
+use llmgw_agent_core::discovery::{Adapter, read_port};
+use llmgw_fleet::Port;
 
 use super::{DiscoveryError, pci, read_value};
 
 /// In the product data of the devices through which an HGX board manages its NVSwitches.
 const SWITCH_MANAGER: &[u8] = b"SMDL=SW_MNG";
-/// The driver hands out the lowest free entries, and reading the unused ones is slow.
-const GIDS_TO_SEARCH: u32 = 64;
 
 pub(super) fn adapters(root: &Path) -> Result<Vec<Adapter>, DiscoveryError> {
     let mut adapters = Vec::new();
@@ -27,7 +24,7 @@ pub(super) fn adapters(root: &Path) -> Result<Vec<Adapter>, DiscoveryError> {
                 excluded: excluded.map(Into::into),
                 bus_id: device.bus_id.clone(),
                 numa_node: device.numa_node,
-                ..read_port(&path)
+                ..read_port(|name| read_value(path.join(name)))
             };
             adapters.push(Adapter { port, upstream: device.upstream.clone() });
         }
@@ -63,39 +60,5 @@ fn exclusion(hca: &str, directory: &Path) -> Option<&'static str> {
             .windows(SWITCH_MANAGER.len())
             .any(|window| window == SWITCH_MANAGER)
             .then_some("it manages the NVSwitch")
-    }
-}
-
-fn read_port(path: &Path) -> Port {
-    let value = |name: &str| read_value(path.join(name));
-    // As in `4: ACTIVE`.
-    let word = |name: &str| value(name).map(|text| text.rsplit(": ").next().unwrap_or_default().to_owned());
-    let hex = |name: &str| u32::from_str_radix(value(name)?.trim_start_matches("0x"), 16).ok();
-    let gid =
-        |index: u32| value(&format!("gids/{index}"))?.parse::<Ipv6Addr>().ok().filter(|gid| !gid.is_unspecified());
-
-    let link_layer =
-        if value("link_layer").as_deref() == Some("Ethernet") { LinkLayer::Ethernet } else { LinkLayer::InfiniBand };
-    let routable = (0..GIDS_TO_SEARCH).filter(|_| link_layer == LinkLayer::Ethernet).filter_map(|index| {
-        let gid = gid(index).filter(|gid| !gid.is_unicast_link_local())?;
-        (value(&format!("gid_attrs/types/{index}"))? == "RoCE v2").then_some((gid.to_ipv4_mapped().is_none(), index))
-    });
-    let gid_index = routable.min().map(|(_, index)| index);
-    let prefix = gid(gid_index.unwrap_or(0)).map(|gid| gid.segments()).filter(|segments| segments[..4] != [0; 4]);
-    Port {
-        link_layer,
-        active: word("state").as_deref() == Some("ACTIVE"),
-        rate_gbps: value("rate")
-            .and_then(|rate| rate.split(' ').next()?.parse().ok())
-            .filter(|rate: &f64| rate.is_finite()),
-        physical_state: word("phys_state"),
-        gid_prefix: prefix.map(|[a, b, c, d, ..]| format!("{a:04x}:{b:04x}:{c:04x}:{d:04x}")),
-        gid_index,
-        guid: gid(0)
-            .filter(|_| link_layer == LinkLayer::InfiniBand)
-            .map(|gid| format!("0x{:016x}", gid.to_bits() as u64)),
-        lid: hex("lid"),
-        sm_lid: hex("sm_lid"),
-        ..Port::default()
     }
 }

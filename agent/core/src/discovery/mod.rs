@@ -1,11 +1,13 @@
 //! From what the driver and sysfs say to what placement needs.
 
 mod class;
+mod port;
 mod simulated;
 pub mod smi;
 
 use llmgw_config::settings::Agent;
 use llmgw_fleet::{Gpu, Hardware, Interconnect, Port};
+pub use port::read_port;
 pub use simulated::simulated;
 
 /// Xid errors that a program causes on a sound card.
