@@ -28,7 +28,7 @@ pub(crate) async fn run() {
     if !plan.is_soak {
         return;
     }
-    print_header("Mean resident MiB in each sixth of the run", &["Process", "1", "2", "3", "4", "5", "6"]);
+    print_header("Mean anonymous resident MiB in each sixth of the run", &["Process", "1", "2", "3", "4", "5", "6"]);
     let mut growing: Vec<&str> = Vec::new();
     for (name, series) in &report.memory {
         let sixth = |part: usize| mean(series[series.len() * part / 6..series.len() * (part + 1) / 6].iter().copied());

@@ -84,9 +84,15 @@ impl Admin {
             "llmgw_admission_queue_depth",
             "llmgw_admission_queued_bytes",
         ] {
-            assert!(self.0.get("/metrics").await.unwrap().text().contains(&format!("# TYPE {name} gauge")));
-            self.until_metric(name, &[], 0.0).await;
+            self.until_zero(name).await;
         }
+    }
+
+    /// A metric that does not exist would also add up to zero.
+    pub(crate) async fn until_zero(&self, name: &str) {
+        let (page, family) = (self.0.get("/metrics").await.unwrap().text(), name.trim_end_matches("_total"));
+        assert!([name, family].iter().any(|name| page.contains(&format!("# TYPE {name} "))), "there is no {name}");
+        self.until_metric(name, &[], 0.0).await;
     }
 }
 

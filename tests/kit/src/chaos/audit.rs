@@ -74,7 +74,7 @@ pub(super) async fn nothing_is_held(rig: &Rig) {
         let picker = rig.admin(Part::Picker(gateway)).await;
         picker.settled().await;
         for name in ["reservations_open", "usage_pending", "relay_bytes", "limiter_degraded", "usage_dropped_total"] {
-            picker.until_metric(&format!("llmgw_{name}"), &[], 0.0).await;
+            picker.until_zero(&format!("llmgw_{name}")).await;
         }
         picker.until_metric("llmgw_live_pickers", &[], GATEWAYS as f64).await;
     }

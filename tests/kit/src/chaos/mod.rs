@@ -35,7 +35,7 @@ pub struct Report {
     pub slowest: Duration,
     /// Whole answers whose records went with a picker that was killed.
     pub lost_records: usize,
-    /// The resident MiB of each process that a soak spares, at even intervals.
+    /// The anonymous resident MiB of each process that a soak spares, at even intervals.
     pub memory: BTreeMap<&'static str, Vec<f64>>,
 }
 

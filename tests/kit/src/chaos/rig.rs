@@ -237,7 +237,11 @@ fn common_settings() -> Value {
         "auth": {"enabled": true},
         "admission": {"queueTtl": "5s"},
         "timeouts": {"firstToken": "4s", "idle": "4s", "total": "15s"},
-        "routing": {"scrapeInterval": "500ms", "cooldown": "1s", "maxCooldown": "4s"},
+        "routing": {
+            "scrapeInterval": "500ms", "cooldown": "1s", "maxCooldown": "4s",
+            // It fills in minutes. The default takes longer than a soak, and would look like a leak.
+            "prefix": {"approxTree": {"maxTreeSize": 20_000}},
+        },
         "controller": {
             "heartbeatInterval": "500ms", "startupGrace": "2s", "lostAfter": "3s", "drainTimeout": "20s",
             "restartBackoff": "200ms", "maxRestartBackoff": "2s", "quarantineFor": "20s",

@@ -33,13 +33,14 @@ pub(super) async fn gpus(instances: Vec<String>, stop: CancellationToken) -> usi
     claims
 }
 
+/// Without the pages of files, which the kernel takes back as it likes, and so would hide a leak.
 pub(super) async fn memory(
     processes: Vec<(&'static str, u32)>,
     stop: CancellationToken,
 ) -> BTreeMap<&'static str, Vec<f64>> {
     let mut series = BTreeMap::<_, Vec<f64>>::new();
     every(Duration::from_secs(5), stop, || {
-        processes.iter().for_each(|(name, id)| series.entry(*name).or_default().push(mebibytes(*id, "VmRSS")));
+        processes.iter().for_each(|(name, id)| series.entry(*name).or_default().push(mebibytes(*id, "RssAnon")));
     })
     .await;
     series
