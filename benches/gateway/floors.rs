@@ -10,7 +10,7 @@ use crate::{
 
 type Change = fn(&mut Value);
 
-const CHANGES: [(&str, Change); 10] = [
+const CHANGES: [(&str, Change); 8] = [
     ("as configured", |_| {}),
     ("no statistics", |config| config["stats_config"] = json!({"stats_matcher": {"reject_all": true}})),
     ("nghttp2 towards the picker", |config| picker_http2(config)["use_oghttp2_codec"] = false.into()),
@@ -27,6 +27,9 @@ const CHANGES: [(&str, Change); 10] = [
         let http = connection_manager(config);
         (http["stream_idle_timeout"], http["stream_flush_timeout"]) = ("0s".into(), "0s".into());
     }),
+];
+/// A relayed answer never comes from an engine through Envoy.
+const DIRECT_CHANGES: [(&str, Change); 2] = [
     ("no response attributes", |config| ext_proc(config)["response_attributes"] = json!([])),
     ("the answer's body bypasses the server", |config| {
         let mode = &mut ext_proc(config)["processing_mode"];
@@ -43,21 +46,23 @@ fn picker_http2(config: &mut Value) -> &mut Value {
     &mut options["envoy.extensions.upstreams.http.v3.HttpProtocolOptions"]["explicit_http_config"]["http2_protocol_options"]
 }
 
-pub(crate) async fn run() {
+pub(crate) async fn run(delivery: Delivery) {
+    let changes = Vec::from_iter(CHANGES.iter().chain(DIRECT_CHANGES.iter().filter(|_| delivery == Delivery::Direct)));
     let (instant, paced) = (loads::engine("0s").await, loads::engine("50ms").await);
-    let subjects = Vec::from_iter([None].into_iter().chain(CHANGES.map(Some)));
+    let subjects = Vec::from_iter([None].into_iter().chain(changes.iter().map(Some)));
     let samples = measure::interleaved("floors", &subjects, async |subject| {
         let start = async |engine| match subject {
             None => Path::PlainEnvoy.start(engine).await,
-            Some((_, change)) => paths::do_nothing(Delivery::Direct, engine, *change).await,
+            Some((_, change)) => paths::do_nothing(delivery, engine, *change).await,
         };
         let request = Requests { prompt_bytes: 1000, clients: 64, each: 100 }.cpu(&start(instant.0).await).await;
         [request, loads::chunk_cpu(&start(paced.0).await, 1000).await].map(|shares| shares.iter().sum::<f64>())
     })
     .await;
     let cpu = |subject: usize, load: usize| median(samples[subject].iter().map(|sample| sample[load]));
-    print_header("A do-nothing server's CPU in Direct delivery, over plain Envoy's", &["Envoy", "Request", "Chunk"]);
-    for (subject, (name, _)) in (1..).zip(CHANGES) {
+    let title = format!("A do-nothing server's CPU in {delivery:?} delivery, over plain Envoy's");
+    print_header(&title, &["Envoy", "Request", "Chunk"]);
+    for (subject, (name, _)) in (1..).zip(&changes) {
         println!("| {name} | {:.2}x | {:.2}x |", cpu(subject, 0) / cpu(0, 0), cpu(subject, 1) / cpu(0, 1));
     }
 }

@@ -41,10 +41,13 @@ pub(crate) async fn run() {
     let sizes = [200, 2000];
     let samples = measure::interleaved("open streams", &sizes, async |&streams| {
         let memory = async |delivery, prompt_bytes| stream_memory(delivery, streams, prompt_bytes).await;
-        let (direct, relay) = (Delivery::Direct, Delivery::Relay);
-        vec![memory(direct, 1000).await, memory(relay, 1000).await, memory(direct, 400_000).await]
+        let mut growth = Vec::new();
+        for prompt_bytes in [1000, 400_000] {
+            growth.extend([memory(Delivery::Direct, prompt_bytes).await, memory(Delivery::Relay, prompt_bytes).await]);
+        }
+        growth
     });
-    let names = ["Direct, 1 KB", "Relay, 1 KB", "Direct, 400 KB"];
+    let names = ["Direct, 1 KB", "Relay, 1 KB", "Direct, 400 KB", "Relay, 400 KB"];
     let names = names.map(|kind| format!("Open streams, {kind} prompts: picker's growth, MiB"));
     compare(&names.each_ref().map(String::as_str), sizes, samples.await);
 
@@ -122,8 +125,6 @@ async fn with_keys(engine: SocketAddr, keys: i64) -> Vec<f64> {
             assert_eq!(door.client.post(CHAT, &[("x-api-key", &key)], body.clone()).await.unwrap().status, 200);
         }
     };
-    let before = cpu_seconds(&[door.picker.id()]);
-    join_all((0..CLIENTS).map(client)).await;
-    let used = cpu_seconds(&[door.picker.id()]) - before;
-    vec![used * 1e6 / (CLIENTS * EACH) as f64, mebibytes(door.picker.id(), "VmHWM")]
+    let (picker, work) = (door.picker.id(), join_all((0..CLIENTS).map(client)));
+    vec![loads::cpu_for_each(&[picker], (CLIENTS * EACH) as usize, work).await[0], mebibytes(picker, "VmHWM")]
 }

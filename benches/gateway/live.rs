@@ -29,9 +29,20 @@ pub(crate) async fn engines_with_blocks(
 
 /// The simulator sends nothing before a chat's first token, so the first byte is that token.
 pub(crate) async fn call(client: &Client, call: Call, start: Instant, haste: u32) -> Served {
+    call_as(client, None, call, start, haste).await
+}
+
+pub(crate) async fn call_as(
+    client: &Client,
+    authorization: Option<&str>,
+    call: Call,
+    start: Instant,
+    haste: u32,
+) -> Served {
     let body = call.body();
+    let headers = Vec::from_iter(call.headers().into_iter().chain(authorization.map(|value| ("authorization", value))));
     let sent = start.elapsed() * haste;
-    let answer = client.post("/v1/chat/completions", &call.headers(), body).await;
+    let answer = client.post("/v1/chat/completions", &headers, body).await;
     let total = start.elapsed() * haste - sent;
     let usage = |body: &[u8]| -> Option<Value> {
         let tail = String::from_utf8_lossy(&body[body.len().saturating_sub(1000)..]);

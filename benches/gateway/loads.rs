@@ -83,7 +83,7 @@ impl Requests {
     /// Each process's microseconds for one request.
     pub(crate) async fn cpu(self, path: &Running) -> Vec<f64> {
         Self { each: self.each.div_ceil(10), ..self }.send(path).await;
-        cpu_for_each(path, self.clients * self.each, self.send(path)).await
+        cpu_for_each(&path.ids, self.clients * self.each, self.send(path)).await
     }
 }
 
@@ -92,13 +92,15 @@ pub(crate) async fn chunk_cpu(path: &Running, streams: usize) -> Vec<f64> {
     let (body, headers) = (body(1000, CHUNKS_PER_STREAM, true), [("authorization", &*path.authorization)]);
     let stream = async |_| {
         let text = path.client.post(CHAT, &headers, body.clone()).await.unwrap().text();
-        assert!(text.matches("data: ").count() > CHUNKS_PER_STREAM && text.ends_with("[DONE]\n\n"), "{text}");
+        let events = text.matches("data: ").count();
+        let is_whole = if path.rewrites_events { events > CHUNKS_PER_STREAM } else { events == CHUNKS_PER_STREAM + 2 };
+        assert!(is_whole && text.ends_with("[DONE]\n\n"), "{text}");
     };
-    cpu_for_each(path, streams * CHUNKS_PER_STREAM, join_all((0..streams).map(stream))).await
+    cpu_for_each(&path.ids, streams * CHUNKS_PER_STREAM, join_all((0..streams).map(stream))).await
 }
 
-async fn cpu_for_each(path: &Running, count: usize, work: impl Future) -> Vec<f64> {
-    let used = || Vec::from_iter(path.ids.iter().map(|id| cpu_seconds(&[*id])));
+pub(crate) async fn cpu_for_each(ids: &[u32], count: usize, work: impl Future) -> Vec<f64> {
+    let used = || Vec::from_iter(ids.iter().map(|id| cpu_seconds(&[*id])));
     let before = used();
     work.await;
     used().iter().zip(before).map(|(after, before)| (after - before) * 1e6 / count as f64).collect()

@@ -5,6 +5,7 @@
 mod autoscaling;
 mod chaos;
 mod control_plane;
+mod crowds;
 mod do_nothing;
 mod fleet;
 mod floors;
@@ -29,10 +30,11 @@ mod traces;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const BENCHMARKS: [&str; 15] = [
+const BENCHMARKS: [&str; 16] = [
     "picks",
     "overhead",
     "floors",
+    "floors-relay",
     "growth",
     "pressure",
     "isolation",
@@ -59,7 +61,8 @@ async fn main() {
         match *name {
             "overhead" => overhead::run(true).await,
             "overhead-alone" => overhead::run(false).await,
-            "floors" => floors::run().await,
+            "floors" => floors::run(paths::Delivery::Direct).await,
+            "floors-relay" => floors::run(paths::Delivery::Relay).await,
             "growth" => growth::run().await,
             "pressure" => pressure::run().await,
             "chaos" => chaos::run().await,

@@ -34,12 +34,14 @@ pub(crate) struct Running {
     pub(crate) authorization: String,
     /// The processes whose cost counts. For llmgw: Envoy, the picker and the controller.
     pub(crate) ids: Vec<u32>,
+    /// It may split and join an answer's events.
+    pub(crate) rewrites_events: bool,
     _parts: Box<dyn Any>,
 }
 
 impl Running {
     fn new(client: Client, key: &str, ids: Vec<u32>, parts: impl Any) -> Self {
-        Self { client, authorization: format!("Bearer {key}"), ids, _parts: Box::new(parts) }
+        Self { client, authorization: format!("Bearer {key}"), ids, rewrites_events: false, _parts: Box::new(parts) }
     }
 }
 
@@ -73,7 +75,7 @@ impl Path {
             Self::LiteLlm => of_peer(peer_programs::litellm(engine, ANY_KEY, &files.path("litellm.yaml")), files),
         };
         until("it serves", async || loads::is_served(&running).await).await;
-        running
+        Running { rewrites_events: self == Self::LiteLlm, ..running }
     }
 }
 
@@ -90,7 +92,13 @@ pub(crate) async fn do_nothing(delivery: Delivery, engine: SocketAddr, change: f
 
 async fn llmgw(delivery: Delivery, engine: SocketAddr) -> Running {
     let spec = json!({"delivery": format!("{delivery:?}"), "each": {"maxConcurrency": loads::SLOTS}});
-    let site = Site::start(&model("sim", &[engine], spec), "runtime: {workers: 1}", 1).await;
+    llmgw_serving(&[engine], spec, "runtime: {workers: 1}").await
+}
+
+/// With auth, limits and accounting on.
+pub(crate) async fn llmgw_serving(engines: &[SocketAddr], mut spec: Value, settings: &str) -> Running {
+    spec["price"] = json!({"input": 2, "cachedInput": 1, "output": 5});
+    let site = Site::start(&model("sim", engines, spec), settings, 1).await;
     site.ctl(&format!("teams create -p bench/team {LIMITS}")).await;
     let (key, door) = (site.key(&format!("bench/team/project/key {LIMITS}")).await, &site.doors[0]);
     let ids = vec![door.envoy.id(), door.picker.id(), site.controller.as_ref().unwrap().id()];

@@ -8,7 +8,7 @@ use std::{
 
 use futures_util::future::join_all;
 use llmgw_testkit::{
-    Client, Gateway, model, tools, until,
+    Client, tools, until,
     workload::{BLOCK_TOKENS, Call, Served, engine_config},
 };
 use serde_json::json;
@@ -16,7 +16,7 @@ use serde_json::json;
 use crate::{
     live,
     measure::{print_header, quantile},
-    peer_programs, plot,
+    paths, peer_programs, plot,
     rules::{ENGINES, calibrated_speed},
     traces::{self, COLUMNS, print_row, sped_up, ttfts},
 };
@@ -108,24 +108,30 @@ async fn replay(program: &str, flags: &str, trace: &[(Duration, Call)]) -> Vec<S
         let source = engine.logged("publishing KV events").await;
         flags += &format!(" --kv-event-source http://{address}={}", source["endpoint"].as_str().unwrap());
     }
-    let (client, _router): (Client, Box<dyn Any>) = if program == "llmgw" {
-        let gateway = Gateway::up(&model("sim", &addresses, json!({})), "").await;
-        (gateway.client.clone(), Box::new(gateway))
+    let (client, authorization, _router): (Client, _, Box<dyn Any>) = if program == "llmgw" {
+        let gateway = paths::llmgw_serving(&addresses, json!({}), "").await;
+        (gateway.client.clone(), Some(gateway.authorization.clone()), Box::new(gateway))
     } else {
         let (address, peer) = peer_programs::router(program, &flags, &addresses);
-        (Client::new(address), Box::new(peer))
+        (Client::new(address), None, Box::new(peer))
     };
-    let answers = async || live::call(&client, Call::unique(0, 8, 1), Instant::now(), 1).await.engine.is_some();
+    let answers = async || {
+        live::call_as(&client, authorization.as_deref(), Call::unique(0, 8, 1), Instant::now(), 1)
+            .await
+            .engine
+            .is_some()
+    };
     until("the router serves", answers).await;
     // A peer may serve as soon as it knows one engine.
     tokio::time::sleep(Duration::from_secs(3)).await;
 
     let start = Instant::now();
     let calls = trace.iter().map(|(at, call)| {
-        let (client, call, at) = (client.clone(), call.clone(), start + *at / HASTE);
+        let (client, authorization, call, at) =
+            (client.clone(), authorization.clone(), call.clone(), start + *at / HASTE);
         tokio::spawn(async move {
             tokio::time::sleep_until(at.into()).await;
-            live::call(&client, call, start, HASTE).await
+            live::call_as(&client, authorization.as_deref(), call, start, HASTE).await
         })
     });
     let served = join_all(calls).await.into_iter().map(Result::unwrap).collect();

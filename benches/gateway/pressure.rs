@@ -8,7 +8,7 @@ use std::{
 use bytes::Bytes;
 use futures_util::{FutureExt, future::join_all};
 use http::Method;
-use llmgw_testkit::{Mock, PATIENCE, Site, mebibytes, model, until};
+use llmgw_testkit::{Client, Mock, PATIENCE, Site, mebibytes, model, until};
 use serde_json::json;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -16,6 +16,7 @@ use tokio::{
 };
 
 use crate::{
+    crowds::{self, Crowd, Habit},
     loads::{self, CHAT},
     measure::print_header,
     memory_cap::MemoryCap,
@@ -24,96 +25,11 @@ use crate::{
 /// For Envoy and the picker together.
 const CAP_MIB: u64 = 1536;
 /// Sized for that cap, as the manual advises. The others have their defaults.
-const SETTINGS: &str = "limits: {maxEnvoyBytes: 768MiB, maxQueuedBytes: 256MiB}\nrelay: {maxTotalBytes: 256MiB}\n\
-                        admission: {queueTtl: 5s}\n";
+const LIMITS: &str = "maxEnvoyBytes: 768MiB, maxQueuedBytes: 256MiB";
+const SETTINGS: &str = "relay: {maxTotalBytes: 256MiB}\nadmission: {queueTtl: 5s}";
+/// Of each end of an answer, where an error would stand.
+const KEPT_BYTES: usize = 4096;
 const OPEN: &str = "llmgw_requests_open";
-const MIB: usize = 1 << 20;
-
-#[derive(Clone, Copy)]
-enum Habit {
-    /// Sends its request, and reads the answer.
-    Plain,
-    /// Sends a byte of its request each second, after so many at once.
-    Trickles(usize),
-    /// Reads nothing until the picker has let go of every request.
-    Deaf,
-}
-
-struct Crowd {
-    name: &'static str,
-    clients: usize,
-    habit: Habit,
-    /// Further header lines.
-    headers: String,
-    body: String,
-    key_limits: &'static str,
-    /// One at least must end so, and none in a way that is not listed.
-    endings: &'static [&'static str],
-}
-
-fn crowds() -> Vec<Crowd> {
-    let crowd = |name, clients, body: String, endings| Crowd {
-        name,
-        clients,
-        habit: Habit::Plain,
-        headers: String::new(),
-        body,
-        key_limits: "",
-        endings,
-    };
-    let asking = |model: &str, rest: String| format!(r#"{{"model":"{model}",{rest}}}"#);
-    let sized = |model, bytes| asking(model, format!(r#""prompt":"{}""#, "x".repeat(bytes)));
-    let streamed = |model| asking(model, r#""stream":true"#.into());
-    let fields = Vec::from_iter((0..300).map(|number| format!(r#""f{number}":0"#))).join(",");
-    const OVERLOADED: &[&str] = &["gateway_overloaded", "200", "closed"];
-    vec![
-        crowd("33 MiB bodies", 100, sized("quick", 33 * MIB), &["request_too_large", "closed"]),
-        crowd("31 MiB bodies at once", 100, sized("quick", 31 * MIB), OVERLOADED),
-        crowd("4 MiB bodies, one every 10 ms, that the engine holds", 600, sized("slow", 4 * MIB), OVERLOADED),
-        crowd(
-            "4 MiB of nested lists",
-            50,
-            asking("quick", format!(r#""prompt":{}"#, "[".repeat(4 * MIB))),
-            &["invalid_json"],
-        ),
-        crowd("300 fields", 1000, asking("quick", fields), &["invalid_request"]),
-        crowd("30 MiB of token ids", 8, asking("quick", format!(r#""prompt":[{}1]"#, "1,".repeat(15 * MIB))), &["200"]),
-        Crowd {
-            headers: format!("x: {}\r\n", "x".repeat(62_000)),
-            ..crowd("62 KB of headers", 2000, sized("quick", 1), &["headers_too_large"])
-        },
-        Crowd {
-            headers: "x: y\r\n".repeat(300),
-            ..crowd("300 headers", 2000, sized("quick", 1), &["headers_too_large"])
-        },
-        Crowd {
-            key_limits: "--rpm 100",
-            ..crowd("50 times a key's `rpm`", 5000, sized("quick", 1), &["request_rate_exceeded", "200"])
-        },
-        crowd(
-            "more than the queue holds",
-            5000,
-            sized("narrow", 1000),
-            &["queue_full", "queue_timeout", "displaced", "200"],
-        ),
-        Crowd {
-            habit: Habit::Trickles(20),
-            ..crowd("headers a byte at a time", 5000, sized("quick", 1), &["upload_timeout", "closed"])
-        },
-        Crowd {
-            habit: Habit::Trickles(30_000),
-            ..crowd("bodies a byte at a time", 5000, sized("quick", 40_000), &["upload_timeout", "closed"])
-        },
-        Crowd {
-            habit: Habit::Deaf,
-            ..crowd("never read a 100 MB stream, Direct", 400, streamed("loud"), &["cut", "gateway_overloaded"])
-        },
-        Crowd {
-            habit: Habit::Deaf,
-            ..crowd("never read a 100 MB stream, Relay", 400, streamed("relayed"), &["cut", "gateway_overloaded"])
-        },
-    ]
-}
 
 pub(crate) async fn run() {
     let Some(cap) = MemoryCap::new(CAP_MIB) else {
@@ -122,20 +38,21 @@ pub(crate) async fn run() {
     let columns = ["Clients", "Who send", "End", "Slowest, s", "Envoy, peak MiB", "Picker, peak MiB"];
     print_header(&format!("Under a cap of {CAP_MIB} MiB"), &columns);
     let only = std::env::var("CROWD").unwrap_or_default();
-    for crowd in crowds().into_iter().filter(|crowd| crowd.name.contains(&only)) {
+    for crowd in crowds::all().into_iter().filter(|crowd| crowd.name.contains(&only)) {
         let (mock, (steady, _engine)) = (Mock::start().await, loads::engine("100ms").await);
         let of = |name, slots: u32, delivery| {
             model(name, &[mock.address], json!({"delivery": delivery, "each": {"maxConcurrency": slots}}))
         };
-        let models = [("quick", 8192), ("slow", 8192), ("narrow", 1), ("loud", 8192)]
+        let models = [("quick", 8192), ("slow", 8192), ("narrow", 1), ("loud", 8192), ("endless", 8192)]
             .map(|(name, slots)| of(name, slots, "Direct"));
         let models = models.concat() + &of("relayed", 8192, "Relay") + &model("sim", &[steady], json!({}));
         let timeouts = match crowd.habit {
-            Habit::Plain => "",
+            Habit::Plain | Habit::Chunked | Habit::Multiplexed => "",
             Habit::Trickles(_) => "timeouts: {upload: 5s}",
             Habit::Deaf => "timeouts: {idle: 5s}",
         };
-        let site = Site::start(&models, &(SETTINGS.to_owned() + timeouts), 1).await;
+        let site =
+            Site::start(&models, &format!("limits: {{{LIMITS}, {}}}\n{SETTINGS}\n{timeouts}", crowd.limits), 1).await;
         let (door, own_key) = (&site.doors[0], site.key("bystanders/t/p/k").await);
         let (ids, key) =
             ([door.envoy.id(), door.picker.id()], site.key(&format!("crowd/t/p/k {}", crowd.key_limits)).await);
@@ -146,8 +63,13 @@ pub(crate) async fn run() {
 
         let Crowd { headers, body, .. } = &crowd;
         let head = format!("POST {CHAT} HTTP/1.1\r\nhost: a\r\nconnection: close\r\nx-api-key: {key}\r\n{headers}");
-        let request = format!("{head}content-length: {}\r\n\r\n{body}", body.len());
-        let gap = Duration::from_millis(if crowd.name.contains("every 10 ms") { 10 } else { 0 });
+        let request = match crowd.habit {
+            Habit::Chunked => {
+                format!("{head}transfer-encoding: chunked\r\n\r\n{:x}\r\n{body}\r\n0\r\n\r\n", body.len())
+            }
+            _ => format!("{head}content-length: {}\r\n\r\n{body}", body.len()),
+        };
+        let (shared, body) = (Client::http2(door.address), Bytes::from(body.clone()));
         let let_go = async {
             if let Habit::Deaf = crowd.habit {
                 until("the crowd has come", async || door.admin.metric(OPEN, &[]).await > 1.0).await;
@@ -156,15 +78,24 @@ pub(crate) async fn run() {
         }
         .shared();
         let client = async |number: usize| {
-            tokio::time::sleep(gap * number as u32).await;
-            let (began, stream) = (Instant::now(), TcpStream::connect(door.address).await.unwrap());
-            let ending =
-                tokio::time::timeout(PATIENCE, behave(stream, request.as_bytes(), crowd.habit, let_go.clone())).await;
-            (ending.unwrap_or("hung".into()), began.elapsed())
+            tokio::time::sleep(crowd.gap * number as u32).await;
+            let exchange = async {
+                if let Habit::Multiplexed = crowd.habit {
+                    let answer = shared.post(CHAT, &[("x-api-key", &key)], body.clone()).await;
+                    return answer.map_or("closed".into(), |answer| {
+                        code_in(&answer.text()).map_or(answer.status.to_string(), Into::into)
+                    });
+                }
+                let stream = TcpStream::connect(door.address).await.unwrap();
+                behave(stream, request.as_bytes(), crowd.habit, let_go.clone()).await
+            };
+            let began = Instant::now();
+            (tokio::time::timeout(PATIENCE, exchange).await.unwrap_or("hung".into()), began.elapsed())
         };
         let ended = tokio::select! {
             ended = join_all((0..crowd.clients).map(client)) => ended,
             () = answer(&mock) => panic!("the engine had more requests than were sent"),
+            () = async { while bystander.read_more().await.unwrap() {} } => panic!("the bystander's stream ended"),
         };
 
         let mut endings = BTreeMap::<&str, usize>::new();
@@ -193,6 +124,10 @@ async fn answer(mock: &Mock) {
         let (mut received, event) = (mock.receive().await, event.clone());
         let start = String::from_utf8_lossy(&std::mem::take(&mut received.body)[..20]).into_owned();
         tokio::spawn(async move {
+            if start.contains("endless") {
+                let stream = received.begin("text/event-stream");
+                return (0..400).for_each(|_| stream.send(event.slice(..event.len() - 2)));
+            }
             if start.contains("loud") || start.contains("relayed") {
                 let stream = received.begin("text/event-stream");
                 return (0..2000).for_each(|_| stream.send(event.clone()));
@@ -215,21 +150,30 @@ async fn behave(mut stream: TcpStream, request: &[u8], habit: Habit, may_read: i
         }
         std::future::pending().await
     };
-    let mut start = Vec::new();
+    let (mut start, mut end) = (Vec::new(), Vec::new());
     let read = async {
         may_read.await;
-        let _ = (&mut reader).take(4096).read_to_end(&mut start).await;
-        tokio::io::copy(&mut reader, &mut tokio::io::sink()).await.unwrap_or(0)
+        let _ = (&mut reader).take(KEPT_BYTES as u64).read_to_end(&mut start).await;
+        let mut rest = 0;
+        while let Ok(count @ 1..) = (&mut reader).take(64 << 10).read_to_end(&mut end).await {
+            end.drain(..end.len().saturating_sub(KEPT_BYTES));
+            rest += count;
+        }
+        rest
     };
     let rest = tokio::select! {
         rest = read => rest,
         never = write => never,
     };
-    let start = String::from_utf8_lossy(&start);
-    match (start.split_once(r#""code":""#).and_then(|(_, code)| code.split('"').next()), habit) {
+    let (start, end) = (String::from_utf8_lossy(&start), String::from_utf8_lossy(&end));
+    match (code_in(&start), habit) {
         (Some(code), _) => code,
         (None, Habit::Deaf) if start.starts_with("HTTP/1.1 200") && rest < 99_000_000 => "cut",
-        (None, _) => start.get(9..12).unwrap_or("closed"),
+        (None, _) => code_in(&end).or(start.get(9..12)).unwrap_or("closed"),
     }
     .into()
+}
+
+fn code_in(text: &str) -> Option<&str> {
+    text.split_once(r#""code":""#)?.1.split('"').next()
 }
