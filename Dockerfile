@@ -5,13 +5,14 @@ FROM ${ENVOY_IMAGE} AS envoy
 FROM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .
-RUN --mount=type=cache,target=/usr/local/cargo/registry --mount=type=cache,target=/src/target \
-    cargo build --locked --release && cp target/release/llmgw /llmgw
+RUN --mount=type=cache,target=/usr/local/cargo/registry \
+    cargo build --locked --release && cp target/release/llmgw /llmgw && python3 scripts/notices.py >THIRD-PARTY-LICENSES
 
 # NVIDIA's container runtime mounts NVML into an agent, and that needs glibc and ldconfig.
 FROM debian:bookworm-slim
 COPY --from=envoy /usr/local/bin/envoy /usr/local/bin/
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /llmgw /usr/local/bin/
+COPY --from=build /src/LICENSE /src/THIRD-PARTY-LICENSES /usr/share/doc/llmgw/
 USER 65532:65532
 ENTRYPOINT ["llmgw"]

@@ -27,3 +27,7 @@ def text() -> str:
                     f"{crate['name']} {crate['version']}: {crate['license']}"
                 )
     return "".join("\n".join(["=" * 80, *crates, "", licence, "", ""]) for licence, crates in carriers.items())
+
+
+if __name__ == "__main__":
+    print(text(), end="")
