@@ -100,9 +100,10 @@ pub(crate) fn all() -> Vec<Crowd> {
             key_limits: "--concurrency 100",
             ..crowd("50 times a key's `concurrency`", 5000, sized("slow", 1), &["concurrency_exceeded", "200"])
         },
+        // That is also past the connections that Envoy accepts.
         Crowd {
             limits: "maxConcurrentRequests: 1000",
-            ..crowd("5 times `maxConcurrentRequests`", 5000, sized("slow", 1), &["gateway_overloaded", "200"])
+            ..crowd("5 times `maxConcurrentRequests`", 5000, sized("slow", 1), OVERLOADED)
         },
         crowd(
             "more than the queue holds",
