@@ -199,7 +199,7 @@ fn engines_cluster(settings: &Settings) -> Value {
     json!({
         "name": "engines",
         "lb_policy": "CLUSTER_PROVIDED",
-        "circuit_breakers": circuit_breakers(settings),
+        "circuit_breakers": circuit_breakers(ceiling(settings)),
         "cluster_type": {
             "name": "envoy.clusters.composite",
             "typed_config": {
@@ -218,7 +218,7 @@ fn attempt_cluster(settings: &Settings, key: &str) -> Value {
         "original_dst_lb_config": {"metadata_key": {"key": METADATA_NAMESPACE, "path": [{"key": key}]}},
         "connect_timeout": seconds(settings.timeouts.connect),
         "per_connection_buffer_limit_bytes": ENGINE_BUFFER_BYTES,
-        "circuit_breakers": circuit_breakers(settings),
+        "circuit_breakers": circuit_breakers(ceiling(settings)),
         "typed_extension_protocol_options": protocol_options(json!({
             "common_http_protocol_options": {"idle_timeout": seconds(settings.timeouts.engine_idle())},
             "explicit_http_config": {"http_protocol_options": {}},
@@ -228,7 +228,8 @@ fn attempt_cluster(settings: &Settings, key: &str) -> Value {
 
 fn picker_cluster(settings: &Settings, picker: &Address) -> Value {
     let mut cluster = cluster_at(settings, "picker", picker);
-    cluster["circuit_breakers"] = circuit_breakers(settings);
+    // All that clients' connections can carry. The picker chooses whom to refuse, by band, and Envoy would not.
+    cluster["circuit_breakers"] = circuit_breakers(ceiling(settings).saturating_mul(STREAMS_A_CONNECTION));
     cluster["typed_extension_protocol_options"] = protocol_options(json!({
         // All of a connection's streams together fit in its window, so clients that stop reading block no others.
         "explicit_http_config": {"http2_protocol_options": {
@@ -263,8 +264,7 @@ fn ceiling(settings: &Settings) -> u32 {
     settings.limits.max_concurrent_requests * 2 + 1024
 }
 
-fn circuit_breakers(settings: &Settings) -> Value {
-    let most = ceiling(settings);
+fn circuit_breakers(most: u32) -> Value {
     json!({"thresholds": [{"max_connections": most, "max_pending_requests": most, "max_requests": most, "max_retries": most}]})
 }
 

@@ -60,6 +60,30 @@ async fn a_picker_waits_for_routes_and_then_outlives_the_controller() {
 }
 
 #[tokio::test]
+async fn a_crowd_far_past_the_limit_is_refused_by_the_picker_and_not_told_that_it_is_down() {
+    let sim = Sim::start("").await;
+    let deployment = Deployment::new(&model("sim", &[sim.address], json!({})), "limits: {maxConcurrentRequests: 1}");
+    let (_controller, picker) = (deployment.controller().await, deployment.picker("a").await);
+    let (_envoy, address) = deployment.envoy_with("a", &deployment.envoy_config("a")).await;
+    let envoy_admin = Client::new(fs::read_to_string(deployment.path("a.admin")).unwrap().parse().unwrap());
+    let admin = Admin::of(&picker).await;
+    until("the picker is ready", async || admin.is_ready().await).await;
+
+    // So that all of them are open at once.
+    picker.signal(Signal::STOP);
+    let clients = [Client::http2(address), Client::http2(address)];
+    let sent = Vec::from_iter((0..1200).map(|number| open(&clients[number % 2], CHAT, &[], chat(1, false))));
+    let stats = async || envoy_admin.get("/stats?filter=http.llmgw.downstream_rq_total").await.unwrap().text();
+    until("Envoy has them all", async || stats().await.contains(": 1200")).await;
+    picker.signal(Signal::CONT);
+
+    let mut answers = futures_util::future::join_all(sent.into_iter().map(finish)).await;
+    answers.retain(|answer| answer.status != 200);
+    assert!(!answers.is_empty());
+    answers.iter().for_each(|answer| assert_error(answer, 503, "gateway_overloaded"));
+}
+
+#[tokio::test]
 async fn a_picker_finishes_its_streams_before_it_exits() {
     let mock = Mock::start().await;
     let deployment = Deployment::new(&model("sim", &[mock.address], json!({})), "");
