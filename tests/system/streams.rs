@@ -190,6 +190,24 @@ async fn a_stream_that_stalls_or_overruns_ends_with_an_error_event() {
 }
 
 #[tokio::test]
+async fn an_unread_http2_stream_blocks_no_other_and_loses_its_slot() {
+    let settings = "timeouts: {upload: 3s, total: 3s}\nadmission: {queueTtl: 1s, holdTimeout: 1s}";
+    let (mock, gateway) = mock_behind_gateway(settings).await;
+    let client = Client::http2(gateway.address);
+    let request = open(&client, CHAT, &[], chat(1, true));
+    let stream = mock.receive().await.begin(EVENTS);
+    let event = bytes::Bytes::from(TOKEN.replace('é', &"e".repeat(60_000)));
+    (0..2000).for_each(|_| stream.send(event.clone()));
+    stream.send(DONE);
+    let mut unread = request.await.unwrap();
+    assert_eq!(client.get("/v1/models").await.unwrap().status, 200);
+    gateway.admin.until_metric("llmgw_requests_open", &[], 0.0).await;
+    stream.until_cancelled().await;
+    while unread.read_more().await.unwrap_or(false) {}
+    assert!(!unread.text().contains(DONE));
+}
+
+#[tokio::test]
 async fn a_json_answer_that_overruns_is_cut_off() {
     let (mock, gateway) = mock_behind_gateway("timeouts: {total: 3s}").await;
     let sent = open(&gateway.client, CHAT, &[], chat(9, false));
