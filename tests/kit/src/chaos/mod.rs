@@ -51,6 +51,7 @@ pub async fn run(plan: Plan) -> Report {
     let began = Instant::now();
     for step in &steps {
         tokio::time::sleep_until((began + step.at).into()).await;
+        assert!(!gpus.is_finished() && !memory.is_finished(), "a check has failed, above");
         eprintln!(
             "{:7.1} s: {} {:?}",
             began.elapsed().as_secs_f64(),
