@@ -191,7 +191,7 @@ async fn a_stream_that_stalls_or_overruns_ends_with_an_error_event() {
 
 #[tokio::test]
 async fn an_unread_http2_stream_blocks_no_other_and_loses_its_slot() {
-    let settings = "timeouts: {upload: 3s, total: 3s}\nadmission: {queueTtl: 1s, holdTimeout: 1s}";
+    let settings = "timeouts: {upload: 5s, idle: 2s, total: 5s}\nadmission: {queueTtl: 1s, holdTimeout: 1s}";
     let (mock, gateway) = mock_behind_gateway(settings).await;
     let client = Client::http2(gateway.address);
     let request = open(&client, CHAT, &[], chat(1, true));
