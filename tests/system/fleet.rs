@@ -38,9 +38,12 @@ async fn a_two_node_replica_that_loses_a_node_is_rebuilt_within_one_fabric() {
     cluster.kill_node("a2");
     cluster.controller.logged("agent unreachable").await;
     let other = before.iter().find(|replica| replica["fabric"] == "b").unwrap();
+    // Engines refuse this at once. A good request could hang in the doomed one until there is nothing left to avoid.
+    let refused = json!({"model": "sim", "messages": [{"role": "user", "content": "a"}], "stream_options": {}});
     // Anything that is sent later finds the new routes.
     until("the picker avoids it", async || {
-        let answer = open(&cluster.client, CHAT, &[], chat(1, true)).await.unwrap();
+        let answer = cluster.client.post(CHAT, &[], refused.to_string()).await.unwrap();
+        assert_error(&answer, 400, "engine_rejected");
         let path = format!("requests/{}", answer.header("x-request-id"));
         cluster.picker().await.api(&path).await.text().contains("lower_pool")
     })
