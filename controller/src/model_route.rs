@@ -19,6 +19,7 @@ pub(crate) fn route_of(model: &Route) -> ModelRoute {
         role: endpoint.role.map(Role::name).unwrap_or_default().into(),
         fabric: endpoint.fabric.clone().unwrap_or_default(),
         bootstrap_port: endpoint.bootstrap_port.into(),
+        is_managed: endpoint.is_managed,
     });
     let adapters = model.adapters.iter().map(|own| Adapter { name: own.name.clone(), source: own.source.clone() });
     let providers = model.providers.iter().map(|own| Provider {

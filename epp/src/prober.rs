@@ -100,10 +100,10 @@ impl Prober {
                     stats.map_or(if health.is_ok() { Probe::Blind } else { Probe::Silent }, Probe::Read)
                 }
             };
-            let listing = if probe == Probe::Down { None } else { self.list_adapters().await };
-            self.hub.dispatch(|dispatcher, now| {
-                dispatcher.probed(self.id, probe, now);
-                listing.iter().for_each(|listing| dispatcher.listed(self.id, listing, now));
+            let listing = self.list_models(probe).await;
+            self.hub.dispatch(|dispatcher, now| match &listing {
+                Some(listing) => dispatcher.listed(self.id, probe, listing, now),
+                None => dispatcher.probed(self.id, probe, now),
             });
 
             let least_gap = interval / LEAST_GAP_DIVISOR;
@@ -113,8 +113,8 @@ impl Prober {
         }
     }
 
-    async fn list_adapters(&self) -> Option<Listing> {
-        self.hub.dispatch(|dispatcher, _| dispatcher.takes_adapters(self.id)).then_some(())?;
+    async fn list_models(&self, probe: Probe) -> Option<Listing> {
+        self.hub.dispatch(|dispatcher, _| dispatcher.wants_listing(self.id, probe)).then_some(())?;
         Listing::read(&self.get(Listing::ROUTE).await.ok()?.1)
     }
 

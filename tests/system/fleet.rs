@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, time::Instant};
 
-use llmgw_testkit::{Admin, Cluster, Traffic, managed, until};
+use llmgw_testkit::{Admin, Cluster, Sim, Traffic, managed, until};
 use rustix::process::Signal;
 
 use super::*;
@@ -96,6 +96,24 @@ async fn restarting_the_controller_or_an_agent_restarts_no_engine_and_fails_no_r
     assert_eq!(cluster.settled("sim", 1).await[0]["name"], replica["name"]);
     traffic.reaches(name(&replica)).await;
     assert_eq!((traffic.failures().await.len(), processes(&cluster)), (0, before));
+}
+
+#[tokio::test]
+async fn a_picker_with_old_routes_stops_calling_an_address_that_another_model_has_taken() {
+    let mut cluster = Cluster::start(&sim(1, 1, &[]), &[("a", node(1, "x"))]).await;
+    let address = cluster.settled("sim", 1).await[0]["endpoint"].as_str().unwrap().parse().unwrap();
+    cluster.controller.signal(Signal::KILL);
+    cluster.controller.exit().await;
+    cluster.kill_node("a");
+    until("the port is free", async || std::net::TcpListener::bind(address).is_ok()).await;
+
+    let _stranger = Sim::start_at(address, "--model other").await;
+    until("the replica is given up", async || {
+        let answer = cluster.client.post(CHAT, &[], chat(1, false).to_string()).await.unwrap();
+        assert!(matches!(answer.status, 502 | 503), "{}: {}", answer.status, answer.text());
+        answer.json()["error"]["code"] == "no_replica"
+    })
+    .await;
 }
 
 #[tokio::test]

@@ -37,6 +37,10 @@ impl Listing {
         serde_json::from_slice(answer).ok()
     }
 
+    pub(crate) fn has_model(&self, name: &str) -> bool {
+        self.data.iter().any(|card| card.id == name)
+    }
+
     pub fn has(&self, adapter: &Adapter) -> bool {
         self.card_of(adapter).is_some_and(|card| card.root.as_ref() == Some(&adapter.source))
     }

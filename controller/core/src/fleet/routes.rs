@@ -139,6 +139,7 @@ impl Fleet {
             fabric: spec.fabric.clone(),
             bootstrap_port: address.port().saturating_add(Role::BOOTSTRAP_OFFSET),
             takes_adapters: spec.workload.adapters.is_some(),
+            is_managed: true,
         })
     }
 }

@@ -32,6 +32,8 @@ pub struct Endpoint {
     pub role: Option<Role>,
     pub fabric: Option<String>,
     pub bootstrap_port: u16,
+    /// An agent runs it.
+    pub is_managed: bool,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -129,6 +131,7 @@ impl Endpoint {
             fabric: spec.fabric,
             bootstrap_port: spec.bootstrap_port.unwrap_or(DEFAULT_BOOTSTRAP_PORT),
             takes_adapters: spec.engine != EngineKind::Llamacpp,
+            is_managed: false,
         })
     }
 }

@@ -3,7 +3,12 @@
 use std::net::SocketAddr;
 
 use super::{Demand, ModelId, Standing, fleet::Fleet};
-use crate::{Error, Time, error::excerpt, replica::Replica, request::PIN_HEADER};
+use crate::{
+    Error, Time,
+    error::excerpt,
+    replica::{Occupant, Replica},
+    request::PIN_HEADER,
+};
 
 impl Fleet {
     /// A pinned request stays with its own model, whatever its health.
@@ -13,6 +18,7 @@ impl Fleet {
             let is_eligible = |(_, replica): (_, &Replica)| {
                 let standing = replica.health.standing(now);
                 demand.caller.can_reach(replica.spec.address)
+                    && self.is_usable(home, replica, demand, now)
                     && (standing < Standing::Ejected || self.best_standing(home, false, now) == Some(standing))
             };
             let has_one = demand.caller.subset.is_none() || self.replicas_of(home).any(is_eligible);
@@ -71,7 +77,8 @@ impl Fleet {
 
     /// Whether the replica could answer this request at all, as things stand.
     pub(super) fn is_usable(&self, model: ModelId, replica: &Replica, demand: &Demand, now: Time) -> bool {
-        demand.adapter.as_ref().is_none_or(|adapter| replica.can_serve(adapter))
+        replica.health.occupant != Occupant::Stranger
+            && demand.adapter.as_ref().is_none_or(|adapter| replica.can_serve(adapter))
             && (!replica.spec.is_concurrent_half()
                 || self.partners(&self.models[model], replica, demand, now).next().is_some())
     }

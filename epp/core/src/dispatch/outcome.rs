@@ -2,13 +2,17 @@
 
 use llmgw_config::{EngineKind, settings::Routing};
 
-use crate::{Error, Time, replica::Replica, response::Ending};
+use crate::{
+    Error, Time,
+    replica::Replica,
+    response::{Ending, LACKS_MODEL},
+};
 
 /// How a request ended, as far as its replica's health is concerned.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Outcome {
     Completed,
-    /// The engine answered 429 or 503, or Envoy could not reach it.
+    /// The engine answered 429 or 503 or lacks the model, or Envoy could not reach it.
     TurnedAway,
     /// The engine answered 500.
     InternalError,
@@ -24,6 +28,8 @@ impl Outcome {
     pub fn of(ending: &Ending) -> Self {
         match ending {
             Ending::Complete => Self::Completed,
+            // Not a fault, since it may only be an adapter that another picker is reloading.
+            Ending::EngineError { code: LACKS_MODEL, .. } => Self::TurnedAway,
             Ending::EngineError { status, .. } => Self::of_error_status(*status),
             Ending::Failed(error) | Ending::Severed(error) => match error {
                 // The fault itself is counted when Envoy reports the connection.

@@ -5,7 +5,12 @@ use std::{net::SocketAddr, time::Duration};
 use llmgw_config::settings::Routing;
 
 use super::{Dispatcher, Event, ReplicaId, Role, State};
-use crate::{Time, adapter::Listing, replica::Replica, scrape::EngineStats};
+use crate::{
+    Time,
+    adapter::Listing,
+    replica::{Occupant, Replica},
+    scrape::EngineStats,
+};
 
 /// A busy engine may be slow to answer a probe now and then.
 const SILENT_PROBES_TO_EJECT: u32 = 3;
@@ -19,6 +24,12 @@ pub enum Probe {
     Silent,
     /// It refuses connections, or says that it is not healthy.
     Down,
+}
+
+impl Probe {
+    fn start_time(self) -> Option<u64> {
+        if let Self::Read(stats) = self { stats.start_time } else { None }
+    }
 }
 
 impl<W> Dispatcher<W> {
@@ -71,17 +82,30 @@ impl<W> Dispatcher<W> {
         self.reconsider(model, now);
     }
 
-    /// The replica's adapters, if its model has any. Call this after [`Self::probed`], which forgets them on a restart.
-    pub fn listed(&mut self, id: ReplicaId, listing: &Listing, now: Time) {
+    /// Whether the engine should also be asked for its models: for its adapters, or because it may be a new one.
+    pub fn wants_listing(&self, id: ReplicaId, probe: Probe) -> bool {
+        let Some(Replica { spec, health, .. }) = self.fleet.replicas.get(id) else { return false };
+        let is_known = probe.start_time().is_some_and(|start_time| health.occupant == Occupant::Own { start_time });
+        let may_be_new = spec.listed_as.is_some() && probe != Probe::Silent && !is_known;
+        probe != Probe::Down && (spec.takes_adapters || may_be_new)
+    }
+
+    /// In place of [`Self::probed`], if the engine has also listed its models.
+    pub fn listed(&mut self, id: ReplicaId, probe: Probe, listing: &Listing, now: Time) {
         let Some(&model) = self.fleet.owners.get(id) else { return };
+        let is_stranger = self.fleet.replicas[id].spec.listed_as.as_ref().is_some_and(|name| !listing.has_model(name));
+        let own = probe.start_time().map_or(Occupant::Unknown, |start_time| Occupant::Own { start_time });
+        // Before the probe, which would hand the queue to any engine that is up.
+        self.judge(id, |replica, _| replica.health.occupant = if is_stranger { Occupant::Stranger } else { own });
+        if is_stranger {
+            self.rehome_queue(model, now);
+        }
+        // Before the adapters, which it forgets on a restart.
+        self.probed(id, probe, now);
         let declared = self.fleet.models[model].adapters.values();
         self.fleet.replicas[id].adapters.loaded =
             declared.filter(|own| listing.has(own)).map(|own| (own.name.clone(), own.id)).collect();
         self.pump(model, now);
-    }
-
-    pub fn takes_adapters(&self, id: ReplicaId) -> bool {
-        self.fleet.replicas.get(id).is_some_and(|replica| replica.spec.takes_adapters)
     }
 
     /// Envoy could not connect to `address`, or lost the connection.

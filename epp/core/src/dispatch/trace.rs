@@ -51,7 +51,7 @@ pub enum Fitness {
     WrongRole,
     /// The request is pinned to another, or kept to others.
     NotPinned,
-    /// It cannot serve the adapter, or needs a prefill replica and has none.
+    /// It serves another model, cannot serve the adapter, or needs a prefill replica and has none.
     Unable,
     /// It has already failed the request.
     Tried,

@@ -158,14 +158,17 @@ impl<W> Dispatcher<W> {
             .chain([model])
             .any(|half| self.fleet.best_standing(half, false, now) != Some(Standing::Healthy))
         {
-            let queued: Vec<Ticket> =
-                self.fleet.models.get(model).into_iter().flat_map(|model| model.queued()).collect();
-            let mut homes: Vec<ModelId> = queued.into_iter().filter_map(|ticket| self.rehome(ticket, now)).collect();
-            homes.sort_unstable();
-            homes.dedup();
-            homes.into_iter().for_each(|home| self.pump(home, now));
+            self.rehome_queue(model, now);
         }
         self.pump(model, now);
+    }
+
+    pub(super) fn rehome_queue(&mut self, model: ModelId, now: Time) {
+        let queued: Vec<Ticket> = self.fleet.models.get(model).into_iter().flat_map(|model| model.queued()).collect();
+        let mut homes: Vec<ModelId> = queued.into_iter().filter_map(|ticket| self.rehome(ticket, now)).collect();
+        homes.sort_unstable();
+        homes.dedup();
+        homes.into_iter().for_each(|home| self.pump(home, now));
     }
 
     /// Moves a request to the queue in which it would start now, and returns that queue if it is another.

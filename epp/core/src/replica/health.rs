@@ -19,8 +19,21 @@ pub enum Standing {
     Ejected,
 }
 
+/// Whose engine answers at a replica's address. Ports and pods' addresses are reused, and routes can be old.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Occupant {
+    /// It has not been asked, or has no start time by which to know it again.
+    #[default]
+    Unknown,
+    Own {
+        start_time: u64,
+    },
+    Stranger,
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Health {
+    pub(crate) occupant: Occupant,
     /// Its probe fails.
     down: bool,
     /// It holds work and does none.
@@ -42,7 +55,8 @@ struct OpenBreaker {
 
 impl Health {
     pub(crate) fn standing(&self, now: Time) -> Standing {
-        if self.down || self.stalled || self.breaker.as_ref().is_some_and(|breaker| now < breaker.until) {
+        let is_cooling_down = self.breaker.as_ref().is_some_and(|breaker| now < breaker.until);
+        if self.down || self.stalled || is_cooling_down || self.occupant == Occupant::Stranger {
             Standing::Ejected
         } else if now < self.busy_until {
             Standing::Busy
@@ -54,6 +68,7 @@ impl Health {
     /// Why it is ejected or on trial.
     pub(crate) fn complaint(&self) -> Option<&'static str> {
         [
+            (self.occupant == Occupant::Stranger, "another model's engine has its address"),
             (self.down, "its health check fails"),
             (self.stalled, "it holds work and produces no tokens"),
             (self.breaker.is_some(), "requests to it fail"),
@@ -116,9 +131,13 @@ impl Health {
     pub(crate) fn probed(&mut self, is_up: bool) {
         if self.down && is_up {
             // What was held against it was the outage that has just ended.
-            *self = Self::default();
+            self.forgive();
         }
         self.down = !is_up;
+    }
+
+    pub(crate) fn forgive(&mut self) {
+        *self = Self { occupant: self.occupant, ..Self::default() };
     }
 
     pub(crate) fn stall(&mut self) {

@@ -10,6 +10,7 @@ mod spec;
 
 use std::{sync::Arc, time::Duration};
 
+pub(crate) use health::Occupant;
 pub use health::Standing;
 pub(crate) use room::Need;
 use serde::{Deserialize, Serialize};
@@ -207,7 +208,7 @@ impl Replica {
         });
         if restarted {
             self.slots = Slots::declared(self.spec.max_concurrency);
-            self.health = Health::default();
+            self.health.forgive();
             self.forget_contents();
         }
         let moved = previous.is_some_and(|old| stats.has_moved_since(&old));

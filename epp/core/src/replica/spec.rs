@@ -32,6 +32,8 @@ pub struct ReplicaSpec {
     pub bootstrap_port: u16,
     /// Set if it is a service outside the organisation.
     pub provider: Option<Provider>,
+    /// The model that its engine is known to list. An engine that does not is another replica's.
+    pub listed_as: Option<Arc<str>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -90,6 +92,7 @@ impl Default for ReplicaSpec {
             fabric: Arc::default(),
             bootstrap_port: 0,
             provider: None,
+            listed_as: None,
         }
     }
 }

@@ -7,6 +7,7 @@ use crate::{Dialect, ErrorReply, error::Described};
 /// No more of an error's body is kept.
 pub(super) const MAX_BODY_BYTES: usize = 64 << 10;
 const MAX_MESSAGE_BYTES: usize = 4096;
+pub(crate) const LACKS_MODEL: &str = "engine_lacks_model";
 
 /// The status that an error event would have had, had it come before the stream.
 pub(super) fn status_of_event(data: &[u8]) -> u16 {
@@ -31,6 +32,11 @@ pub(super) fn normalise(status: u16, body: &[u8], dialect: Dialect) -> (ErrorRep
         "" => format!("The engine answered {status}.").into(),
         message => std::borrow::Cow::Borrowed(message),
     };
+    // The client named a model that the gateway has, so the fault is the replica's.
+    if status == 404 && message.starts_with("The model ") && message.contains("does not exist") {
+        let message = format!("The engine lacks the model that it was sent. It says: {message}").into();
+        return (Described { status: 502, code: LACKS_MODEL, param: None, message }.reply(dialect), LACKS_MODEL);
+    }
     let is_too_long = ["context length", "context size"].iter().any(|words| message.contains(words));
     let (status, class) = match status {
         400 if is_too_long => (status, "context_length_exceeded"),

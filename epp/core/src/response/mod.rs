@@ -11,6 +11,7 @@ mod tests;
 mod transcript;
 mod usage;
 
+pub(crate) use engine_error::LACKS_MODEL;
 pub use relay::{Relay, Retry};
 pub use reply::{Ending, EngineHead, Expectation, Opening, Reply, Step};
 pub use usage::Usage;

@@ -270,3 +270,12 @@ fn engine_errors_take_the_shape_of_the_api_that_was_called() {
         (&json!("upstream is \"busy\""), &json!("engine_busy"))
     );
 }
+
+#[test]
+fn an_engine_that_lacks_the_model_is_at_fault_and_not_the_client() {
+    let (mut reply, _) = begin(expecting(Api::Chat), 404, "application/json");
+    let refusal = json!({"error": {"message": "The model `m` does not exist.", "param": "model", "code": 404}});
+    let ending = reply.on_body(refusal.to_string().into(), true, Time::ZERO).ending.unwrap();
+    assert_eq!(ending, Ending::EngineError { status: 502, code: "engine_lacks_model" });
+    assert_eq!(crate::dispatch::Outcome::of(&ending), crate::dispatch::Outcome::TurnedAway);
+}

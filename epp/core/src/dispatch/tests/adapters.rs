@@ -14,7 +14,12 @@ fn tuned(engines: [EngineKind; 2]) -> Rig {
 
 fn list(rig: &mut Rig, replica: &str, source: &str) {
     let listing = json!({"data": [{"id": "m", "root": null}, {"id": "tuned", "root": source}]}).to_string();
-    rig.dispatcher.listed(rig.status(replica).id, &Listing::read(listing.as_bytes()).unwrap(), rig.now);
+    rig.dispatcher.listed(
+        rig.status(replica).id,
+        Probe::Read(stats(0, 0, 0)),
+        &Listing::read(listing.as_bytes()).unwrap(),
+        rig.now,
+    );
 }
 
 fn grant(rig: &mut Rig) -> Grant {

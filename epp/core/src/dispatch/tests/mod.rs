@@ -2,6 +2,7 @@ mod adapters;
 mod bands;
 mod health;
 mod holding;
+mod occupants;
 mod pairs;
 mod providers;
 mod queueing;

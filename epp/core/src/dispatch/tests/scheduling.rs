@@ -6,7 +6,7 @@ fn prompt(shared: usize, text: u32, own: usize) -> Demand {
     Demand { prefix: Prefix::of([&content[..]]), ..stream((shared + own) as u64) }
 }
 
-fn with(demand: Demand, change: impl FnOnce(&mut Caller)) -> Demand {
+pub(super) fn with(demand: Demand, change: impl FnOnce(&mut Caller)) -> Demand {
     let mut demand = demand;
     change(&mut demand.caller);
     demand

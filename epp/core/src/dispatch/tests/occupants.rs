@@ -1,0 +1,82 @@
+use super::{scheduling::with, *};
+use crate::adapter::Listing;
+
+fn managed(replicas: &[&str]) -> ModelRoute {
+    let replicas = replicas.iter().map(|name| ReplicaSpec { listed_as: Some("m".into()), ..replica(name, Some(1)) });
+    ModelRoute { replicas: replicas.collect(), ..model("m", &[], None) }
+}
+
+fn started_at(time: u64) -> Probe {
+    Probe::Read(EngineStats { start_time: Some(time), ..stats(0, 0, 0) })
+}
+
+/// Probes `a` as a prober does, and returns whether the engine there was asked for its models.
+fn visit(rig: &mut Rig, probe: Probe, serves: &str) -> bool {
+    let id = rig.status("a").id;
+    let is_asked = rig.dispatcher.wants_listing(id, probe);
+    if is_asked {
+        let listing = Listing::read(format!(r#"{{"data":[{{"id":"{serves}"}}]}}"#).as_bytes()).unwrap();
+        rig.dispatcher.listed(id, probe, &listing, rig.now);
+    } else {
+        rig.probe("a", probe);
+    }
+    is_asked
+}
+
+#[test]
+fn an_engine_is_asked_for_its_models_only_when_it_may_be_a_new_one() {
+    let mut rig = Rig::new("", vec![managed(&["a"])]);
+    let probes = [started_at(1), started_at(1), Probe::Silent, Probe::Down, started_at(2), started_at(2)];
+    assert_eq!(probes.map(|probe| visit(&mut rig, probe, "m")), [true, false, false, false, true, false]);
+    assert_eq!([Probe::Read(stats(0, 0, 0)); 2].map(|timeless| visit(&mut rig, timeless, "m")), [true, true]);
+    assert_eq!(rig.status("a").standing, Standing::Healthy);
+
+    let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
+    assert!(!visit(&mut rig, started_at(1), "other"), "an engine that others run may call its model anything");
+}
+
+#[test]
+fn another_models_engine_is_no_choice_and_no_backup() {
+    let mut rig = Rig::new("", vec![managed(&["a", "b"])]);
+    visit(&mut rig, started_at(1), "m");
+    visit(&mut rig, started_at(2), "other");
+    assert_eq!((rig.status("a").standing, rig.try_route()), (Standing::Ejected, vec!["b".to_owned()]));
+    rig.probe("b", Probe::Down);
+    assert_eq!(rig.try_route(), ["b"], "not even when all are ejected");
+}
+
+#[test]
+fn a_queue_is_not_handed_to_another_models_engine() {
+    let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0}", vec![managed(&["a", "b"])]);
+    visit(&mut rig, Probe::Down, "m");
+    let sent = rig.send_many(2);
+    visit(&mut rig, Probe::Blind, "other");
+    assert_eq!((rig.route(sent[1]).len(), rig.queued()), (0, 1));
+}
+
+#[test]
+fn a_model_whose_only_address_is_taken_has_no_replica_until_its_own_engine_is_back() {
+    let mut rig = Rig::new("", vec![managed(&["a"])]);
+    visit(&mut rig, started_at(1), "other");
+    for probe in [Probe::Down, started_at(2)] {
+        rig.probe("a", probe);
+        let refusal = rig.dispatcher.submit("m".into(), stream(10), 0, 0, rig.now);
+        assert_eq!(refusal, Err(Error::NoReplica("m".into())));
+    }
+    visit(&mut rig, started_at(2), "m");
+    assert_eq!(rig.try_route(), ["a"]);
+}
+
+#[test]
+fn a_request_that_can_go_only_to_a_taken_address_is_refused_and_not_left_waiting() {
+    let pinned = with(stream(10), |caller| caller.pin = Some("a".into()));
+    let kept = with(stream(10), |caller| caller.subset = Some(vec![(replica("a", None).address.ip(), None)]));
+    for (demand, sibling) in [(pinned, Probe::Blind), (kept, Probe::Down)] {
+        let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0}", vec![managed(&["a", "b"])]);
+        rig.probe("b", sibling);
+        let [_, queued] = [0; 2].map(|_| rig.submit("m", demand.clone()));
+        assert_eq!(rig.queued(), 1);
+        visit(&mut rig, started_at(1), "other");
+        assert_eq!(rig.error(queued), Some(Error::NoReplica("m".into())));
+    }
+}
