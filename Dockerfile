@@ -6,7 +6,7 @@ FROM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry \
-    cargo build --locked --release && cp target/release/llmgw /llmgw && python3 scripts/notices.py >THIRD-PARTY-LICENSES
+    cargo build --locked --profile dist && cp target/dist/llmgw /llmgw && python3 scripts/notices.py >THIRD-PARTY-LICENSES
 
 # NVIDIA's container runtime mounts NVML into an agent, and that needs glibc and ldconfig.
 FROM debian:bookworm-slim

@@ -20,6 +20,7 @@ CHECKSUMS = DIST / "SHA256SUMS"
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 # They keep their paths, so that the manual's links hold.
 CONTENTS = [
+    "CHANGELOG.md",
     "CONTRIBUTING.md",
     "LICENSE",
     "README.md",
@@ -90,7 +91,7 @@ def main() -> None:
     parser.add_argument("--binary", type=Path, help="pack this llmgw instead of building one")
     prebuilt = parser.parse_args().binary
     release, packager = version.agreed(), helm()
-    binary = Path(prebuilt or launch.build_llmgw("--release")).resolve()
+    binary = Path(prebuilt or launch.build_llmgw("--profile", "dist")).resolve()
     require_release(binary, release)
     shutil.rmtree(DIST, ignore_errors=True)
     DIST.mkdir()
