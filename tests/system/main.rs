@@ -10,6 +10,7 @@ mod bad_input;
 mod capacity;
 mod chaos;
 mod commands;
+mod compatibility;
 mod console;
 mod disaggregation;
 mod discovery;

@@ -55,7 +55,7 @@ async fn page(admin: &Admin) -> String {
 }
 
 /// A picker, a controller and an agent, with everything on that adds a metric.
-struct Roles {
+pub(crate) struct Roles {
     site: Site,
     agent: Process,
     key: String,
@@ -67,7 +67,7 @@ struct Roles {
 }
 
 impl Roles {
-    async fn start() -> Self {
+    pub(crate) async fn start() -> Self {
         let (engine, mock) = (Mock::start().await, Mock::start().await);
         let (certificates, collector) = (tempfile::tempdir().unwrap(), TcpSocket::new_v4().unwrap());
         collector.bind(([127, 0, 0, 1], 0).into()).unwrap();
@@ -102,7 +102,7 @@ impl Roles {
     }
 
     /// Sends a stream, and a request that never leaves its queue. The pages are the picker's, the controller's and the agent's.
-    async fn pages_after_traffic(&self) -> Vec<String> {
+    pub(crate) async fn pages_after_traffic(&self) -> Vec<String> {
         let door = &self.site.doors[0];
         let counted = door.admin.metric("llmgw_team_requests_total", &[]).await;
         let request =
