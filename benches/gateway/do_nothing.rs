@@ -43,7 +43,7 @@ pub(crate) async fn serve(manner: &str, listen: &str, engine: &str) {
         "Direct" => Manner::Direct(single(METADATA_NAMESPACE, Kind::StructValue(choice))),
         _ => Manner::Relay(Client::new(engine.parse().unwrap()).into()),
     };
-    let process = move |messages| match &manner {
+    let process = move |_: &http::HeaderMap, messages| match &manner {
         Manner::Direct(choice) => hand_back(messages, Some(choice.clone())),
         Manner::Relay(engine) => relay(messages, engine.clone()),
     };

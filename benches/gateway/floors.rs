@@ -38,7 +38,8 @@ const DIRECT_CHANGES: [(&str, Change); 2] = [
 ];
 
 fn ext_proc(config: &mut Value) -> &mut Value {
-    &mut connection_manager(config)["http_filters"][0]["typed_config"]
+    let mut filters = connection_manager(config)["http_filters"].as_array_mut().unwrap().iter_mut();
+    &mut filters.find(|filter| filter["name"] == "envoy.filters.http.ext_proc").unwrap()["typed_config"]
 }
 
 fn picker_http2(config: &mut Value) -> &mut Value {

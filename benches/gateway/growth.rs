@@ -76,7 +76,7 @@ pub(crate) async fn run() {
 }
 
 /// From a picker that has served one request, to one whose streams have each had a chunk. They open one by one.
-async fn stream_memory(delivery: Delivery, streams: usize, prompt_bytes: usize) -> f64 {
+pub(crate) async fn stream_memory(delivery: Delivery, streams: usize, prompt_bytes: usize) -> f64 {
     const EVENT: &str = "data: {\"choices\":[{\"delta\":{\"content\":\"word\"}}]}\n\n";
     let mock = Mock::start().await;
     let (path, ()) = tokio::join!(Path::Llmgw(delivery).start(mock.address), async { mock.receive().await.reply_ok() });

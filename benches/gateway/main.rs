@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a benchmark that goes wrong must stop")]
 
 mod autoscaling;
+mod baseline;
 mod chaos;
 mod control_plane;
 mod crowds;
@@ -61,6 +62,7 @@ async fn main() {
         match *name {
             "overhead" => overhead::run(true).await,
             "overhead-alone" => overhead::run(false).await,
+            "baseline" => baseline::run().await,
             "floors" => floors::run(paths::Delivery::Direct).await,
             "floors-relay" => floors::run(paths::Delivery::Relay).await,
             "growth" => growth::run().await,

@@ -111,7 +111,7 @@ pub(crate) fn connection_manager(config: &mut Value) -> &mut Value {
 
 fn without_ext_proc(mut config: Value, engine: SocketAddr) -> Value {
     let http = connection_manager(&mut config);
-    http["http_filters"].as_array_mut().unwrap().remove(0);
+    http["http_filters"].as_array_mut().unwrap().retain(|filter| filter["name"] == "envoy.filters.http.router");
     http["route_config"]["virtual_hosts"][0]["routes"][0] =
         json!({"match": {"prefix": "/"}, "route": {"cluster": "engines", "timeout": "0s"}});
     let address = json!({"socket_address": {"address": engine.ip().to_string(), "port_value": engine.port()}});

@@ -114,7 +114,15 @@ async fn decisions(redis: &Redis) {
                 directory.identify(&hashes, now()).unwrap().stamp(&mut Caller::default(), &settings).unwrap();
                 let identity = directory.identify(&hashes, now()).unwrap();
                 let claim = Arc::new(
-                    Claim::of(&request, &menu.order(&identity, "sim").unwrap(), &identity, 1024, now()).unwrap(),
+                    Claim::of(
+                        &request,
+                        &menu.order(&identity, "sim").unwrap(),
+                        &identity,
+                        Default::default(),
+                        1024,
+                        now(),
+                    )
+                    .unwrap(),
                 );
                 let (verdict, reservation) = limiter.reserve(claim.clone()).await.unwrap();
                 black_box((verdict.headers(&claim), directory.identify(&hashes, now()).unwrap()));

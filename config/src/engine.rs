@@ -54,6 +54,7 @@ impl EngineKind {
                 prompt_tokens: named("vllm:prompt_tokens_total"),
                 generated_tokens: named("vllm:generation_tokens_total"),
                 steps: None,
+                steps_are_batches: false,
             },
             Self::Sglang => EngineMetrics {
                 running: "sglang:num_running_reqs".into(),
@@ -65,6 +66,7 @@ impl EngineKind {
                 generated_tokens: named("sglang:generation_tokens_total"),
                 // The two counters above move only when a request ends.
                 steps: named("sglang:realtime_tokens_total"),
+                steps_are_batches: false,
             },
             Self::Llamacpp => EngineMetrics {
                 running: "llamacpp:requests_processing".into(),
@@ -75,6 +77,7 @@ impl EngineKind {
                 prompt_tokens: named("llamacpp:prompt_tokens_total"),
                 generated_tokens: named("llamacpp:tokens_predicted_total"),
                 steps: named("llamacpp:n_decode_total"),
+                steps_are_batches: true,
             },
         }
     }
@@ -116,6 +119,8 @@ pub struct EngineMetrics {
     pub generated_tokens: Option<String>,
     /// A counter that moves while a request is still being answered.
     pub steps: Option<String>,
+    /// That counter moves by one for each token of the running sequences, however many they are.
+    pub steps_are_batches: bool,
 }
 
 /// Replacements for an engine's metric names. An empty name says that the engine has no such metric.
@@ -143,6 +148,7 @@ impl MetricOverrides {
             prompt_tokens: optional(&self.prompt_tokens, base.prompt_tokens),
             generated_tokens: optional(&self.generated_tokens, base.generated_tokens),
             steps: optional(&self.steps, base.steps),
+            steps_are_batches: base.steps_are_batches,
         }
     }
 

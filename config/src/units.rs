@@ -71,9 +71,11 @@ pub fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, 
     }))
 }
 
-/// The same, for a field that may be left out.
+/// The same, for a field that may be left out or null.
 pub fn optional_duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
-    duration(deserializer).map(Some)
+    #[derive(Deserialize)]
+    struct Given(#[serde(deserialize_with = "duration")] Duration);
+    Ok(Option::<Given>::deserialize(deserializer)?.map(|given| given.0))
 }
 
 /// Parses inside the visitor, so that the error carries the value's own position.

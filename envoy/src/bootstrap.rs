@@ -4,12 +4,15 @@ use std::{net::SocketAddr, time::Duration};
 
 use llmgw_config::Settings;
 use llmgw_proto::{
-    envoy::{ATTEMPT_ATTRIBUTE, DETAILS_ATTRIBUTE, ENDPOINT_KEYS, METADATA_NAMESPACE},
+    envoy::{
+        ATTEMPT_ATTRIBUTE, BACKLOG_INTERVAL, DETAILS_ATTRIBUTE, ENDPOINT_KEYS, METADATA_NAMESPACE, STREAM_BUFFER_BYTES,
+        takeover::MAIN, tcp_keepalive,
+    },
     transport::Address,
 };
 use serde_json::{Value, json};
 
-use crate::{ClientTls, console, local_reply, overload};
+use crate::{ClientTls, access_logs, console, local_reply, overload, takeover};
 
 pub(crate) const LISTENER: &str = "llmgw";
 const EXT_PROC: &str = "envoy.filters.http.ext_proc";
@@ -63,7 +66,8 @@ fn listener(settings: &Settings, sockets: &Sockets) -> Value {
     if listen.is_ipv6() && listen.ip().is_unspecified() {
         socket["socket_address"]["ipv4_compat"] = true.into();
     }
-    let mut chain = json!({"filters": [{"name": "http", "typed_config": connection_manager(settings)}]});
+    let mut chain =
+        json!({"filters": [{"name": "http", "typed_config": connection_manager(settings, &sockets.picker)}]});
     if let Some(tls) = &sockets.tls {
         chain["transport_socket"] = tls.transport_socket();
         chain["transport_socket_connect_timeout"] = seconds(settings.timeouts.upload).into();
@@ -77,21 +81,51 @@ fn listener(settings: &Settings, sockets: &Sockets) -> Value {
         "tcp_backlog_size": settings.limits.max_concurrent_requests.clamp(1024, 65_535),
         "per_connection_buffer_limit_bytes": CLIENT_BUFFER_BYTES,
         // Ends the request of a client that has stopped reading.
-        "per_connection_buffer_high_watermark_timeout": seconds(settings.timeouts.idle + MARGIN),
-        // TCP_USER_TIMEOUT does so for one that has left less than a full buffer unread, or has vanished.
-        "socket_options": [{"level": 6, "name": 18, "int_value": (settings.timeouts.idle + MARGIN).as_millis()}],
+        "per_connection_buffer_high_watermark_timeout": seconds(unread_patience(settings)),
+        "socket_options": socket_options(settings),
         "filter_chains": [chain],
     })
 }
 
-fn connection_manager(settings: &Settings) -> Value {
+/// Clients' connections inherit these from the listener.
+fn socket_options(settings: &Settings) -> Value {
+    const SOL_SOCKET: u8 = 1;
+    const SO_KEEPALIVE: u8 = 9;
+    const IPPROTO_TCP: u8 = 6;
+    const TCP_KEEPIDLE: u8 = 4;
+    const TCP_KEEPINTVL: u8 = 5;
+    const TCP_KEEPCNT: u8 = 6;
+    const TCP_USER_TIMEOUT: u8 = 18;
+    let options = [
+        (SOL_SOCKET, SO_KEEPALIVE, 1),
+        (IPPROTO_TCP, TCP_KEEPIDLE, tcp_keepalive::IDLE.as_secs()),
+        (IPPROTO_TCP, TCP_KEEPINTVL, tcp_keepalive::INTERVAL.as_secs()),
+        (IPPROTO_TCP, TCP_KEEPCNT, tcp_keepalive::PROBES.into()),
+        // Ends the request of a client that has left less than a full buffer unread, or has vanished.
+        (IPPROTO_TCP, TCP_USER_TIMEOUT, unread_patience(settings).as_millis() as u64),
+    ];
+    options.iter().map(|(level, name, value)| json!({"level": level, "name": name, "int_value": value})).collect()
+}
+
+/// By default the picker waits on while an engine works for others, so Envoy is the one to drop a client that does not read.
+fn unread_patience(settings: &Settings) -> Duration {
+    settings.timeouts.idle.map_or(settings.timeouts.idle_wait(), |idle| idle + MARGIN)
+}
+
+fn connection_manager(settings: &Settings, picker: &Address) -> Value {
     let (timeouts, api) = (&settings.timeouts, route(settings));
     let (mut routes, mut filters) =
         if settings.console.enabled { (console::routes(&api), console::filters()) } else { Default::default() };
     routes.push(api);
+    let mut main = ext_proc(settings);
+    // All three filters must reach the same picker, which a name with several addresses does not promise.
+    if !is_name(picker) || matches!(picker, Address::Tcp { host, .. } if host == "localhost") {
+        filters.extend(takeover::filters());
+        main["grpc_service"] = takeover::service_for(MAIN);
+    }
     filters.extend([
         // The route turns it on. A request too broken to be routed then gets its error before the connection closes.
-        json!({"name": EXT_PROC, "disabled": true, "typed_config": ext_proc(settings)}),
+        json!({"name": EXT_PROC, "disabled": true, "typed_config": main}),
         json!({"name": "envoy.filters.http.router", "typed_config": router()}),
     ]);
     json!({
@@ -108,7 +142,7 @@ fn connection_manager(settings: &Settings) -> Value {
             "max_concurrent_streams": STREAMS_A_CONNECTION,
             "stream_reset_burst": CANCELLATIONS,
             // It is also the buffer of a stream whose client stops reading.
-            "initial_stream_window_size": 2 * CLIENT_BUFFER_BYTES,
+            "initial_stream_window_size": STREAM_BUFFER_BYTES,
             "initial_connection_window_size": 16 << 20,
         },
         "common_http_protocol_options": {"idle_timeout": "600s", "max_headers_count": 256},
@@ -116,9 +150,11 @@ fn connection_manager(settings: &Settings) -> Value {
         "request_headers_timeout": seconds(timeouts.upload),
         "request_timeout": "0s",
         "stream_idle_timeout": seconds(longest_silence(settings)),
-        "stream_flush_timeout": seconds(timeouts.idle + MARGIN),
+        "stream_flush_timeout": seconds(timeouts.idle_wait() + MARGIN),
         // Otherwise an HTTP/1 client learns of a broken stream a second late.
         "delayed_close_timeout": "0s",
+        "access_log": [access_logs::departures(), access_logs::backlogs()],
+        "access_log_options": {"access_log_flush_interval": seconds(BACKLOG_INTERVAL)},
         "local_reply_config": local_reply::config(),
         "route_config": {"virtual_hosts": [{"name": LISTENER, "domains": ["*"], "routes": routes}]},
         "http_filters": filters,
@@ -177,20 +213,7 @@ fn router() -> Value {
         "@type": extension("filters.http.router.v3.Router"),
         "suppress_envoy_headers": true,
         "dynamic_stats": false,
-        // Tells the picker of each attempt whose connection failed, was closed, was reset or spoke nonsense.
-        "upstream_log": [{
-            "name": "failures",
-            "filter": {"response_flag_filter": {"flags": ["UF", "UC", "UR", "UPE"]}},
-            "typed_config": {
-                "@type": extension("access_loggers.grpc.v3.HttpGrpcAccessLogConfig"),
-                "common_config": {
-                    "log_name": "failures",
-                    "transport_api_version": "V3",
-                    "buffer_flush_interval": "0.05s",
-                    "grpc_service": {"envoy_grpc": {"cluster_name": "picker"}},
-                },
-            },
-        }],
+        "upstream_log": [access_logs::failures()],
     })
 }
 
@@ -218,6 +241,11 @@ fn attempt_cluster(settings: &Settings, key: &str) -> Value {
         "original_dst_lb_config": {"metadata_key": {"key": METADATA_NAMESPACE, "path": [{"key": key}]}},
         "connect_timeout": seconds(settings.timeouts.connect),
         "per_connection_buffer_limit_bytes": ENGINE_BUFFER_BYTES,
+        "upstream_connection_options": {"tcp_keepalive": {
+            "keepalive_time": tcp_keepalive::IDLE.as_secs(),
+            "keepalive_interval": tcp_keepalive::INTERVAL.as_secs(),
+            "keepalive_probes": tcp_keepalive::PROBES,
+        }},
         "circuit_breakers": circuit_breakers(ceiling(settings)),
         "typed_extension_protocol_options": protocol_options(json!({
             "common_http_protocol_options": {"idle_timeout": seconds(settings.timeouts.engine_idle())},
@@ -245,14 +273,17 @@ fn picker_cluster(settings: &Settings, picker: &Address) -> Value {
 }
 
 pub(crate) fn cluster_at(settings: &Settings, name: &str, server: &Address) -> Value {
-    let is_name = matches!(server, Address::Tcp { host, .. } if host.parse::<std::net::IpAddr>().is_err());
     json!({
         "name": name,
-        "type": if is_name { "STRICT_DNS" } else { "STATIC" },
+        "type": if is_name(server) { "STRICT_DNS" } else { "STATIC" },
         "dns_lookup_family": "V4_PREFERRED",
         "connect_timeout": seconds(settings.timeouts.connect),
         "load_assignment": {"cluster_name": name, "endpoints": [{"lb_endpoints": [{"endpoint": {"address": address(server)}}]}]},
     })
+}
+
+fn is_name(server: &Address) -> bool {
+    matches!(server, Address::Tcp { host, .. } if host.parse::<std::net::IpAddr>().is_err())
 }
 
 /// A queued request and an answer that is not streamed are both silent.

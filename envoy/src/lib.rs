@@ -1,10 +1,12 @@
 //! Envoy's configuration, and Envoy as a child process.
 
+mod access_logs;
 mod bootstrap;
 mod console;
 mod local_reply;
 mod overload;
 mod process;
+mod takeover;
 mod tls;
 
 pub use bootstrap::{Sockets, bootstrap};

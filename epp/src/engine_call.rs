@@ -5,13 +5,17 @@ use std::{cell::OnceCell, net::SocketAddr, time::Duration};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::{HeaderMap, Method, Request, Response, StatusCode, header, response::Parts};
-use http_body_util::{BodyExt, Full, Limited};
-use hyper::body::{Body, Incoming};
+use http_body_util::{BodyExt, Full, Limited, combinators::UnsyncBoxBody};
+use hyper::body::Body;
 use hyper_util::{
-    client::legacy::{Client, ResponseFuture, connect::HttpConnector},
+    client::legacy::{Client, connect::HttpConnector},
     rt::{TokioExecutor, TokioTimer},
 };
 use llmgw_config::settings::Timeouts;
+use llmgw_epp_core::{Api, dispatch::ReplicaSpec};
+use llmgw_proto::envoy::tcp_keepalive;
+
+use crate::providers::Providers;
 
 /// Of an answer that is read whole.
 pub(crate) const MAX_ANSWER_BYTES: usize = 16 << 20;
@@ -30,6 +34,9 @@ pub(crate) fn client(timeouts: &Timeouts) -> EngineClient {
     let mut connector = HttpConnector::new();
     connector.set_connect_timeout(Some(timeouts.connect));
     connector.set_nodelay(true);
+    connector.set_keepalive(Some(tcp_keepalive::IDLE));
+    connector.set_keepalive_interval(Some(tcp_keepalive::INTERVAL));
+    connector.set_keepalive_retries(Some(tcp_keepalive::PROBES));
     let mut builder = Client::builder(TokioExecutor::new());
     builder.http1_max_buf_size(READ_BUFFER_BYTES);
     builder.pool_timer(TokioTimer::new()).pool_idle_timeout(timeouts.engine_idle()).build(connector)
@@ -71,12 +78,37 @@ pub(crate) async fn ask(
     tokio::time::timeout(patience, exchange).await.unwrap_or(Err(AskError::NoAnswer))
 }
 
+/// Whatever answers the calls that the picker relays. Tests put their own engines here.
+pub(crate) trait Upstreams: Send + Sync {
+    fn call(&self, replica: &ReplicaSpec, api: Api, headers: HeaderMap, body: Vec<u8>) -> EngineCall;
+}
+
+pub(crate) struct Network {
+    pub(crate) providers: Providers,
+    pub(crate) timeouts: Timeouts,
+}
+
+impl Upstreams for Network {
+    fn call(&self, replica: &ReplicaSpec, api: Api, headers: HeaderMap, body: Vec<u8>) -> EngineCall {
+        if let Some(provider) = &replica.provider {
+            return EngineCall::new(self.providers.call(&provider.name, api, body));
+        }
+        let Ok(uri) = format!("http://{}{}", replica.address, api.path()).parse() else { return EngineCall::Over };
+        let mut request = Request::new(Full::new(body.into()));
+        *request.method_mut() = Method::POST;
+        *request.uri_mut() = uri;
+        *request.headers_mut() = headers;
+        let answer = CLIENT.with(|own| own.get_or_init(|| client(&self.timeouts)).request(request));
+        EngineCall::new(async { answer.await.ok() })
+    }
+}
+
+type AnswerBody = UnsyncBoxBody<Bytes, ()>;
+
 /// Dropping it hangs up, which cancels the engine's work.
 pub(crate) enum EngineCall {
-    Asking(ResponseFuture),
-    Reading(Incoming),
-    AskingProvider(BoxFuture<'static, Option<Response<reqwest::Body>>>),
-    ReadingProvider(reqwest::Body),
+    Asking(BoxFuture<'static, Option<Response<AnswerBody>>>),
+    Reading(AnswerBody),
     Over,
 }
 
@@ -92,47 +124,31 @@ pub(crate) enum Heard {
 }
 
 impl EngineCall {
-    pub(crate) fn start(
-        engine: SocketAddr,
-        path: &str,
-        headers: HeaderMap,
-        body: Vec<u8>,
-        timeouts: &Timeouts,
-    ) -> Self {
-        let Ok(uri) = format!("http://{engine}{path}").parse() else { return Self::Over };
-        let mut request = Request::new(Full::new(body.into()));
-        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) = (Method::POST, uri, headers);
-        Self::Asking(CLIENT.with(|own| own.get_or_init(|| client(timeouts)).request(request)))
+    /// `answer` gives `None` if no head comes.
+    pub(crate) fn new<B>(answer: impl Future<Output = Option<Response<B>>> + Send + 'static) -> Self
+    where
+        B: Body<Data = Bytes> + Send + 'static,
+    {
+        Self::Asking(Box::pin(async { Some(answer.await?.map(|body| body.map_err(drop).boxed_unsync())) }))
     }
 
     /// It may be dropped before it completes, and loses nothing then.
     pub(crate) async fn next(&mut self) -> Heard {
-        match self {
-            Self::Asking(answer) => {
-                let answer = answer.await.ok();
-                self.begin_reading(answer, Self::Reading)
-            }
-            Self::AskingProvider(answer) => {
-                let answer = answer.await;
-                self.begin_reading(answer, Self::ReadingProvider)
-            }
-            Self::Reading(body) => next_chunk(body).await,
-            Self::ReadingProvider(body) => next_chunk(body).await,
-            Self::Over => Heard::Unreachable,
-        }
-    }
-
-    fn begin_reading<B>(&mut self, answer: Option<Response<B>>, reading: fn(B) -> Self) -> Heard {
+        let answer = match self {
+            Self::Asking(answer) => answer.await,
+            Self::Reading(body) => return next_chunk(body).await,
+            Self::Over => None,
+        };
         let Some((head, body)) = answer.map(Response::into_parts) else {
             *self = Self::Over;
             return Heard::Unreachable;
         };
-        *self = reading(body);
+        *self = Self::Reading(body);
         Heard::Head(head.into())
     }
 }
 
-async fn next_chunk(body: &mut (impl Body<Data = Bytes> + Unpin)) -> Heard {
+async fn next_chunk(body: &mut AnswerBody) -> Heard {
     match body.frame().await {
         Some(Ok(frame)) => {
             Heard::Chunk { bytes: frame.into_data().map(Vec::from).unwrap_or_default(), is_last: body.is_end_stream() }

@@ -9,10 +9,10 @@ use llmgw_epp_core::{
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use crate::exchange::Record;
+use crate::pipeline::RequestLog;
 
 pub(crate) struct History {
-    records: Mutex<VecDeque<Record>>,
+    records: Mutex<VecDeque<RequestLog>>,
     capacity: usize,
 }
 
@@ -21,7 +21,7 @@ impl History {
         Self { records: Mutex::default(), capacity }
     }
 
-    pub(crate) fn add(&self, record: Record) {
+    pub(crate) fn add(&self, record: RequestLog) {
         let mut records = self.records.lock();
         records.push_back(record);
         let _oldest = (records.len() > self.capacity).then(|| records.pop_front());
@@ -35,7 +35,7 @@ impl History {
     }
 }
 
-fn explanation(record: &Record) -> Value {
+fn explanation(record: &RequestLog) -> Value {
     let millis = |duration: Duration| duration.as_millis() as u64;
     let (grant, trace) = (record.grant.as_ref(), record.trace.as_ref());
     let order = |name: &str| grant.and_then(|grant| grant.replicas.iter().position(|replica| &*replica.name == name));

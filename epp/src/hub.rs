@@ -1,6 +1,10 @@
 //! What the picker's tasks share, and the one door to the dispatcher.
 
-use std::{collections::HashMap, sync::Arc, time::SystemTime};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use llmgw_config::Settings;
 use llmgw_epp_core::{
@@ -18,34 +22,47 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{info, warn};
 
 use crate::{
-    adapter_load::Turns, exchange::Tokenizing, explain::History, failures::Failures, gate::Gate, insight::Insight,
-    metrics::Metrics, providers::Providers, relay_room::RelayRoom, traces::Tracer,
+    access_log::AccessLog,
+    adapter_load::Turns,
+    engine_call::Upstreams,
+    explain::History,
+    gate::Gate,
+    insight::Insight,
+    metrics::Metrics,
+    pipeline::{Mode, Takeovers, Tokenizing},
+    relay_room::RelayRoom,
+    traces::Tracer,
 };
+
+/// The longest that a request waits for a probe which it has asked for.
+const PROBE_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(crate) type Waker = oneshot::Sender<(Result<Grant, Error>, Trace)>;
 pub(crate) type Dispatcher = dispatch::Dispatcher<Waker>;
 
 pub(crate) struct Hub {
     pub(crate) settings: Arc<Settings>,
-    /// Set behind another gateway: the most endpoints to name for a request.
-    pub(crate) destinations: Option<usize>,
+    pub(crate) mode: Mode,
     /// Set when auth is on.
     pub(crate) gate: Option<Arc<Gate>>,
     pub(crate) clock: Clock,
     pub(crate) metrics: Metrics,
     /// Set when tracing is on.
     pub(crate) tracer: Option<Tracer>,
-    pub(crate) providers: Providers,
-    pub(crate) failures: Failures,
+    pub(crate) upstreams: Box<dyn Upstreams>,
+    pub(crate) access_log: AccessLog,
+    pub(crate) takeovers: Takeovers,
     pub(crate) ready: watch::Sender<bool>,
     /// Closed when the drain begins.
     pub(crate) open_requests: TaskTracker,
-    /// Requests that have ended, but whose record awaits Envoy's word on why.
+    /// Requests that have ended, but whose bill awaits Envoy's access log or a scrape.
     pub(crate) unsettled: TaskTracker,
     /// Cancelled when the drain runs out of time.
     pub(crate) interrupt: CancellationToken,
     /// Wakes each replica's prober ahead of its turn.
     pub(crate) probers: Mutex<HashMap<ReplicaId, Arc<Notify>>>,
+    /// Rung when any probe has ended.
+    pub(crate) probe_ended: Notify,
     pub(crate) history: History,
     pub(crate) insight: Insight,
     pub(crate) relay_room: Arc<RelayRoom>,
@@ -69,10 +86,10 @@ struct Core {
 impl Hub {
     pub(crate) fn new(
         settings: Arc<Settings>,
-        destinations: Option<usize>,
+        mode: Mode,
         gate: Option<Arc<Gate>>,
         tracer: Option<Tracer>,
-        providers: Providers,
+        upstreams: Box<dyn Upstreams>,
     ) -> Self {
         let clock = Clock::start();
         let seed = clock.started.subsec_nanos().into();
@@ -84,12 +101,13 @@ impl Hub {
             relay_room: RelayRoom::new(settings.relay.max_total_bytes.0),
             tokenizing: Tokenizing::new(settings.routing.prefix.precise.max_tokenizing),
             settings,
-            destinations,
+            mode,
             gate,
             clock,
             tracer,
-            providers,
-            failures: Failures::default(),
+            upstreams,
+            access_log: AccessLog::default(),
+            takeovers: Takeovers::default(),
             insight: Insight::default(),
             adapter_turns: Turns::default(),
             ready: watch::Sender::new(false),
@@ -97,6 +115,7 @@ impl Hub {
             unsettled: TaskTracker::new(),
             interrupt: CancellationToken::new(),
             probers: Mutex::default(),
+            probe_ended: Notify::new(),
             report_due: Notify::new(),
             applied: Mutex::default(),
             alarm_moved: Notify::new(),
@@ -121,6 +140,17 @@ impl Hub {
         drop(core);
         events.into_iter().for_each(|event| self.act_on(event));
         result
+    }
+
+    /// Waits, but not for long, while `is_awaited` says that a probe is still to come.
+    pub(crate) async fn await_probes(&self, is_awaited: impl Fn(&mut Dispatcher, Time) -> bool) {
+        let deadline = Instant::now() + PROBE_PATIENCE;
+        loop {
+            let probe_ended = self.probe_ended.notified();
+            if !self.dispatch(&is_awaited) || tokio::time::timeout_at(deadline, probe_ended).await.is_err() {
+                return;
+            }
+        }
     }
 
     fn act_on(&self, event: Event<Waker>) {
@@ -156,6 +186,7 @@ impl Hub {
 }
 
 /// Wall-clock time at start, advanced by the monotonic clock.
+#[derive(Clone, Copy)]
 pub(crate) struct Clock {
     pub(crate) started: Time,
     origin: Instant,
@@ -181,22 +212,23 @@ pub(crate) struct Lease {
     pub(crate) ticket: Ticket,
     pub(crate) outcome: Outcome,
     pub(crate) usage: Usage,
+    pub(crate) is_queued: bool,
 }
 
 impl Lease {
     pub(crate) fn new(hub: Arc<Hub>, ticket: Ticket) -> Self {
-        Self { hub, ticket, outcome: Outcome::NoVerdict, usage: Usage::default() }
+        Self { hub, ticket, outcome: Outcome::NoVerdict, usage: Usage::default(), is_queued: true }
     }
 
-    /// Only the first call counts.
-    pub(crate) fn end(&self) {
-        self.hub.dispatch(|dispatcher, now| dispatcher.finish(self.ticket, self.outcome, self.usage, now));
+    /// Where the request stands, if it is still queued.
+    pub(crate) fn place_in_queue(&self) -> Option<Trace> {
+        self.is_queued.then(|| self.hub.dispatch(|dispatcher, now| dispatcher.trace(self.ticket, now))).flatten()
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.end();
+        self.hub.dispatch(|dispatcher, now| dispatcher.finish(self.ticket, self.outcome, self.usage, now));
     }
 }
 
@@ -217,16 +249,12 @@ impl HeldBytes {
         self.count += count;
         Ok(())
     }
-
-    pub(crate) fn release(&mut self) {
-        if self.count > 0 {
-            self.hub.dispatch(|dispatcher, _| dispatcher.release_bytes(std::mem::take(&mut self.count)));
-        }
-    }
 }
 
 impl Drop for HeldBytes {
     fn drop(&mut self) {
-        self.release();
+        if self.count > 0 {
+            self.hub.dispatch(|dispatcher, _| dispatcher.release_bytes(self.count));
+        }
     }
 }

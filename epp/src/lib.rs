@@ -1,16 +1,16 @@
 //! The endpoint picker: Envoy's ext_proc server, and the I/O around [`llmgw_epp_core`].
 
+mod access_log;
 mod adapter_load;
 mod engine_call;
-mod exchange;
 mod explain;
-mod failures;
 mod gate;
 mod hub;
 mod insight;
 mod kv_feed;
 pub mod limiter;
 mod metrics;
+mod pipeline;
 mod prober;
 mod providers;
 mod redis_link;
@@ -44,9 +44,11 @@ use tokio::task::{JoinError, JoinSet};
 use tracing::{info, warn};
 
 use crate::{
+    engine_call::Network,
     gate::Gate,
     hub::Hub,
     limiter::RedisSetupError,
+    pipeline::Mode,
     providers::Providers,
     server::Server,
     traces::{Export, Tracer},
@@ -108,12 +110,18 @@ impl Picker {
             None
         };
         let (tracer, traces) = Tracer::start(&settings).await?.unzip();
-        let destinations = options.extension.as_ref().map(|own| own.destinations);
-        let providers = match destinations {
-            Some(_) => Providers::default(),
-            None => Providers::open(&settings).await.map_err(|(name, error)| StartError::Provider(name, error))?,
+        let mode = options
+            .extension
+            .as_ref()
+            .map_or(Mode::OwnEnvoy, |own| Mode::Extension { max_endpoints: own.destinations });
+        let providers = match mode {
+            Mode::OwnEnvoy => {
+                Providers::open(&settings).await.map_err(|(name, error)| StartError::Provider(name, error))?
+            }
+            Mode::Extension { .. } => Providers::default(),
         };
-        let hub = Arc::new(Hub::new(settings, destinations, gate, tracer, providers));
+        let upstreams = Box::new(Network { providers, timeouts: settings.timeouts.clone() });
+        let hub = Arc::new(Hub::new(settings, mode, gate, tracer, upstreams));
         registry.register_collector(Box::new(metrics::Exporter(hub.clone())));
         let mut tasks = JoinSet::new();
         let server = Server::start(&hub, options.listener, options.extension, &mut tasks)?;
@@ -156,7 +164,7 @@ impl Picker {
         let requests = &self.hub.open_requests;
         requests.close();
         self.hub.ready.send_replace(false);
-        if self.hub.destinations.is_some() {
+        if self.hub.mode != Mode::OwnEnvoy {
             // Another gateway sends to us for as long as its connections last, and would pass a refusal on.
             self.server.send_callers_away();
         } else {

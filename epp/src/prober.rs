@@ -100,11 +100,18 @@ impl Prober {
                     stats.map_or(if health.is_ok() { Probe::Blind } else { Probe::Silent }, Probe::Read)
                 }
             };
-            let listing = self.list_models(probe).await;
-            self.hub.dispatch(|dispatcher, now| match &listing {
-                Some(listing) => dispatcher.listed(self.id, probe, listing, now),
-                None => dispatcher.probed(self.id, probe, now),
+            let is_asked = self.hub.dispatch(|dispatcher, now| dispatcher.wants_listing(self.id, probe, now));
+            let listing = if is_asked { self.list_models().await } else { None };
+            self.hub.dispatch(|dispatcher, now| {
+                match &listing {
+                    Some(listing) => dispatcher.listed(self.id, probe, listing, now),
+                    None => dispatcher.probed(self.id, probe, now),
+                }
+                if is_asked {
+                    dispatcher.context_listed(self.id, listing.as_ref(), now);
+                }
             });
+            self.hub.probe_ended.notify_waiters();
 
             let least_gap = interval / LEAST_GAP_DIVISOR;
             sleep(least_gap).await;
@@ -113,8 +120,7 @@ impl Prober {
         }
     }
 
-    async fn list_models(&self, probe: Probe) -> Option<Listing> {
-        self.hub.dispatch(|dispatcher, _| dispatcher.wants_listing(self.id, probe)).then_some(())?;
+    async fn list_models(&self) -> Option<Listing> {
         Listing::read(&self.get(Listing::ROUTE).await.ok()?.1)
     }
 

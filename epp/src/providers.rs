@@ -12,7 +12,7 @@ use futures_util::future::BoxFuture;
 use http::{HeaderValue, Response, header};
 use llmgw_config::{Settings, settings::Provider};
 use llmgw_epp_core::Api;
-use llmgw_proto::transport::root_cause;
+use llmgw_proto::{envoy::tcp_keepalive, transport::root_cause};
 use reqwest::{Body, Certificate, Client, redirect};
 use tracing::warn;
 
@@ -68,6 +68,9 @@ impl Line {
         let mut client = Client::builder()
             .user_agent(concat!("llmgw/", env!("CARGO_PKG_VERSION")))
             .connect_timeout(CONNECT_TIMEOUT)
+            .tcp_keepalive(tcp_keepalive::IDLE)
+            .tcp_keepalive_interval(tcp_keepalive::INTERVAL)
+            .tcp_keepalive_retries(tcp_keepalive::PROBES)
             .redirect(redirect::Policy::none());
         if let Some(path) = &settings.ca_file {
             let authorities = Certificate::from_pem_bundle(&read(path).await?).ok().filter(|all| !all.is_empty());
@@ -96,7 +99,12 @@ impl Line {
 
     async fn post(&self, api: Api, body: Vec<u8>) -> Result<Response<Body>, ProviderError> {
         let url = format!("{}{}", self.settings.url.trim_end_matches('/'), api.path().trim_start_matches("/v1"));
-        let mut request = self.client.post(url).header(header::CONTENT_TYPE, "application/json").body(body);
+        let mut request = self
+            .client
+            .post(url)
+            .header(header::CONTENT_TYPE, "application/json")
+            .header(header::ACCEPT_ENCODING, "identity")
+            .body(body);
         if let Some(credential) = self.credential().await? {
             request = request.header(self.settings.key_header.as_deref().unwrap_or("authorization"), credential);
         }
@@ -106,8 +114,11 @@ impl Line {
             return Err(ProviderError::Refused(answer.status()));
         }
         let all = std::mem::take(answer.headers_mut());
-        let passed = [header::CONTENT_TYPE, header::CONTENT_ENCODING, header::RETRY_AFTER].into_iter();
-        answer.headers_mut().extend(passed.filter_map(|name| Some((name.clone(), all.get(name)?.clone()))));
+        for name in [header::CONTENT_TYPE, header::CONTENT_ENCODING, header::RETRY_AFTER] {
+            for value in all.get_all(&name) {
+                answer.headers_mut().append(&name, value.clone());
+            }
+        }
         Ok(answer)
     }
 }

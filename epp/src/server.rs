@@ -21,7 +21,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::service::Routes;
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use crate::{Extension, exchange, failures::FailureLog, hub::Hub, insight::Roll};
+use crate::{Extension, access_log::AccessLogReceiver, hub::Hub, insight::Roll, pipeline};
 
 /// The names under which gateways and kubelets ask for readiness.
 const READINESS_NAMES: [&str; 4] = ["", "readiness", "inference-extension", SERVICE_NAME];
@@ -55,11 +55,13 @@ impl Server {
         // Envoy may hand over a body that it has buffered in one message.
         let largest_message = hub.settings.limits.max_request_bytes.0 + (16 << 20);
         let served = hub.clone();
-        let services = duplex::routes(PROCESS, largest_message, move |messages| exchange::process(&served, messages))
-            .add_service(AccessLogServiceServer::new(FailureLog { hub: hub.clone(), stop: server.stop.clone() }))
-            .add_service(LoadReportingServiceServer::new(Roll { hub: hub.clone(), stop: server.stop.clone() }))
-            .add_service(health)
-            .prepare();
+        let services = duplex::routes(PROCESS, largest_message, move |metadata, messages| {
+            pipeline::process(&served, metadata, Box::pin(messages))
+        })
+        .add_service(AccessLogServiceServer::new(AccessLogReceiver { hub: hub.clone(), stop: server.stop.clone() }))
+        .add_service(LoadReportingServiceServer::new(Roll { hub: hub.clone(), stop: server.stop.clone() }))
+        .add_service(health)
+        .prepare();
         let workers = (0..hub.settings.runtime.workers()).map(|_| server.spawn_worker(services.clone(), tls.clone()));
         let workers = workers.collect::<io::Result<Vec<_>>>()?;
         let mut ready = hub.ready.subscribe();

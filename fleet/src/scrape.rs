@@ -16,7 +16,18 @@ pub struct EngineStats {
     pub work_done: Option<u64>,
     /// Whether `work_done` moves during a request, and not only at its end.
     pub counts_live: bool,
+    /// `None` if the engine does not count output while it generates it.
+    pub decoded: Option<Decoded>,
     pub start_time: Option<u64>,
+}
+
+/// A live counter of an engine's output.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Decoded {
+    /// The tokens of all sequences.
+    Tokens(u64),
+    /// Batches, in each of which every running sequence got a token.
+    Batches(u64),
 }
 
 impl EngineStats {
@@ -76,6 +87,10 @@ pub fn parse(text: &str, names: &EngineMetrics) -> Result<EngineStats, MissingMe
         kv_capacity_tokens: kv_capacity.found().map(|tokens| tokens as u64).filter(|tokens| *tokens > 1),
         work_done: counters.reduce(|a, b| a + b).map(|work| work as u64),
         counts_live: if names.steps.is_some() { steps.series > 0 } else { generated.series > 0 },
+        decoded: match names.steps {
+            None => generated.found().map(|tokens| Decoded::Tokens(tokens as u64)),
+            Some(_) => steps.found().filter(|_| names.steps_are_batches).map(|steps| Decoded::Batches(steps as u64)),
+        },
         start_time: start_time.found().map(|seconds| (seconds * 1000.0) as u64),
     })
 }

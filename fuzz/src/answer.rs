@@ -6,8 +6,8 @@ use fastrand::Rng;
 use llmgw_config::Settings;
 use llmgw_epp_core::{
     Api, Time,
-    request::Request,
-    response::{Ending, EngineHead, Expectation, Relay, Reply, Step, Usage},
+    request::{Request, Withheld},
+    response::{Deadlines, Ending, EngineHead, Expectation, Relay, Reply, Step, Usage},
 };
 use serde::de::IgnoredAny;
 
@@ -17,16 +17,10 @@ const EVENTS: &str = "text/event-stream";
 const CHAT: &[u8] = br#"{"model":"m","stream":true,"max_tokens":9,"messages":[{"role":"user","content":"a"}]}"#;
 
 fn begun(content_type: &str, status: u16, withhold_usage: bool) -> Reply {
-    let expected = Expectation {
-        api: Api::Chat,
-        stream: true,
-        sequences: 1,
-        prompt_tokens: 5,
-        withhold_usage,
-        cached_tokens: None,
-    };
-    let mut reply = Reply::new(expected, &Settings::default().timeouts, Time::ZERO);
-    reply.on_head(EngineHead { status, content_type, is_compressed: false, from_engine: true }, false, Time::ZERO);
+    let withheld = Withheld { final_usage: withhold_usage, running_usage: withhold_usage, ..Withheld::default() };
+    let expected = Expectation { withheld, ..Expectation::of(&Request::read(Api::Chat, CHAT.into(), &[]).unwrap()) };
+    let mut reply = Reply::new(expected, Deadlines::new(&Settings::default().timeouts, true, Time::ZERO));
+    reply.on_head(EngineHead::new(status, content_type), false, Time::ZERO);
     reply
 }
 
@@ -59,12 +53,16 @@ pub(crate) fn stream(answer: &[u8]) {
     {
         let [whole, small] =
             [usize::MAX, 7].map(|longest| metered(begun(content_type, status, withhold_usage), answer, longest));
-        // An error in a stream becomes a plain one if no token has been seen yet, which does depend on the chunks.
-        if content_type == EVENTS && matches!(small.1, Ending::EngineError { .. }) {
+        // An error in a 200 becomes the status if nothing has been sent yet, which does depend on the chunks.
+        if status == 200 && matches!(small.1, Ending::EngineError { .. }) {
             continue;
         }
         assert_eq!(whole, small);
-        assert!(withhold_usage || whole.1 != Ending::Complete || whole.0 == answer, "it was changed");
+        let unmarked = answer.strip_prefix("\u{feff}".as_bytes()).unwrap_or(answer);
+        // Only a last event that was cut short may be missing.
+        let is_unchanged =
+            unmarked.strip_prefix(&whole.0[..]).is_some_and(|rest| !rest.windows(2).any(|pair| pair == b"\n\n"));
+        assert!(withhold_usage || whole.1 != Ending::Complete || is_unchanged, "it was changed");
         Picker::new().serve(&Request::read(Api::Chat, CHAT.into(), &[]).unwrap(), whole.2);
     }
 }
@@ -74,21 +72,22 @@ pub(crate) fn relay(input: &[u8]) {
     let mut parts = parts(input);
     let Ok(request) = Request::read(Api::Chat, parts.next().unwrap_or_default().into(), &[]) else { return };
     let mut relay = Relay::new(request, Arc::new(Settings::default()));
+    let mut reply = begun(EVENTS, 200, false);
     'attempts: for answer in parts {
-        let mut reply = begun(EVENTS, 200, false);
+        relay.begin_attempt(None);
+        reply = begun(EVENTS, 200, false);
         for (piece, is_last) in cut(answer, 60) {
-            let (sent, retry) = relay.filter(reply.on_body(piece, is_last, Time::ZERO), &mut reply);
-            relay.usage(reply.usage());
+            let (sent, retry) = relay.filter(reply.on_body(piece, is_last, Time::ZERO), &reply);
+            relay.work(reply.work());
             if sent.ending.is_some() {
                 return assert!(retry.is_none());
             }
             if let Some(retry) = retry {
                 serde_json::from_slice::<IgnoredAny>(retry.request.bytes()).unwrap();
-                relay.begin_attempt();
                 continue 'attempts;
             }
         }
         panic!("an engine's answer ended, and the client would wait for ever");
     }
-    assert!(relay.give_up().ending.is_some());
+    assert!(relay.give_up(&reply).ending.is_some());
 }

@@ -3,7 +3,7 @@
 use llmgw_config::Settings;
 use llmgw_epp_core::{
     Api, Dialect, Error,
-    request::{Head, Request, Rewrite},
+    request::{Head, Request, Rewrite, UsageReports},
 };
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
@@ -27,7 +27,7 @@ pub(crate) fn body(input: &[u8]) {
             Err(error) => {
                 let is_misjudged = matches!(error, Error::InvalidJson { reason, .. } if !reason.starts_with("nested"));
                 assert!(!(is_json && is_misjudged), "{error}");
-                serde_json::from_slice::<Value>(&error.reply(Dialect::OpenAi).body).unwrap();
+                serde_json::from_slice::<Value>(&error.reply().body(Dialect::OpenAi)).unwrap();
             }
         }
     }
@@ -36,15 +36,21 @@ pub(crate) fn body(input: &[u8]) {
 fn check_splice(mut request: Request) {
     request.weigh_media(u32::MAX);
     let before = serde_json::from_slice::<Map<String, Value>>(request.bytes());
-    let rewrite = Rewrite { model: "a \"name\"", inject_usage: true, priority: Some(-3), salt: Some(7), more: "" };
-    let (api, (spliced, adds_usage)) = (request.api, request.into_engine_body(rewrite));
+    let rewrite = Rewrite {
+        model: "a \"name\"",
+        usage: UsageReports::Running,
+        priority: Some(-3),
+        salt: Some(7),
+        ..Rewrite::default()
+    };
+    let (api, (spliced, withheld)) = (request.api, request.into_engine_body(rewrite));
     serde_json::from_slice::<IgnoredAny>(&spliced).unwrap();
     // Engines take unpaired surrogates and huge numbers, which a `Value` cannot hold.
     let Ok(mut before) = before else { return };
     let mut after: Map<String, Value> = serde_json::from_slice(&spliced).unwrap();
     assert_eq!((&after["model"], &after["priority"]), (&rewrite.model.into(), &(-3).into()));
     assert!(after.get("cache_salt").is_none_or(|salt| salt == "0000000000000007"));
-    if adds_usage {
+    if withheld.final_usage || withheld.running_usage {
         assert_eq!(after["stream_options"]["include_usage"], true);
     } else {
         assert_eq!(after.get("stream_options"), before.get("stream_options"));
@@ -72,6 +78,6 @@ pub(crate) fn headers(input: &[u8]) {
     assert!(!head.passed.iter().any(|(name, _)| is_private(name)));
     assert!(head.request_id.len() <= 128);
     if let Err(error) = head.call {
-        serde_json::from_slice::<Value>(&error.reply(head.dialect).body).unwrap();
+        serde_json::from_slice::<Value>(&error.reply().body(head.dialect)).unwrap();
     }
 }

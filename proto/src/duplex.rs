@@ -33,16 +33,17 @@ const BATCH_BYTES: usize = 32 << 10;
 
 pub type Replies<M> = Pin<Box<dyn Stream<Item = Result<M, Status>> + Send>>;
 
-/// `path` is `/SERVICE/METHOD`.
+/// `path` is `/SERVICE/METHOD`. `serve` gets each call's metadata and messages.
 pub fn routes<In, Out: Message + 'static>(
     path: &str,
     largest_message: usize,
-    serve: impl Fn(Inbound<In>) -> Replies<Out> + Clone + Send + Sync + 'static,
+    serve: impl Fn(&HeaderMap, Inbound<In>) -> Replies<Out> + Clone + Send + Sync + 'static,
 ) -> Routes {
     let call = move |request: Request| {
-        let messages = Inbound::new(request.into_body(), largest_message);
+        let (head, body) = request.into_parts();
+        let messages = Inbound::new(body, largest_message);
         let was_unreadable = messages.was_unreadable.clone();
-        let replies = Outbound { replies: serve(messages), was_unreadable, ending: Ending::NotYet };
+        let replies = Outbound { replies: serve(&head.headers, messages), was_unreadable, ending: Ending::NotYet };
         let mut response = Response::new(Body::new(replies));
         response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
         ready(Ok::<_, Infallible>(response))
@@ -211,7 +212,7 @@ mod tests {
         append(&"x".repeat(100), &mut too_large);
         for mut bytes in [too_large, vec![1, 0, 0, 0, 0], vec![0, 0, 0, 0, 1, 0xff]] {
             append(&"next".to_owned(), &mut bytes);
-            let echo = routes("/s/m", 100, |messages: Inbound<String>| messages.map(Ok).boxed());
+            let echo = routes("/s/m", 100, |_, messages: Inbound<String>| messages.map(Ok).boxed());
             let mut body =
                 echo.oneshot(Request::post("/s/m").body(Body::from(bytes)).unwrap()).await.unwrap().into_body();
             let first = poll_fn(|task| Pin::new(&mut body).poll_frame(task)).await.unwrap().unwrap();

@@ -15,6 +15,43 @@ pub const DETAILS_ATTRIBUTE: &str = "response.code_details";
 /// The value of [`DETAILS_ATTRIBUTE`] on an engine's answer.
 pub const FROM_ENGINE: &str = "via_upstream";
 
+/// The access log of attempts whose connection to an engine failed.
+pub const FAILURES_LOG: &str = "failures";
+/// The access log of requests whose clients left.
+pub const DEPARTURES_LOG: &str = "departures";
+/// The access log of long HTTP/2 answers that are still open, which shows how much of each has not been read.
+pub const BACKLOGS_LOG: &str = "backlogs";
+/// How often Envoy writes that one.
+pub const BACKLOG_INTERVAL: std::time::Duration = std::time::Duration::from_secs(20);
+/// Envoy stops reading from an engine when this much of an HTTP/2 stream waits for its client.
+pub const STREAM_BUFFER_BYTES: u64 = 256 << 10;
+
+/// How the picker writes a response's body before the engine has sent a byte of it, which ext_proc alone does not allow.
+///
+/// The picker marks the response, and Envoy then adds two more ext_proc filters for it. The primer replaces the body with
+/// one byte. That lets the writer, which follows it, take a body from the picker.
+pub mod takeover {
+    /// The response header that marks it, with the value `1`.
+    pub const MARK_HEADER: &str = "x-llmgw-takeover";
+    /// The response header that tells the writer whose body it is to write.
+    pub const ID_HEADER: &str = "x-llmgw-takeover-id";
+    /// The gRPC metadata by which a filter tells the picker which one it is. It has one of the three values below.
+    pub const FILTER_METADATA: &str = "x-llmgw-filter";
+    /// The usual filter, of an Envoy that has the other two.
+    pub const MAIN: &str = "main";
+    pub const PRIMER: &str = "primer";
+    pub const WRITER: &str = "writer";
+}
+
+/// TCP keepalive, on the connections of clients and to engines. It finds a peer that has vanished in 45 s.
+pub mod tcp_keepalive {
+    use std::time::Duration;
+
+    pub const IDLE: Duration = Duration::from_secs(15);
+    pub const INTERVAL: Duration = Duration::from_secs(10);
+    pub const PROBES: u32 = 3;
+}
+
 /// Tells the console a browser's address.
 pub const CLIENT_HEADER: &str = "x-llmgw-client";
 /// Marks a request as the playground's, and proves that one of the console's pages made it.

@@ -149,7 +149,7 @@ pub(crate) struct LimitArgs {
     /// Requests in any minute
     #[arg(long, value_name = "COUNT")]
     rpm: Option<u64>,
-    /// Tokens in any minute
+    /// Tokens in any minute, without cached input
     #[arg(long, value_name = "COUNT")]
     tpm: Option<u64>,
     /// Requests that are open at once

@@ -8,9 +8,11 @@ mod path;
 mod period;
 mod scope;
 pub mod secret;
+mod spend;
 
 pub use limits::Limits;
 pub use money::{Amount, Price};
 pub use path::{Level, Path};
-pub use period::{Millis, Period, Spend, instant, millis};
+pub use period::{Millis, Period, instant, millis};
 pub use scope::{Scope, ScopeId, Secret};
+pub use spend::{Spend, SpendHistory};

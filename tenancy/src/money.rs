@@ -106,6 +106,14 @@ impl Price {
         let sum: u128 = parts.iter().map(|(tokens, price)| u128::from(*tokens) * price.0.max(0) as u128).sum();
         Amount(sum.div_ceil(MICROS as u128).min(Amount::MAX.0 as u128) as i64)
     }
+
+    /// The output tokens that `amount` pays for, after an uncached `prompt`.
+    pub fn output_for(&self, amount: Amount, prompt: u64) -> u64 {
+        let input = u128::from(prompt) * self.input.0.max(0) as u128;
+        let left = (amount.0.max(0) as u128 * MICROS as u128).saturating_sub(input);
+        let tokens = left.checked_div(self.output.0.max(0) as u128);
+        tokens.and_then(|tokens| tokens.try_into().ok()).unwrap_or(u64::MAX)
+    }
 }
 
 #[cfg(test)]

@@ -4,8 +4,6 @@ use std::time::Duration;
 
 use jiff::{Timestamp, tz::Offset};
 
-use crate::Amount;
-
 /// Since the Unix epoch.
 pub type Millis = i64;
 
@@ -47,27 +45,6 @@ impl Period {
 
     pub fn adjective(self) -> &'static str {
         if self == Self::Day { "daily" } else { "monthly" }
-    }
-}
-
-/// What was spent in the latest period that has been heard of.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Spend {
-    pub start: Millis,
-    pub amount: Amount,
-}
-
-impl Spend {
-    /// A clock that is a little behind sees the newer period.
-    pub fn since(self, start: Millis) -> Amount {
-        if self.start >= start { self.amount } else { Amount(0) }
-    }
-
-    /// What belongs to a period that is over changes nothing.
-    pub fn add(&mut self, start: Millis, cost: Amount) {
-        if start >= self.start {
-            *self = Self { start, amount: Amount(self.since(start).0.saturating_add(cost.0)) };
-        }
     }
 }
 

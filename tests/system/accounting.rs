@@ -150,5 +150,6 @@ async fn a_stream_whose_client_has_stopped_reading_is_charged_at_shutdown() {
     site.doors[0].picker.signal(Signal::TERM);
     site.doors[0].picker.exit().await;
     let sums = &site.items("usage").await[0];
-    assert!(sums["estimated"] == 1 && (1..2000).contains(&sums["completionTokens"].as_u64().unwrap()), "{sums}");
+    let events_charged = sums["completionTokens"].as_u64().unwrap() / (60_000 / 4);
+    assert!(sums["estimated"] == 1 && (1..2000).contains(&events_charged), "{sums}");
 }

@@ -105,7 +105,7 @@ async fn a_key_reaches_no_withheld_model_by_alias_or_fallback() {
     }
     assert_error(&door.chat(&narrow, &asking("down")).await, 503, "no_replica");
     assert_eq!(door.chat(&wide, &asking("down")).await.header("x-llmgw-served-model"), "secret");
-    assert_error(&door.chat(&spent, &asking("open")).await, 429, "budget_exceeded");
+    assert_error(&door.chat(&spent, &asking("open")).await, 402, "budget_exceeded");
     assert_error(&door.chat(&spent, &asking("free-down")).await, 503, "no_replica");
     let listed = door.get(&narrow, "/v1/models").await.json();
     assert_eq!(

@@ -72,8 +72,30 @@ impl Rig {
         cost: i64,
         may_waive: bool,
     ) -> (Verdict, Option<Reservation>) {
-        let claim =
-            Claim { org: chain[0].id, scopes: chain.into(), at: self.now(), tokens, cost: Amount(cost), may_waive };
+        let claim = Claim {
+            org: chain[0].id,
+            scopes: chain.into(),
+            at: self.now(),
+            tokens,
+            cost: Amount(cost),
+            extra_cost: Amount(0),
+            may_waive,
+        };
+        self.limiter.reserve(Arc::new(claim)).await.unwrap()
+    }
+
+    /// For a request that needs `cost`, and could use `extra` more.
+    async fn stretch(&self, chain: &[Arc<Scope>], cost: i64, extra: i64) -> (Verdict, Option<Reservation>) {
+        let (cost, extra_cost) = (Amount(cost), Amount(extra));
+        let claim = Claim {
+            org: chain[0].id,
+            scopes: chain.into(),
+            at: self.now(),
+            tokens: 1,
+            cost,
+            extra_cost,
+            may_waive: false,
+        };
         self.limiter.reserve(Arc::new(claim)).await.unwrap()
     }
 
@@ -100,6 +122,9 @@ async fn suite(rig: &Rig) {
     a_budget_is_reserved_and_settled(rig).await;
     spend_belongs_to_the_period_in_which_it_began(rig).await;
     spend_from_the_store_counts_once(rig).await;
+    a_request_larger_than_the_tpm_is_admitted_in_an_empty_minute_and_paid_off(rig).await;
+    a_long_answer_gets_what_a_budget_can_spare(rig).await;
+    a_clock_that_steps_ahead_and_back_switches_no_limit_off(rig).await;
     rig.limiter.flush().await;
     assert_eq!((rig.ledger.lock().open(), rig.limiter.is_degraded()), (0, false));
 }
@@ -185,6 +210,51 @@ async fn spend_from_the_store_counts_once(rig: &Rig) {
     rig.hold(&chain, 1, 20).await;
 }
 
+async fn a_request_larger_than_the_tpm_is_admitted_in_an_empty_minute_and_paid_off(rig: &Rig) {
+    let chain = rig.chain([json!({"tpm": 100})]);
+    rig.hold(&chain, 1, 0).await.settle(used(1, 0));
+    assert_eq!(rig.refusal(&chain, 250, 0).await, (0, Bound::Tokens, 61));
+    rig.pass(61_000).await;
+    rig.hold(&chain, 250, 0).await.settle(used(250, 0));
+    rig.pass(100_000).await;
+    assert_eq!(rig.refusal(&chain, 1, 0).await, (0, Bound::Tokens, 50));
+    rig.pass(50_000).await;
+    // This one turns out to have been cached.
+    rig.hold(&chain, 250, 0).await.settle(used(10, 0));
+    rig.hold(&chain, 90, 0).await;
+}
+
+async fn a_long_answer_gets_what_a_budget_can_spare(rig: &Rig) {
+    let chain = rig.chain([json!({"monthlyBudget": 1}), json!({"dailyBudget": "0.001"})]);
+    let mut open = Vec::new();
+    for expected in [10 + 400, 10 + 400, 10 + 170 / 6, 10 + 132 / 7] {
+        let (verdict, held) = rig.stretch(&chain, 10, 400).await;
+        assert_eq!(verdict.reserved, Amount(expected));
+        open.push(held);
+    }
+    drop(open);
+    rig.hold(&chain, 1, 1000).await;
+}
+
+async fn a_clock_that_steps_ahead_and_back_switches_no_limit_off(rig: &Rig) {
+    for (budget, period) in [("dailyBudget", Period::Day), ("monthlyBudget", Period::Month)] {
+        let chain = rig.chain([json!({budget: "0.0001", "rpm": 3})]);
+        rig.hold(&chain, 1, 60).await.settle(used(1, 60));
+        for days in [40, 80, 400] {
+            rig.pass(days * DAY).await;
+            rig.hold(&chain, 1, 10).await.settle(used(1, 10));
+            rig.limiter.flush().await;
+            // The store tells of that too.
+            let told = Period::BOTH.map(|period| Spend { start: period.start(rig.now()), amount: Amount(11) });
+            rig.ledger.lock().learn(chain[0].id, told, rig.now());
+        }
+        rig.pass(-520 * DAY).await;
+        assert_eq!(rig.refusal(&chain, 1, 41).await.1, Bound::Spent(period));
+        rig.hold(&chain, 1, 40).await.settle(used(1, 40));
+        assert_eq!(rig.refusal(&chain, 1, 1).await.1, Bound::Spent(period));
+    }
+}
+
 #[tokio::test]
 async fn the_suite_passes_in_memory() {
     suite(&Rig::new("").await).await;
@@ -268,15 +338,19 @@ async fn both_limiters_give_the_same_verdicts_to_random_traffic() {
             json!({"tpm": 700, "dailyBudget": "0.004"}),
         ]);
         let (mut rng, mut open, mut verdicts) = (fastrand::Rng::with_seed(6), Vec::<Reservation>::new(), Vec::new());
-        for step in 1..=2400 {
+        for step in 1..=3600 {
             match rng.u8(..10) {
                 _ if step % 400 == 0 => {
                     open.clear();
-                    rig.pass(DAY).await;
+                    rig.pass(if step == 2400 { 31 * DAY } else { DAY }).await;
                 }
                 0..4 => {
                     let chain = [scopes[0].clone(), scopes[rng.usize(1..3)].clone()];
-                    let (verdict, held) = rig.decide(&chain, rng.u64(1..300), rng.i64(0..400), rng.u8(..4) == 0).await;
+                    let (verdict, held) = match (step > 2400).then(|| rng.u8(..20)) {
+                        Some(0) => rig.decide(&chain, rng.u64(700..2000), rng.i64(0..400), false).await,
+                        Some(1..10) => rig.stretch(&chain, rng.i64(1..100), rng.i64(0..3000)).await,
+                        _ => rig.decide(&chain, rng.u64(1..300), rng.i64(0..400), rng.u8(..4) == 0).await,
+                    };
                     verdicts.push(verdict);
                     open.extend(held);
                 }

@@ -36,7 +36,7 @@ async fn three_pickers_admit_exactly_the_rpm_and_one_request_of_a_budget_for_one
             ["limit", "remaining"].map(|name| answer.header(&format!("x-ratelimit-{name}-requests"))),
             ["40", "0"]
         );
-        assert!((2..=61).contains(&answer.header("retry-after").parse().unwrap()));
+        assert!((2..=60).contains(&answer.header("retry-after").parse().unwrap()));
     }
 
     let key = site.key("acme/a/p/budget --monthly-budget 0.00015").await;
@@ -54,7 +54,7 @@ async fn three_pickers_admit_exactly_the_rpm_and_one_request_of_a_budget_for_one
     site.settled().await;
     for door in &site.doors {
         let answer = door.chat(&key, &body).await;
-        assert_error(&answer, 429, "budget_exceeded");
+        assert_error(&answer, 402, "budget_exceeded");
         assert_eq!(answer.header("x-should-retry"), "false");
     }
     assert_eq!((redis.leases(), mock.has_received().await), (0, false));
@@ -69,6 +69,7 @@ async fn what_is_reserved_follows_the_request() {
     let site = Site::start(&resources, "", 1).await;
     let (small, large, door) =
         (site.key("a/a/a/small --tpm 100").await, site.key("a/a/a/large --tpm 50000").await, &site.doors[0]);
+    let poor = site.key("a/a/a/poor --daily-budget 0.0001").await;
     for caps in [
         r#""max_tokens": 1, "max_completion_tokens": 2000"#,
         r#""max_completion_tokens": null, "max_tokens": "2000""#,
@@ -77,7 +78,7 @@ async fn what_is_reserved_follows_the_request() {
         r#""max_tokens": 18446744073709551615, "n": 18446744073709551615"#,
     ] {
         let body = serde_json::from_str(&format!(r#"{{"model": "sim", "prompt": "hi", {caps}}}"#)).unwrap();
-        assert_error(&door.chat(&small, &body).await, 400, "request_exceeds_limit");
+        assert_error(&door.chat(&poor, &body).await, 400, "request_exceeds_limit");
     }
 
     let uncapped = [(); 2].map(|()| send(&site, 0, &small, json!({"model": "sim", "prompt": "hi"})));
@@ -86,7 +87,7 @@ async fn what_is_reserved_follows_the_request() {
 
     let hidden =
         json!({"model": "sim", "tools": [{"cache_control": "word ".repeat(50)}], "documents": ["word ".repeat(50)]});
-    assert_error(&door.chat(&small, &hidden).await, 400, "request_exceeds_limit");
+    assert_error(&door.chat(&poor, &hidden).await, 400, "request_exceeds_limit");
     // Neither is sure to cap the answer.
     for body in
         [json!({"model": "sim", "max_output_tokens": 0}), json!({"model": "sim", "max_tokens": 1, "n_predict": -1})]

@@ -73,8 +73,10 @@ async fn limits_reserve_a_prompts_exact_tokens_and_teams_that_isolate_match_only
     let sim = Sim::start(&format!("{FAST} --kv-events 127.0.0.1:0")).await;
     let site = Site::start(&model("sim", &[sim.address], json!({"prefixIndex": "Precise"})), SETTINGS, 1).await;
     let (door, tight) = (&site.doors[0], site.key("a/a/a/tight --tpm 100").await);
+    // A prompt that is larger than the whole limit is refused only if the minute is not empty.
+    assert_eq!(door.chat(&tight, &chat(1, false)).await.status, 200);
     let refusal = door.chat(&tight, &story(0, 400, 0)).await;
-    assert!(refusal.text().contains("it may use 405 tokens"), "{}", refusal.text());
+    assert!(refusal.text().contains("no room now for 405 more"), "{}", refusal.text());
 
     let keys = [site.key("a/b/a/k --isolate-cache").await, site.key("a/c/a/k --isolate-cache").await];
     let mut number = 100;

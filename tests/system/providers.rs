@@ -75,7 +75,10 @@ async fn a_provider_gets_its_own_key_and_nothing_of_the_clients_and_its_usage_is
     let received = mock.receive().await;
     let mut names = Vec::from_iter(received.headers.keys().map(|name| name.as_str()));
     names.sort_unstable();
-    assert_eq!(names, ["accept", "authorization", "content-length", "content-type", "host", "user-agent"]);
+    assert_eq!(
+        names,
+        ["accept", "accept-encoding", "authorization", "content-length", "content-type", "host", "user-agent"]
+    );
     assert_eq!((&*received.target, received.headers["authorization"].to_str().unwrap()), (CHAT, "Bearer our-secret"));
     assert!(received.headers["user-agent"].as_bytes().starts_with(b"llmgw/"));
     let mut expected = asking_for("theirs", true);

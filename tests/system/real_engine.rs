@@ -4,7 +4,7 @@ use llmgw_testkit::{Origin, Sim, managed, model, own_address, tools, until};
 
 use super::*;
 
-async fn run_clients(script: &str, gateway: &Gateway) {
+pub(crate) async fn run_clients(script: &str, gateway: &Gateway) {
     let mut python = tokio::process::Command::new(tools::path("venv/bin/python"));
     python.arg(tools::repository().join("tests/clients").join(script)).arg(format!("http://{}", gateway.address));
     let output = python.env("NO_PROXY", "127.0.0.1").output().await.unwrap();

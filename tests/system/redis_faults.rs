@@ -46,7 +46,7 @@ async fn until_degraded(site: &Site, value: f64) {
 async fn assert_holds(site: &Site, keys: &Keys) {
     for door in site.doors.iter().rev() {
         assert_eq!(door.chat(&keys.roomy, &chat(1, false)).await.status, 200);
-        assert_error(&door.chat(&keys.spent, &chat(1000, false)).await, 429, "budget_exceeded");
+        assert_error(&door.chat(&keys.spent, &chat(1000, false)).await, 402, "budget_exceeded");
     }
 }
 
@@ -188,7 +188,7 @@ async fn without_the_controller_budgets_hold_and_a_picker_restarts_with_its_keys
     assert_holds(&site, &keys).await;
     site.restart_picker(0, Signal::TERM).await;
     redis.ask::<()>("FLUSHALL");
-    assert_error(&site.doors[0].chat(&keys.spent, &chat(1000, false)).await, 429, "budget_exceeded");
+    assert_error(&site.doors[0].chat(&keys.spent, &chat(1000, false)).await, 402, "budget_exceeded");
     assert_holds(&site, &keys).await;
     site.restart_controller().await;
     site.settled().await;

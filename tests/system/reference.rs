@@ -75,7 +75,8 @@ fn the_page_of_resources_is_current() {
 
 #[test]
 fn every_error_code_is_in_the_manual_with_its_status() {
-    let (sources, manual) = (read("epp/core/src/error.rs") + &read("envoy/src/local_reply.rs"), read("docs/api.md"));
+    let (sources, manual) =
+        (read("epp/core/src/error/mod.rs") + &read("envoy/src/local_reply.rs"), read("docs/api.md"));
     // Both tables have a status, and then the code.
     let pairs = sources.match_indices(", \"").filter_map(|(at, _)| {
         let status = sources.get(at - 3..at).filter(|status| status.parse::<u16>().is_ok())?;

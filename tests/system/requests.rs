@@ -94,7 +94,9 @@ async fn an_alias_and_usage_are_spliced_in_and_nothing_else_moves() {
     let gateway = Gateway::up(&model("sim", &[mock.address], json!({"aliases": ["default"]})), "").await;
     let tools = r#""tools": [{"properties": {"z": 1.50, "a": "\u00e9", "m": 1e3}}]"#;
     let _sent = open(&gateway.client, CHAT, &[], format!(r#"{{"stream": true, "model": "default", {tools}}}"#));
-    let expected = format!(r#"{{"stream": true, "model": "sim", {tools},"stream_options":{{"include_usage":true}}}}"#);
+    let expected = format!(
+        r#"{{"stream": true, "model": "sim", {tools},"stream_options":{{"include_usage":true,"continuous_usage_stats":true}}}}"#
+    );
     assert_eq!(mock.receive().await.body, expected);
 }
 
@@ -111,15 +113,19 @@ async fn a_client_cannot_steer_envoy_or_the_engine() {
         ("x-vllm-priority", "-100"),
         ("x-data-parallel-rank", "1"),
         ("authorization", "Bearer secret-key"),
-        ("accept-encoding", "gzip"),
     ];
-    let headers = [&spoofed[..], &[("traceparent", "00-1-2-01"), ("x-request-id", "chosen-by-client")]].concat();
+    let headers = [
+        &spoofed[..],
+        &[("traceparent", "00-1-2-01"), ("x-request-id", "chosen-by-client"), ("accept-encoding", "gzip")],
+    ]
+    .concat();
     let body = json!({"priority": -100, "model": "sim", "cache_salt": "x", "kv_transfer_params": {}, "bootstrap_host": "h", "seed": 1});
     let sent = open(&gateway.client, "/v1/chat/completions?priority=1", &headers, body);
     let received = mock.receive().await;
     assert_eq!((received.target.as_str(), received.json()), (CHAT, json!({"model": "sim", "seed": 1})));
     spoofed.iter().for_each(|(name, _)| assert!(!received.headers.contains_key(*name), "{name} reached the engine"));
     assert_eq!(received.headers["traceparent"], "00-1-2-01");
+    assert_eq!(received.headers["accept-encoding"], "identity");
     let request_id = received.headers["x-request-id"].clone();
     received.reply_ok();
     let answer = finish(sent).await;

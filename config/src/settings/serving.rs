@@ -3,7 +3,10 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::Check;
-use crate::{ByteSize, units::duration};
+use crate::{
+    ByteSize,
+    units::{duration, optional_duration},
+};
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
@@ -17,7 +20,7 @@ pub struct Limits {
     pub max_concurrent_requests: u32,
     /// Hosts from which an engine may fetch images, audio and files. `*.example.com` covers subdomains.
     pub allowed_media_hosts: Vec<String>,
-    /// What is reserved for the answer to a request that does not cap it.
+    /// What an answer is expected to take of a `tpm`, unless its cap is lower.
     pub default_output_tokens: u64,
 }
 
@@ -68,12 +71,12 @@ pub struct Timeouts {
     /// For a client to send its whole request.
     #[serde(deserialize_with = "duration")]
     pub upload: Duration,
-    /// From leaving the queue to a stream's first token.
-    #[serde(deserialize_with = "duration")]
-    pub first_token: Duration,
-    /// Between two events of a stream.
-    #[serde(deserialize_with = "duration")]
-    pub idle: Duration,
+    /// From leaving the queue to a stream's first token. Unless it is set, a stream waits while its replica makes progress.
+    #[serde(deserialize_with = "optional_duration")]
+    pub first_token: Option<Duration>,
+    /// Between two events of a stream. Unless it is set, a stream waits while its replica makes progress.
+    #[serde(deserialize_with = "optional_duration")]
+    pub idle: Option<Duration>,
     /// From leaving the queue to the end of the answer, streamed or not.
     #[serde(deserialize_with = "duration")]
     pub total: Duration,
@@ -90,8 +93,8 @@ impl Default for Timeouts {
         Self {
             connect: Duration::from_secs(2),
             upload: Duration::from_secs(60),
-            first_token: Duration::from_secs(120),
-            idle: Duration::from_secs(60),
+            first_token: None,
+            idle: None,
             total: Duration::from_secs(3600),
             drain: Duration::from_secs(120),
             engine_keep_alive: Duration::from_secs(5),
@@ -100,6 +103,16 @@ impl Default for Timeouts {
 }
 
 impl Timeouts {
+    /// How long a stream waits for its first token before its replica's progress is looked at, or in all if that is set.
+    pub fn first_token_wait(&self) -> Duration {
+        self.first_token.unwrap_or(Duration::from_secs(120))
+    }
+
+    /// The same between two events. It is also how long a client may leave an answer unread.
+    pub fn idle_wait(&self) -> Duration {
+        self.idle.unwrap_or(Duration::from_secs(60))
+    }
+
     /// How long we keep an idle connection to an engine: short enough that we always close it first.
     pub fn engine_idle(&self) -> Duration {
         self.engine_keep_alive.mul_f64(0.7)
@@ -108,8 +121,8 @@ impl Timeouts {
     pub(super) fn check(&self, check: &mut Check<'_>) {
         check.duration("timeouts.connect", self.connect);
         check.duration("timeouts.upload", self.upload);
-        check.duration("timeouts.firstToken", self.first_token);
-        check.duration("timeouts.idle", self.idle);
+        check.duration("timeouts.firstToken", self.first_token_wait());
+        check.duration("timeouts.idle", self.idle_wait());
         check.duration("timeouts.total", self.total);
         check.duration("timeouts.drain", self.drain);
         check.duration("timeouts.engineKeepAlive", self.engine_keep_alive);

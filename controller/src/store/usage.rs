@@ -75,7 +75,9 @@ impl Store {
     /// This month's, for each key as one charge before today and one today.
     pub(crate) async fn charges(&self, now: Millis) -> Result<Vec<Charge>, StoreError> {
         let [today, month] = Period::BOTH.map(|period| period.start(now));
-        let sql = "SELECT key_id, MIN(at), CAST(SUM(cost) AS BIGINT) FROM usage_hourly WHERE at >= $1 GROUP BY key_id, at >= $2";
+        // A picker whose clock was ahead may have stored usage for later days, each of which is summed apart.
+        let sql = "SELECT key_id, MIN(at), CAST(SUM(cost) AS BIGINT) FROM usage_hourly WHERE at >= $1 \
+                   GROUP BY key_id, CASE WHEN at >= $2 THEN at / 86400000 ELSE 0 END";
         let rows: Vec<(ScopeId, Millis, i64)> =
             sqlx::query_as(sql).bind(month).bind(today).fetch_all(&self.pools.writers()).await?;
         Ok(rows.into_iter().map(|(key, at, cost)| (key, at, Amount(cost))).collect())

@@ -27,7 +27,7 @@ impl Books {
         let State { tree, spending, .. } = &mut *self.state.lock();
         let is_live = |id: &_| tree.get(*id).is_some_and(|entry| entry.deleted_at.is_none());
         let changed = spending.take_changed().into_iter().filter(is_live);
-        let spend = Vec::from_iter(changed.filter_map(|id| Some((id, spending.of(id)?).into())));
+        let spend = Vec::from_iter(changed.flat_map(|id| spending.of(id)).map(Into::into));
         if !spend.is_empty() {
             let _ = self.news.send(News::Update(Arc::new(TenantUpdate { spend, ..TenantUpdate::default() })));
         }
@@ -38,10 +38,7 @@ impl Books {
         let state = self.state.lock();
         let live = Vec::from_iter(state.tree.entries().filter(|entry| entry.deleted_at.is_none()));
         let piece = |entries: &[&Entry]| TenantUpdate {
-            spend: entries
-                .iter()
-                .filter_map(|entry| Some((entry.scope.id, state.spending.of(entry.scope.id)?).into()))
-                .collect(),
+            spend: entries.iter().flat_map(|entry| state.spending.of(entry.scope.id)).map(Into::into).collect(),
             ..update_of(entries.iter().copied())
         };
         let mut pieces = vec![TenantUpdate { begins_tree: true, ..TenantUpdate::default() }];

@@ -136,7 +136,7 @@ impl Books {
         self.store.within(READ_ALL_TIMEOUT, self.store.migrate()).await?;
         let (tree, revision) = self.store.within(READ_ALL_TIMEOUT, self.store.tree()).await?;
         let mut spending =
-            Spending::of_all(&tree, self.store.within(READ_ALL_TIMEOUT, self.store.charges(now())).await?);
+            Spending::of_all(&tree, self.store.within(READ_ALL_TIMEOUT, self.store.charges(now())).await?, now());
         spending.take_changed();
         let mut state = self.state.lock();
         (*state, pen.must_recount) = (State { tree, revision, spending }, false);
@@ -234,10 +234,12 @@ impl Books {
         if was_in_doubt || records < batches.iter().map(|batch| batch.records.len()).sum() {
             let charges = self.store.within(READ_ALL_TIMEOUT, self.store.charges(now())).await?;
             let mut state = self.state.lock();
-            state.spending = Spending::of_all(&state.tree, charges);
+            state.spending = Spending::of_all(&state.tree, charges, now());
         } else {
             let State { tree, spending, .. } = &mut *self.state.lock();
-            charges.into_iter().for_each(|(key, at, cost)| spending.add(tree, key, at, cost));
+            for (key, at, cost) in charges {
+                spending.add(tree, key, at, cost, now());
+            }
         }
         pen.must_recount = false;
         Ok(())

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use llmgw_config::EngineKind;
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -25,6 +25,19 @@ pub struct Listing {
 struct Card {
     id: String,
     root: Option<String>,
+    /// vLLM's and SGLang's context length.
+    #[serde(default)]
+    max_model_len: Value,
+    /// llama.cpp's is in here, as `n_ctx`.
+    #[serde(default)]
+    meta: Value,
+}
+
+impl Card {
+    fn context_tokens(&self) -> Option<u64> {
+        let tokens = self.max_model_len.as_u64().or(self.meta["n_ctx"].as_u64())?;
+        (1..=u32::MAX.into()).contains(&tokens).then_some(tokens)
+    }
 }
 
 /// A route, and the body to post to it.
@@ -39,6 +52,12 @@ impl Listing {
 
     pub(crate) fn has_model(&self, name: &str) -> bool {
         self.data.iter().any(|card| card.id == name)
+    }
+
+    /// llama.cpp serves its one model under any name.
+    pub(crate) fn context_of(&self, model: &str) -> Option<u64> {
+        let named = self.data.iter().find(|card| card.id == model);
+        named.or(self.data.first())?.context_tokens()
     }
 
     pub fn has(&self, adapter: &Adapter) -> bool {

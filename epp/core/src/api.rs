@@ -12,8 +12,9 @@ pub enum Api {
 }
 
 /// Whose conventions an error follows.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Dialect {
+    #[default]
     OpenAi,
     Anthropic,
 }

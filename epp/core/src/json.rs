@@ -20,17 +20,39 @@ pub(crate) enum Kind {
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct RawString<'a> {
     pub(crate) raw: &'a str,
-    escaped: bool,
+    /// How many more bytes it takes here than in UTF-8.
+    escape_bytes: usize,
+    has_unicode_escapes: bool,
 }
 
 impl<'a> RawString<'a> {
     /// An unpaired surrogate, which has no decoded form, leaves the string as it was written.
     pub(crate) fn decoded(self) -> Cow<'a, str> {
-        if !self.escaped {
+        if self.escape_bytes == 0 {
             return self.raw.into();
         }
         serde_json::from_str::<String>(&format!("\"{}\"", self.raw)).map_or(self.raw.into(), Cow::Owned)
     }
+
+    /// Its length in UTF-8.
+    pub(crate) fn decoded_len(self) -> usize {
+        self.raw.len() - self.escape_bytes
+    }
+
+    /// One spelling for the same text, whether or not its writer escapes what is not ASCII.
+    pub(crate) fn canonical(self) -> Cow<'a, str> {
+        if !self.has_unicode_escapes {
+            return self.raw.into();
+        }
+        let quoted = serde_json::Value::from(self.decoded()).to_string();
+        quoted[1..quoted.len() - 1].to_owned().into()
+    }
+}
+
+/// The bytes in UTF-8 of the code unit with these four hexadecimal digits. Two surrogates make four.
+fn utf8_len(digits: [u8; 4]) -> usize {
+    let unit = digits.iter().fold(0, |unit, digit| unit * 16 + char::from(*digit).to_digit(16).unwrap_or(0));
+    char::from_u32(unit).map_or(2, char::len_utf8)
 }
 
 pub(crate) struct Cursor<'a> {
@@ -81,20 +103,27 @@ impl<'a> Cursor<'a> {
     pub(crate) fn string(&mut self) -> Result<RawString<'a>, Error> {
         self.expect(b'"', "expected a string")?;
         let (bytes, start) = (self.text.as_bytes(), self.position);
-        let mut escaped = false;
+        let mut escape_bytes = 0;
+        let mut has_unicode_escapes = false;
         loop {
             self.position += plain_run(&bytes[self.position..]);
             match bytes[self.position..] {
                 [b'"', ..] => break,
-                [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => self.position += 2,
-                [b'\\', b'u', a, b, c, d, ..] if [a, b, c, d].iter().all(u8::is_ascii_hexdigit) => self.position += 6,
+                [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => {
+                    self.position += 2;
+                    escape_bytes += 1;
+                }
+                [b'\\', b'u', a, b, c, d, ..] if [a, b, c, d].iter().all(u8::is_ascii_hexdigit) => {
+                    self.position += 6;
+                    escape_bytes += 6 - utf8_len([a, b, c, d]);
+                    has_unicode_escapes = true;
+                }
                 [b'\\', ..] => return Err(self.error("invalid escape")),
                 _ => return Err(self.error("control character in a string")),
             }
-            escaped = true;
         }
         self.position += 1;
-        Ok(RawString { raw: &self.text[start..self.position - 1], escaped })
+        Ok(RawString { raw: &self.text[start..self.position - 1], escape_bytes, has_unicode_escapes })
     }
 
     /// Consumes any value.
@@ -286,7 +315,11 @@ mod tests {
         #[test]
         fn decodes_any_string(text in ".*") {
             let encoded = serde_json::to_string(&text).unwrap();
-            prop_assert_eq!(Cursor::new(&encoded).string().unwrap().decoded(), text);
+            prop_assert_eq!(Cursor::new(&encoded).string().unwrap().decoded(), text.as_str());
+            let escaped = format!("\"{}\"", String::from_iter(text.encode_utf16().map(|unit| format!("\\u{unit:04x}"))));
+            let [plain, escaped] = [&encoded, &escaped].map(|json| Cursor::new(json).string().unwrap());
+            prop_assert_eq!([plain.decoded_len(), escaped.decoded_len()], [text.len(); 2]);
+            prop_assert_eq!(plain.canonical(), escaped.canonical());
         }
     }
 

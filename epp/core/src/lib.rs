@@ -19,7 +19,7 @@ pub mod tenancy;
 pub mod trace_context;
 
 pub use api::{Api, Dialect, model_card, model_list};
-pub use error::{Error, ErrorReply};
+pub use error::{Error, ErrorReply, StreamPosition};
 pub use llmgw_fleet::scrape;
 pub use roster::Roster;
 pub use schedule::SCORER_NAMES;

@@ -60,6 +60,8 @@ pub(crate) struct Rates {
     tokenizer: Line,
     /// Output against uncached input, of which only the means are used.
     lengths: Line,
+    /// The engine's count of cached tokens against what the prefix index led us to expect.
+    cache_hits: Line,
 }
 
 impl Rates {
@@ -75,6 +77,17 @@ impl Rates {
         if estimated_tokens >= LEAST_TELLING_TOKENS {
             self.tokenizer.add(estimated_tokens as f64, counted_tokens as f64);
         }
+    }
+
+    pub(crate) fn saw_cache_hit(&mut self, expected_tokens: f64, cached_tokens: u64) {
+        if expected_tokens >= LEAST_TELLING_TOKENS as f64 {
+            self.cache_hits.add(expected_tokens, expected_tokens.min(cached_tokens as f64));
+        }
+    }
+
+    /// The share of the expected cache hits that the engines really have.
+    pub(crate) fn cache_hit_rate(&self) -> f64 {
+        self.cache_hits.ratio().unwrap_or(1.0)
     }
 
     pub(crate) fn saw_lengths(&mut self, uncached_tokens: u64, output_tokens: u64) {

@@ -7,7 +7,6 @@ use std::{
 };
 
 use llmgw_proto::v1::TenantUpdate;
-use llmgw_tenancy::Spend;
 use prost::Message;
 use tokio::time::{sleep, timeout};
 
@@ -58,11 +57,14 @@ pub(super) async fn keep_saving(gate: &Arc<Gate>) {
 
 fn whole_tree(gate: &Gate) -> TenantUpdate {
     let scopes = Vec::from_iter(gate.directory.read().iter().flat_map(|directory| directory.scopes().cloned()));
-    let spend = scopes.iter().map(|scope| (scope.id, gate.ledger.lock().spend(scope.id)));
+    let spend = scopes.iter().flat_map(|scope| {
+        let history = gate.ledger.lock().spend(scope.id);
+        history.pairs().map(|pair| (scope.id, pair))
+    });
     TenantUpdate {
         begins_tree: true,
         ends_tree: true,
-        spend: spend.filter(|(_, spend)| *spend != [Spend::default(); 2]).map(Into::into).collect(),
+        spend: spend.map(Into::into).collect(),
         scopes: scopes.iter().map(|scope| (&**scope).into()).collect(),
         ..TenantUpdate::default()
     }

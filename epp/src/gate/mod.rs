@@ -97,6 +97,11 @@ impl Gate {
         self.ledger.lock().set_pickers(table.pickers);
     }
 
+    #[cfg(test)]
+    pub(crate) fn set_keys(&self, directory: Directory) {
+        *self.directory.write() = Some(directory);
+    }
+
     /// `None` until it has keys.
     pub(crate) fn keys(&self) -> Option<usize> {
         self.directory.read().as_ref().map(Directory::secrets)

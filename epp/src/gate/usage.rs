@@ -72,6 +72,11 @@ impl Outbox {
         if unwritten.len() < MAX_UNWRITTEN { unwritten.push(record) } else { self.shared.give_up(1) }
     }
 
+    #[cfg(test)]
+    pub(crate) fn unwritten(&self) -> Vec<UsageRecord> {
+        self.shared.unwritten.lock().clone()
+    }
+
     pub(crate) fn waiting_bytes(&self) -> u64 {
         self.shared.waiting_bytes.load(Ordering::Relaxed)
     }

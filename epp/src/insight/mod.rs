@@ -20,6 +20,7 @@ use tonic::transport::Channel;
 use tracing::debug;
 
 use self::tally::Tally;
+use crate::pipeline::Mode;
 use crate::{hub::Hub, report::picker_name, watch::WatchError};
 
 const PULSE_INTERVAL: Duration = Duration::from_secs(1);
@@ -103,7 +104,7 @@ fn pulse(hub: &Hub) -> Pulse {
         endpoints: endpoints.filter(|own| own.inflight > 0 || own.is_ejected || own.metrics_error.is_some()).collect(),
         traffic: hub.insight.tally.take(),
         envoy_versions: hub.insight.envoy_versions.lock().clone(),
-        is_extension: hub.destinations.is_some(),
+        is_extension: hub.mode != Mode::OwnEnvoy,
         has_auth: gate.is_some(),
         reaches_redis: gate.filter(|_| !hub.settings.redis.urls.is_empty()).map(|gate| !gate.limiter.is_degraded()),
         usage_waiting_bytes: gate.map_or(0, |gate| gate.usage.waiting_bytes()),

@@ -3,7 +3,7 @@ use std::{collections::BTreeMap, time::Duration};
 use llmgw_proto::v1::ModelTraffic;
 use parking_lot::Mutex;
 
-use crate::exchange::Record;
+use crate::pipeline::RequestLog;
 
 const KEPT_BITS: u32 = 4;
 
@@ -12,7 +12,7 @@ const KEPT_BITS: u32 = 4;
 pub(crate) struct Tally(Mutex<BTreeMap<String, ModelTraffic>>);
 
 impl Tally {
-    pub(crate) fn count(&self, record: &Record) {
+    pub(crate) fn count(&self, record: &RequestLog) {
         let model = record.served_model();
         if model.is_empty() {
             return;

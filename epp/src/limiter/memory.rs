@@ -21,11 +21,15 @@ impl Limiter for MemoryLimiter {
     fn reserve(&self, claim: Arc<Claim>) -> BoxFuture<'_, Result<Decision, Error>> {
         let verdict = self.ledger.lock().reserve(&claim);
         let reservation = verdict.refusal.is_none().then(|| {
-            let (ledger, clock, waived) = (self.ledger.clone(), self.clock.clone(), verdict.waived);
+            let ledger = self.ledger.clone();
+            let clock = self.clock.clone();
+            let reserved = verdict.reserved;
             Reservation::new(move |used| {
                 let (mut ledger, now) = (ledger.lock(), clock());
-                ledger.release(&claim, waived, used, now);
-                used.into_iter().for_each(|used| ledger.charge(&claim, used.cost, now));
+                ledger.release(&claim, reserved, used, now);
+                if let Some(used) = used {
+                    ledger.charge(&claim, used.cost, now);
+                }
             })
         });
         Box::pin(ready(Ok((verdict, reservation))))

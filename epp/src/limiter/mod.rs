@@ -49,12 +49,16 @@ impl Reservation {
     }
 
     pub fn settle(mut self, used: Used) {
-        self.0.take().into_iter().for_each(|settle| settle(Some(used)));
+        if let Some(settle) = self.0.take() {
+            settle(Some(used));
+        }
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(|settle| settle(None));
+        if let Some(settle) = self.0.take() {
+            settle(None);
+        }
     }
 }

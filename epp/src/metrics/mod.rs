@@ -19,7 +19,7 @@ use self::{
     table::{Family, Table},
     teams::Teams,
 };
-use crate::{exchange::Record, hub::Hub};
+use crate::{hub::Hub, pipeline::RequestLog};
 
 pub(crate) struct Metrics {
     pub(crate) controller_connected: Gauge,
@@ -158,7 +158,7 @@ impl Metrics {
         }
     }
 
-    pub(crate) fn count(&self, record: &Record) {
+    pub(crate) fn count(&self, record: &RequestLog) {
         let (model, pool, band) = (record.served_model(), record.pool(), &*record.band);
         self.requests.update([model, pool, &record.status.to_string()], Counter::inc);
         self.teams.count(record);

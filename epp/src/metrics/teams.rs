@@ -10,7 +10,7 @@ use prometheus_client::{
     metrics::{MetricType, histogram::Histogram},
 };
 
-use crate::exchange::Record;
+use crate::pipeline::RequestLog;
 
 const MICROS_PER_UNIT: f64 = 1e6;
 
@@ -48,7 +48,7 @@ enum Outcome {
 impl Outcome {
     const NAMES: [&str; 5] = ["ok", "limited", "client_gone", "client_error", "server_error"];
 
-    fn of(record: &Record) -> Self {
+    fn of(record: &RequestLog) -> Self {
         match record.status {
             _ if record.code.is_none() => Self::Ok,
             _ if record.is_limited() => Self::Limited,
@@ -65,7 +65,7 @@ impl Teams {
         Self { roster: Mutex::new(Roster::new(settings.max_teams)), idle_timeout: settings.team_idle_timeout }
     }
 
-    pub(super) fn count(&self, record: &Record) {
+    pub(super) fn count(&self, record: &RequestLog) {
         let Some(name) = record.team() else { return };
         let mut roster = self.roster.lock();
         let team = roster.entry(name, record.arrived + record.duration);

@@ -21,7 +21,7 @@ use tonic::{
 use tracing::{info, warn};
 
 use super::{Tally, spans};
-use crate::exchange::Record;
+use crate::pipeline::RequestLog;
 
 /// Far below the 4 MiB that collectors take by default.
 const BATCH_TRACES: usize = 128;
@@ -49,7 +49,7 @@ impl Export {
     pub(super) async fn start(
         endpoint: &str,
         settings: &Tracing,
-        records: mpsc::Receiver<Record>,
+        records: mpsc::Receiver<RequestLog>,
         tally: Arc<Tally>,
     ) -> Result<Self, TracingSetupError> {
         let closing = CancellationToken::new();
@@ -109,7 +109,7 @@ fn resource(settings: &Tracing) -> Resource {
 
 struct Sender {
     exporter: SpanExporter,
-    records: mpsc::Receiver<Record>,
+    records: mpsc::Receiver<RequestLog>,
     tally: Arc<Tally>,
     closing: CancellationToken,
     patience: Duration,
@@ -135,7 +135,7 @@ impl Sender {
         }
     }
 
-    async fn next_batch(&mut self) -> Option<Vec<Record>> {
+    async fn next_batch(&mut self) -> Option<Vec<RequestLog>> {
         let mut batch = vec![self.next_record().await?];
         let fill = async {
             while batch.len() < BATCH_TRACES
@@ -149,7 +149,7 @@ impl Sender {
     }
 
     /// `None` once it is closing and the queue is empty.
-    async fn next_record(&mut self) -> Option<Record> {
+    async fn next_record(&mut self) -> Option<RequestLog> {
         tokio::select! {
             record = self.records.recv() => record,
             () = self.closing.cancelled() => self.records.try_recv().ok(),

@@ -15,12 +15,12 @@ use tokio::sync::mpsc;
 
 pub(crate) use self::export::Export;
 pub use self::export::TracingSetupError;
-use crate::exchange::Record;
+use crate::pipeline::RequestLog;
 
 pub(crate) struct Tracer {
     pub(crate) tally: Arc<Tally>,
     settings: Arc<Settings>,
-    queue: mpsc::Sender<Record>,
+    queue: mpsc::Sender<RequestLog>,
 }
 
 /// What became of the sampled traces.
@@ -48,7 +48,7 @@ impl Tracer {
     }
 
     /// Never waits.
-    pub(crate) fn finish(&self, record: &Record) {
+    pub(crate) fn finish(&self, record: &RequestLog) {
         if !record.context.as_ref().is_some_and(|context| context.is_sampled) {
             return;
         }

@@ -14,10 +14,10 @@ use opentelemetry::{
 use opentelemetry_sdk::trace::{SpanData, SpanEvents, SpanLinks};
 
 use super::span_id;
-use crate::exchange::Record;
+use crate::pipeline::RequestLog;
 
 /// The server span, and a child for each stage that the request reached.
-pub(super) fn of(record: &Record) -> Vec<SpanData> {
+pub(super) fn of(record: &RequestLog) -> Vec<SpanData> {
     let (Some(context), Some(api)) = (&record.context, record.api) else { return Vec::new() };
     let request = Request { record, context, api, ended: record.arrived + record.duration };
     let mut spans = vec![request.server()];
@@ -31,7 +31,7 @@ pub(super) fn of(record: &Record) -> Vec<SpanData> {
 }
 
 struct Request<'a> {
-    record: &'a Record,
+    record: &'a RequestLog,
     context: &'a TraceContext,
     api: Api,
     ended: Time,

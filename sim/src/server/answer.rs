@@ -84,11 +84,12 @@ impl Answer {
         let word = self.words[sequence][token.index as usize];
         let mut events = if token.index == 0 { self.first_token_preamble(sequence) } else { String::new() };
         let reason = if token.is_last { format!("\"{}\"", self.finish_reason()) } else { "null".to_owned() };
+        let running = Some((sequence, token.index + 1));
         events += &match self.order.api {
-            Api::Chat => self.chunk(&format!(r#"{{"index":{sequence},"delta":{{"content":" {word}"}},"logprobs":null,"finish_reason":{reason},"token_ids":null}}"#)),
+            Api::Chat => self.chunk(&format!(r#"{{"index":{sequence},"delta":{{"content":" {word}"}},"logprobs":null,"finish_reason":{reason},"token_ids":null}}"#), running),
             Api::Messages => self.named("content_block_delta", json!({"delta": {"type": "text_delta", "text": format!(" {word}")}, "index": 0})),
             Api::Responses => self.part_event("response.output_text.delta", "delta", format!(" {word}").into()),
-            _ => self.chunk(&format!(r#"{{"index":{sequence},"text":" {word}","logprobs":null,"finish_reason":{reason},"stop_reason":null}}"#)),
+            _ => self.chunk(&format!(r#"{{"index":{sequence},"text":" {word}","logprobs":null,"finish_reason":{reason},"stop_reason":null}}"#), running),
         };
         events
     }
@@ -108,14 +109,14 @@ impl Answer {
                 self.named("response.completed", json!({"response": self.response(true)})),
             ]
             .concat(),
-            _ if self.order.include_usage => self.chunk("") + "data: [DONE]\n\n",
+            _ if self.order.include_usage => self.chunk("", None) + "data: [DONE]\n\n",
             _ => "data: [DONE]\n\n".to_owned(),
         }
     }
 
     fn first_token_preamble(&mut self, sequence: usize) -> String {
         match self.order.api {
-            Api::Chat => self.chunk(&format!(r#"{{"index":{sequence},"delta":{{"role":"assistant","content":""}},"logprobs":null,"finish_reason":null}}"#)),
+            Api::Chat => self.chunk(&format!(r#"{{"index":{sequence},"delta":{{"role":"assistant","content":""}},"logprobs":null,"finish_reason":null}}"#), Some((sequence, 0))),
             Api::Messages => {
                 let mut message = self.message(json!([]), None);
                 message["usage"] = json!({"input_tokens": self.prompt_tokens(), "output_tokens": 0});
@@ -131,15 +132,26 @@ impl Answer {
     }
 
     /// Written by hand, because a load test wants hundreds of thousands of these a second.
-    fn chunk(&self, choice: &str) -> String {
+    ///
+    /// `running` is the choice's sequence and its tokens so far. Without it, this is the last chunk.
+    fn chunk(&self, choice: &str, running: Option<(usize, u32)>) -> String {
         let object = if self.order.api == Api::Chat { "chat.completion.chunk" } else { "text_completion" };
         let (id, created, model) = (&self.id, self.created, Value::from(self.model.as_str()));
         let mut event = format!(
             r#"data: {{"id":"{id}","object":"{object}","created":{created},"model":{model},"choices":[{choice}]"#
         );
-        if choice.is_empty() || self.order.continuous_usage {
-            let _ = write!(event, r#","usage":{}"#, self.usage());
-        }
+        let _ = match running {
+            None => write!(event, r#","usage":{}"#, self.usage()),
+            Some((sequence, output)) if self.order.continuous_usage => {
+                let prompt = self.order.prompts[sequence / self.order.choices].len();
+                let total = prompt + output as usize;
+                write!(
+                    event,
+                    r#","usage":{{"prompt_tokens":{prompt},"total_tokens":{total},"completion_tokens":{output}}}"#
+                )
+            }
+            Some(_) => Ok(()),
+        };
         event + "}\n\n"
     }
 

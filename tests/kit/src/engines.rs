@@ -76,6 +76,8 @@ pub struct Mock {
     /// What `/metrics` shows. Idle vLLM to begin with.
     pub metrics: Arc<Mutex<String>>,
     pub health_status: Arc<AtomicU16>,
+    /// What `/v1/models` shows. No list to begin with.
+    pub models: Arc<Mutex<Value>>,
     requests: tokio::sync::Mutex<mpsc::UnboundedReceiver<Received>>,
     _task: AbortOnDropHandle<()>,
 }
@@ -98,7 +100,9 @@ impl Mock {
         let idle = "vllm:num_requests_running 0\nvllm:num_requests_waiting 0\nvllm:kv_cache_usage_perc 0\n";
         let (metrics, health_status) = (Arc::new(Mutex::new(idle.to_owned())), Arc::new(AtomicU16::new(200)));
         let (sender, requests) = mpsc::unbounded_channel();
-        let desk = Desk { metrics: metrics.clone(), health_status: health_status.clone(), sender };
+        let models = Arc::new(Mutex::new(Value::Null));
+        let desk =
+            Desk { models: models.clone(), metrics: metrics.clone(), health_status: health_status.clone(), sender };
         let task = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((stream, peer)) = listener.accept().await {
@@ -108,7 +112,7 @@ impl Mock {
                 connections.spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
             }
         });
-        Self { address, metrics, health_status, requests: requests.into(), _task: AbortOnDropHandle::new(task) }
+        Self { address, metrics, health_status, models, requests: requests.into(), _task: AbortOnDropHandle::new(task) }
     }
 
     /// The next request that is not a probe.
@@ -123,6 +127,7 @@ impl Mock {
 
 #[derive(Clone)]
 struct Desk {
+    models: Arc<Mutex<Value>>,
     metrics: Arc<Mutex<String>>,
     health_status: Arc<AtomicU16>,
     sender: mpsc::UnboundedSender<Received>,
@@ -135,6 +140,7 @@ impl Desk {
         match head.uri.path() {
             "/health" | "/ready" => return Ok(Response::builder().status(health).body(Body::empty()).unwrap()),
             "/metrics" => return Ok(Response::new(self.metrics.lock().clone().into())),
+            "/v1/models" => return Ok(Response::new(self.models.lock().to_string().into())),
             _ => {}
         }
         let body = body.collect().await.map_err(io::Error::other)?.to_bytes();
@@ -150,9 +156,13 @@ impl Received {
     }
 
     pub fn reply(self, status: u16, content_type: &str, body: impl Into<Body>) {
-        let _ = self
-            .respond
-            .send(Response::builder().status(status).header("content-type", content_type).body(body.into()).unwrap());
+        self.reply_with(status, &[("content-type", content_type)], body);
+    }
+
+    pub fn reply_with(self, status: u16, headers: &[(&str, &str)], body: impl Into<Body>) {
+        let head =
+            headers.iter().fold(Response::builder().status(status), |head, (name, value)| head.header(*name, *value));
+        let _ = self.respond.send(head.body(body.into()).unwrap());
     }
 
     pub fn reply_ok(self) {

@@ -1,6 +1,7 @@
 //! Where `scripts/tools.py` puts the real programs.
 
 use std::{
+    cell::RefCell,
     io::Write,
     path::{Path, PathBuf},
     process::Command,
@@ -10,8 +11,18 @@ pub fn repository() -> PathBuf {
     std::env::var_os("CARGO_MANIFEST_DIR").expect("run this through cargo").into()
 }
 
+thread_local! {
+    static OTHER_LLMGW: RefCell<Option<PathBuf>> = const { RefCell::new(None) };
+}
+
 pub fn llmgw() -> PathBuf {
-    std::env::var_os("CARGO_BIN_EXE_llmgw").expect("run this through cargo").into()
+    let own = || std::env::var_os("CARGO_BIN_EXE_llmgw").expect("run this through cargo").into();
+    OTHER_LLMGW.with_borrow(Clone::clone).unwrap_or_else(own)
+}
+
+/// Has this thread start another build from now on, or with `None` this one again.
+pub fn use_llmgw(binary: Option<PathBuf>) {
+    OTHER_LLMGW.set(binary);
 }
 
 /// `llmgw`, kept away from the files of the user who runs the tests.

@@ -337,6 +337,7 @@ impl VirtualFleet {
             kv_usage: Some(counters.kv_usage),
             kv_capacity_tokens: Some(self.config.kv_tokens.into()),
             work_done: Some(counters.prompt_tokens + counters.generated_tokens),
+            decoded: None,
             counts_live: true,
             start_time: None,
         };

@@ -1,45 +1,46 @@
 use std::collections::BTreeSet;
 
-use llmgw_tenancy::{Amount, Millis, Period, ScopeId, Spend};
+use llmgw_tenancy::{Amount, Millis, Period, ScopeId, Spend, SpendHistory};
 use rustc_hash::FxHashMap;
 
 use super::Tree;
 
-/// What the stored usage comes to, for this day and this month.
+/// What the stored usage comes to, by day and by month.
 #[derive(Debug, Default)]
 pub struct Spending {
-    by_scope: FxHashMap<ScopeId, [Spend; 2]>,
+    by_scope: FxHashMap<ScopeId, SpendHistory>,
     changed: BTreeSet<ScopeId>,
 }
 
 impl Spending {
-    pub fn of_all(tree: &Tree, charges: Vec<(ScopeId, Millis, Amount)>) -> Self {
+    pub fn of_all(tree: &Tree, charges: Vec<(ScopeId, Millis, Amount)>, now: Millis) -> Self {
         let mut spending = Self::default();
-        charges.into_iter().for_each(|(key, at, cost)| spending.add(tree, key, at, cost));
+        for (key, at, cost) in charges {
+            spending.add(tree, key, at, cost, now);
+        }
         spending
     }
 
     /// Counts for the key and for all above it, whether or not they have been deleted since.
-    pub fn add(&mut self, tree: &Tree, key: ScopeId, at: Millis, cost: Amount) {
-        let starts = Period::BOTH.map(|period| period.start(at));
+    pub fn add(&mut self, tree: &Tree, key: ScopeId, at: Millis, cost: Amount, now: Millis) {
         for id in tree.lineage(key).map(|entry| entry.scope.id).filter(|_| cost.0 > 0) {
-            self.by_scope
-                .entry(id)
-                .or_default()
-                .iter_mut()
-                .zip(starts)
-                .for_each(|(spend, start)| spend.add(start, cost));
+            let history = self.by_scope.entry(id).or_default();
+            for period in Period::BOTH {
+                history.add(period, at, cost, now);
+            }
             self.changed.insert(id);
         }
     }
 
-    pub fn of(&self, scope: ScopeId) -> Option<[Spend; 2]> {
-        self.by_scope.get(&scope).copied()
+    /// What pickers are told of a scope.
+    pub fn of(&self, scope: ScopeId) -> impl Iterator<Item = (ScopeId, [Spend; 2])> + use<> {
+        let history = self.by_scope.get(&scope).copied().unwrap_or_default();
+        history.pairs().map(move |pair| (scope, pair))
     }
 
     /// In the day or the month of `now`.
     pub fn during(&self, scope: ScopeId, period: Period, now: Millis) -> Amount {
-        self.of(scope).unwrap_or_default()[period as usize].since(period.start(now))
+        self.by_scope.get(&scope).map_or(Amount(0), |history| history.during(period, now))
     }
 
     pub fn take_changed(&mut self) -> BTreeSet<ScopeId> {

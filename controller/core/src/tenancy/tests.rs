@@ -55,8 +55,9 @@ fn deleting_a_team_spares_its_namesakes_and_leaves_its_spend_with_the_org() {
     edit(&mut tree, 1, |editor| editor.delete(&path("o/t"), true)).unwrap();
     assert_eq!((tree.live_count(), id(&tree, "o/t/p/k")), (7, None));
     edit(&mut tree, 2, |editor| editor.create(&path("o/t"), Limits::default(), None, false)).unwrap();
-    spending.add(&tree, key, 1, Amount(5));
-    assert_eq!((spending.of(org).unwrap()[0].amount, spending.of(id(&tree, "o/t").unwrap())), (Amount(5), None));
+    spending.add(&tree, key, 1, Amount(5), 1);
+    assert_eq!(spending.during(org, llmgw_tenancy::Period::Day, 1), Amount(5));
+    assert_eq!(spending.of(id(&tree, "o/t").unwrap()).count(), 0);
 }
 
 fn with_member() -> (Tree, Email, AccountId) {

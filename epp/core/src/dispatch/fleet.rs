@@ -10,7 +10,7 @@ use slotmap::{SecondaryMap, SlotMap};
 
 use super::{
     ModelId, ReplicaId, ReplicaSpec, Ticket, crowding::Crowding, fair::BandQueue, load::Gauge, peers::Untold,
-    quiet::Activity,
+    quiet::Activity, silence::MISSED_SCRAPES,
 };
 use crate::{
     Error, Time,
@@ -75,6 +75,10 @@ pub(super) struct Model {
     hold: Option<Duration>,
     pub(super) slo: Option<LatencyLimits>,
     pub(super) rates: Rates,
+    /// The longest context among its replicas. It is kept while there are none.
+    pub(super) context_tokens: Option<u64>,
+    /// A request has needed that, so its engines are asked for it.
+    pub(super) wants_context: bool,
     /// The round-robin picker's position.
     pub(super) turn: f64,
     pub(super) fallbacks: Vec<ModelId>,
@@ -96,6 +100,13 @@ impl Model {
     }
 }
 
+#[derive(Debug)]
+pub(super) struct Withdrawn {
+    pub(super) name: Arc<str>,
+    /// It is no longer probed. If it was at work when it left, its silent streams last for the length of a drain.
+    pub(super) alive_until: Time,
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Fleet {
     pub(super) models: SlotMap<ModelId, Model>,
@@ -108,8 +119,8 @@ pub(super) struct Fleet {
     /// `None` unless pickers share.
     pub(super) untold: Option<Untold>,
     pub(super) by_name_hash: FxHashMap<u64, ReplicaId>,
-    /// The names of replicas that have left the routes, for as long as a request may be using them.
-    pub(super) withdrawn: FxHashMap<ReplicaId, Arc<str>>,
+    /// Replicas that have left the routes, for as long as a request may be using them.
+    pub(super) withdrawn: FxHashMap<ReplicaId, Withdrawn>,
     by_name: FxHashMap<Arc<str>, ModelId>,
 }
 
@@ -141,7 +152,7 @@ impl Fleet {
         table.models.iter().filter_map(rename).collect()
     }
 
-    pub(super) fn apply(&mut self, table: RouteTable, bands: usize, now: Time) {
+    pub(super) fn apply(&mut self, table: RouteTable, settings: &Settings, now: Time) {
         self.pickers = table.pickers.max(1);
         let mut old_models: FxHashMap<_, _> = self.models.iter().map(|(id, model)| (model.name.clone(), id)).collect();
         let identity = |spec: &ReplicaSpec| (spec.name.clone(), spec.address, spec.engine);
@@ -160,7 +171,7 @@ impl Fleet {
             names.extend(route.adapters.iter().map(|adapter| (adapter.name.clone(), id)));
             self.models[id].has_roles = route.replicas.iter().any(|spec| spec.role.is_some());
             self.models[id].adapters = route.adapters.into_iter().map(|own| (own.name.clone(), own.into())).collect();
-            self.models[id].queues.resize_with(bands, BandQueue::default);
+            self.models[id].queues.resize_with(settings.admission.bands.len(), BandQueue::default);
             self.models[id].activity.set_reported(&route.active_bands);
             self.models[id].has_precise_index = route.replicas.iter().any(|spec| spec.has_kv_events);
             let mut replicas = Vec::new();
@@ -191,7 +202,12 @@ impl Fleet {
             self.models.remove(id);
         }
         for id in old_replicas.into_values() {
-            self.withdrawn.extend(self.replicas.remove(id).map(|replica| (id, replica.spec.name.clone())));
+            if let Some(replica) = self.replicas.remove(id) {
+                let lately = now.saturating_sub(settings.routing.scrape_interval * MISSED_SCRAPES);
+                let is_at_work = replica.has_progressed_since(lately) || replica.spec.provider.is_some();
+                let alive_until = if is_at_work { now + settings.controller.drain_timeout } else { Time::ZERO };
+                self.withdrawn.insert(id, Withdrawn { name: replica.spec.name.clone(), alive_until });
+            }
             self.owners.remove(id);
         }
         self.by_name_hash = self.replicas.iter().map(|(id, replica)| (replica.name_hash, id)).collect();

@@ -14,22 +14,24 @@ use crate::{Time, replica::Load, response::Usage};
 
 /// One gap between tokens in this many is measured, so that the samples span more than one step.
 const STEP_SAMPLE_INTERVAL: u64 = 32;
+/// A shorter answer says little about the decode rate.
+const LEAST_TIMED_TOKENS: u64 = 8;
 
 #[derive(Debug)]
 pub(super) struct Flight {
-    demand: Demand,
+    pub(super) demand: Demand,
     prompt_tokens: u64,
     seat: Seat,
     order: Vec<ReplicaId>,
     served_by: Option<ReplicaId>,
-    stay: Stay,
+    pub(super) stay: Stay,
     /// Set if another replica reads its prompt. The stay there ends when that has answered.
     reader: Option<ReplicaId>,
-    reading: Option<Box<Stay>>,
+    pub(super) reading: Option<Box<Stay>>,
     /// What its tenant has been charged.
     charged: u64,
-    generated: u64,
-    started: Time,
+    pub(super) generated: u64,
+    pub(super) started: Time,
     last_heard: Time,
     first_heard: Option<Time>,
     /// Kept only if the prompt had the engine's prefill to itself.
@@ -97,9 +99,34 @@ impl Flight {
     /// Returns the replica that was still reading its prompt.
     fn end_reading(&mut self, fleet: &mut Fleet, was_read: bool, now: Time) -> Option<ReplicaId> {
         let mut reading = self.reading.take()?;
-        reading.end(&self.demand, fleet, was_read);
+        reading.end(&self.demand, fleet, was_read, now);
         fleet.models.get_mut(reading.model).into_iter().for_each(|model| model.gauge.close(1, now));
         Some(reading.replica)
+    }
+
+    /// How long its own prompt is likely to take.
+    pub(super) fn expected_prefill(&self, fleet: &Fleet) -> Option<Duration> {
+        let stay = self.reading.as_deref().unwrap_or(&self.stay);
+        let seconds_per_token = fleet.models.get(stay.model)?.rates.prefill_seconds()?;
+        let capacity = fleet.replicas.get(stay.replica)?.capacity;
+        Duration::try_from_secs_f64(stay.uncached_tokens as f64 * seconds_per_token / capacity).ok()
+    }
+
+    fn teach_decode_rate(&self, outcome: Outcome, usage: Usage, fleet: &mut Fleet, now: Time) {
+        let streamed_for = self.first_heard.map(|first| self.last_heard.saturating_sub(first));
+        let (tokens, took) = match streamed_for.filter(|time| !time.is_zero()) {
+            Some(time) => (self.generated, time),
+            None if outcome == Outcome::Completed => {
+                let in_all = now.saturating_sub(self.started);
+                let prefill = self.expected_prefill(fleet).unwrap_or_default();
+                (usage.completion, in_all - prefill.min(in_all / 2))
+            }
+            None => return,
+        };
+        let each = tokens / u64::from(self.demand.sequences.max(1));
+        if let Some(replica) = fleet.replicas.get_mut(self.stay.replica).filter(|_| each >= LEAST_TIMED_TOKENS) {
+            replica.decode_rate.saw_answer(each, took);
+        }
     }
 
     /// Replaces estimates with the engine's counts, in its tenant's account and in what is known of the model.
@@ -121,6 +148,10 @@ impl Flight {
         if self.demand.tokens.is_none() {
             model.rates.saw_prompt(self.demand.prompt_tokens, usage.prompt);
         }
+        if let Some(cached) = usage.cached.filter(|_| self.reader.is_none()) {
+            let guessed_share = guessed_cached as f64 / self.prompt_tokens.max(1) as f64;
+            model.rates.saw_cache_hit(guessed_share * usage.prompt as f64, cached);
+        }
         model.rates.saw_lengths(uncached, usage.completion);
         let Some(replica) = fleet.replicas.get_mut(self.stay.replica) else { return };
         replica.completions.saw_completion(self.started, now);
@@ -141,7 +172,7 @@ impl<W> Dispatcher<W> {
             return;
         }
         let (skipped, model) = (skipped.to_vec(), flight.seat.model);
-        flight.stay.end(&flight.demand, &mut self.fleet, false);
+        flight.stay.end(&flight.demand, &mut self.fleet, false, now);
         flight.arrive(served, &mut self.fleet, &self.settings, now);
         flight.stay.was_alone = false;
         for id in skipped {
@@ -220,7 +251,8 @@ impl<W> Dispatcher<W> {
         let Some(State::Flying(mut flight)) = self.requests.remove(ticket) else { return };
         let (replica, has_begun) = (flight.stay.replica, flight.generated > 0);
         let was_read = has_begun || outcome == Outcome::Completed;
-        flight.stay.end(&flight.demand, &mut self.fleet, was_read);
+        flight.stay.end(&flight.demand, &mut self.fleet, was_read, now);
+        flight.teach_decode_rate(outcome, usage, &mut self.fleet, now);
         flight.end_reading(&mut self.fleet, was_read, now);
         if outcome == Outcome::Completed && !usage.estimated {
             flight.settle(usage, &mut self.fleet, now);

@@ -7,6 +7,7 @@ mod crowding;
 mod fair;
 mod fleet;
 mod flight;
+mod forecast;
 mod home;
 mod load;
 mod outcome;
@@ -17,6 +18,7 @@ mod precise;
 mod probes;
 mod quiet;
 mod shedding;
+mod silence;
 mod status;
 mod stay;
 mod survey;
@@ -33,11 +35,13 @@ use std::{
 pub use bulletin::Bulletin;
 use fastrand::Rng;
 pub use fleet::{ModelRoute, RouteTable};
+pub use forecast::Forecast;
 use llmgw_config::{EngineKind, Settings};
 pub use llmgw_fleet::{LatencyLimits, Load, Role};
 pub use outcome::Outcome;
 pub use precise::Tokenizer;
 pub use probes::Probe;
+pub use silence::{Hidden, HiddenOutput};
 use slotmap::{SlotMap, new_key_type};
 pub use status::{PoolStatus, QueueStatus, ReplicaStatus};
 pub use trace::{CacheDecision, Consideration, Fitness, Trace, Verdict};
@@ -107,6 +111,12 @@ pub struct Grant {
     pub match_ratio: f64,
     /// The same in tokens, if a precise index has told it.
     pub cached_tokens: Option<u64>,
+    /// The prompt's length, corrected by what the model's engines have counted before.
+    pub prompt_tokens: u64,
+    /// `match_ratio`, corrected in the same way.
+    pub cached_share: f64,
+    /// The context length of the choice, if it is known.
+    pub context_tokens: Option<u64>,
     pub is_relayed: bool,
 }
 
@@ -115,7 +125,10 @@ impl Grant {
     pub fn engine_headers(&self, api: Api, is_stream: bool) -> impl Iterator<Item = (&'static str, String)> {
         // llama.cpp hangs up after a stream. Unless it is asked to, it does not say so, and the next request may be lost.
         let hangs_up = is_stream && self.replicas.iter().any(|replica| replica.engine == EngineKind::Llamacpp);
-        self.priority_header(api).into_iter().chain(hangs_up.then(|| ("connection", "close".into())))
+        let connection = hangs_up.then(|| ("connection", "close".into()));
+        // Without this header, HTTP lets a server choose any encoding.
+        let encoding = ("accept-encoding", "identity".into());
+        [Some(encoding), self.priority_header(api), connection].into_iter().flatten()
     }
 
     /// Engines drop the `priority` of a Messages request, and read it from a header.
@@ -207,7 +220,7 @@ impl<W> Dispatcher<W> {
                 waiting.asked_for = name.clone();
             }
         }
-        self.fleet.apply(table, self.settings.admission.bands.len(), now);
+        self.fleet.apply(table, &self.settings, now);
         self.lingering();
         for ticket in self.arrivals.values().copied().collect::<Vec<_>>() {
             self.rehome(ticket, now);

@@ -34,7 +34,7 @@ impl Outcome {
             Ending::Failed(error) | Ending::Severed(error) => match error {
                 // The fault itself is counted when Envoy reports the connection.
                 Error::EngineUnreachable => Self::TurnedAway,
-                Error::Truncated => Self::Fault,
+                Error::Truncated | Error::UnreadableAnswer => Self::Fault,
                 Error::FirstTokenTimeout(_) | Error::IdleTimeout(_) | Error::TotalTimeout(_) => Self::TimedOut,
                 _ => Self::NoVerdict,
             },

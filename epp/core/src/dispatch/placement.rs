@@ -89,10 +89,14 @@ impl<W> Dispatcher<W> {
             cache: self.cache_decision(&demand.prefix, choice, &candidates, &survey),
             match_ratio: choice.match_ratio,
             cached_tokens: choice.replica.cached_tokens(survey.tokens),
+            prompt_tokens,
+            cached_share: choice.match_ratio * model.rates.cache_hit_rate(),
+            context_tokens: choice.replica.context.and_then(|context| context.tokens).or(model.context_tokens),
             is_relayed: model.is_relayed,
         };
         if let Some(provider) = &choice.replica.spec.provider {
             (grant.engine_model, grant.salt, grant.engine_priority) = (provider.model.clone(), None, None);
+            grant.context_tokens = None;
         }
         let others = (0..candidates.len()).filter(|index| !picked.contains(index));
         let scored = picked.iter().copied().chain(others).map(|index| scored(&candidates[index], scores[index]));

@@ -82,12 +82,12 @@ impl<W> Dispatcher<W> {
         self.reconsider(model, now);
     }
 
-    /// Whether the engine should also be asked for its models: for its adapters, or because it may be a new one.
-    pub fn wants_listing(&self, id: ReplicaId, probe: Probe) -> bool {
+    /// Whether the engine should also be asked for its models: for its adapters or its context length, or because it may be a new one.
+    pub fn wants_listing(&self, id: ReplicaId, probe: Probe, now: Time) -> bool {
         let Some(Replica { spec, health, .. }) = self.fleet.replicas.get(id) else { return false };
         let is_known = probe.start_time().is_some_and(|start_time| health.occupant == Occupant::Own { start_time });
         let may_be_new = spec.listed_as.is_some() && probe != Probe::Silent && !is_known;
-        probe != Probe::Down && (spec.takes_adapters || may_be_new)
+        probe != Probe::Down && (spec.takes_adapters || may_be_new || self.lacks_context(id, now))
     }
 
     /// In place of [`Self::probed`], if the engine has also listed its models.

@@ -105,7 +105,7 @@ impl<W> Dispatcher<W> {
             self.requests.values().any(|state| matches!(state, State::Flying(flight) if flight.may_use(id)))
         };
         self.fleet.withdrawn.retain(|id, _| is_used(*id));
-        self.fleet.withdrawn.values().cloned().collect()
+        self.fleet.withdrawn.values().map(|replica| replica.name.clone()).collect()
     }
 
     pub fn ejected(&self, now: Time) -> Vec<Arc<str>> {

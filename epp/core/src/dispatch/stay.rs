@@ -15,6 +15,8 @@ pub(super) struct Stay {
     matched_blocks: usize,
     pub(super) uncached_tokens: u64,
     pub(super) was_alone: bool,
+    /// The replica had other requests when this one came.
+    pub(super) found_busy: bool,
     /// The replica is being made to load its adapter.
     is_loading: bool,
 }
@@ -65,12 +67,14 @@ impl Stay {
             && replica.known_slots().is_none_or(|slots| replica.sequences() < slots)
             && replica.pending_prefill(prefill_seconds, now) == 0.0;
         replica.queue_prefill(unread, prefill_seconds, now);
+        let found_busy = replica.sequences() > 0;
+        replica.note_busy_time(now);
         replica.shift(Load::default(), load);
         replica.precise.as_mut().zip(tokens).into_iter().for_each(|(index, tokens)| index.sent(tokens));
         fleet.untold.iter_mut().for_each(|untold| untold.add(replica.name_hash, prefix, None));
         fleet.remember_prompt(id, prefix, settings);
         let (model, is_loading) = (fleet.owners[id], missing.is_some());
-        Self { replica: id, model, load, matched_blocks, uncached_tokens, was_alone, is_loading }
+        Self { replica: id, model, load, matched_blocks, uncached_tokens, was_alone, found_busy, is_loading }
     }
 
     pub(super) fn end_loading(&mut self, demand: &Demand, fleet: &mut Fleet, is_loaded: bool) {
@@ -80,9 +84,10 @@ impl Stay {
         }
     }
 
-    pub(super) fn end(&mut self, demand: &Demand, fleet: &mut Fleet, was_read: bool) {
+    pub(super) fn end(&mut self, demand: &Demand, fleet: &mut Fleet, was_read: bool, now: Time) {
         self.end_loading(demand, fleet, false);
         let Some(replica) = fleet.replicas.get_mut(self.replica) else { return };
+        replica.note_busy_time(now);
         replica.shift(self.load, Load::default());
         replica
             .precise

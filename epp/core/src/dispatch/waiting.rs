@@ -1,6 +1,6 @@
 //! Admission: requests wait here, not in an engine, until a replica has room for their band.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use super::{
     Demand, Dispatcher, Event, ModelId, Standing, State, TenantId, Ticket, fair::BandQueue, fleet::Fleet,
@@ -10,6 +10,8 @@ use crate::{Error, Time, request::PROFILE_HEADER};
 
 /// Pinned requests step aside while their replica is full. That is outside fair share, so a band has only this many.
 const MAX_PARKED: usize = 16;
+/// The default `admission.queueTtl`. A request that waits no longer is sent nothing, so its refusal keeps its status.
+const ORDINARY_WAIT: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub(super) struct Waiting<W> {
@@ -105,6 +107,14 @@ impl<W> Dispatcher<W> {
             self.refuse(victim, if victim == ticket { Error::QueueFull } else { Error::Displaced }, now);
         }
         Ok(ticket)
+    }
+
+    /// Whether a request is waiting for its model to start, or has outlasted an ordinary wait and may wait on.
+    pub fn is_waiting_long(&self, ticket: Ticket, now: Time) -> bool {
+        let Some(waiting) = self.waiting(ticket) else { return false };
+        let is_held = self.fleet.models.get(waiting.seat.model).is_some_and(|model| model.holds().is_some());
+        let ordinary_end = waiting.seat.since + ORDINARY_WAIT;
+        waiting.deadline > ordinary_end && (is_held || now >= ordinary_end)
     }
 
     /// Dispatches from the highest band down, for as long as there is room. A band that is blocked blocks those below.

@@ -3,6 +3,7 @@
 mod adapters;
 mod backlog;
 mod company;
+mod decode_rate;
 mod health;
 mod room;
 mod slots;
@@ -20,6 +21,7 @@ use self::{
     adapters::Adapters,
     backlog::Backlog,
     company::Company,
+    decode_rate::DecodeRate,
     health::Health,
     slots::{Circumstances, Slots},
 };
@@ -63,6 +65,9 @@ pub(crate) struct Replica {
     pub(crate) precise: Option<PreciseIndex>,
     pub(crate) adapters: Adapters,
     pub(crate) completions: Throughput,
+    pub(crate) decode_rate: DecodeRate,
+    /// `None` until the engine has been asked.
+    pub(crate) context: Option<ContextLength>,
     /// Its place in the round-robin order.
     pub(crate) next_turn: f64,
     backlog: Backlog,
@@ -79,6 +84,13 @@ pub(crate) struct Replica {
     /// Sequences that ended during the current scrape. The engine may still have counted them.
     ended_while_scraping: u32,
     activity: Activity,
+}
+
+/// What an engine's list of models said of the longest sequence that it takes.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct ContextLength {
+    pub(crate) tokens: Option<u64>,
+    pub(crate) asked_at: Time,
 }
 
 /// A scrape, beside the load that we knew of at that moment.
@@ -122,6 +134,8 @@ impl Replica {
             precise: None,
             adapters: Adapters::default(),
             completions: Throughput::default(),
+            decode_rate: DecodeRate::default(),
+            context: None,
             next_turn: 0.0,
             backlog: Backlog::default(),
             health: Health::default(),
@@ -166,6 +180,7 @@ impl Replica {
         self.index.clear();
         self.precise = None;
         self.adapters.loaded.clear();
+        self.context = None;
     }
 
     /// Replaces one request's part of the load.
@@ -197,6 +212,15 @@ impl Replica {
         self.activity.progress_at > moment
     }
 
+    pub(crate) fn last_progress(&self) -> Time {
+        self.activity.progress_at
+    }
+
+    /// Call this before the load changes. Returns the seconds for which the replica has been busy so far.
+    pub(crate) fn note_busy_time(&mut self, now: Time) -> f64 {
+        self.decode_rate.advance(self.load.sequences, now)
+    }
+
     pub(crate) fn scrape_started(&mut self) {
         self.ended_while_scraping = 0;
     }
@@ -215,6 +239,7 @@ impl Replica {
         if moved {
             self.progressed(now);
         }
+        self.decode_rate.observe(&stats, self.load.sequences, now);
         let known = self.known_load();
         let our_sequences = known.sequences.saturating_add(self.ended_while_scraping);
         let frozen = previous.is_some() && !moved && our_sequences == 0;

@@ -5,6 +5,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     Caller, Rewrite,
+    output_cap::{CAP_FIELDS, OutputCap, is_own_field},
     prompt::{Place, Prompt, Section, TOKENS_PER_MEDIA_PART},
 };
 use crate::{
@@ -13,11 +14,13 @@ use crate::{
     error::excerpt,
     json::{Cursor, Kind},
     kv::Tokens,
-    prefix::Prefix,
+    prefix::{BYTES_PER_TOKEN, Prefix},
 };
 
 const MAX_FIELDS: usize = 256;
 const MAX_SEQUENCES: u64 = 4096;
+/// More than any engine could hold.
+const MAX_RESERVED_SEQUENCES: u64 = 1 << 24;
 /// An engine tokenizes whatever it is sent, and goes on when its caller has left.
 const MAX_TOKENIZED_BYTES: usize = 1 << 20;
 const PROMPT_FIELDS: [&str; 11] = [
@@ -33,6 +36,8 @@ const PROMPT_FIELDS: [&str; 11] = [
     "documents",
     "functions",
 ];
+/// No chat template adds more to a prompt.
+const MAX_TEMPLATE_TOKENS: u64 = 512;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// Fields with which a client could jump the queue, read another's cache, hide tokens or make an engine contact a host.
@@ -64,8 +69,10 @@ pub struct Request {
     pub prompt_tokens: u64,
     /// Sequences that the engine will run for it: prompts times `n`.
     pub sequences: u32,
+    /// A budget is held for all of them, however many are followed one by one.
+    pub(crate) reserved_sequences: u64,
     pub(crate) output_cap: OutputCap,
-    prompts: u64,
+    pub(crate) prompts: u64,
     media_parts: u64,
     prefix: Prefix,
     tokens: Option<Tokens>,
@@ -73,34 +80,6 @@ pub struct Request {
     session: Option<u64>,
     pub(super) bytes: Vec<u8>,
     pub(super) fields: Vec<Field>,
-}
-
-/// What a request says of the length of each sequence.
-#[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct OutputCap {
-    pub(crate) largest: u64,
-    /// In a field that its API has, which engines are sure to heed.
-    is_named: bool,
-    /// Some engines take a negative number for no limit.
-    is_lifted: bool,
-}
-
-impl OutputCap {
-    pub(crate) fn binds(self) -> bool {
-        self.is_named && !self.is_lifted
-    }
-
-    fn read(&mut self, name: &str, api: Api, value: &str) {
-        let is_own = match api {
-            Api::Chat => matches!(name, "max_tokens" | "max_completion_tokens"),
-            Api::Responses => name == "max_output_tokens",
-            _ => name == "max_tokens",
-        };
-        match count_of(value) {
-            Some(count) => (self.largest, self.is_named) = (self.largest.max(count), self.is_named || is_own),
-            None => self.is_lifted |= value != "null",
-        }
-    }
 }
 
 /// A top-level member.
@@ -116,7 +95,16 @@ pub(super) struct Field {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Role {
     Model,
+    Stream,
     StreamOptions,
+    /// llama.cpp's `timings_per_token`.
+    Timings,
+    /// A cap on the output, in a field of the request's own API or in another.
+    Cap {
+        is_own: bool,
+    },
+    MinTokens,
+    Thinking,
     Steering,
     Other,
 }
@@ -142,6 +130,7 @@ impl Request {
             stream: false,
             prompts: 1,
             choices: 1,
+            query_tokens: 0,
             output_cap: OutputCap::default(),
         };
         let mut fields: Vec<Field> = Vec::with_capacity(8);
@@ -158,17 +147,19 @@ impl Request {
             cursor.peek();
             let value_start = cursor.position();
             reader.read_field(&name, cursor)?;
-            fields.push(Field { role: role_of(&name), span: start..cursor.position(), value_start, name_hash });
+            fields.push(Field { role: role_of(&name, api), span: start..cursor.position(), value_start, name_hash });
             Ok(())
         })?;
         cursor.end()?;
+        let sequences = reader.prompts.saturating_mul(reader.choices);
 
         Ok(Self {
             api,
             model: reader.model.filter(|model| !model.is_empty()).ok_or(Error::MissingModel)?,
             stream: reader.stream && api.generates(),
-            prompt_tokens: reader.prompt.tokens(),
-            sequences: reader.prompts.saturating_mul(reader.choices).clamp(1, MAX_SEQUENCES) as u32,
+            prompt_tokens: reader.prompt.tokens() + reader.query_tokens * (reader.prompts - 1),
+            sequences: sequences.clamp(1, MAX_SEQUENCES) as u32,
+            reserved_sequences: sequences.clamp(1, MAX_RESERVED_SEQUENCES),
             output_cap: reader.output_cap,
             prompts: reader.prompts,
             media_parts: reader.prompt.media_parts,
@@ -182,6 +173,24 @@ impl Request {
 
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
+    }
+
+    pub(crate) fn mean_prompt_tokens(&self) -> u64 {
+        self.prompt_tokens / self.prompts
+    }
+
+    /// Text that repeats itself, such as indentation, has far fewer tokens than its estimate.
+    pub(crate) fn least_prompt_tokens(&self) -> u64 {
+        if self.tokens.is_some() { self.mean_prompt_tokens() } else { self.mean_prompt_tokens() / 2 }
+    }
+
+    /// What no tokenizer could pass: a token for each byte.
+    pub(crate) fn most_prompt_tokens(&self) -> u64 {
+        if self.tokens.is_some() {
+            self.prompt_tokens
+        } else {
+            self.prompt_tokens * BYTES_PER_TOKEN + MAX_TEMPLATE_TOKENS
+        }
     }
 
     /// What it will ask of an engine. A session header outranks the body's fields.
@@ -229,10 +238,15 @@ impl Request {
     }
 }
 
-fn role_of(name: &str) -> Role {
+fn role_of(name: &str, api: Api) -> Role {
     match name {
         "model" => Role::Model,
+        "stream" => Role::Stream,
         "stream_options" => Role::StreamOptions,
+        "timings_per_token" => Role::Timings,
+        "min_tokens" => Role::MinTokens,
+        "thinking" if api == Api::Messages => Role::Thinking,
+        _ if CAP_FIELDS.contains(&name) => Role::Cap { is_own: is_own_field(name, api) },
         _ if STEERING_FIELDS.contains(&name) || name.starts_with("bootstrap_") => Role::Steering,
         _ => Role::Other,
     }
@@ -247,6 +261,8 @@ struct Reader<'a> {
     stream: bool,
     prompts: u64,
     choices: u64,
+    /// An engine processes a rerank's query once for each document.
+    query_tokens: u64,
     output_cap: OutputCap,
 }
 
@@ -267,15 +283,20 @@ impl<'a> Reader<'a> {
             })?,
             ("model", _) if cursor.peek() == Kind::String => self.model = Some(excerpt(&cursor.string()?.decoded())),
             ("stream", _) => self.stream = is_true(cursor.raw_value()?),
-            ("n" | "n_cmpl", _) => self.choices = self.choices.max(count_of(cursor.raw_value()?).unwrap_or(1)),
-            ("max_tokens" | "max_completion_tokens" | "max_output_tokens" | "n_predict", _) => {
-                self.output_cap.read(name, self.api, cursor.raw_value()?);
+            ("n" | "n_cmpl", Api::Chat | Api::Completions | Api::Responses) => {
+                self.choices = self.choices.max(count_of(cursor.raw_value()?).unwrap_or(1))
             }
+            _ if CAP_FIELDS.contains(&name) => self.output_cap.read(name, self.api, cursor.raw_value()?),
             ("previous_response_id", Api::Responses) => refuse_if_set("previous_response_id", cursor)?,
             ("conversation", Api::Responses) => refuse_if_set("conversation", cursor)?,
             ("background", Api::Responses) => refuse_if_set("background", cursor)?,
             ("prompt", Api::Completions) | ("input", Api::Embeddings) | ("documents" | "texts", Api::Rerank) => {
                 self.prompts = self.prompt.read_batch(cursor)?;
+            }
+            ("query", Api::Rerank) => {
+                let before = self.prompt.tokens();
+                self.prompt.read(cursor, Place::Content)?;
+                self.query_tokens = self.prompt.tokens() - before;
             }
             ("messages" | "input" | "prompt" | "system" | "instructions" | "query" | "suffix", _) => {
                 self.prompt.read(cursor, Place::Content)?;
@@ -293,7 +314,7 @@ impl<'a> Reader<'a> {
 }
 
 /// As leniently as vLLM and SGLang read it, or a stream could pass without being asked for its usage.
-fn is_true(value: &str) -> bool {
+pub(super) fn is_true(value: &str) -> bool {
     match Some(value).filter(|value| !value.starts_with(['{', '['])).and_then(|value| serde_json::from_str(value).ok())
     {
         Some(Value::Bool(flag)) => flag,

@@ -35,7 +35,7 @@ impl Request {
     /// `text` is the answer so far, as it stands in a JSON string. `None` if going on from it is not safe.
     pub(crate) fn continuation(&self, text: &str, tokens: u64) -> Option<Continuation> {
         // Engines differ on the length of a completion that names none.
-        let is_plain = self.api == Api::Chat || (self.api == Api::Completions && self.output_cap.binds());
+        let is_plain = self.api == Api::Chat || (self.api == Api::Completions && self.output_cap.binding().is_some());
         let whole = str::from_utf8(&self.bytes).ok().filter(|_| is_plain && self.sequences == 1)?;
         let (mut members, mut caps) = (Vec::new(), Vec::new());
         for field in &self.fields {

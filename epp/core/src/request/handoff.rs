@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Request, Rewrite, body::Role};
+use super::{Request, Rewrite, UsageReports, body::Role};
 use crate::dispatch::ReplicaSpec;
 
 const FOR_PREFILL: &str =
@@ -50,7 +50,7 @@ impl Handoff {
             let dropped = NOT_FOR_PREFILL.map(|name| xxh3_64(name.as_bytes()));
             let fields = request.fields.iter_mut().filter(|field| dropped.contains(&field.name_hash));
             fields.for_each(|field| field.role = Role::Steering);
-            (rewrite.inject_usage, rewrite.more) = (false, FOR_PREFILL);
+            rewrite = Rewrite { usage: UsageReports::Unasked, output_cap: None, more: FOR_PREFILL, ..rewrite };
         }
         request.into_engine_body(rewrite).0
     }

@@ -16,6 +16,8 @@ const MAX_ID_BYTES: usize = 128;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Call {
     Infer(Api),
+    /// For load balancers.
+    Health,
     ListModels,
     GetModel(String),
     Me,
@@ -104,6 +106,8 @@ fn call_at(method: &str, path: &str) -> Result<Call, Error> {
         (Call::ListModels, "GET")
     } else if let Some(name) = path.strip_prefix("/v1/models/") {
         (Call::GetModel(excerpt(&percent_decode_str(name).decode_utf8_lossy())), "GET")
+    } else if matches!(path, "/health" | "/readyz") {
+        (Call::Health, if method == "HEAD" { "HEAD" } else { "GET" })
     } else if path == "/me" {
         (Call::Me, "GET")
     } else if let Some(token) = path.strip_prefix("/claim/") {

@@ -6,6 +6,7 @@ mod continuation;
 mod handoff;
 mod head;
 mod media;
+mod output_cap;
 mod prompt;
 mod rewrite;
 #[cfg(test)]
@@ -17,4 +18,4 @@ pub(crate) use caller::{PIN_HEADER, PROFILE_HEADER};
 pub(crate) use continuation::Continuation;
 pub use handoff::Handoff;
 pub use head::{Call, Head};
-pub use rewrite::{Rewrite, salt_text};
+pub use rewrite::{Rewrite, UsageReports, Withheld, salt_text};

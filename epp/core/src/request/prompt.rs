@@ -119,7 +119,7 @@ impl<'a> Prompt<'a> {
         match cursor.peek() {
             Kind::Object => cursor.object(|cursor, key, _| {
                 if place == Place::Text {
-                    self.add_text(key.raw);
+                    self.add_text(key);
                 }
                 self.read(cursor, place.under(&key.decoded()))
             }),
@@ -138,10 +138,10 @@ impl<'a> Prompt<'a> {
 
     fn add_string(&mut self, string: RawString<'a>, place: Place) -> Result<(), Error> {
         match place {
-            Place::Ignored if string.raw.len() > MAX_LABEL_BYTES => self.add_text(string.raw),
+            Place::Ignored if string.decoded_len() > MAX_LABEL_BYTES => self.add_text(string),
             Place::Ignored => {}
             Place::Document if starts_like_base64(string.raw) => self.add_media(string.raw),
-            Place::Content | Place::Text | Place::Source | Place::Document => self.add_text(string.raw),
+            Place::Content | Place::Text | Place::Source | Place::Document => self.add_text(string),
             Place::Media | Place::Inline => {
                 if place == Place::Media || starts_like_url(string.raw) {
                     media::check(string, self.allowed_media_hosts)?;
@@ -152,11 +152,20 @@ impl<'a> Prompt<'a> {
         Ok(())
     }
 
-    fn add_text(&mut self, text: &'a str) {
-        self.text_bytes += text.len() as u64;
-        match self.what_fits(text.as_bytes()) {
-            long if long.len() >= LEAST_BORROWED_BYTES => self.content[self.section as usize].push(long.into()),
-            short => self.add_copy(short),
+    fn add_text(&mut self, text: RawString<'a>) {
+        self.text_bytes += text.decoded_len() as u64;
+        if self.content_room == 0 {
+            return;
+        }
+        match text.canonical() {
+            Cow::Borrowed(long) if long.len() >= LEAST_BORROWED_BYTES => {
+                let long = self.what_fits(long.as_bytes());
+                self.content[self.section as usize].push(long.into());
+            }
+            other => {
+                let other = self.what_fits(other.as_bytes());
+                self.add_copy(other);
+            }
         }
     }
 

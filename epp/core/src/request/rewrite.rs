@@ -1,25 +1,55 @@
 //! Splices changes into a body. Every other byte stays as it was, because key order changes what a model writes.
 
-use std::ops::Range;
+use std::{fmt::Write, ops::Range};
 
-use super::body::{Request, Role};
+use llmgw_config::EngineKind;
+
+use super::{
+    body::{Field, Request, Role, count_of, is_true},
+    output_cap::{cap_of, lower_thinking, own_field},
+};
 use crate::{
     Api,
+    dispatch::Grant,
     json::{Cursor, Kind},
 };
-
-const INCLUDE_USAGE: &str = r#""include_usage":true"#;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Rewrite<'a> {
     /// The name by which the chosen engine knows the model.
     pub model: &'a str,
-    pub inject_usage: bool,
+    pub usage: UsageReports,
     /// The band, as the engine counts priority.
     pub priority: Option<i32>,
     pub salt: Option<u64>,
+    /// Lowers every cap that is higher, and adds one where there is none.
+    pub output_cap: Option<u64>,
+    pub is_for_provider: bool,
     /// Further JSON members, each after a comma.
     pub more: &'a str,
+}
+
+/// What an engine is asked to report in a chat or completions stream.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum UsageReports {
+    #[default]
+    Unasked,
+    /// Usage at the end, which is all that providers offer.
+    Final,
+    /// Also usage in every chunk, as vLLM and SGLang give it.
+    Running,
+    /// Also llama.cpp's `timings` in every chunk.
+    Timings,
+}
+
+/// What an answer holds only because we asked for it, and its client must not see.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Withheld {
+    pub final_usage: bool,
+    pub running_usage: bool,
+    pub timings: bool,
+    /// The stream itself. The client gets the plain answer that it adds up to.
+    pub stream: bool,
 }
 
 /// A salt as engines are told it.
@@ -27,89 +57,210 @@ pub fn salt_text(salt: u64) -> String {
     format!("{salt:016x}")
 }
 
+impl<'a> Rewrite<'a> {
+    pub fn of(grant: &'a Grant, asks_for_usage: bool, output_cap: Option<u64>) -> Self {
+        let replica = &grant.replicas[0];
+        let usage = match replica.engine {
+            _ if !asks_for_usage => UsageReports::Unasked,
+            _ if replica.provider.is_some() => UsageReports::Final,
+            EngineKind::Vllm | EngineKind::Sglang | EngineKind::Sim => UsageReports::Running,
+            EngineKind::Llamacpp => UsageReports::Timings,
+        };
+        Self {
+            model: &grant.engine_model,
+            usage,
+            priority: grant.engine_priority,
+            salt: grant.salt,
+            output_cap,
+            is_for_provider: replica.provider.is_some(),
+            more: grant.handoff.as_ref().map_or("", |handoff| &handoff.fields),
+        }
+    }
+}
+
+/// New values for a body's members, and members to add at its end.
+#[derive(Default)]
+struct Changes {
+    /// By the member's place in the body.
+    replaced: Vec<(usize, String)>,
+    appended: String,
+}
+
+impl Changes {
+    fn append(&mut self, name: &str, value: impl std::fmt::Display) {
+        let _ = write!(self.appended, r#","{name}":{value}"#);
+    }
+}
+
 impl Request {
     pub(crate) fn asks_for_usage(&self) -> bool {
-        let options = self.fields.iter().find(|field| field.role == Role::StreamOptions);
-        options.is_some_and(|field| with_usage(&self.bytes[field.value_start..field.span.end]).is_none())
+        self.stream_options().is_some_and(|options| options.include_usage)
     }
 
-    /// The body for the engine, and whether it asks for usage that the client did not ask for.
-    pub fn into_engine_body(self, rewrite: Rewrite<'_>) -> (Vec<u8>, bool) {
-        let wants_usage = rewrite.inject_usage && self.stream && matches!(self.api, Api::Chat | Api::Completions);
-        let options = self.fields.iter().find(|field| field.role == Role::StreamOptions);
-        let old_options = options.map_or(&b"null"[..], |field| &self.bytes[field.value_start..field.span.end]);
-        let new_options = wants_usage.then(|| with_usage(old_options)).flatten();
-        let new_model = (self.model != rewrite.model).then(|| serde_json::Value::from(rewrite.model).to_string());
-        let is_clean = self.fields.iter().all(|field| field.role != Role::Steering) && rewrite.more.is_empty();
-        let (Some(first), Some(last)) = (self.fields.first(), self.fields.last()) else { return (self.bytes, false) };
-        let salt = rewrite.salt.filter(|_| self.api.generates());
-        if is_clean && new_options.is_none() && new_model.is_none() && rewrite.priority.is_none() && salt.is_none() {
-            return (self.bytes, false);
+    /// The body for the engine, and what its answer will hold that the client did not ask for.
+    pub fn into_engine_body(self, rewrite: Rewrite<'_>) -> (Vec<u8>, Withheld) {
+        let mut changes = Changes::default();
+        if self.model != rewrite.model {
+            self.set(&mut changes, Role::Model, "model", serde_json::Value::from(rewrite.model).to_string());
+        }
+        let withheld = self.ask_for_usage(&mut changes, rewrite.usage);
+        if let Some(cap) = rewrite.output_cap {
+            self.lower_caps(&mut changes, cap, rewrite.is_for_provider);
+        }
+        if let Some(priority) = rewrite.priority {
+            changes.append("priority", priority);
+        }
+        if let Some(salt) = rewrite.salt.filter(|_| self.api.generates()) {
+            changes.append("cache_salt", format_args!(r#""{}""#, salt_text(salt)));
+        }
+        changes.appended += rewrite.more;
+        (self.splice(&changes), withheld)
+    }
+
+    fn ask_for_usage(&self, changes: &mut Changes, reports: UsageReports) -> Withheld {
+        // A plain answer from llama.cpp has the counts of only one of its sequences.
+        let needs_stream = !self.stream && self.sequences > 1 && reports == UsageReports::Timings;
+        let can_report = matches!(self.api, Api::Chat | Api::Completions) && (self.stream || needs_stream);
+        if reports == UsageReports::Unasked || !can_report {
+            return Withheld::default();
+        }
+        let Some(options) = self.stream_options() else { return Withheld::default() };
+        let withheld = Withheld {
+            final_usage: !options.include_usage,
+            running_usage: reports == UsageReports::Running && !options.continuous_usage,
+            timings: reports == UsageReports::Timings && self.text_of(Role::Timings) != Some("true"),
+            stream: needs_stream,
+        };
+        if withheld.stream {
+            self.set(changes, Role::Stream, "stream", "true".into());
+        }
+        if withheld.final_usage || withheld.running_usage {
+            let running = if reports == UsageReports::Running { r#","continuous_usage_stats":true"# } else { "" };
+            let value = format!(r#"{{{}"include_usage":true{running}}}"#, options.others);
+            self.set(changes, Role::StreamOptions, "stream_options", value);
+        }
+        if withheld.timings {
+            self.set(changes, Role::Timings, "timings_per_token", "true".into());
+        }
+        withheld
+    }
+
+    fn lower_caps(&self, changes: &mut Changes, cap: u64, is_for_provider: bool) {
+        for (place, field) in self.fields.iter().enumerate() {
+            let count = || count_of(self.value_of(field));
+            let must_change = match field.role {
+                Role::Cap { is_own: false } if self.value_of(field) == "null" => false,
+                Role::Cap { .. } => cap_of(self.value_of(field), self.api).is_none_or(|own| own > cap),
+                Role::MinTokens => count().is_some_and(|least| least > cap),
+                _ => false,
+            };
+            if must_change {
+                changes.replaced.push((place, cap.to_string()));
+            } else if field.role == Role::Thinking {
+                changes.replaced.extend(lower_thinking(self.value_of(field), cap).map(|value| (place, value)));
+            }
+        }
+        if self.text_of(Role::Cap { is_own: true }).is_none() {
+            // OpenAI's reasoning models refuse `max_tokens`.
+            let is_openai_chat = is_for_provider && self.api == Api::Chat;
+            changes.append(if is_openai_chat { "max_completion_tokens" } else { own_field(self.api) }, cap);
+        }
+    }
+
+    fn set(&self, changes: &mut Changes, role: Role, name: &str, value: String) {
+        match self.fields.iter().position(|field| field.role == role) {
+            Some(place) => changes.replaced.push((place, value)),
+            None => changes.append(name, value),
+        }
+    }
+
+    fn value_of(&self, field: &Field) -> &str {
+        str::from_utf8(&self.bytes[field.value_start..field.span.end]).unwrap_or_default()
+    }
+
+    fn text_of(&self, role: Role) -> Option<&str> {
+        self.fields.iter().find(|field| field.role == role).map(|field| self.value_of(field))
+    }
+
+    /// `None` if they are of a type that the engine should reject.
+    fn stream_options(&self) -> Option<StreamOptions> {
+        match self.text_of(Role::StreamOptions) {
+            None | Some("null") => Some(StreamOptions::default()),
+            Some(text) => StreamOptions::read(text),
+        }
+    }
+
+    /// Also drops the steering fields.
+    fn splice(self, changes: &Changes) -> Vec<u8> {
+        let (Some(first), Some(last)) = (self.fields.first(), self.fields.last()) else { return self.bytes };
+        let has_steering = self.fields.iter().any(|field| field.role == Role::Steering);
+        if !has_steering && changes.replaced.is_empty() && changes.appended.is_empty() {
+            return self.bytes;
         }
 
         // The largest field, which is the prompt, stays in its buffer. What stands around it is written anew.
         let others = self.fields.iter().filter(|field| field.role == Role::Other);
         let largest = others.map(|field| field.span.clone()).max_by_key(Range::len).unwrap_or_default();
-        let (mut before_largest, mut body) = (Vec::new(), Vec::with_capacity(256));
-        body.extend_from_slice(&self.bytes[..first.span.start]);
-        let (mut previous_end, mut kept_any) = (first.span.start, false);
-        for field in &self.fields {
+        let mut before_largest = Vec::new();
+        let mut written = Vec::with_capacity(256);
+        written.extend_from_slice(&self.bytes[..first.span.start]);
+        let mut previous_end = first.span.start;
+        let mut kept_any = false;
+        for (place, field) in self.fields.iter().enumerate() {
             let separator = &self.bytes[previous_end..field.span.start];
             previous_end = field.span.end;
-            let new_value = match field.role {
-                Role::Steering => continue,
-                Role::Model => new_model.as_deref(),
-                Role::StreamOptions => new_options.as_deref(),
-                Role::Other => None,
-            };
-            if std::mem::replace(&mut kept_any, true) {
-                body.extend_from_slice(separator);
-            }
-            if field.span == largest {
-                before_largest = std::mem::take(&mut body);
+            if field.role == Role::Steering {
                 continue;
             }
-            body.extend_from_slice(&self.bytes[field.span.start..field.value_start]);
-            body.extend_from_slice(new_value.map_or(&self.bytes[field.value_start..field.span.end], str::as_bytes));
+            if kept_any {
+                written.extend_from_slice(separator);
+            }
+            kept_any = true;
+            if field.span == largest {
+                before_largest = std::mem::take(&mut written);
+            } else if let Some((_, value)) = changes.replaced.iter().find(|(changed, _)| *changed == place) {
+                written.extend_from_slice(&self.bytes[field.span.start..field.value_start]);
+                written.extend_from_slice(value.as_bytes());
+            } else {
+                written.extend_from_slice(&self.bytes[field.span.clone()]);
+            }
         }
-        if let (None, Some(value)) = (options, &new_options) {
-            body.extend_from_slice(br#","stream_options":"#);
-            body.extend_from_slice(value.as_bytes());
-        }
-        if let Some(priority) = rewrite.priority {
-            body.extend_from_slice(format!(r#","priority":{priority}"#).as_bytes());
-        }
-        if let Some(salt) = salt {
-            body.extend_from_slice(format!(r#","cache_salt":"{}""#, salt_text(salt)).as_bytes());
-        }
-        body.extend_from_slice(rewrite.more.as_bytes());
-        body.extend_from_slice(&self.bytes[last.span.end..]);
+        written.extend_from_slice(changes.appended.as_bytes());
+        written.extend_from_slice(&self.bytes[last.span.end..]);
+
         let mut bytes = self.bytes;
         bytes.truncate(largest.end);
-        bytes.reserve_exact(before_largest.len().saturating_sub(largest.start) + body.len());
+        bytes.reserve_exact(before_largest.len().saturating_sub(largest.start) + written.len());
         bytes.splice(..largest.start, before_largest);
-        bytes.extend_from_slice(&body);
-        (bytes, new_options.is_some())
+        bytes.extend_from_slice(&written);
+        bytes
     }
 }
 
-/// `None` when the options ask for usage already, or are of a type that the engine should reject.
-fn with_usage(options: &[u8]) -> Option<String> {
-    let options = std::str::from_utf8(options).ok()?;
-    let mut cursor = Cursor::new(if options == "null" { "{}" } else { options });
-    if cursor.peek() != Kind::Object {
-        return None;
-    }
-    let (mut result, mut asked) = (String::from("{"), false);
-    let read = cursor.object(|cursor, key, start| {
-        let value = cursor.raw_value()?;
-        match key.decoded().as_ref() {
-            "include_usage" => asked = value == "true",
-            // Idle without include_usage; with ours, it would put usage into every event.
-            "continuous_usage_stats" => {}
-            _ => result.extend([&options[start..cursor.position()], ","]),
+#[derive(Default)]
+struct StreamOptions {
+    include_usage: bool,
+    continuous_usage: bool,
+    /// The other members, each before a comma.
+    others: String,
+}
+
+impl StreamOptions {
+    fn read(text: &str) -> Option<Self> {
+        let mut cursor = Cursor::new(text);
+        if cursor.peek() != Kind::Object {
+            return None;
         }
-        Ok(())
-    });
-    (read.is_ok() && !asked).then(|| result + INCLUDE_USAGE + "}")
+        let mut options = Self::default();
+        let read = cursor.object(|cursor, key, start| {
+            let is_on = is_true(cursor.raw_value()?);
+            match key.decoded().as_ref() {
+                "include_usage" => options.include_usage = is_on,
+                "continuous_usage_stats" => options.continuous_usage = is_on,
+                _ => options.others.extend([&text[start..cursor.position()], ","]),
+            }
+            Ok(())
+        });
+        read.ok().map(|()| options)
+    }
 }

@@ -13,14 +13,9 @@ fn code(api: Api, body: impl ToString) -> &'static str {
 }
 
 fn rewritten(body: &str, model: &str) -> (String, bool) {
-    let (bytes, injected) = read(Api::Chat, body).unwrap().into_engine_body(Rewrite {
-        model,
-        inject_usage: true,
-        priority: None,
-        salt: None,
-        more: "",
-    });
-    (String::from_utf8(bytes).unwrap(), injected)
+    let rewrite = Rewrite { model, usage: UsageReports::Final, ..Rewrite::default() };
+    let (bytes, withheld) = read(Api::Chat, body).unwrap().into_engine_body(rewrite);
+    (String::from_utf8(bytes).unwrap(), withheld.final_usage)
 }
 
 #[test]
@@ -73,6 +68,7 @@ fn each_choice_is_a_sequence() {
         read(Api::Completions, json!({"model": "m", "n": u64::MAX, "prompt": ["a", "b"]})).unwrap().sequences,
         4096
     );
+    assert_eq!(read(Api::Chat, json!({"model": "m", "n": 16_384})).unwrap().reserved_sequences, 16_384);
 }
 
 #[test]
@@ -199,8 +195,7 @@ fn usage_is_asked_for_only_on_streams_that_lack_it() {
 #[test]
 fn the_bands_priority_replaces_the_clients() {
     let request = read(Api::Chat, r#"{"priority":-9,"model":"m"}"#).unwrap();
-    let (body, _) =
-        request.into_engine_body(Rewrite { model: "m", inject_usage: true, priority: Some(200), salt: None, more: "" });
+    let (body, _) = request.into_engine_body(Rewrite { model: "m", priority: Some(200), ..Rewrite::default() });
     assert_eq!(body, br#"{"model":"m","priority":200}"#);
 }
 
@@ -298,4 +293,90 @@ fn an_engines_own_fields_cannot_hide_tokens() {
     assert_eq!(request.prompt_tokens, 5);
     let (sent, _) = request.into_engine_body(Rewrite { model: "m", ..Rewrite::default() });
     assert_eq!(sent, body.replace(r#""stream_interval":200,"#, "").as_bytes());
+}
+
+#[test]
+fn escaped_text_counts_and_matches_as_the_same_text_in_utf8() {
+    let text = "Привет, 世界 😀 \"quoted\"\n".repeat(100);
+    let escape = |unit: u16| match u8::try_from(unit) {
+        Ok(byte) if byte.is_ascii_alphabetic() => char::from(byte).to_string(),
+        _ => format!("\\u{unit:04x}"),
+    };
+    let [plain, escaped] =
+        [json!(text).to_string(), format!("\"{}\"", String::from_iter(text.encode_utf16().map(escape)))].map(
+            |content| read(Api::Chat, format!(r#"{{"model":"m","messages":[{{"content":{content}}}]}}"#)).unwrap(),
+        );
+    assert_eq!([plain.prompt_tokens, escaped.prompt_tokens], [text.len().div_ceil(4) as u64; 2]);
+    assert_eq!(plain.demand(Caller::default()).prefix, escaped.demand(Caller::default()).prefix);
+}
+
+#[test]
+fn a_reranks_query_counts_once_for_each_document() {
+    let (query, document) = ("q".repeat(400), "d".repeat(40));
+    for body in [
+        json!({"model": "m", "query": query, "documents": [document, document, document]}),
+        json!({"documents": [{"text": document}, {"text": document}, {"text": document}], "query": query, "model": "m"}),
+    ] {
+        assert_eq!(read(Api::Rerank, body).unwrap().prompt_tokens, 3 * (100 + 10));
+    }
+}
+
+fn sent(api: Api, rest: Value, rewrite: Rewrite<'_>) -> (Value, Withheld) {
+    let mut body = rest;
+    body["model"] = "m".into();
+    let (bytes, withheld) = read(api, body).unwrap().into_engine_body(Rewrite { model: "m", ..rewrite });
+    let mut body: Value = serde_json::from_slice(&bytes).unwrap();
+    body.as_object_mut().unwrap().remove("model");
+    (body, withheld)
+}
+
+#[test]
+fn each_engine_is_asked_for_the_running_usage_that_it_offers() {
+    let ask = |usage, rest| sent(Api::Chat, rest, Rewrite { usage, ..Rewrite::default() });
+    let both = json!({"stream": true, "stream_options": {"include_usage": true, "continuous_usage_stats": true}});
+    let running = Withheld { running_usage: true, ..Withheld::default() };
+    assert_eq!(
+        ask(UsageReports::Running, json!({"stream": true})),
+        (both.clone(), Withheld { final_usage: true, ..running })
+    );
+    let final_only = json!({"stream": true, "stream_options": {"include_usage": true}});
+    assert_eq!(ask(UsageReports::Running, final_only), (both.clone(), running));
+    assert_eq!(ask(UsageReports::Running, both.clone()), (both, Withheld::default()));
+
+    assert_eq!(ask(UsageReports::Timings, json!({"n": 1})), (json!({"n": 1}), Withheld::default()));
+    let (body, withheld) = ask(UsageReports::Timings, json!({"n": 2, "stream": false}));
+    assert_eq!(
+        body,
+        json!({"n": 2, "stream": true, "stream_options": {"include_usage": true}, "timings_per_token": true})
+    );
+    assert!(withheld.stream && withheld.timings);
+}
+
+#[test]
+fn a_cap_outranks_every_field_with_which_an_engine_could_pass_it() {
+    for (api, asked, expected) in [
+        (Api::Chat, json!({}), json!({"max_tokens": 100})),
+        (Api::Chat, json!({"max_completion_tokens": 900}), json!({"max_completion_tokens": 100})),
+        (Api::Chat, json!({"max_tokens": null, "min_tokens": 500}), json!({"max_tokens": 100, "min_tokens": 100})),
+        (Api::Chat, json!({"max_tokens": 5, "n_predict": -1}), json!({"max_tokens": 5, "n_predict": 100})),
+        (Api::Responses, json!({"max_tokens": "900"}), json!({"max_tokens": 100, "max_output_tokens": 100})),
+        (Api::Messages, json!({"max_tokens": 32_000}), json!({"max_tokens": 100})),
+        (Api::Chat, json!({"max_completion_tokens": 0}), json!({"max_completion_tokens": 100})),
+        (
+            Api::Messages,
+            json!({"max_tokens": 32_000, "thinking": {"type": "enabled", "budget_tokens": 31_999}}),
+            json!({"max_tokens": 100, "thinking": {"type": "disabled"}}),
+        ),
+    ] {
+        assert_eq!(sent(api, asked, Rewrite { output_cap: Some(100), ..Rewrite::default() }).0, expected);
+    }
+    let for_provider = Rewrite { output_cap: Some(100), is_for_provider: true, ..Rewrite::default() };
+    assert_eq!(sent(Api::Chat, json!({}), for_provider).0, json!({"max_completion_tokens": 100}));
+}
+
+#[test]
+fn a_budget_for_thinking_stays_below_a_cap() {
+    let asked = json!({"max_tokens": 32_000, "thinking": {"type": "enabled", "budget_tokens": 31_999}});
+    let (body, _) = sent(Api::Messages, asked, Rewrite { output_cap: Some(5000), ..Rewrite::default() });
+    assert_eq!(body["thinking"], json!({"type": "enabled", "budget_tokens": 4999}));
 }

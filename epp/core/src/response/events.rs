@@ -1,124 +1,193 @@
-//! What the events of a stream mean, in each of the three APIs.
+//! What one event of a stream means, in each of the APIs.
+
+use std::ops::Range;
 
 use super::{
-    engine_error,
-    sse::{self, Event},
-    usage::Reported,
+    counts::Counts,
+    meter::Meter,
+    output::{Output, tokens_in},
 };
 use crate::{
     Error,
     json::{Cursor, Kind},
 };
 
-/// What a stream has shown so far.
 #[derive(Debug, Default)]
-pub(super) struct Tally {
-    /// Events with data. Comments keep a connection alive, but they are not progress.
-    pub(super) events: u64,
-    /// Pieces of output. An engine sends about one token in each.
-    pub(super) tokens: u64,
-    pub(super) finished_choices: u32,
-    /// The stream's closing event came.
-    pub(super) closed: bool,
-    /// The data of the first error event.
-    pub(super) engine_error: Option<Vec<u8>>,
-    /// The latest event could not be read, so it may have been the closing one.
-    pub(super) lost_track: bool,
-    pub(super) reported: Reported,
-}
-
-#[derive(Default)]
-struct Meaning<'a> {
-    kind: &'a str,
-    choices: u32,
-    tokens: u64,
-    finished_choices: u32,
-    usage: Option<&'a str>,
-    is_error: bool,
-}
-
-impl Tally {
-    /// Returns whether the event holds usage and nothing else.
-    pub(super) fn count(&mut self, event: Event<'_>) -> bool {
-        let data = match event {
-            Event::Whole(bytes) => sse::data_of(bytes),
-            Event::Oversized => {
-                (self.events, self.tokens, self.lost_track) = (self.events + 1, self.tokens + 1, true);
-                return false;
-            }
-        };
-        let Some(data) = data else { return false };
-        self.events += 1;
-        self.lost_track = false;
-        if data.trim_ascii() == b"[DONE]" {
-            self.closed = true;
-            return false;
-        }
-        let mut meaning = Meaning::default();
-        let text = sse::text_of(&data);
-        if meaning.read(&mut Cursor::new(&text)).is_err() {
-            // Whatever it is, the client should not have to wait for it.
-            self.tokens += 1;
-            return false;
-        }
-        let is_delta = meaning.kind == "content_block_delta" || meaning.kind.ends_with(".delta");
-        self.tokens += meaning.tokens + u64::from(is_delta);
-        self.finished_choices = self.finished_choices.saturating_add(meaning.finished_choices);
-        self.closed |= matches!(meaning.kind, "message_stop" | "response.completed" | "response.incomplete");
-        if meaning.is_error || matches!(meaning.kind, "error" | "response.failed") {
-            self.engine_error.get_or_insert_with(|| data[..data.len().min(engine_error::MAX_BODY_BYTES)].to_vec());
-        }
-        let has_usage = meaning.usage.is_some_and(|usage| self.reported.update(usage.as_bytes()));
-        has_usage && meaning.choices == 0 && !meaning.is_error
-    }
+pub(super) struct Meaning<'a> {
+    /// Its `type`, in the Messages and Responses APIs.
+    pub(super) kind: &'a str,
+    /// The index of its last choice. `None` if it has no choices.
+    pub(super) choice: Option<usize>,
+    pub(super) finishes_choice: bool,
+    /// Every choice had finished before it. Some proxies put the final usage beside an empty choice.
+    pub(super) follows_last_finish: bool,
+    pub(super) is_error: bool,
+    /// Where these members are, from the key to the end of the value.
+    pub(super) usage_member: Option<Range<usize>>,
+    pub(super) timings_member: Option<Range<usize>>,
+    /// The `id` of a Responses event's `response`, as it stands in the JSON.
+    pub(super) response_id: Option<&'a str>,
+    counts: Counts,
+    timings: Counts,
+    /// llama.cpp's report on a prefill, whose timings may be those of an earlier request.
+    is_progress: bool,
+    /// Of a top-level `delta`.
+    delta_tokens: u64,
 }
 
 impl<'a> Meaning<'a> {
-    fn read(&mut self, cursor: &mut Cursor<'a>) -> Result<(), Error> {
-        cursor.object(|cursor, key, _| {
-            match (key.raw, cursor.peek()) {
-                ("type", Kind::String) => self.kind = cursor.string()?.raw,
-                ("choices", Kind::Array) => cursor.array(|cursor| self.read_choice(cursor))?,
-                ("usage", Kind::Object) => self.usage = Some(cursor.raw_value()?),
-                ("message" | "response", Kind::Object) => self.read_envelope(cursor)?,
-                ("error", _) => self.is_error |= cursor.raw_value()? != "null",
-                ("object", _) => self.is_error |= cursor.raw_value()? == "\"error\"",
-                _ => cursor.skip()?,
+    /// Reads an event's data, and tells `meter` of its output and its counts.
+    pub(super) fn read(data: &'a str, meter: &mut Meter) -> Result<Self, Error> {
+        let mut meaning = Self { follows_last_finish: meter.have_all_finished(), ..Self::default() };
+        Cursor::new(data).object(|cursor, key, start| meaning.read_member(cursor, key.raw, start, meter))?;
+        meaning.report_to(meter);
+        Ok(meaning)
+    }
+
+    pub(super) fn ends_response(&self) -> bool {
+        matches!(self.kind, "response.completed" | "response.incomplete")
+    }
+
+    /// The event exists only to carry usage.
+    pub(super) fn is_usage_alone(&self) -> bool {
+        self.usage_member.is_some() && self.choice.is_none() && self.kind.is_empty() && !self.is_error
+    }
+
+    /// Engines send these only once the prompt has been processed.
+    pub(super) fn follows_prefill(&self) -> bool {
+        (self.choice.is_some() && !self.is_progress)
+            || matches!(self.kind, "message_start" | "response.output_item.added")
+    }
+
+    fn read_member(
+        &mut self,
+        cursor: &mut Cursor<'a>,
+        key: &str,
+        start: usize,
+        meter: &mut Meter,
+    ) -> Result<(), Error> {
+        match (key, cursor.peek()) {
+            ("type", Kind::String) => {
+                self.kind = cursor.string()?.raw;
+                self.is_error |= matches!(self.kind, "error" | "response.failed");
             }
-            Ok(())
-        })
+            ("choices", Kind::Array) => cursor.array(|cursor| self.read_choice(cursor, meter))?,
+            ("delta", _) => self.delta_tokens = text_tokens(cursor)?,
+            ("usage", Kind::Object) => {
+                self.counts.update(Counts::read(cursor)?);
+                self.usage_member = Some(start..cursor.position());
+            }
+            ("x_groq", Kind::Object) => self.counts.update(Counts::read(cursor)?),
+            ("timings", Kind::Object) => {
+                self.timings = Counts::read_timings(cursor)?;
+                self.timings_member = Some(start..cursor.position());
+            }
+            ("prompt_progress", _) => self.is_progress = is_something(cursor.raw_value()?),
+            ("message" | "response", Kind::Object) => self.read_envelope(cursor)?,
+            ("error", _) => self.is_error |= is_something(cursor.raw_value()?),
+            ("object", _) => self.is_error |= cursor.raw_value()? == "\"error\"",
+            _ => cursor.skip()?,
+        }
+        Ok(())
     }
 
     fn read_envelope(&mut self, cursor: &mut Cursor<'a>) -> Result<(), Error> {
         cursor.object(|cursor, key, _| {
-            let value = cursor.raw_value()?;
-            if key.raw == "usage" && value != "null" {
-                self.usage = Some(value);
+            match (key.raw, cursor.peek()) {
+                ("usage", Kind::Object) => self.counts.update(Counts::read(cursor)?),
+                ("id", Kind::String) => self.response_id = Some(cursor.string()?.raw),
+                _ => cursor.skip()?,
             }
             Ok(())
         })
     }
 
-    fn read_choice(&mut self, cursor: &mut Cursor<'a>) -> Result<(), Error> {
-        let mut has_output = false;
+    fn read_choice(&mut self, cursor: &mut Cursor<'a>, meter: &mut Meter) -> Result<(), Error> {
+        let mut index = 0;
+        let mut output = None;
+        let mut is_finished = false;
         cursor.object(|cursor, key, _| {
             match (key.raw, cursor.peek()) {
-                ("delta", Kind::Object) => cursor.object(|cursor, key, _| {
-                    has_output |= is_something(cursor.raw_value()?) && key.raw != "role";
-                    Ok(())
-                })?,
-                ("text", _) => has_output |= is_something(cursor.raw_value()?),
-                ("finish_reason", _) => self.finished_choices += u32::from(is_something(cursor.raw_value()?)),
+                ("index", Kind::Number) => index = cursor.raw_value()?.parse().unwrap_or(0),
+                ("delta", Kind::Object) => output = output.max(read_delta(cursor)?),
+                ("text", Kind::String) => output = output.max(Some(text_tokens(cursor)?).filter(|tokens| *tokens > 0)),
+                ("finish_reason", _) => is_finished = is_something(cursor.raw_value()?),
+                // Moonshot's place for it.
+                ("usage", Kind::Object) => self.counts.update(Counts::read(cursor)?),
                 _ => cursor.skip()?,
             }
             Ok(())
         })?;
-        self.choices += 1;
-        self.tokens += u64::from(has_output);
+        if let Some(tokens) = output {
+            meter.saw_output(index, Output::piece(tokens));
+        }
+        if is_finished {
+            meter.saw_finish(index);
+        }
+        self.choice = Some(index);
+        self.finishes_choice |= is_finished;
         Ok(())
+    }
+
+    fn report_to(&self, meter: &mut Meter) {
+        if self.kind == "content_block_delta" || self.kind.ends_with(".delta") {
+            meter.saw_output(0, Output::piece(self.delta_tokens));
+        }
+        if self.ends_response() {
+            meter.saw_finish(meter.finished() as usize);
+        }
+        let mut counts = Counts::default();
+        if !self.timings.is_empty() && !self.is_progress {
+            meter.expect_count_for_each_sequence();
+            counts = self.timings;
+        }
+        counts.update(self.counts);
+        if !counts.is_empty() {
+            meter.report(self.choice.filter(|_| !self.follows_last_finish), counts);
+        }
     }
 }
 
+/// The tokens in a chat's delta. `None` if it holds no output.
+fn read_delta(cursor: &mut Cursor<'_>) -> Result<Option<u64>, Error> {
+    let mut reasoning = 0;
+    let mut other = 0;
+    cursor.object(|cursor, key, _| {
+        match key.raw {
+            "role" => cursor.skip()?,
+            // Some send the same reasoning under several names.
+            name if name.starts_with("reasoning") => reasoning = reasoning.max(text_tokens(cursor)?),
+            _ => other += text_tokens(cursor)?,
+        }
+        Ok(())
+    })?;
+    Ok(Some(reasoning + other).filter(|tokens| *tokens > 0))
+}
+
+/// Consumes any value, and estimates the tokens of what a model wrote in it. Any text counts for at least one.
+fn text_tokens(cursor: &mut Cursor<'_>) -> Result<u64, Error> {
+    let mut tokens = 0;
+    match cursor.peek() {
+        Kind::String => {
+            let text = cursor.string()?;
+            tokens = if text.raw.is_empty() { 0 } else { tokens_in(&text.decoded()).max(1) };
+        }
+        Kind::Object => cursor.object(|cursor, key, _| {
+            if matches!(key.raw, "type" | "id" | "signature" | "data" | "format") {
+                return cursor.skip();
+            }
+            tokens += text_tokens(cursor)?;
+            Ok(())
+        })?,
+        Kind::Array => cursor.array(|cursor| {
+            tokens += text_tokens(cursor)?.max(1);
+            Ok(())
+        })?,
+        Kind::Number | Kind::Other => cursor.skip()?,
+    }
+    Ok(tokens)
+}
+
 pub(super) fn is_something(value: &str) -> bool {
-    !matches!(value, "null" | "\"\"" | "[]" | "{}")
+    !matches!(value, "null" | "false" | "\"\"" | "[]" | "{}")
 }

@@ -1,17 +1,36 @@
 //! Meters an engine's answer on its way to the client, and ends it cleanly when the engine does not.
+//!
+//! Begin with [`Reply`], which reads one engine's answer. [`Relay`] joins the answers of several, and [`Work`] says what
+//! is charged for them.
 
+mod assembler;
+mod bill;
+mod counts;
+mod deadlines;
+mod encoding;
 mod engine_error;
 mod events;
-mod json_usage;
+mod head;
+mod keep_alive;
+mod meter;
+mod output;
+mod plain;
 mod relay;
 mod reply;
+mod retry;
+mod scanner;
 mod sse;
+mod stream;
 #[cfg(test)]
 mod tests;
 mod transcript;
-mod usage;
+mod withholding;
 
+pub use bill::{Conclusion, Usage, Work};
+pub use deadlines::Deadlines;
 pub(crate) use engine_error::LACKS_MODEL;
+pub use head::EngineHead;
+pub use keep_alive::KeepAlive;
 pub use relay::{Relay, Retry};
-pub use reply::{Ending, EngineHead, Expectation, Opening, Reply, Step};
-pub use usage::Usage;
+pub use reply::{Ending, Expectation, Opening, Reply, Step};
+pub use retry::RetryPolicy;

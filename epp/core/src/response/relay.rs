@@ -1,53 +1,61 @@
-//! Makes one answer out of the attempts of several engines, and decides when another is tried.
+//! Makes one answer out of the attempts of several engines.
 
 use std::sync::Arc;
 
 use llmgw_config::Settings;
 
-use super::{Ending, Opening, Reply, Step, Usage, transcript::Transcript};
+use super::{
+    Ending, Opening, Reply, RetryPolicy, Step, Usage, Work, engine_error::refuses_cap, retry::Failure,
+    transcript::Transcript,
+};
 use crate::{
     Error, ErrorReply,
     dispatch::Outcome,
     request::{Continuation, Request},
+    tenancy::Cap,
 };
 
 #[derive(Debug)]
 pub struct Relay {
+    pub policy: RetryPolicy,
     request: Request,
     settings: Arc<Settings>,
+    /// What a budget lets the whole answer generate.
+    cap: Option<Cap>,
     shape: Shape,
     transcript: Transcript,
     /// Of the answer, whether sent or held.
     size: usize,
-    /// Attempts since the last one that added to the answer.
-    fruitless: usize,
-    resumes: u32,
+    /// What the client has been sent so far, with the prompt as the first engine to answer counted it.
+    delivered: Usage,
     /// Of the current attempt once it has ended, whatever the client is told.
     outcome: Option<Outcome>,
     /// How the latest attempt ended, and what a client that has been sent nothing would be told.
-    failure: Option<(Ending, Option<ErrorReply>)>,
+    failure: Option<(Ending, Option<Box<ErrorReply>>)>,
 }
 
 #[derive(Debug)]
 enum Shape {
     Unknown,
-    /// The client has been sent its headers.
+    /// The client has been sent its first events.
     Stream,
     /// Held until it is complete, so that a cut can still be retried.
     Whole(Vec<u8>),
 }
 
-/// Another engine should be sent `request`. If none can be, [`Relay::give_up`].
+/// `request` should be sent again. If it cannot be, [`Relay::give_up`].
 #[derive(Debug)]
 pub struct Retry {
     pub request: Request,
     /// The attempt that failed added to the answer.
-    pub was_fruitful: bool,
+    pub made_progress: bool,
+    /// No replica is at fault: the engine refused our cap, which is now left out.
+    pub drops_cap: bool,
 }
 
 /// What follows an attempt.
 enum Sequel {
-    Retry(Box<Request>),
+    Retry(Box<Retry>),
     /// At most the closing events are missing.
     Complete,
     GiveUp,
@@ -56,154 +64,178 @@ enum Sequel {
 impl Relay {
     pub fn new(request: Request, settings: Arc<Settings>) -> Self {
         Self {
+            policy: RetryPolicy::new(&settings),
             request,
             settings,
+            cap: None,
             shape: Shape::Unknown,
             transcript: Transcript::default(),
             size: 0,
-            fruitless: 0,
-            resumes: 0,
+            delivered: Usage::default(),
             outcome: None,
             failure: None,
         }
     }
 
+    /// The request as its client sent it.
+    pub fn request(&self) -> &Request {
+        &self.request
+    }
+
+    /// An engine is about to be called, under this `cap` on the whole answer. Returns what is left of it for that engine.
+    pub fn begin_attempt(&mut self, cap: Option<Cap>) -> Option<u64> {
+        if self.delivered.completion > self.transcript.told.carried {
+            self.policy.note_resume();
+        }
+        self.transcript.begin_with_another_engine(self.delivered.completion);
+        self.outcome = None;
+        self.cap = cap;
+        if matches!(self.shape, Shape::Whole(_)) {
+            self.shape = Shape::Unknown;
+            self.size = 0;
+        }
+        cap.map(|cap| cap.tokens.saturating_sub(self.delivered.completion).max(1))
+    }
+
     /// Takes what the current attempt's `reply` would send, and returns what the client gets of it.
-    pub fn filter(&mut self, step: Step, reply: &mut Reply) -> (Step, Option<Retry>) {
-        let (Step { opening, body, mut ending }, mut sent, mut refusal) = (step, Step::default(), None);
-        self.size += body.len();
+    pub fn filter(&mut self, step: Step, reply: &Reply) -> (Step, Option<Box<Retry>>) {
+        self.size += step.body.len();
         let limit = self.settings.relay.max_response_bytes;
         if self.size > limit.0 {
-            return (self.stop(Error::ResponseTooLarge(limit)), None);
+            return (self.stop(Error::ResponseTooLarge(limit), reply), None);
         }
-        match (opening, &self.shape) {
-            (Some(Opening::Restated(error) | Opening::Interrupted(error)), _) => refusal = Some(error),
-            (Some(Opening::Unchanged), Shape::Stream) => return (self.stop(Error::Truncated), None),
-            (Some(Opening::Unchanged), _) => self.shape = Shape::Whole(Vec::new()),
+        let mut sent = Step::default();
+        let mut refusal = None;
+        match (step.opening, &self.shape) {
+            (Some(Opening::Error(error)), _) => refusal = Some(error),
+            (Some(Opening::Plain), Shape::Stream) => return (self.stop(Error::Truncated, reply), None),
+            (Some(Opening::Plain), _) => self.shape = Shape::Whole(Vec::new()),
             (Some(Opening::Events), Shape::Unknown) => {
-                (self.shape, sent.opening) = (Shape::Stream, Some(Opening::Events))
+                self.shape = Shape::Stream;
+                sent.opening = Some(Opening::Events);
             }
             _ => {}
         }
         match &mut self.shape {
-            Shape::Whole(held) => held.extend(body),
-            _ => sent.body = self.transcript.pass(body, ending.is_some()),
+            Shape::Whole(held) if held.is_empty() => *held = step.body,
+            Shape::Whole(held) => held.extend(step.body),
+            _ => sent.body = self.transcript.pass(step.body, step.ending.is_some()),
         }
-        let told = &self.transcript.told;
-        if ending.is_none() && told.error.is_some() {
-            ending = reply.ending_so_far();
-        }
+        let ending = step.ending.or_else(|| self.transcript.told.error.as_ref().and_then(|_| reply.ending_so_far()));
         let Some(ending) = ending else { return (sent, None) };
-        let is_whole = ending == Ending::Complete || told.finished_choices >= self.request.sequences;
-        let sequel = if is_whole { Sequel::Complete } else { self.after_failure(&ending) };
-        let was_fruitful = told.tokens > told.carried;
-        let (outcome, last) = (Outcome::of(&ending), self.failure.replace((ending, refusal)));
-        // The engine that would not go on says less than the one that broke off.
-        if matches!(self.shape, Shape::Stream) && !was_fruitful && last.is_some() && outcome == Outcome::NoVerdict {
-            self.failure = last;
-        }
-        self.outcome = Some(outcome);
-        self.fruitless = if was_fruitful { 0 } else { self.fruitless + 1 };
-        let end = match sequel {
-            Sequel::Retry(request) if self.fruitless <= self.settings.routing.retries => {
-                return (sent, Some(Retry { request: *request, was_fruitful }));
-            }
+
+        let end = match self.end_attempt(ending, refusal, reply) {
+            Sequel::Retry(retry) => return (sent, Some(retry)),
             Sequel::Complete => self.complete(reply),
-            Sequel::Retry(_) | Sequel::GiveUp => self.give_up(),
+            Sequel::GiveUp => self.give_up(reply),
         };
-        sent.body.extend(end.body);
-        (Step { opening: sent.opening.or(end.opening), body: sent.body, ending: end.ending }, None)
+        let body = if sent.body.is_empty() { end.body } else { [sent.body, end.body].concat() };
+        (Step { opening: sent.opening.or(end.opening), body, ending: end.ending }, None)
     }
 
-    fn after_failure(&self, ending: &Ending) -> Sequel {
-        let is_stream = matches!(self.shape, Shape::Stream);
-        let may_pass = match ending {
-            // llama.cpp answers 500 to a request that it does not understand, and so would its peers.
-            Ending::EngineError { status, .. } => matches!(status, 429 | 502..) || (*status == 500 && is_stream),
-            Ending::Failed(error) | Ending::Severed(error) => matches!(
-                error,
-                Error::EngineUnreachable | Error::Truncated | Error::FirstTokenTimeout(_) | Error::IdleTimeout(_)
-            ),
-            Ending::Complete => false,
-        };
-        let told = &self.transcript.told;
-        let has_resumes_left = told.tokens == told.carried || self.resumes < self.settings.relay.max_resumes;
-        match is_stream {
-            _ if !may_pass => Sequel::GiveUp,
-            false => Sequel::Retry(self.request.clone().into()),
-            true if told.is_mixed || told.tokens == 0 || !has_resumes_left => Sequel::GiveUp,
-            true => match self.request.continuation(&told.text.concat(), told.tokens) {
+    fn end_attempt(&mut self, ending: Ending, refusal: Option<Box<ErrorReply>>, reply: &Reply) -> Sequel {
+        let made_progress = self.has_begun() && reply.has_answered();
+        if made_progress {
+            self.delivered = self.usage(reply.usage());
+        }
+        let is_whole = ending == Ending::Complete || self.transcript.told.finished_choices >= self.request.sequences;
+        let cap_was_refused = self.cap.is_some() && !self.has_begun() && refusal.as_deref().is_some_and(refuses_cap);
+        let may_retry =
+            self.policy.allows_retry(Failure { ending: &ending, has_begun: self.has_begun(), made_progress });
+
+        let outcome = Outcome::of(&ending);
+        self.outcome = Some(outcome);
+        // The engine that would not go on says less than the one that broke off.
+        let says_less = self.has_begun() && !made_progress && self.failure.is_some() && outcome == Outcome::NoVerdict;
+        if !says_less {
+            self.failure = Some((ending, refusal));
+        }
+
+        let retry = |request, drops_cap| Sequel::Retry(Retry { request, made_progress, drops_cap }.into());
+        match () {
+            () if is_whole => Sequel::Complete,
+            () if cap_was_refused => retry(self.request.clone(), true),
+            () if !may_retry => Sequel::GiveUp,
+            () if !self.has_begun() => retry(self.request.clone(), false),
+            () => match self.continuation() {
                 None => Sequel::GiveUp,
                 Some(Continuation::Spent) => Sequel::Complete,
                 Some(Continuation::Body(body)) => {
-                    Request::read(self.request.api, body, &self.settings.limits.allowed_media_hosts)
-                        .map_or(Sequel::GiveUp, |request| Sequel::Retry(request.into()))
+                    let request = Request::read(self.request.api, body, &self.settings.limits.allowed_media_hosts);
+                    request.map_or(Sequel::GiveUp, |request| retry(request, false))
                 }
             },
         }
     }
 
-    /// The request of a [`Retry`] is being sent.
-    pub fn begin_attempt(&mut self) {
-        self.resumes += u32::from(self.transcript.told.tokens > self.transcript.told.carried);
-        self.transcript.begin_with_another_engine();
-        self.outcome = None;
-        if matches!(self.shape, Shape::Whole(_)) {
-            (self.shape, self.size) = (Shape::Unknown, 0);
+    fn continuation(&self) -> Option<Continuation> {
+        let tokens = self.delivered.completion;
+        let told = &self.transcript.told;
+        if told.is_mixed || tokens == 0 {
+            return None;
         }
+        let continuation = self.request.continuation(&told.text.concat(), tokens)?;
+        Some(if self.cap.is_some_and(|cap| tokens >= cap.tokens) { Continuation::Spent } else { continuation })
     }
 
     /// Tells the client how the last attempt failed.
-    pub fn give_up(&mut self) -> Step {
+    pub fn give_up(&mut self, reply: &Reply) -> Step {
         let (ending, refusal) = self.failure.take().unwrap_or((Ending::Failed(Error::Truncated), None));
-        let error = match &ending {
-            Ending::Failed(error) | Ending::Severed(error) => error.clone(),
-            _ => Error::Truncated,
-        };
-        match (&self.shape, self.transcript.told.error.take(), refusal) {
-            (Shape::Stream, Some(event), _) => Step { opening: None, body: event, ending: Some(ending) },
-            (Shape::Unknown, _, Some(refusal)) => {
-                Step { opening: Some(Opening::Interrupted(refusal)), body: Vec::new(), ending: Some(ending) }
+        match (&self.shape, self.transcript.told.error.take(), refusal, ending) {
+            (Shape::Stream, Some(event), _, ending) => Step { opening: None, body: event, ending: Some(ending) },
+            (Shape::Unknown, _, Some(refusal), ending) => {
+                Step { opening: Some(Opening::Error(refusal)), body: Vec::new(), ending: Some(ending) }
             }
-            _ => self.stop(error),
+            (.., Ending::Failed(error) | Ending::Severed(error)) => self.stop(error, reply),
+            _ => self.stop(Error::Truncated, reply),
         }
     }
 
     /// Ends the answer now, with this error.
-    pub fn stop(&self, error: Error) -> Step {
-        let (opening, body) = match self.shape {
-            Shape::Stream => (None, [self.transcript.end_of_event(), &error.event(self.request.api)].concat()),
-            _ => (Some(Opening::Interrupted(error.reply(self.request.api.dialect()))), Vec::new()),
-        };
-        Step { opening, body, ending: Some(Ending::Failed(error)) }
+    pub fn stop(&self, error: Error, reply: &Reply) -> Step {
+        if !self.has_begun() {
+            return Step::refusal(error);
+        }
+        let body = [self.transcript.end_of_event(), &reply.error_event(&error.reply())].concat();
+        Step { opening: None, body, ending: Some(Ending::Failed(error)) }
     }
 
     fn complete(&mut self, reply: &Reply) -> Step {
-        let (opening, body) = match &mut self.shape {
-            Shape::Whole(held) => (Some(Opening::Unchanged), std::mem::take(held)),
-            _ => (
-                None,
-                self.transcript
-                    .closing(self.request.api, self.request.asks_for_usage().then(|| self.usage(reply.usage()))),
-            ),
-        };
-        Step { opening, body, ending: Some(Ending::Complete) }
+        let ending = Some(Ending::Complete);
+        if let Shape::Whole(held) = &mut self.shape {
+            return Step { opening: Some(Opening::Plain), body: std::mem::take(held), ending };
+        }
+        let usage = self.request.asks_for_usage().then(|| self.usage(reply.usage()));
+        Step { opening: None, body: self.transcript.closing(self.request.api, usage), ending }
     }
 
-    /// Of the whole answer, given that of the current attempt. A prompt is charged once, however often it was read.
+    /// Of the whole answer, given that of the current attempt. A prompt is charged once, however often it was processed.
     pub fn usage(&self, attempt: Usage) -> Usage {
-        let (carried, told_prompt) = (self.transcript.told.carried, self.transcript.told.prompt);
+        let carried = self.transcript.told.carried;
         if carried == 0 {
             return attempt;
         }
         let estimated = attempt.estimated || attempt == Usage::default();
         let prompt = if estimated {
-            told_prompt.unwrap_or(self.request.prompt_tokens)
+            self.transcript.told.prompt.unwrap_or(self.delivered.prompt)
         } else {
             attempt.prompt.saturating_sub(carried)
         };
-        let cached = attempt.cached.map(|cached| cached.min(prompt));
+        // That the next replica had to process the prompt again is no fault of the client's.
+        let cached = self.delivered.cached.map(|cached| cached.min(prompt));
         Usage { prompt, cached, completion: carried + attempt.completion, estimated }
+    }
+
+    /// The same for all the work.
+    pub fn work(&self, attempt: Work) -> Work {
+        let carried = self.transcript.told.carried;
+        let has_answered = carried > 0 || (attempt.has_answered && self.has_begun());
+        // An attempt that failed without any answer costs nothing, even if the client then leaves.
+        if !self.has_begun() && self.outcome.is_some_and(|outcome| outcome != Outcome::Completed) {
+            return Work::default();
+        }
+        let hidden = attempt.hidden.filter(|_| self.outcome.is_none());
+        Work { usage: self.usage(attempt.usage), has_answered, hidden, max_output: carried + attempt.max_output }
     }
 
     /// Bytes that the picker holds for it, or that may be waiting in Envoy.
@@ -217,10 +249,6 @@ impl Relay {
 
     pub fn has_begun(&self) -> bool {
         matches!(self.shape, Shape::Stream)
-    }
-
-    pub fn resumes(&self) -> u32 {
-        self.resumes
     }
 }
 

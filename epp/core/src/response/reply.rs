@@ -1,38 +1,85 @@
-use std::time::Duration;
+//! One engine's answer, from its head to its end.
 
-use llmgw_config::settings::Timeouts;
+use llmgw_config::{ByteSize, EngineKind};
 
 use super::{
-    Usage, engine_error,
-    events::Tally,
-    json_usage::UsageFinder,
-    sse::{Event, Splitter},
+    Deadlines, EngineHead, Usage, Work,
+    encoding::Decoder,
+    engine_error::{self, MAX_BODY_BYTES},
+    meter::Meter,
+    plain::PlainAnswer,
+    stream::EventStream,
 };
-use crate::{Api, Error, ErrorReply, Time};
+use crate::{
+    Api, Error, ErrorReply, Time,
+    dispatch::{Grant, Hidden},
+    error::StreamPosition,
+    request::{Request, Withheld},
+    tenancy::longest_answer,
+};
 
 /// Events before the first token are held up to this size.
 const MAX_HELD_BYTES: usize = 1 << 20;
+/// Of a plain answer that is put together from a stream.
+const MAX_ASSEMBLED: ByteSize = ByteSize::mib(64);
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+/// How a stream of events can begin.
+const FIELD_NAMES: [&[u8]; 5] = [b"data:", b"event:", b"id:", b"retry:", b":"];
 
 /// What the request tells us of its answer.
 #[derive(Debug, Clone, Copy)]
 pub struct Expectation {
     pub api: Api,
+    /// The client has asked for a stream.
     pub stream: bool,
     pub sequences: u32,
+    pub prompts: u64,
+    /// These two are estimates, for what the engine does not report.
     pub prompt_tokens: u64,
-    /// The usage event is there because we asked, and the client must not see it.
-    pub withhold_usage: bool,
-    /// Set if another engine read the prompt: what that one had cached.
-    pub cached_tokens: Option<u64>,
+    pub cached_share: f64,
+    /// Set if another engine did the prefill: what that one had cached.
+    pub cached_at_prefill: Option<u64>,
+    pub max_output: u64,
+    pub withheld: Withheld,
+    pub is_llama_cpp: bool,
+    pub is_provider: bool,
 }
 
-#[derive(Debug, Clone, Copy)]
-pub struct EngineHead<'a> {
-    pub status: u16,
-    pub content_type: &'a str,
-    pub is_compressed: bool,
-    /// False when Envoy answers because no engine did.
-    pub from_engine: bool,
+impl Expectation {
+    /// Before it is known where the request goes.
+    pub fn of(request: &Request) -> Self {
+        Self {
+            api: request.api,
+            stream: request.stream,
+            sequences: request.sequences,
+            prompts: request.prompts,
+            prompt_tokens: request.prompt_tokens,
+            cached_share: 0.0,
+            cached_at_prefill: None,
+            max_output: longest_answer(request, None) * u64::from(request.sequences),
+            withheld: Withheld::default(),
+            is_llama_cpp: false,
+            is_provider: false,
+        }
+    }
+
+    pub fn granted(request: &Request, grant: &Grant, output_cap: Option<u64>) -> Self {
+        let longest = longest_answer(request, grant.context_tokens).min(output_cap.unwrap_or(u64::MAX));
+        Self {
+            prompt_tokens: grant.prompt_tokens,
+            cached_share: if request.api.generates() { grant.cached_share } else { 0.0 },
+            cached_at_prefill: grant.handoff.as_ref().and_then(|handoff| handoff.cached_tokens),
+            max_output: longest * u64::from(request.sequences),
+            is_llama_cpp: grant.replicas.iter().all(|replica| replica.engine == EngineKind::Llamacpp),
+            is_provider: grant.replicas[0].provider.is_some(),
+            ..Self::of(request)
+        }
+    }
+
+    /// The work of an engine that has been given the prompt, and has shown nothing yet.
+    pub fn prefill(&self) -> Work {
+        Work { usage: Meter::new(self).usage(self, false), ..Work::default() }
+    }
 }
 
 /// What to send to the client now.
@@ -43,23 +90,30 @@ pub struct Step {
     pub ending: Option<Ending>,
 }
 
+impl Step {
+    /// Ends a response of which the client has been sent nothing.
+    pub fn refusal(error: Error) -> Self {
+        Self {
+            opening: Some(Opening::Error(error.reply().into())),
+            body: Vec::new(),
+            ending: Some(Ending::Failed(error)),
+        }
+    }
+}
+
 /// How the client's response begins.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Opening {
-    /// With the engine's headers, over an unchanged body.
-    Unchanged,
-    /// With the engine's headers, over a body whose length may change.
+    Plain,
     Events,
-    /// With an error, in place of an error that has arrived in full.
-    Restated(ErrorReply),
-    /// With an error, in place of an answer that is still to come and must be cancelled.
-    Interrupted(ErrorReply),
+    /// In place of the engine's answer.
+    Error(Box<ErrorReply>),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Ending {
     Complete,
-    /// The engine reported an error, with this status or inside a stream.
+    /// The engine reported an error, with this status or inside its answer.
     EngineError {
         status: u16,
         code: &'static str,
@@ -70,31 +124,34 @@ pub enum Ending {
     Severed(Error),
 }
 
-/// One answer, from the moment that its request leaves the queue.
 #[derive(Debug)]
 pub struct Reply {
     expected: Expectation,
-    limits: [Duration; 3],
-    started: Time,
-    /// When this engine was called, which is later than `started` if another has failed.
-    called: Time,
-    last_event: Time,
+    deadlines: Deadlines,
+    meter: Meter,
+    decoder: Option<Box<Decoder>>,
     body: Body,
-    tally: Tally,
-    opened: bool,
-    complete: bool,
+    retry_after: Option<u64>,
+    /// When the engine said that its answer is a stream.
+    stream_began: Option<Time>,
+    last_event: Time,
+    /// The engine's headers do not describe the body that the client gets.
+    is_restated: bool,
+    is_opened: bool,
+    is_complete: bool,
 }
 
 #[derive(Debug)]
 enum Body {
     Awaited,
-    /// `held` waits for the first token, so that a timeout can still be a plain 504.
+    /// Its first bytes will show what it is, which its headers may not.
+    Unknown(Vec<u8>),
+    /// `held` waits for the first token, so that a failure until then can still have its own status.
     Events {
-        splitter: Splitter,
+        stream: EventStream,
         held: Vec<u8>,
     },
-    Json(UsageFinder),
-    Opaque,
+    Plain(PlainAnswer),
     EngineError {
         status: u16,
         bytes: Vec<u8>,
@@ -103,188 +160,309 @@ enum Body {
 }
 
 impl Reply {
-    pub fn new(expected: Expectation, timeouts: &Timeouts, now: Time) -> Self {
+    pub fn new(expected: Expectation, deadlines: Deadlines) -> Self {
         Self {
+            meter: Meter::new(&expected),
             expected,
-            limits: [timeouts.first_token, timeouts.idle, timeouts.total],
-            started: now,
-            called: now,
-            last_event: now,
+            deadlines,
+            decoder: None,
             body: Body::Awaited,
-            tally: Tally::default(),
-            opened: false,
-            complete: false,
+            retry_after: None,
+            stream_began: None,
+            last_event: Time::ZERO,
+            is_restated: false,
+            is_opened: false,
+            is_complete: false,
         }
     }
 
-    /// The answer of another engine, which has what is left of the total time.
-    pub fn again(&self, expected: Expectation, timeouts: &Timeouts, now: Time) -> Self {
-        Self { started: self.started, ..Self::new(expected, timeouts, now) }
-    }
-
-    /// The parser follows the answer's status and type, not what the request asked for.
     pub fn on_head(&mut self, head: EngineHead<'_>, is_last: bool, now: Time) -> Step {
-        let is_type =
-            |name: &str| head.content_type.get(..name.len()).is_some_and(|start| start.eq_ignore_ascii_case(name));
+        self.decoder = Decoder::of(head.content_encoding).map(Box::new);
+        self.is_restated = self.decoder.is_some();
+        self.retry_after = head.retry_after_seconds(now);
         self.body = match head.status {
             _ if !head.from_engine => Body::Unreachable,
-            status if !(200..300).contains(&status) => Body::EngineError { status, bytes: Vec::new() },
-            _ if head.is_compressed => Body::Opaque,
-            _ if is_type("text/event-stream") => Body::Events { splitter: Splitter::default(), held: Vec::new() },
-            _ => Body::Json(UsageFinder::default()),
+            200..300 => {
+                self.stream_began = head.is_event_stream().then_some(now);
+                Body::Unknown(Vec::new())
+            }
+            status => Body::EngineError { status, bytes: Vec::new() },
         };
         self.on_body(Vec::new(), is_last, now)
     }
 
     pub fn on_body(&mut self, chunk: Vec<u8>, is_last: bool, now: Time) -> Step {
-        match &mut self.body {
-            Body::Events { .. } => self.on_events(chunk, is_last, now),
-            Body::Json(finder) => {
-                finder.feed(&chunk);
-                if is_last {
-                    self.tally.reported.update(finder.usage());
-                }
-                self.pass(chunk, is_last, now)
-            }
-            Body::Opaque | Body::Awaited => self.pass(chunk, is_last, now),
-            Body::EngineError { status, bytes } => {
-                bytes.extend(chunk.into_iter().take(engine_error::MAX_BODY_BYTES - bytes.len()));
-                if !is_last {
-                    return Step::default();
-                }
-                let (reply, code) = engine_error::normalise(*status, bytes, self.expected.api.dialect());
-                let ending = Ending::EngineError { status: reply.status, code };
-                Step { opening: Some(Opening::Restated(reply)), body: Vec::new(), ending: Some(ending) }
-            }
-            Body::Unreachable if is_last => self.restate(Error::EngineUnreachable),
-            Body::Unreachable => Step::default(),
-        }
-    }
-
-    /// When the answer will be late, and the error that it will then be.
-    pub fn deadline(&self) -> (Time, Error) {
-        let [first_token, idle, _] = self.limits;
-        let gap = match (self.expected.stream, self.opened) {
-            (true, false) => Some((self.called + first_token, Error::FirstTokenTimeout(first_token))),
-            (true, true) => Some((self.last_event + idle, Error::IdleTimeout(idle))),
-            (false, _) => None,
+        let chunk = match self.decoder.as_mut().map(|decoder| decoder.decode(&chunk)) {
+            None => chunk,
+            Some(Ok(decoded)) => decoded,
+            // Its status still says what went wrong.
+            Some(Err(_)) if matches!(self.body, Body::EngineError { .. }) => Vec::new(),
+            Some(Err(_)) => return self.interrupt(Error::UnreadableAnswer),
         };
-        let last = self.final_deadline();
-        gap.filter(|(at, _)| *at < last.0).unwrap_or(last)
+        self.read(chunk, is_last, now)
     }
 
-    /// That of the whole answer.
-    pub fn final_deadline(&self) -> (Time, Error) {
-        let [.., total] = self.limits;
-        (self.started + total, Error::TotalTimeout(total))
+    /// When [`Self::on_time`] must next be called.
+    pub fn next_wakeup(&self) -> Time {
+        let release = self.stream().and_then(EventStream::release_due);
+        release.map_or(self.deadlines.next(), |at| at.min(self.deadlines.next()))
+    }
+
+    /// Ends an answer that is late. `alive_until` asks for how long its replica's progress vouches for it.
+    pub fn on_time(&mut self, now: Time, alive_until: impl FnOnce() -> Time) -> Step {
+        if let Some(error) = self.deadlines.check(now, alive_until) {
+            return self.interrupt(error);
+        }
+        match &mut self.body {
+            Body::Events { stream, .. } if stream.release_due().is_some_and(|due| due <= now) => {
+                Step { body: stream.release(), ..Step::default() }
+            }
+            _ => Step::default(),
+        }
     }
 
     /// Ends the answer now, in the cleanest way that is left.
     pub fn interrupt(&mut self, error: Error) -> Step {
-        match &self.body {
-            _ if !self.opened => {
-                let opening = Opening::Interrupted(error.reply(self.expected.api.dialect()));
-                Step { opening: Some(opening), body: Vec::new(), ending: Some(Ending::Failed(error)) }
+        if !self.is_opened {
+            return Step::refusal(error);
+        }
+        let Body::Events { stream, .. } = &mut self.body else {
+            return Step { ending: Some(Ending::Severed(error)), ..Step::default() };
+        };
+        let mut body = stream.release();
+        if let Some(ending) = self.ending_so_far() {
+            return Step { opening: None, body, ending: Some(ending) };
+        }
+        body.extend(self.error_event(&error.reply()));
+        Step { opening: None, body, ending: Some(Ending::Failed(error)) }
+    }
+
+    /// How the answer ended, if its closing event has been sent. Clients often hang up right after that.
+    pub fn ending_so_far(&self) -> Option<Ending> {
+        let shown = self.stream().filter(|_| self.is_opened)?.shown();
+        match &shown.error {
+            Some(data) => {
+                Some(Ending::EngineError { status: engine_error::status_within(data), code: "engine_stream_error" })
             }
-            Body::Events { .. } if self.tally.closed => Step { ending: Some(self.stream_ending()), ..Step::default() },
-            Body::Events { .. } => {
-                Step { opening: None, body: self.error_event(&error), ending: Some(Ending::Failed(error)) }
-            }
-            _ => Step { ending: Some(Ending::Severed(error)), ..Step::default() },
+            None => shown.is_closed.then_some(Ending::Complete),
         }
     }
 
-    /// How the answer ended if its closing event has been seen. Clients often hang up right after that.
-    pub fn ending_so_far(&mut self) -> Option<Ending> {
-        (self.tally.closed || self.tally.engine_error.is_some()).then(|| self.stream_ending())
+    /// The event that ends this answer's stream with `error`.
+    pub fn error_event(&self, error: &ErrorReply) -> Vec<u8> {
+        match self.stream() {
+            Some(stream) => stream.error_event(error),
+            None => error.event(self.expected.api, StreamPosition::default()),
+        }
     }
 
-    /// Pieces of output so far: about one token each.
-    pub fn tokens_seen(&self) -> u64 {
-        self.tally.tokens
+    /// The id of a Responses stream.
+    pub fn response_id(&self) -> Option<&str> {
+        self.stream()?.shown().response_id.as_deref()
     }
 
-    /// Nothing is charged for a request that an engine refused or never saw.
+    pub fn deadlines(&self) -> Deadlines {
+        self.deadlines
+    }
+
+    /// Whether the engine is asked for a stream, which it may be although the client has not asked for one.
+    pub fn asks_for_stream(&self) -> bool {
+        self.expected.stream || self.expected.withheld.stream
+    }
+
+    /// When the engine began a stream that the client is to get as one.
+    pub fn stream_began(&self) -> Option<Time> {
+        self.stream_began
+            .filter(|_| self.expected.stream && matches!(self.body, Body::Unknown(_) | Body::Events { .. }))
+    }
+
+    /// Whether the engine's `Content-Type` and `Content-Encoding` are wrong for what the client gets.
+    pub fn is_restated(&self) -> bool {
+        self.is_restated
+    }
+
+    /// The engine's counts, as far as they have come. An engine that refused the request or never saw it did no work.
     pub fn usage(&self) -> Usage {
-        match self.body {
+        match &self.body {
             Body::EngineError { .. } | Body::Unreachable => Usage::default(),
-            _ => {
-                let usage = self.tally.reported.settle(self.complete, self.expected.prompt_tokens, self.tally.tokens);
-                Usage { cached: self.expected.cached_tokens.map(|own| own.min(usage.prompt)).or(usage.cached), ..usage }
+            _ => self.meter.usage(&self.expected, self.is_complete),
+        }
+    }
+
+    pub fn work(&self) -> Work {
+        let hidden = match &self.body {
+            _ if self.is_complete || !self.expected.api.generates() => None,
+            Body::EngineError { .. } | Body::Unreachable => None,
+            Body::Events { stream, .. } => {
+                (stream.shown().is_decoding && !stream.is_whole(&self.meter)).then_some(Hidden::Since(self.last_event))
             }
+            _ => (!self.expected.stream).then_some(Hidden::AfterPrefill),
+        };
+        Work { usage: self.usage(), has_answered: self.has_answered(), hidden, max_output: self.expected.max_output }
+    }
+
+    /// The output of a stream so far.
+    pub fn streamed_tokens(&self) -> u64 {
+        if self.stream().is_some() && self.meter.has_output() { self.meter.output_so_far() } else { 0 }
+    }
+
+    /// Whether a stream has passed on any output.
+    pub fn has_answered(&self) -> bool {
+        self.is_opened && self.stream().is_some() && self.meter.has_output()
+    }
+
+    fn stream(&self) -> Option<&EventStream> {
+        if let Body::Events { stream, .. } = &self.body { Some(stream) } else { None }
+    }
+
+    fn read(&mut self, chunk: Vec<u8>, is_last: bool, now: Time) -> Step {
+        match &mut self.body {
+            Body::Awaited => Step::default(),
+            Body::Unknown(start) => {
+                let start = if start.is_empty() { chunk } else { [std::mem::take(start), chunk].concat() };
+                self.recognise(start, is_last, now)
+            }
+            Body::Events { .. } => self.read_events(chunk, is_last, now),
+            Body::Plain(_) => self.read_plain(chunk, is_last, now),
+            Body::EngineError { status, bytes } => {
+                bytes.extend(chunk.into_iter().take(MAX_BODY_BYTES.saturating_sub(bytes.len())));
+                if !is_last {
+                    return Step::default();
+                }
+                let (mut error, code) = engine_error::normalise(*status, bytes);
+                error.advise_retry_after(self.retry_after);
+                let ending = Ending::EngineError { status: error.status, code };
+                Step { opening: Some(Opening::Error(error.into())), body: Vec::new(), ending: Some(ending) }
+            }
+            Body::Unreachable if is_last => Step::refusal(Error::EngineUnreachable),
+            Body::Unreachable => Step::default(),
         }
     }
 
-    fn pass(&mut self, body: Vec<u8>, is_last: bool, now: Time) -> Step {
-        (self.last_event, self.complete) = (now, is_last);
-        let opening = (!std::mem::replace(&mut self.opened, true)).then_some(Opening::Unchanged);
-        Step { opening, body, ending: is_last.then_some(Ending::Complete) }
-    }
-
-    fn restate(&self, error: Error) -> Step {
-        let opening = Opening::Restated(error.reply(self.expected.api.dialect()));
-        Step { opening: Some(opening), body: Vec::new(), ending: Some(Ending::Failed(error)) }
-    }
-
-    fn on_events(&mut self, chunk: Vec<u8>, is_last: bool, now: Time) -> Step {
-        let Self { body: Body::Events { splitter, held }, tally, expected, .. } = self else { return Step::default() };
-        let events_before = tally.events;
-        let mut body = splitter.feed(chunk, |event| !(tally.count(event) && expected.withhold_usage));
-        let rest = if is_last { splitter.take_rest() } else { Vec::new() };
-        // A last event may lack its blank line. If it was cut short instead, it would spoil the error after it.
-        let tokens_before_rest = tally.tokens;
-        let drop_rest = rest.is_empty() || (tally.count(Event::Whole(&rest)) && expected.withhold_usage);
-        let is_whole = tally.closed
-            || tally.engine_error.is_some()
-            || tally.lost_track
-            || tally.finished_choices >= expected.sequences;
-        if is_whole && !drop_rest {
-            body.extend(rest);
+    /// The parser follows the body, and only then its type. It does not follow what the request asked for.
+    fn recognise(&mut self, mut start: Vec<u8>, is_last: bool, now: Time) -> Step {
+        let is_labelled_stream = self.stream_began.is_some();
+        let has_mark = start.starts_with(BYTE_ORDER_MARK);
+        let first = start[if has_mark { BYTE_ORDER_MARK.len() } else { 0 }..].trim_ascii_start();
+        let may_grow = !is_last && start.len() <= MAX_BODY_BYTES;
+        let is_too_short = |whole: &[u8]| whole.len() > first.len() && whole.starts_with(first);
+        let is_stream = match first.first() {
+            _ if may_grow && (FIELD_NAMES.into_iter().any(is_too_short) || is_too_short(BYTE_ORDER_MARK)) => {
+                self.body = Body::Unknown(start);
+                return Step::default();
+            }
+            Some(b'{' | b'[') => false,
+            _ => is_labelled_stream || FIELD_NAMES.iter().any(|name| first.starts_with(name)),
+        };
+        if has_mark {
+            start.drain(..BYTE_ORDER_MARK.len());
+        }
+        self.is_restated |= has_mark || is_stream != is_labelled_stream || (is_stream && self.expected.withheld.stream);
+        self.body = if is_stream {
+            self.stream_began.get_or_insert(now);
+            Body::Events { stream: EventStream::new(&self.expected), held: Vec::new() }
         } else {
-            tally.tokens = tokens_before_rest;
+            Body::Plain(PlainAnswer::default())
+        };
+        self.read(start, is_last, now)
+    }
+
+    fn read_plain(&mut self, chunk: Vec<u8>, is_last: bool, now: Time) -> Step {
+        let Body::Plain(answer) = &mut self.body else { return Step::default() };
+        let body = answer.feed(chunk, is_last);
+        if is_last && answer.is_unfinished() {
+            return self.interrupt(Error::Truncated);
         }
-        if tally.events != events_before || splitter.is_inside_sent_event() {
+        let Some(body) = body else {
+            let bytes = if is_last { answer.take_held() } else { return Step::default() };
+            return self.fail_within(bytes, now);
+        };
+        self.deadlines.heard(now);
+        let opening = (!self.is_opened).then_some(Opening::Plain);
+        self.is_opened = true;
+        let ending = match () {
+            () if !is_last => None,
+            // The error came only after the start of the body had been sent.
+            () if answer.is_failure() => Some(Ending::EngineError { status: 502, code: "engine_error" }),
+            () => {
+                answer.report_to(&mut self.meter, &self.expected);
+                self.is_complete = true;
+                Some(Ending::Complete)
+            }
+        };
+        Step { opening, body, ending }
+    }
+
+    /// An error inside a 200 becomes the status, while the client has been sent nothing.
+    fn fail_within(&mut self, bytes: Vec<u8>, now: Time) -> Step {
+        self.body = Body::EngineError { status: engine_error::status_within(&bytes), bytes };
+        self.read(Vec::new(), true, now)
+    }
+
+    fn read_events(&mut self, chunk: Vec<u8>, is_last: bool, now: Time) -> Step {
+        let Body::Events { stream, held } = &mut self.body else { return Step::default() };
+        let events_before = stream.shown().events;
+        let mut body = stream.feed(chunk, is_last, &mut self.meter, now);
+        let has_news = stream.shown().events > events_before || stream.is_inside_sent_event();
+        let is_whole = stream.is_whole(&self.meter);
+        let error = stream.shown().error.as_ref();
+        self.is_complete = error.is_none() && (stream.shown().is_closed || (is_last && is_whole));
+        if has_news {
             self.last_event = now;
         }
 
-        let mut step = Step::default();
-        if let Some(bytes) = tally.engine_error.take_if(|_| !self.opened && tally.tokens == 0) {
-            self.body = Body::EngineError { status: engine_error::status_of_event(&bytes), bytes };
-            let mut step = self.on_body(Vec::new(), true, now);
-            if let Some(Opening::Restated(reply)) = step.opening.take_if(|_| !is_last) {
-                step.opening = Some(Opening::Interrupted(reply));
-            }
-            return step;
+        let is_assembled = stream.assembler().is_some();
+        if let Some(error) = error.filter(|_| !self.is_opened && (is_assembled || !self.meter.has_output())).cloned() {
+            return self.fail_within(error, now);
         }
-        if !self.opened {
+        if is_assembled {
+            return self.assemble(is_last);
+        }
+        let mut opening = None;
+        if !self.is_opened {
             held.append(&mut body);
-            let has_begun = tally.tokens > 0 || tally.finished_choices > 0 || is_whole || held.len() > MAX_HELD_BYTES;
+            let has_begun =
+                self.meter.has_output() || self.meter.finished() > 0 || is_whole || held.len() > MAX_HELD_BYTES;
             if !has_begun {
-                return if is_last { self.restate(Error::Truncated) } else { step };
+                return if is_last { Step::refusal(Error::Truncated) } else { Step::default() };
             }
-            (self.opened, step.opening, body) = (true, Some(Opening::Events), std::mem::take(held));
+            self.is_opened = true;
+            opening = Some(Opening::Events);
+            body = std::mem::take(held);
         }
-        if is_last && is_whole {
-            step.ending = Some(self.stream_ending());
-        } else if is_last {
-            body.extend(self.error_event(&Error::Truncated));
-            step.ending = Some(Ending::Failed(Error::Truncated));
+        if has_news || opening.is_some() {
+            self.deadlines.heard(now);
         }
-        Step { body, ..step }
+        let end = self.end_events(is_last, is_whole);
+        body.extend(end.body);
+        Step { opening, body, ending: end.ending }
     }
 
-    fn stream_ending(&mut self) -> Ending {
-        self.complete = self.tally.engine_error.is_none();
-        match &self.tally.engine_error {
-            Some(data) => {
-                Ending::EngineError { status: engine_error::status_of_event(data), code: "engine_stream_error" }
-            }
-            None => Ending::Complete,
+    /// What follows the engine's latest events, if the stream ends with them.
+    fn end_events(&mut self, is_last: bool, is_whole: bool) -> Step {
+        let dropped_error = self.stream().map(EventStream::shown).filter(|shown| shown.error_was_dropped);
+        if let Some(data) = dropped_error.and_then(|shown| shown.error.as_ref()) {
+            let (error, _) = engine_error::normalise(engine_error::status_within(data), data);
+            return Step { opening: None, body: self.error_event(&error), ending: self.ending_so_far() };
+        }
+        match (is_last, is_whole) {
+            (false, _) => Step::default(),
+            (true, true) => Step { ending: self.ending_so_far().or(Some(Ending::Complete)), ..Step::default() },
+            (true, false) => self.interrupt(Error::Truncated),
         }
     }
 
-    fn error_event(&self, error: &Error) -> Vec<u8> {
-        let is_mid_event = matches!(&self.body, Body::Events { splitter, .. } if splitter.is_inside_sent_event());
-        [if is_mid_event { &b"\n\n"[..] } else { b"" }, &error.event(self.expected.api)].concat()
+    fn assemble(&self, is_last: bool) -> Step {
+        let Some(assembler) = self.stream().and_then(EventStream::assembler) else { return Step::default() };
+        match () {
+            () if assembler.bytes > MAX_ASSEMBLED.0 => Step::refusal(Error::ResponseTooLarge(MAX_ASSEMBLED)),
+            () if !is_last => Step::default(),
+            () if !self.is_complete => Step::refusal(Error::Truncated),
+            () => Step {
+                opening: Some(Opening::Plain),
+                body: assembler.answer(self.usage()),
+                ending: Some(Ending::Complete),
+            },
+        }
     }
 }

@@ -7,9 +7,13 @@ use memchr::memchr2;
 /// A longer event is passed on unread.
 pub(super) const MAX_EVENT_BYTES: usize = 4 << 20;
 
-pub(super) enum Event<'a> {
-    Whole(&'a [u8]),
-    Oversized,
+pub(super) enum Piece<'a> {
+    /// With its blank line.
+    Event(&'a [u8]),
+    /// Part of an event that is too long to be read.
+    Oversized { bytes: &'a [u8], is_end: bool },
+    /// The rest of the previous event's blank line, which a chunk had cut between CR and LF.
+    LineFeed,
 }
 
 /// Only whole events leave, so that one can be dropped, or an error appended, at any moment.
@@ -23,17 +27,16 @@ pub(super) struct Splitter {
     overflowed: bool,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum OpenCr {
     InsideEvent,
-    EndedEvent { kept: bool },
+    EndedEvent,
 }
 
 impl Splitter {
-    /// Returns the bytes of the events that `keep` approves.
-    pub(super) fn feed(&mut self, chunk: Vec<u8>, mut keep: impl FnMut(Event<'_>) -> bool) -> Vec<u8> {
+    pub(super) fn feed(&mut self, chunk: Vec<u8>, mut take: impl FnMut(Piece<'_>)) {
         if chunk.is_empty() {
-            return chunk;
+            return;
         }
         let mut position = self.carry.len();
         let mut buffer = if position == 0 {
@@ -42,48 +45,36 @@ impl Splitter {
             self.carry.extend_from_slice(&chunk);
             std::mem::take(&mut self.carry)
         };
-        // Kept events are moved down to `written`, which is free while none has been dropped.
-        let (mut event_start, mut written) = (0, 0);
+        let mut event_start = 0;
         if let (Some(open), b'\n') = (self.open_cr.take(), buffer[position]) {
             position += 1;
-            if let OpenCr::EndedEvent { kept } = open {
-                (event_start, written) = (1, usize::from(kept));
+            if open == OpenCr::EndedEvent {
+                take(Piece::LineFeed);
+                event_start = 1;
             }
         }
         while let Some(length) = memchr2(b'\n', b'\r', &buffer[position..]) {
             let ends_event = length == 0 && !self.mid_line;
             let ending = &buffer[position + length..];
-            let is_open_cr = ending == b"\r";
+            let open = if ends_event { OpenCr::EndedEvent } else { OpenCr::InsideEvent };
+            self.open_cr = (ending == b"\r").then_some(open);
             position += length + if ending.starts_with(b"\r\n") { 2 } else { 1 };
             self.mid_line = false;
-            let mut open = OpenCr::InsideEvent;
             if ends_event {
                 let bytes = &buffer[event_start..position];
                 let is_oversized = std::mem::take(&mut self.overflowed) || bytes.len() > MAX_EVENT_BYTES;
-                let kept = keep(if is_oversized { Event::Oversized } else { Event::Whole(bytes) });
-                if kept {
-                    if written != event_start {
-                        buffer.copy_within(event_start..position, written);
-                    }
-                    written += position - event_start;
-                }
+                take(if is_oversized { Piece::Oversized { bytes, is_end: true } } else { Piece::Event(bytes) });
                 event_start = position;
-                open = OpenCr::EndedEvent { kept };
             }
-            self.open_cr = is_open_cr.then_some(open);
         }
         self.mid_line |= position < buffer.len();
 
         self.overflowed |= buffer.len() - event_start > MAX_EVENT_BYTES;
         if self.overflowed {
-            buffer.drain(written..event_start);
-        } else if event_start == 0 {
-            self.carry = std::mem::take(&mut buffer);
+            take(Piece::Oversized { bytes: &buffer[event_start..], is_end: false });
         } else {
-            self.carry = buffer.split_off(event_start);
-            buffer.truncate(written);
+            self.carry = if event_start == 0 { buffer } else { buffer.split_off(event_start) };
         }
-        buffer
     }
 
     /// The start of an event that never ended.
@@ -115,4 +106,26 @@ pub(super) fn data_of(mut event: &[u8]) -> Option<Cow<'_, [u8]>> {
         event = event.get(end + 1..).unwrap_or_default();
     }
     data
+}
+
+/// Writes `event` with `parts` in place of its data. Its other lines stay if the data was one line.
+pub(super) fn write_with_data(out: &mut Vec<u8>, event: &[u8], parts: &[&str]) {
+    let start = match data_of(event) {
+        Some(Cow::Borrowed(data)) => Some((data.as_ptr().addr() - event.as_ptr().addr(), data.len())),
+        _ => None,
+    };
+    let Some((start, length)) = start else {
+        let line = parts.concat().replace('\n', " ");
+        return out.extend_from_slice(format!("data:{line}\n\n").as_bytes());
+    };
+    out.extend_from_slice(&event[..start]);
+    for part in parts {
+        out.extend_from_slice(part.as_bytes());
+    }
+    out.extend_from_slice(&event[start + length..]);
+}
+
+/// Whether an event that lacks its blank line has all of its data.
+pub(super) fn is_whole_data(data: &[u8]) -> bool {
+    data.trim_ascii() == b"[DONE]" || serde_json::from_slice::<serde::de::IgnoredAny>(data).is_ok()
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{
     Usage,
     events::is_something,
-    sse::{self, Event, Splitter},
+    sse::{self, Piece, Splitter},
 };
 use crate::{
     Api, Error,
@@ -26,13 +26,12 @@ pub(super) struct Transcript {
 pub(super) struct Told {
     /// As it stands in a JSON string. It is in pieces, since one that doubled would take several times its size.
     pub(super) text: Vec<String>,
-    pub(super) tokens: u64,
-    /// Those that earlier engines wrote, and that are in this one's prompt.
+    /// The tokens that earlier engines wrote, and that are in this one's prompt.
     pub(super) carried: u64,
     /// There has been more than text: a tool call, reasoning, or what could not be read.
     pub(super) is_mixed: bool,
     pub(super) finished_choices: u32,
-    /// An error event, which is kept back with all that follows it.
+    /// An error event, which is kept back. What follows it is dropped.
     pub(super) error: Option<Vec<u8>>,
     has_usage: bool,
     /// The prompt's tokens, if a usage event has given them.
@@ -57,15 +56,13 @@ struct Chunk<'a> {
 impl Transcript {
     /// `events` are whole, but for an oversized one, or the last of a stream. Returns what the client gets.
     pub(super) fn pass(&mut self, events: Vec<u8>, is_last: bool) -> Vec<u8> {
-        let (told, mut rewritten) = (&mut self.told, Vec::new());
-        let unchanged = self.splitter.feed(events, |event| told.hear(event, &mut rewritten));
-        let mut body = if rewritten.is_empty() { unchanged } else { [rewritten, unchanged].concat() };
+        let mut out = Vec::with_capacity(events.len());
+        self.splitter.feed(events, |piece| self.told.hear(piece, &mut out));
         let rest = if is_last { self.splitter.take_rest() } else { Vec::new() };
-        let is_whole = |data: &[u8]| data.trim_ascii() == b"[DONE]" || serde_json::from_slice::<Value>(data).is_ok();
-        if sse::data_of(&rest).is_some_and(|data| is_whole(&data)) && told.hear(Event::Whole(&rest), &mut body) {
-            body.extend([&rest[..], b"\n\n"].concat());
+        if sse::data_of(&rest).is_some_and(|data| sse::is_whole_data(&data)) {
+            self.told.hear(Piece::Event(&[&rest[..], b"\n\n"].concat()), &mut out);
         }
-        body
+        out
     }
 
     /// What must come before an event of our own.
@@ -73,8 +70,10 @@ impl Transcript {
         if self.splitter.is_inside_sent_event() { b"\n\n" } else { b"" }
     }
 
-    pub(super) fn begin_with_another_engine(&mut self) {
-        (self.splitter, self.told.carried, self.told.error) = (Splitter::default(), self.told.tokens, None);
+    pub(super) fn begin_with_another_engine(&mut self, carried: u64) {
+        self.splitter = Splitter::default();
+        self.told.carried = carried;
+        self.told.error = None;
     }
 
     /// Whatever a whole answer in `api` still lacks. `usage` is set if the client asked for it.
@@ -101,38 +100,50 @@ impl Transcript {
 }
 
 impl Told {
-    /// Returns whether the event passes as it is. Otherwise it is dropped, or written anew to `rewritten`.
-    fn hear(&mut self, event: Event<'_>, rewritten: &mut Vec<u8>) -> bool {
-        if self.error.is_some() {
-            return false;
-        }
-        let Event::Whole(bytes) = event else {
-            self.is_mixed = true;
-            return true;
+    /// Writes what the client gets of a piece.
+    fn hear(&mut self, piece: Piece<'_>, out: &mut Vec<u8>) {
+        let event = match piece {
+            _ if self.error.is_some() => return self.hear_after_error(&piece),
+            Piece::Event(event) => event,
+            Piece::LineFeed => return out.push(b'\n'),
+            Piece::Oversized { bytes, .. } => {
+                self.is_mixed = true;
+                return out.extend_from_slice(bytes);
+            }
         };
-        let data = sse::data_of(bytes);
+        let data = sse::data_of(event);
         let data = data.as_deref().map(sse::text_of).unwrap_or_default();
-        let (data, mut chunk) = (data.trim(), Chunk::default());
+        let data = data.trim();
         self.is_closed |= data == "[DONE]";
-        let is_read = !matches!(data, "" | "[DONE]")
-            && chunk.read(&mut Cursor::new(data)).inspect_err(|_| self.is_mixed = true).is_ok();
+        if matches!(data, "" | "[DONE]") {
+            return out.extend_from_slice(event);
+        }
+        let mut chunk = Chunk::default();
+        let is_read = chunk.read(&mut Cursor::new(data)).is_ok();
         if chunk.is_error {
-            self.error = Some(bytes.into());
-            return false;
+            self.error = Some(event.into());
+            return;
         }
-        if is_read {
-            self.note(&chunk, data);
+        if !is_read {
+            self.is_mixed = true;
+            return out.extend_from_slice(event);
         }
-        if self.carried == 0 {
-            return true;
-        }
+        self.note(&chunk, data);
         let is_opening = chunk.has_role && chunk.text.is_empty() && chunk.finished_choices == 0 && !chunk.is_mixed;
-        match (is_read, is_opening) {
-            (true, true) => {}
-            (true, false) => rewritten.extend(self.as_the_first_engines(&chunk, data).as_bytes()),
-            (false, _) => rewritten.extend(bytes),
+        if self.carried == 0 {
+            out.extend_from_slice(event);
+        } else if !is_opening {
+            out.extend_from_slice(self.as_the_first_engines(&chunk, data).as_bytes());
         }
-        false
+    }
+
+    /// A Responses stream's failure takes two events.
+    fn hear_after_error(&mut self, piece: &Piece<'_>) {
+        if let (Some(error), Piece::Event(event)) = (&mut self.error, piece)
+            && event.starts_with(b"event: response.failed")
+        {
+            error.extend_from_slice(event);
+        }
     }
 
     fn note(&mut self, chunk: &Chunk<'_>, data: &str) {
@@ -140,7 +151,6 @@ impl Told {
             Some(piece) => *piece += chunk.text,
             None => self.text.push(chunk.text.into()),
         }
-        self.tokens += u64::from(!chunk.text.is_empty() || chunk.is_mixed);
         self.is_mixed |= chunk.is_mixed;
         self.finished_choices = self.finished_choices.saturating_add(chunk.finished_choices);
         if let Some(usage) = chunk.usage.clone().filter(|_| self.finished_choices > 0) {
@@ -199,7 +209,7 @@ impl<'a> Chunk<'a> {
                 "created" => self.identity[1] = place,
                 "model" => self.identity[2] = place,
                 "usage" if kind == Kind::Object => self.usage = place,
-                "error" => self.is_error |= value != "null",
+                "error" => self.is_error |= is_something(value),
                 "object" | "type" => self.is_error |= matches!(value, "\"error\"" | "\"response.failed\""),
                 _ => {}
             }

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use llmgw_tenancy::{Amount, Level, Millis, Period, Scope, ScopeId};
+use llmgw_tenancy::{Amount, Level, Millis, Period, Price, Scope, ScopeId};
 
-use super::{Identity, Order};
-use crate::{Error, request::Request};
+use super::{Identity, Order, longest_answer};
+use crate::{Error, dispatch::Forecast, request::Request, response::Usage};
 
-/// A request that does not cap its output reserves at most one part in this many of any limit for it.
-const UNCAPPED_PARTS: u64 = 4;
-/// No limit is as high.
-const MAX_TOKENS: u64 = 1 << 48;
+/// What we only guess of an answer takes at most one part in this many of any limit.
+const GUESSED_PARTS: u64 = 4;
+/// A budget that cannot pay for an answer of this length refuses a request that named no cap.
+const SHORTEST_USEFUL_ANSWER: u64 = 64;
 
 #[derive(Debug, Clone)]
 pub struct Claim {
@@ -18,9 +18,12 @@ pub struct Claim {
     /// The levels that have something to count, from the org down.
     pub scopes: Vec<Arc<Scope>>,
     pub at: Millis,
+    /// For `tpm`: the input that is not expected to be cached, and the expected output.
     pub tokens: u64,
-    /// Zero is exempt from budgets.
+    /// What every budget must cover: the prompt, and the shortest answer worth giving. Zero is exempt from budgets.
     pub cost: Amount,
+    /// What its longest answer costs beyond that. The budgets grant as much of it as they can spare.
+    pub extra_cost: Amount,
     /// If a budget does not cover it, it goes on at no cost.
     pub may_waive: bool,
 }
@@ -32,59 +35,85 @@ pub struct Used {
     pub cost: Amount,
 }
 
+impl Used {
+    /// Cached input has its own price, and does not count against `tpm`.
+    pub fn of(usage: Usage, price: Price) -> Self {
+        let cached = usage.cached.unwrap_or(0).min(usage.prompt);
+        Self {
+            tokens: usage.prompt - cached + usage.completion,
+            cost: price.cost(usage.prompt, cached, usage.completion),
+        }
+    }
+}
+
 impl Claim {
+    /// `usual_output` is what one sequence is expected to generate.
     pub fn of(
         request: &Request,
         order: &Order,
         identity: &Identity,
-        default_output: u64,
+        forecast: Forecast,
+        usual_output: u64,
         at: Millis,
     ) -> Result<Self, Error> {
-        let (prompt, sequences) = (request.prompt_tokens, u64::from(request.sequences));
-        let named = request.output_cap.largest.saturating_mul(sequences).min(MAX_TOKENS);
-        let output = match request.output_cap.binds() {
-            _ if !request.api.generates() => 0,
-            true => named,
-            false => named.max(uncapped_output(default_output * sequences, prompt, order, identity)),
-        };
-        let cost = order.price.cost(prompt, 0, output).max(Amount((!order.price.is_free()).into()));
+        let prompt = request.prompt_tokens;
+        let sequences = request.reserved_sequences;
+        let uncached = prompt - (prompt as f64 * forecast.cached_share.clamp(0.0, 1.0)) as u64;
+
+        let longest = longest_answer(request, forecast.context_tokens) * sequences;
+        let shortest = shortest_output(request, usual_output, order.price, identity).min(longest);
+        let cost = order.price.cost(prompt, 0, shortest).max(Amount((!order.price.is_free()).into()));
+        let highest_cost = order.dearest_price.cost(prompt, 0, longest).max(cost);
+
         let claim = Self {
             org: identity.scope(Level::Org).id,
             scopes: identity.chain.iter().filter(|scope| scope.limits.is_metered()).cloned().collect(),
             at,
-            tokens: prompt + output,
+            tokens: uncached + expected_output(request, usual_output, uncached, identity),
             cost,
+            extra_cost: Amount(if identity.has_budget() { highest_cost.0 - cost.0 } else { 0 }),
             may_waive: order.free.is_some(),
         };
-        claim.scopes.iter().find_map(|scope| claim.outgrows(scope)).map_or(Ok(()), |why| Err(Error::NeverFits(why)))?;
-        Ok(claim)
+        match claim.scopes.iter().find_map(|scope| claim.outgrows(scope)) {
+            Some(reason) => Err(Error::NeverFits(reason)),
+            None => Ok(claim),
+        }
+    }
+
+    /// Whether the model's context length bears on what the request reserves.
+    pub fn depends_on_context(request: &Request, order: &Order, identity: &Identity, usual_output: u64) -> bool {
+        let may_be_long = request.output_cap.binding().is_none_or(|cap| cap > usual_output);
+        request.api.generates() && may_be_long && order.price.output.0 > 0 && identity.has_budget()
     }
 
     fn outgrows(&self, scope: &Scope) -> Option<String> {
-        let owner = || format!("{} `{}`", scope.path.level(), scope.path);
-        if let Some(tpm) = scope.limits.tpm.filter(|tpm| self.tokens > *tpm) {
-            return Some(format!("it may use {} tokens, and the {} has {tpm} a minute", self.tokens, owner()));
-        }
         Period::BOTH.into_iter().filter(|_| !self.may_waive).find_map(|period| {
-            let budget = scope.limits.budget(period).filter(|budget| budget.0 > 0 && self.cost > *budget)?;
-            Some(format!(
-                "it may cost {}, and the {} has a {} budget of {budget}",
-                self.cost,
-                owner(),
-                period.adjective()
-            ))
+            scope.limits.budget(period).filter(|budget| budget.0 > 0 && self.cost > *budget)?;
+            Some(format!("it may cost more than the {}'s whole {} budget", scope.path.level(), period.adjective()))
         })
     }
 }
 
-/// Our guess must not be what keeps a request from fitting.
-fn uncapped_output(usual: u64, prompt: u64, order: &Order, identity: &Identity) -> u64 {
-    let part = |limit: u64, taken: u64| (limit / UNCAPPED_PARTS).min(limit.saturating_sub(taken));
-    let by_rate = identity.limits().filter_map(|limits| limits.tpm).map(|tpm| part(tpm, prompt));
+/// A large cap says little about an answer's length, and our guess must not be what keeps a request from fitting.
+fn expected_output(request: &Request, usual_output: u64, uncached: u64, identity: &Identity) -> u64 {
+    let sequences = u64::from(request.sequences);
+    match request.output_cap.binding() {
+        _ if !request.api.generates() => 0,
+        Some(cap) if cap <= usual_output => cap * sequences,
+        _ => {
+            let part_of = |tpm: u64| (tpm / GUESSED_PARTS).min(tpm.saturating_sub(uncached));
+            identity.limits().filter_map(|limits| limits.tpm).map(part_of).fold(usual_output * sequences, u64::min)
+        }
+    }
+}
+
+/// The least output for which the request is still admitted. A client's own cap is never lowered below the usual.
+fn shortest_output(request: &Request, usual_output: u64, price: Price, identity: &Identity) -> u64 {
+    let sequences = u64::from(request.sequences);
+    if let Some(cap) = request.output_cap.binding() {
+        return cap.min(usual_output) * sequences;
+    }
     let budgets = identity.limits().flat_map(|limits| [limits.daily_budget, limits.monthly_budget]).flatten();
-    let by_budget = budgets.filter_map(|budget| {
-        let micros = part(budget.0 as u64, order.price.cost(prompt, 0, 0).0 as u64);
-        (u128::from(micros) * 1_000_000).checked_div(order.price.output.0 as u128)?.try_into().ok()
-    });
-    by_rate.chain(by_budget).fold(usual, u64::min)
+    let parts = budgets.map(|budget| price.output_for(budget, 0) / GUESSED_PARTS);
+    parts.fold(SHORTEST_USEFUL_ANSWER * sequences, u64::min).max(sequences)
 }

@@ -27,6 +27,14 @@ impl Identity {
         if caller.pin.is_some() && !may_pin { Err(Error::PinForbidden) } else { Ok(()) }
     }
 
+    pub fn has_budget(&self) -> bool {
+        self.limits().any(Limits::has_budget)
+    }
+
+    pub fn has_tpm(&self) -> bool {
+        self.limits().any(|limits| limits.tpm.is_some())
+    }
+
     /// A level that forbids it binds all below.
     pub fn may_leave(&self) -> bool {
         self.limits().filter_map(|limits| limits.allow_external).min().unwrap_or(false)

@@ -1,12 +1,18 @@
 //! One picker's own counts. They are the limiter without Redis, and beside Redis they stand by for an outage.
 
-use llmgw_tenancy::{Amount, Millis, Period, Scope, ScopeId, Spend};
+use llmgw_tenancy::{Amount, Millis, Period, Scope, ScopeId, Spend, SpendHistory};
 use rustc_hash::FxHashMap;
 
 use super::{
     Bound, Claim, Reading, Refusal, Used, Verdict,
+    spend_counter::SpendCounter,
     window::{REQUESTS, TOKENS, Window},
 };
+
+/// A request whose longest answer would leave others too little of a budget gets one part in this many of it.
+/// The part shrinks as more requests are open, so that a burst leaves room for its last ones.
+const FEWEST_PARTS: u64 = 4;
+const MOST_PARTS: u64 = 16;
 
 /// Takes the number of other pickers, and returns what is exceeded and the wait in seconds.
 type Check = fn(&Account, &Scope, &Claim, u64) -> Option<(Bound, i64)>;
@@ -24,16 +30,7 @@ struct Account {
     window: Window,
     open: u64,
     reserved: i64,
-    purses: [Purse; 2],
-}
-
-/// Spend that is never more than the truth: charges add to it, and a higher figure from elsewhere replaces it.
-#[derive(Debug, Default)]
-struct Purse {
-    spend: Spend,
-    raised_at: Millis,
-    /// Charged here since it was raised.
-    own: Spend,
+    spend: SpendCounter,
 }
 
 impl Ledger {
@@ -47,79 +44,74 @@ impl Ledger {
         for scope in &claim.scopes {
             self.accounts.entry(scope.id).or_default().window.slide(second);
         }
-        let first = |check: Check| {
-            let refusals = claim.scopes.iter().enumerate().filter_map(|(index, scope)| {
-                let (bound, wait_seconds) = check(self.accounts.get(&scope.id)?, scope, claim, self.other_pickers)?;
-                Some(Refusal { scope: index, bound, wait_seconds })
-            });
-            refusals.min_by_key(|refusal| (!matches!(refusal.bound, Bound::Spent(_)), -refusal.wait_seconds))
-        };
-        let uncovered = first(Account::over_budget);
+        let uncovered = self.worst_refusal(claim, Account::over_budget);
         let waived = claim.may_waive && uncovered.is_some();
-        let refusal = uncovered.filter(|_| !waived).or_else(|| first(Account::over_rate));
+        let refusal = uncovered.filter(|_| !waived).or_else(|| self.worst_refusal(claim, Account::over_rate));
+        let reserved = if waived || refusal.is_some() { Amount(0) } else { self.affordable(claim) };
         if refusal.is_none() {
-            self.hold(claim, waived);
+            self.hold(claim, reserved);
         }
         let reading = |Account { window, .. }: &Account| Reading {
             requests: window.totals[REQUESTS] * (self.other_pickers + 1),
             tokens: window.totals[TOKENS].saturating_mul(self.other_pickers + 1),
             reset_seconds: window.reset(second),
         };
-        let readings = claim.scopes.iter().filter_map(|scope| self.accounts.get(&scope.id)).map(reading).collect();
-        Verdict { refusal, waived, readings }
+        let readings = self.accounts_of(claim).map(|(_, account)| reading(account)).collect();
+        Verdict { refusal, waived, reserved, readings }
     }
 
     /// Counts a request that has been admitted.
-    pub fn hold(&mut self, claim: &Claim, waived: bool) {
+    pub fn hold(&mut self, claim: &Claim, reserved: Amount) {
         self.open += 1;
+        let second = claim.at / 1000;
         for scope in &claim.scopes {
             let account = self.accounts.entry(scope.id).or_default();
-            account.window.slide(claim.at / 1000);
-            account.window.add(claim.at / 1000, [1, claim.tokens]);
+            account.spend.allow_for_clock_step(claim.at);
+            account.window.slide(second);
+            account.window.add(second, [1, claim.tokens]);
+            account.window.owe(second, claim.tokens, scope.limits.tpm);
             account.open += 1;
-            account.reserved = account.reserved.saturating_add(if waived { 0 } else { claim.cost.0 });
+            account.reserved = account.reserved.saturating_add(reserved.0);
         }
     }
 
     /// Undoes [`Self::hold`], but for what was `used`. `None`: no engine was given the request.
-    pub fn release(&mut self, claim: &Claim, waived: bool, used: Option<Used>, now: Millis) {
+    pub fn release(&mut self, claim: &Claim, reserved: Amount, used: Option<Used>, now: Millis) {
         self.open -= 1;
+        let began = claim.at / 1000;
         let tokens = used.map_or(0, |used| used.tokens);
         for scope in &claim.scopes {
             let Some(account) = self.accounts.get_mut(&scope.id) else { continue };
             account.open = account.open.saturating_sub(1);
-            account.reserved = (account.reserved - if waived { 0 } else { claim.cost.0 }).max(0);
-            account.window.refund(claim.at / 1000, [used.is_none().into(), claim.tokens.saturating_sub(tokens)]);
-            if tokens > claim.tokens {
-                account.window.add(now / 1000, [0, tokens - claim.tokens]);
+            account.reserved = (account.reserved - reserved.0).max(0);
+            account.window.refund(began, [used.is_none().into(), claim.tokens.saturating_sub(tokens)]);
+            let excess = tokens.saturating_sub(claim.tokens);
+            if excess > 0 {
+                account.window.add(now / 1000, [0, excess]);
+                account.window.owe(now / 1000, excess, scope.limits.tpm);
+            }
+            if account.window.forgive(began, claim.tokens, scope.limits.tpm) {
+                account.window.owe(began, tokens, scope.limits.tpm);
             }
         }
     }
 
-    /// A figure that was learned after the request `ended` may include it. Counting too little heals, and too much does not.
+    /// Adds the cost of a request that `ended` to the spend of every level.
     pub fn charge(&mut self, claim: &Claim, cost: Amount, ended: Millis) {
-        let starts = Period::BOTH.map(|period| period.start(claim.at));
         for scope in &claim.scopes {
-            let purses = self.accounts.get_mut(&scope.id).into_iter().flat_map(|account| &mut account.purses);
-            for (purse, start) in purses.zip(starts).filter(|(purse, _)| purse.raised_at <= ended) {
-                purse.spend.add(start, cost);
-                purse.own.add(start, cost);
+            if let Some(account) = self.accounts.get_mut(&scope.id) {
+                account.spend.charge(claim.at, cost, ended);
             }
         }
     }
 
-    /// Takes a figure from the store or from Redis, if it is higher.
-    pub fn learn(&mut self, scope: ScopeId, spend: [Spend; 2], now: Millis) {
-        for (purse, spend) in self.accounts.entry(scope).or_default().purses.iter_mut().zip(spend) {
-            if spend >= purse.spend {
-                let raised_at = if spend.amount > purse.spend.since(spend.start) { now } else { purse.raised_at };
-                *purse = Purse { spend, raised_at, own: Spend::default() };
-            }
-        }
+    /// Takes a day's and a month's figure from the store or from Redis, where they are higher.
+    pub fn learn(&mut self, scope: ScopeId, figures: [Spend; 2], now: Millis) {
+        self.accounts.entry(scope).or_default().spend.learn(figures, now);
     }
 
-    pub fn spend(&self, scope: ScopeId) -> [Spend; 2] {
-        self.accounts.get(&scope).map(|account| account.purses.each_ref().map(|purse| purse.spend)).unwrap_or_default()
+    pub fn spend(&self, scope: ScopeId) -> SpendHistory {
+        self.accounts.get(&scope).map(|account| account.spend.history).unwrap_or_default()
     }
 
     /// Requests that hold a reservation.
@@ -134,34 +126,79 @@ impl Ledger {
     pub fn retain(&mut self, exists: impl Fn(ScopeId) -> bool) {
         self.accounts.retain(|id, _| exists(*id));
     }
+
+    fn accounts_of<'a>(&'a self, claim: &'a Claim) -> impl Iterator<Item = (&'a Scope, &'a Account)> {
+        claim.scopes.iter().filter_map(|scope| Some((&**scope, self.accounts.get(&scope.id)?)))
+    }
+
+    /// A spent budget comes first, and then the longest wait.
+    fn worst_refusal(&self, claim: &Claim, check: Check) -> Option<Refusal> {
+        let refusals = self.accounts_of(claim).enumerate().filter_map(|(index, (scope, account))| {
+            let (bound, wait_seconds) = check(account, scope, claim, self.other_pickers)?;
+            Some(Refusal { scope: index, bound, wait_seconds })
+        });
+        refusals.min_by_key(|refusal| (!matches!(refusal.bound, Bound::Spent(_)), -refusal.wait_seconds))
+    }
+
+    /// The claim's cost, and as much of its extra cost as every budget can spare.
+    fn affordable(&self, claim: &Claim) -> Amount {
+        let wanted = i128::from(claim.extra_cost.0);
+        let mut granted = wanted;
+        for (scope, account) in self.accounts_of(claim).filter(|_| wanted > 0) {
+            for period in Period::BOTH {
+                let Some(room) = account.room(scope, period, claim, self.other_pickers) else { continue };
+                let free = room.unreserved / i128::from(self.other_pickers + 1);
+                // The largest share must stay free for others.
+                if free - wanted < free / i128::from(FEWEST_PARTS) {
+                    granted = granted.min(free / i128::from(MOST_PARTS.min(FEWEST_PARTS + account.open)));
+                }
+            }
+        }
+        Amount(claim.cost.0 + granted as i64)
+    }
+}
+
+/// What a budget would have left after a claim's cost.
+struct Room {
+    unspent: i128,
+    /// Without what open requests hold, here and at other pickers.
+    unreserved: i128,
 }
 
 impl Account {
+    /// `None` if there is no such budget, or the claim is exempt from it.
+    fn room(&self, scope: &Scope, period: Period, claim: &Claim, others: u64) -> Option<Room> {
+        let budget = scope.limits.budget(period).filter(|_| claim.cost.0 > 0)?;
+        let spent = self.spend.history.during(period, claim.at);
+        let unspent = i128::from(budget.0) - i128::from(spent.0) - i128::from(claim.cost.0);
+        let reserved = i128::from(self.reserved);
+        let at_others = i128::from(others) * (i128::from(self.spend.unconfirmed(period, claim.at).0) + reserved);
+        Some(Room { unspent, unreserved: unspent - reserved - at_others })
+    }
+
     fn over_budget(&self, scope: &Scope, claim: &Claim, others: u64) -> Option<(Bound, i64)> {
-        let over = |(period, purse): (Period, &Purse)| {
-            let budget = scope.limits.budget(period).filter(|_| claim.cost.0 > 0)?;
-            let start = period.start(claim.at);
-            let room = i128::from(budget.0) - i128::from(purse.spend.since(start).0) - i128::from(claim.cost.0);
-            let unseen = i128::from(others) * (i128::from(purse.own.since(start).0) + i128::from(self.reserved));
-            match room {
-                ..0 => Some(Bound::Spent(period)),
-                _ => (i128::from(self.reserved) + unseen > room).then_some(Bound::Reserved(period)),
-            }
+        let bound_of = |period| match self.room(scope, period, claim, others)? {
+            Room { unspent: ..0, .. } => Some(Bound::Spent(period)),
+            Room { unreserved: ..0, .. } => Some(Bound::Reserved(period)),
+            Room { .. } => None,
         };
         // The month comes first, since its wait is the longer.
-        let bounds = Period::BOTH.into_iter().zip(&self.purses).rev().filter_map(over);
+        let bounds = [Period::Month, Period::Day].into_iter().filter_map(bound_of);
         bounds.min_by_key(|bound| !matches!(bound, Bound::Spent(_))).map(|bound| (bound, 0))
     }
 
+    /// A claim that is larger than a whole limit fits only in an empty minute.
     fn over_rate(&self, scope: &Scope, claim: &Claim, others: u64) -> Option<(Bound, i64)> {
+        let second = claim.at / 1000;
         let room = |limit: Option<u64>, wanted: u64| limit.map(|limit| limit.saturating_sub(wanted) / (others + 1));
         let in_window = |bound, kind: usize, room: Option<u64>| {
             let room = room.filter(|room| self.window.totals[kind] > *room)?;
-            Some((bound, self.window.wait_for(kind, room, claim.at / 1000)))
+            Some((bound, self.window.wait_for(kind, room, second)))
         };
         let excesses = [
             in_window(Bound::Requests, REQUESTS, room(scope.limits.rpm, 1)),
             in_window(Bound::Tokens, TOKENS, room(scope.limits.tpm, claim.tokens)),
+            scope.limits.tpm.and(self.window.wait_for_debt(second)).map(|wait| (Bound::Tokens, wait)),
             room(scope.limits.concurrency, 1).filter(|room| self.open > *room).map(|_| (Bound::Concurrency, 0)),
         ];
         excesses.into_iter().flatten().min_by_key(|(_, wait)| -wait)

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use llmgw_tenancy::{Limits, Price};
+use llmgw_tenancy::Price;
 
 use super::Identity;
 use crate::{Error, dispatch::RouteTable};
@@ -30,6 +30,8 @@ pub struct Order {
     pub free: Option<Choice>,
     pub tokens_per_media_part: Option<u32>,
     pub(super) price: Price,
+    /// The highest prices among the model and its fallbacks.
+    pub(super) dearest_price: Price,
 }
 
 /// A model and its permitted fallbacks, by their served names.
@@ -79,8 +81,10 @@ impl Menu {
         }
         let free = identity.nearest(|limits| limits.budget_fallback.as_deref()).and_then(|name| self.by_name.get(name));
         let free = free.filter(|free| free.price.is_free() && free.is_allowed(identity));
+        let asked = self.choice(item, identity);
         Ok(Order {
-            asked: self.choice(item, identity),
+            dearest_price: asked.fallbacks.iter().map(|name| self.price(name)).fold(item.price, dearer),
+            asked,
             free: free.map(|free| self.choice(free, identity)),
             tokens_per_media_part: item.tokens_per_media_part,
             price: item.price,
@@ -89,7 +93,7 @@ impl Menu {
 
     /// No budget is checked for a free model, so under a budget it falls back only on other free ones.
     fn choice(&self, item: &Item, identity: &Identity) -> Choice {
-        let must_be_free = item.price.is_free() && identity.limits().any(Limits::has_budget);
+        let must_be_free = item.price.is_free() && identity.has_budget();
         let fallbacks = item.fallbacks.iter().filter_map(|name| self.by_name.get(name));
         let permitted =
             fallbacks.filter(|other| other.is_allowed(identity) && (other.price.is_free() || !must_be_free));
@@ -103,9 +107,12 @@ impl Menu {
 impl Order {
     /// Reserves enough for a fallback that is about to answer at `price`.
     pub fn allow_for(&mut self, price: Price) {
-        let Price { input, output, .. } = self.price;
-        self.price = Price { input: input.max(price.input), output: output.max(price.output), ..self.price };
+        self.price = dearer(self.price, price);
     }
+}
+
+fn dearer(one: Price, other: Price) -> Price {
+    Price { input: one.input.max(other.input), output: one.output.max(other.output), ..one }
 }
 
 impl Item {

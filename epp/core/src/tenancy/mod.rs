@@ -1,16 +1,20 @@
 //! Whose a request is, what it may use, and whether its limits have room for it.
 
+mod allowance;
 mod claim;
 mod directory;
 mod identity;
 mod ledger;
 mod menu;
 mod profile;
+mod spend_counter;
 #[cfg(test)]
 mod tests;
 mod verdict;
 mod window;
 
+pub(crate) use allowance::{ASSUMED_LONGEST_ANSWER, longest_answer};
+pub use allowance::{Allowance, Cap};
 pub use claim::{Claim, Used};
 pub use directory::Directory;
 pub use identity::Identity;

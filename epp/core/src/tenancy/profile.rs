@@ -1,17 +1,17 @@
 //! The body of `GET /me`.
 
 use llmgw_config::Settings;
-use llmgw_tenancy::{Level, Millis, Period, Scope, Spend, instant};
+use llmgw_tenancy::{Level, Millis, Period, Scope, SpendHistory, instant};
 use serde_json::{Value, json};
 
 use super::{Identity, Ledger, Menu};
 
 impl Identity {
-    pub fn spend(&self, ledger: &Ledger) -> [[Spend; 2]; 4] {
+    pub fn spend(&self, ledger: &Ledger) -> [SpendHistory; 4] {
         self.chain.each_ref().map(|scope| ledger.spend(scope.id))
     }
 
-    pub fn describe(&self, menu: &Menu, spend: [[Spend; 2]; 4], settings: &Settings, now: Millis) -> Vec<u8> {
+    pub fn describe(&self, menu: &Menu, spend: [SpendHistory; 4], settings: &Settings, now: Millis) -> Vec<u8> {
         let key = self.scope(Level::Key);
         let model = |name| {
             let price = menu.price(name);
@@ -33,11 +33,11 @@ impl Identity {
     }
 }
 
-fn level(scope: &Scope, spend: [Spend; 2], now: Millis) -> Value {
+fn level(scope: &Scope, spend: SpendHistory, now: Millis) -> Value {
     let limits = &scope.limits;
     let [day, month] = Period::BOTH.map(|period| {
         // An org's spend is largely that of other teams.
-        let spent = (scope.path.level() > Level::Org).then(|| spend[period as usize].since(period.start(now)));
+        let spent = (scope.path.level() > Level::Org).then(|| spend.during(period, now));
         json!({"budget": limits.budget(period), "spent": spent, "resetsAt": instant(period.end(now))})
     });
     json!({"path": scope.path, "rpm": limits.rpm, "tpm": limits.tpm, "concurrency": limits.concurrency, "day": day, "month": month})

@@ -23,14 +23,22 @@ fn scope(id: i64, path: &str, limits: Limits) -> Scope {
 }
 
 fn claim(limits: Limits, at: i64, tokens: u64, cost: i64) -> Claim {
-    Claim { org: 1, scopes: vec![Arc::new(scope(1, "o", limits))], at, tokens, cost: Amount(cost), may_waive: false }
+    Claim {
+        org: 1,
+        scopes: vec![Arc::new(scope(1, "o", limits))],
+        at,
+        tokens,
+        cost: Amount(cost),
+        extra_cost: Amount(0),
+        may_waive: false,
+    }
 }
 
 /// Returns whether it was admitted.
 fn spend(ledger: &mut Ledger, claim: &Claim) -> bool {
     let is_admitted = ledger.reserve(claim).refusal.is_none();
     if is_admitted {
-        ledger.release(claim, false, Some(Used { tokens: claim.tokens, cost: claim.cost }), claim.at);
+        ledger.release(claim, claim.cost, Some(Used { tokens: claim.tokens, cost: claim.cost }), claim.at);
         ledger.charge(claim, claim.cost, claim.at);
     }
     is_admitted

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use llmgw_tenancy::{Limits, Period, Scope};
+use llmgw_tenancy::{Amount, Limits, Period, Scope, instant};
 
 use super::Claim;
 use crate::Error;
@@ -12,6 +12,8 @@ pub struct Verdict {
     pub refusal: Option<Refusal>,
     /// A budget did not cover the request, so it goes on at no cost.
     pub waived: bool,
+    /// What the request holds of every budget.
+    pub reserved: Amount,
     /// One for each of the claim's scopes, this request included if it was admitted.
     pub readings: Vec<Reading>,
 }
@@ -46,7 +48,7 @@ pub struct Reading {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Excess {
     pub(crate) bound: Bound,
-    pub(crate) wait_seconds: i64,
+    pub(crate) wait_seconds: u64,
     message: String,
 }
 
@@ -71,10 +73,7 @@ impl fmt::Display for Excess {
 impl Verdict {
     pub fn error(&self, claim: &Claim) -> Option<Error> {
         let Refusal { scope, bound, wait_seconds } = self.refusal?;
-        let wait_seconds = match bound {
-            Bound::Spent(period) => (period.end(claim.at) - claim.at) / 1000 + 1,
-            _ => wait_seconds.max(1),
-        };
+        let wait_seconds = wait_seconds.max(1) as u64;
         let message = claim.scopes.get(scope).map(|scope| describe(bound, scope, claim)).unwrap_or_default();
         Some(Error::Limited(Box::new(Excess { bound, wait_seconds, message })))
     }
@@ -115,10 +114,12 @@ fn describe(bound: Bound, Scope { path, limits, .. }: &Scope, claim: &Claim) -> 
         Bound::Concurrency => {
             format!("The {owner} has reached its limit of {} open requests.", count(limits.concurrency))
         }
+        // OpenCode retries any error whose text holds such as `500` or `rate_limit`, so this has no amount and no name.
         Bound::Spent(period) => format!(
-            "What is left of the {} budget of the {owner} does not cover this request, which may cost {}.",
+            "What is left of the {}'s {} budget does not cover this request. The budget resets at {}.",
+            path.level(),
             period.adjective(),
-            claim.cost
+            instant(period.end(claim.at)).unwrap_or_default()
         ),
         Bound::Reserved(period) => {
             format!("Open requests have reserved the rest of the {} budget of the {owner}.", period.adjective())

@@ -12,10 +12,33 @@ pub(super) struct Window {
     /// Oldest first.
     seconds: VecDeque<(i64, [u64; 2])>,
     pub(super) totals: [u64; 2],
+    debt: Debt,
+}
+
+/// A request that is larger than a whole `tpm` takes more than a minute to pay off.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+struct Debt {
+    since: i64,
+    until: i64,
+}
+
+impl Debt {
+    fn of(since: i64, tokens: u64, tpm: Option<u64>) -> Option<Self> {
+        let tpm = tpm.filter(|tpm| (1..tokens).contains(tpm))?;
+        Some(Self { since, until: since + (tokens.saturating_mul(60) / tpm) as i64 })
+    }
 }
 
 impl Window {
     pub(super) fn slide(&mut self, now: i64) {
+        // Counts from a clock that has since stepped back would block requests until it got there again.
+        if self.seconds.back().is_some_and(|(latest, _)| *latest > now + SPAN) {
+            self.seconds.clear();
+            self.totals = [0; 2];
+        }
+        if self.debt.since > now + SPAN {
+            self.debt = Debt::default();
+        }
         while let Some((_, counts)) = self.seconds.pop_front_if(|(second, _)| *second + SPAN <= now) {
             self.totals = [REQUESTS, TOKENS].map(|kind| self.totals[kind] - counts[kind]);
         }
@@ -39,6 +62,26 @@ impl Window {
             self.seconds[index].1[kind] -= count;
             self.totals[kind] -= count;
         }
+    }
+
+    /// Notes the debt of a request that `began` with these tokens, if it has one.
+    pub(super) fn owe(&mut self, began: i64, tokens: u64, tpm: Option<u64>) {
+        if let Some(debt) = Debt::of(began, tokens, tpm).filter(|debt| debt.until > self.debt.until) {
+            self.debt = debt;
+        }
+    }
+
+    /// Undoes [`Self::owe`]. Returns whether the debt was that request's.
+    pub(super) fn forgive(&mut self, began: i64, tokens: u64, tpm: Option<u64>) -> bool {
+        let is_its_own = Debt::of(began, tokens, tpm) == Some(self.debt);
+        if is_its_own {
+            self.debt = Debt::default();
+        }
+        is_its_own
+    }
+
+    pub(super) fn wait_for_debt(&self, now: i64) -> Option<i64> {
+        (self.debt.until > now).then(|| self.debt.until - now)
     }
 
     /// Seconds until the total is down to `room`.

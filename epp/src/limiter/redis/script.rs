@@ -47,7 +47,11 @@ struct Argument {
     ttl: Millis,
     tokens: u64,
     cost: i64,
+    extra_cost: i64,
     may_waive: bool,
+    /// What its lease holds, if that is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reserved: Option<i64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     used: Option<Charge>,
     levels: Vec<Terms>,
@@ -80,6 +84,7 @@ pub(super) struct Reply {
     refusal: Option<Refusal>,
     /// A reservation was waived, or a settlement was charged.
     pub(super) flag: bool,
+    reserved: Amount,
     levels: Vec<[i64; 7]>,
 }
 
@@ -92,27 +97,34 @@ impl Calls {
         let mut argument = self.argument("reserve", id, claim, claim.at);
         for (terms, scope) in argument.levels.iter_mut().zip(&claim.scopes) {
             let (limits, spend) = (&scope.limits, ledger.spend(scope.id));
-            let floor = |(spend, start): (Spend, Millis)| if spend.start == start { spend.amount.0 } else { 0 };
+            let floor = |period: Period| spend.during(period, argument.began).0;
             *terms = Terms {
                 rpm: limits.rpm,
                 tpm: limits.tpm,
                 concurrency: limits.concurrency,
                 day: limits.daily_budget.map(|budget| budget.0),
                 month: limits.monthly_budget.map(|budget| budget.0),
-                floors: Some([0, 1].map(|place| floor((spend[place], argument.starts[place])))),
+                floors: Some(Period::BOTH.map(floor)),
             };
         }
         self.call(claim, &argument)
     }
 
-    pub(super) fn renew(&self, id: u64, claim: &Claim, waived: bool, now: Millis) -> Call {
-        let cost = if waived { 0 } else { claim.cost.0 };
-        self.call(claim, &Argument { cost, ..self.argument("renew", id, claim, now) })
+    pub(super) fn renew(&self, id: u64, claim: &Claim, reserved: Amount, now: Millis) -> Call {
+        self.call(claim, &Argument { reserved: Some(reserved.0), ..self.argument("renew", id, claim, now) })
     }
 
-    pub(super) fn settle(&self, id: u64, claim: &Claim, used: Option<Used>, ended: Millis) -> Call {
+    pub(super) fn settle(
+        &self,
+        id: u64,
+        claim: &Claim,
+        reserved: Option<Amount>,
+        used: Option<Used>,
+        ended: Millis,
+    ) -> Call {
         let used = used.map(|used| Charge { tokens: used.tokens, cost: used.cost.0 });
-        self.call(claim, &Argument { used, ..self.argument("settle", id, claim, ended) })
+        let reserved = reserved.map(|amount| amount.0);
+        self.call(claim, &Argument { used, reserved, ..self.argument("settle", id, claim, ended) })
     }
 
     /// Writes where `org` is kept, which fails on a replica, a full server and a cluster's dead shard.
@@ -131,9 +143,11 @@ impl Calls {
             ttl: self.lease_ttl,
             tokens: claim.tokens,
             cost: claim.cost.0,
+            extra_cost: claim.extra_cost.0,
             may_waive: claim.may_waive,
+            reserved: None,
             used: None,
-            levels: claim.scopes.iter().map(|_| Terms::default()).collect(),
+            levels: claim.scopes.iter().map(|scope| Terms { tpm: scope.limits.tpm, ..Terms::default() }).collect(),
         }
     }
 
@@ -162,10 +176,10 @@ impl Call {
             }
             answer => answer,
         };
-        let ([bound, scope, wait_seconds], flag, levels): ([i64; 3], bool, Vec<[i64; 7]>) = answer?;
+        let ([bound, scope, wait_seconds], flag, reserved, levels): ([i64; 3], bool, i64, Vec<[i64; 7]>) = answer?;
         let bound = usize::try_from(bound - 1).ok().and_then(|index| BOUNDS.get(index));
         let refusal = bound.map(|bound| Refusal { scope: (scope - 1) as usize, bound: *bound, wait_seconds });
-        Ok(Reply { refusal, flag, levels })
+        Ok(Reply { refusal, flag, reserved: Amount(reserved), levels })
     }
 }
 
@@ -176,7 +190,12 @@ impl Reply {
             tokens: tokens.max(0) as u64,
             reset_seconds,
         };
-        Verdict { refusal: self.refusal, waived: self.flag, readings: self.levels.iter().map(reading).collect() }
+        Verdict {
+            refusal: self.refusal,
+            waived: self.flag,
+            reserved: self.reserved,
+            readings: self.levels.iter().map(reading).collect(),
+        }
     }
 
     pub(super) fn teach(&self, claim: &Claim, ledger: &mut Ledger, now: Millis) {

@@ -15,7 +15,7 @@ use llmgw_epp_core::{
     Error,
     tenancy::{Claim, Used, Verdict},
 };
-use llmgw_tenancy::{Millis, ScopeId, millis};
+use llmgw_tenancy::{Amount, Millis, ScopeId, millis};
 use tokio::{
     sync::{mpsc, oneshot},
     time::{MissedTickBehavior, timeout},
@@ -51,7 +51,7 @@ pub(super) struct Asker {
 
 struct Hold {
     claim: Arc<Claim>,
-    waived: bool,
+    reserved: Amount,
     /// `None` if Redis may not have it.
     leased_at: Option<Millis>,
 }
@@ -59,6 +59,8 @@ struct Hold {
 struct Settlement {
     id: u64,
     claim: Arc<Claim>,
+    /// `None` if Redis's answer to the reservation was lost.
+    reserved: Option<Amount>,
     used: Option<Used>,
     ended: Millis,
     is_in_ledger: bool,
@@ -159,7 +161,7 @@ impl Worker {
             return drop(asker.answer.send(Err(Error::LimiterDown)));
         }
         let verdict = self.ledger.lock().reserve(&claim);
-        self.answer(id, Hold { claim, waived: verdict.waived, leased_at: None }, verdict, asker);
+        self.answer(id, Hold { claim, reserved: verdict.reserved, leased_at: None }, verdict, asker);
     }
 
     /// If the client has gone meanwhile, the reservation is dropped and so refunds itself.
@@ -173,9 +175,9 @@ impl Worker {
     }
 
     fn settle(&mut self, id: u64, used: Option<Used>, ended: Millis) {
-        let Some(Hold { claim, waived, leased_at }) = self.holds.remove(&id) else { return };
-        self.ledger.lock().release(&claim, waived, used, ended);
-        let mut settlement = Settlement { id, claim, used, ended, is_in_ledger: false };
+        let Some(Hold { claim, reserved, leased_at }) = self.holds.remove(&id) else { return };
+        self.ledger.lock().release(&claim, reserved, used, ended);
+        let mut settlement = Settlement { id, claim, reserved: Some(reserved), used, ended, is_in_ledger: false };
         if self.link.is_some() {
             return self.send_settlement(settlement);
         }
@@ -197,7 +199,8 @@ impl Worker {
     }
 
     fn send_settlement(&mut self, settlement: Settlement) {
-        let call = self.calls.settle(settlement.id, &settlement.claim, settlement.used, settlement.ended);
+        let call =
+            self.calls.settle(settlement.id, &settlement.claim, settlement.reserved, settlement.used, settlement.ended);
         self.send(call, settlement.claim.org, Step::Settle(settlement));
     }
 
@@ -229,13 +232,20 @@ impl Worker {
                 let verdict = reply.verdict();
                 reply.teach(&claim, &mut self.ledger.lock(), now);
                 if verdict.refusal.is_none() {
-                    self.ledger.lock().hold(&claim, verdict.waived);
+                    self.ledger.lock().hold(&claim, verdict.reserved);
                 }
-                self.answer(id, Hold { claim, waived: verdict.waived, leased_at: Some(now) }, verdict, asker);
+                self.answer(id, Hold { claim, reserved: verdict.reserved, leased_at: Some(now) }, verdict, asker);
             }
             (Step::Reserve(id, claim, asker), None) => {
                 // Redis may have made the lease all the same, or may yet. What goes on here does so under a new id.
-                self.owe(Settlement { id, claim: claim.clone(), used: None, ended: now, is_in_ledger: true });
+                self.owe(Settlement {
+                    id,
+                    claim: claim.clone(),
+                    reserved: None,
+                    used: None,
+                    ended: now,
+                    is_in_ledger: true,
+                });
                 self.next_id += 1;
                 self.decide_alone(self.next_id, claim, asker);
             }
@@ -271,11 +281,12 @@ impl Worker {
         for settlement in Vec::from_iter(self.owed.drain(..self.owed.len().min(UPKEEP_PER_TICK))) {
             self.send_settlement(settlement);
         }
-        let due = now - millis(self.settings.lease_ttl) / 3;
-        let renewals = self.holds.iter_mut().filter(|(_, hold)| hold.leased_at.is_none_or(|at| at <= due));
+        // A clock may also have stepped back.
+        let is_due = |leased_at: Millis| (now - leased_at).abs() >= millis(self.settings.lease_ttl) / 3;
+        let renewals = self.holds.iter_mut().filter(|(_, hold)| hold.leased_at.is_none_or(is_due));
         let renewals = renewals.take(UPKEEP_PER_TICK).map(|(id, hold)| {
             hold.leased_at = Some(now);
-            (self.calls.renew(*id, &hold.claim, hold.waived, now), hold.claim.org)
+            (self.calls.renew(*id, &hold.claim, hold.reserved, now), hold.claim.org)
         });
         for (call, org) in Vec::from_iter(renewals) {
             self.send(call, org, Step::Upkeep);

@@ -13,7 +13,7 @@ fn started_at(time: u64) -> Probe {
 /// Probes `a` as a prober does, and returns whether the engine there was asked for its models.
 fn visit(rig: &mut Rig, probe: Probe, serves: &str) -> bool {
     let id = rig.status("a").id;
-    let is_asked = rig.dispatcher.wants_listing(id, probe);
+    let is_asked = rig.dispatcher.wants_listing(id, probe, rig.now);
     if is_asked {
         let listing = Listing::read(format!(r#"{{"data":[{{"id":"{serves}"}}]}}"#).as_bytes()).unwrap();
         rig.dispatcher.listed(id, probe, &listing, rig.now);

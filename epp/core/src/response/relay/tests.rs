@@ -4,7 +4,8 @@ use serde_json::{Value, json};
 use super::*;
 use crate::{
     Api, Time,
-    response::{EngineHead, Expectation},
+    request::Withheld,
+    response::{Deadlines, EngineHead, Expectation},
 };
 
 const PROMPT_TOKENS: usize = 10;
@@ -23,7 +24,11 @@ fn stream_for(request: &Value, engine: usize) -> Vec<u8> {
     let role =
         request["prompt"].is_null().then(|| json!({"choices": [{"delta": {"role": "assistant", "content": null}}]}));
     let usage = json!({"choices": [], "usage": {"prompt_tokens": PROMPT_TOKENS + known, "completion_tokens": cap}});
-    let words = (known..known + cap).map(|index| piece(word(index), Value::Null));
+    let words = (known..known + cap).map(|index| {
+        let mut event = piece(word(index), Value::Null);
+        event["usage"] = json!({"prompt_tokens": PROMPT_TOKENS + known, "completion_tokens": index + 1 - known});
+        event
+    });
     let events = role.into_iter().chain(words).chain([piece("", "length".into()), usage]).map(|mut event| {
         (event["id"], event["created"]) = (format!("engine-{engine}").into(), engine.into());
         format!("data: {event}\n\n")
@@ -45,25 +50,18 @@ fn relay(api: Api, body: &Value, piece: usize, mut engine: impl FnMut(&Value, us
     let mut request = Request::read(api, body.to_string().into(), &[]).unwrap();
     let (mut relay, mut sent, mut openings) = (Relay::new(request.clone(), settings.clone()), Vec::new(), 0);
     for attempt in 0.. {
-        let expected = Expectation {
-            api,
-            stream: true,
-            sequences: request.sequences,
-            prompt_tokens: 1,
-            withhold_usage: false,
-            cached_tokens: None,
-        };
-        let mut reply = Reply::new(expected, &settings.timeouts, Time::ZERO);
-        let head =
-            EngineHead { status: 200, content_type: "text/event-stream", is_compressed: false, from_engine: true };
-        reply.on_head(head, false, Time::ZERO);
+        relay.begin_attempt(None);
+        let withheld = Withheld { running_usage: true, ..Withheld::default() };
+        let expected = Expectation { prompt_tokens: 1, withheld, ..Expectation::of(&request) };
+        let mut reply = Reply::new(expected, Deadlines::new(&settings.timeouts, true, Time::ZERO));
+        reply.on_head(EngineHead::new(200, "text/event-stream"), false, Time::ZERO);
         let bytes = engine(&serde_json::from_slice(request.bytes()).unwrap(), attempt);
         for chunk in bytes.chunks(piece).map(Some).chain([None]) {
             let step = match chunk {
                 Some(chunk) => reply.on_body(chunk.into(), false, Time::ZERO),
                 None => reply.interrupt(Error::Truncated),
             };
-            let (step, retry) = relay.filter(step, &mut reply);
+            let (step, retry) = relay.filter(step, &reply);
             openings += usize::from(step.opening.is_some());
             sent.extend(step.body);
             if let Some(ending) = step.ending {
@@ -75,8 +73,9 @@ fn relay(api: Api, body: &Value, piece: usize, mut engine: impl FnMut(&Value, us
                 return Heard { events, text, ending, usage: relay.usage(reply.usage()), attempts: attempt + 1 };
             }
             if let Some(retry) = retry {
+                let replica = ([10, 0, 0, attempt as u8], 80).into();
+                relay.policy.after_failure(replica, retry.made_progress, &mut Default::default());
                 request = retry.request;
-                relay.begin_attempt();
                 break;
             }
         }
@@ -113,7 +112,7 @@ proptest! {
         prop_assert_eq!(each("/usage/completion_tokens"), [9]);
         prop_assert_eq!((heard.ending, heard.usage.completion), (Ending::Complete, 9));
         prop_assert_eq!(each("/usage/prompt_tokens"), [heard.usage.prompt]);
-        prop_assert!(heard.usage.estimated || heard.usage.prompt == PROMPT_TOKENS as u64);
+        prop_assert!(heard.usage.prompt == PROMPT_TOKENS as u64);
         prop_assert!(heard.text.ends_with("data: [DONE]\n\n") && heard.text.matches("[DONE]").count() == 1);
     }
 }

@@ -1,0 +1,45 @@
+//! The access logs by which Envoy tells the picker what ext_proc does not. A request that goes well is in none.
+
+use llmgw_proto::envoy::{BACKLOGS_LOG, DEPARTURES_LOG, FAILURES_LOG, STREAM_BUFFER_BYTES};
+use serde_json::{Value, json};
+
+use crate::bootstrap::extension;
+
+/// Each attempt whose connection failed, was closed, was reset or spoke nonsense.
+pub(crate) fn failures() -> Value {
+    to_picker(FAILURES_LOG, json!({"response_flag_filter": {"flags": ["UF", "UC", "UR", "UPE"]}}))
+}
+
+/// Each request whose client closed its connection or reset its stream.
+pub(crate) fn departures() -> Value {
+    to_picker(DEPARTURES_LOG, json!({"response_flag_filter": {"flags": ["DC", "DR"]}}))
+}
+
+/// Every open HTTP/2 stream that is long enough to have filled its buffer. Envoy has no timeout for one that is not read.
+pub(crate) fn backlogs() -> Value {
+    let is_periodic = json!({"log_type_filter": {"types": ["DownstreamPeriodic"]}});
+    let is_long = json!({"extension_filter": {
+        "name": "envoy.access_loggers.extension_filters.cel",
+        "typed_config": {
+            "@type": extension("access_loggers.filters.cel.v3.ExpressionFilter"),
+            "expression": format!("request.protocol == 'HTTP/2' && response.size >= {STREAM_BUFFER_BYTES}"),
+        },
+    }});
+    to_picker(BACKLOGS_LOG, json!({"and_filter": {"filters": [is_periodic, is_long]}}))
+}
+
+fn to_picker(name: &str, filter: Value) -> Value {
+    json!({
+        "name": name,
+        "filter": filter,
+        "typed_config": {
+            "@type": extension("access_loggers.grpc.v3.HttpGrpcAccessLogConfig"),
+            "common_config": {
+                "log_name": name,
+                "transport_api_version": "V3",
+                "buffer_flush_interval": "0.05s",
+                "grpc_service": {"envoy_grpc": {"cluster_name": "picker"}},
+            },
+        },
+    })
+}

@@ -1,0 +1,90 @@
+//! What can be said of a request before it has a replica, for its reservation.
+
+use std::time::Duration;
+
+use super::{Demand, Dispatcher, ModelId, ReplicaId, Standing, fleet::Model};
+use crate::{
+    Time,
+    adapter::Listing,
+    replica::{ContextLength, Replica},
+    request::Caller,
+    tenancy::ASSUMED_LONGEST_ANSWER,
+};
+
+/// An engine that did not tell its context length is asked again after this long.
+const ASK_AGAIN_AFTER: Duration = Duration::from_secs(60);
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Forecast {
+    /// The share of its prompt that the best replica is thought to have cached.
+    pub cached_share: f64,
+    /// The longest context of all that may answer it.
+    pub context_tokens: Option<u64>,
+}
+
+impl<W> Dispatcher<W> {
+    pub fn forecast(&self, name: &str, demand: &Demand) -> Forecast {
+        let Ok((id, model)) = self.fleet.find(name) else { return Forecast::default() };
+        let salted = model.adapters.get(name).map(|adapter| demand.prefix.salted(adapter.id));
+        let prefix = salted.as_ref().unwrap_or(&demand.prefix);
+        let tokens = demand.tokens_for(&model.name);
+        let mut guess = 0;
+        let replicas = self.fleet.options(id, demand.caller.may_leave);
+        let best_match =
+            replicas.map(|(_, replica)| replica.cached_share(prefix, tokens, &mut guess)).fold(0.0, f64::max);
+
+        let assumed = demand.prompt_tokens + ASSUMED_LONGEST_ANSWER;
+        let context_of = |model: &Model| {
+            let own = model.context_tokens.unwrap_or(assumed);
+            if demand.caller.may_leave && !model.providers.is_empty() { own.max(assumed) } else { own }
+        };
+        let context_tokens = self.stand_ins(id, &demand.caller).map(|id| context_of(&self.fleet.models[id])).max();
+        Forecast { cached_share: best_match * model.rates.cache_hit_rate(), context_tokens }
+    }
+
+    /// Has the engines that may answer asked for their context lengths. Returns whether a first answer is still to come.
+    pub fn awaits_context(&mut self, name: &str, caller: &Caller, now: Time) -> bool {
+        let Ok((own, _)) = self.fleet.find(name) else { return false };
+        let unknown = self.stand_ins(own, caller).filter(|id| self.fleet.models[*id].context_tokens.is_none());
+        let mut is_awaited = false;
+        for id in Vec::from_iter(unknown) {
+            self.fleet.models[id].wants_context = true;
+            let is_unasked =
+                |replica: &Replica| replica.context.is_none() && replica.health.standing(now) < Standing::Ejected;
+            let has_asked = self.fleet.replicas_of(id).any(|(_, replica)| replica.context.is_some());
+            let unasked = self.fleet.replicas_of(id).find(|(_, replica)| is_unasked(replica));
+            if let Some((replica, _)) = unasked.filter(|_| !has_asked) {
+                self.request_probe(replica);
+                is_awaited = true;
+            }
+        }
+        self.fleet.models[own].wants_context = true;
+        is_awaited
+    }
+
+    /// An engine was asked for its models. `None`: it did not list them.
+    pub fn context_listed(&mut self, id: ReplicaId, listing: Option<&Listing>, now: Time) {
+        let Some(&owner) = self.fleet.owners.get(id) else { return };
+        let replica = &mut self.fleet.replicas[id];
+        let is_own = |listing: &&Listing| replica.spec.listed_as.as_ref().is_none_or(|name| listing.has_model(name));
+        let told = listing.filter(is_own).and_then(|listing| listing.context_of(&self.fleet.models[owner].name));
+        let tokens = told.or(replica.context.and_then(|context| context.tokens));
+        replica.context = Some(ContextLength { tokens, asked_at: now });
+
+        let longest = self.fleet.replicas_of(owner).filter_map(|(_, replica)| replica.context?.tokens).max();
+        let model = &mut self.fleet.models[owner];
+        model.context_tokens = longest.or(model.context_tokens);
+    }
+
+    pub(super) fn lacks_context(&self, id: ReplicaId, now: Time) -> bool {
+        let is_open = |context: ContextLength| context.tokens.is_none() && now >= context.asked_at + ASK_AGAIN_AFTER;
+        self.fleet.models[self.fleet.owners[id]].wants_context && self.fleet.replicas[id].context.is_none_or(is_open)
+    }
+
+    /// A model, and those of its fallbacks that the caller may use.
+    fn stand_ins(&self, own: ModelId, caller: &Caller) -> impl Iterator<Item = ModelId> {
+        let is_permitted =
+            |id: &ModelId| caller.fallbacks.as_ref().is_none_or(|names| names.contains(&self.fleet.models[*id].name));
+        [own].into_iter().chain(self.fleet.models[own].fallbacks.iter().copied().filter(is_permitted))
+    }
+}

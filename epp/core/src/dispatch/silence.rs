@@ -1,0 +1,110 @@
+//! A request that shows nothing: whether its replica is still at work, and what it has generated meanwhile.
+
+use std::time::Duration;
+
+use super::{Dispatcher, ReplicaId, State, Ticket};
+use crate::Time;
+
+/// A prefill may take this many times as long as the measured rate suggests, since its cost grows faster than its length.
+const PREFILL_TOLERANCE: u32 = 8;
+/// Progress is known only from scrapes, of which this many may fail.
+pub(super) const MISSED_SCRAPES: u32 = 3;
+/// A stream that has been silent for longer is taken to be holding output back.
+const LONGEST_ORDINARY_GAP: Duration = Duration::from_secs(5);
+
+/// From when on an engine may have generated output that it has not sent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Hidden {
+    /// The answer is not a stream.
+    AfterPrefill,
+    /// The stream's latest event came then.
+    Since(Time),
+}
+
+/// The span of a replica's busy time in which it generated unseen output for a request.
+#[derive(Debug, Clone, Copy)]
+pub struct HiddenOutput {
+    replica: ReplicaId,
+    sequences: u32,
+    start: f64,
+    end: f64,
+    /// The part of the span that a prefill is likely to have taken. The engine's own counter needs no such guess.
+    prefill_seconds: f64,
+    /// A stream on a replica that shows no progress at all has more likely stalled.
+    is_likely: bool,
+}
+
+impl<W> Dispatcher<W> {
+    /// Until when a silent stream is taken to be alive, by what its replica has done for any request.
+    pub fn alive_until(&self, ticket: Ticket) -> Time {
+        let Some(State::Flying(flight)) = self.requests.get(ticket) else { return Time::ZERO };
+        let stay = flight.reading.as_deref().unwrap_or(&flight.stay);
+        let Some(replica) = self.fleet.replicas.get(stay.replica) else {
+            return self.fleet.withdrawn.get(&stay.replica).map_or(Time::ZERO, |draining| draining.alive_until);
+        };
+        // A provider shows nothing of its work, and its models may reason for many minutes in silence.
+        if replica.spec.provider.is_some() {
+            return Time::MAX;
+        }
+        let routing = &self.settings.routing;
+        let patience = routing.stall_timeout.max(routing.scrape_interval * MISSED_SCRAPES);
+        let by_progress = replica.last_progress() + patience;
+        if flight.generated > 0 {
+            return by_progress;
+        }
+        // Some engines show no progress during a prefill.
+        let slowest = Duration::from_secs(stay.uncached_tokens) / routing.min_prefill_rate;
+        let measured = flight.expected_prefill(&self.fleet).map(|time| time.saturating_mul(PREFILL_TOLERANCE));
+        by_progress.max(flight.started + patience + slowest.min(measured.unwrap_or(slowest)))
+    }
+
+    /// Call this before the ticket is finished. The replica is then scraped, to see what it has done until now.
+    pub fn hidden_output(&mut self, ticket: Ticket, hidden: Hidden, now: Time) -> Option<HiddenOutput> {
+        let Some(State::Flying(flight)) = self.requests.get(ticket) else { return None };
+        let prefill = flight.expected_prefill(&self.fleet).unwrap_or_default();
+        let (since, prefill) = match hidden {
+            Hidden::Since(moment) if now <= moment + LONGEST_ORDINARY_GAP => return None,
+            Hidden::Since(moment) => (moment, Duration::ZERO),
+            // The counter also moves for other requests during this one's prefill.
+            Hidden::AfterPrefill if flight.stay.found_busy => (flight.started + prefill, Duration::ZERO),
+            Hidden::AfterPrefill => (flight.started, prefill),
+        };
+        let id = flight.stay.replica;
+        let replica = self.fleet.replicas.get_mut(id)?;
+        let end = replica.note_busy_time(now);
+        let output = HiddenOutput {
+            replica: id,
+            sequences: flight.demand.sequences,
+            start: end - now.saturating_sub(since).as_secs_f64(),
+            end,
+            prefill_seconds: prefill.as_secs_f64(),
+            is_likely: hidden == Hidden::AfterPrefill
+                || replica.spec.provider.is_some()
+                || replica.has_progressed_since(since),
+        };
+        if self.awaits_scrape(&output) {
+            self.request_probe(id);
+        }
+        Some(output)
+    }
+
+    /// Whether [`Self::hidden_tokens`] will know more after the next scrape.
+    pub fn awaits_scrape(&self, output: &HiddenOutput) -> bool {
+        let replica = self.fleet.replicas.get(output.replica);
+        replica.is_some_and(|replica| !replica.stale && replica.decode_rate.awaits_scrape(output.end))
+    }
+
+    /// An estimate from the engine's live counter, or else from the rate of its recent answers. Without either, none.
+    pub fn hidden_tokens(&self, output: &HiddenOutput) -> u64 {
+        let Some(replica) = self.fleet.replicas.get(output.replica) else { return 0 };
+        let by_rate = || {
+            let rates = &self.fleet.models[self.fleet.owners[output.replica]].rates;
+            let of_model =
+                rates.step_seconds().filter(|seconds| *seconds > 0.0).map(|seconds| replica.capacity / seconds);
+            let per_second = replica.decode_rate.of_answers().or(of_model).filter(|_| output.is_likely)?;
+            Some(per_second * (output.end - output.start - output.prefill_seconds))
+        };
+        let each = replica.decode_rate.counted_between(output.start, output.end).or_else(by_rate).unwrap_or(0.0);
+        (each * f64::from(output.sequences)).round() as u64
+    }
+}

@@ -1,0 +1,66 @@
+//! What a request says of the length of each sequence.
+
+use serde_json::{Value, json};
+
+use super::body::count_of;
+use crate::Api;
+
+/// Every field that some engine takes for a cap. llama.cpp lets the last two outrank an API's own.
+pub(super) const CAP_FIELDS: [&str; 4] = ["max_tokens", "max_output_tokens", "max_completion_tokens", "n_predict"];
+/// Anthropic refuses a smaller budget for thinking.
+const MIN_THINKING_TOKENS: u64 = 1024;
+
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct OutputCap {
+    largest: u64,
+    /// In a field that its API has, which engines are sure to heed.
+    is_named: bool,
+    /// Some engines take a negative number for no limit.
+    is_lifted: bool,
+}
+
+impl OutputCap {
+    /// The cap, if every engine is sure to stop there.
+    pub(crate) fn binding(self) -> Option<u64> {
+        (self.is_named && !self.is_lifted).then_some(self.largest)
+    }
+
+    /// The engine's default applies.
+    pub(crate) fn is_absent(self) -> bool {
+        !self.is_named && !self.is_lifted
+    }
+
+    pub(super) fn read(&mut self, name: &str, api: Api, value: &str) {
+        let Some(count) = cap_of(value, api) else {
+            self.is_lifted |= value != "null";
+            return;
+        };
+        self.largest = self.largest.max(count);
+        self.is_named |= is_own_field(name, api);
+    }
+}
+
+/// Only a completion can ask for no output. Elsewhere engines refuse a cap of 0, or take it for no limit.
+pub(super) fn cap_of(value: &str, api: Api) -> Option<u64> {
+    count_of(value).filter(|count| *count > 0 || !matches!(api, Api::Chat | Api::Responses))
+}
+
+pub(super) fn is_own_field(name: &str, api: Api) -> bool {
+    name == own_field(api) || (api == Api::Chat && name == "max_completion_tokens")
+}
+
+/// The field that every engine heeds on this API.
+pub(super) fn own_field(api: Api) -> &'static str {
+    if api == Api::Responses { "max_output_tokens" } else { "max_tokens" }
+}
+
+/// A Messages request's `thinking`, if its budget must change to stay below `cap`.
+pub(super) fn lower_thinking(value: &str, cap: u64) -> Option<String> {
+    let mut thinking: Value = serde_json::from_str(value).ok()?;
+    thinking.get("budget_tokens")?.as_u64().filter(|budget| *budget >= cap)?;
+    if cap <= MIN_THINKING_TOKENS {
+        return Some(json!({"type": "disabled"}).to_string());
+    }
+    thinking["budget_tokens"] = (cap - 1).into();
+    Some(thinking.to_string())
+}

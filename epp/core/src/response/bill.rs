@@ -1,0 +1,52 @@
+//! The rule of every bill: a team pays for the work that an engine did for it.
+
+use crate::dispatch::Hidden;
+
+/// The tokens that one request used.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// Cached tokens included.
+    pub prompt: u64,
+    /// `None` when the engine does not say.
+    pub cached: Option<u64>,
+    pub completion: u64,
+    /// The engine's final count never came, so part of this is ours.
+    pub estimated: bool,
+}
+
+/// What an engine has done for a request so far.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Work {
+    pub usage: Usage,
+    /// The client has been sent output that it can use.
+    pub has_answered: bool,
+    /// Set if the engine may have generated more than it has sent.
+    pub hidden: Option<Hidden>,
+    /// What the request's caps and the context allow in all.
+    pub max_output: u64,
+}
+
+/// How a request ended, as far as its bill is concerned.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Conclusion {
+    Completed,
+    /// The client left, when the engine had generated this much that it had not sent.
+    Abandoned {
+        hidden_tokens: u64,
+    },
+    /// Through no fault of the client's, or because the engine refused it.
+    Failed,
+}
+
+impl Work {
+    pub fn charge(self, conclusion: Conclusion) -> Usage {
+        match conclusion {
+            Conclusion::Failed if !self.has_answered => Usage::default(),
+            Conclusion::Completed | Conclusion::Failed => self.usage,
+            Conclusion::Abandoned { hidden_tokens } => {
+                let room = self.max_output.saturating_sub(self.usage.completion);
+                Usage { completion: self.usage.completion + hidden_tokens.min(room), ..self.usage }
+            }
+        }
+    }
+}

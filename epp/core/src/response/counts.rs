@@ -1,0 +1,153 @@
+//! Reads a usage object in any of the dialects of engines, providers and proxies.
+
+use crate::{
+    Error,
+    json::{Cursor, Kind},
+};
+
+/// The figures of one or more usage objects. A figure that is absent, null or nonsense is `None`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Counts {
+    /// OpenAI's `prompt_tokens`, which includes the cache.
+    prompt: Option<u32>,
+    /// `input_tokens`, which includes the cache in the Responses API and leaves it out in Anthropic's.
+    input: Option<u32>,
+    output: Option<u32>,
+    total: Option<u32>,
+    /// Cached tokens under any name that counts them within the prompt.
+    cached: Option<u32>,
+    /// Anthropic's two, which proxies also put beside `prompt_tokens`.
+    cache_read: Option<u32>,
+    cache_written: Option<u32>,
+}
+
+impl Counts {
+    /// Consumes an object.
+    pub(super) fn read(cursor: &mut Cursor<'_>) -> Result<Self, Error> {
+        let mut counts = Self::default();
+        counts.read_members(cursor)?;
+        Ok(counts)
+    }
+
+    /// Consumes llama.cpp's `timings`.
+    pub(super) fn read_timings(cursor: &mut Cursor<'_>) -> Result<Self, Error> {
+        let mut counts = Self::default();
+        cursor.object(|cursor, key, _| {
+            let value = cursor.raw_value()?;
+            match key.raw {
+                "prompt_n" => counts.input = count_of(value),
+                "cache_n" => counts.cache_read = count_of(value),
+                "predicted_n" => counts.output = count_of(value),
+                _ => {}
+            }
+            Ok(())
+        })?;
+        Ok(counts)
+    }
+
+    fn read_members(&mut self, cursor: &mut Cursor<'_>) -> Result<(), Error> {
+        cursor.object(|cursor, key, _| {
+            let figure = match key.raw {
+                "prompt_tokens" | "promptTokens" => &mut self.prompt,
+                "input_tokens" | "inputTokens" => &mut self.input,
+                "completion_tokens" | "output_tokens" | "completionTokens" | "outputTokens" => &mut self.output,
+                "total_tokens" | "totalTokens" => &mut self.total,
+                "cached_tokens" | "prompt_cache_hit_tokens" | "num_cached_tokens" => &mut self.cached,
+                "cache_read_input_tokens" | "cacheReadInputTokens" => &mut self.cache_read,
+                "cache_creation_input_tokens" | "cacheWriteInputTokens" => &mut self.cache_written,
+                "prompt_tokens_details" | "input_tokens_details" | "prompt_token_details"
+                    if cursor.peek() == Kind::Object =>
+                {
+                    self.cached = self.cached.max(Self::read(cursor)?.cached);
+                    return Ok(());
+                }
+                // Groq and Cohere nest theirs.
+                "usage" | "billed_units" | "tokens" if cursor.peek() == Kind::Object => {
+                    return self.read_members(cursor);
+                }
+                _ => return cursor.skip(),
+            };
+            // Of two spellings, one is often a placeholder.
+            *figure = (*figure).max(count_of(cursor.raw_value()?));
+            Ok(())
+        })
+    }
+
+    pub(super) fn is_empty(self) -> bool {
+        self == Self::default()
+    }
+
+    /// Whether it says anything of the output.
+    pub(super) fn covers_output(self) -> bool {
+        self.output.or(self.total).is_some_and(|count| count > 0)
+    }
+
+    /// Figures are running totals, so `later` ones replace these. A zero where there was a count is a placeholder.
+    pub(super) fn update(&mut self, later: Self) {
+        let counted = |figure: Option<u32>| figure.filter(|count| *count > 0);
+        let latest = |new: Option<u32>, old: Option<u32>| counted(new).or(old).or(new);
+        let splits_input_anew =
+            later.input.is_some() && counted(later.cache_read).or(counted(later.cache_written)).is_some();
+        if splits_input_anew {
+            self.input = later.input;
+        }
+        *self = Self {
+            prompt: latest(later.prompt, self.prompt),
+            input: latest(later.input, self.input),
+            output: latest(later.output, self.output),
+            total: latest(later.total, self.total.filter(|_| counted(later.output).is_none())),
+            cached: latest(later.cached, self.cached),
+            cache_read: latest(later.cache_read, self.cache_read),
+            cache_written: latest(later.cache_written, self.cache_written),
+        };
+    }
+
+    /// The whole prompt, cached tokens included.
+    pub(super) fn prompt_tokens(self) -> Option<u64> {
+        let [prompt, input, output, total, cached, read, written] =
+            [self.prompt, self.input, self.output, self.total, self.cached, self.cache_read, self.cache_written]
+                .map(|figure| u64::from(figure.unwrap_or(0)));
+        let beside = read + written;
+        // A name says whether the cache is included, unless the numbers show otherwise.
+        let whole = |stated: u64, is_named_whole: bool| {
+            let adds_up_apart = total == stated + beside + output;
+            let adds_up_within = total == stated + output;
+            match () {
+                () if beside == 0 && cached > stated => stated + cached,
+                () if beside > stated || adds_up_apart => stated + beside,
+                () if is_named_whole || adds_up_within => stated,
+                () => stated + beside,
+            }
+        };
+        let tokens = match (prompt, input) {
+            (0, 0) if beside == 0 => total.saturating_sub(output),
+            (0, input) => whole(input, cached > 0),
+            (prompt, _) => whole(prompt, true),
+        };
+        (tokens > 0).then_some(tokens)
+    }
+
+    pub(super) fn cached_tokens(self) -> Option<u64> {
+        self.cached.max(self.cache_read).map(u64::from)
+    }
+
+    /// Some providers count reasoning only in the total.
+    pub(super) fn output_tokens(self) -> Option<u64> {
+        let by_total =
+            self.total.zip(self.prompt_tokens()).map(|(total, prompt)| u64::from(total).saturating_sub(prompt));
+        self.output.map(u64::from).max(by_total)
+    }
+
+    /// For an API that generates nothing.
+    pub(super) fn all_input_tokens(self) -> Option<u64> {
+        self.prompt_tokens().max(self.total.filter(|total| *total > 0).map(u64::from))
+    }
+}
+
+/// Counts also come as `12.0` and as `"12"`.
+fn count_of(value: &str) -> Option<u32> {
+    value.parse().ok().or_else(|| {
+        let number: f64 = value.trim_matches('"').parse().ok()?;
+        (0.0..=f64::from(u32::MAX)).contains(&number).then(|| number.round() as u32)
+    })
+}

@@ -1,0 +1,111 @@
+//! Keeps a silent stream's connection open, with what its API allows. Load balancers cut one after 30 to 60 s.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::sse::{self, Piece, Splitter};
+use crate::{Api, ErrorReply, StreamPosition, Time};
+
+const INTERVAL: Duration = Duration::from_secs(15);
+
+/// Sees all that a client is sent of a stream.
+#[derive(Debug)]
+pub struct KeepAlive {
+    api: Api,
+    last_event: Time,
+    has_sent_event: bool,
+    /// An event that is too long to be held has been sent in part.
+    is_inside_event: bool,
+    announced: Option<Box<Announced>>,
+}
+
+/// A response that we have announced before any engine did. OpenAI's SDKs insist that it comes first, and keeps its id.
+#[derive(Debug)]
+struct Announced {
+    id: String,
+    splitter: Splitter,
+}
+
+impl KeepAlive {
+    pub fn new(api: Api, arrived: Time) -> Self {
+        Self { api, last_event: arrived, has_sent_event: false, is_inside_event: false, announced: None }
+    }
+
+    pub fn due(&self) -> Time {
+        self.last_event + INTERVAL
+    }
+
+    /// What to send now. `response_id` and `model` are used if a Responses stream has not begun.
+    pub fn next(&mut self, response_id: &str, model: &str, now: Time) -> Vec<u8> {
+        self.last_event = now;
+        match self.api {
+            _ if self.is_inside_event => Vec::new(),
+            Api::Messages => b"event: ping\ndata: {\"type\":\"ping\"}\n\n".into(),
+            // Only an event resets Codex's idle timer.
+            Api::Responses if self.has_sent_event => b"event: keepalive\ndata: {\"type\":\"keepalive\"}\n\n".into(),
+            Api::Responses => self.announce(response_id, model, now),
+            // Any event would reach the client's code as a chunk without choices.
+            _ => b": keep-alive\n\n".into(),
+        }
+    }
+
+    /// Returns what the client gets of the engine's `events`.
+    pub fn pass(&mut self, events: Vec<u8>, is_last: bool, now: Time) -> Vec<u8> {
+        if let Some(last) = events.last() {
+            self.is_inside_event = !matches!(last, b'\n' | b'\r');
+            // An engine's own comments do not reset every client's timer.
+            if !events.starts_with(b":") || memchr::memmem::find(&events, b"\ndata:").is_some() {
+                self.last_event = now;
+                self.has_sent_event = true;
+            }
+        }
+        match &mut self.announced {
+            Some(announced) => announced.continue_with(events, is_last),
+            None => events,
+        }
+    }
+
+    /// For a stream that has had nothing but keep-alives.
+    pub fn error_event(&self, error: &ErrorReply) -> Vec<u8> {
+        let response_id = self.announced.as_ref().map(|announced| announced.id.as_str());
+        error.event(self.api, StreamPosition { response_id, sequence_number: response_id.is_some().into() })
+    }
+
+    fn announce(&mut self, id: &str, model: &str, now: Time) -> Vec<u8> {
+        self.has_sent_event = true;
+        self.announced = Some(Announced { id: id.into(), splitter: Splitter::default() }.into());
+        let response = json!({"id": id, "object": "response", "created_at": now.as_secs(), "model": model, "status": "in_progress", "output": []});
+        let event = json!({"type": "response.created", "sequence_number": 0, "response": response});
+        format!("event: response.created\ndata: {event}\n\n").into_bytes()
+    }
+}
+
+impl Announced {
+    fn continue_with(&mut self, events: Vec<u8>, is_last: bool) -> Vec<u8> {
+        let mut out = Vec::with_capacity(events.len());
+        self.splitter.feed(events, |piece| match piece {
+            Piece::Event(event) => restate(event, &self.id, &mut out),
+            Piece::Oversized { bytes, .. } => out.extend_from_slice(bytes),
+            Piece::LineFeed => out.push(b'\n'),
+        });
+        if is_last {
+            restate(&self.splitter.take_rest(), &self.id, &mut out);
+        }
+        out
+    }
+}
+
+/// Leaves out the engine's own announcement, and gives its later events our `id`.
+fn restate(event: &[u8], id: &str, out: &mut Vec<u8>) {
+    let data = sse::data_of(event).filter(|data| memchr::memmem::find(data, b"\"response\"").is_some());
+    let mut json: Value = data.and_then(|data| serde_json::from_slice(&data).ok()).unwrap_or_default();
+    if json["type"] == "response.created" {
+        return;
+    }
+    match json.pointer_mut("/response/id").filter(|own| **own != id) {
+        Some(own) => *own = id.into(),
+        None => return out.extend_from_slice(event),
+    }
+    sse::write_with_data(out, event, &[&json.to_string()]);
+}

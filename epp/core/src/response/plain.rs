@@ -1,0 +1,76 @@
+//! Reads an answer that is not a stream.
+
+use super::{
+    Expectation,
+    counts::Counts,
+    engine_error::MAX_BODY_BYTES,
+    meter::Meter,
+    output::Output,
+    scanner::{Captured, Scanner},
+    sse,
+};
+use crate::{json::Cursor, prefix::BYTES_PER_TOKEN};
+
+#[derive(Debug, Default)]
+pub(super) struct PlainAnswer {
+    scanner: Scanner,
+    /// Its start waits here until it is known not to be an error.
+    held: Vec<u8>,
+    is_passing: bool,
+}
+
+impl PlainAnswer {
+    /// Returns what the client gets, which is `None` while the body may still turn out to be an error.
+    pub(super) fn feed(&mut self, chunk: Vec<u8>, is_last: bool) -> Option<Vec<u8>> {
+        self.scanner.feed(&chunk);
+        if self.is_passing {
+            return Some(chunk);
+        }
+        if self.held.is_empty() {
+            self.held = chunk;
+        } else {
+            self.held.extend(chunk);
+        }
+        let is_answer =
+            if is_last { !self.is_failure() } else { self.scanner.has_results_member && !self.scanner.has_error };
+        self.is_passing = is_answer || (self.held.len() > MAX_BODY_BYTES && !is_last);
+        self.is_passing.then(|| std::mem::take(&mut self.held))
+    }
+
+    /// The body is an error, whatever its status says.
+    pub(super) fn is_failure(&self) -> bool {
+        self.scanner.is_failure()
+    }
+
+    pub(super) fn is_unfinished(&self) -> bool {
+        self.scanner.is_unfinished()
+    }
+
+    pub(super) fn take_held(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.held)
+    }
+
+    /// Tells `meter` of the whole body.
+    pub(super) fn report_to(&self, meter: &mut Meter, expected: &Expectation) {
+        if self.scanner.text_bytes > 0 && expected.api.generates() {
+            meter.saw_text(Output::piece(self.scanner.text_bytes.div_ceil(BYTES_PER_TOKEN)));
+        }
+        let is_list = self.scanner.answers > 1;
+        // Usage outranks timings.
+        for wanted in [Captured::Timings, Captured::Usage] {
+            for (answer, _, json) in self.scanner.captured.iter().filter(|(_, kind, _)| *kind == wanted) {
+                let text = sse::text_of(json);
+                let read = if wanted == Captured::Timings { Counts::read_timings } else { Counts::read };
+                let Some(counts) = read(&mut Cursor::new(&text)).ok().filter(|counts| !counts.is_empty()) else {
+                    continue;
+                };
+                if wanted == Captured::Timings || is_list {
+                    meter.expect_count_for_each_sequence();
+                }
+                // llama.cpp gives only the first sequence's.
+                let sequence = meter.counts_each_sequence().then_some(*answer);
+                meter.report(sequence, counts);
+            }
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! When a relayed request is tried again, and where.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use llmgw_config::Settings;
+
+use super::Ending;
+use crate::{Error, dispatch::ReplicaSpec, request::Caller};
+
+#[derive(Debug)]
+pub struct RetryPolicy {
+    max_retries: usize,
+    max_resumes: u32,
+    resumes: u32,
+    /// The replicas that have failed without adding to the answer, since the last one that added to it.
+    without_progress: Vec<SocketAddr>,
+}
+
+/// An attempt that has failed.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Failure<'a> {
+    pub(super) ending: &'a Ending,
+    /// The client has been sent part of a stream, by this attempt or an earlier one.
+    pub(super) has_begun: bool,
+    pub(super) made_progress: bool,
+}
+
+impl RetryPolicy {
+    pub(super) fn new(settings: &Settings) -> Self {
+        Self {
+            max_retries: settings.routing.retries,
+            max_resumes: settings.relay.max_resumes,
+            resumes: 0,
+            without_progress: Vec::new(),
+        }
+    }
+
+    /// Whether another engine might do better, and may still be asked.
+    pub(super) fn allows_retry(&self, failure: Failure<'_>) -> bool {
+        let may_pass = match failure.ending {
+            // llama.cpp answers 500 to a request that it does not understand, and so would its peers.
+            Ending::EngineError { status, .. } => {
+                matches!(status, 429 | 502..) || (*status == 500 && failure.has_begun)
+            }
+            Ending::Failed(error) | Ending::Severed(error) => matches!(
+                error,
+                Error::EngineUnreachable
+                    | Error::Truncated
+                    | Error::UnreadableAnswer
+                    | Error::FirstTokenTimeout(_)
+                    | Error::IdleTimeout(_)
+            ),
+            Ending::Complete => false,
+        };
+        let has_tries_left = if failure.made_progress {
+            self.resumes < self.max_resumes
+        } else {
+            self.without_progress.len() < self.max_retries
+        };
+        may_pass && has_tries_left
+    }
+
+    /// Notes that `replica` has failed, and steers the `caller`'s next pick away from it.
+    pub fn after_failure(&mut self, replica: SocketAddr, made_progress: bool, caller: &mut Caller) {
+        if made_progress {
+            self.without_progress.clear();
+        } else {
+            self.without_progress.push(replica);
+        }
+        if caller.pin.is_none() {
+            caller.avoided.retain(|earlier| *earlier != replica);
+            caller.avoided.push(replica);
+        }
+    }
+
+    /// Another model cannot go on with this one's text, and a provider's may be another. Returns the model to queue for.
+    pub fn confine_to(replica: &ReplicaSpec, served_model: &Arc<str>, caller: &mut Caller) -> Option<Arc<str>> {
+        caller.may_leave = false;
+        caller.fallbacks = Some(Vec::new());
+        replica.provider.is_none().then(|| served_model.clone())
+    }
+
+    /// A pick falls on a replica that has failed already only when no other is left.
+    pub fn accepts(&self, replica: SocketAddr) -> bool {
+        !self.without_progress.contains(&replica)
+    }
+
+    pub(super) fn note_resume(&mut self) {
+        self.resumes += 1;
+    }
+
+    pub fn resumes(&self) -> u32 {
+        self.resumes
+    }
+}

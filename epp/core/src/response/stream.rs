@@ -1,0 +1,184 @@
+//! Reads an answer that is a stream of events.
+
+use super::{
+    Expectation,
+    assembler::Assembler,
+    engine_error,
+    events::Meaning,
+    meter::Meter,
+    output::Output,
+    sse::{self, Piece, Splitter},
+    withholding::Withholding,
+};
+use crate::{Api, ErrorReply, Time, error::StreamPosition};
+
+/// No engine's id for a response is longer.
+const MAX_ID_BYTES: usize = 256;
+
+#[derive(Debug)]
+pub(super) struct EventStream {
+    splitter: Splitter,
+    reader: Reader,
+}
+
+/// What a stream has shown so far.
+#[derive(Debug, Default)]
+pub(super) struct Shown {
+    /// Events with data. Comments keep a connection alive, but they are not progress.
+    pub(super) events: u64,
+    /// The engine has processed the prompt.
+    pub(super) is_decoding: bool,
+    /// The stream's closing event came.
+    pub(super) is_closed: bool,
+    /// The data of the first error event.
+    pub(super) error: Option<Vec<u8>>,
+    /// That event is not one that the API's clients read, and was kept from them.
+    pub(super) error_was_dropped: bool,
+    /// The latest event could not be read, so it may have been the closing one.
+    pub(super) lost_track: bool,
+    pub(super) response_id: Option<Box<str>>,
+}
+
+#[derive(Debug)]
+struct Reader {
+    api: Api,
+    sequences: u32,
+    shown: Shown,
+    withholding: Withholding,
+    /// Set if the client gets one plain answer in place of the events.
+    assembler: Option<Box<Assembler>>,
+}
+
+impl EventStream {
+    pub(super) fn new(expected: &Expectation) -> Self {
+        let reader = Reader {
+            api: expected.api,
+            sequences: expected.sequences,
+            shown: Shown::default(),
+            withholding: Withholding::new(expected.withheld),
+            assembler: expected.withheld.stream.then(Box::default),
+        };
+        Self { splitter: Splitter::default(), reader }
+    }
+
+    pub(super) fn shown(&self) -> &Shown {
+        &self.reader.shown
+    }
+
+    /// Returns what the client gets.
+    pub(super) fn feed(&mut self, chunk: Vec<u8>, is_last: bool, meter: &mut Meter, now: Time) -> Vec<u8> {
+        let mut out = Vec::with_capacity(chunk.len());
+        self.splitter.feed(chunk, |piece| self.reader.take(piece, meter, &mut out, now));
+        if is_last {
+            // A last event may lack its blank line. If it was cut short instead, it would spoil the error after it.
+            let rest = self.splitter.take_rest();
+            let is_whole = sse::data_of(&rest).map_or_else(|| self.is_whole(meter), |data| sse::is_whole_data(&data));
+            if is_whole {
+                self.reader.take(Piece::Event(&rest), meter, &mut out, now);
+            }
+            self.reader.withholding.release(&mut out);
+            if is_whole && !self.is_whole(meter) {
+                out.extend_from_slice(b"\n\n");
+            }
+        }
+        out
+    }
+
+    /// Whether the stream lacks nothing, if it ends here.
+    pub(super) fn is_whole(&self, meter: &Meter) -> bool {
+        let shown = self.shown();
+        shown.is_closed || shown.error.is_some() || shown.lost_track || meter.finished() >= self.reader.sequences
+    }
+
+    pub(super) fn is_inside_sent_event(&self) -> bool {
+        self.splitter.is_inside_sent_event()
+    }
+
+    /// When an event that is held back must be let go.
+    pub(super) fn release_due(&self) -> Option<Time> {
+        self.reader.withholding.due()
+    }
+
+    pub(super) fn release(&mut self) -> Vec<u8> {
+        let mut out = Vec::new();
+        self.reader.withholding.release(&mut out);
+        out
+    }
+
+    pub(super) fn assembler(&self) -> Option<&Assembler> {
+        self.reader.assembler.as_deref()
+    }
+
+    /// The event that ends the stream with `error`.
+    pub(super) fn error_event(&self, error: &ErrorReply) -> Vec<u8> {
+        let shown = self.shown();
+        let position = StreamPosition { response_id: shown.response_id.as_deref(), sequence_number: shown.events };
+        let unfinished_event: &[u8] = if self.is_inside_sent_event() { b"\n\n" } else { b"" };
+        [unfinished_event, &error.event(self.reader.api, position)].concat()
+    }
+}
+
+impl Reader {
+    fn take(&mut self, piece: Piece<'_>, meter: &mut Meter, out: &mut Vec<u8>, now: Time) {
+        if self.shown.error_was_dropped {
+            return;
+        }
+        match piece {
+            Piece::LineFeed => self.withholding.line_feed(out),
+            Piece::Event(event) => self.read(event, meter, out, now),
+            Piece::Oversized { bytes, is_end } => {
+                if is_end {
+                    self.shown.events += 1;
+                    self.shown.lost_track = true;
+                    meter.saw_output(0, Output::piece(1));
+                }
+                self.withholding.pass(bytes, out);
+            }
+        }
+    }
+
+    fn read(&mut self, event: &[u8], meter: &mut Meter, out: &mut Vec<u8>, now: Time) {
+        let Some(data) = sse::data_of(event).filter(|data| !data.trim_ascii().is_empty()) else {
+            return self.withholding.pass(event, out);
+        };
+        self.shown.events += 1;
+        self.shown.lost_track = false;
+        if data.trim_ascii() == b"[DONE]" {
+            self.shown.is_closed = true;
+            return self.withholding.pass(event, out);
+        }
+        let text = sse::text_of(&data);
+        let Ok(meaning) = Meaning::read(&text, meter) else {
+            // Whatever it is, the client should not have to wait for it.
+            meter.saw_output(0, Output::piece(1));
+            return self.withholding.pass(event, out);
+        };
+        self.note(&meaning, &data, meter);
+        if self.shown.error_was_dropped {
+            self.withholding.discard();
+        } else if let Some(assembler) = &mut self.assembler {
+            assembler.add(&text);
+        } else {
+            self.withholding.filter(event, &text, &meaning, out, now);
+        }
+    }
+
+    fn note(&mut self, meaning: &Meaning<'_>, data: &[u8], meter: &Meter) {
+        let shown = &mut self.shown;
+        shown.is_decoding |= meaning.follows_prefill() || meter.has_output();
+        // llama.cpp answers a Responses request once for each of its sequences.
+        let awaits_more = meter.counts_each_sequence() && meter.finished() < self.sequences;
+        shown.is_closed |= meaning.kind == "message_stop" || (meaning.ends_response() && !awaits_more);
+        if let Some(id) = meaning.response_id.filter(|id| self.api == Api::Responses && id.len() <= MAX_ID_BYTES) {
+            shown.response_id.get_or_insert_with(|| id.into());
+        }
+        if meaning.is_error && shown.error.is_none() {
+            shown.error = Some(data[..data.len().min(engine_error::MAX_BODY_BYTES)].to_vec());
+            shown.error_was_dropped = match self.api {
+                Api::Responses => meaning.kind != "response.failed",
+                Api::Messages => meaning.kind != "error",
+                _ => false,
+            };
+        }
+    }
+}

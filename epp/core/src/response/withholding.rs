@@ -1,0 +1,156 @@
+//! Takes out of a stream what only we asked for, so that the client gets what the engine would have sent it.
+
+use std::{ops::Range, time::Duration};
+
+use super::{
+    events::{Meaning, is_something},
+    sse,
+};
+use crate::{Time, json::Cursor, request::Withheld};
+
+/// A usage event follows the last choice at once. If it does not, that choice is let go after this long.
+const LONGEST_HOLD: Duration = Duration::from_millis(200);
+/// Every chunk repeats these, so a usage event adds nothing with them.
+const ENVELOPE: [&str; 8] = ["id", "object", "created", "model", "choices", "usage", "service_tier", "obfuscation"];
+
+#[derive(Debug)]
+pub(super) struct Withholding {
+    withheld: Withheld,
+    /// An event that finishes a choice. Engines move members from it to the usage event, such as llama.cpp's `timings`.
+    finish: Vec<u8>,
+    held_at: Time,
+    has_running_usage: bool,
+    last: Destination,
+}
+
+/// Where an event went.
+#[derive(Debug, Clone, Copy)]
+enum Destination {
+    Client,
+    Held,
+    Nowhere,
+}
+
+impl Withholding {
+    pub(super) fn new(withheld: Withheld) -> Self {
+        Self { withheld, finish: Vec::new(), held_at: Time::ZERO, has_running_usage: false, last: Destination::Client }
+    }
+
+    /// Writes what the client gets of an `event` that has this `data`.
+    pub(super) fn filter(&mut self, event: &[u8], data: &str, meaning: &Meaning<'_>, out: &mut Vec<u8>, now: Time) {
+        if self.withheld.final_usage && meaning.is_usage_alone() {
+            return self.drop_usage_event(event, data, meaning, out);
+        }
+        self.release(out);
+        let member = self.member_to_remove(meaning);
+        let is_held = self.withheld.final_usage && meaning.finishes_choice && !meaning.is_error;
+        let destination = if is_held { &mut self.finish } else { out };
+        match member {
+            Some(member) => sse::write_with_data(destination, event, &without_member(data, member)),
+            None => destination.extend_from_slice(event),
+        }
+        self.held_at = now;
+        self.last = if is_held { Destination::Held } else { Destination::Client };
+    }
+
+    /// Writes bytes that were not read.
+    pub(super) fn pass(&mut self, bytes: &[u8], out: &mut Vec<u8>) {
+        self.release(out);
+        out.extend_from_slice(bytes);
+        self.last = Destination::Client;
+    }
+
+    pub(super) fn discard(&mut self) {
+        self.last = Destination::Nowhere;
+    }
+
+    /// Completes the previous event's blank line.
+    pub(super) fn line_feed(&mut self, out: &mut Vec<u8>) {
+        match self.last {
+            Destination::Held if !self.finish.is_empty() => self.finish.push(b'\n'),
+            Destination::Client | Destination::Held => out.push(b'\n'),
+            Destination::Nowhere => {}
+        }
+    }
+
+    /// When [`Self::release`] is due.
+    pub(super) fn due(&self) -> Option<Time> {
+        (!self.finish.is_empty()).then(|| self.held_at + LONGEST_HOLD)
+    }
+
+    pub(super) fn release(&mut self, out: &mut Vec<u8>) {
+        out.append(&mut self.finish);
+    }
+
+    fn member_to_remove(&mut self, meaning: &Meaning<'_>) -> Option<Range<usize>> {
+        meaning.choice?;
+        if let Some(timings) = &meaning.timings_member {
+            // The last ones are always sent, and so is the usage beside them.
+            return (self.withheld.timings && !meaning.finishes_choice).then(|| timings.clone());
+        }
+        let usage = meaning.usage_member.clone().filter(|_| self.withheld.running_usage)?;
+        if meaning.follows_last_finish {
+            return self.withheld.final_usage.then_some(usage);
+        }
+        self.has_running_usage |= !meaning.finishes_choice;
+        // An engine that has no running usage may put its only count into the last choice.
+        (self.has_running_usage || self.withheld.final_usage).then_some(usage)
+    }
+
+    /// What else the event holds goes back into the event that it was moved from.
+    fn drop_usage_event(&mut self, event: &[u8], data: &str, meaning: &Meaning<'_>, out: &mut Vec<u8>) {
+        self.last = Destination::Nowhere;
+        let mut extras = members_of(data);
+        extras.retain(|member| !ENVELOPE.contains(&member.key) && is_something(member.value));
+        let finish = std::mem::take(&mut self.finish);
+        let finish_data = sse::data_of(&finish).unwrap_or_default();
+        let finish_data = sse::text_of(&finish_data);
+        match finish_data.trim_end().strip_suffix('}') {
+            Some(_) if extras.is_empty() => out.extend_from_slice(&finish),
+            Some(unclosed) => {
+                let present = members_of(&finish_data);
+                let mut parts = vec![unclosed];
+                for extra in extras.iter().filter(|extra| present.iter().all(|own| own.key != extra.key)) {
+                    parts.extend([",", extra.whole]);
+                }
+                parts.push("}");
+                sse::write_with_data(out, &finish, &parts);
+            }
+            None => {
+                out.extend_from_slice(&finish);
+                // An event without choices breaks some clients, which a fingerprint alone is not worth.
+                let is_telling = extras.iter().any(|extra| extra.key != "system_fingerprint");
+                if let Some(usage) = meaning.usage_member.clone().filter(|_| is_telling) {
+                    sse::write_with_data(out, event, &without_member(data, usage));
+                    self.last = Destination::Client;
+                }
+            }
+        }
+    }
+}
+
+struct Member<'a> {
+    key: &'a str,
+    value: &'a str,
+    whole: &'a str,
+}
+
+fn members_of(object: &str) -> Vec<Member<'_>> {
+    let mut members = Vec::new();
+    let _ = Cursor::new(object).object(|cursor, key, start| {
+        let value = cursor.raw_value()?;
+        members.push(Member { key: key.raw, value, whole: &object[start..cursor.position()] });
+        Ok(())
+    });
+    members
+}
+
+/// The text before and after a member of an object, without the comma that went with it.
+fn without_member(object: &str, member: Range<usize>) -> [&str; 2] {
+    let before = &object[..member.start];
+    let after = &object[member.end..];
+    match before.trim_end().strip_suffix(',') {
+        Some(before) => [before, after],
+        None => [before, after.trim_start().strip_prefix(',').unwrap_or(after)],
+    }
+}

@@ -1,0 +1,65 @@
+//! Keeps an answer within what its request has reserved of a budget.
+
+use llmgw_config::EngineKind;
+use llmgw_tenancy::{Amount, Price};
+
+use crate::{Api, dispatch::Grant, request::Request};
+
+/// Stands for the context of a model that does not tell it. No provider generates a longer answer.
+pub(crate) const ASSUMED_LONGEST_ANSWER: u64 = 128 << 10;
+/// No model has a longer context.
+const MAX_ANSWER: u64 = 1 << 32;
+/// Where all engines but llama.cpp end a completion that names no cap.
+const DEFAULT_COMPLETION_CAP: u64 = 16;
+
+/// What a request may cost.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Allowance(pub Amount);
+
+/// A limit that we put on each sequence of an answer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Cap {
+    pub tokens: u64,
+    /// The prompt's length is an estimate, so the engine may find that the two do not fit its context together.
+    /// The context is then the tighter limit, and the request can be sent again without the cap.
+    pub may_be_refused: bool,
+}
+
+impl Allowance {
+    /// The cap for a model whose replica is not known yet. `None` if it pays for the longest answer.
+    pub fn cap(self, request: &Request, price: Price, context_tokens: Option<u64>) -> Option<Cap> {
+        let affordable = price.output_for(self.0, request.prompt_tokens) / request.reserved_sequences;
+        let affordable = affordable.max(1);
+        if affordable >= longest_answer(request, context_tokens) {
+            return None;
+        }
+        let likely_room = context_tokens.map(|context| context.saturating_sub(request.mean_prompt_tokens()));
+        let tokens = likely_room.filter(|room| *room > 0).map_or(affordable, |room| room.min(affordable));
+        let may_be_refused = context_tokens.is_none_or(|context| request.most_prompt_tokens() + tokens > context);
+        Some(Cap { tokens, may_be_refused })
+    }
+
+    /// The cap for the replica that is about to answer, at its own model's price.
+    pub fn cap_for(self, request: &Request, price: Price, grant: &Grant) -> Option<Cap> {
+        let mut cap = self.cap(request, price, grant.context_tokens)?;
+        let stops_early = grant.replicas[0].engine != EngineKind::Llamacpp;
+        if request.api == Api::Completions && request.output_cap.is_absent() && stops_early {
+            // A cap must not make an answer longer.
+            cap.tokens = cap.tokens.min(DEFAULT_COMPLETION_CAP);
+        }
+        Some(cap)
+    }
+}
+
+/// The most tokens that one sequence can generate.
+pub(crate) fn longest_answer(request: &Request, context_tokens: Option<u64>) -> u64 {
+    let room = context_tokens.map(|context| context.saturating_sub(request.least_prompt_tokens()).max(1));
+    let longest = match (request.output_cap.binding(), room) {
+        _ if !request.api.generates() => 0,
+        (Some(cap), Some(room)) => cap.min(room),
+        (Some(cap), None) => cap.min(ASSUMED_LONGEST_ANSWER),
+        (None, Some(room)) => room,
+        (None, None) => ASSUMED_LONGEST_ANSWER,
+    };
+    longest.min(MAX_ANSWER)
+}

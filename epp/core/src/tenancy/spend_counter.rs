@@ -1,0 +1,50 @@
+//! A scope's spend as one picker knows it. It is never more than the truth: counting too little heals, and too much does not.
+
+use llmgw_tenancy::{Amount, Millis, Period, Spend, SpendHistory};
+
+/// A moment that lies further ahead than this was read from a clock that has since stepped back.
+const CLOCK_TOLERANCE: Millis = 1000;
+
+#[derive(Debug, Default)]
+pub(super) struct SpendCounter {
+    pub(super) history: SpendHistory,
+    /// When a figure from elsewhere last raised the day, and the month.
+    raised_at: [Millis; 2],
+    /// What was charged here since a figure from elsewhere last covered it.
+    unconfirmed: [Spend; 2],
+}
+
+impl SpendCounter {
+    /// A figure that was learned after the request `ended` may include it, so it is not added to that.
+    pub(super) fn charge(&mut self, began: Millis, cost: Amount, ended: Millis) {
+        for period in Period::BOTH.into_iter().filter(|period| self.raised_at[*period as usize] <= ended) {
+            self.history.add(period, began, cost, ended);
+            let amount = Amount(self.unconfirmed(period, began).0.saturating_add(cost.0));
+            self.unconfirmed[period as usize] = Spend { start: period.start(began), amount };
+        }
+    }
+
+    pub(super) fn learn(&mut self, figures: [Spend; 2], now: Millis) {
+        for (period, figure) in Period::BOTH.into_iter().zip(figures) {
+            if self.history.raise(period, figure, now) {
+                self.raised_at[period as usize] = now;
+            }
+            let unconfirmed = &mut self.unconfirmed[period as usize];
+            if unconfirmed.start == figure.start && figure.amount == self.history.during(period, figure.start) {
+                unconfirmed.amount = Amount(0);
+            }
+        }
+    }
+
+    pub(super) fn unconfirmed(&self, period: Period, at: Millis) -> Amount {
+        let own = self.unconfirmed[period as usize];
+        if own.start == period.start(at) { own.amount } else { Amount(0) }
+    }
+
+    /// Otherwise no charge would count until the clock had reached that moment again.
+    pub(super) fn allow_for_clock_step(&mut self, now: Millis) {
+        for raised_at in self.raised_at.iter_mut().filter(|at| **at > now + CLOCK_TOLERANCE) {
+            *raised_at = now;
+        }
+    }
+}

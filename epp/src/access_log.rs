@@ -1,0 +1,159 @@
+//! What Envoy's access logs tell of requests, and ext_proc does not.
+//!
+//! ext_proc does not say why an attempt was retried, whether a stream that stops was cut by its client or by its engine,
+//! nor whether one that is silent has been stopped by a client that does not read.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use envoy_types::pb::envoy::{
+    config::core::v3::{address::Address, socket_address::PortSpecifier},
+    data::accesslog::v3::HttpAccessLogEntry,
+    service::accesslog::v3::{
+        StreamAccessLogsMessage, StreamAccessLogsResponse, access_log_service_server::AccessLogService,
+        stream_access_logs_message::LogEntries,
+    },
+};
+use llmgw_epp_core::Time;
+use llmgw_proto::envoy::{BACKLOG_INTERVAL, BACKLOGS_LOG, DEPARTURES_LOG, STREAM_BUFFER_BYTES};
+use parking_lot::Mutex;
+use schnellru::{ByLength, LruMap};
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::hub::Hub;
+
+const REMEMBERED: u32 = 16_384;
+/// Envoy flushes its logs far more often than this.
+const REPORT_DELAY: Duration = Duration::from_secs(1);
+
+/// What has been reported of one request.
+#[derive(Debug, Default)]
+struct Reports {
+    failed_engines: Vec<SocketAddr>,
+    client_left: bool,
+    /// When its client was last seen to have a buffer's worth unread.
+    unread_at: Option<Time>,
+}
+
+pub(crate) struct AccessLog {
+    /// By request id.
+    recent: Mutex<LruMap<String, Reports, ByLength, std::hash::RandomState>>,
+    reported: Notify,
+}
+
+impl Default for AccessLog {
+    fn default() -> Self {
+        let recent = LruMap::with_hasher(ByLength::new(REMEMBERED), Default::default());
+        Self { recent: Mutex::new(recent), reported: Notify::new() }
+    }
+}
+
+impl AccessLog {
+    /// Waits briefly for a report on who has cut an answer, which may be just behind the end of its stream.
+    pub(crate) async fn engine_has_failed(&self, request_id: &str, engine: SocketAddr) -> bool {
+        let verdict = async {
+            loop {
+                let reported = self.reported.notified();
+                match self.recent.lock().peek(request_id) {
+                    Some(reports) if reports.failed_engines.contains(&engine) => return true,
+                    Some(reports) if reports.client_left => return false,
+                    _ => {}
+                }
+                reported.await;
+            }
+        };
+        tokio::time::timeout(REPORT_DELAY, verdict).await.unwrap_or(false)
+    }
+
+    /// Whether the latest report on an HTTP/2 stream shows that its client has stopped reading.
+    pub(crate) fn is_unread(&self, request_id: &str, now: Time) -> bool {
+        let unread_at = self.recent.lock().peek(request_id).and_then(|reports| reports.unread_at);
+        unread_at.is_some_and(|at| now <= at + BACKLOG_INTERVAL + REPORT_DELAY)
+    }
+
+    pub(crate) fn engine_failed(&self, request_id: String, engine: SocketAddr) {
+        self.update(request_id, |reports| reports.failed_engines.push(engine));
+    }
+
+    pub(crate) fn client_left(&self, request_id: String) {
+        self.update(request_id, |reports| reports.client_left = true);
+    }
+
+    pub(crate) fn left_unread(&self, request_id: String, now: Time) {
+        self.update(request_id, |reports| reports.unread_at = Some(now));
+    }
+
+    fn update(&self, request_id: String, change: impl FnOnce(&mut Reports)) {
+        if let Some(reports) = self.recent.lock().get_or_insert(request_id, Reports::default) {
+            change(reports);
+        }
+    }
+
+    /// Wakes the requests that wait for a report.
+    pub(crate) fn end_batch(&self) {
+        self.reported.notify_waiters();
+    }
+}
+
+pub(crate) struct AccessLogReceiver {
+    pub(crate) hub: Arc<Hub>,
+    pub(crate) stop: CancellationToken,
+}
+
+#[tonic::async_trait]
+impl AccessLogService for AccessLogReceiver {
+    async fn stream_access_logs(
+        &self,
+        request: Request<Streaming<StreamAccessLogsMessage>>,
+    ) -> Result<Response<StreamAccessLogsResponse>, Status> {
+        let mut messages = request.into_inner();
+        // Only a stream's first message names its log.
+        let mut log_name = String::new();
+        while let Some(Ok(Some(message))) = self.stop.run_until_cancelled(messages.message()).await {
+            if let Some(identifier) = message.identifier {
+                log_name = identifier.log_name;
+            }
+            let Some(LogEntries::HttpLogs(logs)) = message.log_entries else { continue };
+            for entry in logs.log_entry {
+                self.take(&log_name, entry);
+            }
+            self.hub.access_log.end_batch();
+        }
+        Ok(Response::new(StreamAccessLogsResponse::default()))
+    }
+}
+
+impl AccessLogReceiver {
+    fn take(&self, log_name: &str, mut entry: HttpAccessLogEntry) {
+        let Some(request_id) = entry.request.take().map(|request| request.request_id) else { return };
+        let log = &self.hub.access_log;
+        match log_name {
+            DEPARTURES_LOG => log.client_left(request_id),
+            BACKLOGS_LOG if unread_bytes(&entry) >= STREAM_BUFFER_BYTES / 4 => {
+                log.left_unread(request_id, self.hub.clock.now())
+            }
+            BACKLOGS_LOG => {}
+            _ => {
+                let Some(engine) = engine_of(entry) else { return };
+                self.hub.dispatch(|dispatcher, now| dispatcher.connection_failed(engine, now));
+                log.engine_failed(request_id, engine);
+            }
+        }
+    }
+}
+
+/// Less than the truth, by the frames' headers.
+fn unread_bytes(entry: &HttpAccessLogEntry) -> u64 {
+    let written = entry.response.as_ref().map_or(0, |response| response.response_body_bytes);
+    let sent = entry.common_properties.as_ref().map_or(0, |common| common.downstream_wire_bytes_sent);
+    written.saturating_sub(sent)
+}
+
+fn engine_of(entry: HttpAccessLogEntry) -> Option<SocketAddr> {
+    let Address::SocketAddress(socket) = entry.common_properties?.upstream_remote_address?.address? else {
+        return None;
+    };
+    let PortSpecifier::PortValue(port) = socket.port_specifier? else { return None };
+    Some(SocketAddr::new(socket.address.parse().ok()?, port.try_into().ok()?))
+}

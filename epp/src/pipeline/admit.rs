@@ -1,0 +1,171 @@
+//! Admits a request, and gets it a replica that is ready for it. The dispatcher admits and picks in one step.
+
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use llmgw_epp_core::{
+    Error, Time,
+    dispatch::{Grant, Ticket},
+    request::{Caller, Head, Request},
+    response::{Expectation, Work},
+};
+use tokio::sync::oneshot;
+use tracing::warn;
+
+use super::{Context, Halt, Mode, prefill};
+use crate::{
+    adapter_load,
+    hub::{HeldBytes, Lease},
+};
+
+/// How often a request that is due a keep-alive, and may not have one yet, is looked at.
+const LOOK_AGAIN: Duration = Duration::from_secs(5);
+
+/// The replica's lease is put into the context.
+pub(super) async fn find_replica(
+    cx: &mut Context,
+    model: &Arc<str>,
+    request: &Request,
+    head: &Head,
+    held: HeldBytes,
+) -> Result<Grant, Halt> {
+    let mut wait = Wait { cx, model, request, deadline: None };
+    wait.for_replica(head, held).await
+}
+
+/// The same for a further attempt, which must have begun by `deadline`.
+pub(super) async fn find_another(
+    cx: &mut Context,
+    model: &Arc<str>,
+    request: &Request,
+    head: &Head,
+    deadline: Time,
+) -> Result<Grant, Halt> {
+    let held = HeldBytes::new(cx.hub.clone());
+    let mut wait = Wait { cx, model, request, deadline: Some(deadline) };
+    wait.for_replica(head, held).await
+}
+
+struct Wait<'a> {
+    cx: &'a mut Context,
+    model: &'a Arc<str>,
+    request: &'a Request,
+    /// Unset until the request has left the queue once.
+    deadline: Option<Time>,
+}
+
+impl Wait<'_> {
+    async fn for_replica(&mut self, head: &Head, held: HeldBytes) -> Result<Grant, Halt> {
+        let (ticket, mut grant) = self.queue_and_load_adapter(&head.caller, held).await?;
+        // The key may have been revoked or narrowed meanwhile.
+        if let Some(gate) = &self.cx.hub.gate
+            && !gate.identify(&head.keys)?.may_leave()
+            && grant.replicas[0].provider.is_some()
+        {
+            return Err(Error::ExternalForbidden(grant.served_model.to_string()).into());
+        }
+        if grant.handoff.as_ref().is_some_and(|handoff| !handoff.is_concurrent()) {
+            Box::pin(self.prefill(ticket, &mut grant)).await?;
+        }
+        Ok(grant)
+    }
+
+    /// Queues again for another replica if one cannot load the adapter.
+    async fn queue_and_load_adapter(&mut self, caller: &Caller, mut held: HeldBytes) -> Result<(Ticket, Grant), Halt> {
+        let hub = self.cx.hub.clone();
+        let mut caller = caller.clone();
+        let mut failures = 0;
+        loop {
+            let (ticket, grant) = self.queue(caller.clone(), &mut held).await?;
+            let Some(adapter) = &grant.missing_adapter else { return Ok((ticket, grant)) };
+            let replica = &grant.replicas[0];
+            let is_untried = !caller.avoided[caller.avoided.len() - failures..].contains(&replica.address);
+            if is_untried {
+                let Err(error) = self.attend(Box::pin(adapter_load::ensure(&hub, replica, adapter)), None).await?
+                else {
+                    hub.dispatch(|dispatcher, _| dispatcher.adapter_loaded(ticket));
+                    return Ok((ticket, grant));
+                };
+                warn!(replica = &*replica.name, adapter = &*adapter.name, %error, "an adapter cannot be loaded");
+            }
+            if !is_untried || failures == hub.settings.routing.retries || caller.pin.is_some() {
+                return Err(Error::AdapterUnavailable(adapter.name.to_string()).into());
+            }
+            self.cx.end_lease();
+            caller.avoided.push(replica.address);
+            failures += 1;
+        }
+    }
+
+    async fn queue(&mut self, caller: Caller, held: &mut HeldBytes) -> Result<(Ticket, Grant), Halt> {
+        let hub = self.cx.hub.clone();
+        let demand = self.request.demand(caller);
+        let (waker, decision) = oneshot::channel();
+        self.cx.log.entered_queue(hub.clock.now());
+        let ticket =
+            hub.dispatch(|dispatcher, now| dispatcher.submit(self.model.clone(), demand, held.count, waker, now))?;
+        held.count = 0;
+        self.cx.lease = Some(Lease::new(hub, ticket));
+
+        let (grant, trace) = self.attend(decision, Some(ticket)).await?.map_err(|_| Error::ShuttingDown)?;
+        self.cx.writer.note_queue_time(trace.waited);
+        self.cx.log.left_queue(trace);
+        if let Some(lease) = &mut self.cx.lease {
+            lease.is_queued = false;
+        }
+        Ok((ticket, grant?))
+    }
+
+    /// Has another replica process the prompt. If that fails, the granted one does so itself.
+    async fn prefill(&mut self, ticket: Ticket, grant: &mut Grant) -> Result<(), Halt> {
+        let Some(call) = prefill::call(self.cx, self.request, ticket, grant, None) else { return Ok(()) };
+        // A client that leaves now has still had its prompt processed. An earlier attempt has paid for that already.
+        let is_first = self.deadline.is_none();
+        if is_first {
+            self.cx.billing.begin_work(&grant.served_model);
+            self.cx.observe(Expectation::granted(self.request, grant, None).prefill());
+            self.cx.log.grant = Some(grant.clone());
+        }
+        let answer = self.attend(call, None).await?;
+        if is_first {
+            self.cx.observe(Work::default());
+        }
+        grant.handoff.take_if(|handoff| !answer.is_ok_and(|answer| handoff.accept(&answer)));
+        Ok(())
+    }
+
+    /// Waits for `work`, unless the client leaves or the picker must stop. `queued` is the ticket of a wait in the queue.
+    async fn attend<T>(&mut self, work: impl Future<Output = T>, queued: Option<Ticket>) -> Result<T, Halt> {
+        let hub = self.cx.hub.clone();
+        let timeouts = &hub.settings.timeouts;
+        // The dispatcher ends a first wait in its queue.
+        let queue_time = queued.map(|_| hub.settings.admission.longest_wait()).unwrap_or_default();
+        let deadline = self.deadline.unwrap_or(hub.clock.now() + queue_time + timeouts.total);
+        let mut work = pin!(work);
+        let mut look_again_at = Time::ZERO;
+        loop {
+            let keep_alive = self.cx.writer.keep_alive_due().map(|due| due.max(look_again_at));
+            let wakeup = keep_alive.map_or(deadline, |at| at.min(deadline));
+            if let Some(done) = self.cx.ext.wait_for(work.as_mut(), wakeup).await? {
+                return Ok(done);
+            }
+            let now = hub.clock.now();
+            if now >= deadline {
+                return Err(Error::TotalTimeout(timeouts.total).into());
+            }
+            if self.cx.writer.has_begun() || self.may_answer_early(queued) {
+                let cap = self.cx.billing.likely_cap(self.request, self.model);
+                self.cx.writer.set_cap(cap.map(|cap| cap.tokens));
+                self.cx.writer.keep_alive(&mut self.cx.ext, &self.cx.request_id, self.model, None, now);
+            } else {
+                look_again_at = now + LOOK_AGAIN;
+            }
+        }
+    }
+
+    /// A keep-alive commits the status 200, and Relay delivery. A refusal from an ordinary queue keeps its status.
+    fn may_answer_early(&self, queued: Option<Ticket>) -> bool {
+        let hub = &self.cx.hub;
+        let can_relay = self.cx.ext.mode() == Mode::OwnEnvoy && hub.relay_room.welcomes(self.request.bytes().len());
+        can_relay && queued.is_none_or(|ticket| hub.dispatch(|dispatcher, now| dispatcher.is_waiting_long(ticket, now)))
+    }
+}

@@ -1,0 +1,136 @@
+//! One try at getting a request answered, as both deliveries make it.
+
+use std::time::Duration;
+
+use http::{HeaderMap, HeaderName, HeaderValue, header};
+use llmgw_epp_core::{
+    Time,
+    dispatch::{Grant, ReplicaSpec, Ticket},
+    request::{Request, Rewrite},
+    response::{Deadlines, Expectation, Opening, Reply, Step, Work},
+    trace_context::{PARENT_HEADER, STATE_HEADER},
+};
+
+use super::Context;
+
+/// An engine that has just begun a stream may be about to report an error, which should still get its own status.
+const FIRST_EVENT_GRACE: Duration = Duration::from_secs(1);
+
+pub(super) struct Attempt {
+    pub(super) ticket: Ticket,
+    pub(super) grant: Grant,
+    /// The place in the grant of the replica that answers.
+    pub(super) served_by: usize,
+    pub(super) reply: Reply,
+    pub(super) engine_status: u16,
+    /// Set if the picker has called the engine itself: that one's headers.
+    pub(super) engine_headers: Option<HeaderMap>,
+    is_stream: bool,
+    sequences: u32,
+    /// What the dispatcher has been told of.
+    tokens_reported: u64,
+}
+
+impl Attempt {
+    /// Also returns the body for the engine.
+    pub(super) fn begin(
+        cx: &mut Context,
+        request: Request,
+        grant: Grant,
+        cap: Option<u64>,
+        deadlines: Deadlines,
+    ) -> (Self, Vec<u8>) {
+        let mut expected = Expectation::granted(&request, &grant, cap);
+        let (body, withheld) = request.into_engine_body(Rewrite::of(&grant, cx.hub.settings.routing.inject_usage, cap));
+        expected.withheld = withheld;
+        cx.billing.begin_work(&grant.served_model);
+        let attempt = Self {
+            ticket: cx.lease.as_ref().map(|lease| lease.ticket).unwrap_or_default(),
+            grant,
+            served_by: 0,
+            reply: Reply::new(expected, deadlines),
+            engine_status: 0,
+            engine_headers: None,
+            is_stream: expected.stream,
+            sequences: expected.sequences,
+            tokens_reported: 0,
+        };
+        (attempt, body)
+    }
+
+    pub(super) fn replica(&self) -> &ReplicaSpec {
+        self.grant.replicas.get(self.served_by).unwrap_or(&self.grant.replicas[0])
+    }
+
+    pub(super) fn has_shown_tokens(&self) -> bool {
+        self.tokens_reported > 0
+    }
+
+    /// When [`Self::on_time`] must next be called.
+    pub(super) fn next_wakeup(&self, cx: &Context) -> Time {
+        let wakeup = self.reply.next_wakeup();
+        self.keep_alive_due(cx).map_or(wakeup, |due| due.min(wakeup))
+    }
+
+    /// Ends an answer that is late, and keeps one that is only silent alive.
+    pub(super) fn on_time(&mut self, cx: &mut Context) -> Step {
+        let now = cx.hub.clock.now();
+        let alive_until = || {
+            // Envoy stops reading from the engine for a client that has stopped reading, which looks like silence.
+            let is_unread = cx.hub.access_log.is_unread(&cx.request_id, now);
+            if is_unread { Time::ZERO } else { cx.hub.dispatch(|dispatcher, _| dispatcher.alive_until(self.ticket)) }
+        };
+        let step = self.reply.on_time(now, alive_until);
+        if step == Step::default() && self.keep_alive_due(cx).is_some_and(|due| due <= now) {
+            cx.writer.keep_alive(&mut cx.ext, &cx.request_id, &self.grant.served_model, Some(self), now);
+        }
+        step
+    }
+
+    /// Tells the dispatcher of new tokens, and returns all the work so far.
+    pub(super) fn meter(&mut self, cx: &mut Context, now: Time) -> Work {
+        let work = self.reply.work();
+        let new_tokens = self.reply.streamed_tokens().saturating_sub(self.tokens_reported);
+        if new_tokens > 0 {
+            self.tokens_reported += new_tokens;
+            cx.hub.dispatch(|dispatcher, now| dispatcher.progress(self.ticket, new_tokens, now));
+            if self.is_stream {
+                cx.log.saw_tokens(self.sequences, now);
+            }
+        }
+        work
+    }
+
+    pub(super) fn send(&self, cx: &mut Context, step: Step, now: Time) {
+        if step.opening == Some(Opening::Events) {
+            cx.log.publish_start(&cx.hub);
+        }
+        cx.writer.write(&mut cx.ext, step, Some(self), now);
+    }
+
+    fn keep_alive_due(&self, cx: &Context) -> Option<Time> {
+        let due = cx.writer.keep_alive_due().filter(|_| cx.ext.can_write_body())?;
+        if cx.writer.has_begun() { Some(due) } else { Some(due.max(self.reply.stream_began()? + FIRST_EVENT_GRACE)) }
+    }
+}
+
+/// For a call that the picker makes itself, with those of the client's headers that are `passed`.
+pub(super) fn engine_headers(cx: &Context, passed: &[(String, String)]) -> HeaderMap {
+    let is_replaced = |name: &str| {
+        cx.trace_parent.as_ref().is_some_and(|own| name == PARENT_HEADER || (name == STATE_HEADER && !own.keeps_state))
+    };
+    let passed =
+        passed.iter().map(|(name, value)| (name.as_str(), value.as_str())).filter(|(name, _)| !is_replaced(name));
+    let own = [("x-request-id", cx.request_id.as_str())];
+    let parent = cx.trace_parent.as_ref().map(|own| (PARENT_HEADER, own.header.as_str()));
+
+    let mut headers = HeaderMap::new();
+    for (name, value) in passed.chain(own).chain(parent) {
+        if let (Ok(name), Ok(value)) = (HeaderName::try_from(name), HeaderValue::try_from(value)) {
+            headers.append(name, value);
+        }
+    }
+    headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+    headers
+}

@@ -1,0 +1,103 @@
+//! A request's bill: what it has reserved, what has been done for it, and the one settlement of both.
+
+use std::sync::Arc;
+
+use llmgw_epp_core::{
+    dispatch::{Forecast, Grant, Hidden},
+    request::Request,
+    response::{Conclusion, Usage, Work},
+    tenancy::{Allowance, Cap, Menu, Used},
+};
+use llmgw_tenancy::{Amount, Millis, Price, ScopeId};
+
+use crate::limiter::Reservation;
+
+#[derive(Default)]
+pub(super) struct Billing {
+    /// Set once its limits have admitted the request, which needs auth.
+    account: Option<Account>,
+    /// That of the model that was last given the request.
+    price: Option<Price>,
+    work: Work,
+    bill: Option<Bill>,
+}
+
+/// What a request's limits have granted it.
+pub(super) struct Account {
+    pub(super) key_id: ScopeId,
+    pub(super) at: Millis,
+    /// With the prices of that moment.
+    pub(super) menu: Arc<Menu>,
+    pub(super) reservation: Option<Reservation>,
+    /// Set if a budget applies.
+    pub(super) allowance: Option<Allowance>,
+    pub(super) forecast: Forecast,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Bill {
+    pub(super) usage: Usage,
+    /// Set if it goes on a key's account.
+    pub(super) charge: Option<Charge>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Charge {
+    pub(super) key_id: ScopeId,
+    pub(super) at: Millis,
+    pub(super) cost: Amount,
+}
+
+impl Billing {
+    pub(super) fn open(&mut self, account: Account) {
+        self.account = Some(account);
+    }
+
+    /// The cap that keeps the answer of the granted replica within the reservation.
+    pub(super) fn cap_for(&self, request: &Request, grant: &Grant) -> Option<Cap> {
+        let account = self.account.as_ref()?;
+        account.allowance?.cap_for(request, account.menu.price(&grant.served_model), grant)
+    }
+
+    /// The same for a request that is still queued for `model`.
+    pub(super) fn likely_cap(&self, request: &Request, model: &str) -> Option<Cap> {
+        let account = self.account.as_ref()?;
+        account.allowance?.cap(request, account.menu.price(model), account.forecast.context_tokens)
+    }
+
+    /// An engine of `model` is given the request.
+    pub(super) fn begin_work(&mut self, model: &str) {
+        self.price = self.account.as_ref().map(|account| account.menu.price(model));
+    }
+
+    /// Replaces what was known of the work.
+    pub(super) fn observe(&mut self, work: Work) {
+        self.work = work;
+    }
+
+    pub(super) fn has_answered(&self) -> bool {
+        self.work.has_answered
+    }
+
+    /// Set if the bill is open, and the engine may have generated more than it has sent.
+    pub(super) fn hidden(&self) -> Option<Hidden> {
+        self.work.hidden.filter(|_| self.bill.is_none())
+    }
+
+    /// Later calls return the first bill.
+    pub(super) fn settle(&mut self, conclusion: Conclusion) -> Bill {
+        if let Some(bill) = self.bill {
+            return bill;
+        }
+        let usage = self.work.charge(conclusion);
+        let used = self.price.map(|price| Used::of(usage, price));
+        let charge = self.account.take().map(|account| {
+            // A request that no engine was given is refunded in full, by dropping its reservation.
+            if let Some((reservation, used)) = account.reservation.zip(used) {
+                reservation.settle(used);
+            }
+            Charge { key_id: account.key_id, at: account.at, cost: used.map_or(Amount(0), |used| used.cost) }
+        });
+        *self.bill.insert(Bill { usage, charge })
+    }
+}

@@ -1,0 +1,134 @@
+//! All that one request holds, whichever step it is at.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use llmgw_epp_core::{
+    Error,
+    dispatch::Outcome,
+    response::{Conclusion, Ending, Opening, Step, Work},
+};
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+use super::{Halt, RequestLog, billing::Billing, ext_proc::ExtProc, settle::Settlement, writer::ResponseWriter};
+use crate::hub::{Hub, Lease};
+
+pub(super) struct Context {
+    pub(super) hub: Arc<Hub>,
+    pub(super) ext: ExtProc,
+    pub(super) writer: ResponseWriter,
+    pub(super) billing: Billing,
+    pub(super) log: RequestLog,
+    /// Its place in a queue or on a replica.
+    pub(super) lease: Option<Lease>,
+    /// Envoy's id for the request.
+    pub(super) request_id: String,
+    /// The `traceparent` for engines, if tracing is on.
+    pub(super) trace_parent: Option<TraceParent>,
+    /// Set while Envoy has an engine's answer open. Only its access log can then tell who has cut that.
+    pub(super) proxied_engine: Option<SocketAddr>,
+    open: Option<TaskTrackerToken>,
+}
+
+pub(super) struct TraceParent {
+    pub(super) header: String,
+    /// Without a valid parent of the client's, its `tracestate` describes no trace.
+    pub(super) keeps_state: bool,
+}
+
+impl Context {
+    pub(super) fn new(hub: Arc<Hub>, ext: ExtProc) -> Self {
+        Self {
+            ext,
+            writer: ResponseWriter::default(),
+            billing: Billing::default(),
+            log: RequestLog::new(hub.clock.now()),
+            lease: None,
+            request_id: String::new(),
+            trace_parent: None,
+            proxied_engine: None,
+            open: Some(hub.open_requests.token()),
+            hub,
+        }
+    }
+
+    /// Notes what has been done for the request so far, in case it ends here.
+    pub(super) fn observe(&mut self, work: Work) {
+        self.billing.observe(work);
+        if let Some(lease) = &mut self.lease {
+            lease.usage = work.usage;
+        }
+    }
+
+    /// Settles the bill at once, since a client that has seen the end may send its next request before this one is over.
+    pub(super) fn conclude(&mut self, ending: &Ending, engine_status: u16, outcome: Outcome) {
+        self.proxied_engine = None;
+        if let Some(lease) = &mut self.lease {
+            lease.outcome = outcome;
+        }
+        match ending {
+            Ending::Complete => self.log.succeed(engine_status),
+            Ending::EngineError { status, code } => self.log.fail_with(*status, code),
+            Ending::Failed(error) | Ending::Severed(error) => self.log.fail(error),
+        }
+        self.billing.settle(if *ending == Ending::Complete { Conclusion::Completed } else { Conclusion::Failed });
+    }
+
+    /// Ends a request that went no further.
+    pub(super) async fn halt(&mut self, halt: Halt) {
+        let overtaken = match halt {
+            Halt::ClientLeft => return,
+            Halt::Overtaken(head) => head,
+            Halt::Refused(error) => match self.refuse(error).await {
+                Err(Halt::Overtaken(head)) => head,
+                _ => return,
+            },
+        };
+        self.release();
+        self.log.fail_with(overtaken.status(), "proxy_error");
+        self.ext.echo(*overtaken).await;
+    }
+
+    async fn refuse(&mut self, error: Error) -> Result<(), Halt> {
+        self.release();
+        self.log.fail(&error);
+        self.ext.discard_body().await?;
+        let mut reply = error.reply();
+        reply.status = self.ext.mode().status_of(&error).unwrap_or(self.writer.status_of(&reply));
+        self.log.fail_with(reply.status, error.code());
+        let step = Step { opening: Some(Opening::Error(reply.into())), ..Step::refusal(error) };
+        self.writer.write(&mut self.ext, step, None, self.hub.clock.now());
+        Ok(())
+    }
+
+    fn release(&mut self) {
+        self.end_lease();
+        self.billing.settle(Conclusion::Failed);
+    }
+
+    /// A request that is still queued has its place there logged.
+    pub(super) fn end_lease(&mut self) {
+        let Some(lease) = self.lease.take() else { return };
+        if let Some(trace) = lease.place_in_queue() {
+            self.log.left_queue(trace);
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        let hidden = self.billing.hidden().zip(self.lease.as_ref()).and_then(|(hidden, lease)| {
+            self.hub.dispatch(|dispatcher, now| dispatcher.hidden_output(lease.ticket, hidden, now))
+        });
+        self.end_lease();
+        self.log.end(self.hub.clock.now());
+        let settlement = Settlement {
+            billing: std::mem::take(&mut self.billing),
+            log: std::mem::take(&mut self.log),
+            hidden,
+            cut: self.proxied_engine.map(|engine| (std::mem::take(&mut self.request_id), engine)),
+            has_begun: self.writer.has_begun(),
+            _open: self.open.take(),
+        };
+        settlement.finish(&self.hub);
+    }
+}

@@ -1,0 +1,102 @@
+//! Envoy's messages, and the two things that can cut a wait for them short.
+
+use std::{
+    future::poll_fn,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use envoy_types::pb::envoy::service::ext_proc::v3::{ProcessingRequest, processing_request::Request as Message};
+use futures_util::{StreamExt, stream::BoxStream};
+use tokio::time::{Instant, Sleep};
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
+
+use super::outbox::Outbox;
+
+/// No more is joined to a chunk of this size.
+const JOINED_BYTES: usize = 16 << 10;
+
+pub(super) struct Inbox {
+    messages: BoxStream<'static, ProcessingRequest>,
+    /// Taken from the stream while chunks were being joined.
+    put_back: Option<Next>,
+    /// Another gateway may want an answer to a message before the pipeline has one.
+    outbox: Outbox,
+    alarm: Pin<Box<Sleep>>,
+    interrupt: Pin<Box<WaitForCancellationFutureOwned>>,
+}
+
+pub(super) enum Next {
+    Message(Box<ProcessingRequest>),
+    Closed,
+    Wakeup,
+    ShuttingDown,
+}
+
+impl Inbox {
+    pub(super) fn new(
+        messages: BoxStream<'static, ProcessingRequest>,
+        outbox: Outbox,
+        interrupt: CancellationToken,
+        first_wakeup: Instant,
+    ) -> Self {
+        let alarm = Box::pin(tokio::time::sleep_until(first_wakeup));
+        Self { messages, put_back: None, outbox, alarm, interrupt: Box::pin(interrupt.cancelled_owned()) }
+    }
+
+    /// It may be dropped before it completes, and loses nothing then.
+    pub(super) fn next(&mut self, wakeup: Instant) -> impl Future<Output = Next> {
+        // Each token puts the wakeup off. The alarm follows only when it rings, which saves a timer update per token.
+        if wakeup < self.alarm.deadline() {
+            self.alarm.as_mut().reset(wakeup);
+        }
+        poll_fn(move |task| {
+            if let Poll::Ready(mut next) = self.poll_message(task) {
+                self.join_waiting(&mut next, task);
+                return Poll::Ready(next);
+            }
+            if self.interrupt.as_mut().poll(task).is_ready() {
+                return Poll::Ready(Next::ShuttingDown);
+            }
+            while self.alarm.as_mut().poll(task).is_ready() {
+                if self.alarm.deadline() >= wakeup {
+                    return Poll::Ready(Next::Wakeup);
+                }
+                self.alarm.as_mut().reset(wakeup);
+            }
+            Poll::Pending
+        })
+    }
+
+    fn poll_message(&mut self, task: &mut Context<'_>) -> Poll<Next> {
+        if let Some(next) = self.put_back.take() {
+            return Poll::Ready(next);
+        }
+        loop {
+            let Some(mut message) = ready!(self.messages.poll_next_unpin(task)) else {
+                return Poll::Ready(Next::Closed);
+            };
+            if self.outbox.frame_inbound(&mut message) {
+                return Poll::Ready(Next::Message(Box::new(message)));
+            }
+        }
+    }
+
+    /// A picker that has fallen behind answers several chunks at once, which helps Envoy too.
+    fn join_waiting(&mut self, first: &mut Next, task: &mut Context<'_>) {
+        let Next::Message(first) = first else { return };
+        let Some(Message::ResponseBody(chunk)) = &mut first.request else { return };
+        while !chunk.end_of_stream && chunk.body.len() < JOINED_BYTES {
+            let Poll::Ready(next) = self.poll_message(task) else { return };
+            if let Next::Message(message) = &next
+                && let Some(Message::ResponseBody(more)) = &message.request
+            {
+                chunk.body.extend_from_slice(&more.body);
+                chunk.end_of_stream = more.end_of_stream;
+            } else {
+                self.put_back = Some(next);
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! Whose a request is. One identity decides its tenant, band, limits and cache salt.
+
+use llmgw_epp_core::{
+    Error,
+    request::{Call, Head},
+    tenancy::Identity,
+};
+use llmgw_tenancy::Level;
+
+use super::{Context, Mode, context::TraceParent};
+
+/// `None` where no key is needed. The request is logged as far as it is known, also if it is refused.
+pub(super) fn identify(cx: &mut Context, head: &mut Head) -> Result<Option<Identity>, Error> {
+    cx.request_id = std::mem::take(&mut head.request_id);
+    cx.writer.speak(head.dialect, head.api);
+    cx.log.request_id = cx.request_id.clone();
+
+    let is_open = matches!(head.call, Ok(Call::Health | Call::ShowClaim | Call::Claim(_)) | Err(Error::UnknownPath(_)));
+    let gate = cx.hub.gate.as_ref().filter(|_| !is_open);
+    let identity = gate.map(|gate| gate.identify(&head.keys)).transpose();
+    let mut stamped = Ok(());
+    if let Ok(Some(identity)) = &identity {
+        cx.log.key = Some(identity.scope(Level::Key).path.text().clone());
+        stamped = identity.stamp(&mut head.caller, &cx.hub.settings);
+    }
+    // Another gateway cannot call a provider.
+    head.caller.may_leave &= cx.ext.mode() == Mode::OwnEnvoy;
+
+    cx.log.band = cx.hub.bands[head.caller.band].clone();
+    cx.log.tenant = head.caller.tenant.clone();
+    cx.log.api = head.api;
+    cx.log.counts_for_team = head.api.is_some() && identity.is_ok();
+    if let Some(tracer) = cx.hub.tracer.as_ref().filter(|_| head.api.is_some()) {
+        let context = tracer.begin(&head.trace);
+        cx.trace_parent =
+            Some(TraceParent { header: context.engine_header(), keeps_state: context.client_span.is_some() });
+        cx.log.context = Some(context.into());
+    }
+    stamped.and(identity)
+}

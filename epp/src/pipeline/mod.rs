@@ -1,0 +1,114 @@
+//! One request, from its headers to its bill. [`serve`] has the steps in order.
+//!
+//! The pipeline runs as the body of the gRPC response, and not as a task. So a client that stops reading slows its
+//! engine's connection, and one that leaves drops everything that its request held. Any `await` can be the last, which
+//! is why a request is settled and logged when its [`Context`] is dropped.
+
+mod admit;
+mod attempt;
+mod billing;
+mod context;
+mod direct;
+mod ext_proc;
+mod identify;
+mod local;
+mod log;
+mod prefill;
+mod read;
+mod relay;
+mod reserve;
+mod settle;
+#[cfg(test)]
+mod tests;
+mod tokenize;
+mod writer;
+
+use std::sync::Arc;
+
+use envoy_types::pb::envoy::service::ext_proc::v3::{ProcessingRequest, ProcessingResponse};
+pub(crate) use ext_proc::{Mode, Takeovers};
+use futures_util::stream::BoxStream;
+use http::HeaderMap;
+use llmgw_epp_core::{
+    Error,
+    dispatch::Grant,
+    request::{Call, Head, Request},
+};
+use llmgw_proto::{duplex::Replies, envoy::takeover};
+pub(crate) use log::RequestLog;
+pub(crate) use tokenize::Tokenizing;
+
+use self::{
+    context::Context,
+    ext_proc::{ExtProc, ResponseHead},
+};
+use crate::hub::Hub;
+
+/// Why a request goes no further.
+enum Halt {
+    Refused(Error),
+    ClientLeft,
+    /// Envoy has begun an answer of its own, and still passes that through us.
+    Overtaken(Box<ResponseHead>),
+}
+
+impl From<Error> for Halt {
+    fn from(error: Error) -> Self {
+        Self::Refused(error)
+    }
+}
+
+/// A request that has a replica. Its place there is the context's lease.
+struct Admitted {
+    request: Request,
+    head: Head,
+    /// The one that it queued for, which a spent budget may have chosen.
+    model: Arc<str>,
+    grant: Grant,
+}
+
+/// Answers one ext_proc call, which has this gRPC `metadata`.
+pub(crate) fn process(
+    hub: &Arc<Hub>,
+    metadata: &HeaderMap,
+    messages: BoxStream<'static, ProcessingRequest>,
+) -> Replies<ProcessingResponse> {
+    let filter = metadata.get(takeover::FILTER_METADATA).and_then(|name| name.to_str().ok());
+    let (ext, outbox) = match filter {
+        Some(takeover::PRIMER) => return Takeovers::prime(messages),
+        Some(takeover::WRITER) => return hub.takeovers.clone().write(messages),
+        _ => ExtProc::new(hub, filter == Some(takeover::MAIN), messages),
+    };
+    let mut cx = Box::new(Context::new(hub.clone(), ext));
+    outbox.replies(async move {
+        if let Err(halt) = serve(&mut cx).await {
+            Box::pin(cx.halt(halt)).await;
+        }
+        cx.ext.flush().await;
+    })
+}
+
+/// Each step is boxed, so that a long stream does not carry the state of the others.
+async fn serve(cx: &mut Context) -> Result<(), Halt> {
+    let Some(admitted) = Box::pin(admit(cx)).await? else { return Ok(()) };
+    if relay::is_chosen(cx, &admitted) {
+        Box::pin(relay::run(cx, admitted)).await
+    } else {
+        Box::pin(direct::run(cx, admitted)).await
+    }
+}
+
+/// `None` if the picker has answered the request itself.
+async fn admit(cx: &mut Context) -> Result<Option<Box<Admitted>>, Halt> {
+    let mut head = cx.ext.read_head(&cx.hub.settings).await?;
+    let identity = identify::identify(cx, &mut head)?;
+    let api = match head.call.clone()? {
+        Call::Infer(api) => api,
+        call => return local::answer(cx, call, identity.as_ref()).await.map(|()| None),
+    };
+    let (mut request, held_bytes) = read::read(cx, api, &head).await?;
+    let order = reserve::resolve(cx, &request, &mut head)?;
+    let model = reserve::reserve(cx, order, &mut request, &mut head).await?;
+    let grant = admit::find_replica(cx, &model, &request, &head, held_bytes).await?;
+    Ok(Some(Box::new(Admitted { request, head, model, grant })))
+}

@@ -1,0 +1,80 @@
+//! The call to the replica that processes a request's prompt for another.
+
+use std::{pin::pin, sync::Arc};
+
+use futures_util::future::BoxFuture;
+use llmgw_epp_core::{
+    dispatch::{Grant, Outcome, Ticket},
+    request::{Request, Rewrite},
+    response::Deadlines,
+};
+use tokio::time::timeout_at;
+use tracing::warn;
+
+use super::{Context, attempt::engine_headers};
+use crate::{
+    engine_call::{EngineCall, Heard, MAX_ANSWER_BYTES},
+    hub::Hub,
+};
+
+/// Dropping it hangs up.
+pub(super) type PrefillCall = BoxFuture<'static, Result<Vec<u8>, Outcome>>;
+
+/// `None` unless the grant has a handoff. The dispatcher hears how the call ends.
+pub(super) fn call(
+    cx: &Context,
+    request: &Request,
+    ticket: Ticket,
+    grant: &Grant,
+    cap: Option<u64>,
+) -> Option<PrefillCall> {
+    let handoff = grant.handoff.as_ref()?;
+    let hub = cx.hub.clone();
+    let body = handoff.prefill_body(request.clone(), Rewrite::of(grant, hub.settings.routing.inject_usage, cap));
+    let call = hub.upstreams.call(&handoff.replica, request.api, engine_headers(cx, &[]), body);
+    let replica = handoff.replica.clone();
+    let model = grant.served_model.clone();
+    Some(Box::pin(async move {
+        let answer = read_in_time(&hub, ticket, call).await;
+        let outcome = answer.as_ref().err().copied().unwrap_or(Outcome::Completed);
+        hub.dispatch(|dispatcher, now| dispatcher.prefill_ended(ticket, outcome, now));
+        hub.metrics.count_prefill(&model, answer.is_ok());
+        if !matches!(outcome, Outcome::Completed | Outcome::NoVerdict) {
+            warn!(replica = &*replica.name, ?outcome, "a prefill has failed");
+        }
+        answer
+    }))
+}
+
+/// A prefill has as long as a stream's first token.
+async fn read_in_time(hub: &Arc<Hub>, ticket: Ticket, call: EngineCall) -> Result<Vec<u8>, Outcome> {
+    let mut deadlines = Deadlines::new(&hub.settings.timeouts, true, hub.clock.now());
+    let mut answer = pin!(read(call));
+    loop {
+        if let Ok(answer) = timeout_at(hub.clock.instant(deadlines.next()), answer.as_mut()).await {
+            return answer;
+        }
+        let alive_until = || hub.dispatch(|dispatcher, _| dispatcher.alive_until(ticket));
+        if deadlines.check(hub.clock.now(), alive_until).is_some() {
+            return Err(Outcome::TimedOut);
+        }
+    }
+}
+
+async fn read(mut call: EngineCall) -> Result<Vec<u8>, Outcome> {
+    let mut answer = Vec::new();
+    loop {
+        match call.next().await {
+            Heard::Head(head) if head.status.is_success() => {}
+            Heard::Head(head) => return Err(Outcome::of_error_status(head.status.as_u16())),
+            Heard::Chunk { bytes, is_last } if answer.len() + bytes.len() <= MAX_ANSWER_BYTES => {
+                answer.extend(bytes);
+                if is_last {
+                    return Ok(answer);
+                }
+            }
+            Heard::Unreachable => return Err(Outcome::TurnedAway),
+            Heard::Chunk { .. } | Heard::BrokeOff => return Err(Outcome::Fault),
+        }
+    }
+}

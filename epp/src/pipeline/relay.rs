@@ -1,0 +1,270 @@
+//! Relay delivery: the picker calls the engine, and another if that one fails, and writes the response itself.
+
+use std::{borrow::Cow, net::SocketAddr, pin::pin, sync::Arc};
+
+use futures_util::future::OptionFuture;
+use http::{HeaderMap, HeaderName, header, response::Parts};
+use llmgw_epp_core::{
+    Error, Time,
+    dispatch::{Grant, Outcome},
+    request::{Head, Request},
+    response::{Deadlines, Ending, EngineHead, Relay, Retry, RetryPolicy, Step, Work},
+    tenancy::Cap,
+};
+
+use super::{
+    Admitted, Context, Halt, Mode, admit,
+    attempt::{Attempt, engine_headers},
+    prefill::{self, PrefillCall},
+};
+use crate::{
+    engine_call::{EngineCall, Heard},
+    relay_room::Share,
+};
+
+pub(super) fn is_chosen(cx: &Context, Admitted { request, grant, .. }: &Admitted) -> bool {
+    // After an early keep-alive, Envoy no longer calls an engine.
+    if grant.replicas[0].needs_relay() || cx.writer.has_begun() {
+        return true;
+    }
+    // Only the picker can send a request again without its cap.
+    let is_wanted = grant.is_relayed || cx.billing.cap_for(request, grant).is_some_and(|cap| cap.may_be_refused);
+    is_wanted && cx.ext.mode() == Mode::OwnEnvoy && cx.hub.relay_room.welcomes(request.bytes().len())
+}
+
+pub(super) async fn run(cx: &mut Context, admitted: Box<Admitted>) -> Result<(), Halt> {
+    let (mut relayed, mut leg) = Relayed::begin(cx, admitted);
+    loop {
+        let step = leg.next_step(cx).await?;
+        let (step, retry) = relayed.filter(cx, step, &leg.attempt);
+        if relayed.deliver(cx, step, &mut leg) {
+            return Ok(());
+        }
+        let Some(retry) = retry else { continue };
+        // Boxed, so that a stream that never fails does not carry its state.
+        let end = match Box::pin(relayed.try_again(cx, *retry, &mut leg)).await {
+            Ok(()) => continue,
+            Err(Halt::Refused(error @ Error::TotalTimeout(_))) => relayed.core.stop(error, &leg.attempt.reply),
+            Err(Halt::Refused(_)) => relayed.core.give_up(&leg.attempt.reply),
+            Err(other) => return Err(other),
+        };
+        cx.end_lease();
+        relayed.deliver(cx, end, &mut leg);
+        return Ok(());
+    }
+}
+
+/// What lasts through all the attempts at an answer.
+struct Relayed {
+    core: Relay,
+    head: Head,
+    /// The one that it queued for.
+    model: Arc<str>,
+    share: Share,
+}
+
+/// An attempt, with the calls that the picker has made for it. Dropping them hangs up.
+struct Leg {
+    attempt: Attempt,
+    call: EngineCall,
+    /// Runs beside `call`, which waits for it.
+    prefill: Option<PrefillCall>,
+    /// Set if that is why the attempt has failed.
+    failed_prefill: Option<SocketAddr>,
+}
+
+impl Relayed {
+    #[expect(clippy::boxed_local, reason = "unboxing it here keeps it out of the state of a long stream")]
+    fn begin(cx: &mut Context, admitted: Box<Admitted>) -> (Self, Leg) {
+        let Admitted { request, mut head, model, grant } = *admitted;
+        let now = cx.hub.clock.now();
+        cx.log.released(&request, now);
+        head.withheld = Vec::new();
+        // The copy is the one to keep, since it has no spare room.
+        let core = Relay::new(request.clone(), cx.hub.settings.clone());
+        let mut share = cx.hub.relay_room.share();
+        share.grow_to(core.size());
+
+        let mut relayed = Self { core, head, model, share };
+        let cap = cx.billing.cap_for(&request, &grant);
+        let deadlines = Deadlines::new(&cx.hub.settings.timeouts, request.stream, now);
+        let leg = relayed.call(cx, request, grant, cap, deadlines);
+        (relayed, leg)
+    }
+
+    fn call(
+        &mut self,
+        cx: &mut Context,
+        request: Request,
+        grant: Grant,
+        cap: Option<Cap>,
+        deadlines: Deadlines,
+    ) -> Leg {
+        let api = request.api;
+        let ticket = cx.lease.as_ref().map(|lease| lease.ticket).unwrap_or_default();
+        let cap_left = self.core.begin_attempt(cap);
+        cx.writer.set_cap(cap.map(|cap| cap.tokens));
+        cx.log.relayed_to(&grant, self.core.policy.resumes());
+        cx.hub.dispatch(|dispatcher, now| dispatcher.served_by(ticket, 1, now));
+
+        let is_concurrent = grant.handoff.as_ref().is_some_and(|handoff| handoff.is_concurrent());
+        let prefill = is_concurrent.then(|| prefill::call(cx, &request, ticket, &grant, cap_left)).flatten();
+        let (mut attempt, body) = Attempt::begin(cx, request, grant, cap_left, deadlines);
+        attempt.engine_headers = Some(HeaderMap::new());
+        self.observe(cx, attempt.reply.work());
+
+        let mut headers = engine_headers(cx, &self.head.passed);
+        let own = attempt.grant.engine_headers(api, attempt.reply.asks_for_stream());
+        headers.extend(own.filter_map(|(name, value)| Some((HeaderName::from_static(name), value.try_into().ok()?))));
+        let call = cx.hub.upstreams.call(attempt.replica(), api, headers, body);
+        Leg { attempt, call, prefill, failed_prefill: None }
+    }
+
+    /// The bill is for the whole answer, and the lease for this attempt alone.
+    fn observe(&self, cx: &mut Context, work: Work) {
+        cx.observe(work);
+        cx.billing.observe(self.core.work(work));
+    }
+
+    /// What the client gets of an attempt's `step`, if there is room for it.
+    fn filter(&mut self, cx: &Context, step: Step, attempt: &Attempt) -> (Step, Option<Box<Retry>>) {
+        let (step, retry) = self.core.filter(step, &attempt.reply);
+        if self.share.grow_to(self.core.size()) || step.ending.is_some() {
+            return (step, retry);
+        }
+        if self.core.has_begun() {
+            self.share.abandon_for(cx.hub.settings.timeouts.idle_wait());
+        }
+        let end = self.core.stop(Error::Overloaded, &attempt.reply);
+        (Step { opening: step.opening.or(end.opening), body: [step.body, end.body].concat(), ending: end.ending }, None)
+    }
+
+    /// Returns whether the response is over.
+    fn deliver(&mut self, cx: &mut Context, step: Step, leg: &mut Leg) -> bool {
+        let now = cx.hub.clock.now();
+        let step = cx.writer.fit(step);
+        let work = leg.attempt.meter(cx, now);
+        self.observe(cx, work);
+        let is_over = step.ending.is_some();
+        let is_complete = || leg.attempt.reply.ending_so_far().filter(|ending| *ending == Ending::Complete);
+        if let Some(ending) = step.ending.clone().or_else(is_complete) {
+            let outcome = self.outcome_of(leg).unwrap_or(Outcome::of(&ending));
+            cx.conclude(&ending, leg.attempt.engine_status, outcome);
+        }
+        leg.attempt.send(cx, step, now);
+        if is_over {
+            cx.end_lease();
+        } else if cx.writer.has_begun() {
+            // They have been sent, and would keep the connection's buffer alive.
+            leg.attempt.engine_headers = Some(HeaderMap::new());
+        }
+        is_over
+    }
+
+    /// What an attempt that has ended says of the replica that was to answer.
+    fn outcome_of(&self, leg: &Leg) -> Option<Outcome> {
+        leg.failed_prefill.map(|_| Outcome::NoVerdict).or(self.core.outcome())
+    }
+
+    /// Goes through the queue again, so that the pick is made on the fleet as it is now.
+    async fn try_again(&mut self, cx: &mut Context, retry: Retry, leg: &mut Leg) -> Result<(), Halt> {
+        leg.call = EngineCall::Over;
+        leg.prefill = None;
+        let deadlines = leg.attempt.reply.deadlines();
+        if retry.drops_cap {
+            *leg = self.call(cx, retry.request, leg.attempt.grant.clone(), None, deadlines.again(cx.hub.clock.now()));
+            return Ok(());
+        }
+        if let Some((lease, outcome)) = cx.lease.as_mut().zip(self.outcome_of(leg)) {
+            lease.outcome = outcome;
+        }
+        cx.end_lease();
+
+        let replica = leg.attempt.replica();
+        let failed = leg.failed_prefill.unwrap_or(replica.address);
+        self.core.policy.after_failure(failed, retry.made_progress, &mut self.head.caller);
+        if self.core.has_begun() {
+            let model = RetryPolicy::confine_to(replica, &leg.attempt.grant.served_model, &mut self.head.caller);
+            self.model = model.ok_or(Error::Truncated)?;
+        }
+        let grant = admit::find_another(cx, &self.model, &retry.request, &self.head, deadlines.end()).await?;
+        if !self.core.policy.accepts(grant.replicas[0].address) {
+            return Err(Error::EngineUnreachable.into());
+        }
+        let cap = cx.billing.cap_for(self.core.request(), &grant);
+        *leg = self.call(cx, retry.request, grant, cap, deadlines.again(cx.hub.clock.now()));
+        Ok(())
+    }
+}
+
+/// What an attempt's calls have to tell.
+enum News {
+    Engine(Heard),
+    Prefill(Result<Vec<u8>, Outcome>),
+}
+
+impl Leg {
+    /// Waits for one piece of the engine's answer, or the lack of one.
+    async fn next_step(&mut self, cx: &mut Context) -> Result<Step, Halt> {
+        let wakeup = self.attempt.next_wakeup(cx);
+        let news = {
+            let news = pin!(async {
+                tokio::select! {
+                    biased;
+                    heard = self.call.next() => News::Engine(heard),
+                    Some(answer) = OptionFuture::from(self.prefill.as_mut()) => News::Prefill(answer),
+                }
+            });
+            cx.ext.wait_for(news, wakeup).await
+        };
+        Ok(match news {
+            Ok(Some(News::Engine(heard))) => self.on_heard(cx, heard, cx.hub.clock.now()),
+            Ok(Some(News::Prefill(answer))) => self.on_prefill(answer.err()),
+            Ok(None) => self.attempt.on_time(cx),
+            Err(Halt::Refused(error)) => self.attempt.reply.interrupt(error),
+            Err(other) => return Err(other),
+        })
+    }
+
+    fn on_heard(&mut self, cx: &Context, heard: Heard, now: Time) -> Step {
+        match heard {
+            Heard::Chunk { bytes, is_last } => self.attempt.reply.on_body(bytes, is_last, now),
+            Heard::Head(head) => self.on_head(*head, now),
+            Heard::Unreachable => {
+                let engine = self.attempt.replica().address;
+                cx.hub.dispatch(|dispatcher, now| dispatcher.connection_failed(engine, now));
+                self.attempt.reply.on_head(EngineHead::UNREACHABLE, true, now)
+            }
+            Heard::BrokeOff => self.attempt.reply.interrupt(Error::Truncated),
+        }
+    }
+
+    fn on_head(&mut self, head: Parts, now: Time) -> Step {
+        let [content_type, content_encoding, retry_after] =
+            [header::CONTENT_TYPE, header::CONTENT_ENCODING, header::RETRY_AFTER]
+                .map(|name| joined(&head.headers, name));
+        let engine_head = EngineHead {
+            content_encoding: &content_encoding,
+            retry_after: &retry_after,
+            ..EngineHead::new(head.status.as_u16(), &content_type)
+        };
+        let step = self.attempt.reply.on_head(engine_head, false, now);
+        self.attempt.engine_status = head.status.as_u16();
+        self.attempt.engine_headers = Some(head.headers);
+        step
+    }
+
+    fn on_prefill(&mut self, failure: Option<Outcome>) -> Step {
+        self.prefill = None;
+        // A request that is at fault is refused by the decode too.
+        if failure.is_none_or(|outcome| outcome == Outcome::NoVerdict) || self.attempt.has_shown_tokens() {
+            return Step::default();
+        }
+        self.failed_prefill = self.attempt.grant.handoff.as_ref().map(|handoff| handoff.replica.address);
+        self.attempt.reply.interrupt(Error::EngineUnreachable)
+    }
+}
+
+fn joined(headers: &HeaderMap, name: HeaderName) -> Cow<'_, str> {
+    super::ext_proc::join_values(headers.get_all(name).into_iter().map(|value| value.as_bytes()))
+}

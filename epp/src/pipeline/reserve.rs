@@ -1,0 +1,123 @@
+//! Resolves a request's model, and reserves its likely tokens and cost under its key's limits.
+
+use std::sync::Arc;
+
+use llmgw_epp_core::{
+    Error,
+    dispatch::Forecast,
+    request::{Head, Request},
+    tenancy::{Allowance, Claim, Identity, Menu, Order},
+};
+use llmgw_tenancy::Level;
+
+use super::{Context, Mode, billing::Account, tokenize::tokenize};
+use crate::{gate::Gate, hub::Hub, wall_clock};
+
+/// What may serve a request.
+pub(super) enum Resolved {
+    /// With auth off, this model and any of its fallbacks.
+    Model(Arc<str>),
+    ForKey(Box<KeyOrder>),
+}
+
+pub(super) struct KeyOrder {
+    gate: Arc<Gate>,
+    identity: Identity,
+    menu: Arc<Menu>,
+    order: Order,
+}
+
+/// Also narrows the caller's fallbacks to those that its key may use.
+pub(super) fn resolve(cx: &mut Context, request: &Request, head: &mut Head) -> Result<Resolved, Error> {
+    let Some(gate) = cx.hub.gate.clone() else {
+        let model = cx.hub.dispatch(|dispatcher, _| dispatcher.resolve(&request.model))?;
+        cx.log.model = Some(model.clone());
+        return Ok(Resolved::Model(model));
+    };
+    // The key is looked up again after each wait, since it may have been revoked meanwhile.
+    let identity = gate.identify(&head.keys)?;
+    // The queue would refuse it, and this picker might be gone before it had settled.
+    if cx.hub.open_requests.is_closed() && cx.ext.mode() == Mode::OwnEnvoy {
+        return Err(Error::ShuttingDown);
+    }
+    let menu = gate.menu()?;
+    let mut order = menu.order(&identity, &request.model)?;
+    cx.log.model = Some(order.asked.model.clone());
+    head.caller.fallbacks = Some(order.asked.fallbacks.clone());
+    if !order.asked.fallbacks.is_empty()
+        && let Some(model) =
+            cx.hub.dispatch(|dispatcher, now| dispatcher.stand_in(&order.asked.model, &head.caller, now))
+    {
+        order.allow_for(menu.price(&model));
+    }
+    Ok(Resolved::ForKey(Box::new(KeyOrder { gate, identity, menu, order })))
+}
+
+/// Returns the model for which to queue, which is a free one if a budget does not cover the request.
+pub(super) async fn reserve(
+    cx: &mut Context,
+    resolved: Resolved,
+    request: &mut Request,
+    head: &mut Head,
+) -> Result<Arc<str>, Error> {
+    let for_key = match resolved {
+        Resolved::ForKey(for_key) => for_key,
+        Resolved::Model(model) => {
+            tokenize(&cx.hub, request, &head.caller).await;
+            return Ok(model);
+        }
+    };
+    let key_id = for_key.identity.scope(Level::Key).id;
+    if !cx.hub.tokenizing.is_paused(key_id, cx.hub.clock.now()) {
+        tokenize(&cx.hub, request, &head.caller).await;
+    }
+    if let Some(tokens) = for_key.order.tokens_per_media_part {
+        request.weigh_media(tokens);
+    }
+    let is_waived = open_account(cx, &for_key, request, head).await.inspect_err(|_| {
+        cx.hub.tokenizing.pause(key_id, cx.hub.clock.now());
+    })?;
+    let choice = for_key.order.free.filter(|_| is_waived).unwrap_or(for_key.order.asked);
+    head.caller.fallbacks = Some(choice.fallbacks);
+    Ok(choice.model)
+}
+
+/// Returns whether the request goes on at no cost, because a budget does not cover it.
+async fn open_account(cx: &mut Context, for_key: &KeyOrder, request: &Request, head: &Head) -> Result<bool, Error> {
+    let KeyOrder { gate, identity, menu, order } = for_key;
+    let usual_output = cx.hub.settings.limits.default_output_tokens;
+    let forecast = forecast(&cx.hub, for_key, request, head).await;
+    let claim = Arc::new(Claim::of(request, order, identity, forecast, usual_output, wall_clock())?);
+    let key_id = identity.scope(Level::Key).id;
+    let mut account =
+        Account { key_id, at: claim.at, menu: menu.clone(), reservation: None, allowance: None, forecast };
+    let mut is_waived = false;
+    if !claim.scopes.is_empty() {
+        let (verdict, reservation) = gate.limiter.reserve(claim.clone()).await?;
+        cx.writer.add_headers(verdict.headers(&claim));
+        if let Some(error) = verdict.error(&claim) {
+            return Err(error);
+        }
+        is_waived = verdict.waived;
+        account.reservation = reservation;
+        account.allowance = (identity.has_budget() && !is_waived).then_some(Allowance(verdict.reserved));
+    }
+    if is_waived {
+        cx.writer.add_headers([("x-llmgw-budget-fallback", "true".into())]);
+    }
+    cx.billing.open(account);
+    Ok(is_waived)
+}
+
+/// The first request that needs a model's context length waits until an engine has been asked for it.
+async fn forecast(hub: &Hub, KeyOrder { identity, order, .. }: &KeyOrder, request: &Request, head: &Head) -> Forecast {
+    let model = &order.asked.model;
+    if !identity.has_budget() && !identity.has_tpm() {
+        return Forecast::default();
+    }
+    if Claim::depends_on_context(request, order, identity, hub.settings.limits.default_output_tokens) {
+        hub.await_probes(|dispatcher, now| dispatcher.awaits_context(model, &head.caller, now)).await;
+    }
+    let demand = request.demand(head.caller.clone());
+    hub.dispatch(|dispatcher, _| dispatcher.forecast(model, &demand))
+}

@@ -1,0 +1,63 @@
+//! The last step: the bill is settled, and the request is logged and counted.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use llmgw_epp_core::{Error, dispatch::HiddenOutput, response::Conclusion};
+use tokio::runtime::Handle;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+use super::{RequestLog, billing::Billing};
+use crate::hub::Hub;
+
+/// What is left of a request when its stream has closed.
+pub(super) struct Settlement {
+    pub(super) billing: Billing,
+    pub(super) log: RequestLog,
+    /// Set if the client left while the engine was generating output that it had not sent.
+    pub(super) hidden: Option<HiddenOutput>,
+    /// The request's id and its engine, if the answer just stopped. Either the client or the engine has cut it.
+    pub(super) cut: Option<(String, SocketAddr)>,
+    /// The client has been sent a status.
+    pub(super) has_begun: bool,
+    /// Released last, so that a drain waits for the bill.
+    pub(super) _open: Option<TaskTrackerToken>,
+}
+
+impl Settlement {
+    /// Most requests are done at once. The others wait for Envoy's access log or for a scrape, each at most a second.
+    pub(super) fn finish(mut self, hub: &Arc<Hub>) {
+        // Whoever has cut a stream, what it has delivered is paid for.
+        if self.hidden.is_none() && self.billing.has_answered() {
+            self.billing.settle(Conclusion::Abandoned { hidden_tokens: 0 });
+        }
+        let must_wait = self.hidden.is_some() || self.cut.is_some();
+        let Some(runtime) = Handle::try_current().ok().filter(|_| must_wait) else {
+            return self.publish(hub, Conclusion::Abandoned { hidden_tokens: 0 });
+        };
+        let hub = hub.clone();
+        let unsettled = hub.unsettled.token();
+        runtime.spawn(async move {
+            let conclusion = self.find_out(&hub).await;
+            self.publish(&hub, conclusion);
+            drop(unsettled);
+        });
+    }
+
+    async fn find_out(&mut self, hub: &Hub) -> Conclusion {
+        if let Some((request_id, engine)) = &self.cut
+            && hub.access_log.engine_has_failed(request_id, *engine).await
+        {
+            self.log.fail(if self.has_begun { &Error::Truncated } else { &Error::EngineUnreachable });
+            return Conclusion::Failed;
+        }
+        let Some(hidden) = self.hidden else { return Conclusion::Abandoned { hidden_tokens: 0 } };
+        hub.await_probes(|dispatcher, _| dispatcher.awaits_scrape(&hidden)).await;
+        Conclusion::Abandoned { hidden_tokens: hub.dispatch(|dispatcher, _| dispatcher.hidden_tokens(&hidden)) }
+    }
+
+    /// `conclusion` counts only if the bill is still open.
+    fn publish(mut self, hub: &Hub, conclusion: Conclusion) {
+        let bill = self.billing.settle(conclusion);
+        self.log.publish(bill, hub);
+    }
+}

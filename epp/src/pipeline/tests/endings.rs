@@ -1,0 +1,207 @@
+//! However and wherever a request ends, its reservation, its usage record and the metrics agree.
+
+use llmgw_epp_core::tenancy::Claim;
+use llmgw_tenancy::Period;
+use prometheus_client::{encoding::text, registry::Registry};
+
+use super::*;
+use crate::metrics::Exporter;
+
+#[derive(Debug, Clone, Copy, PartialEq, PartialOrd)]
+enum Reached {
+    Upload,
+    Queue,
+    Engine,
+    Head,
+    Output,
+    ClosingEvent,
+    End,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Cause {
+    ClientLeaves,
+    EngineDies,
+    Timeout,
+    Shutdown,
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Case {
+    api: Api,
+    is_relayed: bool,
+    is_stream: bool,
+    reached: Reached,
+    cause: Cause,
+    /// The engine's counts.
+    prompt: u64,
+    cached: u64,
+    output: u64,
+}
+
+impl Case {
+    /// The prompt, its cached part and the output that must be charged.
+    fn bill(self) -> [u64; 3] {
+        let generates = GENERATING.contains(&self.api);
+        let is_complete = self.reached == Reached::End || (self.reached == Reached::ClosingEvent && self.is_stream);
+        let has_output = self.reached >= Reached::Output && self.is_stream;
+        match () {
+            () if is_complete => [self.prompt, self.cached, if generates { self.output } else { 0 }],
+            () if has_output => [100, 0, self.output],
+            () if self.cause == Cause::ClientLeaves && self.reached >= Reached::Engine => [100, 0, 0],
+            () => [0; 3],
+        }
+    }
+
+    /// Returns the request at the engine, if it is still open there.
+    async fn reach(self, rig: &mut Rig, client: &Client) -> Option<Call> {
+        if self.reached == Reached::Queue {
+            rig.scale_to(0);
+        }
+        if self.reached >= Reached::Queue {
+            client.upload(&body(
+                self.api,
+                json!({"stream": self.is_stream, "max_tokens": 500, "max_output_tokens": 500}),
+            ));
+        }
+        if self.reached < Reached::Engine {
+            return None;
+        }
+        let mut call = rig.call().await;
+        if self.reached >= Reached::Head {
+            call.begin();
+        }
+        if self.reached >= Reached::Output {
+            call.generate(self.output);
+        }
+        if self.reached >= Reached::ClosingEvent {
+            call.close(self.prompt, self.cached, self.output * u64::from(GENERATING.contains(&self.api)));
+        }
+        (self.reached < Reached::End).then_some(call)
+    }
+
+    async fn run(self) {
+        let mut rig = Rig::new(self.is_relayed, json!({"tpm": 100_000, "dailyBudget": 1, "concurrency": 1})).await;
+        rig.tell_context(8000);
+        let client = Client::connect(&rig.hub, self.api);
+        let mut call = self.reach(&mut rig, &client).await;
+        settle_down().await;
+        // No further attempt reaches an engine.
+        rig.calls.close();
+        match self.cause {
+            Cause::ClientLeaves => client.leave(),
+            Cause::EngineDies => call.take().map_or_else(|| client.leave(), Call::die),
+            Cause::Timeout => sleep(Duration::from_secs(7200)).await,
+            Cause::Shutdown => rig.hub.interrupt.cancel(),
+        }
+        let records = rig.usage().await;
+        assert!(call.is_none_or(|call| call.is_cancelled()), "the engine works on in {self:?}");
+        assert_eq!(records.len(), usize::from(self.reached >= Reached::Queue), "{self:?}");
+        self.check_books(&rig, records.first().cloned().unwrap_or_default());
+
+        let seen = client.seen().await;
+        let is_told = matches!(self.cause, Cause::Timeout | Cause::Shutdown) && (self.is_stream || self.is_relayed);
+        assert!(seen.is_complete || !is_told, "the client is left waiting in {self:?}");
+    }
+
+    fn check_books(self, rig: &Rig, record: UsageRecord) {
+        let [prompt, cached, output] = self.bill();
+        let cost = 2 * (prompt - cached) + cached + 5 * output;
+        let recorded = [record.prompt_tokens, record.cached_tokens, record.completion_tokens, record.cost as u64];
+        assert_eq!(recorded, [prompt, cached, output, cost], "the record in {self:?}");
+
+        let key = rig.gate.identify(&[Some(secret::hash(KEY))]).unwrap().scope(llmgw_tenancy::Level::Key).clone();
+        let mut ledger = rig.gate.ledger.lock();
+        assert_eq!(ledger.spend(KEY_ID).during(Period::Day, record.at).0 as u64, cost, "the spend in {self:?}");
+        // Exactly what is left of the budget can be reserved again.
+        let left = Amount(1_000_000 - record.cost);
+        let probe = Claim {
+            org: 1,
+            scopes: vec![key.into()],
+            at: record.at,
+            tokens: 0,
+            cost: left,
+            extra_cost: Amount(0),
+            may_waive: false,
+        };
+        let verdict = ledger.reserve(&probe);
+        drop(ledger);
+        assert_eq!(
+            (verdict.refusal, verdict.readings[0].tokens),
+            (None, prompt - cached + output),
+            "the limits in {self:?}"
+        );
+
+        let page = metrics_of(rig);
+        let counted = [
+            sum(&page, "llmgw_tokens_total", "prompt"),
+            sum(&page, "llmgw_cached_tokens_total", ""),
+            sum(&page, "llmgw_tokens_total", "completion"),
+            (sum(&page, "llmgw_team_cost_total", "") * 1e6).round(),
+        ];
+        assert_eq!(counted, recorded.map(|count| count as f64), "the metrics in {self:?}");
+        let status = if record.status == 0 { String::new() } else { format!("status=\"{}\"", record.status) };
+        let requests = [sum(&page, "llmgw_requests_total", ""), sum(&page, "llmgw_requests_total", &status)];
+        assert_eq!(requests, [1.0; 2], "the requests in {self:?}");
+        for held in [
+            "llmgw_endpoint_inflight",
+            "llmgw_admission_queue_depth",
+            "llmgw_admission_queued_bytes",
+            "llmgw_relay_bytes",
+        ] {
+            assert_eq!(sum(&page, held, ""), 0.0, "{held} in {self:?}");
+        }
+    }
+}
+
+fn metrics_of(rig: &Rig) -> String {
+    let mut registry = Registry::default();
+    registry.register_collector(Box::new(Exporter(rig.hub.clone())));
+    let mut page = String::new();
+    text::encode(&mut page, &registry).unwrap();
+    page
+}
+
+fn sum(page: &str, name: &str, label: &str) -> f64 {
+    let is_series =
+        |line: &&str| line.strip_prefix(name).is_some_and(|rest| rest.starts_with(['{', ' ']) && rest.contains(label));
+    page.lines().filter(is_series).map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_reservation_the_record_and_the_metrics_agree_wherever_a_request_ends() {
+    use Reached::{ClosingEvent, End, Engine, Head, Output, Queue, Upload};
+
+    let mut rng = fastrand::Rng::with_seed(18);
+    let plain = GENERATING.into_iter().chain([Api::Embeddings, Api::Rerank]).map(|api| (api, false));
+    for (api, is_stream) in plain.chain(GENERATING.map(|api| (api, true))) {
+        for reached in [Upload, Queue, Engine, Head, Output, ClosingEvent, End] {
+            for cause in [Cause::ClientLeaves, Cause::EngineDies, Cause::Timeout, Cause::Shutdown] {
+                for is_relayed in [false, true] {
+                    let prompt = rng.u64(1..5000);
+                    let (cached, output) = (rng.u64(..=prompt), rng.u64(1..40));
+                    Case { api, is_relayed, is_stream, reached, cause, prompt, cached, output }.run().await;
+                }
+            }
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_resumed_stream_pays_once_for_its_prompt_and_stays_within_its_cap() {
+    let mut rig = Rig::new(true, json!({"dailyBudget": "0.01"})).await;
+    rig.scale_to(2);
+    rig.tell_context(100_000);
+    let client = rig.send(Api::Chat, json!({"stream": true, "messages": [{"role": "user", "content": "hi"}]}));
+    let mut first = rig.call().await;
+    let (cap, failed) = (first.body["max_tokens"].as_u64().unwrap(), first.replica.clone());
+    first.begin();
+    first.generate(30);
+    first.die();
+    let second = rig.call().await;
+    assert!(second.replica != failed && second.body["max_tokens"] == cap - 30, "{}", second.body);
+    second.answer(50 + 30, 0, 1);
+    assert!(client.seen().await.body.ends_with("data: [DONE]\n\n"));
+    let record = &rig.usage().await[0];
+    assert_eq!((record.prompt_tokens, record.completion_tokens, record.estimated), (50, 31, false));
+}

@@ -1,0 +1,166 @@
+//! The pipeline on a virtual clock, between a stand-in for Envoy and engines that the tests script.
+
+mod budgets;
+mod endings;
+mod engine;
+mod envoy;
+mod silence;
+mod unseen_output;
+
+use std::{sync::Arc, time::Duration};
+
+use llmgw_config::Settings;
+use llmgw_epp_core::{
+    Api, SCORER_NAMES,
+    adapter::Listing,
+    dispatch::{ModelRoute, Probe, ReplicaSpec, RouteTable},
+    scrape::{Decoded, EngineStats},
+    tenancy::Directory,
+};
+use llmgw_proto::v1::UsageRecord;
+use llmgw_tenancy::{Amount, Price, Scope, Secret, secret};
+use serde_json::{Value, json};
+use tokio::{sync::mpsc, time::sleep};
+use tokio_util::task::AbortOnDropHandle;
+
+use self::{
+    engine::{Call, Engines},
+    envoy::Client,
+};
+use super::Mode;
+use crate::{gate::Gate, hub::Hub};
+
+const KEY: &str = "secret";
+const KEY_ID: i64 = 4;
+/// Two micro-units for a token of input, one if it is cached, and five for a token of output.
+const PRICE: Price = Price { input: Amount(2_000_000), cached_input: Amount(1_000_000), output: Amount(5_000_000) };
+const GENERATING: [Api; 4] = [Api::Chat, Api::Completions, Api::Messages, Api::Responses];
+
+/// A picker with auth on, one key and one model.
+struct Rig {
+    hub: Arc<Hub>,
+    gate: Arc<Gate>,
+    is_relayed: bool,
+    calls: mpsc::UnboundedReceiver<Call>,
+    _timer: AbortOnDropHandle<()>,
+}
+
+impl Rig {
+    async fn new(is_relayed: bool, limits: Value) -> Self {
+        let settings = Arc::new(Settings::parse("test", b"auth: {enabled: true}", SCORER_NAMES).unwrap());
+        let gate = Arc::new(Gate::open(settings.clone(), None, None).await.unwrap());
+        gate.set_keys(one_key(limits));
+        let (engines, calls) = mpsc::unbounded_channel();
+        let hub = Arc::new(Hub::new(settings, Mode::OwnEnvoy, Some(gate.clone()), None, Box::new(Engines(engines))));
+        let timer = AbortOnDropHandle::new(tokio::spawn(hub.clone().keep_time()));
+        let rig = Self { hub, gate, is_relayed, calls, _timer: timer };
+        rig.scale_to(1);
+        rig
+    }
+
+    /// With none, requests are held until there is a replica.
+    fn scale_to(&self, replicas: u8) {
+        let replica = |number| ReplicaSpec {
+            name: format!("m/{number}").into(),
+            address: ([10, 0, 0, number], 80).into(),
+            max_concurrency: Some(32),
+            ..ReplicaSpec::default()
+        };
+        let model = ModelRoute {
+            served_name: "m".into(),
+            price: PRICE,
+            is_relayed: self.is_relayed,
+            replicas: (0..replicas).map(replica).collect(),
+            hold: Some(Duration::from_secs(600)),
+            ..ModelRoute::default()
+        };
+        let table = RouteTable { models: vec![model], pickers: 1 };
+        self.gate.apply(&table);
+        self.hub.dispatch(|dispatcher, now| dispatcher.apply(table, now));
+    }
+
+    fn tell_context(&self, tokens: u64) {
+        let listing = Listing::read(json!({"data": [{"id": "m", "max_model_len": tokens}]}).to_string().as_bytes());
+        self.hub.dispatch(|dispatcher, now| {
+            dispatcher.context_listed(dispatcher.replicas(now)[0].id, listing.as_ref(), now)
+        });
+    }
+
+    /// The first replica is scraped, and has generated this many tokens in all.
+    fn scrape(&self, running: u32, generated: u64) {
+        let decoded = Some(Decoded::Tokens(generated));
+        let stats =
+            EngineStats { running, work_done: Some(generated), counts_live: true, decoded, ..EngineStats::default() };
+        self.hub.dispatch(|dispatcher, now| dispatcher.probed(dispatcher.replicas(now)[0].id, Probe::Read(stats), now));
+        self.hub.probe_ended.notify_waiters();
+    }
+
+    /// Lets time pass, in which the first replica generates 50 tokens a second for its one request.
+    async fn work_for(&self, seconds: u64) {
+        for _ in 0..seconds {
+            sleep(Duration::from_secs(1)).await;
+            self.scrape(1, self.generated());
+        }
+    }
+
+    fn generated(&self) -> u64 {
+        (self.hub.clock.now() - self.hub.clock.started).as_millis() as u64 / 20
+    }
+
+    /// `extra` is added to the body. Its prompt is estimated at 100 tokens.
+    fn send(&self, api: Api, extra: Value) -> Client {
+        let client = Client::connect(&self.hub, api);
+        client.upload(&body(api, extra));
+        client
+    }
+
+    /// The next request that reaches an engine.
+    async fn call(&mut self) -> Call {
+        tokio::time::timeout(Duration::from_secs(5), self.calls.recv()).await.expect("no engine was called").unwrap()
+    }
+
+    /// Waits until every request is over.
+    async fn usage(&self) -> Vec<UsageRecord> {
+        sleep(Duration::from_secs(10)).await;
+        assert_eq!((self.hub.open_requests.len(), self.gate.ledger.lock().open()), (0, 0));
+        self.gate.usage.unwritten()
+    }
+}
+
+fn body(api: Api, mut extra: Value) -> Value {
+    let field = match api {
+        Api::Chat | Api::Messages => "messages",
+        Api::Completions => "prompt",
+        Api::Responses | Api::Embeddings => "input",
+        Api::Rerank => "documents",
+    };
+    extra["model"] = "m".into();
+    extra.as_object_mut().unwrap().entry(field).or_insert("word".repeat(100).into());
+    extra
+}
+
+fn one_key(limits: Value) -> Directory {
+    let mut directory = Directory::default();
+    for (id, path) in (1..).zip(["o", "o/t", "o/t/p", "o/t/p/k"]) {
+        let is_key = id == KEY_ID;
+        directory.insert(Scope {
+            id,
+            parent: (id > 1).then_some(id - 1),
+            path: path.parse().unwrap(),
+            limits: if is_key { serde_json::from_value(limits.clone()).unwrap() } else { Default::default() },
+            expires_at: None,
+            is_suspended: false,
+            secrets: Vec::from_iter(is_key.then(|| Secret {
+                hash: secret::hash(KEY),
+                prefix: String::new(),
+                expires_at: None,
+            })),
+        });
+    }
+    directory
+}
+
+/// Lets everything happen that needs no time.
+async fn settle_down() {
+    sleep(Duration::from_millis(1)).await;
+}

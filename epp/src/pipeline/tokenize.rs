@@ -1,0 +1,73 @@
+//! Asks an engine for a prompt's tokens. A request that does not get them goes on with the estimate.
+
+use std::{
+    sync::atomic::{AtomicU64, Ordering},
+    time::Duration,
+};
+
+use llmgw_epp_core::{
+    Time,
+    dispatch::Tokenizer,
+    kv::Tokens,
+    request::{Caller, Request, salt_text},
+};
+
+use llmgw_tenancy::ScopeId;
+use tokio::sync::Semaphore;
+
+use crate::{engine_call, hub::Hub};
+
+/// A larger answer is read on another thread, so that it does not delay the streams on this one.
+const INLINE_BYTES: usize = 64 << 10;
+
+/// A key that a limit has refused is not given the engines' time for this long.
+const PAUSE: Duration = Duration::from_secs(1);
+
+pub(crate) struct Tokenizing {
+    turns: Semaphore,
+    /// Until when, in milliseconds. Keys that share a place are paused together, which costs only precision.
+    paused: [AtomicU64; 1024],
+}
+
+impl Tokenizing {
+    pub(crate) fn new(at_once: usize) -> Self {
+        Self { turns: Semaphore::new(at_once), paused: std::array::from_fn(|_| AtomicU64::new(0)) }
+    }
+
+    pub(super) fn pause(&self, key: ScopeId, now: Time) {
+        self.place_of(key).store((now + PAUSE).as_millis() as u64, Ordering::Relaxed);
+    }
+
+    pub(super) fn is_paused(&self, key: ScopeId, now: Time) -> bool {
+        (now.as_millis() as u64) < self.place_of(key).load(Ordering::Relaxed)
+    }
+
+    fn place_of(&self, key: ScopeId) -> &AtomicU64 {
+        &self.paused[key as usize % self.paused.len()]
+    }
+}
+
+pub(super) async fn tokenize(hub: &Hub, request: &mut Request, caller: &Caller) {
+    let Some(tokenizer) = hub.dispatch(|dispatcher, now| dispatcher.tokenizer(&request.model, caller.salt, now)) else {
+        return;
+    };
+    let model = tokenizer.model.clone();
+    // Boxed, so that requests for other models do not carry its state.
+    let tokens = Box::pin(ask(hub, tokenizer, request)).await;
+    hub.metrics.count_tokenizing(&model, tokens.as_ref().err().copied().unwrap_or("ok"));
+    if let Ok(tokens) = tokens {
+        request.set_tokens(tokens);
+    }
+}
+
+async fn ask(hub: &Hub, tokenizer: Tokenizer, request: &Request) -> Result<Tokens, &'static str> {
+    let _turn = hub.tokenizing.turns.try_acquire().map_err(|_| "busy")?;
+    let Tokenizer { engine, model, block_sizes, adapter, salt } = tokenizer;
+    let body = request.for_tokenizer(&model).ok_or("unsupported")?;
+    let (client, patience) =
+        (engine_call::thread_client(&hub.settings.timeouts), hub.settings.routing.prefix.precise.tokenize_timeout);
+    let (_, answer) = engine_call::ask(&client, engine, "/tokenize", Some(body), patience).await.map_err(|_| "late")?;
+    let (is_small, salt) = (answer.len() <= INLINE_BYTES, salt.map(salt_text));
+    let read = move || Tokens::read(&answer, model, &block_sizes, adapter.as_deref(), salt.as_deref());
+    if is_small { read() } else { tokio::task::spawn_blocking(read).await.ok().flatten() }.ok_or("refused")
+}

@@ -1,0 +1,219 @@
+//! A team pays for the work that an engine did for it, as real engines and the real Envoy show it.
+
+use std::{io::Write, process::Command, time::Duration};
+
+use flate2::{Compression, write::GzEncoder};
+use futures_util::future::join_all;
+use llmgw_testkit::{Process, Sim, Site, metric, model, own_address, tools, until};
+
+use super::*;
+
+const DELIVERIES: [&str; 2] = ["Direct", "Relay"];
+
+fn gzip(text: &str) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
+    encoder.write_all(text.as_bytes()).unwrap();
+    encoder.finish().unwrap()
+}
+
+fn billed(record: &Value) -> Value {
+    ["status", "prompt_tokens", "completion_tokens"].iter().map(|field| record[field].clone()).collect()
+}
+
+/// One Model for each delivery, which is named after it.
+fn both_deliveries(engine: std::net::SocketAddr, each: &Value) -> String {
+    DELIVERIES
+        .map(|delivery| model(&delivery.to_lowercase(), &[engine], json!({"delivery": delivery, "each": each})))
+        .concat()
+}
+
+#[tokio::test]
+async fn compressed_answers_are_billed_and_an_error_inside_a_200_is_not() {
+    let mock = Mock::start().await;
+    let gateway = Gateway::up(&both_deliveries(mock.address, &json!({})), "routing: {breakerFaults: 99}").await;
+    let usage = r#"{"choices":[],"usage":{"prompt_tokens":7,"completion_tokens":2}}"#;
+    let failure = r#"{"error": {"message": "upstream failed", "code": 502}}"#;
+    let stream = format!("{TOKEN}data: {usage}\n\n{DONE}");
+    for name in ["direct", "relay"] {
+        let ask = async |is_stream: bool, status, content_type, encoding, body: Vec<u8>| {
+            let sent =
+                open(&gateway.client, CHAT, &[], json!({"model": name, "stream": is_stream, "messages": "hello"}));
+            mock.receive().await.reply_with(
+                status,
+                &[("content-type", content_type), ("content-encoding", encoding)],
+                body,
+            );
+            let answer = finish(sent).await;
+            let record = billed(&gateway.record_of(&answer).await);
+            (answer, record)
+        };
+        let (answer, record) = ask(false, 200, "application/json", "gzip", gzip(usage)).await;
+        assert_eq!(
+            (answer.text().as_str(), answer.header("content-encoding"), record),
+            (usage, "", json!([200, 7, 2]))
+        );
+
+        let (answer, record) = ask(true, 200, EVENTS, "gzip", gzip(&stream)).await;
+        assert_eq!(
+            (answer.text(), answer.header("content-encoding"), record),
+            ([TOKEN, DONE].concat(), "", json!([200, 7, 2]))
+        );
+
+        let (answer, record) = ask(true, 200, "text/plain", "identity", stream.clone().into()).await;
+        assert!(answer.header("content-type").starts_with(EVENTS) && record == json!([200, 7, 2]));
+
+        for (status, encoding, body) in
+            [(200, "identity", failure.into()), (200, "gzip", gzip(failure)), (502, "gzip", gzip(failure))]
+        {
+            let (answer, record) = ask(false, status, "application/json", encoding, body).await;
+            assert_error(&answer, 502, "engine_error");
+            assert_eq!((&answer.json()["error"]["message"], record), (&json!("upstream failed"), json!([502, 0, 0])));
+        }
+    }
+}
+
+#[tokio::test]
+async fn only_a_client_that_leaves_pays_for_a_prompt_that_got_no_answer() {
+    let (dying, hung) = (Sim::start("--model dying --die-after-tokens 0").await, Sim::start("--hang").await);
+    let resources = model("dying", &[dying.address], json!({})) + &model("sim", &[hung.address], json!({}));
+    let site = Site::start(&resources, "", 1).await;
+    let key = site.key("a/a/a/k --daily-budget 1").await;
+    let mut body = chat(5, true);
+    body["model"] = "dying".into();
+    assert_error(&site.doors[0].chat(&key, &body).await, 503, "engine_unreachable");
+    let leaving = open(&site.doors[0].client, CHAT, &[("x-api-key", &key)], chat(5, true));
+    hung.until_holding(1).await;
+    leaving.abort();
+    site.settled().await;
+    let sums = site.items("usage --by model").await;
+    assert_eq!([&sums[0]["cost"], &sums[1]["cost"]], ["0", "0.000004"]);
+}
+
+#[tokio::test]
+async fn uncapped_answers_arrive_whole_under_an_ample_budget_and_stay_within_a_tight_one() {
+    let sim = Sim::start(&format!("{FAST} --output-tokens 5000 --slots 32")).await;
+    let site = Site::start(&model("sim", &[sim.address], json!({"each": {"maxConcurrency": 32}})), "", 1).await;
+    let body = json!({"model": "sim", "messages": [{"role": "user", "content": "hello"}]});
+    let twenty = async |key: String| join_all((0..20).map(|_| site.doors[0].chat(&key, &body))).await;
+
+    for answer in twenty(site.key("a/ample/p/k --daily-budget 100").await).await {
+        assert_eq!(
+            (&answer.json()["usage"]["completion_tokens"], answer.header("x-llmgw-max-tokens")),
+            (&json!(5000), "")
+        );
+    }
+    for answer in twenty(site.key("a/tight/p/k --daily-budget 0.008").await).await {
+        assert_eq!(
+            answer.json()["usage"]["completion_tokens"].to_string(),
+            answer.header("x-llmgw-max-tokens"),
+            "{}",
+            answer.text()
+        );
+    }
+    site.settled().await;
+    let spent: f64 = site.items("usage a/tight").await[0]["cost"].as_str().unwrap().parse().unwrap();
+    assert!((0.004..=0.008).contains(&spent), "{spent}");
+}
+
+struct LlamaCpp {
+    client: Client,
+    gateway: Gateway,
+    _process: Process,
+}
+
+impl LlamaCpp {
+    async fn start() -> Self {
+        let host = own_address();
+        let flags = format!("--host {host} --port 18003 --ctx-size 4096 --parallel 4 --threads 1 --metrics -m");
+        let mut command = Command::new(tools::path("llama/bin/llama-server"));
+        let process = Process::spawn(command.args(flags.split(' ')).arg(tools::path("smol.gguf")));
+        let address = format!("{host}:18003").parse().unwrap();
+        let client = Client::new(address);
+        until("it has loaded", async || client.get("/health").await.is_ok_and(|answer| answer.status == 200)).await;
+        let resources = both_deliveries(address, &json!({"engine": "llamacpp", "maxConcurrency": 4}));
+        Self { client, gateway: Gateway::up(&resources, "").await, _process: process }
+    }
+
+    async fn counter(&self, name: &str) -> u64 {
+        metric(&self.client.get("/metrics").await.unwrap().text(), &format!("llamacpp:{name}"), &[]) as u64
+    }
+
+    /// Uncached input, and output.
+    async fn counters(&self) -> [u64; 2] {
+        until("it is idle", async || self.counter("requests_processing").await == 0).await;
+        [self.counter("prompt_tokens_total").await, self.counter("tokens_predicted_total").await]
+    }
+
+    async fn finished_requests_match_the_counters(&self, name: &str) {
+        let turns = json!([{"role": "user", "content": "Count."}]);
+        let prompts = json!(["One two", "The river runs past the mill and", "A"]);
+        for (path, mut body) in [
+            (CHAT, json!({"messages": turns})),
+            (CHAT, json!({"messages": turns, "n": 3})),
+            ("/v1/completions", json!({"prompt": prompts})),
+            ("/v1/messages", json!({"messages": turns})),
+            ("/v1/responses", json!({"input": "Count.", "max_output_tokens": 3})),
+        ] {
+            for is_stream in [false, true] {
+                body["model"] = name.into();
+                body["stream"] = is_stream.into();
+                body["max_tokens"] = 3.into();
+                let before = self.counters().await;
+                let answer = self.gateway.post(path, &body).await;
+                let record = self.gateway.record_of(&answer).await;
+                let after = self.counters().await;
+                let count = |field: &str| record[field].as_u64().unwrap_or(0);
+                let charged = [count("prompt_tokens") - count("cached_tokens"), count("completion_tokens")];
+                assert_eq!(charged, [after[0] - before[0], after[1] - before[1]], "{body}: {}", answer.text());
+                assert_eq!(record["estimated"], false);
+                if !is_stream && (body["n"] == 3 || body["prompt"].is_array()) {
+                    assert_eq!(answer.json()["choices"].as_array().unwrap().len(), 3);
+                }
+            }
+        }
+    }
+
+    async fn a_cancelled_stream_pays_for_what_it_was_sent(&self) {
+        let body = json!({"model": "direct", "prompt": "Once upon a time", "stream": true, "ignore_eos": true, "temperature": 0});
+        let mut answer = open(&self.gateway.client, "/v1/completions", &[], body).await.unwrap();
+        while answer.text().matches("\n\n").count() < 60 {
+            assert!(answer.read_more().await.unwrap());
+        }
+        let (id, received) = (answer.header("x-request-id").to_owned(), answer.text());
+        drop(answer);
+        assert!(!received.contains("timings"), "{received}");
+        let record = self.gateway.process.logged(&id).await;
+        let (sent, charged) = (received.matches("\n\n").count() as u64, record["completion_tokens"].as_u64().unwrap());
+        assert!((sent..=sent + sent / 50).contains(&charged) && record["prompt_tokens"] == 4, "{sent}: {record}");
+    }
+
+    async fn an_abandoned_plain_answer_is_estimated(&self) {
+        self.counters().await;
+        let before = self.counter("n_decode_total").await;
+        let body = json!({"model": "relay", "prompt": "Once upon a time", "ignore_eos": true});
+        let asking = open(&self.gateway.client, "/v1/completions", &[], body);
+        until("it has generated enough", async || {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            self.counter("n_decode_total").await >= before + 80
+        })
+        .await;
+        let generated = self.counter("n_decode_total").await - before;
+        asking.abort();
+        let record = self.gateway.process.logged(r#""code":"client_gone","model":"relay""#).await;
+        let error = record["completion_tokens"].as_f64().unwrap() / generated as f64 - 1.0;
+        assert!(error.abs() <= 0.25 && record["estimated"] == true, "{generated}: {record}");
+    }
+}
+
+#[tokio::test]
+async fn bills_match_the_counters_of_llama_cpp() {
+    if !tools::are_installed(&["llama", "model"]) {
+        return;
+    }
+    let engine = LlamaCpp::start().await;
+    engine.an_abandoned_plain_answer_is_estimated().await;
+    for name in ["direct", "relay"] {
+        engine.finished_requests_match_the_counters(name).await;
+    }
+    engine.a_cancelled_stream_pays_for_what_it_was_sent().await;
+}
