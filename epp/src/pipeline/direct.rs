@@ -42,7 +42,7 @@ pub(super) async fn run(cx: &mut Context, admitted: Box<Admitted>) -> Result<(),
 }
 
 /// Hands the request back to Envoy, with the replicas to try. The prompt is not kept.
-#[expect(clippy::boxed_local, reason = "unboxing it here keeps it out of the state of a long stream")]
+/// Unboxing `admitted` here keeps it out of the state of a long stream.
 fn forward(cx: &mut Context, admitted: Box<Admitted>) -> Attempt {
     let Admitted { request, head, grant, .. } = *admitted;
     let now = cx.hub.clock.now();

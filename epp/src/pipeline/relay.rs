@@ -74,7 +74,7 @@ struct Leg {
 }
 
 impl Relayed {
-    #[expect(clippy::boxed_local, reason = "unboxing it here keeps it out of the state of a long stream")]
+    /// Unboxing `admitted` here keeps it out of the state of a long stream.
     fn begin(cx: &mut Context, admitted: Box<Admitted>) -> (Self, Leg) {
         let Admitted { request, mut head, model, grant } = *admitted;
         let now = cx.hub.clock.now();

@@ -73,7 +73,8 @@ impl Scanner {
                 b':' => self.begin_value(),
                 b',' => self.member = Member::Other,
                 bracket @ (b'{' | b'[') => {
-                    if self.open(bracket) {
+                    let begins_capture = self.open(bracket);
+                    if begins_capture {
                         capture_start = position;
                     }
                 }
