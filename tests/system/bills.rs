@@ -202,6 +202,13 @@ impl LlamaCpp {
         let record = self.gateway.process.logged(r#""code":"client_gone","model":"relay""#).await;
         let error = record["completion_tokens"].as_f64().unwrap() / generated as f64 - 1.0;
         assert!(error.abs() <= 0.25 && record["estimated"] == true, "{generated}: {record}");
+
+        // llama.cpp looks for the caller of a plain answer only after a second in which it has answered nobody else.
+        until("it has noticed that its caller left", async || {
+            tokio::time::sleep(Duration::from_millis(1500)).await;
+            self.counter("requests_processing").await == 0
+        })
+        .await;
     }
 }
 
