@@ -17,6 +17,5 @@ orgs:
           dailyBudget: 40
           models: [llama-70b, smol]
           budgetFallback: smol
-          isolateCache: true
         projects:
           evals:

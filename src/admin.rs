@@ -52,7 +52,7 @@ pub(crate) async fn start(
     let api = if api.has_routes() { guard(api) } else { api };
     let router =
         api.route("/healthz", get(async || "ok\n")).route("/readyz", get(readiness)).route("/metrics", get(metrics));
-    tokio::spawn(axum::serve(listener, router).into_future());
+    tokio::spawn(llmgw_proto::vital::task(axum::serve(listener, router).into_future()));
     Ok(bound)
 }
 

@@ -39,7 +39,7 @@ fn main() -> ExitCode {
         }
         Err(error) => {
             format!("{error:#}").lines().for_each(|line| eprintln!("error: {line}"));
-            ExitCode::FAILURE
+            if error.is::<ctl::Unconfirmed>() { ctl::Unconfirmed::EXIT_STATUS.into() } else { ExitCode::FAILURE }
         }
     }
 }

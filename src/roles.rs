@@ -44,10 +44,13 @@ pub(crate) async fn controller(args: ControllerArgs, settings: Arc<Settings>) ->
     }
     let mut signals = StopSignals::listen()?;
     let mut registry = Registry::default();
-    let files = Files::open(&args.files, settings.clone(), &mut registry)?;
+    let mut files = Files::open(&args.files, settings.clone(), &mut registry)?;
     let listener = bind(&args.listen).await?;
     let state_dir = state::directory(args.state_dir, "controller")?;
     let ((journal, memory), store) = (StateFile::open(&state_dir)?, Store::open(&settings.store, &state_dir).await?);
+    if let Some(memory) = &memory {
+        files.await_whole(memory).await?;
+    }
     let controller = Controller::new(files, journal, memory, store, settings, &mut registry)?;
     let admin = admin::start(args.admin_listen, registry, controller.api(), || true).await?;
     info!(listen = %listener.address(), %admin, console = console.as_ref().map(|own| own.address().to_string()), "listening");
@@ -122,9 +125,14 @@ pub(crate) async fn epp(args: EppArgs, settings: Arc<Settings>) -> Result<()> {
         }),
         _ => None,
     };
-    let (cache_dir, journal_dir) = (args.state_dir.clone(), args.state_dir);
+    let cache_dir = args.state_dir.clone();
+    let journal_dir = match args.state_dir {
+        None if settings.auth.enabled => Some(state::journal_directory(&args.controller, &listen)?),
+        given => given,
+    };
+    let name = format!("{}/{}", rustix::system::uname().nodename().to_string_lossy(), args.listen);
     let options =
-        llmgw_epp::Options { settings, listener, controller: args.controller, cache_dir, journal_dir, extension };
+        llmgw_epp::Options { settings, name, listener, controller: args.controller, cache_dir, journal_dir, extension };
     let mut picker = Picker::start(options, &mut registry).await?;
     let readiness = picker.readiness();
     let admin =

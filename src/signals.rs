@@ -7,6 +7,8 @@ pub(crate) struct StopSignals([Signal; 2], Option<Signal>);
 
 impl StopSignals {
     pub(crate) fn listen() -> io::Result<Self> {
+        // A limit on the size of files then fails a write, as a full disk does, and does not end the process.
+        drop(signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?);
         let hangup = (!is_under_nohup()).then(|| signal(SignalKind::hangup())).transpose()?;
         Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?], hangup))
     }

@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use llmgw_proto::transport::Address;
 
 /// The user's own, as the XDG specification has it.
 pub(crate) fn home() -> PathBuf {
@@ -25,4 +26,10 @@ pub(crate) fn directory(given: Option<PathBuf>, name: &str) -> Result<PathBuf> {
 pub(crate) fn create(path: &Path) -> Result<()> {
     let created = DirBuilder::new().recursive(true).mode(0o700).create(path);
     created.with_context(|| format!("cannot create --state-dir {}", path.display()))
+}
+
+/// For a picker without `--state-dir`. The next one with the same addresses delivers the usage that it leaves there.
+pub(crate) fn journal_directory(controller: &Address, listen: &Address) -> Result<PathBuf> {
+    let addresses = llmgw_tenancy::secret::hash(&format!("{controller} {listen}"));
+    directory(None, &format!("picker/{}", &llmgw_tenancy::secret::base62(addresses)[..12]))
 }

@@ -17,7 +17,7 @@ use llmgw_config::Settings;
 use llmgw_controller::{Controller, Files, StateFile, Store};
 use llmgw_envoy::{Envoy, Sockets};
 use llmgw_epp::Picker;
-use llmgw_proto::transport::Address;
+use llmgw_proto::{transport::Address, vital};
 use prometheus_client::registry::Registry;
 use tempfile::TempDir;
 use tokio_util::sync::CancellationToken;
@@ -61,7 +61,7 @@ pub(crate) async fn run(args: UpArgs, settings: Arc<Settings>) -> Result<()> {
     let (api, address, stop) =
         (controller.api(), Address::Unix(sockets.path().join("controller")), CancellationToken::new());
     let console = if settings.console.enabled { Some(bind(&console_in(sockets.path())).await?) } else { None };
-    let controller = tokio::spawn(controller.run(bind(&address).await?, console, stop.clone()));
+    let controller = tokio::spawn(vital::task(controller.run(bind(&address).await?, console, stop.clone())));
     let gateway = Gateway {
         args,
         settings,
@@ -102,6 +102,7 @@ impl Gateway<'_> {
         let listener = bind(&picker_address).await?;
         let options = llmgw_epp::Options {
             settings: settings.clone(),
+            name: "up".into(),
             listener,
             controller: controller.clone(),
             cache_dir: None,

@@ -25,7 +25,7 @@ pub use engine_check::{Finding, check_engines};
 pub use identity::node_name;
 use llmgw_agent_core::engines::UnknownInstall;
 use llmgw_config::Settings;
-use llmgw_proto::{tls::TlsError, transport::Address};
+use llmgw_proto::{tls::TlsError, transport::Address, vital};
 pub use pods::prepare_pod;
 pub use process::{HUGE_PAGES_VARIABLE, SHIM_COMMAND, is_state_dir, run_shim};
 use prometheus_client::registry::Registry;
@@ -112,15 +112,15 @@ impl Agent {
         };
         let driver = Arc::new(Driver::new(options.node_name, options.settings, runtime, cache, records));
         registry.register_collector(Box::new(metrics::Exporter(driver.clone())));
-        tasks.spawn(driver.clone().run());
+        tasks.spawn(vital::task(driver.clone().run()));
         let pinging = driver.clone();
-        tasks.spawn(async move { pinging.pinger.run().await });
+        tasks.spawn(vital::task(async move { pinging.pinger.run().await }));
         Ok(Self { driver, tasks, link: JoinSet::new() })
     }
 
     /// Stays connected from now on.
     pub fn attend(&mut self, controller: Address) {
-        self.link.spawn(link::stay_connected(self.driver.clone(), controller));
+        self.link.spawn(vital::task(link::stay_connected(self.driver.clone(), controller)));
     }
 
     /// Tells whether it has a stream to the controller.

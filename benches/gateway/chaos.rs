@@ -22,8 +22,9 @@ pub(crate) async fn run() {
     );
     report.endings.iter().for_each(|(ending, count)| println!("| {ending} | {count} |"));
     println!(
-        "\nThe slowest took {:.1?}. Killed pickers lost the records of {} whole answers.",
-        report.slowest, report.lost_records
+        "\nThe slowest took {:.1?}. Killed pickers and flipped bits lost the records of {} whole answers. \
+         None of {} keys was accepted after its revocation was confirmed.",
+        report.slowest, report.lost_records, report.revocations
     );
     if !plan.is_soak {
         return;

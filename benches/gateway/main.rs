@@ -16,6 +16,7 @@ mod live;
 mod loads;
 mod measure;
 mod memory_cap;
+mod neighbours;
 mod overhead;
 mod paths;
 mod peer_programs;
@@ -31,7 +32,7 @@ mod traces;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const BENCHMARKS: [&str; 16] = [
+const BENCHMARKS: [&str; 17] = [
     "picks",
     "overhead",
     "floors",
@@ -40,6 +41,7 @@ const BENCHMARKS: [&str; 16] = [
     "pressure",
     "isolation",
     "isolation-live",
+    "neighbours",
     "rules",
     "precise",
     "peers",
@@ -71,6 +73,7 @@ async fn main() {
             "picks" => picks::run(),
             "isolation" => isolation::run_virtual(),
             "isolation-live" => isolation::run_live().await,
+            "neighbours" => neighbours::run().await,
             "rules" => rules::run(),
             "precise" => precise::run().await,
             "placement" => fleet::placement(),

@@ -180,7 +180,7 @@ async fn stores() {
                 ..UsageRecord::default()
             };
             let batch = UsageBatch { writer, sequence, records: (0..RECORDS).map(record).collect() };
-            assert_eq!(store.add_usage(&[batch], now()).await.unwrap().0, RECORDS);
+            assert_eq!(store.add_usage(&[batch], now()).await.unwrap().records, RECORDS);
         }
         println!("| {name} | {keys} | {:.0} |", (BATCHES * RECORDS as i64) as f64 / began.elapsed().as_secs_f64());
         store.close().await;

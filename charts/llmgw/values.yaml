@@ -20,7 +20,7 @@ config:
     # The gateway serves it at /. It needs auth.
     enabled: true
   usage:
-    # A gateway's journal goes with its pod, and a drain may move the controller at the same time.
+    # A gateway's journal goes with its pod, and a drain may move both the controller and Redis at the same time.
     flushTimeout: 90s
   agent:
     engines:
@@ -64,8 +64,8 @@ gateway:
     secretName: ""
   # For how long a pod that is ending still takes new connections, while load balancers catch up.
   lingerSeconds: 5
-  # Must cover lingerSeconds and config.timeouts.drain.
-  terminationGracePeriodSeconds: 140
+  # Must cover lingerSeconds, config.timeouts.drain and config.usage.flushTimeout.
+  terminationGracePeriodSeconds: 220
   envoy:
     resources:
       requests: {cpu: 100m, memory: 128Mi}
@@ -94,7 +94,7 @@ store:
   # A Secret whose `url` is postgres://USER:PASSWORD@HOST/DATABASE. Its other keys are files in /etc/postgres, for `sslrootcert`.
   postgresSecret: ""
   volume:
-    # For a trial, false does without a volume. All keys then end with the controller's pod.
+    # For a trial, false does without a volume. The store then ends with the controller's pod, and the next one waits for `ctl init-store`.
     enabled: true
     # Otherwise the chart makes a claim, and keeps it on uninstall. SQLite cannot use NFS.
     existingClaim: ""
@@ -107,13 +107,13 @@ providerSecret: ""
 
 # Gateways share their limits through Redis. The chart runs one, unless config.redis.urls names yours.
 redis:
-  # false leaves each gateway with its share of every limit.
+  # false leaves each gateway with its share of every limit, and unable to start or hand over usage without the controller.
   bundled: true
   # A Secret with `password`, for either. The chart makes one for its own Redis, as it does `secrets`.
   passwordSecret: ""
   # A Secret whose keys become files in /etc/redis, for config.redis.caFile and the like.
   filesSecret: ""
-  # It needs no volume, since spend is restored from the store.
+  # It needs no volume, since spend is restored from the store, and running gateways put the rest back.
   image: redis:8-alpine
   resources:
     requests: {cpu: 50m, memory: 64Mi}

@@ -52,6 +52,11 @@ enum Step {
 }
 
 impl Document {
+    /// Its keys, list items and values.
+    pub fn node_count(&self) -> usize {
+        self.nodes.len()
+    }
+
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Problem> {
         serde_saphyr::from_str(&self.text).map_err(|error| self.explain(error.without_snippet()))
     }
@@ -155,7 +160,7 @@ pub fn documents(file: &str, bytes: &[u8]) -> Result<Vec<Document>, Problem> {
 }
 
 /// Honours a byte-order mark, since Windows tools write UTF-8 with one and PowerShell writes UTF-16.
-fn decode(file: &str, bytes: &[u8]) -> Result<String, Problem> {
+pub fn decode(file: &str, bytes: &[u8]) -> Result<String, Problem> {
     let (encoding, mark) = Encoding::for_bom(bytes).unwrap_or((UTF_8, 0));
     let (text, damaged) = encoding.decode_without_bom_handling(&bytes[mark..]);
     // Joining files with `cat` leaves their marks at the start of a line.

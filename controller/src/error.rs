@@ -36,6 +36,12 @@ pub(crate) enum ApiError {
     NoLog(String),
     #[error("{0}")]
     Bench(String),
+    #[error("no gateway of the name `{0}` is away; `llmgw ctl gateways list` shows them")]
+    UnknownGateway(String),
+    #[error(
+        "the change is made, but {0} of the gateways have not confirmed it and may still accept the old keys; tell an operator"
+    )]
+    Unconfirmed(usize),
     #[error("no recent request has this id")]
     UnknownRequest,
     #[error(transparent)]
@@ -84,9 +90,10 @@ impl ApiError {
             Self::Fleet(AdminError::NoSubject(_)) | Self::Bench(_) => (StatusCode::CONFLICT, "benchmark_failed"),
             Self::Fleet(AdminError::Settling) => (StatusCode::SERVICE_UNAVAILABLE, "starting"),
             Self::Books(BooksError::Tenancy(error)) => match error {
-                TenancyError::NotFound(_) | TenancyError::NoParent(_) | TenancyError::UnknownLink => {
-                    (StatusCode::NOT_FOUND, "scope_not_found")
-                }
+                TenancyError::NotFound(_)
+                | TenancyError::NoParent(_)
+                | TenancyError::NotInBackup(_)
+                | TenancyError::UnknownLink => (StatusCode::NOT_FOUND, "scope_not_found"),
                 TenancyError::Exists(_) => (StatusCode::CONFLICT, "scope_exists"),
                 TenancyError::NotEmpty(_) => (StatusCode::CONFLICT, "scope_not_empty"),
                 TenancyError::Full => (StatusCode::CONFLICT, "too_many_scopes"),
@@ -96,12 +103,15 @@ impl ApiError {
             Self::Books(BooksError::Store(StoreError::BadBackup(_))) => (StatusCode::BAD_REQUEST, "invalid_backup"),
             Self::Books(BooksError::Store(StoreError::NotEmpty)) => (StatusCode::CONFLICT, "store_not_empty"),
             Self::Books(BooksError::Store(StoreError::TooManyRows(_))) => (StatusCode::BAD_REQUEST, "too_many_rows"),
+            Self::Books(BooksError::Lost) => (StatusCode::SERVICE_UNAVAILABLE, "store_lost"),
             Self::Books(_) => (StatusCode::SERVICE_UNAVAILABLE, "store_unavailable"),
             Self::Body(_) | Self::Form(_) | Self::Typed(_) => (StatusCode::BAD_REQUEST, "invalid_body"),
             Self::Query(_) | Self::Invalid(_) => (StatusCode::BAD_REQUEST, "invalid_query"),
             Self::NotSaved(_) => (StatusCode::INTERNAL_SERVER_ERROR, "not_saved"),
             Self::NoAgent(_) => (StatusCode::SERVICE_UNAVAILABLE, "agent_unavailable"),
             Self::NoLog(_) => (StatusCode::NOT_FOUND, "log_not_found"),
+            Self::UnknownGateway(_) => (StatusCode::NOT_FOUND, "gateway_not_found"),
+            Self::Unconfirmed(_) => (StatusCode::GATEWAY_TIMEOUT, "unconfirmed"),
             Self::UnknownRequest => (StatusCode::NOT_FOUND, "request_not_found"),
             Self::Password(PasswordError::Length) => (StatusCode::BAD_REQUEST, "invalid_password"),
             Self::Password(_) => (StatusCode::SERVICE_UNAVAILABLE, "passwords_unavailable"),

@@ -5,17 +5,18 @@ use std::{
     fs, io,
     path::{Path, PathBuf},
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use llmgw_config::{Problem, Problems, Settings, yaml};
-use llmgw_controller_core::{Catalog, ResourceFile};
+use llmgw_controller_core::{Catalog, Memory, ResourceFile};
 use prometheus_client::{
     metrics::{counter::Counter, gauge::Gauge},
     registry::Registry,
 };
+use serde::Deserialize;
 use tokio::task::spawn_blocking;
-use tracing::{error, info};
+use tracing::{error, info, warn};
 
 use crate::Source;
 
@@ -45,24 +46,49 @@ impl Files {
         Ok(Self { paths: paths.into(), settings, catalog, judged: Ok(loaded.clone()), loaded, valid, reloads })
     }
 
-    /// Returns whether the files were good.
-    async fn reload(&mut self, files: Reading) -> bool {
-        let settings = self.settings.clone();
-        let files = files.and_then(|files| refuse_truncated(files, &self.loaded));
-        let parse = move || files.and_then(|files| Ok((Catalog::from_files(&files, &settings)?, files)));
-        let Ok(result) = spawn_blocking(parse).await else { return false };
-        let is_good = result.is_ok();
-        self.valid.set(is_good.into());
-        match result {
-            Ok((catalog, files)) => {
-                info!(models = catalog.models.len(), pools = catalog.pools.len(), "resources reloaded");
-                (self.catalog, self.loaded) = (catalog, files);
-                self.reloads.inc();
+    /// For a controller that has just started. Waits while the files lack a Model that it had, and may be half written.
+    pub async fn await_whole(&mut self, memory: &Memory) -> Result<(), Problems> {
+        let lacks_some =
+            |catalog: &Catalog| memory.models().any(|name| catalog.models.iter().all(|own| own.name != name));
+        while lacks_some(&self.catalog) {
+            let modified = |file: &ResourceFile| fs::metadata(&file.name).and_then(|file| file.modified()).ok();
+            let age = self.loaded.iter().filter_map(modified).max().and_then(|newest| newest.elapsed().ok());
+            if age.is_none_or(|age| age >= self.settings.controller.removal_delay) {
+                return refuse_empty(self.loaded.clone(), |_| true).map(drop);
             }
-            Err(problems) => error!(%problems, "resources rejected; the last good ones keep serving"),
+            tokio::time::sleep(POLL_INTERVAL).await;
+            self.loaded = read(&self.paths)?;
+            self.catalog = Catalog::from_files(&self.loaded, &self.settings)?;
+            self.judged = Ok(self.loaded.clone());
         }
-        is_good
+        Ok(())
     }
+
+    /// `None`, and an error in the log, if the files have a mistake.
+    async fn judge(&self, files: Reading) -> Option<Update> {
+        let settings = self.settings.clone();
+        let had_content = |name: &str| self.loaded.iter().any(|old| old.name == name && !is_empty(old));
+        let files = files.and_then(|files| refuse_empty(files, had_content));
+        let (old_catalog, old_files) = (self.catalog.clone(), self.loaded.clone());
+        let parse = move || {
+            let files = files?;
+            let catalog = Catalog::from_files(&files, &settings)?;
+            let may_be_cut_short =
+                catalog.lacks_any_of(&old_catalog) || old_files.iter().any(|old| has_lost_its_end(old, &files));
+            Ok::<_, Problems>(Update { catalog, files, may_be_cut_short })
+        };
+        let result = spawn_blocking(parse).await.ok()?;
+        self.valid.set(result.is_ok().into());
+        result.inspect_err(|problems| error!(%problems, "resources rejected; the last good ones keep serving")).ok()
+    }
+}
+
+/// Files that have changed, and have no mistake.
+struct Update {
+    catalog: Catalog,
+    files: Vec<ResourceFile>,
+    /// It takes something away, as a file does whose writer has paused.
+    may_be_cut_short: bool,
 }
 
 impl Source for Files {
@@ -76,19 +102,36 @@ impl Source for Files {
 
     /// Polls, because change notifications miss the symlink swaps of a ConfigMap and edits over NFS.
     async fn changed(&mut self) {
+        let delay = self.settings.controller.removal_delay;
         let mut previous = self.judged.clone();
+        let mut pending: Option<(Update, Instant)> = None;
         loop {
             tokio::time::sleep(POLL_INTERVAL).await;
             let paths = self.paths.clone();
             let Ok(current) = spawn_blocking(move || read(&paths)).await else { continue };
             // A file that is being written reads differently twice running.
-            if current == previous && current != self.judged {
+            if current != previous {
+                pending = None;
+                self.judged = previous.clone();
+                previous = current;
+                continue;
+            }
+            if current != self.judged {
                 self.judged = current.clone();
-                if self.reload(current.clone()).await {
-                    return;
+                pending = self.judge(current).await.map(|update| (update, Instant::now()));
+                if pending.as_ref().is_some_and(|(update, _)| update.may_be_cut_short) {
+                    warn!(?delay, "the resource files take something away; waiting in case they are half written");
                 }
             }
-            previous = current;
+            if let Some((update, _)) =
+                pending.take_if(|(update, since)| !update.may_be_cut_short || since.elapsed() >= delay)
+            {
+                info!(models = update.catalog.models.len(), pools = update.catalog.pools.len(), "resources reloaded");
+                self.catalog = update.catalog;
+                self.loaded = update.files;
+                self.reloads.inc();
+                return;
+            }
         }
     }
 }
@@ -114,11 +157,40 @@ pub(crate) fn read(paths: &[PathBuf]) -> Result<Vec<ResourceFile>, Problems> {
 }
 
 /// A redirect from a command that failed leaves an empty file, which must not delete the models that were in it.
-fn refuse_truncated(files: Vec<ResourceFile>, before: &[ResourceFile]) -> Result<Vec<ResourceFile>, Problems> {
-    let had_content = |name: &str| before.iter().any(|old| old.name == name && !old.bytes.is_empty());
-    let truncated = files.iter().filter(|file| file.bytes.is_empty() && had_content(&file.name));
+pub(crate) fn refuse_empty(files: Vec<ResourceFile>, is_suspect: impl Fn(&str) -> bool) -> Reading {
+    let empty = files.iter().filter(|file| is_empty(file) && is_suspect(&file.name));
     let message = "has become empty; to remove its models, leave a comment in it";
-    Problems(truncated.map(|file| Problem::in_file(&file.name, message)).collect()).or(files)
+    Problems(empty.map(|file| Problem::in_file(&file.name, message)).collect()).or(files)
+}
+
+/// A failed redirect may also leave a newline, or in PowerShell a byte-order mark.
+fn is_empty(file: &ResourceFile) -> bool {
+    yaml::decode(&file.name, &file.bytes).is_ok_and(|text| text.trim().is_empty())
+}
+
+/// Whether the file that was `old` now stops in the middle of a line, or has fewer fields in its last document.
+fn has_lost_its_end(old: &ResourceFile, files: &[ResourceFile]) -> bool {
+    let Some(new) = files.iter().find(|new| new.name == old.name && new.bytes != old.bytes) else { return false };
+    let ends_a_line =
+        |file: &ResourceFile| yaml::decode(&file.name, &file.bytes).is_ok_and(|text| text.ends_with('\n'));
+    let documents = |file: &ResourceFile| yaml::documents(&file.name, &file.bytes).unwrap_or_default();
+    let has_shrunk = |last: &yaml::Document| {
+        let name = last.parse::<Named>().ok();
+        documents(old).iter().any(|before| before.node_count() > last.node_count() && before.parse().ok() == name)
+    };
+    (ends_a_line(old) && !ends_a_line(new)) || documents(new).last().is_some_and(has_shrunk)
+}
+
+/// What a resource is known by.
+#[derive(PartialEq, Deserialize)]
+struct Named {
+    kind: String,
+    metadata: Metadata,
+}
+
+#[derive(PartialEq, Deserialize)]
+struct Metadata {
+    name: String,
 }
 
 /// Like `kubectl apply -f`, this does not descend. Hidden files are editors' and Kubernetes' own.
@@ -150,6 +222,16 @@ mod tests {
         let files = read(&[directory.path().into(), directory.path().join("b.yaml")]).unwrap();
         let contents: Vec<_> = files.iter().map(|file| String::from_utf8_lossy(&file.bytes)).collect();
         assert_eq!(contents, ["a.YML", "b.yaml", "c.json"]);
+    }
+
+    #[test]
+    fn a_file_has_lost_its_end_if_its_last_resource_has_shrunk_wherever_that_stood() {
+        let resource = |name, spec| format!("---\nkind: Model\nmetadata: {{name: {name}}}\nspec: {spec}\n");
+        let file = |text: String| ResourceFile { name: "m.yaml".into(), bytes: text.into() };
+        let old = file(resource("a", "[1, 2]") + &resource("b", "[1, 2]"));
+        let start = resource("new", "[1]") + &resource("a", "[1, 2]");
+        assert!(has_lost_its_end(&old, &[file(start.clone() + &resource("b", "[1]"))]));
+        assert!(!has_lost_its_end(&old, &[file(start + &resource("b", "[1, 2]") + &resource("c", "[]"))]));
     }
 
     #[test]

@@ -40,7 +40,7 @@ use crate::hub::{Hub, Keeping};
 
 /// Validates the resources under `paths`.
 pub fn check(paths: &[PathBuf], settings: &Settings) -> Result<Catalog, Problems> {
-    Catalog::from_files(&files::read(paths)?, settings)
+    Catalog::from_files(&files::refuse_empty(files::read(paths)?, |_| true)?, settings)
 }
 
 /// A controller that has no rival. On Kubernetes there is [`kubernetes::Candidate`].

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use llmgw_proto::{
+    MAX_SNAPSHOT_BYTES,
     tls::{Callers, Credentials, Peer, Role, Shown, TlsError},
     transport::Connection,
     v1::{
@@ -49,7 +50,7 @@ pub(crate) async fn serve(connection: Connection, hub: Arc<Hub>, tokens: Option<
         let routes = routes::Service { hub: hub.clone(), caller, stop: stop.clone() };
         tonic::service::Routes::new(RoutesServer::new(routes))
             .add_service(InsightServer::new(insight))
-            .add_service(TenantsServer::new(tenants))
+            .add_service(TenantsServer::new(tenants).max_decoding_message_size(MAX_SNAPSHOT_BYTES))
             .add_service(AgentsServer::new(agents).max_decoding_message_size(MAX_REPORT_BYTES))
     };
     let served: Result<(), TlsError> = async {

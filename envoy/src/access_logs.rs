@@ -5,9 +5,12 @@ use serde_json::{Value, json};
 
 use crate::bootstrap::extension;
 
-/// Each attempt whose connection failed, was closed, was reset or spoke nonsense.
+/// Each attempt whose connection failed, was closed, was reset or spoke nonsense, or that was answered with 429 or 503.
 pub(crate) fn failures() -> Value {
-    to_picker(FAILURES_LOG, json!({"response_flag_filter": {"flags": ["UF", "UC", "UR", "UPE"]}}))
+    let status_is =
+        |status: u16| json!({"status_code_filter": {"comparison": {"op": "EQ", "value": {"default_value": status}}}});
+    let has_broken = json!({"response_flag_filter": {"flags": ["UF", "UC", "UR", "UPE"]}});
+    to_picker(FAILURES_LOG, json!({"or_filter": {"filters": [has_broken, status_is(429), status_is(503)]}}))
 }
 
 /// Each request whose client closed its connection or reset its stream.

@@ -5,14 +5,14 @@ use std::{net::SocketAddr, time::Duration};
 use llmgw_config::Settings;
 use llmgw_proto::{
     envoy::{
-        ATTEMPT_ATTRIBUTE, BACKLOG_INTERVAL, DETAILS_ATTRIBUTE, ENDPOINT_KEYS, METADATA_NAMESPACE, STREAM_BUFFER_BYTES,
-        takeover::MAIN, tcp_keepalive,
+        ATTEMPT_ATTRIBUTE, BACKLOG_INTERVAL, DETAILS_ATTRIBUTE, ENDPOINT_KEYS, FILTER_METADATA, METADATA_NAMESPACE,
+        STREAM_BUFFER_BYTES, takeover::MAIN, tcp_keepalive,
     },
     transport::Address,
 };
 use serde_json::{Value, json};
 
-use crate::{ClientTls, access_logs, console, local_reply, overload, takeover};
+use crate::{ClientTls, access_logs, console, local_reply, overload, retry_guard, takeover};
 
 pub(crate) const LISTENER: &str = "llmgw";
 const EXT_PROC: &str = "envoy.filters.http.ext_proc";
@@ -113,20 +113,21 @@ fn unread_patience(settings: &Settings) -> Duration {
 }
 
 fn connection_manager(settings: &Settings, picker: &Address) -> Value {
-    let (timeouts, api) = (&settings.timeouts, route(settings));
+    let (timeouts, api) = (&settings.timeouts, route(settings, picker));
     let (mut routes, mut filters) =
         if settings.console.enabled { (console::routes(&api), console::filters()) } else { Default::default() };
     routes.push(api);
     let mut main = ext_proc(settings);
-    // All three filters must reach the same picker, which a name with several addresses does not promise.
-    if !is_name(picker) || matches!(picker, Address::Tcp { host, .. } if host == "localhost") {
+    let mut router = router();
+    if is_one_picker(picker) {
         filters.extend(takeover::filters());
-        main["grpc_service"] = takeover::service_for(MAIN);
+        main["grpc_service"] = service_for(MAIN);
+        router["upstream_http_filters"] = retry_guard::filters();
     }
     filters.extend([
         // The route turns it on. A request too broken to be routed then gets its error before the connection closes.
         json!({"name": EXT_PROC, "disabled": true, "typed_config": main}),
-        json!({"name": "envoy.filters.http.router", "typed_config": router()}),
+        json!({"name": "envoy.filters.http.router", "typed_config": router}),
     ]);
     json!({
         "@type": extension("filters.network.http_connection_manager.v3.HttpConnectionManager"),
@@ -161,7 +162,9 @@ fn connection_manager(settings: &Settings, picker: &Address) -> Value {
     })
 }
 
-fn route(settings: &Settings) -> Value {
+fn route(settings: &Settings, picker: &Address) -> Value {
+    // Only the guard on later attempts keeps a request that breaks engines from reaching all of them.
+    let reset = if is_one_picker(picker) { "reset" } else { "reset-before-request" };
     json!({
         "match": {"prefix": "/"},
         "typed_per_filter_config": {EXT_PROC: switched_on()},
@@ -171,7 +174,7 @@ fn route(settings: &Settings) -> Value {
             "cluster": "engines",
             "timeout": "0s",
             "retry_policy": {
-                "retry_on": "connect-failure,reset,retriable-status-codes",
+                "retry_on": format!("connect-failure,{reset},retriable-status-codes"),
                 "retriable_status_codes": [429, 503],
                 "num_retries": settings.routing.retries,
                 "retry_back_off": {"base_interval": "0.001s", "max_interval": "0.01s"},
@@ -254,6 +257,11 @@ fn attempt_cluster(settings: &Settings, key: &str) -> Value {
     })
 }
 
+/// The picker's gRPC service, for the filter of this name.
+pub(crate) fn service_for(filter: &str) -> Value {
+    json!({"envoy_grpc": {"cluster_name": "picker"}, "initial_metadata": [{"key": FILTER_METADATA, "value": filter}]})
+}
+
 fn picker_cluster(settings: &Settings, picker: &Address) -> Value {
     let mut cluster = cluster_at(settings, "picker", picker);
     // All that clients' connections can carry. The picker chooses whom to refuse, by band, and Envoy would not.
@@ -280,6 +288,11 @@ pub(crate) fn cluster_at(settings: &Settings, name: &str, server: &Address) -> V
         "connect_timeout": seconds(settings.timeouts.connect),
         "load_assignment": {"cluster_name": name, "endpoints": [{"lb_endpoints": [{"endpoint": {"address": address(server)}}]}]},
     })
+}
+
+/// Whether all of a request's filters and logs reach the same picker, which a name with several addresses does not promise.
+fn is_one_picker(picker: &Address) -> bool {
+    !is_name(picker) || matches!(picker, Address::Tcp { host, .. } if host == "localhost")
 }
 
 fn is_name(server: &Address) -> bool {

@@ -6,6 +6,7 @@ mod console;
 mod local_reply;
 mod overload;
 mod process;
+mod retry_guard;
 mod takeover;
 mod tls;
 

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use crate::bootstrap::extension;
 
+const CONNECTIONS: &str = "envoy.resource_monitors.global_downstream_max_connections";
 const HEAP: &str = "envoy.resource_monitors.fixed_heap";
 
 pub(crate) fn manager(settings: &Settings, max_connections: u32) -> Value {
@@ -13,7 +14,7 @@ pub(crate) fn manager(settings: &Settings, max_connections: u32) -> Value {
     json!({
         "refresh_interval": "0.1s",
         "resource_monitors": [
-            {"name": "envoy.resource_monitors.global_downstream_max_connections", "typed_config": {
+            {"name": CONNECTIONS, "typed_config": {
                 "@type": extension("resource_monitors.downstream_connections.v3.DownstreamConnectionsConfig"),
                 "max_active_downstream_connections": max_connections,
             }},
@@ -25,8 +26,21 @@ pub(crate) fn manager(settings: &Settings, max_connections: u32) -> Value {
         "actions": [
             from("envoy.overload_actions.shrink_heap", 0.7),
             from("envoy.overload_actions.stop_accepting_requests", 0.8),
+            close_idle_connections(),
         ],
         // Uploads that had begun before are refused too. Answers go on.
         "loadshed_points": [from("envoy.load_shed_points.http1_server_abort_dispatch", 0.9)],
+    })
+}
+
+/// A connection has no key until it carries a request, so those that carry none make way when connections run short.
+fn close_idle_connections() -> Value {
+    json!({
+        "name": "envoy.overload_actions.reduce_timeouts",
+        "triggers": [{"name": CONNECTIONS, "threshold": {"value": 0.8}}],
+        "typed_config": {
+            "@type": "type.googleapis.com/envoy.config.overload.v3.ScaleTimersOverloadActionConfig",
+            "timer_scale_factors": [{"timer": "HTTP_DOWNSTREAM_CONNECTION_IDLE", "min_timeout": "1s"}],
+        },
     })
 }

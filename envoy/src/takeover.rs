@@ -1,9 +1,9 @@
 //! The two filters through which the picker keeps a stream alive whose engine has sent only headers.
 
-use llmgw_proto::envoy::takeover::{FILTER_METADATA, MARK_HEADER, PRIMER, WRITER};
+use llmgw_proto::envoy::takeover::{MARK_HEADER, PRIMER, WRITER};
 use serde_json::{Value, json};
 
-use crate::bootstrap::extension;
+use crate::bootstrap::{extension, service_for};
 
 /// They stand before the main ext_proc filter, so a response passes through them after it.
 pub(crate) fn filters() -> [Value; 2] {
@@ -15,11 +15,6 @@ pub(crate) fn filters() -> [Value; 2] {
     });
     let primes = json!({"request_header_mode": "SKIP", "response_header_mode": "SEND"});
     [for_marked_responses(WRITER, writes), for_marked_responses(PRIMER, primes)]
-}
-
-/// The picker's gRPC service, for the filter of this name.
-pub(crate) fn service_for(filter: &str) -> Value {
-    json!({"envoy_grpc": {"cluster_name": "picker"}, "initial_metadata": [{"key": FILTER_METADATA, "value": filter}]})
 }
 
 /// The composite filter creates the ext_proc filter only for a response that has the mark.

@@ -13,7 +13,7 @@ use envoy_types::pb::envoy::{
         stream_access_logs_message::LogEntries,
     },
 };
-use llmgw_epp_core::Time;
+use llmgw_epp_core::{Time, dispatch::FailedAttempt};
 use llmgw_proto::envoy::{BACKLOG_INTERVAL, BACKLOGS_LOG, DEPARTURES_LOG, STREAM_BUFFER_BYTES};
 use parking_lot::Mutex;
 use schnellru::{ByLength, LruMap};
@@ -30,7 +30,7 @@ const REPORT_DELAY: Duration = Duration::from_secs(1);
 /// What has been reported of one request.
 #[derive(Debug, Default)]
 struct Reports {
-    failed_engines: Vec<SocketAddr>,
+    attempts: Vec<(SocketAddr, FailedAttempt)>,
     client_left: bool,
     /// When its client was last seen to have a buffer's worth unread.
     unread_at: Option<Time>,
@@ -52,18 +52,35 @@ impl Default for AccessLog {
 impl AccessLog {
     /// Waits briefly for a report on who has cut an answer, which may be just behind the end of its stream.
     pub(crate) async fn engine_has_failed(&self, request_id: &str, engine: SocketAddr) -> bool {
-        let verdict = async {
+        let has_cut = |(address, failure): &(_, _)| *address == engine && *failure != FailedAttempt::TurnedAway;
+        let verdict = |reports: &Reports| match reports.attempts.iter().any(has_cut) {
+            true => Some(true),
+            false => reports.client_left.then_some(false),
+        };
+        self.wait_for(request_id, verdict).await.unwrap_or(false)
+    }
+
+    /// Whether at most one of a request's `earlier` attempts broke off after it was sent. Waits briefly for their reports.
+    pub(crate) async fn allows_attempt(&self, request_id: &str, earlier: usize) -> bool {
+        let verdict = |reports: &Reports| {
+            let breaks = reports.attempts.iter().filter(|(_, failure)| *failure == FailedAttempt::BrokeOff).count();
+            let harmless = reports.attempts.len() - breaks;
+            if harmless + 1 >= earlier { Some(true) } else { (breaks > 1).then_some(false) }
+        };
+        self.wait_for(request_id, verdict).await.unwrap_or(false)
+    }
+
+    async fn wait_for<T>(&self, request_id: &str, verdict: impl Fn(&Reports) -> Option<T>) -> Option<T> {
+        let reached = async {
             loop {
                 let reported = self.reported.notified();
-                match self.recent.lock().peek(request_id) {
-                    Some(reports) if reports.failed_engines.contains(&engine) => return true,
-                    Some(reports) if reports.client_left => return false,
-                    _ => {}
+                if let Some(verdict) = self.recent.lock().peek(request_id).and_then(&verdict) {
+                    return verdict;
                 }
                 reported.await;
             }
         };
-        tokio::time::timeout(REPORT_DELAY, verdict).await.unwrap_or(false)
+        tokio::time::timeout(REPORT_DELAY, reached).await.ok()
     }
 
     /// Whether the latest report on an HTTP/2 stream shows that its client has stopped reading.
@@ -72,8 +89,8 @@ impl AccessLog {
         unread_at.is_some_and(|at| now <= at + BACKLOG_INTERVAL + REPORT_DELAY)
     }
 
-    pub(crate) fn engine_failed(&self, request_id: String, engine: SocketAddr) {
-        self.update(request_id, |reports| reports.failed_engines.push(engine));
+    pub(crate) fn attempt_failed(&self, request_id: String, engine: SocketAddr, failure: FailedAttempt) {
+        self.update(request_id, |reports| reports.attempts.push((engine, failure)));
     }
 
     pub(crate) fn client_left(&self, request_id: String) {
@@ -135,11 +152,22 @@ impl AccessLogReceiver {
             }
             BACKLOGS_LOG => {}
             _ => {
+                let failure = failure_of(&entry);
                 let Some(engine) = engine_of(entry) else { return };
-                self.hub.dispatch(|dispatcher, now| dispatcher.connection_failed(engine, now));
-                log.engine_failed(request_id, engine);
+                self.hub.dispatch(|dispatcher, now| dispatcher.attempt_failed(engine, failure, now));
+                log.attempt_failed(request_id, engine, failure);
             }
         }
+    }
+}
+
+fn failure_of(entry: &HttpAccessLogEntry) -> FailedAttempt {
+    let status = entry.response.as_ref().and_then(|response| response.response_code).map(|code| code.value);
+    let flags = entry.common_properties.as_ref().and_then(|common| common.response_flags.as_ref());
+    match status {
+        Some(429 | 503) => FailedAttempt::TurnedAway,
+        _ if flags.is_some_and(|flags| flags.upstream_connection_failure) => FailedAttempt::Unreachable,
+        _ => FailedAttempt::BrokeOff,
     }
 }
 

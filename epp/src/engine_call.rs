@@ -12,13 +12,16 @@ use hyper_util::{
     rt::{TokioExecutor, TokioTimer},
 };
 use llmgw_config::settings::Timeouts;
-use llmgw_epp_core::{Api, dispatch::ReplicaSpec};
+use llmgw_epp_core::{
+    Api,
+    dispatch::{Outcome, ReplicaSpec},
+};
 use llmgw_proto::envoy::tcp_keepalive;
 
 use crate::providers::Providers;
 
 /// Of an answer that is read whole.
-pub(crate) const MAX_ANSWER_BYTES: usize = 16 << 20;
+const MAX_ANSWER_BYTES: usize = 16 << 20;
 
 /// A connection keeps its buffer, which would otherwise grow to 400 KB. It also bounds an answer's head.
 const READ_BUFFER_BYTES: usize = 64 << 10;
@@ -50,6 +53,12 @@ pub(crate) enum AskError {
     NoAnswer,
 }
 
+impl From<hyper_util::client::legacy::Error> for AskError {
+    fn from(error: hyper_util::client::legacy::Error) -> Self {
+        if error.is_connect() { Self::Unreachable } else { Self::NoAnswer }
+    }
+}
+
 pub(crate) fn thread_client(timeouts: &Timeouts) -> EngineClient {
     CLIENT.with(|own| own.get_or_init(|| client(timeouts)).clone())
 }
@@ -68,9 +77,7 @@ pub(crate) async fn ask(
     }
     let request = request.body(Full::from(body.unwrap_or_default())).map_err(|_| AskError::NoAnswer)?;
     let exchange = async {
-        let response = client.request(request).await;
-        let response =
-            response.map_err(|error| if error.is_connect() { AskError::Unreachable } else { AskError::NoAnswer })?;
+        let response = client.request(request).await?;
         let status = response.status();
         let body = Limited::new(response.into_body(), MAX_ANSWER_BYTES).collect().await;
         Ok((status, body.map_err(|_| AskError::NoAnswer)?.to_bytes()))
@@ -91,7 +98,8 @@ pub(crate) struct Network {
 impl Upstreams for Network {
     fn call(&self, replica: &ReplicaSpec, api: Api, headers: HeaderMap, body: Vec<u8>) -> EngineCall {
         if let Some(provider) = &replica.provider {
-            return EngineCall::new(self.providers.call(&provider.name, api, body));
+            let answer = self.providers.call(&provider.name, api, body);
+            return EngineCall::new(async { answer.await.ok_or(AskError::NoAnswer) });
         }
         let Ok(uri) = format!("http://{}{}", replica.address, api.path()).parse() else { return EngineCall::Over };
         let mut request = Request::new(Full::new(body.into()));
@@ -99,7 +107,7 @@ impl Upstreams for Network {
         *request.uri_mut() = uri;
         *request.headers_mut() = headers;
         let answer = CLIENT.with(|own| own.get_or_init(|| client(&self.timeouts)).request(request));
-        EngineCall::new(async { answer.await.ok() })
+        EngineCall::new(async { Ok(answer.await?) })
     }
 }
 
@@ -107,7 +115,7 @@ type AnswerBody = UnsyncBoxBody<Bytes, ()>;
 
 /// Dropping it hangs up, which cancels the engine's work.
 pub(crate) enum EngineCall {
-    Asking(BoxFuture<'static, Option<Response<AnswerBody>>>),
+    Asking(BoxFuture<'static, Result<Response<AnswerBody>, AskError>>),
     Reading(AnswerBody),
     Over,
 }
@@ -119,17 +127,16 @@ pub(crate) enum Heard {
         is_last: bool,
     },
     /// No head came.
-    Unreachable,
+    Nothing(AskError),
     BrokeOff,
 }
 
 impl EngineCall {
-    /// `answer` gives `None` if no head comes.
-    pub(crate) fn new<B>(answer: impl Future<Output = Option<Response<B>>> + Send + 'static) -> Self
+    pub(crate) fn new<B>(answer: impl Future<Output = Result<Response<B>, AskError>> + Send + 'static) -> Self
     where
         B: Body<Data = Bytes> + Send + 'static,
     {
-        Self::Asking(Box::pin(async { Some(answer.await?.map(|body| body.map_err(drop).boxed_unsync())) }))
+        Self::Asking(Box::pin(async { Ok(answer.await?.map(|body| body.map_err(drop).boxed_unsync())) }))
     }
 
     /// It may be dropped before it completes, and loses nothing then.
@@ -137,14 +144,39 @@ impl EngineCall {
         let answer = match self {
             Self::Asking(answer) => answer.await,
             Self::Reading(body) => return next_chunk(body).await,
-            Self::Over => None,
+            Self::Over => Err(AskError::Unreachable),
         };
-        let Some((head, body)) = answer.map(Response::into_parts) else {
-            *self = Self::Over;
-            return Heard::Unreachable;
-        };
-        *self = Self::Reading(body);
-        Heard::Head(head.into())
+        match answer.map(Response::into_parts) {
+            Ok((head, body)) => {
+                *self = Self::Reading(body);
+                Heard::Head(head.into())
+            }
+            Err(error) => {
+                *self = Self::Over;
+                Heard::Nothing(error)
+            }
+        }
+    }
+
+    /// The body of a successful answer.
+    pub(crate) async fn read_whole(mut self) -> Result<Vec<u8>, Outcome> {
+        let mut answer = Vec::new();
+        loop {
+            match self.next().await {
+                Heard::Head(head) if head.status.is_success() => {}
+                Heard::Head(head) => return Err(Outcome::of_error_status(head.status.as_u16())),
+                Heard::Chunk { bytes, is_last } if answer.len() + bytes.len() <= MAX_ANSWER_BYTES => {
+                    answer.extend(bytes);
+                    if is_last {
+                        return Ok(answer);
+                    }
+                }
+                Heard::Nothing(AskError::Unreachable) => return Err(Outcome::TurnedAway),
+                Heard::Nothing(AskError::NoAnswer) | Heard::Chunk { .. } | Heard::BrokeOff => {
+                    return Err(Outcome::Fault);
+                }
+            }
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
 use llmgw_config::Settings;
 use llmgw_epp_core::{
     Error, Time,
-    dispatch::{self, Event, Grant, Outcome, ReplicaId, Ticket, Trace},
+    dispatch::{self, Event, Grant, Holding, Outcome, ReplicaId, Ticket, Trace},
     request::Caller,
     response::Usage,
 };
@@ -24,6 +24,7 @@ use tracing::{info, warn};
 use crate::{
     access_log::AccessLog,
     adapter_load::Turns,
+    canary::Canaries,
     engine_call::Upstreams,
     explain::History,
     gate::Gate,
@@ -31,13 +32,15 @@ use crate::{
     metrics::Metrics,
     pipeline::{Mode, Takeovers, Tokenizing},
     relay_room::RelayRoom,
+    routes::Latest,
     traces::Tracer,
 };
 
 /// The longest that a request waits for a probe which it has asked for.
 const PROBE_PATIENCE: Duration = Duration::from_secs(1);
 
-pub(crate) type Waker = oneshot::Sender<(Result<Grant, Error>, Trace)>;
+pub(crate) type Decision = (Result<Grant, Error>, Trace);
+pub(crate) type Waker = oneshot::Sender<Decision>;
 pub(crate) type Dispatcher = dispatch::Dispatcher<Waker>;
 
 pub(crate) struct Hub {
@@ -63,6 +66,12 @@ pub(crate) struct Hub {
     pub(crate) probers: Mutex<HashMap<ReplicaId, Arc<Notify>>>,
     /// Rung when any probe has ended.
     pub(crate) probe_ended: Notify,
+    pub(crate) canaries: Canaries,
+    /// Wakes the announcement of which teams use which caches.
+    pub(crate) cache_used: Notify,
+    pub(crate) routes: watch::Sender<Latest>,
+    /// Set once an attempt to watch the controller has failed.
+    pub(crate) has_missed_controller: watch::Sender<bool>,
     pub(crate) history: History,
     pub(crate) insight: Insight,
     pub(crate) relay_room: Arc<RelayRoom>,
@@ -116,10 +125,18 @@ impl Hub {
             interrupt: CancellationToken::new(),
             probers: Mutex::default(),
             probe_ended: Notify::new(),
+            canaries: Canaries::default(),
+            cache_used: Notify::new(),
+            routes: watch::Sender::default(),
+            has_missed_controller: watch::Sender::new(false),
             report_due: Notify::new(),
             applied: Mutex::default(),
             alarm_moved: Notify::new(),
         }
+    }
+
+    pub(crate) fn miss_controller(&self) {
+        self.has_missed_controller.send_if_modified(|has_missed| !std::mem::replace(has_missed, true));
     }
 
     pub(crate) fn refresh_readiness(&self) {
@@ -159,6 +176,8 @@ impl Hub {
             Event::Decided(waker, decision, trace) => drop(waker.send((decision, trace))),
             Event::ReportDue => self.report_due.notify_one(),
             Event::ProbeWanted(id) => self.probers.lock().get(&id).into_iter().for_each(|prober| prober.notify_one()),
+            Event::CanaryWanted(canary) => self.canaries.add(canary),
+            Event::CacheUsed => self.cache_used.notify_one(),
             Event::HealthChanged(replica, complaint) => {
                 match complaint {
                     Some(reason) => warn!(replica = &*replica.name, reason, "replica ejected"),
@@ -232,29 +251,27 @@ impl Drop for Lease {
     }
 }
 
-/// A body's part of `limits.maxQueuedBytes`, given up on drop.
-pub(crate) struct HeldBytes {
+/// A request's part of `limits.maxConcurrentRequests`, and its body's of `limits.maxQueuedBytes`. Given up on drop.
+pub(crate) struct OpenRequest {
     hub: Arc<Hub>,
-    /// Zeroed when the queue takes them over.
-    pub(crate) count: usize,
+    pub(crate) holding: Holding,
 }
 
-impl HeldBytes {
-    pub(crate) fn new(hub: Arc<Hub>) -> Self {
-        Self { hub, count: 0 }
+impl OpenRequest {
+    /// With it comes what completes if its upload is displaced.
+    pub(crate) fn begin(hub: Arc<Hub>, caller: &Caller) -> Result<(Self, oneshot::Receiver<Decision>), Error> {
+        let (waker, displaced) = oneshot::channel();
+        let holding = hub.dispatch(|dispatcher, now| dispatcher.open(caller, waker, now))?;
+        Ok((Self { hub, holding }, displaced))
     }
 
-    pub(crate) fn add(&mut self, caller: &Caller, count: usize) -> Result<(), Error> {
-        self.hub.dispatch(|dispatcher, now| dispatcher.hold_bytes(caller, self.count, count, now))?;
-        self.count += count;
-        Ok(())
+    pub(crate) fn hold_bytes(&self, count: usize, is_last: bool) -> Result<(), Error> {
+        self.hub.dispatch(|dispatcher, now| dispatcher.hold_bytes(self.holding, count, is_last, now))
     }
 }
 
-impl Drop for HeldBytes {
+impl Drop for OpenRequest {
     fn drop(&mut self) {
-        if self.count > 0 {
-            self.hub.dispatch(|dispatcher, _| dispatcher.release_bytes(self.count));
-        }
+        self.hub.dispatch(|dispatcher, _| dispatcher.close(self.holding));
     }
 }

@@ -2,9 +2,11 @@
 
 mod access_log;
 mod adapter_load;
+mod canary;
 mod engine_call;
 mod explain;
 mod gate;
+mod handover;
 mod hub;
 mod insight;
 mod kv_feed;
@@ -46,6 +48,7 @@ use tracing::{info, warn};
 use crate::{
     engine_call::Network,
     gate::Gate,
+    handover::Handover,
     hub::Hub,
     limiter::RedisSetupError,
     pipeline::Mode,
@@ -74,6 +77,8 @@ pub enum StartError {
 
 pub struct Options {
     pub settings: Arc<Settings>,
+    /// By which the controller knows this gateway again after a restart.
+    pub name: String,
     pub listener: Listener,
     pub controller: Address,
     /// Where the last routes and keys are saved, for a start while the controller is away.
@@ -97,6 +102,8 @@ pub struct Picker {
     hub: Arc<Hub>,
     server: Server,
     traces: Option<Export>,
+    /// Set with Redis.
+    handover: Option<Arc<Handover>>,
     tasks: JoinSet<()>,
 }
 
@@ -105,7 +112,7 @@ impl Picker {
         let settings = options.settings;
         let (journal_dir, cache_dir) = (options.journal_dir.as_deref(), options.cache_dir.as_deref());
         let gate = if settings.auth.enabled {
-            Some(Arc::new(Gate::open(settings.clone(), journal_dir, cache_dir).await?))
+            Some(Arc::new(Gate::open(settings.clone(), options.name, journal_dir, cache_dir).await?))
         } else {
             None
         };
@@ -126,6 +133,12 @@ impl Picker {
         let mut tasks = JoinSet::new();
         let server = Server::start(&hub, options.listener, options.extension, &mut tasks)?;
         tasks.spawn(hub.clone().keep_time());
+        tasks.spawn(canary::keep_sending(hub.clone()));
+        let handover =
+            (!hub.settings.redis.urls.is_empty()).then(|| Handover::new(hub.clone(), options.controller.clone()));
+        if let Some(handover) = handover.clone() {
+            tasks.spawn(handover.run());
+        }
         if hub.settings.sharing.enabled {
             redis_link::Connector::read(&hub.settings.redis).await?;
             tasks.spawn(sharing::run(hub.clone(), random_id()? as u64));
@@ -134,7 +147,7 @@ impl Picker {
             tasks.spawn(gate.run(hub.clone(), options.controller.clone()));
         }
         tasks.spawn(watch::follow(hub.clone(), options.controller, options.cache_dir));
-        Ok(Self { hub, server, traces, tasks })
+        Ok(Self { hub, server, traces, handover, tasks })
     }
 
     /// True from the first routes and keys until the drain.
@@ -190,8 +203,16 @@ impl Picker {
         self.server.cut();
         let _ = tokio::time::timeout(LAST_WORDS, self.hub.open_requests.wait()).await;
         self.hub.unsettled.wait().await;
-        let usage = self.hub.gate.as_ref().map(|gate| gate.close(self.hub.settings.usage.flush_timeout));
-        tokio::join!(OptionFuture::from(usage), OptionFuture::from(self.traces.map(Export::close)));
+        let patience = self.hub.settings.usage.flush_timeout;
+        let usage = async {
+            let Some(gate) = &self.hub.gate else { return };
+            gate.journal_last(patience).await;
+            // Its directory may go with it, and the controller may be away.
+            let handover =
+                self.handover.as_ref().map(|handover| tokio::time::timeout(patience, handover.leave_usage()));
+            tokio::join!(gate.close(patience), OptionFuture::from(handover));
+        };
+        tokio::join!(usage, OptionFuture::from(self.traces.map(Export::close)));
     }
 }
 

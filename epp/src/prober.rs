@@ -9,6 +9,7 @@ use llmgw_epp_core::{
     dispatch::{Probe, ReplicaId, ReplicaSpec},
     scrape::{self, EngineStats, MissingMetric},
 };
+use llmgw_proto::vital;
 use tokio::{sync::Notify, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
@@ -57,7 +58,8 @@ impl Probers {
         let mut old = std::mem::take(&mut self.feeds);
         for replica in replicas.iter().filter(|replica| replica.spec.has_kv_events) {
             let follow = || kv_feed::follow(self.hub.clone(), self.client.clone(), replica.id, replica.spec.clone());
-            let task = old.remove(&replica.id).unwrap_or_else(|| AbortOnDropHandle::new(tokio::spawn(follow())));
+            let task =
+                old.remove(&replica.id).unwrap_or_else(|| AbortOnDropHandle::new(tokio::spawn(vital::task(follow()))));
             self.feeds.insert(replica.id, task);
         }
         let mut old = std::mem::take(&mut self.running);
@@ -67,7 +69,7 @@ impl Probers {
                 let wanted = wakers.entry(replica.id).or_default().clone();
                 let prober =
                     Prober { hub: self.hub.clone(), client: self.client.clone(), id: replica.id, spec: replica.spec };
-                AbortOnDropHandle::new(tokio::spawn(prober.run(wanted)))
+                AbortOnDropHandle::new(tokio::spawn(vital::task(prober.run(wanted))))
             });
             self.running.insert(replica.id, task);
         }

@@ -5,7 +5,6 @@ use std::{sync::Arc, time::SystemTime};
 use futures_util::future::OptionFuture;
 use llmgw_proto::v1::RouteSnapshot;
 use prost::Message;
-use tokio::sync::watch;
 use tracing::debug;
 
 use crate::{hub::Hub, prober::Probers, resolver::Resolver, saved::Saved};
@@ -19,7 +18,8 @@ pub(crate) struct Latest {
     pub(crate) is_current: bool,
 }
 
-pub(crate) async fn apply(hub: Arc<Hub>, mut latest: watch::Receiver<Latest>, mut cache: Option<Saved>) {
+pub(crate) async fn apply(hub: Arc<Hub>) {
+    let mut latest = hub.routes.subscribe();
     let (mut resolver, mut probers) = (Resolver::default(), Probers::new(hub.clone()));
     let mut lookups = tokio::time::interval(hub.settings.routing.scrape_interval * SCRAPES_PER_LOOKUP);
     lookups.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
@@ -57,9 +57,25 @@ pub(crate) async fn apply(hub: Arc<Hub>, mut latest: watch::Receiver<Latest>, mu
         hub.metrics.live_pickers.set(table.pickers.into());
         hub.metrics.forget_all_but(&table);
         applied = Some(table);
-        // Saving again also renews the file's age.
-        if let Some(cache) = cache.as_mut().filter(|_| is_current) {
-            cache.save(SystemTime::now(), move || snapshot.encode_to_vec()).await;
+    }
+}
+
+/// Starts from the saved routes if no others have come, and then saves those that do. Nothing waits for this.
+pub(crate) async fn keep_saved(hub: &Hub, mut file: Saved) {
+    let routing = &hub.settings.routing;
+    if let Some((saved, _)) = file.load(routing.endpoint_cache_max_age).await {
+        hub.routes.send_modify(|latest| {
+            latest.snapshot.get_or_insert(Arc::new(saved));
+        });
+    }
+    let mut latest = hub.routes.subscribe();
+    loop {
+        let current =
+            Some(latest.borrow_and_update()).filter(|own| own.is_current).and_then(|own| own.snapshot.clone());
+        if let Some(snapshot) = current {
+            file.save(SystemTime::now(), move || snapshot.encode_to_vec()).await;
         }
+        // Saving again also renews the file's age.
+        let _ = tokio::time::timeout(routing.scrape_interval * SCRAPES_PER_LOOKUP, latest.changed()).await;
     }
 }

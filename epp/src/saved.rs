@@ -60,6 +60,10 @@ impl Saved {
         }
     }
 
+    pub(crate) async fn remove(&self) {
+        let _ = tokio::fs::remove_file(&self.path).await;
+    }
+
     /// For content that has not changed.
     pub(crate) async fn renew(&self, vouched: SystemTime) {
         let path = self.path.clone();

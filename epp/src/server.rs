@@ -12,6 +12,7 @@ use llmgw_proto::{
     envoy::PROCESS,
     tls::Acceptor,
     transport::{Connection, Listener},
+    vital,
 };
 use tokio::{
     sync::{mpsc, watch},
@@ -88,6 +89,7 @@ impl Server {
         let (sender, mut accepted) = mpsc::channel::<Connection>(16);
         let (stop, cut, connections) = (self.stop.clone(), self.cut.clone(), self.connections.clone());
         std::thread::Builder::new().name("picker".into()).spawn(move || {
+            let _vital = vital::Guard;
             runtime.block_on(async {
                 while let Some(connection) = accepted.recv().await {
                     let (services, tls, stop) = (services.clone(), tls.clone(), stop.clone());

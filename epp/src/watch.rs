@@ -15,7 +15,7 @@ use crate::{
     hub::Hub,
     insight,
     report::reports,
-    routes::{Latest, apply},
+    routes::{Latest, apply, keep_saved},
     saved::Saved,
 };
 
@@ -34,14 +34,12 @@ pub(crate) enum WatchError {
 }
 
 pub(crate) async fn follow(hub: Arc<Hub>, controller: Address, state_dir: Option<PathBuf>) {
-    let cache = state_dir.as_deref().map(|directory| Saved::new(directory, "routes"));
-    let saved = match &cache {
-        Some(cache) => cache.load(hub.settings.routing.endpoint_cache_max_age).await,
-        None => None,
+    let saving = async {
+        if let Some(directory) = state_dir {
+            keep_saved(&hub, Saved::new(&directory, "routes")).await;
+        }
     };
-    let (sender, receiver) =
-        watch::channel(Latest { snapshot: saved.map(|(routes, _)| Arc::new(routes)), is_current: false });
-    tokio::join!(stay_connected(&hub, &controller, &sender), apply(hub.clone(), receiver, cache));
+    tokio::join!(stay_connected(&hub, &controller, &hub.routes), apply(hub.clone()), saving);
 }
 
 async fn stay_connected(hub: &Arc<Hub>, controller: &Address, latest: &watch::Sender<Latest>) {
@@ -49,6 +47,7 @@ async fn stay_connected(hub: &Arc<Hub>, controller: &Address, latest: &watch::Se
     loop {
         let Err(error) = receive(hub, controller, latest, &mut epoch).await;
         let was_current = latest.send_if_modified(|latest| std::mem::take(&mut latest.is_current));
+        hub.miss_controller();
         if redial.is_news(&error, was_current) {
             warn!(%controller, %error, "no controller; keeping the last routes and trying again");
         }

@@ -15,7 +15,7 @@ pub const DETAILS_ATTRIBUTE: &str = "response.code_details";
 /// The value of [`DETAILS_ATTRIBUTE`] on an engine's answer.
 pub const FROM_ENGINE: &str = "via_upstream";
 
-/// The access log of attempts whose connection to an engine failed.
+/// The access log of attempts whose connection to an engine failed, or that an engine turned away.
 pub const FAILURES_LOG: &str = "failures";
 /// The access log of requests whose clients left.
 pub const DEPARTURES_LOG: &str = "departures";
@@ -26,6 +26,11 @@ pub const BACKLOG_INTERVAL: std::time::Duration = std::time::Duration::from_secs
 /// Envoy stops reading from an engine when this much of an HTTP/2 stream waits for its client.
 pub const STREAM_BUFFER_BYTES: u64 = 256 << 10;
 
+/// The gRPC metadata by which an ext_proc filter tells the picker which one it is.
+pub const FILTER_METADATA: &str = "x-llmgw-filter";
+/// The filter that asks the picker before a third or a fourth attempt.
+pub const RETRY_GUARD: &str = "retry-guard";
+
 /// How the picker writes a response's body before the engine has sent a byte of it, which ext_proc alone does not allow.
 ///
 /// The picker marks the response, and Envoy then adds two more ext_proc filters for it. The primer replaces the body with
@@ -35,8 +40,6 @@ pub mod takeover {
     pub const MARK_HEADER: &str = "x-llmgw-takeover";
     /// The response header that tells the writer whose body it is to write.
     pub const ID_HEADER: &str = "x-llmgw-takeover-id";
-    /// The gRPC metadata by which a filter tells the picker which one it is. It has one of the three values below.
-    pub const FILTER_METADATA: &str = "x-llmgw-filter";
     /// The usual filter, of an Envoy that has the other two.
     pub const MAIN: &str = "main";
     pub const PRIMER: &str = "primer";

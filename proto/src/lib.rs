@@ -7,6 +7,7 @@ pub mod duplex;
 pub mod envoy;
 pub mod tls;
 pub mod transport;
+pub mod vital;
 
 pub use convert::Malformed;
 
@@ -14,6 +15,9 @@ pub use convert::Malformed;
 pub mod v1 {
     tonic::include_proto!("llmgw.v1");
 }
+
+/// The status in the usage record of a request that has not ended, or whose picker was killed before it did.
+pub const UNFINISHED_STATUS: u32 = 102;
 
 /// The largest snapshot that a picker accepts.
 pub const MAX_SNAPSHOT_BYTES: usize = 64 << 20;

@@ -178,7 +178,7 @@ pub(crate) struct EppArgs {
     /// Address for /healthz, /readyz, /metrics and `llmgw ctl`
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9091", value_parser = socket_address)]
     pub(crate) admin_listen: SocketAddr,
-    /// Directory for usage, and for the routes and keys with which to start while the controller is away
+    /// Directory for usage, and for the routes and keys with which to start while the controller is away [default for usage: one in ~/.local/state/llmgw/picker]
     #[arg(long, value_name = "DIR")]
     pub(crate) state_dir: Option<PathBuf>,
     #[command(flatten)]

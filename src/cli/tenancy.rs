@@ -25,6 +25,20 @@ pub(crate) enum TenancyCommand {
     Limits(LimitsCommand),
     /// Make orgs, teams, projects and their limits match a file
     Apply(ApplyArgs),
+    /// List the gateways that hold keys, and forget those that are gone
+    #[command(subcommand, alias = "gateway")]
+    Gateways(GatewayCommand),
+}
+
+#[derive(Subcommand)]
+pub(crate) enum GatewayCommand {
+    /// List them, and whether each has confirmed the latest revocation
+    List,
+    /// Stop waiting for one that is gone for good
+    Forget {
+        /// As `gateways list` shows it
+        name: String,
+    },
 }
 
 #[derive(Subcommand)]
@@ -173,7 +187,7 @@ pub(crate) struct LimitArgs {
     /// The routing profile of requests that name none
     #[arg(long, value_name = "NAME")]
     routing_profile: Option<String>,
-    /// Share no prefix cache with other teams
+    /// Share no prefix cache with other teams, as by default; with false, share it with others that have false
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     isolate_cache: Option<bool>,
     /// Let requests name their replica

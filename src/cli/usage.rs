@@ -16,10 +16,15 @@ pub(crate) enum StoreCommand {
     /// Load a backup into an empty store, from standard input for -
     Restore {
         file: PathBuf,
-        /// Give up all that is in the store
+        /// Give up all that is in the store, except its revocations and rotations
         #[arg(long)]
         replace: bool,
+        /// Bring back the keys at or below this path, although they were revoked after the backup. May be repeated
+        #[arg(long, value_name = "PATH")]
+        revive: Vec<Path>,
     },
+    /// Go on with the store as it is, after the one before it was lost. Gateways give up that one's keys
+    InitStore,
 }
 
 #[derive(Args)]

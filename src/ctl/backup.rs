@@ -10,11 +10,15 @@ use anyhow::{Context, Result};
 use axum::body::Body;
 use futures_util::StreamExt;
 use http::Method;
+use serde_json::json;
 use tempfile::NamedTempFile;
 use tokio::time::timeout;
 use tokio_util::io::ReaderStream;
 
-use super::client::{Client, TIMEOUT};
+use super::{
+    Unconfirmed,
+    client::{Client, TIMEOUT, with_query},
+};
 use crate::{
     cli::Output,
     table::{list, show},
@@ -45,18 +49,47 @@ async fn download(client: &Client, target: &mut impl Write) -> Result<()> {
     Ok(target.flush()?)
 }
 
-pub(super) async fn restore(client: &Client, path: &Path, replace: bool, output: Output) -> Result<()> {
+pub(super) async fn restore(
+    client: &Client,
+    path: &Path,
+    replace: bool,
+    revive: &[llmgw_tenancy::Path],
+    output: Output,
+) -> Result<()> {
     let body = if path == "-" {
         Body::from_stream(ReaderStream::new(tokio::io::stdin()))
     } else {
         let file = tokio::fs::File::open(path).await.with_context(|| format!("cannot read {}", path.display()))?;
         Body::from_stream(ReaderStream::new(file))
     };
-    let route = format!("backup?replace={replace}");
-    let answer = client.send(Method::PUT, &route, body, RESTORE_TIMEOUT).await?;
-    let answer = answer.json().await?;
-    for key in list(&answer["revivedKeys"]) {
-        eprintln!("warning: the key {} was revoked after the backup, and works again", show(key));
+    let revive = Vec::from_iter(revive.iter().map(ToString::to_string)).join("\n");
+    let route =
+        with_query("backup", &json!({"replace": replace, "revive": Some(revive).filter(|paths| !paths.is_empty())}));
+    let answer = client.send(Method::PUT, &route, body, RESTORE_TIMEOUT).await?.json().await?;
+    for warning in list(&answer["warnings"]) {
+        eprintln!("warning: {}", show(warning));
     }
-    output.print(&answer, |answer| format!("restored {} rows\n", answer["rows"]))
+    for (field, what) in [
+        ("revokedKeys", "was revoked after the backup, and stays revoked"),
+        ("rotatedKeys", "was rotated after the backup, and keeps its newer secret"),
+        ("revivedKeys", "was revoked after the backup, and works again"),
+    ] {
+        for key in list(&answer[field]) {
+            eprintln!("the key {} {what}", show(key));
+        }
+    }
+    if let Some(date) = answer["keysAsOf"].as_str() {
+        eprintln!(
+            "warning: neither this store nor a gateway knew of later changes, so keys and accounts are as of the backup, \
+             whose last change is of {date}. Revoke again what was revoked since"
+        );
+    }
+    if let Some(date) = answer["accountsAsOf"].as_str() {
+        eprintln!(
+            "warning: gateways know nothing of passwords and roles, so those are as of the backup, whose last change is of \
+             {date}. All sessions have ended. Repeat the changes to accounts that were made since"
+        );
+    }
+    output.print(&answer, |answer| format!("restored {} rows\n", answer["rows"]))?;
+    Unconfirmed::check(&answer)
 }

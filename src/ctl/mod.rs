@@ -20,8 +20,8 @@ mod usage;
 use anyhow::{Result, ensure};
 use http::Method;
 
-pub(crate) use self::client::Client;
 use self::client::escaped;
+pub(crate) use self::{client::Client, tenancy::Unconfirmed};
 use crate::cli::{CtlArgs, CtlCommand, Format, Output, usage::StoreCommand};
 
 pub(crate) async fn run(CtlArgs { server, output: format, command }: CtlArgs) -> Result<()> {
@@ -63,8 +63,11 @@ pub(crate) async fn run(CtlArgs { server, output: format, command }: CtlArgs) ->
         CtlCommand::Store(StoreCommand::Usage(args)) => usage::usage(&client, &args, format).await,
         CtlCommand::Store(StoreCommand::Audit(selection)) => usage::audit(&client, &selection, format).await,
         CtlCommand::Store(StoreCommand::Backup { file }) => backup::save(&client, &file).await,
-        CtlCommand::Store(StoreCommand::Restore { file, replace }) => {
-            backup::restore(&client, &file, replace, output).await
+        CtlCommand::Store(StoreCommand::Restore { file, replace, revive }) => {
+            backup::restore(&client, &file, replace, &revive, output).await
+        }
+        CtlCommand::Store(StoreCommand::InitStore) => {
+            change(Method::POST, "store".into(), "the store is in use as it is".into()).await
         }
         CtlCommand::Cert(command) => cert::run(command, output),
         CtlCommand::EngineCheck(args) => engine_check::run(args, output).await,

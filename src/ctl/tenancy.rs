@@ -16,8 +16,8 @@ use crate::{
     cli::{
         Output,
         tenancy::{
-            ApplyArgs, CreateArgs, GroupCommand, KeyCommand, LimitArgs, LimitsCommand, LinkArgs, ListArgs,
-            TenancyCommand,
+            ApplyArgs, CreateArgs, GatewayCommand, GroupCommand, KeyCommand, LimitArgs, LimitsCommand, LinkArgs,
+            ListArgs, TenancyCommand,
         },
     },
     table::{self, Column, joined, list, pairs, show},
@@ -42,6 +42,29 @@ const KEYS: &[Column] = &[
     LIMITS,
 ];
 
+const GATEWAYS: &[Column] = &[
+    ("NAME", |gateway| show(&gateway["name"])),
+    ("STATE", |gateway| show(&gateway["state"])),
+    ("CONFIRMED", |gateway| show(&gateway["hasConfirmed"])),
+];
+
+/// A change that takes access away has been made, and may not be in force everywhere.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the change is made, but these gateways have not confirmed it and may still accept the old keys: {0}\n\
+     `llmgw ctl gateways list` shows when they have. Run `llmgw ctl gateways forget NAME` for one that is gone for good"
+)]
+pub(crate) struct Unconfirmed(String);
+
+impl Unconfirmed {
+    pub(crate) const EXIT_STATUS: u8 = 3;
+
+    pub(super) fn check(outcome: &Value) -> Result<()> {
+        let gateways = list(&outcome["unconfirmedGateways"]);
+        if gateways.is_empty() { Ok(()) } else { Err(Self(joined(gateways.iter().map(show), ", ")).into()) }
+    }
+}
+
 pub(super) async fn run(client: &Client, command: TenancyCommand, output: Output) -> Result<()> {
     let tenancy = Tenancy { client, output };
     match command {
@@ -51,6 +74,7 @@ pub(super) async fn run(client: &Client, command: TenancyCommand, output: Output
         TenancyCommand::Keys(command) => tenancy.keys(command).await,
         TenancyCommand::Limits(command) => tenancy.limits(command).await,
         TenancyCommand::Apply(args) => tenancy.apply(&args).await,
+        TenancyCommand::Gateways(command) => tenancy.gateways(command).await,
     }
 }
 
@@ -111,6 +135,19 @@ impl Tenancy<'_> {
         self.change(Method::PATCH, "limits", &json!({"path": path, "limits": limits})).await
     }
 
+    async fn gateways(&self, command: GatewayCommand) -> Result<()> {
+        match command {
+            GatewayCommand::List => {
+                let gateways = self.client.ask(Method::GET, "gateways").await?;
+                self.output.print(&gateways, |found| table::of(&found["items"], GATEWAYS))
+            }
+            GatewayCommand::Forget { name } => {
+                let answer = self.client.ask(Method::DELETE, &with_query("gateways", &json!({"name": name}))).await?;
+                self.output.print(&answer, |_| format!("gateway {name} forgotten\n"))
+            }
+        }
+    }
+
     async fn apply(&self, ApplyArgs { file, prune, dry_run }: &ApplyArgs) -> Result<()> {
         let file = if file == "-" { FilePath::new("/dev/stdin") } else { file };
         let bytes = yaml::read_file(file).map_err(|problem| anyhow!("{problem}"))?;
@@ -151,7 +188,8 @@ impl Tenancy<'_> {
                 _ if list(&outcome["changes"]).is_empty() => "nothing to change\n".into(),
                 _ => changes + "\n",
             }
-        })
+        })?;
+        Unconfirmed::check(&outcome)
     }
 
     /// A secret is matched here by its first characters, and is never sent.

@@ -30,7 +30,7 @@ pub struct Limits {
     pub band: Option<String>,
     #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
     pub routing_profile: Option<String>,
-    /// The team shares no prefix cache with other teams.
+    /// The team shares no prefix cache with other teams. This is the default.
     #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
     pub isolate_cache: Option<bool>,
     /// Requests may name their replica.

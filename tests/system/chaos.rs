@@ -11,6 +11,6 @@ use llmgw_testkit::{
 async fn every_kind_of_fault_once_hangs_leaks_and_loses_nothing() {
     if tools::are_installed(&["redis"]) {
         let report = chaos::run(Plan { seed: 1, duration: Duration::ZERO, clients: 12, is_soak: false }).await;
-        assert_eq!(report.faults, 16);
+        assert_eq!(report.faults, 22);
     }
 }

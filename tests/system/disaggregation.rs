@@ -1,7 +1,12 @@
 //! One replica reads a prompt, and another answers it.
 
 use futures_util::future::join_all;
-use llmgw_testkit::{Cluster, Sim, managed, until, virtual_cluster::VirtualCluster};
+use llmgw_testkit::{
+    Cluster, Sim,
+    hostile::{CAUSES_CLOSE, Fragile},
+    managed, until,
+    virtual_cluster::VirtualCluster,
+};
 
 use super::*;
 use crate::placement::h100;
@@ -98,6 +103,27 @@ async fn with_vllm_short_and_cached_prompts_and_failed_prefills_go_straight_to_d
     let _port = pairs.sims.remove(0).kill().await;
     assert_eq!(pairs.ask(prompt(3, 400, false)).await, ["", "da"]);
     pairs.gateway.admin.settled().await;
+}
+
+#[tokio::test]
+async fn a_prefill_that_breaks_off_is_one_of_the_two_replicas_that_a_request_may_reach() {
+    for delivery in ["Direct", "Relay"] {
+        let sim = Sim::start(FAST).await;
+        let mut engines = Vec::new();
+        for _ in 0..4 {
+            engines.push(Fragile::before(sim.address).await);
+        }
+        let endpoint = |engine: &Fragile, role| json!({"url": format!("http://{}", engine.address), "role": role});
+        let decodes = Vec::from_iter(engines[1..].iter().map(|engine| endpoint(engine, "Decode")));
+        let spec = json!({"endpoints": decodes, "delivery": delivery, "prefill": {"model": "reader", "minTokens": 1}});
+        let resources =
+            managed("sim", spec) + &managed("reader", json!({"endpoints": [endpoint(&engines[0], "Prefill")]}));
+        let gateway = Gateway::up(&resources, "").await;
+        let body = json!({"model": "sim", "messages": [{"role": "user", "content": CAUSES_CLOSE}]});
+        assert_error(&gateway.post(CHAT, &body).await, 503, "engine_unreachable");
+        let broken = Vec::from_iter(engines.iter().map(Fragile::broken));
+        assert_eq!((broken[0], broken.iter().sum::<usize>()), (1, 2), "{delivery}");
+    }
 }
 
 #[tokio::test]

@@ -119,12 +119,12 @@ async fn a_key_reaches_no_withheld_model_by_alias_or_fallback() {
 async fn the_key_decides_band_tenant_profile_and_salt() {
     let mock = Mock::start().await;
     let site = Site::start(&model("sim", &[mock.address], json!({})), "", 1).await;
-    site.ctl("teams create -p acme/a --band bronze --isolate-cache").await;
+    site.ctl("teams create -p acme/a --band bronze").await;
     let keys = [
         site.key("acme/a/p/k --routing-profile batch").await,
         site.key("acme/a/q/k --allow-pinning").await,
-        site.key("acme/b/p/k --isolate-cache").await,
-        site.key("acme/c/p/k").await,
+        site.key("acme/b/p/k").await,
+        site.key("acme/c/p/k --isolate-cache=false").await,
     ];
     let (door, mut salts, mut explained) = (&site.doors[0], Vec::new(), Vec::new());
     for key in &keys {

@@ -191,6 +191,20 @@ fn a_renamed_model_answers_to_its_new_name_throughout() {
 }
 
 #[test]
+fn a_new_name_with_new_weights_is_never_answered_by_the_old_ones() {
+    let mut cluster = settled(vec![h100("a", 4, &[])], &revision(2, "-a"));
+    cluster.apply(&revision(2, "-a").replace(r#""replicas""#, r#""servedName":"new","source":"/new","replicas""#));
+    cluster.run(3);
+    cluster.watch(200, |cluster| {
+        let is_routed = |id: &str| cluster.picker.routes[0].endpoints.iter().any(|endpoint| endpoint.name == id);
+        let mut routed =
+            cluster.engines().map(|engine| &engine.launch.replica).filter(|replica| is_routed(&replica.id));
+        assert!(routed.all(|replica| replica.workload.source == "/new"));
+    });
+    assert!(cluster.is_settled() && cluster.serving("new") == 2);
+}
+
+#[test]
 fn a_larger_shape_takes_several_replicas_room_only_if_that_is_allowed() {
     let shaped = |replicas: u32, tp: u32, max_unavailable: u32| {
         let profile = json!({"engine": "sim", "gpuClass": "h100-80g", "tp": tp});

@@ -252,7 +252,7 @@ async fn the_bytes_of_each_answer_and_of_all_together_are_bounded() {
 async fn a_resumed_stream_is_limited_and_charged_as_one_request() {
     let dying = format!("{FAST} --die-after-tokens 4");
     let sims = [Sim::start(&dying).await, Sim::start(&dying).await];
-    let site = Site::start(&relayed(&sims.each_ref().map(|sim| sim.address)), "", 1).await;
+    let site = Site::start(&relayed(&sims.each_ref().map(|sim| sim.address)), "relay: {maxResumes: 2}", 1).await;
     let key = site.key("acme/a/p/k --rpm 2 --concurrency 1").await;
     let whole = site.doors[0].chat(&key, &chat(3, false)).await;
     let answer = site.doors[0].chat(&key, &chat(10, true)).await;
@@ -311,6 +311,11 @@ async fn a_replica_that_will_not_go_on_is_not_blamed_for_the_one_that_died() {
     mocks[1 - died].receive().await.reply(400, "text/plain", "too long");
     assert_eq!(answer.finish().await.unwrap().events()[1]["error"]["code"], "stream_truncated");
     until_idle(&gateway).await;
+    for _canary in 0..5 {
+        drop(mocks[died].receive().await);
+    }
+    gateway.process.logged("replica ejected").await;
+    assert!(!mocks[1 - died].has_received().await);
     for index in 0..2 {
         let ejected = gateway.admin.metric("llmgw_endpoint_ejected", &[&format!("e{index}")]).await;
         assert_eq!(ejected, f64::from(index == died));

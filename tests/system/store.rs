@@ -217,8 +217,9 @@ async fn usage_waits_while_the_store_refuses_writes_or_is_lost() {
     site.controller = None;
     fs::remove_dir_all(site.files.path("controller-state")).unwrap();
     site.restart_controller().await;
-    site.until_status(&key, 401).await;
+    site.controller.as_ref().unwrap().logged("has been deleted or emptied").await;
     site.restart_picker(0, Signal::TERM).await;
+    site.until_status(&key, 200).await;
     site.ctl("restore backup").await;
     site.settled().await;
     assert_eq!(site.items("usage").await[0]["completionTokens"], 3);

@@ -57,6 +57,7 @@ impl Discovery {
     pub(crate) fn start(node: String, settings: Arc<Settings>) -> Self {
         let (sender, mut requests) = mpsc::channel::<Reply>(1);
         std::thread::spawn(move || {
+            let _vital = llmgw_proto::vital::Guard;
             let library = std::cell::OnceCell::new();
             let mut driver = Driver::new(&library);
             let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok().filter(|_| settings.agent.simulate.is_none());

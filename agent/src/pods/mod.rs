@@ -114,9 +114,9 @@ impl PodRuntime {
         }
         let changes = watcher(runtime.pods.clone(), watcher::Config::default().labels(REPLICA_LABEL).fields(&on_node));
         let changes = changes.default_backoff().modify(|pod| (pod.spec, pod.metadata.managed_fields) = (None, None));
-        tasks.spawn(changes.reflect(writer).for_each(async |change| {
+        tasks.spawn(llmgw_proto::vital::task(changes.reflect(writer).for_each(async |change| {
             let _ = change.inspect_err(|error| warn!(%error, "the watch of engine pods failed; trying again"));
-        }));
+        })));
         Ok((runtime, records))
     }
 

@@ -157,6 +157,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The picker at {{ $labels.instance }} is losing usage records."
+      - alert: LlmgwUsageJournalFailing
+        expr: llmgw_usage_journal_failing == 1 or increase(llmgw_usage_damaged_bytes_total[15m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "The usage journal of the picker at {{ $labels.instance }} cannot be written, or is damaged."
       - alert: LlmgwCertificateExpiring
         expr: min by (setting) (llmgw_certificate_expiry_timestamp_seconds) - time() < 21 * 86400
         for: 15m

@@ -22,6 +22,9 @@ pub struct Controller {
     /// For the requests on a withdrawn replica to finish.
     #[serde(deserialize_with = "duration")]
     pub drain_timeout: Duration,
+    /// How long resource files must stay unchanged before a change that takes something away is applied.
+    #[serde(deserialize_with = "duration")]
+    pub removal_delay: Duration,
     /// The wait after a model's first failure. It doubles with each one in a row.
     #[serde(deserialize_with = "duration")]
     pub restart_backoff: Duration,
@@ -43,6 +46,7 @@ impl Default for Controller {
             max_missing_share: 0.5,
             startup_grace: Duration::from_secs(15),
             drain_timeout: Duration::from_secs(600),
+            removal_delay: Duration::from_secs(15),
             restart_backoff: Duration::from_secs(2),
             max_restart_backoff: Duration::from_secs(300),
             quarantine_after: 3,
@@ -59,6 +63,7 @@ impl Controller {
         check.within("controller.maxMissingShare", self.max_missing_share, 0.0..=1.0);
         check.duration("controller.startupGrace", self.startup_grace);
         check.duration("controller.drainTimeout", self.drain_timeout);
+        check.duration("controller.removalDelay", self.removal_delay);
         check.duration("controller.restartBackoff", self.restart_backoff);
         check.duration("controller.maxRestartBackoff", self.max_restart_backoff);
         check.within("controller.quarantineAfter", self.quarantine_after, 0..=100);

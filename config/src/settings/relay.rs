@@ -10,13 +10,13 @@ pub struct Relay {
     pub max_response_bytes: ByteSize,
     /// Of all open requests and their answers so far.
     pub max_total_bytes: ByteSize,
-    /// Of one stream.
+    /// Of one stream. A request that crashes engines reaches one replica more than this, and at least two.
     pub max_resumes: u32,
 }
 
 impl Default for Relay {
     fn default() -> Self {
-        Self { max_response_bytes: ByteSize::mib(64), max_total_bytes: ByteSize::mib(1024), max_resumes: 8 }
+        Self { max_response_bytes: ByteSize::mib(64), max_total_bytes: ByteSize::mib(1024), max_resumes: 1 }
     }
 }
 

@@ -14,7 +14,7 @@ pub struct Routing {
     pub inject_usage: bool,
     /// Further endpoints to try after the first.
     pub retries: usize,
-    /// Faults in a row that eject a replica.
+    /// Faults in a row after which a replica gets a canary request, and is ejected if it fails that.
     pub breaker_faults: u32,
     /// The first ejection's length. It doubles with each failed trial, up to `max_cooldown`.
     #[serde(deserialize_with = "duration")]

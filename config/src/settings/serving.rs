@@ -18,6 +18,12 @@ pub struct Limits {
     pub max_envoy_bytes: ByteSize,
     pub max_header_bytes: ByteSize,
     pub max_concurrent_requests: u32,
+    /// The answers that one request may have generated: its prompts times its `n`.
+    pub max_sequences: u32,
+    /// The inputs of an embeddings request, or the documents of a rerank.
+    pub max_inputs: u32,
+    /// The alternatives that a request may ask for at each token.
+    pub max_logprobs: u32,
     /// Hosts from which an engine may fetch images, audio and files. `*.example.com` covers subdomains.
     pub allowed_media_hosts: Vec<String>,
     /// What an answer is expected to take of a `tpm`, unless its cap is lower.
@@ -32,6 +38,9 @@ impl Default for Limits {
             max_envoy_bytes: ByteSize::mib(4096),
             max_header_bytes: ByteSize::kib(60),
             max_concurrent_requests: 50_000,
+            max_sequences: 32,
+            max_inputs: 2048,
+            max_logprobs: 20,
             allowed_media_hosts: Vec::new(),
             default_output_tokens: 1024,
         }
@@ -44,6 +53,9 @@ impl Limits {
         check.within("limits.maxEnvoyBytes", self.max_envoy_bytes, ByteSize::mib(128)..=ByteSize::mib(1 << 20));
         check.within("limits.maxHeaderBytes", self.max_header_bytes, ByteSize::kib(4)..=ByteSize::mib(1));
         check.within("limits.maxConcurrentRequests", self.max_concurrent_requests, 1..=1_000_000);
+        check.within("limits.maxSequences", self.max_sequences, 1..=4096);
+        check.within("limits.maxInputs", self.max_inputs, 1..=1_000_000);
+        check.within("limits.maxLogprobs", self.max_logprobs, 0..=1_000_000);
         check.within("limits.defaultOutputTokens", self.default_output_tokens, 1..=1_000_000);
         if self.max_queued_bytes < self.max_request_bytes {
             let least = self.max_request_bytes;

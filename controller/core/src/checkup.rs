@@ -19,6 +19,9 @@ pub struct Facts {
     pub version: String,
     pub has_auth: bool,
     pub is_store_up: bool,
+    pub is_store_lost: bool,
+    /// Those that hold keys, and have neither a connection nor said that they have stopped.
+    pub gateways_away: Vec<String>,
     pub is_state_saved: bool,
     pub has_bad_files: bool,
     /// Whose it is, and when it ends in seconds since the Unix epoch, or `None` if it cannot be read.
@@ -40,6 +43,8 @@ pub struct PickerFacts {
     pub reaches_redis: Option<bool>,
     pub usage_waiting_bytes: u64,
     pub usage_dropped: u64,
+    pub usage_damaged_bytes: u64,
+    pub is_journal_failing: bool,
     /// By endpoint.
     pub metrics_errors: BTreeMap<String, String>,
     pub ejected: Vec<String>,
@@ -201,8 +206,15 @@ impl Facts {
         Check::new("store")
             .flag(
                 Verdict::Failure,
+                "it has been deleted or emptied",
+                self.is_store_lost.then_some("gateways keep their keys and their usage"),
+                "Run `llmgw ctl restore BACKUP`, or `llmgw ctl init-store` to start afresh without the keys.",
+            )
+            .flag(
+                Verdict::Failure,
                 "it cannot be used",
-                (!self.is_store_up).then_some("keys cannot change, and usage waits in the pickers"),
+                (!self.is_store_up && !self.is_store_lost)
+                    .then_some("keys cannot change, and usage waits in the pickers"),
                 "The controller's log has the database's error. Check its volume, or PostgreSQL and its URL.",
             )
             .flag(
@@ -222,6 +234,24 @@ impl Facts {
                 "usage has been dropped by",
                 self.pickers_that(|picker| picker.usage_dropped > 0),
                 "Their request logs still have it. Raise `usage.maxJournalBytes` to outlast a longer outage.",
+            )
+            .flag(
+                Verdict::Failure,
+                "the usage journal cannot be written by",
+                self.pickers_that(|picker| picker.is_journal_failing),
+                "Their usage waits in memory. Make room in their --state-dir before they stop.",
+            )
+            .flag(
+                Verdict::Warning,
+                "damaged usage has been skipped by",
+                self.pickers_that(|picker| picker.usage_damaged_bytes > 0),
+                "Their request logs still have it, and `usage.journal.damaged` has the bytes. Check their disks.",
+            )
+            .flag(
+                Verdict::Warning,
+                "revocations do not reach",
+                self.gateways_away.iter(),
+                "Bring these gateways back. If one is gone for good, run `llmgw ctl gateways forget NAME`.",
             )
             .or_ok("it can be read and written")
     }
@@ -381,7 +411,7 @@ mod tests {
         };
         assert_eq!(faults(&healthy()), []);
         type Harm = fn(&mut Facts);
-        let cases: [(Harm, &str, Verdict); 17] = [
+        let cases: [(Harm, &str, Verdict); 21] = [
             (|facts| facts.pickers[1].version = "0".into(), "versions", Warning),
             (|facts| facts.pickers.clear(), "gateways", Failure),
             (|facts| facts.pickers[0].has_auth = false, "gateways", Failure),
@@ -390,6 +420,10 @@ mod tests {
             (|facts| facts.pickers[0].reaches_redis = Some(false), "redis", Failure),
             (|facts| facts.pickers[0].reaches_redis = None, "redis", Warning),
             (|facts| facts.is_store_up = false, "store", Failure),
+            (|facts| facts.is_store_lost = true, "store", Failure),
+            (|facts| facts.pickers[0].is_journal_failing = true, "store", Failure),
+            (|facts| facts.pickers[0].usage_damaged_bytes = 1, "store", Warning),
+            (|facts| facts.gateways_away = vec!["a".into()], "store", Warning),
             (|facts| facts.is_state_saved = false, "store", Failure),
             (|facts| facts.pickers[0].usage_dropped = 1, "store", Warning),
             (|facts| facts.pickers[0].usage_waiting_bytes = 1 << 30, "store", Warning),

@@ -11,7 +11,7 @@ use axum::{
 use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
 use llmgw_config::settings::Auth;
 use llmgw_controller_core::{
-    tenancy::{Account, Editor, Role, TenancyError},
+    tenancy::{Account, Editor, Presence, Role, TenancyError},
     throttle::Attempt,
 };
 use llmgw_proto::envoy::{CLIENT_HEADER, CSRF_HEADER, MAX_FORM_BYTES};
@@ -192,7 +192,11 @@ impl Visit {
         if !self.is_operator() {
             self.throttle(Attempt::Change(me.id))?;
         }
-        Ok(self.hub.books.edit(me.email.text(), edit).await?.0)
+        let (result, edited) = self.hub.books.edit(me.email.text(), edit).await?;
+        match edited.unconfirmed.iter().filter(|gateway| gateway.state != Presence::Stopped).count() {
+            0 => Ok(result),
+            count => Err(ApiError::Unconfirmed(count)),
+        }
     }
 
     /// `Set-Cookie`. An empty `token` removes it.

@@ -2,6 +2,7 @@
 
 mod crds;
 mod events;
+mod gateways;
 mod lease;
 mod mirror;
 mod nodes;
@@ -173,6 +174,7 @@ impl Candidate {
                 hub.keep_reconciling(),
                 crate::source::follow(resources, hub),
                 mirror.run(hub, flushes),
+                gateways::forget_deleted(self.client.clone(), hub),
                 follow_nodes,
             )
         };

@@ -5,14 +5,13 @@
 use std::{io, pin::pin};
 
 use futures_util::{Stream, StreamExt};
-use llmgw_controller_core::tenancy::Note;
-use llmgw_tenancy::Millis;
+use llmgw_controller_core::tenancy::{Change, Tree};
+use llmgw_tenancy::{Millis, StoreVersion};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 use sqlx::AnyConnection;
 
 use super::{
-    Store, StoreError, VERSION,
+    Store, StoreError, VERSION, history,
     rows::{Cell, TABLES, Table, cells, query},
     scopes,
 };
@@ -51,14 +50,12 @@ impl Store {
         }
     }
 
-    /// All of it or none. Returns the number of rows.
+    /// Loads a backup. Nothing has changed until the result is committed.
     pub(crate) async fn restore(
         &self,
         lines: impl Stream<Item = io::Result<String>>,
         replace: bool,
-        actor: &str,
-        now: Millis,
-    ) -> Result<u64, StoreError> {
+    ) -> Result<Restored, StoreError> {
         let mut transaction = self.pools.writers().begin().await?;
         sqlx::query("UPDATE llmgw_store SET revision = revision + 1").execute(&mut *transaction).await?;
         for table in TABLES {
@@ -68,14 +65,34 @@ impl Store {
             }
         }
         let rows = copy(lines, &mut transaction).await?;
-        scopes::tree(&mut transaction).await.map_err(|error| StoreError::BadBackup(error.to_string()))?;
-        let catch_up = "UPDATE llmgw_store SET revision = revision + (SELECT COALESCE(MAX(revision), 0) FROM audit)";
-        sqlx::query(catch_up).execute(&mut *transaction).await?;
-        let note = Note::new("store.restore", "", json!({"rows": rows}));
-        let revision = scopes::revision(&mut transaction).await?;
-        scopes::audit(&mut transaction, &[note], revision, actor, now).await?;
-        transaction.commit().await?;
-        Ok(rows)
+        let tree = scopes::tree(&mut transaction).await.map_err(|error| StoreError::BadBackup(error.to_string()))?;
+        let version = history::version(&mut transaction).await?;
+        let latest = sqlx::query_scalar("SELECT COALESCE(MAX(revision), 0) FROM audit");
+        let revision = latest.fetch_one(&mut *transaction).await?;
+        let replaced_revision = version.revision;
+        Ok(Restored { transaction, tree, version: StoreVersion { revision, ..version }, replaced_revision, rows })
+    }
+}
+
+/// A backup that has been loaded in a transaction of its own.
+pub(crate) struct Restored {
+    transaction: sqlx::Transaction<'static, sqlx::Any>,
+    pub(crate) tree: Tree,
+    /// The backup's.
+    pub(crate) version: StoreVersion,
+    replaced_revision: i64,
+    pub(crate) rows: u64,
+}
+
+impl Restored {
+    /// Together with `change`.
+    pub(crate) async fn commit(mut self, change: &Change, actor: &str, now: Millis) -> Result<(), StoreError> {
+        let revision = self.version.revision.max(self.replaced_revision);
+        let next = StoreVersion { revision, ..self.version }.next_after_replacement(now);
+        let advance = sqlx::query("UPDATE llmgw_store SET revision = $1").bind(next.revision);
+        advance.execute(&mut *self.transaction).await?;
+        scopes::write(&mut self.transaction, change, next, actor).await?;
+        Ok(self.transaction.commit().await?)
     }
 }
 

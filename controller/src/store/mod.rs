@@ -2,9 +2,13 @@
 
 mod accounts;
 mod backup;
+pub(crate) mod history;
+mod marker;
 mod pools;
 mod reports;
+mod reserve;
 mod rows;
+mod runtime_state;
 mod scopes;
 mod usage;
 
@@ -16,7 +20,7 @@ pub(crate) use reports::{Filter, Grouping, Interval};
 use sqlx::{AnyConnection, AnyPool};
 use tracing::warn;
 
-use self::pools::Pools;
+use self::{marker::Marker, pools::Pools, reserve::Reserve};
 
 /// SQLite's and PostgreSQL's. A store's version is the number of these that it has had.
 const MIGRATIONS: [[&str; 2]; 2] = [
@@ -67,6 +71,9 @@ enum Dialect {
 
 #[derive(Clone)]
 pub struct Store {
+    pub(crate) marker: Marker,
+    /// `None` with PostgreSQL.
+    pub(crate) reserve: Option<Reserve>,
     pools: Arc<Pools>,
     dialect: Dialect,
     /// For messages. It has no password.
@@ -83,8 +90,9 @@ impl Store {
             _ => (Dialect::Sqlite, file.display().to_string(), sqlite_url(&file).await),
         };
         let pools = url.map_err(StoreError::from).and_then(|url| Pools::new(&url, dialect));
-        let store =
-            Self { pools: Arc::new(pools.map_err(|cause| OpenError { place: place.clone(), cause })?), dialect, place };
+        let pools = Arc::new(pools.map_err(|cause| OpenError { place: place.clone(), cause })?);
+        let reserve = (dialect == Dialect::Sqlite).then(|| Reserve::beside(&file));
+        let store = Self { marker: Marker::in_directory(state_dir), reserve, pools, dialect, place };
         match async { store.version(&mut *store.pools.writers().acquire().await?).await }.await {
             Err(StoreError::Sql(error)) if dialect == Dialect::Postgres => {
                 warn!(error, "PostgreSQL cannot be reached yet")

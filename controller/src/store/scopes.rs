@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 
 use llmgw_controller_core::tenancy::{Change, Entry, Link, Note, Tree};
-use llmgw_tenancy::{Millis, Scope, ScopeId, Secret, secret::Hash};
+use llmgw_tenancy::{Millis, Scope, ScopeId, Secret, StoreVersion, secret::Hash};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use sqlx::{AnyConnection, AssertSqlSafe};
 
 use super::{
-    Store, StoreError, accounts,
+    Store, StoreError, accounts, history,
     rows::{AUDIT, Cell, SCOPES},
 };
 
@@ -46,26 +46,26 @@ impl Store {
         revision(&mut *self.pools.writers().acquire().await?).await
     }
 
-    /// With its revision.
-    pub(crate) async fn tree(&self) -> Result<(Tree, i64), StoreError> {
+    pub(crate) async fn tree(&self) -> Result<(Tree, StoreVersion), StoreError> {
         let mut snapshot = self.snapshot(&self.pools.writers()).await?;
-        Ok((tree(&mut snapshot).await?, revision(&mut snapshot).await?))
+        Ok((tree(&mut snapshot).await?, history::version(&mut snapshot).await?))
     }
 
-    /// Makes the revision after `base`, unless someone else has.
-    pub(crate) async fn commit(&self, change: &Change, base: i64, actor: &str, now: Millis) -> Result<(), StoreError> {
+    /// Takes the store from the revision `base` to `next`, unless someone else has changed it.
+    pub(crate) async fn commit(
+        &self,
+        change: &Change,
+        base: i64,
+        next: StoreVersion,
+        actor: &str,
+    ) -> Result<(), StoreError> {
         let mut transaction = self.pools.writers().begin().await?;
-        let advance = sqlx::query("UPDATE llmgw_store SET revision = revision + 1 WHERE revision = $1").bind(base);
+        let advance =
+            sqlx::query("UPDATE llmgw_store SET revision = $1 WHERE revision = $2").bind(next.revision).bind(base);
         if advance.execute(&mut *transaction).await?.rows_affected() == 0 {
             return Err(StoreError::Outrun);
         }
-        let replace = "ON CONFLICT (id) DO UPDATE SET limits = excluded.limits, credentials = excluded.credentials, \
-                       deleted_at = excluded.deleted_at";
-        SCOPES.insert(&mut transaction, change.entries.iter().flat_map(cells_of).collect(), replace).await?;
-        if let Some(account) = &change.account {
-            accounts::write(&mut transaction, account).await?;
-        }
-        audit(&mut transaction, &change.notes, base + 1, actor, now).await?;
+        write(&mut transaction, change, next, actor).await?;
         Ok(transaction.commit().await?)
     }
 
@@ -78,6 +78,21 @@ impl Store {
         };
         Ok(query.fetch_all(&self.pools.readers()).await?.into_iter().collect())
     }
+}
+
+pub(super) async fn write(
+    connection: &mut AnyConnection,
+    change: &Change,
+    version: StoreVersion,
+    actor: &str,
+) -> Result<(), StoreError> {
+    let replace = "ON CONFLICT (id) DO UPDATE SET limits = excluded.limits, credentials = excluded.credentials, \
+                   deleted_at = excluded.deleted_at";
+    SCOPES.insert(connection, change.entries.iter().flat_map(cells_of).collect(), replace).await?;
+    for account in &change.accounts {
+        accounts::write(connection, account).await?;
+    }
+    audit(connection, &change.notes, version.revision, actor, version.changed_at).await
 }
 
 pub(super) async fn revision(connection: &mut AnyConnection) -> Result<i64, StoreError> {
@@ -96,7 +111,7 @@ pub(super) async fn tree(connection: &mut AnyConnection) -> Result<Tree, StoreEr
     Ok(tree)
 }
 
-pub(super) async fn audit(
+async fn audit(
     connection: &mut AnyConnection,
     notes: &[Note],
     revision: i64,

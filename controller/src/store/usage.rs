@@ -1,9 +1,14 @@
 //! Storing each usage record exactly once, and letting old ones go.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
-use llmgw_proto::v1::{UsageBatch, UsageRecord};
+use llmgw_controller_core::tenancy::{Charge, RequestKey};
+use llmgw_proto::{
+    UNFINISHED_STATUS,
+    v1::{UsageBatch, UsageRecord},
+};
 use llmgw_tenancy::{Amount, Millis, Period, ScopeId};
+use sqlx::AnyConnection;
 
 use super::{
     Store, StoreError,
@@ -14,41 +19,57 @@ pub(super) const HOUR: Millis = 3_600_000;
 /// About this many rows are deleted at a time, so that other writes get their turn.
 const PRUNE_ROWS: i64 = 5000;
 
-/// A key, a time and a cost.
-pub(crate) type Charge = (ScopeId, Millis, Amount);
+/// What storing a report has changed.
+#[derive(Default)]
+pub struct Stored {
+    /// The final records that were new.
+    pub records: usize,
+    /// Some batches had been stored before.
+    pub(crate) had_repeats: bool,
+    pub(crate) charges: Vec<Charge>,
+    /// The requests that are unfinished, with their cost so far, and those that no longer are.
+    pub(crate) progress: Vec<(RequestKey, Option<Amount>)>,
+}
+
+/// By hour, key and served model, in the order of [`SUMS`].
+type Hours = BTreeMap<(Millis, ScopeId, String), [i64; 7]>;
 
 impl Store {
-    /// Returns how many records were new, and what they cost.
-    pub async fn add_usage(&self, batches: &[UsageBatch], now: Millis) -> Result<(usize, Vec<Charge>), StoreError> {
-        let (mut transaction, mut fresh) = (self.pools.writers().begin().await?, Vec::new());
-        for run in batches.chunk_by(|a, b| a.writer == b.writer) {
-            // This also locks the row against another controller.
-            let touch = "INSERT INTO usage_writers VALUES ($1, 0, $2) ON CONFLICT (id) DO UPDATE SET seen_at = $2 RETURNING sequence";
-            let touch = sqlx::query_scalar(touch).bind(run[0].writer).bind(now);
-            let mut last: i64 = touch.fetch_all(&mut *transaction).await?.pop().unwrap_or(0);
-            for batch in run {
-                if batch.sequence > last {
-                    last = batch.sequence;
-                    fresh.extend(&batch.records);
-                }
+    pub async fn add_usage(&self, batches: &[UsageBatch], now: Millis) -> Result<Stored, StoreError> {
+        let mut transaction = self.pools.writers().begin().await?;
+        let fresh = fresh_batches(&mut transaction, batches, now).await?;
+        let mut stored = Stored { had_repeats: fresh.len() < batches.len(), ..Stored::default() };
+        let mut hours = Hours::new();
+
+        // A record from a clock that is ahead is stored under another time, where a later one would not find it.
+        let records =
+            fresh.iter().flat_map(|batch| batch.progress.iter().filter(|own| own.at <= now).chain(&batch.records));
+        let (followed, mut records): (Vec<_>, Vec<_>) =
+            records.partition(|record| record.replaces_progress || record.status == UNFINISHED_STATUS);
+        // Behind another gateway two requests can share an id, and both are charged.
+        records.extend(followed.iter().filter(|record| record.status != UNFINISHED_STATUS));
+        let latest = HashMap::<_, _>::from_iter(followed.into_iter().map(|record| (key_of(record), record)));
+        for (request, record) in latest {
+            if record.replaces_progress {
+                remove_progress(&mut transaction, &request, &mut hours).await?;
             }
-            let advance =
-                sqlx::query("UPDATE usage_writers SET sequence = $2 WHERE id = $1").bind(run[0].writer).bind(last);
-            advance.execute(&mut *transaction).await?;
+            let unfinished = Some(record).filter(|record| record.status == UNFINISHED_STATUS);
+            stored.progress.push((request, unfinished.map(|record| Amount(sums_of(record)[6]))));
+            records.extend(unfinished);
         }
 
-        let (mut requests, mut hours, mut uses) = (Vec::new(), BTreeMap::new(), BTreeMap::new());
-        for record in &fresh {
+        let (mut requests, mut uses) = (Vec::new(), BTreeMap::new());
+        for record in records {
             // A picker whose clock is ahead must not begin the next period for everyone.
             let (at, sums) = (record.at.clamp(0, now), sums_of(record));
             requests.extend(request_row(record, at, &sums));
-            let hour = hours.entry((at - at % HOUR, record.key_id, record.served_model.as_str())).or_insert([0_i64; 7]);
-            hour.iter_mut().zip(sums).for_each(|(sum, more)| *sum = sum.saturating_add(more));
+            add_to_hour(&mut hours, at, record.key_id, record.served_model.clone(), sums);
             uses.entry(record.key_id).and_modify(|last: &mut Millis| *last = at.max(*last)).or_insert(at);
+            stored.records += usize::from(record.status != UNFINISHED_STATUS);
         }
         REQUESTS.insert(&mut transaction, requests, "").await?;
-        let rows = hours.iter().flat_map(|(&(at, key, model), sums)| {
-            [at.into(), key.into(), model.into()].into_iter().chain(sums.map(Cell::from))
+        let rows = hours.iter().flat_map(|((at, key, model), sums)| {
+            [(*at).into(), (*key).into(), model.as_str().into()].into_iter().chain(sums.map(Cell::from))
         });
         let add =
             Vec::from_iter(SUMS.iter().map(|sum| format!("{sum} = usage_hourly.{sum} + excluded.{sum}"))).join(", ");
@@ -69,7 +90,19 @@ impl Store {
             )
             .await?;
         transaction.commit().await?;
-        Ok((fresh.len(), hours.into_iter().map(|((at, key, _), [.., cost])| (key, at, Amount(cost))).collect()))
+        stored.charges = hours.into_iter().map(|((at, key, _), [.., cost])| (key, at, Amount(cost))).collect();
+        Ok(stored)
+    }
+
+    /// Those that began after `since`, with their cost so far.
+    pub(crate) async fn unfinished(&self, since: Millis) -> Result<Vec<(RequestKey, Amount)>, StoreError> {
+        let sql = "SELECT key_id, at, request_id, cost FROM usage_requests WHERE at > $1 AND status = $2";
+        let select = sqlx::query_as(sql).bind(since).bind(i64::from(UNFINISHED_STATUS));
+        let rows: Vec<(ScopeId, Millis, String, i64)> = select.fetch_all(&self.pools.writers()).await?;
+        Ok(rows
+            .into_iter()
+            .map(|(key, at, request_id, cost)| (RequestKey { key, at, request_id }, Amount(cost)))
+            .collect())
     }
 
     /// This month's, for each key as one charge before today and one today.
@@ -113,6 +146,59 @@ impl Store {
         }
         Ok(deleted > 0)
     }
+}
+
+/// Those that have not been stored before. From now on they have.
+async fn fresh_batches<'a>(
+    connection: &mut AnyConnection,
+    batches: &'a [UsageBatch],
+    now: Millis,
+) -> Result<Vec<&'a UsageBatch>, StoreError> {
+    let mut fresh = Vec::new();
+    for run in batches.chunk_by(|a, b| a.writer == b.writer) {
+        // This also locks the row against another controller.
+        let touch = "INSERT INTO usage_writers VALUES ($1, 0, $2) ON CONFLICT (id) DO UPDATE SET seen_at = $2 RETURNING sequence";
+        let touch = sqlx::query_scalar(touch).bind(run[0].writer).bind(now);
+        let mut last: i64 = touch.fetch_all(&mut *connection).await?.pop().unwrap_or(0);
+        for batch in run {
+            if batch.sequence > last {
+                last = batch.sequence;
+                fresh.push(batch);
+            }
+        }
+        let advance =
+            sqlx::query("UPDATE usage_writers SET sequence = $2 WHERE id = $1").bind(run[0].writer).bind(last);
+        advance.execute(&mut *connection).await?;
+    }
+    Ok(fresh)
+}
+
+/// Deletes a request's earlier record, if that was stored, and takes it out of the sums.
+async fn remove_progress(
+    connection: &mut AnyConnection,
+    request: &RequestKey,
+    hours: &mut Hours,
+) -> Result<(), StoreError> {
+    let sql = "DELETE FROM usage_requests WHERE at = $1 AND key_id = $2 AND request_id = $3 AND status = $4 \
+               RETURNING served_model, estimated, prompt_tokens, cached_tokens, completion_tokens, cost";
+    let delete = sqlx::query_as(sql).bind(request.at).bind(request.key).bind(request.request_id.replace('\0', ""));
+    let rows: Vec<(String, i64, i64, i64, i64, i64)> =
+        delete.bind(i64::from(UNFINISHED_STATUS)).fetch_all(connection).await?;
+    for (model, estimated, prompt, cached, completion, cost) in rows {
+        add_to_hour(hours, request.at, request.key, model, [-1, 0, -estimated, -prompt, -cached, -completion, -cost]);
+    }
+    Ok(())
+}
+
+fn add_to_hour(hours: &mut Hours, at: Millis, key: ScopeId, model: String, sums: [i64; 7]) {
+    let hour = hours.entry((at - at % HOUR, key, model)).or_default();
+    for (sum, more) in hour.iter_mut().zip(sums) {
+        *sum = sum.saturating_add(more);
+    }
+}
+
+fn key_of(record: &UsageRecord) -> RequestKey {
+    RequestKey { key: record.key_id, at: record.at, request_id: record.request_id.clone() }
 }
 
 /// In the order of [`SUMS`].

@@ -1,14 +1,15 @@
 //! The admin API's routes for the console's accounts.
 
 use axum::{Json, extract::State};
-use llmgw_controller_core::tenancy::{Amendment, Email, Note, Role};
+use llmgw_controller_core::tenancy::{Amendment, Email, Role};
 use llmgw_tenancy::{Path, secret};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
+    Edited,
     api::{ACTOR, Body},
-    views::instant,
+    views::{self, instant},
 };
 use crate::{
     api::{Answer, Shared},
@@ -46,8 +47,8 @@ pub(super) struct Enrolment {
 pub(super) async fn create(State(hub): Shared, body: Body<Enrolment>) -> Answer {
     let (Json(Enrolment { email, team, role }), (password, hash)) = (body?, new_password(&hub).await?);
     let role = role.unwrap_or_default();
-    let ((), notes) = hub.books.edit(ACTOR, |editor| editor.enrol(email, hash, team.as_ref(), role)).await?;
-    Ok(outcome(&hub, notes, Some(password)))
+    let ((), edited) = hub.books.edit(ACTOR, |editor| editor.enrol(email, hash, team.as_ref(), role)).await?;
+    Ok(outcome(&hub, edited, Some(password)))
 }
 
 #[derive(Deserialize)]
@@ -59,8 +60,8 @@ pub(super) struct Patch {
 
 pub(super) async fn amend(State(hub): Shared, body: Body<Patch>) -> Answer {
     let Json(Patch { email, change }) = body?;
-    let ((), notes) = hub.books.edit(ACTOR, |editor| editor.amend(None, &email, change)).await?;
-    Ok(outcome(&hub, notes, None))
+    let ((), edited) = hub.books.edit(ACTOR, |editor| editor.amend(None, &email, change)).await?;
+    Ok(outcome(&hub, edited, None))
 }
 
 #[derive(Deserialize)]
@@ -71,8 +72,8 @@ pub(super) struct Reset {
 
 pub(super) async fn reset_password(State(hub): Shared, body: Body<Reset>) -> Answer {
     let (Json(Reset { email }), (password, hash)) = (body?, new_password(&hub).await?);
-    let ((), notes) = hub.books.edit(ACTOR, |editor| editor.set_password(&email, None, hash)).await?;
-    Ok(outcome(&hub, notes, Some(password)))
+    let ((), edited) = hub.books.edit(ACTOR, |editor| editor.set_password(&email, None, hash)).await?;
+    Ok(outcome(&hub, edited, Some(password)))
 }
 
 /// With its hash. The server makes it up, so that none is typed into a shell.
@@ -82,9 +83,9 @@ async fn new_password(hub: &Hub) -> Result<(String, String), ApiError> {
     Ok((password.clone(), hub.passwords.hash(password).await?))
 }
 
-fn outcome(hub: &Hub, changes: Vec<Note>, password: Option<String>) -> Json<Value> {
+fn outcome(hub: &Hub, edited: Edited, password: Option<String>) -> Json<Value> {
     let warning = (!hub.settings.console.enabled).then_some("nobody can log in until `console.enabled` is set");
-    let mut outcome = json!({"changes": changes, "warnings": Vec::from_iter(warning)});
+    let mut outcome = views::outcome(edited, Vec::from_iter(warning.map(Into::into)));
     password.into_iter().for_each(|password| outcome["password"] = password.into());
     Json(outcome)
 }

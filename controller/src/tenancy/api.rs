@@ -7,17 +7,18 @@ use axum::{
     extract::{DefaultBodyLimit, Query, State, rejection::JsonRejection},
     routing::{get, post},
 };
-use llmgw_controller_core::tenancy::{Declaration, Delivery, Issued, Note, TenancyError};
+use llmgw_controller_core::tenancy::{Declaration, Delivery, Issued, TenancyError};
 use llmgw_tenancy::{Level, Limits, Millis, Path};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{
-    BooksError, accounts, now, reports,
-    views::{instant, model_warnings},
+    BooksError, Edited, accounts, now, reports,
+    views::{self, instant, model_warnings},
 };
 use crate::{
     api::{Answer, Params, Shared},
+    error::ApiError,
     hub::Hub,
 };
 
@@ -39,6 +40,8 @@ pub(crate) fn router() -> Router<Arc<Hub>> {
         .route("/admin/v1/usage/requests", get(reports::requests))
         .route("/admin/v1/audit", get(reports::audit))
         .route("/admin/v1/backup", get(reports::backup).put(reports::restore))
+        .route("/admin/v1/store", post(reports::init))
+        .route("/admin/v1/gateways", get(gateways).delete(forget_gateway))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
 }
 
@@ -88,8 +91,8 @@ async fn create(State(hub): Shared, body: Body<Creation>) -> Answer {
         editor.create(&path, limits, expires_at, parents)?;
         (path.level() == Level::Key).then(|| editor.issue(&path, delivery, 0)).transpose()
     });
-    let (issued, notes) = edit.await?;
-    Ok(outcome(&hub, notes, issued, warnings))
+    let (issued, edited) = edit.await?;
+    Ok(outcome(&hub, edited, issued, warnings))
 }
 
 #[derive(Deserialize)]
@@ -102,8 +105,8 @@ struct Deletion {
 
 async fn delete(State(hub): Shared, query: Params<Deletion>) -> Answer {
     let Query(Deletion { path, recursive }) = query?;
-    let ((), notes) = hub.books.edit(ACTOR, |editor| editor.delete(&path, recursive)).await?;
-    Ok(outcome(&hub, notes, None, Vec::new()))
+    let ((), edited) = hub.books.edit(ACTOR, |editor| editor.delete(&path, recursive)).await?;
+    Ok(outcome(&hub, edited, None, Vec::new()))
 }
 
 #[derive(Deserialize)]
@@ -121,12 +124,12 @@ async fn apply(State(hub): Shared, body: Body<Application>) -> Answer {
     let warnings = scopes.iter().flat_map(|scope| model_warnings(&scope.path, &scope.limits, &models));
     let warnings = warnings.take(MAX_WARNINGS).collect();
     hub.books.loaded().await?;
-    let notes = if dry_run {
-        hub.books.rehearse(|editor| editor.apply(&scopes, prune))?.1.notes
+    let edited = if dry_run {
+        Edited { notes: hub.books.rehearse(|editor| editor.apply(&scopes, prune))?.1.notes, ..Edited::default() }
     } else {
         hub.books.edit(ACTOR, |editor| editor.apply(&scopes, prune)).await?.1
     };
-    Ok(outcome(&hub, notes, None, warnings))
+    Ok(outcome(&hub, edited, None, warnings))
 }
 
 #[derive(Deserialize)]
@@ -157,8 +160,8 @@ async fn patch(State(hub): Shared, body: Body<Patch>) -> Answer {
         &serde_json::from_value(limits.clone().into()).unwrap_or_default(),
         &hub.publisher.models(),
     );
-    let ((), notes) = hub.books.edit(ACTOR, |editor| editor.patch(&path, limits)).await?;
-    Ok(outcome(&hub, notes, None, warnings))
+    let ((), edited) = hub.books.edit(ACTOR, |editor| editor.patch(&path, limits)).await?;
+    Ok(outcome(&hub, edited, None, warnings))
 }
 
 #[derive(Deserialize)]
@@ -172,14 +175,33 @@ struct Rotation {
 
 async fn issue(State(hub): Shared, body: Body<Rotation>) -> Answer {
     let Json(Rotation { path, overlap_ms, delivery }) = body?;
-    let (issued, notes) = hub.books.edit(ACTOR, |editor| editor.issue(&path, delivery, overlap_ms)).await?;
-    Ok(outcome(&hub, notes, Some(issued), Vec::new()))
+    let (issued, edited) = hub.books.edit(ACTOR, |editor| editor.issue(&path, delivery, overlap_ms)).await?;
+    Ok(outcome(&hub, edited, Some(issued), Vec::new()))
 }
 
-fn outcome(hub: &Hub, changes: Vec<Note>, issued: Option<Issued>, mut warnings: Vec<String>) -> Json<Value> {
+async fn gateways(State(hub): Shared) -> Answer {
+    hub.books.await_load().await?;
+    let revision = hub.books.state.lock().last_withdrawal;
+    Ok(Json(json!({"items": hub.books.gateways.views(revision)})))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct GatewayName {
+    name: String,
+}
+
+async fn forget_gateway(State(hub): Shared, query: Params<GatewayName>) -> Answer {
+    let Query(GatewayName { name }) = query?;
+    hub.books.await_load().await?;
+    let is_forgotten = hub.books.gateways.change(|gateways| gateways.forget(&name));
+    if is_forgotten { Ok(Json(json!({}))) } else { Err(ApiError::UnknownGateway(name)) }
+}
+
+fn outcome(hub: &Hub, edited: Edited, issued: Option<Issued>, mut warnings: Vec<String>) -> Json<Value> {
     let auth = &hub.settings.auth;
     warnings.extend((!auth.enabled).then(|| "keys and limits have no effect until `auth.enabled` is set".into()));
-    let mut outcome = json!({"changes": changes, "warnings": warnings});
+    let mut outcome = views::outcome(edited, warnings);
     match issued {
         Some(Issued::Key(key)) => outcome["key"] = key.into(),
         Some(Issued::Link { token, expires_at }) => {

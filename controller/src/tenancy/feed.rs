@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
-use llmgw_controller_core::tenancy::Entry;
-use llmgw_proto::v1::TenantUpdate;
+use llmgw_controller_core::tenancy::{Change, Entry};
+use llmgw_proto::v1::{ModelCacheUse, TenantUpdate};
+use llmgw_tenancy::StoreVersion;
 use tokio::sync::broadcast;
 
-use super::{Books, State};
+use super::{Books, BooksError, State, now};
 
 const SCOPES_PER_UPDATE: usize = 500;
+/// The users of no more models are kept.
+const MAX_CACHED_MODELS: usize = 10_000;
 
 #[derive(Clone)]
 pub(super) enum News {
@@ -17,14 +20,34 @@ pub(super) enum News {
 }
 
 impl Books {
-    pub(super) fn push_entries(&self, entries: &[Entry]) {
-        for entries in entries.chunks(SCOPES_PER_UPDATE) {
-            let _ = self.news.send(News::Update(Arc::new(update_of(entries))));
+    pub(super) fn push_change(&self, change: &Change, version: StoreVersion) {
+        let mut updates = Vec::from_iter(change.entries.chunks(SCOPES_PER_UPDATE).map(update_of));
+        if let Some(last) = updates.last_mut() {
+            last.version = Some(version.into());
+            last.withdraws = change.withdraws();
+        }
+        for update in updates {
+            let _ = self.news.send(News::Update(Arc::new(update)));
+        }
+    }
+
+    /// Passes on those that are news.
+    pub(super) fn push_cache_uses(&self, mut cache_uses: Vec<ModelCacheUse>) {
+        let known = &mut self.state.lock().cache_users;
+        cache_uses.retain(|own| {
+            let has_room = known.len() < MAX_CACHED_MODELS || known.contains_key(&own.model);
+            has_room && known.entry(own.model.clone()).or_default().add(own.into())
+        });
+        if !cache_uses.is_empty() {
+            let _ = self.news.send(News::Update(Arc::new(TenantUpdate { cache_uses, ..TenantUpdate::default() })));
         }
     }
 
     pub(super) fn push_spend(&self) {
-        let State { tree, spending, .. } = &mut *self.state.lock();
+        let State { tree, spending, unfinished, .. } = &mut *self.state.lock();
+        for (key, at, cost) in unfinished.expire(now()) {
+            spending.add(tree, key, at, cost, now());
+        }
         let is_live = |id: &_| tree.get(*id).is_some_and(|entry| entry.deleted_at.is_none());
         let changed = spending.take_changed().into_iter().filter(is_live);
         let spend = Vec::from_iter(changed.flat_map(|id| spending.of(id)).map(Into::into));
@@ -34,8 +57,11 @@ impl Books {
     }
 
     /// The whole tree in pieces, and all news after it.
-    pub(super) fn subscribe(&self) -> (Vec<TenantUpdate>, broadcast::Receiver<News>) {
+    pub(super) fn subscribe(&self) -> Result<(Vec<TenantUpdate>, broadcast::Receiver<News>), BooksError> {
         let state = self.state.lock();
+        if state.is_lost {
+            return Err(BooksError::Lost);
+        }
         let live = Vec::from_iter(state.tree.entries().filter(|entry| entry.deleted_at.is_none()));
         let piece = |entries: &[&Entry]| TenantUpdate {
             spend: entries.iter().flat_map(|entry| state.spending.of(entry.scope.id)).map(Into::into).collect(),
@@ -43,8 +69,14 @@ impl Books {
         };
         let mut pieces = vec![TenantUpdate { begins_tree: true, ..TenantUpdate::default() }];
         pieces.extend(live.chunks(SCOPES_PER_UPDATE).map(piece));
-        pieces.push(TenantUpdate { ends_tree: true, ..TenantUpdate::default() });
-        (pieces, self.news.subscribe())
+        let uses = state.cache_users.iter().flat_map(|(model, users)| users.uses().map(|own| (model.as_str(), own)));
+        pieces.push(TenantUpdate {
+            ends_tree: true,
+            version: Some(state.version.into()),
+            cache_uses: uses.map(Into::into).collect(),
+            ..TenantUpdate::default()
+        });
+        Ok((pieces, self.news.subscribe()))
     }
 }
 

@@ -3,12 +3,15 @@
 mod accounts;
 mod api;
 mod feed;
+mod gateways;
+mod recovery;
 mod reports;
 mod service;
+mod upkeep;
 mod views;
 
 use std::{
-    convert::Infallible,
+    collections::{BTreeMap, VecDeque},
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering},
@@ -18,19 +21,19 @@ use std::{
 
 pub(crate) use api::router;
 use llmgw_config::Settings;
-use llmgw_controller_core::tenancy::{Change, Editor, Note, Spending, TenancyError, Tree};
+use llmgw_controller_core::tenancy::{Change, Editor, GatewayView, Note, Spending, TenancyError, Tree, Unfinished};
 use llmgw_proto::v1::UsageBatch;
-use llmgw_tenancy::{Millis, millis};
+use llmgw_tenancy::{CacheUsers, Millis, StoreVersion, millis};
 use parking_lot::Mutex;
-pub(crate) use service::Service;
+pub(crate) use service::{POD_PREFIX, Service};
 use tokio::{
     sync::{MutexGuard, broadcast, watch},
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tracing::{error, info};
 
-use self::feed::News;
 pub(crate) use self::views::scope_state;
+use self::{feed::News, gateways::Roster, recovery::Offer};
 use crate::{
     hub::random_seed,
     store::{OpenError, Store, StoreError},
@@ -38,12 +41,12 @@ use crate::{
 
 /// Spend is pushed, and the store is asked for changes from elsewhere, this often.
 const TICK: Duration = Duration::from_millis(250);
-const PRUNE_INTERVAL: Duration = Duration::from_secs(600);
 const LOAD_PATIENCE: Duration = Duration::from_secs(5);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(25);
 const READ_ALL_TIMEOUT: Duration = Duration::from_secs(300);
 /// A picker that falls further behind is sent the whole tree.
 const NEWS_BUFFERED: usize = 256;
+const MAX_UNSTORED: usize = 1000;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum BooksError {
@@ -57,13 +60,40 @@ pub(crate) enum BooksError {
     Busy,
     #[error("the store has never had a key, so usage waits for a backup to be restored or a key to be made")]
     Blank,
+    #[error(
+        "the store has been deleted or emptied, and gateways keep the keys that they have; \
+         run `llmgw ctl restore BACKUP`, or `llmgw ctl init-store` to start afresh without those keys"
+    )]
+    Lost,
+    #[error(
+        "a gateway has the keys of another store, and keeps them; run `llmgw ctl restore --replace` with a backup \
+         of that store, or `llmgw ctl init-store` to have the gateway take the keys of this one"
+    )]
+    Foreign,
+    #[error("the store lacks changes that this gateway has, and takes them over first")]
+    Behind,
 }
 
 #[derive(Default)]
 struct State {
     tree: Tree,
-    revision: i64,
+    version: StoreVersion,
+    /// The revision of the latest change that took access away, or of the latest load.
+    last_withdrawal: i64,
+    /// The store has been deleted or emptied. Any change to it is a restore or a fresh start, and ends that.
+    is_lost: bool,
+    /// The versions that gateways have been given while the store could not take them.
+    unstored_versions: Vec<StoreVersion>,
     spending: Spending,
+    unfinished: Unfinished,
+    /// By served name.
+    cache_users: BTreeMap<String, CacheUsers>,
+}
+
+impl State {
+    fn has_been_at(&self, version: StoreVersion) -> bool {
+        self.tree.entries().next().is_some() && (self.version == version || self.unstored_versions.contains(&version))
+    }
 }
 
 /// Whoever holds this may write.
@@ -71,14 +101,36 @@ struct State {
 struct Pen {
     /// Usage may have reached the store and not the spending in memory. For the tree, the revision tells.
     must_recount: bool,
+    /// Withdrawals that are in force although the store could not take them, oldest first.
+    unstored: VecDeque<Unstored>,
+}
+
+struct Unstored {
+    change: Change,
+    version: StoreVersion,
+    actor: String,
+}
+
+/// A change that has been made.
+#[derive(Default)]
+pub(crate) struct Edited {
+    pub(crate) notes: Vec<Note>,
+    /// It is in force, and waits for the store.
+    pub(crate) is_unstored: bool,
+    /// The gateways that have not confirmed it, if it takes access away.
+    pub(crate) unconfirmed: Vec<GatewayView>,
 }
 
 pub(crate) struct Books {
     pub(crate) store: Store,
+    pub(crate) gateways: Roster,
     pub(crate) records_stored: AtomicU64,
+    /// The newest tree of a gateway that has keys which this store has never had.
+    offer: Mutex<Option<Offer>>,
     cannot_read: AtomicBool,
     cannot_write: AtomicBool,
     settings: Arc<Settings>,
+    started: Instant,
     /// News is sent only while this is locked, so that a watch can begin at an exact point.
     state: Mutex<State>,
     news: broadcast::Sender<News>,
@@ -94,10 +146,13 @@ impl Books {
     pub(crate) fn new(store: Store, settings: Arc<Settings>) -> Self {
         Self {
             store,
+            gateways: Roster::default(),
             records_stored: AtomicU64::new(0),
+            offer: Mutex::default(),
             cannot_read: AtomicBool::new(false),
             cannot_write: AtomicBool::new(false),
             settings,
+            started: Instant::now(),
             state: Mutex::default(),
             news: broadcast::Sender::new(NEWS_BUFFERED),
             is_loaded: watch::Sender::new(false),
@@ -106,15 +161,32 @@ impl Books {
     }
 
     pub(crate) fn is_up(&self) -> bool {
-        !self.cannot_read.load(Ordering::Relaxed) && !self.cannot_write.load(Ordering::Relaxed)
+        !self.cannot_read.load(Ordering::Relaxed) && !self.cannot_write.load(Ordering::Relaxed) && !self.is_lost()
+    }
+
+    pub(crate) fn is_lost(&self) -> bool {
+        self.state.lock().is_lost
+    }
+
+    /// Unless the store has changed since it was found empty at this version.
+    fn set_lost(&self, version: StoreVersion) {
+        let mut state = self.state.lock();
+        if state.version == version && !std::mem::replace(&mut state.is_lost, true) {
+            error!("{}", BooksError::Lost);
+            // Watches that are open end.
+            let _ = self.news.send(News::Reloaded);
+        }
+    }
+
+    fn refuse_if_lost(&self) -> Result<(), BooksError> {
+        if self.is_lost() { Err(BooksError::Lost) } else { Ok(()) }
     }
 
     /// Returns only if a newer llmgw has taken the store over.
     pub(crate) async fn run(&self) -> OpenError {
         let follow = async {
             loop {
-                let refreshed = self.refresh(&mut *self.pen.lock().await).await;
-                if let Err(error @ StoreError::Newer(_)) = watched(refreshed, &self.cannot_read, "read") {
+                if let Err(error @ StoreError::Newer(_)) = self.catch_up(&mut *self.pen.lock().await).await {
                     return self.store.unusable(error);
                 }
                 self.push_spend();
@@ -123,44 +195,59 @@ impl Books {
         };
         tokio::select! {
             error = follow => error,
-            never = self.keep_pruning() => match never {},
+            never = upkeep::keep_pruning(self) => match never {},
+            never = upkeep::keep_remembering(self) => match never {},
         }
     }
 
-    /// Makes `state` what the store has.
+    /// Stores the changes that wait, and then makes `state` what the store has.
+    async fn catch_up(&self, pen: &mut Pen) -> Result<(), StoreError> {
+        while let Some(Unstored { change, version, actor }) = pen.unstored.front() {
+            let commit = async {
+                let base = self.store.revision().await?;
+                let next = StoreVersion { revision: version.revision.max(base + 1), ..*version };
+                self.store.commit(change, base, next, actor).await
+            };
+            self.write(commit).await?;
+            pen.unstored.pop_front();
+        }
+        self.state.lock().unstored_versions.clear();
+        watched(self.refresh(pen).await, &self.cannot_read, "read")
+    }
+
     async fn refresh(&self, pen: &mut Pen) -> Result<(), StoreError> {
-        let known = self.state.lock().revision;
-        if *self.is_loaded.borrow() && self.store.within(WRITE_TIMEOUT, self.store.revision()).await? == known {
+        let (known, is_loaded) = (self.state.lock().version, *self.is_loaded.borrow());
+        // A store that has been emptied has no revision to tell.
+        let revision = async { Ok(self.store.revision().await.ok()) };
+        if is_loaded && self.store.within(WRITE_TIMEOUT, revision).await? == Some(known.revision) {
             return Ok(());
         }
         self.store.within(READ_ALL_TIMEOUT, self.store.migrate()).await?;
-        let (tree, revision) = self.store.within(READ_ALL_TIMEOUT, self.store.tree()).await?;
-        let mut spending =
-            Spending::of_all(&tree, self.store.within(READ_ALL_TIMEOUT, self.store.charges(now())).await?, now());
-        spending.take_changed();
+        let (tree, version) = self.store.within(READ_ALL_TIMEOUT, self.store.tree()).await?;
+        let charges = self.store.within(READ_ALL_TIMEOUT, self.store.charges(now())).await?;
+        if !is_loaded || version.is_blank() {
+            self.store.within(READ_ALL_TIMEOUT, upkeep::recall(self)).await?;
+        }
+        let has_had_store = !known.is_blank() || self.store.marker.exists().await;
+        if !version.is_blank() && version.store_id != known.store_id {
+            self.store.marker.write(version).await;
+        }
+
+        let is_lost = version.is_blank() && has_had_store;
+        if is_lost {
+            error!("{}", BooksError::Lost);
+        }
         let mut state = self.state.lock();
-        (*state, pen.must_recount) = (State { tree, revision, spending }, false);
+        state.spending = Spending::of_all(&tree, charges.into_iter().chain(state.unfinished.deductions()), now());
+        state.spending.take_changed();
+        state.tree = tree;
+        state.version = version;
+        state.last_withdrawal = version.revision;
+        state.is_lost = is_lost;
+        pen.must_recount = false;
         let _ = self.news.send(News::Reloaded);
         self.is_loaded.send_replace(true);
         Ok(())
-    }
-
-    async fn keep_pruning(&self) -> Infallible {
-        let usage = &self.settings.usage;
-        let _ = self.is_loaded.subscribe().wait_for(|is_loaded| *is_loaded).await;
-        loop {
-            let [requests, hours] =
-                [usage.retention, usage.hourly_retention].map(|age| now().saturating_sub(millis(age)));
-            let latest = self.store.within(READ_ALL_TIMEOUT, self.store.start_of_latest(usage.max_requests, requests));
-            let requests = latest.await.unwrap_or(requests);
-            while let Ok(pen) = self.turn().await
-                && let Ok(true) = self.store.within(WRITE_TIMEOUT, self.store.prune(requests, hours)).await
-            {
-                drop(pen);
-                sleep(TICK / 5).await;
-            }
-            sleep(PRUNE_INTERVAL).await;
-        }
     }
 
     /// As this controller last saw the store.
@@ -169,20 +256,23 @@ impl Books {
         look(&state.tree, &state.spending)
     }
 
+    /// Fails unless there is a store whose contents can be told.
     pub(crate) async fn loaded(&self) -> Result<(), BooksError> {
-        let mut is_loaded = self.is_loaded.subscribe();
-        timeout(LOAD_PATIENCE, is_loaded.wait_for(|is_loaded| *is_loaded))
-            .await
-            .map(drop)
-            .map_err(|_| BooksError::Unavailable)
+        self.await_load().await?;
+        self.refuse_if_lost()
     }
 
-    /// The right to write, with `state` as the store has it.
-    async fn turn(&self) -> Result<MutexGuard<'_, Pen>, BooksError> {
-        self.loaded().await?;
-        let mut pen = timeout(WRITE_TIMEOUT, self.pen.lock()).await.map_err(|_| BooksError::Busy)?;
-        self.refresh(&mut pen).await?;
-        Ok(pen)
+    async fn await_load(&self) -> Result<(), BooksError> {
+        timeout(LOAD_PATIENCE, self.until_loaded()).await.map_err(|_| BooksError::Unavailable)
+    }
+
+    async fn until_loaded(&self) {
+        let _ = self.is_loaded.subscribe().wait_for(|is_loaded| *is_loaded).await;
+    }
+
+    async fn pen(&self) -> Result<MutexGuard<'_, Pen>, BooksError> {
+        self.await_load().await?;
+        timeout(WRITE_TIMEOUT, self.pen.lock()).await.map_err(|_| BooksError::Busy)
     }
 
     async fn write<T>(&self, work: impl Future<Output = Result<T, StoreError>>) -> Result<T, StoreError> {
@@ -200,44 +290,100 @@ impl Books {
         Ok((edit(&mut editor)?, editor.finish()))
     }
 
-    /// Returns when the change is stored and on its way to the pickers.
+    /// Returns when the change is stored and on its way to the pickers. One that takes access away also waits for them.
     pub(crate) async fn edit<T>(
         &self,
         actor: &str,
         edit: impl FnOnce(&mut Editor<'_>) -> Result<T, TenancyError>,
-    ) -> Result<(T, Vec<Note>), BooksError> {
-        let _pen = self.turn().await?;
-        let (result, mut change) = self.rehearse(edit)?;
+    ) -> Result<(T, Edited), BooksError> {
+        let mut pen = self.pen().await?;
+        let is_caught_up = self.catch_up(&mut pen).await;
+        self.refuse_if_lost()?;
+        let (result, change) = self.rehearse(edit)?;
         if change.notes.is_empty() {
-            return Ok((result, Vec::new()));
+            return Ok((result, Edited::default()));
         }
-        let base = self.state.lock().revision;
-        self.write(self.store.commit(&change, base, actor, now())).await?;
+        let needs_confirmation = change.needs_confirmation();
+        let mut edited = self.make(&mut pen, change, actor, StoreVersion::next, is_caught_up).await?;
+        if edited.is_unstored
+            && let Some(reserve) = &self.store.reserve
+        {
+            reserve.release().await;
+            edited.is_unstored = self.catch_up(&mut pen).await.is_err();
+            reserve.refill().await;
+        }
+        let revision = self.state.lock().version.revision;
+        drop(pen);
+        if needs_confirmation {
+            edited.unconfirmed = self.gateways.unconfirmed(revision).await;
+        }
+        Ok((result, edited))
+    }
+
+    /// A withdrawal takes effect even if the store cannot take it, or could not be caught up with before.
+    async fn make(
+        &self,
+        pen: &mut Pen,
+        mut change: Change,
+        actor: &str,
+        advance: fn(StoreVersion, Millis) -> StoreVersion,
+        is_caught_up: Result<(), StoreError>,
+    ) -> Result<Edited, BooksError> {
+        let base = self.state.lock().version;
+        let version = advance(base, now());
+        let stored = match is_caught_up {
+            Ok(()) => self.write(self.store.commit(&change, base.revision, version, actor)).await,
+            Err(error) => Err(error),
+        };
+        let may_wait = change.withdraws() && pen.unstored.len() < MAX_UNSTORED;
+        let is_unstored = match stored {
+            Ok(()) => false,
+            Err(StoreError::Sql(_) | StoreError::Io(_)) if may_wait => true,
+            Err(error) => return Err(error.into()),
+        };
+        if base.is_blank() {
+            self.store.marker.write(version).await;
+        }
+
         let mut state = self.state.lock();
-        self.push_entries(&change.entries);
+        if is_unstored {
+            pen.unstored.push_back(Unstored { change: change.clone(), version, actor: actor.into() });
+            state.unstored_versions.push(version);
+        }
+        if change.needs_confirmation() {
+            state.last_withdrawal = version.revision;
+        }
+        self.push_change(&change, version);
         let notes = std::mem::take(&mut change.notes);
         state.tree.apply(change);
-        state.revision = base + 1;
-        Ok((result, notes))
+        state.version = version;
+        state.is_lost = false;
+        Ok(Edited { notes, is_unstored, unconfirmed: Vec::new() })
     }
 
     async fn add_usage(&self, batches: &[UsageBatch]) -> Result<(), BooksError> {
-        let mut pen = self.turn().await?;
+        let mut pen = self.pen().await?;
+        self.catch_up(&mut pen).await?;
+        self.refuse_if_lost()?;
         // It is of a store that was lost, and a restore would wipe it out.
-        if self.state.lock().revision == 0 {
+        if self.state.lock().version.revision == 0 {
             return Err(BooksError::Blank);
         }
         let was_in_doubt = std::mem::replace(&mut pen.must_recount, true);
-        let (records, charges) = self.write(self.store.add_usage(batches, now())).await?;
-        self.records_stored.fetch_add(records as u64, Ordering::Relaxed);
+        let stored = self.write(self.store.add_usage(batches, now())).await?;
+        self.records_stored.fetch_add(stored.records as u64, Ordering::Relaxed);
         // What was stored before may have been stored by another controller.
-        if was_in_doubt || records < batches.iter().map(|batch| batch.records.len()).sum() {
-            let charges = self.store.within(READ_ALL_TIMEOUT, self.store.charges(now())).await?;
-            let mut state = self.state.lock();
-            state.spending = Spending::of_all(&state.tree, charges, now());
+        let recounted = match was_in_doubt || stored.had_repeats {
+            true => Some(self.store.within(READ_ALL_TIMEOUT, self.store.charges(now())).await?),
+            false => None,
+        };
+        let State { tree, spending, unfinished, .. } = &mut *self.state.lock();
+        let updates = stored.progress.into_iter().map(|(request, cost)| unfinished.update(request, cost, now()));
+        let corrections = Vec::from_iter(updates);
+        if let Some(charges) = recounted {
+            *spending = Spending::of_all(tree, charges.into_iter().chain(unfinished.deductions()), now());
         } else {
-            let State { tree, spending, .. } = &mut *self.state.lock();
-            for (key, at, cost) in charges {
+            for (key, at, cost) in stored.charges.into_iter().chain(corrections) {
                 spending.add(tree, key, at, cost, now());
             }
         }

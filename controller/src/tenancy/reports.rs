@@ -18,7 +18,13 @@ use tokio_util::{
     io::StreamReader,
 };
 
-use super::{Books, BooksError, api::ACTOR, now, views::instant};
+use super::{
+    Books, BooksError, Edited,
+    api::ACTOR,
+    now,
+    recovery::{self, Restoration},
+    views::{instant, outcome},
+};
 use crate::{
     api::{Answer, Params, Shared},
     error::ApiError,
@@ -120,27 +126,37 @@ pub(super) async fn backup(State(hub): Shared) -> Result<Body, ApiError> {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Restoration {
+pub(super) struct RestoreOptions {
     #[serde(default)]
     replace: bool,
+    /// Paths, one on each line.
+    #[serde(default)]
+    revive: String,
 }
 
-pub(super) async fn restore(State(hub): Shared, query: Params<Restoration>, body: Body) -> Answer {
-    let (Query(Restoration { replace }), books) = (query?, &hub.books);
+pub(super) async fn restore(State(hub): Shared, query: Params<RestoreOptions>, body: Body) -> Answer {
+    let Query(RestoreOptions { replace, revive }) = query?;
+    let revive = revive.lines().map(str::parse).collect::<Result<Vec<Path>, _>>().map_err(ApiError::Typed)?;
     let bytes = StreamReader::new(body.into_data_stream().map_err(io::Error::other));
     let mut lines = FramedRead::new(bytes, LinesCodec::new_with_max_length(MAX_LINE_BYTES));
-    let mut pen = books.turn().await?;
-    let revoked = Vec::from_iter(
-        books.state.lock().tree.entries().filter(|entry| entry.deleted_at.is_some()).map(|entry| entry.scope.id),
-    );
     let timely = (&mut lines).timeout(LINE_TIMEOUT).map(|line| line?.map_err(io::Error::other));
-    let restored = books.store.restore(timely, replace, ACTOR, now()).await;
-    books.refresh(&mut pen).await?;
-    drop(pen);
+    let restored = recovery::restore(&hub.books, timely, replace, &revive, ACTOR).await;
     // A client that is still sending would see a broken pipe instead of the answer.
     let _ = tokio::time::timeout(LINE_TIMEOUT, tokio::io::copy(lines.get_mut(), &mut tokio::io::sink())).await;
-    let state = books.state.lock();
-    let revived = revoked.iter().filter_map(|id| state.tree.get(*id)).filter(|entry| entry.deleted_at.is_none());
-    let keys = revived.map(|entry| &entry.scope.path).filter(|path| path.level() == Level::Key);
-    Ok(Json(json!({"rows": restored?, "revivedKeys": Vec::from_iter(keys)})))
+
+    let Restoration { rows, carried, keys_as_of, accounts_as_of, revision } = restored?;
+    let unconfirmed = hub.books.gateways.unconfirmed(revision).await;
+    let mut answer = outcome(Edited { unconfirmed, ..Edited::default() }, Vec::new());
+    answer["rows"] = rows.into();
+    answer["keysAsOf"] = keys_as_of.map(instant).into();
+    answer["accountsAsOf"] = accounts_as_of.map(instant).into();
+    answer["revokedKeys"] = json!(carried.revoked_keys);
+    answer["rotatedKeys"] = json!(carried.rotated_keys);
+    answer["revivedKeys"] = json!(carried.revived_keys);
+    Ok(Json(answer))
+}
+
+pub(super) async fn init(State(hub): Shared) -> Answer {
+    recovery::init(&hub.books, ACTOR).await?;
+    Ok(Json(json!({})))
 }

@@ -5,15 +5,27 @@ use std::{pin::Pin, sync::Arc};
 use llmgw_controller_core::tenancy::TenancyError;
 use llmgw_proto::{
     tls::Role,
-    v1::{ClaimRequest, ClaimedKey, TenantUpdate, UsageReceipt, UsageReport, WatchTenants, tenants_server::Tenants},
+    v1::{
+        CacheUses, ClaimRequest, ClaimedKey, Confirmation, Receipt, TenantUpdate, UsageReport, WatchTenants,
+        tenants_server::Tenants,
+    },
 };
+use llmgw_tenancy::StoreVersion;
 use tokio::sync::OnceCell;
 use tokio_stream::Stream;
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status, metadata::MetadataMap};
 
-use super::{BooksError, feed::News};
+use super::{
+    BooksError,
+    feed::News,
+    now,
+    recovery::{self, Offer, Welcome},
+};
 use crate::{hub::Hub, server::Caller};
+
+/// Before the name of a gateway that is a pod.
+pub(crate) const POD_PREFIX: &str = "pod/";
 
 /// For one connection.
 pub(crate) struct Service {
@@ -21,16 +33,32 @@ pub(crate) struct Service {
     caller: Caller,
     stop: CancellationToken,
     /// Reviewing a token for each report would load the API server.
-    is_proved: OnceCell<()>,
+    proved_name: OnceCell<Option<String>>,
 }
 
 impl Service {
     pub(crate) fn new(hub: Arc<Hub>, caller: Caller, stop: CancellationToken) -> Self {
-        Self { hub, caller, stop, is_proved: OnceCell::new() }
+        Self { hub, caller, stop, proved_name: OnceCell::new() }
     }
 
     async fn admit(&self, call: &MetadataMap) -> Result<(), Status> {
-        self.is_proved.get_or_try_init(async || self.caller.prove(Role::Picker, call).await.map(drop)).await.copied()
+        self.proved_name.get_or_try_init(|| self.caller.prove(Role::Picker, call)).await.map(drop)
+    }
+
+    /// Of a caller that has been admitted. A pod goes by the name in its token, so that it can be forgotten when it is gone.
+    fn gateway_name(&self, claimed: &str) -> String {
+        match (&self.caller, self.proved_name.get()) {
+            (Caller::Unknown(_), Some(Some(pod))) => format!("{POD_PREFIX}{pod}"),
+            _ => claimed.into(),
+        }
+    }
+}
+
+/// Fails unless the store's keys may replace those of a gateway that has this version.
+async fn check_welcome(hub: &Hub, known: Option<StoreVersion>) -> Result<(), Status> {
+    match recovery::welcome(&hub.books, known).await? {
+        Welcome::Watch => Ok(()),
+        Welcome::Offer(reason) => Err(Status::failed_precondition(reason.to_string())),
     }
 }
 
@@ -49,25 +77,61 @@ impl Tenants for Service {
 
     async fn watch(&self, request: Request<WatchTenants>) -> Result<Response<Self::WatchStream>, Status> {
         self.admit(request.metadata()).await?;
-        self.hub.books.loaded().await?;
+        let WatchTenants { gateway, has_keys, version } = request.into_inner();
+        let connection = (!gateway.is_empty()).then(|| self.hub.books.gateways.connect(self.gateway_name(&gateway)));
+        let mut known = has_keys.then(|| version.unwrap_or_default().into());
+        check_welcome(&self.hub, known).await?;
         let (hub, stop, epoch) = (self.hub.clone(), self.stop.clone(), self.hub.epoch);
-        Ok(Response::new(Box::pin(async_stream::stream! {
+        Ok(Response::new(Box::pin(async_stream::try_stream! {
+            let _connection = connection;
             while !stop.is_cancelled() {
-                let (tree, mut news) = hub.books.subscribe();
+                let (tree, mut news) = hub.books.subscribe()?;
+                let mut has_keys = tree.iter().any(|piece| !piece.scopes.is_empty());
                 for piece in tree {
-                    yield Ok(TenantUpdate { epoch, ..piece });
+                    known = piece.version.map(Into::into).or(known);
+                    yield TenantUpdate { epoch, ..piece };
                 }
                 while let Some(Ok(News::Update(update))) = stop.run_until_cancelled(news.recv()).await {
-                    yield Ok(TenantUpdate { epoch, ..Arc::unwrap_or_clone(update) });
+                    known = update.version.map(Into::into).or(known);
+                    has_keys |= !update.scopes.is_empty();
+                    yield TenantUpdate { epoch, ..Arc::unwrap_or_clone(update) };
                 }
+                // The store may have been replaced under the controller.
+                check_welcome(&hub, known.filter(|_| has_keys && !stop.is_cancelled())).await?;
             }
         })))
     }
 
-    async fn report(&self, request: Request<UsageReport>) -> Result<Response<UsageReceipt>, Status> {
+    async fn offer(&self, request: Request<TenantUpdate>) -> Result<Response<Receipt>, Status> {
+        self.admit(request.metadata()).await?;
+        let TenantUpdate { scopes, version, .. } = request.into_inner();
+        let scopes = scopes.into_iter().map(TryInto::try_into).collect::<Result<_, llmgw_proto::Malformed>>();
+        let scopes = scopes.map_err(|error| Status::invalid_argument(error.to_string()))?;
+        recovery::take_offer(&self.hub.books, Offer { version: version.unwrap_or_default().into(), scopes }).await?;
+        Ok(Response::new(Receipt {}))
+    }
+
+    async fn confirm(&self, request: Request<Confirmation>) -> Result<Response<Receipt>, Status> {
+        self.admit(request.metadata()).await?;
+        let Confirmation { gateway, revision, stale_for_ms } = request.into_inner();
+        let name = self.gateway_name(&gateway);
+        self.hub.books.gateways.change(|gateways| match stale_for_ms {
+            Some(stale_for) => gateways.stop(&name, now().saturating_add(stale_for)),
+            None => gateways.confirm(&name, revision),
+        });
+        Ok(Response::new(Receipt {}))
+    }
+
+    async fn announce_cache_uses(&self, request: Request<CacheUses>) -> Result<Response<Receipt>, Status> {
+        self.admit(request.metadata()).await?;
+        self.hub.books.push_cache_uses(request.into_inner().uses);
+        Ok(Response::new(Receipt {}))
+    }
+
+    async fn report(&self, request: Request<UsageReport>) -> Result<Response<Receipt>, Status> {
         self.admit(request.metadata()).await?;
         self.hub.books.add_usage(&request.get_ref().batches).await?;
-        Ok(Response::new(UsageReceipt {}))
+        Ok(Response::new(Receipt {}))
     }
 
     async fn claim(&self, request: Request<ClaimRequest>) -> Result<Response<ClaimedKey>, Status> {

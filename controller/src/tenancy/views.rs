@@ -1,10 +1,10 @@
 //! Scopes as the admin API shows them.
 
-use llmgw_controller_core::tenancy::{Entry, Tree};
+use llmgw_controller_core::tenancy::{Entry, GatewayView, Presence, Tree};
 use llmgw_tenancy::{Level, Limits, Millis, Path, Period};
 use serde_json::{Value, json};
 
-use super::State;
+use super::{Edited, State};
 use crate::routes::Models;
 
 pub(super) fn instant(at: Millis) -> Value {
@@ -75,4 +75,21 @@ pub(super) fn model_warnings(path: &Path, limits: &Limits, models: &Models) -> V
     unknown
         .chain(paid.map(|name| format!("`{path}`: the budget fallback `{name}` is used only while its price is 0")))
         .collect()
+}
+
+/// The answer to a change.
+pub(super) fn outcome(edited: Edited, mut warnings: Vec<String>) -> Value {
+    if edited.is_unstored {
+        warnings.push(
+            "the change is in force, but the store cannot be written to; it is stored as soon as that is possible"
+                .into(),
+        );
+    }
+    let (stopped, unconfirmed): (Vec<_>, Vec<_>) =
+        edited.unconfirmed.into_iter().partition(|own| own.state == Presence::Stopped);
+    warnings.extend(stopped.iter().map(|GatewayView { name, .. }| {
+        format!("the gateway {name} is stopped; if it starts soon without the controller, it has its older keys")
+    }));
+    let unconfirmed = Vec::from_iter(unconfirmed.into_iter().map(|gateway| gateway.name));
+    json!({"changes": edited.notes, "warnings": warnings, "unconfirmedGateways": unconfirmed})
 }

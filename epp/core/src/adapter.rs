@@ -54,6 +54,10 @@ impl Listing {
         self.data.iter().any(|card| card.id == name)
     }
 
+    pub(crate) fn first_model(&self) -> Option<&str> {
+        self.data.first().map(|card| card.id.as_str())
+    }
+
     /// llama.cpp serves its one model under any name.
     pub(crate) fn context_of(&self, model: &str) -> Option<u64> {
         let named = self.data.iter().find(|card| card.id == model);

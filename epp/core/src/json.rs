@@ -66,6 +66,11 @@ impl<'a> Cursor<'a> {
         Self { text, position: 0, depth: 0 }
     }
 
+    /// What it has read from `start` on.
+    pub(crate) fn since(&self, start: usize) -> &'a str {
+        &self.text[start..self.position()]
+    }
+
     pub(crate) fn position(&self) -> usize {
         self.position
     }

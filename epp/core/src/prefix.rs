@@ -69,6 +69,8 @@ impl Prefix {
 pub(crate) struct Room {
     /// The prompt text that would fill the engine's cache.
     pub(crate) bytes: usize,
+    /// The text that the engine has been sent and has not yet processed. It may refuse that, and then evicts nothing for it.
+    pub(crate) pending_bytes: usize,
     pub(crate) blocks: usize,
 }
 
@@ -120,7 +122,7 @@ impl PrefixIndex {
                 continue;
             }
             let size = block_size(index);
-            while self.bytes + size > room.bytes || self.len() >= room.blocks {
+            while self.bytes + size > room.bytes.saturating_add(room.pending_bytes) || self.len() >= room.blocks {
                 let Some((_, evicted)) = self.sizes.pop_oldest() else { break };
                 self.bytes -= usize::from(evicted);
             }
@@ -147,7 +149,7 @@ mod tests {
 
     use super::*;
 
-    const ROOMY: Room = Room { bytes: usize::MAX, blocks: usize::MAX };
+    const ROOMY: Room = Room { bytes: usize::MAX, pending_bytes: 0, blocks: usize::MAX };
 
     fn prompt(shared: usize, own: u8, length: usize) -> Prefix {
         Prefix::of([&vec![0; shared][..], &vec![own; length - shared]])

@@ -38,9 +38,17 @@ impl KeyCache {
         }
         if gate.keys().is_some() && (gate.has_news.swap(false, Ordering::Relaxed) || self.file.is_failing) {
             let gate = gate.clone();
-            self.file.save(self.vouched, move || whole_tree(&gate).encode_to_vec()).await;
+            self.file.save(self.vouched, move || gate.whole_tree().encode_to_vec()).await;
         } else if gate.is_following() {
             self.file.renew(self.vouched).await;
+        }
+    }
+
+    /// For when keys have been withdrawn. Removing a file needs no room on its disk.
+    pub(super) async fn save_or_remove(&mut self, gate: &Arc<Gate>) {
+        self.save(gate).await;
+        if self.file.is_failing {
+            self.file.remove().await;
         }
     }
 }
@@ -52,20 +60,5 @@ pub(super) async fn keep_saving(gate: &Arc<Gate>) {
         cache.lock().await.save(gate).await;
         sleep((began.elapsed() * 20).min(LONGEST_REST)).await;
         let _ = timeout(INTERVAL, gate.tree_changed.notified()).await;
-    }
-}
-
-fn whole_tree(gate: &Gate) -> TenantUpdate {
-    let scopes = Vec::from_iter(gate.directory.read().iter().flat_map(|directory| directory.scopes().cloned()));
-    let spend = scopes.iter().flat_map(|scope| {
-        let history = gate.ledger.lock().spend(scope.id);
-        history.pairs().map(|pair| (scope.id, pair))
-    });
-    TenantUpdate {
-        begins_tree: true,
-        ends_tree: true,
-        spend: spend.map(Into::into).collect(),
-        scopes: scopes.iter().map(|scope| (&**scope).into()).collect(),
-        ..TenantUpdate::default()
     }
 }

@@ -8,6 +8,7 @@ use llmgw_proto::{
     transport::{Address, ConnectError, Redial},
     v1::{TenantUpdate, WatchTenants, tenants_client::TenantsClient},
 };
+use tonic::Code;
 use tracing::{info, warn};
 
 use super::Gate;
@@ -25,10 +26,18 @@ pub(super) async fn run(gate: &Gate, hub: &Hub, controller: &Address) {
     let mut follower = Follower { gate, hub, epoch: 0, draft: None };
     if let Some(cache) = &gate.cache
         && let Some(saved) = cache.lock().await.load(gate.settings.routing.endpoint_cache_max_age).await
+        && gate.keys().is_none()
     {
         let _ = follower.apply(saved);
     }
     follower.stay_connected(controller).await;
+}
+
+/// Takes a whole tree that another picker has had from the controller.
+pub(crate) fn adopt(gate: &Gate, hub: &Hub, tree: TenantUpdate) -> Result<(), WatchError> {
+    Follower { gate, hub, epoch: 0, draft: None }.apply(tree)?;
+    gate.confirmation_due.notify_one();
+    Ok(())
 }
 
 impl Follower<'_> {
@@ -36,6 +45,9 @@ impl Follower<'_> {
         let mut redial = Redial::default();
         loop {
             let Err(error) = self.receive(controller).await;
+            self.draft = None;
+            self.hub.dispatch(|dispatcher, _| dispatcher.shared_caches.disconnected());
+            self.hub.miss_controller();
             if redial.is_news(&error, self.gate.controller.send_replace(None).is_some()) {
                 warn!(%controller, %error, "no controller; keeping the last keys and trying again");
             }
@@ -47,13 +59,26 @@ impl Follower<'_> {
         let files = self.gate.settings.tls.as_ref();
         let mut client =
             TenantsClient::new(controller.connect(files).await?).max_decoding_message_size(MAX_SNAPSHOT_BYTES);
-        let call = tls::call(WatchTenants {}, files).await.map_err(ConnectError::from)?;
-        let mut updates = client.watch(call).await?.into_inner();
+        let has_keys = self.gate.directory.read().as_ref().is_some_and(|directory| directory.scopes().next().is_some());
+        let watch =
+            WatchTenants { gateway: self.gate.name.clone(), has_keys, version: self.gate.version().map(Into::into) };
+        let mut updates = match client.watch(tls::call(watch, files).await.map_err(ConnectError::from)?).await {
+            Err(status) if status.code() == Code::FailedPrecondition => {
+                client.offer(tls::call(self.gate.whole_tree(), files).await.map_err(ConnectError::from)?).await?;
+                return Err(status.into());
+            }
+            opened => opened?.into_inner(),
+        };
         while let Some(update) = updates.message().await? {
-            let ends_tree = update.ends_tree;
+            let (ends_tree, withdraws) = (update.ends_tree, update.withdraws);
             self.apply(update)?;
             if ends_tree && self.gate.controller.send_replace(Some(client.clone())).is_none() {
                 info!(%controller, keys = self.gate.keys(), "watching keys");
+                self.hub.dispatch(|dispatcher, now| dispatcher.shared_caches.connected(now));
+                self.hub.cache_used.notify_one();
+            }
+            if ends_tree || withdraws {
+                self.gate.confirmation_due.notify_one();
             }
         }
         Err(WatchError::Ended)
@@ -73,6 +98,9 @@ impl Follower<'_> {
         for spend in update.spend {
             gate.ledger.lock().learn(spend.id, spend.into(), now);
         }
+        for cache_use in &update.cache_uses {
+            self.hub.dispatch(|dispatcher, _| dispatcher.shared_caches.learn(&cache_use.model, cache_use.into()));
+        }
         let mut current = gate.directory.write();
         if let Some(directory) = self.draft.as_mut().or(current.as_mut()) {
             scopes.into_iter().for_each(|scope| directory.insert(scope));
@@ -80,6 +108,9 @@ impl Follower<'_> {
         }
         // The old tree is freed only when requests can read the new one.
         let _old = self.draft.take_if(|_| update.ends_tree).and_then(|whole| current.replace(whole));
+        if update.ends_tree || update.version.is_some() {
+            *gate.version.write() = update.version.map(Into::into);
+        }
         drop(current);
         if let Some(directory) = gate.directory.read().as_ref().filter(|_| update.ends_tree) {
             gate.ledger.lock().retain(|id| directory.contains(id));

@@ -1,139 +1,232 @@
 //! Batches of usage in a file, from their writing until the controller has stored them.
 //!
-//! After the header, each batch is its length and its checksum, both little-endian, and then its bytes.
+//! After its header, the file has one [frame](super::frames) for each batch. What the file cannot take waits in memory.
 
 use std::{
     collections::VecDeque,
     fs::File,
-    io,
+    io::{self, Write},
     os::unix::fs::{FileExt, OpenOptionsExt},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
-use tracing::warn;
-use xxhash_rust::xxh3::xxh3_64;
+use tracing::{error, info, warn};
+
+use super::frames::{self, MAX_FRAME_BYTES};
 
 const HEADER: &[u8] = b"llmgw usage 1\n";
-const START: u64 = HEADER.len() as u64;
-const FRAME_BYTES: u64 = 16;
-/// Waits in memory while the file is full or failing.
-const MAX_OVERFLOW_BYTES: usize = 4 << 20;
+const HEADER_BYTES: u64 = HEADER.len() as u64;
+/// About this much is read at a time.
+const PIECE_BYTES: usize = 256 << 10;
+/// Memory takes as much as the file would, and at least this.
+const LEAST_MEMORY_BYTES: u64 = 4 << 20;
+/// No more of damaged bytes are kept.
+const MAX_DAMAGED_BYTES: u64 = 16 << 20;
+
+/// A place among all the frames of one run, whether they are in the file or in memory.
+pub(crate) type Position = u64;
 
 pub(super) struct Journal {
     file: File,
+    /// Where damaged bytes are kept.
+    damaged_path: Option<PathBuf>,
     max_bytes: u64,
+    /// Of the file's first frame, and of its end.
+    file_start: Position,
+    file_end: Position,
     /// What lies before this has been stored.
-    head: u64,
-    end: u64,
-    overflow: VecDeque<Vec<u8>>,
-    overflow_bytes: usize,
-    is_failing: bool,
+    head: Position,
+    /// Runs of frames that follow the file's.
+    in_memory: VecDeque<Vec<u8>>,
+    memory_bytes: u64,
+    has_header: bool,
+    pub(super) is_failing: bool,
+    pub(super) damaged_bytes: u64,
+}
+
+/// Consecutive batches.
+pub(super) struct Piece {
+    pub(super) batches: Vec<Vec<u8>>,
+    damaged: Vec<u8>,
+    pub(super) end: Position,
 }
 
 impl Journal {
     /// What an earlier run left is delivered again from its start. Without a directory, the file has no name.
     pub(super) fn open(directory: Option<&Path>, max_bytes: u64) -> io::Result<Self> {
-        let file = directory.map_or_else(tempfile::tempfile, |directory| {
-            let path = directory.join("usage.journal");
+        let path = directory.map(|directory| directory.join("usage.journal"));
+        let file = path.as_ref().map_or_else(tempfile::tempfile, |path| {
             File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)
         })?;
         file.try_lock().map_err(|_| io::Error::other("another picker is using it"))?;
-        let (length, mut header) = (file.metadata()?.len(), [0; HEADER.len()]);
-        if length < START {
-            file.write_all_at(HEADER, 0)?;
-        } else if file.read_exact_at(&mut header, 0).is_err() || header != HEADER {
-            return Err(io::Error::other("it was written by a newer llmgw, or is not a journal"));
+        let mut header = [0; HEADER.len()];
+        let length = file.metadata()?.len();
+        if length >= HEADER_BYTES {
+            file.read_exact_at(&mut header, 0)?;
         }
-        let (overflow, end) = (VecDeque::new(), length.max(START));
-        let mut journal = Self { file, max_bytes, head: START, end, overflow, overflow_bytes: 0, is_failing: false };
-        let mut whole = START;
-        while let Some(batch) = journal.batch_at(whole)? {
-            whole += FRAME_BYTES + batch.len() as u64;
+        // Any other header is damaged, which says nothing of the frames behind it.
+        if let Some([version, _]) = header.strip_prefix(b"llmgw usage ")
+            && (b'2'..=b'9').contains(version)
+        {
+            return Err(io::Error::other("it was written by a newer llmgw"));
         }
-        journal.cut(whole).map(|()| journal)
+        let mut journal = Self {
+            file,
+            damaged_path: path.map(|path| path.with_extension("journal.damaged")),
+            max_bytes,
+            file_start: 0,
+            file_end: length.saturating_sub(HEADER_BYTES),
+            head: 0,
+            in_memory: VecDeque::new(),
+            memory_bytes: 0,
+            has_header: header == HEADER,
+            is_failing: false,
+            damaged_bytes: 0,
+        };
+        // A full disk must not keep the gateway from starting.
+        let written = journal.write_header();
+        journal.note(&written);
+        Ok(journal)
     }
 
-    /// Returns false if there is no room for it anywhere.
-    pub(super) fn append(&mut self, batch: Vec<u8>) -> bool {
-        self.write_overflow();
-        let has_room = self.overflow_bytes + batch.len() <= MAX_OVERFLOW_BYTES;
+    /// Returns false if there is no room for these frames anywhere.
+    pub(super) fn append(&mut self, frames: Vec<u8>) -> bool {
+        self.write_out();
+        let has_room = self.memory_bytes + frames.len() as u64 <= self.memory_limit();
         if has_room {
-            self.overflow_bytes += batch.len();
-            self.overflow.push_back(batch);
-            self.write_overflow();
+            self.memory_bytes += frames.len() as u64;
+            self.in_memory.push_back(frames);
+            self.write_out();
         }
         has_room
     }
 
-    /// The oldest batches: at least one if there is any, and no more once they come to `bytes`.
-    pub(super) fn peek(&mut self, bytes: usize) -> io::Result<Vec<Vec<u8>>> {
-        let (mut batches, mut offset) = (Vec::new(), self.head);
-        while offset < self.end && offset - self.head < bytes as u64 {
-            let Some(batch) = self.batch_at(offset)? else { return self.cut(offset).map(|()| batches) };
-            offset += FRAME_BYTES + batch.len() as u64;
-            batches.push(batch);
-        }
-        Ok(if batches.is_empty() { self.overflow.front().cloned().into_iter().collect() } else { batches })
+    /// The next batches from `start` on, or from the oldest one that is left.
+    pub(super) fn read(&self, start: Position) -> io::Result<Piece> {
+        let start = start.max(self.head);
+        let (bytes, reach_the_end) =
+            if start < self.file_end { self.read_file(start)? } else { (self.read_memory(start), true) };
+        let parsed = frames::parse(&bytes, reach_the_end);
+        let batches = parsed.batches.into_iter().map(Vec::from).collect();
+        Ok(Piece { batches, damaged: parsed.damaged, end: start + parsed.length as u64 })
     }
 
-    /// Forgets the oldest batches, which have these lengths. They may have moved into the file since they were read.
-    pub(super) fn acknowledge(&mut self, lengths: &[usize]) {
-        for length in lengths {
-            if self.head < self.end {
-                self.head += FRAME_BYTES + *length as u64;
-            } else {
-                self.overflow_bytes -= self.overflow.pop_front().map_or(0, |batch| batch.len());
-            }
+    /// Forgets the oldest batches, which have been stored. They may have moved into the file since they were read.
+    pub(super) fn acknowledge(&mut self, piece: &Piece) {
+        self.keep_damaged(&piece.damaged);
+        self.head = piece.end;
+        while self.head > self.file_end
+            && let Some(frames) = self.in_memory.pop_front()
+        {
+            self.memory_bytes -= frames.len() as u64;
+            self.file_end += frames.len() as u64;
         }
-        if self.head == self.end && self.file.set_len(START).is_ok() {
-            (self.head, self.end) = (START, START);
+        if self.head == self.file_end {
+            self.file_start = self.head;
+            // If this fails, later frames overwrite the old ones, and the controller skips any that it has.
+            let _ = self.file.set_len(HEADER_BYTES);
         }
-        self.write_overflow();
+        self.write_out();
+    }
+
+    pub(super) fn head(&self) -> Position {
+        self.head
     }
 
     pub(super) fn waiting_bytes(&self) -> u64 {
-        self.end - self.head + self.overflow_bytes as u64
+        self.file_end + self.memory_bytes - self.head
     }
 
-    fn write_overflow(&mut self) {
-        // The file shrinks only when all of it is delivered, so a part is kept for what comes while that goes on.
-        let limit = if self.head == START { self.max_bytes - self.max_bytes / 8 } else { self.max_bytes };
-        while let Some(batch) =
-            self.overflow.front().filter(|batch| self.end + FRAME_BYTES + batch.len() as u64 <= limit)
-        {
-            let frame = [&(batch.len() as u64).to_le_bytes()[..], &xxh3_64(batch).to_le_bytes(), batch].concat();
-            let written = self.file.write_all_at(&frame, self.end).and_then(|()| self.file.sync_data());
-            if let (false, Err(error)) = (std::mem::replace(&mut self.is_failing, written.is_err()), written) {
-                warn!(%error, "the usage journal cannot be written; keeping records in memory");
+    /// Whether what waits has taken half of the room that the file has.
+    pub(super) fn is_filling(&self) -> bool {
+        self.waiting_bytes() > self.max_bytes / 2
+    }
+
+    fn memory_limit(&self) -> u64 {
+        if self.is_failing { self.max_bytes.max(LEAST_MEMORY_BYTES) } else { LEAST_MEMORY_BYTES }
+    }
+
+    /// Also returns whether the bytes reach to the file's end.
+    fn read_file(&self, start: Position) -> io::Result<(Vec<u8>, bool)> {
+        let left = self.file_end - start;
+        let mut bytes = vec![0; left.min((PIECE_BYTES + MAX_FRAME_BYTES) as u64) as usize];
+        match self.file.read_exact_at(&mut bytes, HEADER_BYTES + start - self.file_start) {
+            // Someone has cut the file short, and the zeros that are left count as damage.
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {}
+            read => read?,
+        }
+        let reach_the_end = bytes.len() as u64 == left;
+        Ok((bytes, reach_the_end))
+    }
+
+    fn read_memory(&self, start: Position) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        let mut position = self.file_end;
+        for frames in &self.in_memory {
+            if bytes.len() >= PIECE_BYTES {
+                break;
             }
-            if self.is_failing {
+            if position >= start {
+                bytes.extend_from_slice(frames);
+            }
+            position += frames.len() as u64;
+        }
+        bytes
+    }
+
+    /// Moves what is in memory into the file, as far as that takes it.
+    pub(super) fn write_out(&mut self) {
+        // The file shrinks only when all of it is delivered, so a part is kept for what comes while that goes on.
+        let limit = if self.head == self.file_start { self.max_bytes - self.max_bytes / 8 } else { self.max_bytes };
+        while let Some(length) = self.in_memory.front().map(|frames| frames.len() as u64) {
+            let offset = HEADER_BYTES + self.file_end - self.file_start;
+            if offset + length > limit {
                 return;
             }
-            (self.end, self.overflow_bytes) = (self.end + frame.len() as u64, self.overflow_bytes - batch.len());
-            self.overflow.pop_front();
+            let written = self.write_header().and_then(|()| {
+                self.file.write_all_at(&self.in_memory[0], offset)?;
+                self.file.sync_data()
+            });
+            self.note(&written);
+            if written.is_err() {
+                let _ = self.file.set_len(offset);
+                return;
+            }
+            self.in_memory.pop_front();
+            self.file_end += length;
+            self.memory_bytes -= length;
         }
     }
 
-    /// `None` at the end, and for a batch that is torn or damaged.
-    fn batch_at(&self, offset: u64) -> io::Result<Option<Vec<u8>>> {
-        let Some(room) = self.end.checked_sub(offset + FRAME_BYTES) else { return Ok(None) };
-        let mut frame = [[0; 8]; 2];
-        self.file.read_exact_at(frame.as_flattened_mut(), offset)?;
-        let [length, checksum] = frame.map(u64::from_le_bytes);
-        if length > room {
-            return Ok(None);
+    fn write_header(&mut self) -> io::Result<()> {
+        if !self.has_header {
+            self.file.write_all_at(HEADER, 0)?;
+            self.has_header = true;
         }
-        let mut batch = vec![0; length as usize];
-        self.file.read_exact_at(&mut batch, offset + FRAME_BYTES)?;
-        Ok((xxh3_64(&batch) == checksum).then_some(batch))
+        Ok(())
     }
 
-    fn cut(&mut self, end: u64) -> io::Result<()> {
-        if end < self.end {
-            warn!(bytes = self.end - end, "the end of the usage journal is damaged, and is given up");
+    fn note(&mut self, written: &io::Result<()>) {
+        match (self.is_failing, written) {
+            (false, Err(error)) => error!(%error, "the usage journal cannot be written; keeping records in memory"),
+            (true, Ok(())) => info!("the usage journal can be written again"),
+            _ => {}
         }
-        self.end = end;
-        self.file.set_len(end)
+        self.is_failing = written.is_err();
+    }
+
+    fn keep_damaged(&mut self, bytes: &[u8]) {
+        if bytes.is_empty() {
+            return;
+        }
+        self.damaged_bytes += bytes.len() as u64;
+        let keep = |path: &PathBuf| {
+            let mut file = File::options().append(true).create(true).mode(0o600).open(path)?;
+            if file.metadata()?.len() < MAX_DAMAGED_BYTES { file.write_all(bytes) } else { Ok(()) }
+        };
+        let kept_in = self.damaged_path.as_ref().filter(|path| keep(path).is_ok());
+        let kept_in = kept_in.map(|path| path.display().to_string());
+        warn!(bytes = bytes.len(), kept_in, "a part of the usage journal is damaged, and its records are lost");
     }
 }
 
@@ -141,13 +234,20 @@ impl Journal {
 mod tests {
     use super::*;
 
+    fn append(journal: &mut Journal, batch: &[u8]) -> bool {
+        let mut frames = Vec::new();
+        frames::append(&mut frames, batch);
+        journal.append(frames)
+    }
+
     fn drain(journal: &mut Journal) -> Vec<Vec<u8>> {
-        let next = || {
-            let batches = journal.peek(100).unwrap();
-            journal.acknowledge(&Vec::from_iter(batches.iter().map(Vec::len)));
-            Some(batches).filter(|batches| !batches.is_empty())
-        };
-        std::iter::from_fn(next).flatten().collect()
+        let mut batches = Vec::new();
+        while journal.waiting_bytes() > 0 {
+            let piece = journal.read(0).unwrap();
+            journal.acknowledge(&piece);
+            batches.extend(piece.batches);
+        }
+        batches
     }
 
     #[test]
@@ -155,21 +255,53 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let open = || Journal::open(Some(directory.path()), 1 << 20);
         let mut journal = open().unwrap();
-        assert!((1..=3).all(|number| journal.append(vec![number; 80])));
+        assert!((1..=3).all(|number| append(&mut journal, &[number; 80])));
         assert!(open().is_err());
-        journal.file.set_len(journal.end - 1).unwrap();
+        journal.file.set_len(HEADER_BYTES + journal.file_end - 1).unwrap();
         drop(journal);
         let mut journal = open().unwrap();
-        assert!(journal.append(vec![4; 80]));
+        assert!(append(&mut journal, &[4; 80]));
         assert_eq!(drain(&mut journal), [1, 2, 4].map(|number| vec![number; 80]));
-        assert_eq!(journal.file.metadata().unwrap().len(), START);
+        assert_eq!(journal.file.metadata().unwrap().len(), HEADER_BYTES);
+    }
+
+    #[test]
+    fn damage_to_the_header_or_to_megabytes_of_frames_costs_only_what_it_touches() {
+        let directory = tempfile::tempdir().unwrap();
+        let open = || Journal::open(Some(directory.path()), 16 << 20).unwrap();
+        let mut journal = open();
+        assert!((0..50).all(|number| append(&mut journal, &vec![number; 99_984])));
+        journal.file.write_all_at(b"L", 0).unwrap();
+        journal.file.write_all_at(&vec![0; 2_000_000], HEADER_BYTES + 1_000_000).unwrap();
+        drop(journal);
+        let mut journal = open();
+        let kept = Vec::from_iter(drain(&mut journal).iter().map(|batch| batch[0]));
+        assert_eq!(kept, Vec::from_iter((0..10).chain(30..50)));
+        let set_aside = std::fs::metadata(directory.path().join("usage.journal.damaged")).unwrap().len();
+        assert_eq!((journal.damaged_bytes, set_aside), (2_000_000, 2_000_000));
+    }
+
+    #[test]
+    fn a_file_that_cannot_be_written_loses_nothing_while_memory_holds_it() {
+        let directory = tempfile::tempdir().unwrap();
+        let mut journal = Journal::open(Some(directory.path()), 16 << 20).unwrap();
+        let read_only = File::open(directory.path().join("usage.journal")).unwrap();
+        let writable = std::mem::replace(&mut journal.file, read_only);
+        assert!((0..30).all(|number| append(&mut journal, &vec![number; 500_000])) && journal.is_failing);
+
+        let first = journal.read(0).unwrap();
+        journal.file = writable;
+        assert!(append(&mut journal, &[30]) && !journal.is_failing);
+        journal.acknowledge(&first);
+        let all = first.batches.into_iter().chain(drain(&mut journal));
+        assert_eq!(Vec::from_iter(all.map(|batch| batch[0])), Vec::from_iter(0..=30));
     }
 
     #[test]
     fn a_full_journal_keeps_its_oldest_batches_in_order() {
         let mut journal = Journal::open(None, 2 << 20).unwrap();
-        let kept =
-            Vec::from_iter((0..9).map(|number| vec![number; 1_000_000]).filter(|batch| journal.append(batch.clone())));
+        let all = (0..9).map(|number| vec![number; 1_000_000]);
+        let kept = Vec::from_iter(all.filter(|batch| append(&mut journal, batch)));
         assert_eq!(kept.len(), 5);
         assert!(journal.file.metadata().unwrap().len() <= 2 << 20);
         assert!(drain(&mut journal) == kept && journal.waiting_bytes() == 0);

@@ -1,7 +1,9 @@
 //! What a picker has when auth is on: keys, limits and the way back for usage.
 
 mod cache;
+mod confirm;
 mod follow;
+mod frames;
 mod journal;
 mod usage;
 
@@ -22,18 +24,19 @@ use llmgw_epp_core::{
 };
 use llmgw_proto::{
     tls,
-    transport::Address,
-    v1::{ClaimRequest, tenants_client::TenantsClient},
+    transport::{Address, root_cause},
+    v1::{ClaimRequest, TenantUpdate, UsageReport, tenants_client::TenantsClient},
 };
-use llmgw_tenancy::secret::Hash;
+use llmgw_tenancy::{StoreVersion, secret::Hash};
 use parking_lot::RwLock;
 use tokio::{
     sync::{Mutex, Notify, Semaphore, watch},
     time::timeout,
 };
-use tonic::{Code, transport::Channel};
+use tonic::{Code, Request, Status, transport::Channel};
 
 use self::{cache::KeyCache, usage::Outbox};
+pub(crate) use self::{confirm::introduce, follow::adopt, journal::Position};
 use crate::{
     StartError,
     hub::Hub,
@@ -44,18 +47,25 @@ use crate::{
 /// Anyone may try a link, and each try is a call to the controller.
 const MAX_CLAIMS: usize = 8;
 const CLAIM_TIMEOUT: Duration = Duration::from_secs(10);
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+const NO_CONTROLLER: &str = "there is no controller";
 
 pub(crate) struct Gate {
     pub(crate) ledger: SharedLedger,
     pub(crate) limiter: Box<dyn Limiter>,
     pub(crate) usage: Outbox,
     settings: Arc<Settings>,
+    /// By which the controller knows this gateway again after a restart.
+    pub(crate) name: String,
     directory: RwLock<Option<Directory>>,
+    /// The state of the store that `directory` has, if the controller has said.
+    version: RwLock<Option<StoreVersion>>,
     menu: RwLock<Option<Arc<Menu>>>,
     cache: Option<Mutex<KeyCache>>,
     /// The cache is behind.
     has_news: AtomicBool,
     tree_changed: Notify,
+    confirmation_due: Notify,
     /// Set while the controller is being watched.
     controller: watch::Sender<Option<TenantsClient<Channel>>>,
     claims: Semaphore,
@@ -64,6 +74,7 @@ pub(crate) struct Gate {
 impl Gate {
     pub(crate) async fn open(
         settings: Arc<Settings>,
+        name: String,
         journal_dir: Option<&Path>,
         cache_dir: Option<&Path>,
     ) -> Result<Self, StartError> {
@@ -78,7 +89,10 @@ impl Gate {
             ledger,
             limiter,
             settings,
+            name,
             directory: RwLock::default(),
+            version: RwLock::default(),
+            confirmation_due: Notify::new(),
             menu: RwLock::default(),
             cache: cache_dir.map(KeyCache::in_directory).map(Mutex::new),
             tree_changed: Notify::new(),
@@ -89,7 +103,13 @@ impl Gate {
     }
 
     pub(crate) async fn run(self: Arc<Self>, hub: Arc<Hub>, controller: Address) {
-        tokio::join!(follow::run(&self, &hub, &controller), cache::keep_saving(&self), usage::keep_delivering(&self));
+        tokio::join!(
+            follow::run(&self, &hub, &controller),
+            cache::keep_saving(&self),
+            usage::keep_delivering(&self),
+            confirm::keep_confirming(&self),
+            confirm::keep_announcing(&self, &hub)
+        );
     }
 
     pub(crate) fn apply(&self, table: &RouteTable) {
@@ -105,6 +125,49 @@ impl Gate {
     /// `None` until it has keys.
     pub(crate) fn keys(&self) -> Option<usize> {
         self.directory.read().as_ref().map(Directory::secrets)
+    }
+
+    pub(crate) fn version(&self) -> Option<StoreVersion> {
+        *self.version.read()
+    }
+
+    /// Keys, limits and spend, as one update.
+    pub(crate) fn whole_tree(&self) -> TenantUpdate {
+        let directory = self.directory.read();
+        let version = self.version().map(Into::into);
+        let scopes = Vec::from_iter(directory.iter().flat_map(|directory| directory.scopes().cloned()));
+        drop(directory);
+        let spend = scopes.iter().flat_map(|scope| {
+            let history = self.ledger.lock().spend(scope.id);
+            history.pairs().map(|pair| (scope.id, pair))
+        });
+        TenantUpdate {
+            begins_tree: true,
+            ends_tree: true,
+            version,
+            spend: spend.map(Into::into).collect(),
+            scopes: scopes.iter().map(|scope| (&**scope).into()).collect(),
+            ..TenantUpdate::default()
+        }
+    }
+
+    /// Returns when the controller has stored it.
+    pub(crate) async fn report(&self, report: UsageReport) -> Result<(), String> {
+        self.call(report, async |mut controller, call| controller.report(call).await).await
+    }
+
+    /// Fails with a reason for the log.
+    async fn call<M, A>(
+        &self,
+        message: M,
+        method: impl AsyncFnOnce(TenantsClient<Channel>, Request<M>) -> Result<A, Status>,
+    ) -> Result<(), String> {
+        let controller = self.controller.borrow().clone().ok_or(NO_CONTROLLER)?;
+        let call = tls::call(message, self.settings.tls.as_ref()).await.map_err(|error| error.to_string())?;
+        match timeout(CALL_TIMEOUT, method(controller, call)).await.map_err(|_| "the controller does not answer")? {
+            Ok(_) => Ok(()),
+            Err(status) => Err(root_cause(&status)),
+        }
     }
 
     pub(crate) fn is_following(&self) -> bool {
@@ -131,7 +194,12 @@ impl Gate {
         }
     }
 
-    /// Hands over the last settlements and usage, and saves what it knows.
+    /// Moves the last records from memory into the journal.
+    pub(crate) async fn journal_last(&self, patience: Duration) {
+        let _ = timeout(patience, self.usage.write()).await;
+    }
+
+    /// Hands over the last settlements and usage, saves what it knows, and tells the controller that it has stopped.
     pub(crate) async fn close(self: &Arc<Self>, patience: Duration) {
         let settle_and_save = async {
             self.limiter.flush().await;
@@ -140,6 +208,10 @@ impl Gate {
                 cache.lock().await.save(self).await;
             }
         };
-        let _ = tokio::join!(timeout(patience, settle_and_save), usage::deliver_last(self, patience));
+        let _ = tokio::join!(
+            timeout(patience, settle_and_save),
+            timeout(patience, confirm::say_goodbye(self)),
+            usage::deliver_last(self, patience),
+        );
     }
 }

@@ -5,15 +5,14 @@ use std::{
     path::Path,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::Duration,
 };
 
 use llmgw_config::ByteSize;
 use llmgw_proto::{
-    tls,
-    transport::root_cause,
+    UNFINISHED_STATUS,
     v1::{UsageBatch, UsageRecord, UsageReport},
 };
 use parking_lot::Mutex;
@@ -24,17 +23,18 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use super::{Gate, journal::Journal};
+use super::{
+    Gate, NO_CONTROLLER, frames,
+    journal::{Journal, Piece, Position},
+};
 use crate::StartError;
 
 /// For how long a record is only in memory.
 const INTERVAL: Duration = Duration::from_millis(200);
 /// Reached only while the disk hangs.
 const MAX_UNWRITTEN: usize = 100_000;
-const BATCH_RECORDS: usize = 500;
-const REPORT_BYTES: usize = 256 << 10;
+const RECORDS_PER_WRITE: usize = 2000;
 const RETRY_DELAY: Duration = Duration::from_millis(500);
-const REPORT_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Outbox {
     shared: Arc<Shared>,
@@ -49,6 +49,9 @@ struct Shared {
     journal: Mutex<(Journal, i64)>,
     waiting_bytes: AtomicU64,
     dropped: AtomicU64,
+    damaged_bytes: AtomicU64,
+    is_journal_failing: AtomicBool,
+    is_undeliverable: AtomicBool,
 }
 
 impl Outbox {
@@ -61,7 +64,10 @@ impl Outbox {
             writer: crate::random_id()?,
             unwritten: Mutex::default(),
             waiting_bytes: journal.waiting_bytes().into(),
+            is_journal_failing: journal.is_failing.into(),
             journal: Mutex::new((journal, 0)),
+            damaged_bytes: AtomicU64::new(0),
+            is_undeliverable: AtomicBool::new(false),
             dropped: AtomicU64::new(0),
         };
         Ok(Self { shared: Arc::new(shared), turn: tokio::sync::Mutex::default() })
@@ -91,20 +97,54 @@ impl Outbox {
         self.shared.dropped.load(Ordering::Relaxed)
     }
 
-    async fn write(&self) {
-        let _ = self
-            .on_disk(|shared, (journal, sequence)| {
-                let mut unwritten = std::mem::take(&mut *shared.unwritten.lock()).into_iter();
-                while unwritten.len() > 0 {
-                    let records = unwritten.by_ref().take(BATCH_RECORDS).collect();
+    pub(crate) fn damaged_bytes(&self) -> u64 {
+        self.shared.damaged_bytes.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn is_journal_failing(&self) -> bool {
+        self.shared.is_journal_failing.load(Ordering::Relaxed)
+    }
+
+    /// Whether usage waits because the latest attempt to deliver it has failed.
+    pub(crate) fn is_held_up(&self) -> bool {
+        self.waiting_bytes() > 0 && self.shared.is_undeliverable.load(Ordering::Relaxed)
+    }
+
+    /// Tells this run of the picker from every other.
+    pub(crate) fn writer(&self) -> i64 {
+        self.shared.writer
+    }
+
+    /// A report of what waits from `start` on, with the positions at which it really begins and ends.
+    pub(crate) async fn copy_from(&self, start: Position) -> io::Result<(UsageReport, std::ops::Range<Position>)> {
+        let read = move |_: &Shared, (journal, _): &mut (Journal, i64)| {
+            let piece = journal.read(start)?;
+            Ok((report_of(&piece), start.max(journal.head())..piece.end))
+        };
+        self.on_disk(read).await.flatten()
+    }
+
+    pub(super) async fn write(&self) {
+        let write = |shared: &Shared, (journal, sequence): &mut (Journal, i64)| {
+            journal.write_out();
+            let mut unwritten = std::mem::take(&mut *shared.unwritten.lock());
+            // The room that is left is for final records.
+            if journal.is_filling() {
+                unwritten.retain(|record| record.status != UNFINISHED_STATUS);
+            }
+            while !unwritten.is_empty() {
+                let count = unwritten.len().min(RECORDS_PER_WRITE);
+                let mut frames = Vec::new();
+                for record in unwritten.drain(..count) {
                     *sequence += 1;
-                    let batch = UsageBatch { writer: shared.writer, sequence: *sequence, records };
-                    if !journal.append(batch.encode_to_vec()) {
-                        shared.give_up(batch.records.len() as u64);
-                    }
+                    frames::append(&mut frames, &batch_of(record, shared.writer, *sequence).encode_to_vec());
                 }
-            })
-            .await;
+                if !journal.append(frames) {
+                    shared.give_up(count as u64);
+                }
+            }
+        };
+        let _ = self.on_disk(write).await;
     }
 
     async fn on_disk<T: Send + 'static>(
@@ -116,6 +156,8 @@ impl Outbox {
             let mut journal = shared.journal.lock();
             let result = work(&shared, &mut journal);
             shared.waiting_bytes.store(journal.0.waiting_bytes(), Ordering::Relaxed);
+            shared.damaged_bytes.store(journal.0.damaged_bytes, Ordering::Relaxed);
+            shared.is_journal_failing.store(journal.0.is_failing, Ordering::Relaxed);
             result
         };
         Ok(spawn_blocking(work).await?)
@@ -130,21 +172,34 @@ impl Shared {
     }
 }
 
+/// Each record is a batch of its own, so that damage to the journal costs no other.
+fn batch_of(record: UsageRecord, writer: i64, sequence: i64) -> UsageBatch {
+    let mut batch = UsageBatch { writer, sequence, ..UsageBatch::default() };
+    let list = if record.status == UNFINISHED_STATUS { &mut batch.progress } else { &mut batch.records };
+    *list = vec![record];
+    batch
+}
+
+fn report_of(piece: &Piece) -> UsageReport {
+    UsageReport { batches: piece.batches.iter().filter_map(|bytes| UsageBatch::decode(&bytes[..]).ok()).collect() }
+}
+
 pub(super) async fn keep_delivering(gate: &Gate) {
     let write = async {
         loop {
             sleep(INTERVAL).await;
-            if !gate.usage.shared.unwritten.lock().is_empty() {
-                gate.has_news.store(true, Ordering::Relaxed);
+            let has_records = !gate.usage.shared.unwritten.lock().is_empty();
+            gate.has_news.fetch_or(has_records, Ordering::Relaxed);
+            if has_records || gate.usage.is_journal_failing() {
                 gate.usage.write().await;
             }
         }
     };
     let deliver = async {
-        let mut is_failing = false;
         loop {
             let result = deliver(gate).await;
-            match (std::mem::replace(&mut is_failing, result.is_err()), result) {
+            let is_failing = result.is_err();
+            match (gate.usage.shared.is_undeliverable.swap(is_failing, Ordering::Relaxed), result) {
                 (false, Err(error)) => warn!(error, "usage cannot be delivered; keeping it in the journal"),
                 (true, Ok(())) => info!("usage is being delivered again"),
                 _ => {}
@@ -157,7 +212,6 @@ pub(super) async fn keep_delivering(gate: &Gate) {
 
 pub(super) async fn deliver_last(gate: &Gate, patience: Duration) {
     let attempts = async {
-        gate.usage.write().await;
         while deliver(gate).await.is_err() {
             sleep(INTERVAL).await;
         }
@@ -171,20 +225,13 @@ pub(super) async fn deliver_last(gate: &Gate, patience: Duration) {
 async fn deliver(gate: &Gate) -> Result<(), String> {
     let (outbox, _turn) = (&gate.usage, gate.usage.turn.lock().await);
     while outbox.waiting_bytes() > 0 {
-        let mut controller = gate.controller.borrow().clone().ok_or("there is no controller")?;
-        let batches = outbox.on_disk(|_, (journal, _)| journal.peek(REPORT_BYTES)).await.flatten();
-        let batches = batches.map_err(|error| format!("the journal cannot be read: {error}"))?;
-        let report =
-            UsageReport { batches: batches.iter().filter_map(|bytes| UsageBatch::decode(&bytes[..]).ok()).collect() };
-        let call = tls::call(report, gate.settings.tls.as_ref()).await.map_err(|error| error.to_string())?;
-        let receipt =
-            timeout(REPORT_TIMEOUT, controller.report(call)).await.map_err(|_| "the controller does not answer")?;
-        receipt.map_err(|status| root_cause(&status))?;
-        let lengths = Vec::from_iter(batches.iter().map(Vec::len));
-        outbox
-            .on_disk(move |_, (journal, _)| journal.acknowledge(&lengths))
-            .await
-            .map_err(|error| error.to_string())?;
+        if !gate.is_following() {
+            return Err(NO_CONTROLLER.into());
+        }
+        let piece = outbox.on_disk(|_, (journal, _)| journal.read(0)).await.flatten();
+        let piece = piece.map_err(|error| format!("the journal cannot be read: {error}"))?;
+        gate.report(report_of(&piece)).await?;
+        outbox.on_disk(move |_, (journal, _)| journal.acknowledge(&piece)).await.map_err(|error| error.to_string())?;
     }
     Ok(())
 }

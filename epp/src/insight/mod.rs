@@ -109,6 +109,8 @@ fn pulse(hub: &Hub) -> Pulse {
         reaches_redis: gate.filter(|_| !hub.settings.redis.urls.is_empty()).map(|gate| !gate.limiter.is_degraded()),
         usage_waiting_bytes: gate.map_or(0, |gate| gate.usage.waiting_bytes()),
         unusable_models: models.filter(|(_, is_usable)| !is_usable).map(|(model, _)| model.to_string()).collect(),
+        is_journal_failing: gate.is_some_and(|gate| gate.usage.is_journal_failing()),
+        usage_damaged_bytes: gate.map_or(0, |gate| gate.usage.damaged_bytes()),
         usage_dropped: gate.map_or(0, |gate| gate.usage.dropped()),
     }
 }

@@ -102,6 +102,11 @@ fn encode_gate(gate: &Gate, encoder: &mut DescriptorEncoder<'_>) -> fmt::Result 
     for (name, help, value) in [
         ("llmgw_keys", "Secrets that the picker knows", gate.keys().unwrap_or(0) as i64),
         ("llmgw_usage_pending", "1 while any usage is not yet stored", gate.usage.is_pending().into()),
+        (
+            "llmgw_usage_journal_failing",
+            "1 while usage waits in memory because its journal cannot be written",
+            gate.usage.is_journal_failing().into(),
+        ),
         ("llmgw_keys_current", "1 while the picker is watching keys", gate.is_following().into()),
         ("llmgw_limiter_degraded", "1 while Redis cannot be used", gate.limiter.is_degraded().into()),
         ("llmgw_reservations_open", "Requests that hold a part of a limit", reservations as i64),
@@ -113,9 +118,14 @@ fn encode_gate(gate: &Gate, encoder: &mut DescriptorEncoder<'_>) -> fmt::Result 
     ] {
         encoder.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&value)?;
     }
-    let help = "Usage records for which the journal had no room";
-    let mut dropped = encoder.encode_descriptor("llmgw_usage_dropped", help, None, MetricType::Counter)?;
-    dropped.encode_counter::<NoLabelSet, _, u64>(&gate.usage.dropped(), None)
+    for (name, help, count) in [
+        ("llmgw_usage_dropped", "Usage records for which the journal had no room", gate.usage.dropped()),
+        ("llmgw_usage_damaged_bytes", "Bytes of the journal that were damaged and skipped", gate.usage.damaged_bytes()),
+    ] {
+        let mut counter = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
+        counter.encode_counter::<NoLabelSet, _, u64>(&count, None)?;
+    }
+    Ok(())
 }
 
 fn gauge<'a>(

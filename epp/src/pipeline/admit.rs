@@ -4,7 +4,7 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use llmgw_epp_core::{
     Error, Time,
-    dispatch::{Grant, Ticket},
+    dispatch::{Grant, Outcome, Ticket},
     request::{Caller, Head, Request},
     response::{Expectation, Work},
 };
@@ -12,10 +12,7 @@ use tokio::sync::oneshot;
 use tracing::warn;
 
 use super::{Context, Halt, Mode, prefill};
-use crate::{
-    adapter_load,
-    hub::{HeldBytes, Lease},
-};
+use crate::{adapter_load, hub::Lease};
 
 /// How often a request that is due a keep-alive, and may not have one yet, is looked at.
 const LOOK_AGAIN: Duration = Duration::from_secs(5);
@@ -26,10 +23,9 @@ pub(super) async fn find_replica(
     model: &Arc<str>,
     request: &Request,
     head: &Head,
-    held: HeldBytes,
 ) -> Result<Grant, Halt> {
-    let mut wait = Wait { cx, model, request, deadline: None };
-    wait.for_replica(head, held).await
+    let mut wait = Wait { cx, model, request, tenant: &head.caller.tenant, deadline: None };
+    wait.for_replica(head).await
 }
 
 /// The same for a further attempt, which must have begun by `deadline`.
@@ -40,22 +36,22 @@ pub(super) async fn find_another(
     head: &Head,
     deadline: Time,
 ) -> Result<Grant, Halt> {
-    let held = HeldBytes::new(cx.hub.clone());
-    let mut wait = Wait { cx, model, request, deadline: Some(deadline) };
-    wait.for_replica(head, held).await
+    let mut wait = Wait { cx, model, request, tenant: &head.caller.tenant, deadline: Some(deadline) };
+    wait.for_replica(head).await
 }
 
 struct Wait<'a> {
     cx: &'a mut Context,
     model: &'a Arc<str>,
     request: &'a Request,
+    tenant: &'a str,
     /// Unset until the request has left the queue once.
     deadline: Option<Time>,
 }
 
 impl Wait<'_> {
-    async fn for_replica(&mut self, head: &Head, held: HeldBytes) -> Result<Grant, Halt> {
-        let (ticket, mut grant) = self.queue_and_load_adapter(&head.caller, held).await?;
+    async fn for_replica(&mut self, head: &Head) -> Result<Grant, Halt> {
+        let (ticket, mut grant) = self.queue_and_load_adapter(&head.caller).await?;
         // The key may have been revoked or narrowed meanwhile.
         if let Some(gate) = &self.cx.hub.gate
             && !gate.identify(&head.keys)?.may_leave()
@@ -70,12 +66,12 @@ impl Wait<'_> {
     }
 
     /// Queues again for another replica if one cannot load the adapter.
-    async fn queue_and_load_adapter(&mut self, caller: &Caller, mut held: HeldBytes) -> Result<(Ticket, Grant), Halt> {
+    async fn queue_and_load_adapter(&mut self, caller: &Caller) -> Result<(Ticket, Grant), Halt> {
         let hub = self.cx.hub.clone();
         let mut caller = caller.clone();
         let mut failures = 0;
         loop {
-            let (ticket, grant) = self.queue(caller.clone(), &mut held).await?;
+            let (ticket, grant) = self.queue(caller.clone()).await?;
             let Some(adapter) = &grant.missing_adapter else { return Ok((ticket, grant)) };
             let replica = &grant.replicas[0];
             let is_untried = !caller.avoided[caller.avoided.len() - failures..].contains(&replica.address);
@@ -96,14 +92,18 @@ impl Wait<'_> {
         }
     }
 
-    async fn queue(&mut self, caller: Caller, held: &mut HeldBytes) -> Result<(Ticket, Grant), Halt> {
+    async fn queue(&mut self, caller: Caller) -> Result<(Ticket, Grant), Halt> {
         let hub = self.cx.hub.clone();
         let demand = self.request.demand(caller);
         let (waker, decision) = oneshot::channel();
         self.cx.log.entered_queue(hub.clock.now());
-        let ticket =
-            hub.dispatch(|dispatcher, now| dispatcher.submit(self.model.clone(), demand, held.count, waker, now))?;
-        held.count = 0;
+        let holding = self.cx.holding();
+        let ticket = hub.dispatch(|dispatcher, now| {
+            let bytes = dispatcher.take_bytes(holding);
+            dispatcher
+                .submit(self.model.clone(), demand, bytes, waker, now)
+                .inspect_err(|_| dispatcher.release_bytes(bytes))
+        })?;
         self.cx.lease = Some(Lease::new(hub, ticket));
 
         let (grant, trace) = self.attend(decision, Some(ticket)).await?.map_err(|_| Error::ShuttingDown)?;
@@ -128,6 +128,9 @@ impl Wait<'_> {
         let answer = self.attend(call, None).await?;
         if is_first {
             self.cx.observe(Work::default());
+        }
+        if matches!(answer, Err(Outcome::Fault | Outcome::TimedOut)) {
+            grant.note_broken_prefill();
         }
         grant.handoff.take_if(|handoff| !answer.is_ok_and(|answer| handoff.accept(&answer)));
         Ok(())
@@ -165,7 +168,8 @@ impl Wait<'_> {
     /// A keep-alive commits the status 200, and Relay delivery. A refusal from an ordinary queue keeps its status.
     fn may_answer_early(&self, queued: Option<Ticket>) -> bool {
         let hub = &self.cx.hub;
-        let can_relay = self.cx.ext.mode() == Mode::OwnEnvoy && hub.relay_room.welcomes(self.request.bytes().len());
+        let can_relay =
+            self.cx.ext.mode() == Mode::OwnEnvoy && hub.relay_room.welcomes(self.tenant, self.request.bytes().len());
         can_relay && queued.is_none_or(|ticket| hub.dispatch(|dispatcher, now| dispatcher.is_waiting_long(ticket, now)))
     }
 }

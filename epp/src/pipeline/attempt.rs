@@ -5,7 +5,7 @@ use std::time::Duration;
 use http::{HeaderMap, HeaderName, HeaderValue, header};
 use llmgw_epp_core::{
     Time,
-    dispatch::{Grant, ReplicaSpec, Ticket},
+    dispatch::{Grant, LONG_ANSWER_BYTES, ReplicaSpec, Ticket},
     request::{Request, Rewrite},
     response::{Deadlines, Expectation, Opening, Reply, Step, Work},
     trace_context::{PARENT_HEADER, STATE_HEADER},
@@ -29,6 +29,7 @@ pub(super) struct Attempt {
     sequences: u32,
     /// What the dispatcher has been told of.
     tokens_reported: u64,
+    bytes_sent: usize,
 }
 
 impl Attempt {
@@ -54,6 +55,7 @@ impl Attempt {
             is_stream: expected.stream,
             sequences: expected.sequences,
             tokens_reported: 0,
+            bytes_sent: 0,
         };
         (attempt, body)
     }
@@ -68,8 +70,8 @@ impl Attempt {
 
     /// When [`Self::on_time`] must next be called.
     pub(super) fn next_wakeup(&self, cx: &Context) -> Time {
-        let wakeup = self.reply.next_wakeup();
-        self.keep_alive_due(cx).map_or(wakeup, |due| due.min(wakeup))
+        let others = [self.keep_alive_due(cx), cx.progress.due()];
+        others.into_iter().flatten().fold(self.reply.next_wakeup(), Time::min)
     }
 
     /// Ends an answer that is late, and keeps one that is only silent alive.
@@ -101,7 +103,12 @@ impl Attempt {
         work
     }
 
-    pub(super) fn send(&self, cx: &mut Context, step: Step, now: Time) {
+    pub(super) fn send(&mut self, cx: &mut Context, step: Step, now: Time) {
+        let was_short = self.bytes_sent < LONG_ANSWER_BYTES;
+        self.bytes_sent += step.body.len();
+        if was_short && self.bytes_sent >= LONG_ANSWER_BYTES {
+            cx.hub.dispatch(|dispatcher, _| dispatcher.answer_is_long(self.ticket, cx.holding()));
+        }
         if step.opening == Some(Opening::Events) {
             cx.log.publish_start(&cx.hub);
         }

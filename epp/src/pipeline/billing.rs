@@ -84,6 +84,22 @@ impl Billing {
         self.work.hidden.filter(|_| self.bill.is_none())
     }
 
+    /// Whether a key would have to pay if the request ended now, however it ended.
+    pub(super) fn is_running_up(&self) -> bool {
+        self.account.is_some() && self.work.has_answered
+    }
+
+    /// What it would pay then.
+    pub(super) fn so_far(&self) -> Bill {
+        let usage = self.work.charge(Conclusion::Abandoned { hidden_tokens: 0 });
+        let charge = self.account.as_ref().zip(self.price).map(|(account, price)| Charge {
+            key_id: account.key_id,
+            at: account.at,
+            cost: Used::of(usage, price).cost,
+        });
+        Bill { usage, charge }
+    }
+
     /// Later calls return the first bill.
     pub(super) fn settle(&mut self, conclusion: Conclusion) -> Bill {
         if let Some(bill) = self.bill {

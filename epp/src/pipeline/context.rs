@@ -3,14 +3,17 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use llmgw_epp_core::{
-    Error,
-    dispatch::Outcome,
+    Error, Time,
+    dispatch::{Holding, Outcome},
     response::{Conclusion, Ending, Opening, Step, Work},
 };
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::{Halt, RequestLog, billing::Billing, ext_proc::ExtProc, settle::Settlement, writer::ResponseWriter};
-use crate::hub::{Hub, Lease};
+use super::{
+    Halt, RequestLog, billing::Billing, ext_proc::ExtProc, progress::ProgressSchedule, settle::Settlement,
+    writer::ResponseWriter,
+};
+use crate::hub::{Hub, Lease, OpenRequest};
 
 pub(super) struct Context {
     pub(super) hub: Arc<Hub>,
@@ -18,6 +21,9 @@ pub(super) struct Context {
     pub(super) writer: ResponseWriter,
     pub(super) billing: Billing,
     pub(super) log: RequestLog,
+    pub(super) progress: ProgressSchedule,
+    /// Set once its upload has begun.
+    pub(super) open_request: Option<OpenRequest>,
     /// Its place in a queue or on a replica.
     pub(super) lease: Option<Lease>,
     /// Envoy's id for the request.
@@ -42,6 +48,8 @@ impl Context {
             writer: ResponseWriter::default(),
             billing: Billing::default(),
             log: RequestLog::new(hub.clock.now()),
+            progress: ProgressSchedule::default(),
+            open_request: None,
             lease: None,
             request_id: String::new(),
             trace_parent: None,
@@ -56,6 +64,15 @@ impl Context {
         self.billing.observe(work);
         if let Some(lease) = &mut self.lease {
             lease.usage = work.usage;
+        }
+    }
+
+    pub(super) fn journal_progress(&mut self, now: Time) {
+        if self.progress.is_due(self.billing.is_running_up(), now) {
+            let bill = self.billing.so_far();
+            if self.progress.takes(bill.usage.completion, now) {
+                self.log.publish_progress(bill, &self.hub, now);
+            }
         }
     }
 
@@ -101,8 +118,13 @@ impl Context {
     }
 
     fn release(&mut self) {
+        self.open_request = None;
         self.end_lease();
         self.billing.settle(Conclusion::Failed);
+    }
+
+    pub(super) fn holding(&self) -> Holding {
+        self.open_request.as_ref().map(|open| open.holding).unwrap_or_default()
     }
 
     /// A request that is still queued has its place there logged.
@@ -120,6 +142,7 @@ impl Drop for Context {
             self.hub.dispatch(|dispatcher, now| dispatcher.hidden_output(lease.ticket, hidden, now))
         });
         self.end_lease();
+        self.open_request = None;
         self.log.end(self.hub.clock.now());
         let settlement = Settlement {
             billing: std::mem::take(&mut self.billing),

@@ -33,6 +33,7 @@ pub(super) async fn run(cx: &mut Context, admitted: Box<Admitted>) -> Result<(),
         if let Some(ending) = step.ending.clone().or_else(|| attempt.reply.ending_so_far()) {
             cx.conclude(&ending, attempt.engine_status, Outcome::of(&ending));
         }
+        cx.journal_progress(now);
         attempt.send(cx, step, now);
         if is_over {
             cx.end_lease();

@@ -11,7 +11,7 @@ use llmgw_epp_core::{
     response::Usage,
     trace_context::TraceContext,
 };
-use llmgw_proto::v1::UsageRecord;
+use llmgw_proto::{UNFINISHED_STATUS, v1::UsageRecord};
 use llmgw_tenancy::Amount;
 use tracing::info;
 
@@ -42,6 +42,8 @@ pub(crate) struct RequestLog {
     /// Its path, not its secret.
     pub(crate) key: Option<Arc<str>>,
     charge: Option<Charge>,
+    /// A record of its usage so far has been journalled.
+    has_progress_record: bool,
     /// Load balancers make these all the time, so they are neither logged nor counted.
     pub(super) is_health_check: bool,
     pub(crate) trace: Option<Trace>,
@@ -195,12 +197,21 @@ impl RequestLog {
             queue_ms: self.trace.as_ref().map(|trace| millis(trace.waited)),
             ttft_ms: self.ttft.map(millis),
             duration_ms: millis(self.duration),
+            replaces_progress: self.has_progress_record,
         }
     }
 
     /// A stream can be explained while it lasts.
     pub(super) fn publish_start(&self, hub: &Hub) {
         hub.history.add(self.clone());
+    }
+
+    pub(super) fn publish_progress(&mut self, bill: Bill, hub: &Hub, now: Time) {
+        let Some((gate, charge)) = hub.gate.as_ref().zip(bill.charge) else { return };
+        self.usage = bill.usage;
+        self.end(now);
+        gate.usage.add(UsageRecord { status: UNFINISHED_STATUS, estimated: true, ..self.for_store(charge) });
+        self.has_progress_record = true;
     }
 
     pub(super) fn publish(mut self, bill: Bill, hub: &Hub) {

@@ -14,6 +14,7 @@ mod identify;
 mod local;
 mod log;
 mod prefill;
+mod progress;
 mod read;
 mod relay;
 mod reserve;
@@ -34,7 +35,10 @@ use llmgw_epp_core::{
     dispatch::Grant,
     request::{Call, Head, Request},
 };
-use llmgw_proto::{duplex::Replies, envoy::takeover};
+use llmgw_proto::{
+    duplex::Replies,
+    envoy::{FILTER_METADATA, RETRY_GUARD, takeover},
+};
 pub(crate) use log::RequestLog;
 pub(crate) use tokenize::Tokenizing;
 
@@ -73,8 +77,9 @@ pub(crate) fn process(
     metadata: &HeaderMap,
     messages: BoxStream<'static, ProcessingRequest>,
 ) -> Replies<ProcessingResponse> {
-    let filter = metadata.get(takeover::FILTER_METADATA).and_then(|name| name.to_str().ok());
+    let filter = metadata.get(FILTER_METADATA).and_then(|name| name.to_str().ok());
     let (ext, outbox) = match filter {
+        Some(RETRY_GUARD) => return ext_proc::guard_retry(hub.clone(), messages),
         Some(takeover::PRIMER) => return Takeovers::prime(messages),
         Some(takeover::WRITER) => return hub.takeovers.clone().write(messages),
         _ => ExtProc::new(hub, filter == Some(takeover::MAIN), messages),
@@ -106,9 +111,9 @@ async fn admit(cx: &mut Context) -> Result<Option<Box<Admitted>>, Halt> {
         Call::Infer(api) => api,
         call => return local::answer(cx, call, identity.as_ref()).await.map(|()| None),
     };
-    let (mut request, held_bytes) = read::read(cx, api, &head).await?;
+    let mut request = read::read(cx, api, &head).await?;
     let order = reserve::resolve(cx, &request, &mut head)?;
     let model = reserve::reserve(cx, order, &mut request, &mut head).await?;
-    let grant = admit::find_replica(cx, &model, &request, &head, held_bytes).await?;
+    let grant = admit::find_replica(cx, &model, &request, &head).await?;
     Ok(Some(Box::new(Admitted { request, head, model, grant })))
 }

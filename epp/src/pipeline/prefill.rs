@@ -12,10 +12,7 @@ use tokio::time::timeout_at;
 use tracing::warn;
 
 use super::{Context, attempt::engine_headers};
-use crate::{
-    engine_call::{EngineCall, Heard, MAX_ANSWER_BYTES},
-    hub::Hub,
-};
+use crate::{engine_call::EngineCall, hub::Hub};
 
 /// Dropping it hangs up.
 pub(super) type PrefillCall = BoxFuture<'static, Result<Vec<u8>, Outcome>>;
@@ -49,7 +46,7 @@ pub(super) fn call(
 /// A prefill has as long as a stream's first token.
 async fn read_in_time(hub: &Arc<Hub>, ticket: Ticket, call: EngineCall) -> Result<Vec<u8>, Outcome> {
     let mut deadlines = Deadlines::new(&hub.settings.timeouts, true, hub.clock.now());
-    let mut answer = pin!(read(call));
+    let mut answer = pin!(call.read_whole());
     loop {
         if let Ok(answer) = timeout_at(hub.clock.instant(deadlines.next()), answer.as_mut()).await {
             return answer;
@@ -57,24 +54,6 @@ async fn read_in_time(hub: &Arc<Hub>, ticket: Ticket, call: EngineCall) -> Resul
         let alive_until = || hub.dispatch(|dispatcher, _| dispatcher.alive_until(ticket));
         if deadlines.check(hub.clock.now(), alive_until).is_some() {
             return Err(Outcome::TimedOut);
-        }
-    }
-}
-
-async fn read(mut call: EngineCall) -> Result<Vec<u8>, Outcome> {
-    let mut answer = Vec::new();
-    loop {
-        match call.next().await {
-            Heard::Head(head) if head.status.is_success() => {}
-            Heard::Head(head) => return Err(Outcome::of_error_status(head.status.as_u16())),
-            Heard::Chunk { bytes, is_last } if answer.len() + bytes.len() <= MAX_ANSWER_BYTES => {
-                answer.extend(bytes);
-                if is_last {
-                    return Ok(answer);
-                }
-            }
-            Heard::Unreachable => return Err(Outcome::TurnedAway),
-            Heard::Chunk { .. } | Heard::BrokeOff => return Err(Outcome::Fault),
         }
     }
 }

@@ -6,7 +6,7 @@ use llmgw_epp_core::{
 };
 
 use super::{Context, Halt};
-use crate::hub::HeldBytes;
+use crate::hub::OpenRequest;
 
 /// A larger body is read on another thread, so that it does not delay the streams on this one.
 const INLINE_BYTES: usize = 1 << 20;
@@ -15,30 +15,42 @@ const MOST_GROWTH: usize = 2;
 /// For the fields that are added for the engine.
 const SPARE_BYTES: usize = 256;
 
-pub(super) async fn read(cx: &mut Context, api: Api, head: &Head) -> Result<(Request, HeldBytes), Halt> {
+pub(super) async fn read(cx: &mut Context, api: Api, head: &Head) -> Result<Request, Halt> {
     let settings = cx.hub.settings.clone();
-    if cx.hub.open_requests.len() > settings.limits.max_concurrent_requests as usize {
-        cx.hub.dispatch(|dispatcher, now| dispatcher.displace_for(&head.caller, now))?;
-    }
-    let mut held = HeldBytes::new(cx.hub.clone());
-    let mut body = Vec::new();
-    while let Some(chunk) = cx.ext.next_body_chunk().await? {
-        let limit = settings.limits.max_request_bytes;
-        if body.len() + chunk.len() > limit.0 {
-            return Err(Error::TooLarge(limit).into());
-        }
-        held.add(&head.caller, chunk.len())?;
-        append(&mut body, chunk, head.content_length);
-    }
+    let body = upload(cx, head).await?;
 
     let is_small = body.len() <= INLINE_BYTES;
     let parse = move || Request::read(api, body, &settings.limits.allowed_media_hosts);
     let request =
         if is_small { parse() } else { tokio::task::spawn_blocking(parse).await.unwrap_or(Err(Error::ShuttingDown)) }?;
+    request.check_multipliers(&cx.hub.settings.limits)?;
     if request.stream && cx.ext.can_stream() {
         cx.writer.expect_stream(api, cx.ext.arrived());
     }
-    Ok((request, held))
+    Ok(request)
+}
+
+async fn upload(cx: &mut Context, head: &Head) -> Result<Vec<u8>, Halt> {
+    let (open, mut displaced) = OpenRequest::begin(cx.hub.clone(), &head.caller)?;
+    let open = cx.open_request.insert(open);
+    let limit = cx.hub.settings.limits.max_request_bytes;
+    let mut body = Vec::new();
+    loop {
+        let chunk = tokio::select! {
+            biased;
+            chunk = cx.ext.next_body_chunk() => chunk?.unwrap_or_default(),
+            _ = &mut displaced => return Err(Error::Displaced.into()),
+        };
+        if body.len() + chunk.len() > limit.0 {
+            return Err(Error::TooLarge(limit).into());
+        }
+        let is_last = cx.ext.has_whole_request();
+        open.hold_bytes(chunk.len(), is_last)?;
+        append(&mut body, chunk, head.content_length);
+        if is_last {
+            return Ok(body);
+        }
+    }
 }
 
 /// A body that outgrows its room is copied.

@@ -6,7 +6,7 @@ use futures_util::future::OptionFuture;
 use http::{HeaderMap, HeaderName, header, response::Parts};
 use llmgw_epp_core::{
     Error, Time,
-    dispatch::{Grant, Outcome},
+    dispatch::{FailedAttempt, Grant, Outcome},
     request::{Head, Request},
     response::{Deadlines, Ending, EngineHead, Relay, Retry, RetryPolicy, Step, Work},
     tenancy::Cap,
@@ -18,25 +18,27 @@ use super::{
     prefill::{self, PrefillCall},
 };
 use crate::{
-    engine_call::{EngineCall, Heard},
+    engine_call::{AskError, EngineCall, Heard},
     relay_room::Share,
 };
 
-pub(super) fn is_chosen(cx: &Context, Admitted { request, grant, .. }: &Admitted) -> bool {
+pub(super) fn is_chosen(cx: &Context, Admitted { request, head, grant, .. }: &Admitted) -> bool {
     // After an early keep-alive, Envoy no longer calls an engine.
     if grant.replicas[0].needs_relay() || cx.writer.has_begun() {
         return true;
     }
     // Only the picker can send a request again without its cap.
     let is_wanted = grant.is_relayed || cx.billing.cap_for(request, grant).is_some_and(|cap| cap.may_be_refused);
-    is_wanted && cx.ext.mode() == Mode::OwnEnvoy && cx.hub.relay_room.welcomes(request.bytes().len())
+    is_wanted
+        && cx.ext.mode() == Mode::OwnEnvoy
+        && cx.hub.relay_room.welcomes(&head.caller.tenant, request.bytes().len())
 }
 
 pub(super) async fn run(cx: &mut Context, admitted: Box<Admitted>) -> Result<(), Halt> {
     let (mut relayed, mut leg) = Relayed::begin(cx, admitted);
     loop {
         let step = leg.next_step(cx).await?;
-        let (step, retry) = relayed.filter(cx, step, &leg.attempt);
+        let (step, retry) = relayed.filter(cx, step, &leg);
         if relayed.deliver(cx, step, &mut leg) {
             return Ok(());
         }
@@ -71,6 +73,8 @@ struct Leg {
     prefill: Option<PrefillCall>,
     /// Set if that is why the attempt has failed.
     failed_prefill: Option<SocketAddr>,
+    /// It has failed without breaking an engine, as when that could not be reached.
+    is_harmless: bool,
 }
 
 impl Relayed {
@@ -81,8 +85,10 @@ impl Relayed {
         cx.log.released(&request, now);
         head.withheld = Vec::new();
         // The copy is the one to keep, since it has no spare room.
-        let core = Relay::new(request.clone(), cx.hub.settings.clone());
-        let mut share = cx.hub.relay_room.share();
+        let mut core = Relay::new(request.clone(), cx.hub.settings.clone());
+        // A first attempt is always allowed.
+        core.policy.allows(&grant);
+        let mut share = cx.hub.relay_room.share(&head.caller.tenant);
         share.grow_to(core.size());
 
         let mut relayed = Self { core, head, model, share };
@@ -117,7 +123,7 @@ impl Relayed {
         let own = attempt.grant.engine_headers(api, attempt.reply.asks_for_stream());
         headers.extend(own.filter_map(|(name, value)| Some((HeaderName::from_static(name), value.try_into().ok()?))));
         let call = cx.hub.upstreams.call(attempt.replica(), api, headers, body);
-        Leg { attempt, call, prefill, failed_prefill: None }
+        Leg { attempt, call, prefill, failed_prefill: None, is_harmless: false }
     }
 
     /// The bill is for the whole answer, and the lease for this attempt alone.
@@ -127,7 +133,11 @@ impl Relayed {
     }
 
     /// What the client gets of an attempt's `step`, if there is room for it.
-    fn filter(&mut self, cx: &Context, step: Step, attempt: &Attempt) -> (Step, Option<Box<Retry>>) {
+    fn filter(&mut self, cx: &Context, step: Step, leg: &Leg) -> (Step, Option<Box<Retry>>) {
+        let attempt = &leg.attempt;
+        if leg.is_harmless {
+            self.core.note_harmless();
+        }
         let (step, retry) = self.core.filter(step, &attempt.reply);
         if self.share.grow_to(self.core.size()) || step.ending.is_some() {
             return (step, retry);
@@ -151,6 +161,7 @@ impl Relayed {
             let outcome = self.outcome_of(leg).unwrap_or(Outcome::of(&ending));
             cx.conclude(&ending, leg.attempt.engine_status, outcome);
         }
+        cx.journal_progress(now);
         leg.attempt.send(cx, step, now);
         if is_over {
             cx.end_lease();
@@ -188,7 +199,7 @@ impl Relayed {
             self.model = model.ok_or(Error::Truncated)?;
         }
         let grant = admit::find_another(cx, &self.model, &retry.request, &self.head, deadlines.end()).await?;
-        if !self.core.policy.accepts(grant.replicas[0].address) {
+        if !self.core.policy.allows(&grant) {
             return Err(Error::EngineUnreachable.into());
         }
         let cap = cx.billing.cap_for(self.core.request(), &grant);
@@ -230,9 +241,13 @@ impl Leg {
         match heard {
             Heard::Chunk { bytes, is_last } => self.attempt.reply.on_body(bytes, is_last, now),
             Heard::Head(head) => self.on_head(*head, now),
-            Heard::Unreachable => {
-                let engine = self.attempt.replica().address;
-                cx.hub.dispatch(|dispatcher, now| dispatcher.connection_failed(engine, now));
+            Heard::Nothing(error) => {
+                self.is_harmless = matches!(error, AskError::Unreachable);
+                if self.is_harmless {
+                    let engine = self.attempt.replica().address;
+                    cx.hub
+                        .dispatch(|dispatcher, now| dispatcher.attempt_failed(engine, FailedAttempt::Unreachable, now));
+                }
                 self.attempt.reply.on_head(EngineHead::UNREACHABLE, true, now)
             }
             Heard::BrokeOff => self.attempt.reply.interrupt(Error::Truncated),
@@ -260,6 +275,7 @@ impl Leg {
         if failure.is_none_or(|outcome| outcome == Outcome::NoVerdict) || self.attempt.has_shown_tokens() {
             return Step::default();
         }
+        self.is_harmless = !matches!(failure, Some(Outcome::Fault | Outcome::TimedOut));
         self.failed_prefill = self.attempt.grant.handoff.as_ref().map(|handoff| handoff.replica.address);
         self.attempt.reply.interrupt(Error::EngineUnreachable)
     }

@@ -60,7 +60,11 @@ impl Export {
             closing: closing.clone(),
             patience: settings.timeout,
         };
-        Ok(Self { closing, task: AbortOnDropHandle::new(tokio::spawn(sender.run())), patience: settings.timeout })
+        Ok(Self {
+            closing,
+            task: AbortOnDropHandle::new(tokio::spawn(llmgw_proto::vital::task(sender.run()))),
+            patience: settings.timeout,
+        })
     }
 
     /// Sends what is queued.

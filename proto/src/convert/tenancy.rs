@@ -1,6 +1,6 @@
 //! Scopes, spend and prices.
 
-use llmgw_tenancy::{Amount, Limits, Price, Scope, ScopeId, Secret, Spend};
+use llmgw_tenancy::{Amount, CacheUse, Limits, Price, Scope, ScopeId, Secret, Spend, StoreVersion};
 
 use super::Malformed;
 use crate::v1;
@@ -104,5 +104,29 @@ impl From<Price> for v1::ModelPrice {
 impl From<v1::ModelPrice> for Price {
     fn from(price: v1::ModelPrice) -> Self {
         Self { input: Amount(price.input), cached_input: Amount(price.cached_input), output: Amount(price.output) }
+    }
+}
+
+impl From<StoreVersion> for v1::StoreVersion {
+    fn from(StoreVersion { store_id, revision, changed_at }: StoreVersion) -> Self {
+        Self { store_id, revision, changed_at }
+    }
+}
+
+impl From<v1::StoreVersion> for StoreVersion {
+    fn from(v1::StoreVersion { store_id, revision, changed_at }: v1::StoreVersion) -> Self {
+        Self { store_id, revision, changed_at }
+    }
+}
+
+impl From<(&str, CacheUse)> for v1::ModelCacheUse {
+    fn from((model, CacheUse { salt, until }): (&str, CacheUse)) -> Self {
+        Self { model: model.into(), salt, until }
+    }
+}
+
+impl From<&v1::ModelCacheUse> for CacheUse {
+    fn from(cache_use: &v1::ModelCacheUse) -> Self {
+        Self { salt: cache_use.salt, until: cache_use.until }
     }
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::{Admin, Client, Deployment, Process, tools, until};
 
-const SETTINGS: &str = "controller: {startupGrace: 1s, lostAfter: 3s, restartBackoff: 200ms}";
+const SETTINGS: &str = "controller: {startupGrace: 1s, lostAfter: 3s, restartBackoff: 200ms, removalDelay: 1s}";
 
 /// A controller, agents, a picker and Envoy, each a process of its own. Dropping it ends the engines too.
 pub struct Cluster {

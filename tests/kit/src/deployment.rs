@@ -91,7 +91,7 @@ impl Deployment {
 
     pub fn llmgw(&self, args: &[&str]) -> Command {
         let mut command = tools::llmgw_command();
-        command.args(args).current_dir(&self.directory);
+        command.args(args).current_dir(&self.directory).env("XDG_STATE_HOME", self.directory.path());
         if !args.contains(&"--config") {
             command.args(["--config", "settings.yaml"]);
         }

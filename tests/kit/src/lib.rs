@@ -8,6 +8,7 @@ mod deployment;
 mod engines;
 pub mod flood;
 mod gateway;
+pub mod hostile;
 mod origin;
 mod process;
 mod servers;

@@ -6,7 +6,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
 use serde_json::Value;
 
 use crate::{tools, until};
@@ -74,6 +74,12 @@ impl Process {
 
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// While its disk is full, every write of the process to a file fails.
+    pub fn set_disk_full(&self, is_full: bool) {
+        let limit = Rlimit { current: is_full.then_some(0), maximum: None };
+        prlimit(Some(Pid::from_child(&self.child)), Resource::Fsize, limit).unwrap();
     }
 
     pub async fn exit(&mut self) -> ExitStatus {

@@ -50,12 +50,28 @@ pub fn are_installed(tools: &[&str]) -> bool {
     false
 }
 
+/// Whether this user may mount a file system in a namespace. Says so loudly if not, and fails if `LLMGW_NO_SKIPS` is set.
+pub fn can_mount() -> bool {
+    let mount = ["--map-root-user", "--mount", "mount", "-t", "tmpfs", "trial", "/tmp"];
+    if Command::new("unshare").args(mount).status().is_ok_and(|status| status.success()) {
+        return true;
+    }
+    assert!(std::env::var_os("LLMGW_NO_SKIPS").is_none(), "`unshare` cannot mount, and no test may be skipped");
+    announce_skip("`unshare` cannot mount a file system in a user namespace");
+    false
+}
+
 /// A folder of other people's data, under `LLMGW_TEST_DATA`. Says so loudly if that is not set.
+///
+/// It then fails if `LLMGW_NO_SKIPS` is set, unless `LLMGW_WITHOUT_TEST_DATA` is too.
 pub fn data(folder: &str) -> Option<PathBuf> {
     let root = std::env::var_os("LLMGW_TEST_DATA").map(PathBuf::from);
     let found = root.as_ref().map(|root| root.join(folder)).filter(|path| path.is_dir());
     if found.is_none() {
         assert!(root.is_none(), "LLMGW_TEST_DATA has no folder `{folder}`");
+        let may_skip =
+            std::env::var_os("LLMGW_NO_SKIPS").is_none() || std::env::var_os("LLMGW_WITHOUT_TEST_DATA").is_some();
+        assert!(may_skip, "LLMGW_TEST_DATA is not set, and no test may be skipped; see docs/development.md");
         announce_skip("LLMGW_TEST_DATA does not name the folder of recorded data");
     }
     found

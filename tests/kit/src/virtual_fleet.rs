@@ -371,6 +371,8 @@ impl VirtualFleet {
                     self.plan(at, Happening::Scrape { picker, engine, round });
                 }
                 Event::ReportDue => self.plan(self.now + 10 * TRANSIT, Happening::Report),
+                Event::CacheUsed => {}
+                Event::CanaryWanted(canary) => panic!("requests have failed: {canary:?}"),
                 Event::HealthChanged(replica, reason) => panic!("{} changed its health: {reason:?}", replica.name),
             }
         }

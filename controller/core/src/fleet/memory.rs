@@ -51,6 +51,11 @@ impl Memory {
         Ok(())
     }
 
+    /// The names of the Models that it has known.
+    pub fn models(&self) -> impl Iterator<Item = &str> {
+        self.models.keys().map(String::as_str)
+    }
+
     /// For a controller that starts together with its only agent, and so has no routes to keep up meanwhile.
     pub fn confined_to(mut self, node: &str) -> Self {
         let record = self.nodes.remove(node).unwrap_or_default();

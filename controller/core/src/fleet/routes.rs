@@ -101,9 +101,16 @@ impl Fleet {
     }
 
     /// An engine answers only to the name that it was started with. So after a renaming, the name with the most replicas serves.
+    ///
+    /// With another name and other weights, a replica is another model, and must not answer for this one.
     fn name_in_use<'a>(&self, model: &'a Model, ready: impl Iterator<Item = &'a Replica>) -> &'a str {
         let mut counts = BTreeMap::from([(model.served_name.as_str(), model.endpoints.len())]);
-        ready.for_each(|replica| *counts.entry(&replica.spec.workload.served_name).or_default() += 1);
+        for workload in ready.map(|replica| &replica.spec.workload) {
+            let has_same_weights = model.profiles.iter().any(|profile| profile.workload.source == workload.source);
+            if has_same_weights || workload.served_name == model.served_name {
+                *counts.entry(&workload.served_name).or_default() += 1;
+            }
+        }
         let is_anothers = |name: &str| {
             let mut others =
                 self.models.values().map(|managed| &managed.model).filter(|other| other.name != model.name);

@@ -1,6 +1,6 @@
 //! A set of resources that agree with one another.
 
-use std::collections::{HashMap, hash_map::Entry};
+use std::collections::{HashMap, HashSet, hash_map::Entry};
 
 use llmgw_config::{
     Problem, Problems, Settings,
@@ -25,6 +25,14 @@ pub struct Catalog {
 }
 
 impl Catalog {
+    /// Whether `earlier` has a Model or a Pool that this one has not.
+    pub fn lacks_any_of(&self, earlier: &Self) -> bool {
+        let models = HashSet::<_>::from_iter(self.models.iter().map(|model| &model.name));
+        let pools = HashSet::<_>::from_iter(self.pools.iter().map(|pool| &pool.name));
+        earlier.models.iter().any(|old| !models.contains(&old.name))
+            || earlier.pools.iter().any(|old| !pools.contains(&old.name))
+    }
+
     /// All or nothing: any mistake in any file rejects the set.
     pub fn from_files(files: &[ResourceFile], settings: &Settings) -> Result<Self, Problems> {
         let mut problems = Vec::new();

@@ -2,16 +2,24 @@
 
 mod account;
 mod editor;
+mod gateways;
+mod lineage;
 mod manifest;
+mod recovery;
 mod spending;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod unfinished;
 
 pub use account::{Account, AccountId, Accounts, Email, Role, Session, Standing};
 pub use editor::{
     AccountChange, AccountError, Amendment, Change, Delivery, Editor, Issued, Note, PLAYGROUND_KEY, TenancyError,
 };
+pub use gateways::{GatewayView, Gateways, Presence};
+pub use lineage::{Kinship, Lineage};
 pub use manifest::{Declaration, read_manifest};
-pub use spending::Spending;
+pub use recovery::{Carried, Recovery};
+pub use spending::{Charge, Spending};
 pub use tree::{Entry, Link, Tree};
+pub use unfinished::{RequestKey, Unfinished};

@@ -5,6 +5,9 @@ use rustc_hash::FxHashMap;
 
 use super::Tree;
 
+/// A key, a time and a cost.
+pub type Charge = (ScopeId, Millis, Amount);
+
 /// What the stored usage comes to, by day and by month.
 #[derive(Debug, Default)]
 pub struct Spending {
@@ -13,7 +16,7 @@ pub struct Spending {
 }
 
 impl Spending {
-    pub fn of_all(tree: &Tree, charges: Vec<(ScopeId, Millis, Amount)>, now: Millis) -> Self {
+    pub fn of_all(tree: &Tree, charges: impl IntoIterator<Item = Charge>, now: Millis) -> Self {
         let mut spending = Self::default();
         for (key, at, cost) in charges {
             spending.add(tree, key, at, cost, now);
@@ -23,7 +26,7 @@ impl Spending {
 
     /// Counts for the key and for all above it, whether or not they have been deleted since.
     pub fn add(&mut self, tree: &Tree, key: ScopeId, at: Millis, cost: Amount, now: Millis) {
-        for id in tree.lineage(key).map(|entry| entry.scope.id).filter(|_| cost.0 > 0) {
+        for id in tree.lineage(key).map(|entry| entry.scope.id).filter(|_| cost.0 != 0) {
             let history = self.by_scope.entry(id).or_default();
             for period in Period::BOTH {
                 history.add(period, at, cost, now);

@@ -1,3 +1,5 @@
+mod recovery;
+
 use llmgw_config::Settings;
 use llmgw_tenancy::{Amount, Limits, Path};
 

@@ -33,10 +33,11 @@ pub struct Tree {
 impl Tree {
     pub fn apply(&mut self, change: Change) {
         change.entries.into_iter().for_each(|entry| self.put(entry));
-        match change.account {
-            Some(AccountChange::Put(account)) => self.accounts.put(*account),
-            Some(AccountChange::Remove(id)) => self.accounts.remove(id),
-            None => {}
+        for account in change.accounts {
+            match account {
+                AccountChange::Put(account) => self.accounts.put(*account),
+                AccountChange::Remove(id) => self.accounts.remove(id),
+            }
         }
     }
 

@@ -138,8 +138,10 @@ impl Fleet {
         let (tree, replicas) = (&settings.routing.prefix.approx_tree, self.replicas.len());
         let (replica, rates) = (&mut self.replicas[id], &self.models[self.owners[id]].rates);
         let cache_tokens = replica.cache_tokens().unwrap_or(tree.default_cache_tokens);
-        let bytes = (cache_tokens as f64 * BYTES_PER_TOKEN as f64 / rates.token_scale()) as usize;
-        replica.index.insert(prefix, Room { bytes, blocks: tree.max_tree_size / replicas });
+        let bytes_of = |tokens: u64| (tokens as f64 * BYTES_PER_TOKEN as f64 / rates.token_scale()) as usize;
+        let pending_bytes = bytes_of(replica.load.unread_streamed + replica.load.unread_unstreamed);
+        let room = Room { bytes: bytes_of(cache_tokens), pending_bytes, blocks: tree.max_tree_size / replicas };
+        replica.index.insert(prefix, room);
     }
 
     /// The new served name of each model that loses its old one. Until then, the new one was among its aliases.

@@ -32,7 +32,7 @@ pub(super) struct Flight {
     charged: u64,
     pub(super) generated: u64,
     pub(super) started: Time,
-    last_heard: Time,
+    pub(super) last_heard: Time,
     first_heard: Option<Time>,
     /// Kept only if the prompt had the engine's prefill to itself.
     first_token: Option<Duration>,
@@ -176,7 +176,6 @@ impl<W> Dispatcher<W> {
         flight.arrive(served, &mut self.fleet, &self.settings, now);
         flight.stay.was_alone = false;
         for id in skipped {
-            self.judge(id, |replica, _| replica.health.turned_away(now));
             self.request_probe(id);
         }
         self.reconsider(model, now);
@@ -195,7 +194,7 @@ impl<W> Dispatcher<W> {
         let was_read = outcome == Outcome::Completed;
         let Some(reader) = flight.end_reading(&mut self.fleet, was_read, now) else { return };
         let (model, started) = (flight.seat.model, flight.started);
-        self.judge(reader, |replica, routing| outcome.weigh(replica, false, started, routing, now));
+        self.judge(reader, now, |replica, routing| outcome.weigh(replica, false, started, routing, now));
         if !was_read {
             self.request_probe(reader);
         }
@@ -214,6 +213,10 @@ impl<W> Dispatcher<W> {
 
         let Some(replica) = self.fleet.replicas.get_mut(flight.stay.replica) else { return };
         let old = flight.stay.load;
+        // Its engine has finished, and these tokens have waited for the client.
+        if old.requests == 0 {
+            return;
+        }
         flight.stay.load = Load {
             silent_streams: 0,
             live_streams: old.live_streams + old.silent_streams,
@@ -238,7 +241,7 @@ impl<W> Dispatcher<W> {
             return replica.progressed(now);
         }
         let (id, model) = (flight.stay.replica, flight.seat.model);
-        self.judge(id, |replica, _| {
+        self.judge(id, now, |replica, _| {
             replica.progressed(now);
             replica.health.answered();
         });
@@ -261,7 +264,7 @@ impl<W> Dispatcher<W> {
             queue.charge(flight.seat.tenant, -(flight.charged as f64));
         }
         flight.seat.close(&mut self.fleet, now);
-        self.judge(replica, |replica, routing| outcome.weigh(replica, has_begun, flight.last_heard, routing, now));
+        self.judge(replica, now, |replica, routing| outcome.weigh(replica, has_begun, flight.last_heard, routing, now));
         if matches!(outcome, Outcome::Completed | Outcome::NoVerdict) {
             self.pump(flight.seat.model, now);
         } else {

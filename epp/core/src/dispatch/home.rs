@@ -3,12 +3,7 @@
 use std::net::SocketAddr;
 
 use super::{Demand, ModelId, Standing, fleet::Fleet};
-use crate::{
-    Error, Time,
-    error::excerpt,
-    replica::{Occupant, Replica},
-    request::PIN_HEADER,
-};
+use crate::{Error, Time, error::excerpt, replica::Replica, request::PIN_HEADER};
 
 impl Fleet {
     /// A pinned request stays with its own model, whatever its health.
@@ -77,8 +72,8 @@ impl Fleet {
 
     /// Whether the replica could answer this request at all, as things stand.
     pub(super) fn is_usable(&self, model: ModelId, replica: &Replica, demand: &Demand, now: Time) -> bool {
-        replica.health.occupant != Occupant::Stranger
-            && demand.adapter.as_ref().is_none_or(|adapter| replica.can_serve(adapter))
+        !replica.may_be_stranger()
+            && demand.adapter.as_ref().is_none_or(|adapter| replica.can_serve(adapter, demand.api))
             && (!replica.spec.is_concurrent_half()
                 || self.partners(&self.models[model], replica, demand, now).next().is_some())
     }

@@ -3,11 +3,13 @@
 //! Each call takes the time, and may leave [`Event`]s for the caller to act on.
 
 mod bulletin;
+mod canary;
 mod crowding;
 mod fair;
 mod fleet;
 mod flight;
 mod forecast;
+mod holdings;
 mod home;
 mod load;
 mod outcome;
@@ -17,6 +19,7 @@ mod placement;
 mod precise;
 mod probes;
 mod quiet;
+mod shared_cache;
 mod shedding;
 mod silence;
 mod status;
@@ -25,6 +28,7 @@ mod survey;
 #[cfg(test)]
 mod tests;
 mod trace;
+mod unread;
 mod waiting;
 
 use std::{
@@ -33,6 +37,7 @@ use std::{
 };
 
 pub use bulletin::Bulletin;
+pub use canary::{Canary, CanaryRequest};
 use fastrand::Rng;
 pub use fleet::{ModelRoute, RouteTable};
 pub use forecast::Forecast;
@@ -40,19 +45,21 @@ use llmgw_config::{EngineKind, Settings};
 pub use llmgw_fleet::{LatencyLimits, Load, Role};
 pub use outcome::Outcome;
 pub use precise::Tokenizer;
-pub use probes::Probe;
+pub use probes::{FailedAttempt, Probe};
+pub use shared_cache::SharedCaches;
 pub use silence::{Hidden, HiddenOutput};
-use slotmap::{SlotMap, new_key_type};
+use slotmap::{SecondaryMap, SlotMap, new_key_type};
 pub use status::{PoolStatus, QueueStatus, ReplicaStatus};
 pub use trace::{CacheDecision, Consideration, Fitness, Trace, Verdict};
+pub use unread::LONG_ANSWER_BYTES;
 
-use self::{fleet::Fleet, flight::Flight, peers::Peers, waiting::Waiting};
+use self::{fleet::Fleet, flight::Flight, holdings::Holdings, peers::Peers, waiting::Waiting};
 use crate::{
     Api, Error, Time,
     adapter::Adapter,
     kv::Tokens,
     prefix::Prefix,
-    request::{Caller, Handoff},
+    request::{Caller, Handoff, PromptCache},
     schedule::Profile,
 };
 pub use crate::{
@@ -63,6 +70,8 @@ pub use crate::{
 new_key_type! {
     /// Stands for a request from [`Dispatcher::submit`] to [`Dispatcher::finish`].
     pub struct Ticket;
+    /// Stands for a request from [`Dispatcher::open`] to [`Dispatcher::close`].
+    pub struct Holding;
     pub struct ReplicaId;
     struct ModelId;
     struct TenantId;
@@ -75,6 +84,7 @@ pub struct Demand {
     pub prompt_tokens: u64,
     pub sequences: u32,
     pub stream: bool,
+    pub(crate) api: Option<Api>,
     pub(crate) prefix: Prefix,
     /// With these, `prompt_tokens` is no estimate.
     pub(crate) tokens: Option<Tokens>,
@@ -99,9 +109,14 @@ pub struct Grant {
     /// What the engines call it.
     pub engine_model: Arc<str>,
     pub salt: Option<u64>,
+    /// Set with auth on, also for teams that share their caches, or they could spell another team's media ids.
+    pub media_salt: Option<u64>,
+    pub prompt_cache: PromptCache,
     /// The choice must be made to load this first.
     pub missing_adapter: Option<Arc<Adapter>>,
     pub handoff: Option<Box<Handoff>>,
+    /// The replica that was to process the prompt has broken off on it.
+    pub has_broken_prefill: bool,
     /// The choice, then its backups. Never empty.
     pub replicas: Vec<Arc<ReplicaSpec>>,
     /// The band as all of them count priority, if they do.
@@ -121,6 +136,12 @@ pub struct Grant {
 }
 
 impl Grant {
+    /// The request may be what breaks engines, so its choice is the last one to get it.
+    pub fn note_broken_prefill(&mut self) {
+        self.has_broken_prefill = true;
+        self.replicas.truncate(1);
+    }
+
     /// What its engines must be told beside the body.
     pub fn engine_headers(&self, api: Api, is_stream: bool) -> impl Iterator<Item = (&'static str, String)> {
         // llama.cpp hangs up after a stream. Unless it is asked to, it does not say so, and the next request may be lost.
@@ -148,6 +169,10 @@ pub enum Event<W> {
     ReportDue,
     /// The replica should be probed ahead of its turn.
     ProbeWanted(ReplicaId),
+    /// This should be sent, and then given to [`Dispatcher::canary_ended`]. A replica has one at a time.
+    CanaryWanted(Canary),
+    /// The other pickers should hear of [`SharedCaches::uses`].
+    CacheUsed,
     /// A replica was ejected for this reason, or is back if there is none.
     HealthChanged(Arc<ReplicaSpec>, Option<&'static str>),
 }
@@ -155,6 +180,7 @@ pub enum Event<W> {
 /// `W` is whatever the caller needs in order to wake a request.
 #[derive(Debug)]
 pub struct Dispatcher<W> {
+    pub shared_caches: SharedCaches,
     settings: Arc<Settings>,
     profiles: BTreeMap<Arc<str>, Profile>,
     fleet: Fleet,
@@ -170,6 +196,8 @@ pub struct Dispatcher<W> {
     retries: BTreeMap<ModelId, Time>,
     /// Bytes of the bodies that are uploading or queued.
     held_bytes: usize,
+    holdings: Holdings<W>,
+    long_answers: SecondaryMap<ReplicaId, Vec<(Ticket, Holding)>>,
     draining: bool,
     rng: Rng,
     events: Vec<Event<W>>,
@@ -202,6 +230,9 @@ impl<W> Dispatcher<W> {
             loads_taken_at: Time::ZERO,
             retries: BTreeMap::new(),
             held_bytes: 0,
+            holdings: Holdings::new(),
+            long_answers: SecondaryMap::new(),
+            shared_caches: SharedCaches::default(),
             draining: false,
             rng: Rng::with_seed(seed),
             events: Vec::new(),

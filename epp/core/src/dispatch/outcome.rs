@@ -12,11 +12,11 @@ use crate::{
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Outcome {
     Completed,
-    /// The engine answered 429 or 503 or lacks the model, or Envoy could not reach it.
+    /// The engine answered 429 or 503 or lacks the model, or could not be reached.
     TurnedAway,
     /// The engine answered 500.
     InternalError,
-    /// The engine answered another 5xx, or spoiled its stream.
+    /// The engine answered another 5xx, broke off, or spoiled its stream.
     Fault,
     /// Held against the replica only if it did nothing for anyone meanwhile.
     TimedOut,
@@ -32,9 +32,7 @@ impl Outcome {
             Ending::EngineError { code: LACKS_MODEL, .. } => Self::TurnedAway,
             Ending::EngineError { status, .. } => Self::of_error_status(*status),
             Ending::Failed(error) | Ending::Severed(error) => match error {
-                // The fault itself is counted when Envoy reports the connection.
-                Error::EngineUnreachable => Self::TurnedAway,
-                Error::Truncated | Error::UnreadableAnswer => Self::Fault,
+                Error::EngineUnreachable | Error::Truncated | Error::UnreadableAnswer => Self::Fault,
                 Error::FirstTokenTimeout(_) | Error::IdleTimeout(_) | Error::TotalTimeout(_) => Self::TimedOut,
                 _ => Self::NoVerdict,
             },
@@ -65,10 +63,10 @@ impl Outcome {
             Self::TurnedAway => replica.health.turned_away(now),
             // llama.cpp also answers 500 to a request that it does not understand.
             Self::InternalError if replica.spec.engine == EngineKind::Llamacpp => replica.health.inconclusive(now),
-            Self::InternalError | Self::Fault => replica.health.faulted(routing, now),
+            Self::InternalError | Self::Fault => replica.health.suspect(routing),
             // The engine has finished, so it is the client that has stopped reading.
             Self::TimedOut if has_begun && replica.claims_idleness() => replica.health.inconclusive(now),
-            Self::TimedOut if !replica.has_progressed_since(last_heard) => replica.health.faulted(routing, now),
+            Self::TimedOut if !replica.has_progressed_since(last_heard) => replica.health.suspect(routing),
             Self::TimedOut | Self::NoVerdict => replica.health.inconclusive(now),
         }
     }

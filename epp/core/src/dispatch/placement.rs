@@ -16,7 +16,7 @@ use crate::{
     Time,
     prefix::Prefix,
     replica::Need,
-    request::Handoff,
+    request::{Handoff, PromptCache},
     schedule::{Candidate, Field, Profile},
 };
 
@@ -74,11 +74,17 @@ impl<W> Dispatcher<W> {
 
         let replicas: Vec<_> = order.iter().map(|id| self.fleet.replicas[*id].spec.clone()).collect();
         let adapter = demand.adapter.as_ref();
+        // With auth off there are no teams to keep apart.
+        let team_salt = settings.auth.enabled.then(|| demand.caller.salt.unwrap_or(0));
+        let access = |salt| self.shared_caches.access(&self.fleet, &order, salt, now);
         let mut grant = Grant {
+            prompt_cache: team_salt.map_or(PromptCache::Usable, access),
             served_model: adapter.map_or(&model.name, |adapter| &adapter.name).clone(),
             engine_model: adapter
                 .map_or(model.name.clone(), |own| own.name_at(choice.replica.spec.engine, &model.name)),
             salt: adapter.map(|adapter| adapter.salted(demand.caller.salt)).or(demand.caller.salt),
+            media_salt: team_salt,
+            has_broken_prefill: false,
             missing_adapter: adapter.filter(|adapter| !choice.replica.adapters.has(adapter)).cloned(),
             handoff: partner.map(|id| {
                 let model = self.fleet.models[self.fleet.owners[id]].name.clone();
@@ -97,6 +103,7 @@ impl<W> Dispatcher<W> {
         if let Some(provider) = &choice.replica.spec.provider {
             (grant.engine_model, grant.salt, grant.engine_priority) = (provider.model.clone(), None, None);
             grant.context_tokens = None;
+            grant.media_salt = None;
         }
         let others = (0..candidates.len()).filter(|index| !picked.contains(index));
         let scored = picked.iter().copied().chain(others).map(|index| scored(&candidates[index], scores[index]));
@@ -115,6 +122,9 @@ impl<W> Dispatcher<W> {
             let (turn, replica) = (&mut self.fleet.models[waiting.seat.model].turn, &mut self.fleet.replicas[order[0]]);
             *turn = turn.max(replica.next_turn);
             replica.next_turn = *turn + 1.0 / replica.capacity;
+        }
+        if team_salt.is_some_and(|salt| self.shared_caches.note(&self.fleet, &order, salt, now)) {
+            self.events.push(Event::CacheUsed);
         }
         let mut flight = Flight::new(waiting.demand, prompt_tokens, waiting.seat, order, now);
         flight.begin(partner, &mut self.fleet, &self.settings, now);

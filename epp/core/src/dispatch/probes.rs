@@ -4,7 +4,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use llmgw_config::settings::Routing;
 
-use super::{Dispatcher, Event, ReplicaId, Role, State};
+use super::{Canary, Dispatcher, Event, ReplicaId, Role, State};
 use crate::{
     Time,
     adapter::Listing,
@@ -26,6 +26,17 @@ pub enum Probe {
     Down,
 }
 
+/// Why an attempt got no answer that its client could use.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FailedAttempt {
+    /// No connection was made, so the request cannot be the cause.
+    Unreachable,
+    /// The engine answered 429 or 503.
+    TurnedAway,
+    /// The connection broke after the request was sent.
+    BrokeOff,
+}
+
 impl Probe {
     fn start_time(self) -> Option<u64> {
         if let Self::Read(stats) = self { stats.start_time } else { None }
@@ -43,7 +54,7 @@ impl<W> Dispatcher<W> {
         let Some(&model) = self.fleet.owners.get(id) else { return };
         let bands_compete = self.fleet.models[model].activity.first_to_yield(&self.settings.admission, now).is_some();
         let mut silence = Duration::ZERO;
-        self.judge(id, |replica, routing| {
+        self.judge(id, now, |replica, routing| {
             replica.probe_requested = false;
             replica.failed_probes = if probe == Probe::Silent { replica.failed_probes.saturating_add(1) } else { 0 };
             replica.stale = true;
@@ -72,12 +83,13 @@ impl<W> Dispatcher<W> {
                 silence = Duration::ZERO;
             }
         });
+        self.release_unread(id, now);
         if !silence.is_zero() && self.only_awaits_prefills(id) {
             self.fleet.replicas[id].forget_silence();
         } else if silence > self.settings.routing.stall_timeout
             && silence > self.settings.routing.stall_timeout + self.prefill_allowance(id)
         {
-            self.judge(id, |replica, _| replica.health.stall());
+            self.judge(id, now, |replica, _| replica.health.stall());
         }
         self.reconsider(model, now);
     }
@@ -86,17 +98,17 @@ impl<W> Dispatcher<W> {
     pub fn wants_listing(&self, id: ReplicaId, probe: Probe, now: Time) -> bool {
         let Some(Replica { spec, health, .. }) = self.fleet.replicas.get(id) else { return false };
         let is_known = probe.start_time().is_some_and(|start_time| health.occupant == Occupant::Own { start_time });
-        let may_be_new = spec.listed_as.is_some() && probe != Probe::Silent && !is_known;
+        let may_be_new = probe != Probe::Silent && !is_known;
         probe != Probe::Down && (spec.takes_adapters || may_be_new || self.lacks_context(id, now))
     }
 
     /// In place of [`Self::probed`], if the engine has also listed its models.
     pub fn listed(&mut self, id: ReplicaId, probe: Probe, listing: &Listing, now: Time) {
         let Some(&model) = self.fleet.owners.get(id) else { return };
-        let is_stranger = self.fleet.replicas[id].spec.listed_as.as_ref().is_some_and(|name| !listing.has_model(name));
+        let is_stranger = self.is_stranger(id, listing);
         let own = probe.start_time().map_or(Occupant::Unknown, |start_time| Occupant::Own { start_time });
         // Before the probe, which would hand the queue to any engine that is up.
-        self.judge(id, |replica, _| replica.health.occupant = if is_stranger { Occupant::Stranger } else { own });
+        self.judge(id, now, |replica, _| replica.health.occupant = if is_stranger { Occupant::Stranger } else { own });
         if is_stranger {
             self.rehome_queue(model, now);
         }
@@ -108,14 +120,41 @@ impl<W> Dispatcher<W> {
         self.pump(model, now);
     }
 
-    /// Envoy could not connect to `address`, or lost the connection.
-    pub fn connection_failed(&mut self, address: SocketAddr, now: Time) {
+    /// An attempt to call the engine at `address` has failed.
+    pub fn attempt_failed(&mut self, address: SocketAddr, failure: FailedAttempt, now: Time) {
         let there = self.fleet.replicas.iter().filter(|(_, replica)| replica.spec.address == address);
         for id in there.map(|(id, _)| id).collect::<Vec<_>>() {
-            self.judge(id, |replica, routing| replica.health.faulted(routing, now));
+            self.judge(id, now, |replica, routing| match failure {
+                FailedAttempt::Unreachable => replica.health.unreachable(routing, now),
+                FailedAttempt::TurnedAway => replica.health.turned_away(now),
+                FailedAttempt::BrokeOff => replica.health.suspect(routing),
+            });
             self.request_probe(id);
             self.reconsider(self.fleet.owners[id], now);
         }
+    }
+
+    /// Whether the engine at a replica's address serves another model than the replica's.
+    fn is_stranger(&mut self, id: ReplicaId, listing: &Listing) -> bool {
+        let model = self.fleet.owners[id];
+        let spec = self.fleet.replicas[id].spec.clone();
+        if let Some(name) = &spec.listed_as {
+            return !listing.has_model(name);
+        }
+        // An engine that others run may call its model anything, so it is known by the name that it first gave.
+        let own_name = &self.fleet.models[model].name;
+        let listed = if listing.has_model(own_name) { Some(&**own_name) } else { listing.first_model() };
+        let Some(listed) = listed else { return false };
+        if listed == &**own_name {
+            self.fleet.replicas[id].known_as = Some(own_name.clone());
+            return false;
+        }
+        let is_at_address = |other| self.fleet.replicas_of(other).any(|(_, own)| own.spec.address == spec.address);
+        let is_another_models = self.fleet.find(listed).is_ok_and(|(other, _)| !is_at_address(other));
+        if spec.answers_any_name() && is_another_models && self.fleet.replicas[id].known_as.is_none() {
+            return true;
+        }
+        !listing.has_model(self.fleet.replicas[id].known_as.get_or_insert_with(|| listed.into()))
     }
 
     pub(super) fn request_probe(&mut self, id: ReplicaId) {
@@ -126,13 +165,16 @@ impl<W> Dispatcher<W> {
     }
 
     /// Changes a replica, and reports it if that ejects it or brings it back.
-    pub(super) fn judge(&mut self, id: ReplicaId, change: impl FnOnce(&mut Replica, &Routing)) {
+    pub(super) fn judge(&mut self, id: ReplicaId, now: Time, change: impl FnOnce(&mut Replica, &Routing)) {
         let Some(replica) = self.fleet.replicas.get_mut(id) else { return };
         let before = replica.health.complaint();
         change(replica, &self.settings.routing);
         let after = replica.health.complaint();
         if after != before {
             self.events.push(Event::HealthChanged(replica.spec.clone(), after));
+        }
+        if replica.health.begin_canary() {
+            self.events.push(Event::CanaryWanted(Canary::new(&self.fleet, id, now)));
         }
     }
 

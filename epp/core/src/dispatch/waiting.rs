@@ -67,6 +67,10 @@ impl<W> Dispatcher<W> {
         }
         let (asked, own) = self.fleet.find(&model)?;
         if let Some(adapter) = own.adapters.get(&model) {
+            let has_route = self.fleet.replicas_of(asked).any(|(_, replica)| replica.applies_adapters_on(demand.api));
+            if !has_route && !own.replicas.is_empty() {
+                return Err(Error::AdapterRoute(model.to_string()));
+            }
             (demand.prefix, demand.adapter) = (demand.prefix.salted(adapter.id), Some(adapter.clone()));
         }
         let prefill = own.prefill.filter(|_| demand.can_be_split).map(|(prefill, _)| prefill);

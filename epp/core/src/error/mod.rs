@@ -22,6 +22,12 @@ pub enum Error {
     DuplicateField(String),
     #[error("`{0}` is not supported: responses are not stored. Send the whole conversation in `input`.")]
     Stateful(&'static str),
+    #[error("The request asks for more than {limit} {what}, which is this gateway's `limits.{setting}`.")]
+    TooMany { what: &'static str, limit: u32, setting: &'static str, param: &'static str },
+    #[error("`{0}` must be a whole number.")]
+    NotACount(&'static str),
+    #[error("The engines of the adapter `{0}` do not apply it on this route. Use /v1/chat/completions.")]
+    AdapterRoute(String),
     #[error("Engines may not fetch media from this URL. Send it as a data: URL, or use an allowed host.")]
     MediaUrl,
     #[error("The request body is larger than the limit of {0}.")]
@@ -109,6 +115,9 @@ impl Error {
             Self::MissingModel => (400, "missing_model", Some("model")),
             Self::DuplicateField(_) => (400, "duplicate_field", None),
             Self::Stateful(param) => (400, "unsupported_parameter", Some(param)),
+            Self::TooMany { param, .. } => (400, "request_exceeds_limit", Some(param)),
+            Self::NotACount(param) => (400, "invalid_request", Some(param)),
+            Self::AdapterRoute(_) => (400, "unsupported_parameter", Some("model")),
             Self::MediaUrl => (400, "media_url_not_allowed", None),
             Self::UnknownChoice { header, .. } => (400, "invalid_header", Some(header)),
             Self::NeverFits(_) => (400, "request_exceeds_limit", None),

@@ -6,7 +6,7 @@ use llmgw_config::EngineKind;
 use rustc_hash::FxHashMap;
 
 use super::Replica;
-use crate::adapter::Adapter;
+use crate::{Api, adapter::Adapter};
 
 #[derive(Debug, Default)]
 pub(crate) struct Adapters {
@@ -39,7 +39,13 @@ impl Adapters {
 
 impl Replica {
     /// SGLang serves only those that it was started with.
-    pub(crate) fn can_serve(&self, adapter: &Adapter) -> bool {
-        self.spec.takes_adapters && (self.spec.engine != EngineKind::Sglang || self.adapters.has(adapter))
+    pub(crate) fn can_serve(&self, adapter: &Adapter, api: Option<Api>) -> bool {
+        let is_loadable = self.spec.engine != EngineKind::Sglang || self.adapters.has(adapter);
+        self.spec.takes_adapters && is_loadable && self.applies_adapters_on(api)
+    }
+
+    /// On these routes SGLang takes an adapter's name, and answers with the base model.
+    pub(crate) fn applies_adapters_on(&self, api: Option<Api>) -> bool {
+        self.spec.engine != EngineKind::Sglang || !matches!(api, Some(Api::Responses | Api::Rerank))
     }
 }

@@ -39,11 +39,20 @@ pub(crate) struct Health {
     /// It holds work and does none.
     stalled: bool,
     faults_in_a_row: u32,
+    canary: CanaryState,
     breaker: Option<OpenBreaker>,
     backoff: Duration,
     busy_until: Time,
     /// A request has been sent to see whether it still turns them away.
     busy_trial: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+enum CanaryState {
+    #[default]
+    Unneeded,
+    Wanted,
+    Sent,
 }
 
 #[derive(Debug)]
@@ -118,12 +127,54 @@ impl Health {
         }
     }
 
-    pub(crate) fn faulted(&mut self, routing: &Routing, now: Time) {
+    /// A request has failed there, and may itself be the cause. Enough of these call for a canary, which decides.
+    pub(crate) fn suspect(&mut self, routing: &Routing) {
+        if self.count_fault(routing) && self.canary == CanaryState::Unneeded {
+            self.canary = CanaryState::Wanted;
+        }
+    }
+
+    /// No connection to it could be made.
+    pub(crate) fn unreachable(&mut self, routing: &Routing, now: Time) {
+        self.turned_away(now);
+        if self.count_fault(routing) {
+            self.open_breaker(routing, now);
+        }
+    }
+
+    /// Returns whether a canary is to be sent now.
+    pub(crate) fn begin_canary(&mut self) -> bool {
+        let is_wanted = self.canary == CanaryState::Wanted;
+        if is_wanted {
+            self.canary = CanaryState::Sent;
+        }
+        is_wanted
+    }
+
+    pub(crate) fn canary_ended(&mut self, has_failed: bool, routing: &Routing, now: Time) {
+        // The engine has restarted meanwhile.
+        if std::mem::take(&mut self.canary) != CanaryState::Sent {
+            return;
+        }
+        if has_failed {
+            self.open_breaker(routing, now);
+        } else {
+            self.faults_in_a_row = 0;
+            self.breaker.take_if(|breaker| breaker.on_trial);
+        }
+    }
+
+    /// Returns whether the faults now call for a verdict.
+    fn count_fault(&mut self, routing: &Routing) -> bool {
         self.faults_in_a_row = self.faults_in_a_row.saturating_add(1);
+        self.breaker.as_ref().map_or(self.faults_in_a_row >= routing.breaker_faults, |breaker| breaker.on_trial)
+    }
+
+    fn open_breaker(&mut self, routing: &Routing, now: Time) {
         let cooldown = match &self.breaker {
             Some(breaker) if breaker.on_trial => (breaker.cooldown * 2).min(routing.max_cooldown).max(routing.cooldown),
-            None if self.faults_in_a_row >= routing.breaker_faults => routing.cooldown,
-            _ => return,
+            Some(_) => return,
+            None => routing.cooldown,
         };
         self.breaker = Some(OpenBreaker { until: now + cooldown, cooldown, on_trial: false });
     }
@@ -144,6 +195,10 @@ impl Health {
         self.stalled = true;
     }
 
+    pub(crate) fn is_down(&self) -> bool {
+        self.down
+    }
+
     pub(crate) fn is_stalled(&self) -> bool {
         self.stalled
     }
@@ -157,6 +212,6 @@ impl Health {
     pub(crate) fn stall_emptied(&mut self, routing: &Routing, now: Time) {
         self.stalled = false;
         self.faults_in_a_row = self.faults_in_a_row.max(routing.breaker_faults);
-        self.faulted(routing, now);
+        self.open_breaker(routing, now);
     }
 }

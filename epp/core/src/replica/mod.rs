@@ -60,6 +60,10 @@ pub(crate) struct Replica {
     /// The same on every picker.
     pub(crate) name_hash: u64,
     pub(crate) health: Health,
+    /// The model that its engine listed first, if no agent runs that.
+    pub(crate) known_as: Option<Arc<str>>,
+    /// The engine holds no prompt that was sent before this time.
+    pub(crate) empty_at: Time,
     pub(crate) index: PrefixIndex,
     /// Set while its events are followed.
     pub(crate) precise: Option<PreciseIndex>,
@@ -97,6 +101,7 @@ pub(crate) struct ContextLength {
 #[derive(Debug, Clone, Copy)]
 struct Reading {
     stats: EngineStats,
+    taken_at: Time,
     our_sequences: u32,
     our_tokens: u64,
     /// Its gauges claim work, but we have none there and its counters stand still.
@@ -139,6 +144,8 @@ impl Replica {
             next_turn: 0.0,
             backlog: Backlog::default(),
             health: Health::default(),
+            known_as: None,
+            empty_at: Time::ZERO,
             load: Load::default(),
             company: None,
             scores: Scores::default(),
@@ -175,6 +182,11 @@ impl Replica {
         self.precise.as_ref()?.cached_tokens(tokens?)
     }
 
+    /// Whatever next starts at a dead engine's address must list its model before it is given a request that it would answer.
+    pub(crate) fn may_be_stranger(&self) -> bool {
+        self.health.occupant == Occupant::Stranger || (self.health.is_down() && self.spec.answers_any_name())
+    }
+
     /// All that a restart loses.
     pub(crate) fn forget_contents(&mut self) {
         self.index.clear();
@@ -201,6 +213,21 @@ impl Replica {
         self.activity.had_request |= new.requests > 0;
         self.activity.had_silent_stream |= new.silent_streams > 0;
         self.slots.saw_running(self.load.live_streams);
+    }
+
+    /// The sequences that we counted there at the last scrape, beyond those that the engine did.
+    pub(crate) fn uncounted_by_engine(&self) -> u32 {
+        let reading = self.reading.filter(|_| !self.stale);
+        reading.map_or(0, |reading| reading.our_sequences.saturating_sub(reading.stats.running + reading.stats.waiting))
+    }
+
+    /// Takes away a load that the engine had already finished at the last scrape.
+    pub(crate) fn release(&mut self, load: Load, now: Time) {
+        self.note_busy_time(now);
+        self.shift(load, Load::default());
+        if let Some(reading) = &mut self.reading {
+            reading.recount(load, Load::default());
+        }
     }
 
     pub(crate) fn progressed(&mut self, now: Time) {
@@ -235,6 +262,10 @@ impl Replica {
             self.health.forgive();
             self.forget_contents();
         }
+        if restarted || (stats.work_done == Some(0) && stats.running + stats.waiting == 0) {
+            // A request may have reached the engine since the scrape before this one.
+            self.empty_at = self.reading.map_or(now, |reading| reading.taken_at);
+        }
         let moved = previous.is_some_and(|old| stats.has_moved_since(&old));
         if moved {
             self.progressed(now);
@@ -247,7 +278,7 @@ impl Replica {
             let stagger = self.name_hash as f64 / u64::MAX as f64;
             self.slots.observe(&stats, Circumstances { ours: known.sequences, bands_compete, stagger }, now);
         }
-        self.reading = Some(Reading { stats, our_sequences, our_tokens: known.context_tokens, frozen });
+        self.reading = Some(Reading { stats, taken_at: now, our_sequences, our_tokens: known.context_tokens, frozen });
         self.stale = false;
     }
 

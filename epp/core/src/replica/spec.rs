@@ -60,6 +60,11 @@ impl ReplicaSpec {
         }
     }
 
+    /// vLLM refuses a request for a model that it does not serve. These engines answer it with the one that they do.
+    pub(crate) fn answers_any_name(&self) -> bool {
+        matches!(self.engine, EngineKind::Llamacpp | EngineKind::Sglang)
+    }
+
     /// It answers only together with a replica of the other role.
     pub(crate) fn is_concurrent_half(&self) -> bool {
         self.role.is_some() && self.engine == EngineKind::Sglang

@@ -5,6 +5,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     Caller, Rewrite,
+    multipliers::{Multipliers, length_of_list},
     output_cap::{CAP_FIELDS, OutputCap, is_own_field},
     prompt::{Place, Prompt, Section, TOKENS_PER_MEDIA_PART},
 };
@@ -19,8 +20,6 @@ use crate::{
 
 const MAX_FIELDS: usize = 256;
 const MAX_SEQUENCES: u64 = 4096;
-/// More than any engine could hold.
-const MAX_RESERVED_SEQUENCES: u64 = 1 << 24;
 /// An engine tokenizes whatever it is sent, and goes on when its caller has left.
 const MAX_TOKENIZED_BYTES: usize = 1 << 20;
 const PROMPT_FIELDS: [&str; 11] = [
@@ -56,6 +55,7 @@ const STEERING_FIELDS: &[&str] = &[
     "request_id",
     "vllm_xargs",
     "id_slot",
+    "multi_modal_uuids",
     "stream_interval",
 ];
 
@@ -69,11 +69,12 @@ pub struct Request {
     pub prompt_tokens: u64,
     /// Sequences that the engine will run for it: prompts times `n`.
     pub sequences: u32,
-    /// A budget is held for all of them, however many are followed one by one.
-    pub(crate) reserved_sequences: u64,
+    pub(super) multipliers: Multipliers,
     pub(crate) output_cap: OutputCap,
     pub(crate) prompts: u64,
     media_parts: u64,
+    /// Where the values of its media parts' `uuid` stand, in order.
+    pub(super) media_ids: Vec<Range<usize>>,
     prefix: Prefix,
     tokens: Option<Tokens>,
     /// A hash of the field that best identifies a conversation or a user.
@@ -129,7 +130,7 @@ impl Request {
             sessions: [None; 2],
             stream: false,
             prompts: 1,
-            choices: 1,
+            multipliers: Multipliers::default(),
             query_tokens: 0,
             output_cap: OutputCap::default(),
         };
@@ -151,7 +152,9 @@ impl Request {
             Ok(())
         })?;
         cursor.end()?;
-        let sequences = reader.prompts.saturating_mul(reader.choices);
+        let sequences = reader.prompts.saturating_mul(reader.multipliers.choices.count);
+        let mut media_ids = std::mem::take(&mut reader.prompt.media_ids);
+        media_ids.sort_by_key(|span| span.start);
 
         Ok(Self {
             api,
@@ -159,10 +162,11 @@ impl Request {
             stream: reader.stream && api.generates(),
             prompt_tokens: reader.prompt.tokens() + reader.query_tokens * (reader.prompts - 1),
             sequences: sequences.clamp(1, MAX_SEQUENCES) as u32,
-            reserved_sequences: sequences.clamp(1, MAX_RESERVED_SEQUENCES),
+            multipliers: reader.multipliers,
             output_cap: reader.output_cap,
             prompts: reader.prompts,
             media_parts: reader.prompt.media_parts,
+            media_ids,
             prefix: reader.prompt.prefix(),
             tokens: None,
             session: reader.sessions.into_iter().flatten().next(),
@@ -207,6 +211,7 @@ impl Request {
             prefix,
             tokens: self.tokens.clone(),
             adapter: None,
+            api: Some(self.api),
             can_be_split,
         }
     }
@@ -260,7 +265,7 @@ struct Reader<'a> {
     sessions: [Option<u64>; 2],
     stream: bool,
     prompts: u64,
-    choices: u64,
+    multipliers: Multipliers,
     /// An engine processes a rerank's query once for each document.
     query_tokens: u64,
     output_cap: OutputCap,
@@ -283,15 +288,18 @@ impl<'a> Reader<'a> {
             })?,
             ("model", _) if cursor.peek() == Kind::String => self.model = Some(excerpt(&cursor.string()?.decoded())),
             ("stream", _) => self.stream = is_true(cursor.raw_value()?),
-            ("n" | "n_cmpl", Api::Chat | Api::Completions | Api::Responses) => {
-                self.choices = self.choices.max(count_of(cursor.raw_value()?).unwrap_or(1))
-            }
             _ if CAP_FIELDS.contains(&name) => self.output_cap.read(name, self.api, cursor.raw_value()?),
             ("previous_response_id", Api::Responses) => refuse_if_set("previous_response_id", cursor)?,
             ("conversation", Api::Responses) => refuse_if_set("conversation", cursor)?,
             ("background", Api::Responses) => refuse_if_set("background", cursor)?,
-            ("prompt", Api::Completions) | ("input", Api::Embeddings) | ("documents" | "texts", Api::Rerank) => {
-                self.prompts = self.prompt.read_batch(cursor)?;
+            // Of several such fields, an engine may take any.
+            ("prompt", Api::Completions)
+            | ("input" | "content", Api::Embeddings)
+            | ("documents" | "texts", Api::Rerank) => {
+                self.prompts = self.prompts.max(self.prompt.read_batch(cursor)?);
+            }
+            ("prompt_embeds", Api::Completions) if cursor.peek() == Kind::Array => {
+                self.prompts = self.prompts.max(length_of_list(cursor)?);
             }
             ("query", Api::Rerank) => {
                 let before = self.prompt.tokens();
@@ -307,6 +315,7 @@ impl<'a> Reader<'a> {
                 self.prompt.read(cursor, Place::Text)?
             }
             ("image_data" | "video_data" | "audio_data", _) => self.prompt.read(cursor, Place::Media)?,
+            _ if self.multipliers.read(name, self.api, cursor)? => {}
             _ => cursor.skip()?,
         }
         Ok(())

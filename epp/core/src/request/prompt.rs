@@ -1,6 +1,6 @@
 //! Walks a prompt of any shape. It asks nothing of the structure: the engine is the judge of that.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, ops::Range};
 
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -74,6 +74,8 @@ pub(super) struct Prompt<'a> {
     text_bytes: u64,
     exact_tokens: u64,
     pub(super) media_parts: u64,
+    /// Where the values of media parts' `uuid` stand in the body.
+    pub(super) media_ids: Vec<Range<usize>>,
     pub(super) section: Section,
     /// What the model will see, without the JSON around it, so that different spellings of a prompt still match.
     content: [Vec<Cow<'a, [u8]>>; 3],
@@ -87,6 +89,7 @@ impl<'a> Prompt<'a> {
             text_bytes: 0,
             exact_tokens: 0,
             media_parts: 0,
+            media_ids: Vec::new(),
             section: Section::Turns,
             content: Default::default(),
             content_room: prefix::MAX_BYTES,
@@ -117,16 +120,40 @@ impl<'a> Prompt<'a> {
 
     pub(super) fn read(&mut self, cursor: &mut Cursor<'a>, place: Place) -> Result<(), Error> {
         match cursor.peek() {
-            Kind::Object => cursor.object(|cursor, key, _| {
-                if place == Place::Text {
-                    self.add_text(key);
-                }
-                self.read(cursor, place.under(&key.decoded()))
-            }),
+            Kind::Object => self.read_object(cursor, place),
             Kind::Array => cursor.array(|cursor| self.read_item(cursor, place)),
             Kind::String => self.add_string(cursor.string()?, place),
             Kind::Number | Kind::Other => cursor.skip(),
         }
+    }
+
+    fn read_object(&mut self, cursor: &mut Cursor<'a>, place: Place) -> Result<(), Error> {
+        let mut is_media_part = place == Place::Media;
+        let mut ids = Vec::new();
+        cursor.object(|cursor, key, _| {
+            if place == Place::Text {
+                self.add_text(key);
+            }
+            let name = key.decoded();
+            let inner = place.under(&name);
+            let is_string = cursor.peek() == Kind::String;
+            let start = cursor.position();
+            if name == "type" && is_string && place == Place::Content {
+                let kind = cursor.string()?;
+                is_media_part |= names_media(&kind.decoded());
+                return self.add_string(kind, inner);
+            }
+            self.read(cursor, inner)?;
+            is_media_part |= place == Place::Content && names_media(&name);
+            if name == "uuid" && cursor.since(start) != "null" {
+                ids.push(start..cursor.position());
+            }
+            Ok(())
+        })?;
+        if is_media_part {
+            self.media_ids.append(&mut ids);
+        }
+        Ok(())
     }
 
     fn read_item(&mut self, cursor: &mut Cursor<'a>, place: Place) -> Result<(), Error> {
@@ -197,6 +224,12 @@ impl<'a> Prompt<'a> {
             _ => parts.push(bytes.to_vec().into()),
         }
     }
+}
+
+/// A part that has a `uuid` may leave its data out, so only its type or its keys show what it is.
+fn names_media(name: &str) -> bool {
+    let name = name.strip_prefix("input_").unwrap_or(name);
+    ["image", "video", "audio"].iter().any(|kind| name.starts_with(kind))
 }
 
 /// Base64 has no colon. Some encoders escape its `+`, but any other Unicode escape could be hiding a scheme.

@@ -3,9 +3,11 @@
 use std::{fmt::Write, ops::Range};
 
 use llmgw_config::EngineKind;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     body::{Field, Request, Role, count_of, is_true},
+    isolation::{PromptCache, kwargs_without_text, salt_text, salted_media_id, salted_system},
     output_cap::{cap_of, lower_thinking, own_field},
 };
 use crate::{
@@ -22,6 +24,10 @@ pub struct Rewrite<'a> {
     /// The band, as the engine counts priority.
     pub priority: Option<i32>,
     pub salt: Option<u64>,
+    pub media_salt: Option<u64>,
+    /// Its engines take a salt for embeddings and rerank too.
+    pub salts_pooling: bool,
+    pub prompt_cache: PromptCache,
     /// Lowers every cap that is higher, and adds one where there is none.
     pub output_cap: Option<u64>,
     pub is_for_provider: bool,
@@ -52,11 +58,6 @@ pub struct Withheld {
     pub stream: bool,
 }
 
-/// A salt as engines are told it.
-pub fn salt_text(salt: u64) -> String {
-    format!("{salt:016x}")
-}
-
 impl<'a> Rewrite<'a> {
     pub fn of(grant: &'a Grant, asks_for_usage: bool, output_cap: Option<u64>) -> Self {
         let replica = &grant.replicas[0];
@@ -71,6 +72,9 @@ impl<'a> Rewrite<'a> {
             usage,
             priority: grant.engine_priority,
             salt: grant.salt,
+            media_salt: grant.media_salt,
+            salts_pooling: grant.replicas.iter().any(|own| matches!(own.engine, EngineKind::Vllm | EngineKind::Sim)),
+            prompt_cache: grant.prompt_cache,
             output_cap,
             is_for_provider: replica.provider.is_some(),
             more: grant.handoff.as_ref().map_or("", |handoff| &handoff.fields),
@@ -87,6 +91,18 @@ struct Changes {
 }
 
 impl Changes {
+    /// `place` is the member's, if the body has it.
+    fn set(&mut self, place: Option<usize>, name: &str, value: String) {
+        match place {
+            Some(place) => self.replaced.push((place, value)),
+            None => self.append(name, value),
+        }
+    }
+
+    fn replacement(&self, place: usize) -> Option<&str> {
+        self.replaced.iter().find(|(changed, _)| *changed == place).map(|(_, value)| value.as_str())
+    }
+
     fn append(&mut self, name: &str, value: impl std::fmt::Display) {
         let _ = write!(self.appended, r#","{name}":{value}"#);
     }
@@ -98,7 +114,10 @@ impl Request {
     }
 
     /// The body for the engine, and what its answer will hold that the client did not ask for.
-    pub fn into_engine_body(self, rewrite: Rewrite<'_>) -> (Vec<u8>, Withheld) {
+    pub fn into_engine_body(mut self, rewrite: Rewrite<'_>) -> (Vec<u8>, Withheld) {
+        if let Some(salt) = rewrite.media_salt.filter(|_| !self.media_ids.is_empty()) {
+            self.salt_media_ids(salt);
+        }
         let mut changes = Changes::default();
         if self.model != rewrite.model {
             self.set(&mut changes, Role::Model, "model", serde_json::Value::from(rewrite.model).to_string());
@@ -110,11 +129,55 @@ impl Request {
         if let Some(priority) = rewrite.priority {
             changes.append("priority", priority);
         }
-        if let Some(salt) = rewrite.salt.filter(|_| self.api.generates()) {
+        if let Some(salt) = rewrite.salt.filter(|_| self.api.generates() || rewrite.salts_pooling) {
             changes.append("cache_salt", format_args!(r#""{}""#, salt_text(salt)));
+        }
+        if rewrite.prompt_cache == PromptCache::Shared {
+            self.avoid_prompt_cache(&mut changes, rewrite.salt);
         }
         changes.appended += rewrite.more;
         (self.splice(&changes), withheld)
+    }
+
+    /// These lie deep inside fields, so the body is written anew, and the fields' places move.
+    fn salt_media_ids(&mut self, salt: u64) {
+        let mut bytes = Vec::with_capacity(self.bytes.len());
+        // Where each id ended, before and after.
+        let mut ends = vec![(0, 0)];
+        let mut copied = 0;
+        // An id that lies inside another goes with that one.
+        for id in std::mem::take(&mut self.media_ids) {
+            if id.start >= copied {
+                bytes.extend_from_slice(&self.bytes[copied..id.start]);
+                bytes.extend_from_slice(salted_media_id(&self.bytes[id.clone()], salt).as_bytes());
+                copied = id.end;
+                ends.push((id.end, bytes.len()));
+            }
+        }
+        bytes.extend_from_slice(&self.bytes[copied..]);
+        self.bytes = bytes;
+
+        let moved = |position: usize| {
+            let (old_end, new_end) = ends[ends.partition_point(|(old_end, _)| *old_end <= position) - 1];
+            new_end + (position - old_end)
+        };
+        for field in &mut self.fields {
+            field.span = moved(field.span.start)..moved(field.span.end);
+            field.value_start = moved(field.value_start);
+        }
+    }
+
+    fn avoid_prompt_cache(&self, changes: &mut Changes, salt: Option<u64>) {
+        let place_of = |name: &str| self.fields.iter().position(|field| field.name_hash == xxh3_64(name.as_bytes()));
+        let value_at = |place: usize| self.value_of(&self.fields[place]);
+        if self.api != Api::Messages {
+            return changes.set(place_of("cache_prompt"), "cache_prompt", "false".into());
+        }
+        let system = place_of("system");
+        changes.set(system, "system", salted_system(system.map(value_at), salt));
+        if let Some(place) = place_of("chat_template_kwargs") {
+            changes.replaced.push((place, kwargs_without_text(value_at(place))));
+        }
     }
 
     fn ask_for_usage(&self, changes: &mut Changes, reports: UsageReports) -> Withheld {
@@ -168,10 +231,7 @@ impl Request {
     }
 
     fn set(&self, changes: &mut Changes, role: Role, name: &str, value: String) {
-        match self.fields.iter().position(|field| field.role == role) {
-            Some(place) => changes.replaced.push((place, value)),
-            None => changes.append(name, value),
-        }
+        changes.set(self.fields.iter().position(|field| field.role == role), name, value);
     }
 
     fn value_of(&self, field: &Field) -> &str {
@@ -199,8 +259,10 @@ impl Request {
         }
 
         // The largest field, which is the prompt, stays in its buffer. What stands around it is written anew.
-        let others = self.fields.iter().filter(|field| field.role == Role::Other);
-        let largest = others.map(|field| field.span.clone()).max_by_key(Range::len).unwrap_or_default();
+        let is_kept =
+            |(place, field): &(usize, &Field)| field.role == Role::Other && changes.replacement(*place).is_none();
+        let kept = self.fields.iter().enumerate().filter(is_kept);
+        let largest = kept.map(|(_, field)| field.span.clone()).max_by_key(Range::len).unwrap_or_default();
         let mut before_largest = Vec::new();
         let mut written = Vec::with_capacity(256);
         written.extend_from_slice(&self.bytes[..first.span.start]);
@@ -218,7 +280,7 @@ impl Request {
             kept_any = true;
             if field.span == largest {
                 before_largest = std::mem::take(&mut written);
-            } else if let Some((_, value)) = changes.replaced.iter().find(|(changed, _)| *changed == place) {
+            } else if let Some(value) = changes.replacement(place) {
                 written.extend_from_slice(&self.bytes[field.span.start..field.value_start]);
                 written.extend_from_slice(value.as_bytes());
             } else {

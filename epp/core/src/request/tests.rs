@@ -68,7 +68,7 @@ fn each_choice_is_a_sequence() {
         read(Api::Completions, json!({"model": "m", "n": u64::MAX, "prompt": ["a", "b"]})).unwrap().sequences,
         4096
     );
-    assert_eq!(read(Api::Chat, json!({"model": "m", "n": 16_384})).unwrap().reserved_sequences, 16_384);
+    assert_eq!(read(Api::Chat, json!({"model": "m", "n": 16_384})).unwrap().all_sequences(), 16_384);
 }
 
 #[test]
@@ -379,4 +379,98 @@ fn a_budget_for_thinking_stays_below_a_cap() {
     let asked = json!({"max_tokens": 32_000, "thinking": {"type": "enabled", "budget_tokens": 31_999}});
     let (body, _) = sent(Api::Messages, asked, Rewrite { output_cap: Some(5000), ..Rewrite::default() });
     assert_eq!(body["thinking"], json!({"type": "enabled", "budget_tokens": 4999}));
+}
+
+#[test]
+fn fields_that_multiply_an_engines_work_are_bounded_however_they_are_spelled() {
+    let limits = llmgw_config::settings::Limits::default();
+    let verdict = |api, members: &str| {
+        let request = read(api, format!(r#"{{"model": "m", {members}}}"#));
+        request.and_then(|request| request.check_multipliers(&limits)).err().map(|error| error.code())
+    };
+    let list = |length| json!(vec!["a"; length]);
+    for members in [r#""n": 32"#, r#""n": null, "logprobs": true, "top_logprobs": 20"#, r#""logprobs": "5""#] {
+        assert_eq!(verdict(Api::Chat, members), None, "{members}");
+    }
+    for members in [
+        r#""n": 33"#,
+        r#""\u006e": "33""#,
+        r#""n": 1e9"#,
+        r#""n_cmpl": 33.0"#,
+        r#""best_of": 33"#,
+        &format!(r#""n": 8, "prompt": {}"#, list(5)),
+        &format!(r#""prompt_embeds": {}, "prompt": "a""#, list(33)),
+        r#""top_logprobs": 21"#,
+        r#""logprobs": -1"#,
+        r#""prompt_logprobs": "-1""#,
+        r#""n_probs": 1000"#,
+        &format!(r#""logprob_token_ids": {}"#, list(21)),
+    ] {
+        assert_eq!(verdict(Api::Completions, members), Some("request_exceeds_limit"), "{members}");
+    }
+    assert_eq!(verdict(Api::Chat, r#""n": "1_000""#), Some("invalid_request"));
+    let hidden = format!(r#""documents": {}, "texts": "a""#, list(2049));
+    assert_eq!(verdict(Api::Rerank, &hidden), Some("request_exceeds_limit"));
+    for (api, field) in [(Api::Embeddings, "input"), (Api::Embeddings, "content"), (Api::Rerank, "documents")] {
+        let verdicts = [2048, 2049].map(|length| verdict(api, &format!(r#""{field}": {}"#, list(length))));
+        assert_eq!(verdicts, [None, Some("request_exceeds_limit")]);
+    }
+}
+
+fn engine_body(api: Api, body: &Value, rewrite: Rewrite<'_>) -> Value {
+    serde_json::from_slice(&read(api, body).unwrap().into_engine_body(Rewrite { model: "engines", ..rewrite }).0)
+        .unwrap()
+}
+
+#[test]
+fn a_media_uuid_is_a_teams_own_and_no_other_uuid_changes() {
+    let parts = json!([
+        {"uuid": "a", "type": "image_url", "image_url": {"url": "data:,"}},
+        {"type": "input_image", "uuid": "a"},
+        {"audio_url": null, "uuid": 7},
+        {"type": "video_url", "video_url": {"url": "data:,", "uuid": "a"}},
+        {"type": "image_url", "uuid": null},
+        {"type": "text", "text": "t", "uuid": "a"},
+    ]);
+    let body = json!({"messages": [{"role": "user", "uuid": "a", "content": parts}], "model": "m", "seed": 1});
+    let ids = |salt| {
+        let sent = engine_body(Api::Chat, &body, Rewrite { media_salt: Some(salt), ..Rewrite::default() });
+        assert_eq!(
+            (&sent["model"], &sent["seed"], &sent["messages"][0]["uuid"]),
+            (&json!("engines"), &json!(1), &json!("a"))
+        );
+        let parts = &sent["messages"][0]["content"];
+        assert_eq!((&parts[4]["uuid"], &parts[5]["uuid"]), (&Value::Null, &json!("a")));
+        [&parts[0], &parts[1], &parts[2], &parts[3]["video_url"]].map(|part| part["uuid"].as_str().unwrap().to_owned())
+    };
+    let (own, others) = (ids(1), ids(2));
+    assert!(own == ids(1) && own[0] == own[1] && own[0] != own[2], "{own:?}");
+    assert!(own.iter().all(|id| !others.contains(id)));
+}
+
+#[test]
+fn embeddings_and_rerank_are_salted_where_the_engine_can() {
+    for (api, salts_pooling) in [(Api::Embeddings, true), (Api::Rerank, true), (Api::Rerank, false)] {
+        let sent =
+            engine_body(api, &json!({"model": "m"}), Rewrite { salt: Some(1), salts_pooling, ..Rewrite::default() });
+        assert_eq!(sent["cache_salt"].is_string(), salts_pooling);
+    }
+}
+
+#[test]
+fn a_shared_llama_cpp_is_kept_from_matching_other_teams_prompts_on_every_route() {
+    let shared = |salt| Rewrite { salt: Some(salt), prompt_cache: PromptCache::Shared, ..Rewrite::default() };
+    for body in [json!({"model": "m"}), json!({"model": "m", "cache_prompt": true})] {
+        assert_eq!(engine_body(Api::Responses, &body, shared(1))["cache_prompt"], false);
+    }
+    for system in [json!(null), json!("Be brief."), json!([]), json!([{"type": "text", "text": "Be brief."}]), json!(5)]
+    {
+        let body = json!({"model": "m", "system": system, "chat_template_kwargs": {"think": false, "bos_token": "x"}});
+        let [own, others] = [1, 2].map(|salt| engine_body(Api::Messages, &body, shared(salt)));
+        let start =
+            |sent: &Value| sent["system"].as_str().or(sent["system"][0]["text"].as_str()).unwrap()[..17].to_owned();
+        assert!(start(&own).starts_with("[cache ") && start(&own) != start(&others), "{own}");
+        assert_eq!(own["system"].to_string().contains("Be brief."), system.to_string().contains("Be brief."));
+        assert_eq!(own["chat_template_kwargs"], json!({"think": false}));
+    }
 }

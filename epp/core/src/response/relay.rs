@@ -30,6 +30,8 @@ pub struct Relay {
     delivered: Usage,
     /// Of the current attempt once it has ended, whatever the client is told.
     outcome: Option<Outcome>,
+    /// The current attempt has failed without breaking an engine.
+    is_harmless: bool,
     /// How the latest attempt ended, and what a client that has been sent nothing would be told.
     failure: Option<(Ending, Option<Box<ErrorReply>>)>,
 }
@@ -73,6 +75,7 @@ impl Relay {
             size: 0,
             delivered: Usage::default(),
             outcome: None,
+            is_harmless: false,
             failure: None,
         }
     }
@@ -89,12 +92,18 @@ impl Relay {
         }
         self.transcript.begin_with_another_engine(self.delivered.completion);
         self.outcome = None;
+        self.is_harmless = false;
         self.cap = cap;
         if matches!(self.shape, Shape::Whole(_)) {
             self.shape = Shape::Unknown;
             self.size = 0;
         }
         cap.map(|cap| cap.tokens.saturating_sub(self.delivered.completion).max(1))
+    }
+
+    /// The current attempt could not connect, or its prefill was refused.
+    pub fn note_harmless(&mut self) {
+        self.is_harmless = true;
     }
 
     /// Takes what the current attempt's `reply` would send, and returns what the client gets of it.
@@ -140,10 +149,11 @@ impl Relay {
         }
         let is_whole = ending == Ending::Complete || self.transcript.told.finished_choices >= self.request.sequences;
         let cap_was_refused = self.cap.is_some() && !self.has_begun() && refusal.as_deref().is_some_and(refuses_cap);
-        let may_retry =
-            self.policy.allows_retry(Failure { ending: &ending, has_begun: self.has_begun(), made_progress });
+        let failure =
+            Failure { ending: &ending, has_begun: self.has_begun(), made_progress, is_harmless: self.is_harmless };
+        let may_retry = self.policy.allows_retry(failure);
 
-        let outcome = Outcome::of(&ending);
+        let outcome = if self.is_harmless { Outcome::TurnedAway } else { Outcome::of(&ending) };
         self.outcome = Some(outcome);
         // The engine that would not go on says less than the one that broke off.
         let says_less = self.has_begun() && !made_progress && self.failure.is_some() && outcome == Outcome::NoVerdict;

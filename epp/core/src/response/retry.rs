@@ -5,13 +5,19 @@ use std::{net::SocketAddr, sync::Arc};
 use llmgw_config::Settings;
 
 use super::Ending;
-use crate::{Error, dispatch::ReplicaSpec, request::Caller};
+use crate::{
+    Error,
+    dispatch::{Grant, ReplicaSpec},
+    request::Caller,
+};
 
 #[derive(Debug)]
 pub struct RetryPolicy {
     max_retries: usize,
     max_resumes: u32,
     resumes: u32,
+    /// The engines that were sent the request and then failed it.
+    breaks: u32,
     /// The replicas that have failed without adding to the answer, since the last one that added to it.
     without_progress: Vec<SocketAddr>,
 }
@@ -23,6 +29,8 @@ pub(super) struct Failure<'a> {
     /// The client has been sent part of a stream, by this attempt or an earlier one.
     pub(super) has_begun: bool,
     pub(super) made_progress: bool,
+    /// No engine has broken off on the request.
+    pub(super) is_harmless: bool,
 }
 
 impl RetryPolicy {
@@ -31,12 +39,13 @@ impl RetryPolicy {
             max_retries: settings.routing.retries,
             max_resumes: settings.relay.max_resumes,
             resumes: 0,
+            breaks: 0,
             without_progress: Vec::new(),
         }
     }
 
-    /// Whether another engine might do better, and may still be asked.
-    pub(super) fn allows_retry(&self, failure: Failure<'_>) -> bool {
+    /// Counts the failure, and returns whether another engine might do better and may still be asked.
+    pub(super) fn allows_retry(&mut self, failure: Failure<'_>) -> bool {
         let may_pass = match failure.ending {
             // llama.cpp answers 500 to a request that it does not understand, and so would its peers.
             Ending::EngineError { status, .. } => {
@@ -57,7 +66,28 @@ impl RetryPolicy {
         } else {
             self.without_progress.len() < self.max_retries
         };
-        may_pass && has_tries_left
+        may_pass && has_tries_left && self.survives_break(failure)
+    }
+
+    /// A request that crashes or hangs engines must not be taken to all of them.
+    fn survives_break(&mut self, failure: Failure<'_>) -> bool {
+        if failure.is_harmless || matches!(failure.ending, Ending::EngineError { status: 429 | 503, .. }) {
+            return true;
+        }
+        self.count_break()
+    }
+
+    /// Counts the grant's prefill if that has broken off, and returns whether its replica may be sent the request.
+    pub fn allows(&mut self, grant: &Grant) -> bool {
+        let survives_prefill = !grant.has_broken_prefill || self.count_break();
+        // A pick falls on a replica that has failed already only when no other is left.
+        survives_prefill && !self.without_progress.contains(&grant.replicas[0].address)
+    }
+
+    /// Returns whether another engine may be sent the request.
+    fn count_break(&mut self) -> bool {
+        self.breaks += 1;
+        self.breaks <= self.max_resumes.max(1)
     }
 
     /// Notes that `replica` has failed, and steers the `caller`'s next pick away from it.
@@ -78,11 +108,6 @@ impl RetryPolicy {
         caller.may_leave = false;
         caller.fallbacks = Some(Vec::new());
         replica.provider.is_none().then(|| served_model.clone())
-    }
-
-    /// A pick falls on a replica that has failed already only when no other is left.
-    pub fn accepts(&self, replica: SocketAddr) -> bool {
-        !self.without_progress.contains(&replica)
     }
 
     pub(super) fn note_resume(&mut self) {

@@ -28,7 +28,7 @@ pub struct Cap {
 impl Allowance {
     /// The cap for a model whose replica is not known yet. `None` if it pays for the longest answer.
     pub fn cap(self, request: &Request, price: Price, context_tokens: Option<u64>) -> Option<Cap> {
-        let affordable = price.output_for(self.0, request.prompt_tokens) / request.reserved_sequences;
+        let affordable = price.output_for(self.0, request.prompt_tokens) / request.all_sequences();
         let affordable = affordable.max(1);
         if affordable >= longest_answer(request, context_tokens) {
             return None;

@@ -57,7 +57,7 @@ impl Claim {
         at: Millis,
     ) -> Result<Self, Error> {
         let prompt = request.prompt_tokens;
-        let sequences = request.reserved_sequences;
+        let sequences = request.all_sequences();
         let uncached = prompt - (prompt as f64 * forecast.cached_share.clamp(0.0, 1.0)) as u64;
 
         let longest = longest_answer(request, forecast.context_tokens) * sequences;

@@ -21,7 +21,7 @@ impl Identity {
         let team = self.scope(Level::Team);
         (caller.band, caller.tenant) = (self.band(settings), team.path.text().clone());
         caller.key_profile = self.routing_profile().map(Into::into);
-        caller.salt = self.nearest(|limits| limits.isolate_cache).unwrap_or(false).then_some(team.id as u64);
+        caller.salt = self.nearest(|limits| limits.isolate_cache).unwrap_or(true).then_some(team.id as u64);
         caller.may_leave = self.may_leave();
         let may_pin = self.nearest(|limits| limits.allow_pinning).unwrap_or(false);
         if caller.pin.is_some() && !may_pin { Err(Error::PinForbidden) } else { Ok(()) }

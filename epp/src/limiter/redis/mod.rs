@@ -15,6 +15,7 @@ use std::{
 use futures_util::future::BoxFuture;
 use llmgw_config::Settings;
 use llmgw_epp_core::{Error, tenancy::Claim};
+use llmgw_proto::vital;
 use tokio::sync::{mpsc, oneshot};
 
 use self::worker::{Job, Worker};
@@ -47,9 +48,10 @@ impl RedisLimiter {
         let (is_down, (tried, has_tried)) = (Arc::new(AtomicBool::new(true)), oneshot::channel());
         let (settings, flag, writer) = (settings.redis.clone(), is_down.clone(), crate::random_id()?);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        std::thread::Builder::new()
-            .name("redis".into())
-            .spawn(move || runtime.block_on(Worker::new(settings, ledger, clock, writer, flag).run(inbox, tried)))?;
+        std::thread::Builder::new().name("redis".into()).spawn(move || {
+            let _vital = vital::Guard;
+            runtime.block_on(Worker::new(settings, ledger, clock, writer, flag).run(inbox, tried));
+        })?;
         let _ = has_tried.await;
         Ok(Self { jobs, is_down })
     }

@@ -5,6 +5,7 @@ mod framing;
 mod inbox;
 mod outbox;
 mod response_head;
+mod retry_guard;
 mod takeover;
 mod wire;
 
@@ -16,6 +17,7 @@ use llmgw_config::Settings;
 use llmgw_epp_core::{Error, Time, dispatch::ReplicaSpec, request::Head};
 use llmgw_proto::envoy::MAX_RETRIES_HEADER;
 pub(super) use response_head::{ResponseHead, join_values};
+pub(super) use retry_guard::guard_retry;
 pub(crate) use takeover::Takeovers;
 use tonic::Status;
 pub(super) use wire::HeaderEdits;
@@ -161,6 +163,10 @@ impl ExtProc {
     /// `None` at the end of the request's body.
     pub(super) async fn next_body_chunk(&mut self) -> Result<Option<Vec<u8>>, Halt> {
         self.body_chunk_by(self.arrived + self.upload_timeout).await
+    }
+
+    pub(super) fn has_whole_request(&self) -> bool {
+        self.request != RequestState::Arriving
     }
 
     /// Envoy closes on a client that is still sending, and most clients then report a broken pipe instead of our error.

@@ -81,6 +81,10 @@ pub(super) fn request_headers_with(
     }
 }
 
+pub(super) fn pass_request_headers() -> ProcessingResponse {
+    message(Response::RequestHeaders(HeaderEdits::default().into_response()))
+}
+
 pub(super) fn response_headers(edits: HeaderEdits) -> ProcessingResponse {
     message(Response::ResponseHeaders(edits.into_response()))
 }

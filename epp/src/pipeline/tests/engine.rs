@@ -11,7 +11,7 @@ use llmgw_epp_core::{Api, dispatch::ReplicaSpec};
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::engine_call::{EngineCall, Upstreams};
+use crate::engine_call::{AskError, EngineCall, Upstreams};
 
 pub(super) struct Engines(pub(super) mpsc::UnboundedSender<Call>);
 
@@ -31,9 +31,9 @@ impl Upstreams for Engines {
         let body = serde_json::from_slice(&body).unwrap();
         let _ = self.0.send(Call { replica: replica.name.clone(), body, api, head: Some(head), chunks });
         EngineCall::new(async move {
-            let (status, content_type) = answered.await.ok()?;
+            let (status, content_type) = answered.await.map_err(|_| AskError::NoAnswer)?;
             let body = StreamBody::new(stream::poll_fn(move |task| sent.poll_recv(task)));
-            Response::builder().status(status).header("content-type", content_type).body(body).ok()
+            Ok(Response::builder().status(status).header("content-type", content_type).body(body).unwrap())
         })
     }
 }

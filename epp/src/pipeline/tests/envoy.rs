@@ -23,6 +23,7 @@ use envoy_types::pb::{
 };
 use futures_util::{StreamExt, stream};
 use llmgw_epp_core::Api;
+use llmgw_epp_core::dispatch::FailedAttempt;
 use llmgw_proto::envoy::DETAILS_ATTRIBUTE;
 use parking_lot::Mutex;
 use serde_json::Value;
@@ -210,13 +211,17 @@ impl Envoy {
                     ..HttpBody::default()
                 }));
             }
-            Heard::Unreachable => {
+            Heard::Nothing(_) => {
                 engine.status = Some(503);
                 engine.is_over = true;
                 self.reply_locally();
             }
             Heard::BrokeOff => {
-                self.hub.access_log.engine_failed(self.request_id.clone(), ([10, 0, 0, 0], 80).into());
+                self.hub.access_log.attempt_failed(
+                    self.request_id.clone(),
+                    ([10, 0, 0, 0], 80).into(),
+                    FailedAttempt::BrokeOff,
+                );
                 self.hub.access_log.end_batch();
                 return false;
             }

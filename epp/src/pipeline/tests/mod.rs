@@ -17,7 +17,7 @@ use llmgw_epp_core::{
     scrape::{Decoded, EngineStats},
     tenancy::Directory,
 };
-use llmgw_proto::v1::UsageRecord;
+use llmgw_proto::{UNFINISHED_STATUS, v1::UsageRecord};
 use llmgw_tenancy::{Amount, Price, Scope, Secret, secret};
 use serde_json::{Value, json};
 use tokio::{sync::mpsc, time::sleep};
@@ -48,7 +48,7 @@ struct Rig {
 impl Rig {
     async fn new(is_relayed: bool, limits: Value) -> Self {
         let settings = Arc::new(Settings::parse("test", b"auth: {enabled: true}", SCORER_NAMES).unwrap());
-        let gate = Arc::new(Gate::open(settings.clone(), None, None).await.unwrap());
+        let gate = Arc::new(Gate::open(settings.clone(), String::new(), None, None).await.unwrap());
         gate.set_keys(one_key(limits));
         let (engines, calls) = mpsc::unbounded_channel();
         let hub = Arc::new(Hub::new(settings, Mode::OwnEnvoy, Some(gate.clone()), None, Box::new(Engines(engines))));
@@ -123,7 +123,7 @@ impl Rig {
     async fn usage(&self) -> Vec<UsageRecord> {
         sleep(Duration::from_secs(10)).await;
         assert_eq!((self.hub.open_requests.len(), self.gate.ledger.lock().open()), (0, 0));
-        self.gate.usage.unwritten()
+        self.gate.usage.unwritten().into_iter().filter(|record| record.status != UNFINISHED_STATUS).collect()
     }
 }
 

@@ -16,14 +16,14 @@ use super::{
 };
 use crate::{Client, cluster::variable_of, marked_processes, metric, until};
 
+const UNFINISHED_STATUS: u64 = 102;
 /// A record is in the journal 200 ms after its request, but a loaded machine's disk may take far longer.
 const UNJOURNALLED_FOR: Duration = Duration::from_secs(3);
 
 pub(super) fn every_request_ended_properly(sent: &[Sent]) {
     let improper = Vec::from_iter(sent.iter().filter(|sent| matches!(sent.ending, Ending::Hung | Ending::Wrong(_))));
     assert!(improper.is_empty(), "{} requests, such as {:#?}", improper.len(), &improper[..improper.len().min(5)]);
-    // `wide` has one replica on two nodes, so most faults take it out.
-    for model in MODELS.into_iter().filter(|model| *model != "wide") {
+    for model in MODELS {
         let own = || sent.iter().filter(|sent| sent.ask.model == model && sent.ending != Ending::Left);
         let (whole, all) = (own().filter(|sent| matches!(sent.ending, Ending::Whole(_))).count(), own().count());
         assert!(whole * 3 > all, "only {whole} of {all} answers of {model} were whole");
@@ -87,12 +87,12 @@ pub(super) async fn nothing_is_held(rig: &Rig) {
     }
 }
 
-/// Returns how many whole answers have no record, as may happen only just before their picker is killed.
+/// Returns how many whole answers have no record, as may happen only just before their picker is killed, or once for each flipped bit.
 pub(super) async fn usage_adds_up(rig: &Rig, sent: &[Sent]) -> usize {
     let items = async |line: String| -> Vec<Value> {
         serde_json::from_value(serde_json::from_str::<Value>(&rig.ctl(&line).await).unwrap()["items"].take()).unwrap()
     };
-    let mut lost = 0;
+    let (mut lost, mut damaged) = (0, 0);
     for (key, (path, _)) in KEYS.into_iter().enumerate() {
         let records = items(format!("usage {path} --requests --limit 200000 -o json")).await;
         let by_id = BTreeMap::from_iter(records.iter().map(|record| (record["requestId"].as_str().unwrap(), record)));
@@ -111,6 +111,10 @@ pub(super) async fn usage_adds_up(rig: &Rig, sent: &[Sent]) -> usize {
             };
             let may_be_lost = rig.picker_deaths.iter().any(is_fatal);
             match (by_id.get(&*sent.id), &sent.ending) {
+                (Some(record), _) if record["status"] == UNFINISHED_STATUS => {
+                    damaged += usize::from(!may_be_lost);
+                    unrecorded += cost([sent.ask.words * 2 + 20, sent.ask.tokens]);
+                }
                 (Some(record), Ending::Whole(told)) => {
                     assert_eq!((&record["status"], tokens_of(record)), (&200.into(), *told))
                 }
@@ -119,8 +123,13 @@ pub(super) async fn usage_adds_up(rig: &Rig, sent: &[Sent]) -> usize {
                     lost += usize::from(matches!(ending, Ending::Whole(_)));
                     unrecorded += cost([sent.ask.words * 2 + 20, sent.ask.tokens]);
                 }
-                (None, ending) => assert!(!matches!(ending, Ending::Whole(_) | Ending::Left), "no record of {sent:?}"),
+                (None, Ending::Whole(_) | Ending::Left) => {
+                    damaged += 1;
+                    unrecorded += cost([sent.ask.words * 2 + 20, sent.ask.tokens]);
+                }
+                (None, _) => {}
             }
+            assert!(damaged <= rig.flipped_bits, "no final record of {sent:?}");
         }
         for (_, door) in &rig.doors {
             let spent = async || {
@@ -131,7 +140,7 @@ pub(super) async fn usage_adds_up(rig: &Rig, sent: &[Sent]) -> usize {
             assert!(spent().await <= stored + unrecorded, "{path} is held to have spent more than it can have");
         }
     }
-    lost
+    lost + damaged
 }
 
 fn tokens_of(record: &Value) -> [u64; 2] {

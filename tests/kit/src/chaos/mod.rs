@@ -1,8 +1,10 @@
-//! Kills, freezes and cuts off every part of a site under traffic, and then checks what must always hold.
+//! Kills, freezes and cuts off every part of a site under traffic, harms its disks and clocks, and then checks what must always hold.
 
 mod audit;
 mod clients;
+mod clock;
 mod link;
+mod revocations;
 mod rig;
 mod schedule;
 mod watch;
@@ -33,8 +35,10 @@ pub struct Report {
     /// How many requests ended in each way.
     pub endings: BTreeMap<String, usize>,
     pub slowest: Duration,
-    /// Whole answers whose records went with a picker that was killed.
+    /// Whole answers whose records went with a picker that was killed, or with a flipped bit.
     pub lost_records: usize,
+    /// Those that were confirmed. No gateway accepted any of these keys afterwards.
+    pub revocations: usize,
     /// The anonymous resident MiB of each process that a soak spares, at even intervals.
     pub memory: BTreeMap<&'static str, Vec<f64>>,
 }
@@ -45,26 +49,29 @@ pub async fn run(plan: Plan) -> Report {
     audit::serves_every_model(&rig).await;
     let stop = CancellationToken::new();
     let traffic = tokio::spawn(clients::run(rig.targets(), plan, stop.clone()));
+    let revoking = tokio::spawn(revocations::run(rig.admin_address.subscribe(), rig.targets().doors, stop.clone()));
     let gpus = tokio::spawn(watch::gpus(rig.instances(), stop.clone()));
     let memory = tokio::spawn(watch::memory(if plan.is_soak { rig.spared() } else { Vec::new() }, stop.clone()));
 
     let began = Instant::now();
     for step in &steps {
         tokio::time::sleep_until((began + step.at).into()).await;
-        assert!(!gpus.is_finished() && !memory.is_finished(), "a check has failed, above");
+        assert!(!gpus.is_finished() && !revoking.is_finished() && !memory.is_finished(), "a check has failed, above");
         eprintln!(
             "{:7.1} s: {} {:?}",
             began.elapsed().as_secs_f64(),
             if step.is_end { "end" } else { "begin" },
             step.fault
         );
-        if step.is_end { rig.heal(step.fault).await } else { rig.harm(step.fault) }
+        if step.is_end { rig.heal(step.fault).await } else { rig.harm(step.fault).await }
     }
     audit::fleet_recovers(&rig).await;
     stop.cancel();
     let (sent, memory) = (traffic.await.unwrap(), memory.await.unwrap());
     assert!(gpus.await.unwrap() > 0, "no engine was ever seen on a GPU");
 
+    let revocations = revoking.await.unwrap();
+    assert!(revocations > 0, "no revocation was ever confirmed");
     audit::every_request_ended_properly(&sent);
     audit::serves_every_model(&rig).await;
     audit::nothing_is_held(&rig).await;
@@ -74,5 +81,5 @@ pub async fn run(plan: Plan) -> Report {
     let mut endings = BTreeMap::new();
     sent.iter().for_each(|sent| *endings.entry(sent.ending.name()).or_default() += 1);
     let slowest = sent.iter().map(|sent| sent.ended - sent.began).max().unwrap_or_default();
-    Report { faults: steps.len() / 2, endings, slowest, lost_records, memory }
+    Report { faults: steps.len() / 2, endings, slowest, lost_records, revocations, memory }
 }

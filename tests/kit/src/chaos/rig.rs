@@ -1,12 +1,19 @@
 //! The site that is harmed: a controller, three nodes, two gateways and Redis, with auth, limits and sharing on.
 
-use std::{collections::HashMap, fs, time::Instant};
+use std::{
+    collections::HashMap,
+    fs,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
+use tokio::sync::watch;
 
 use super::{
     clients::Targets,
+    clock::Clocks,
     link::{Far, Link},
     schedule::{Fault, Harm, Part},
 };
@@ -28,6 +35,8 @@ pub(super) const KEYS: [(&str, &str); 3] = [
     ("acme/ads/p/narrow", "--concurrency 4 --rpm 1200"),
 ];
 
+const CLOCK_STEP_SECONDS: i64 = 3 * 86_400;
+
 pub(super) struct Rig {
     pub(super) files: Deployment,
     /// The controller, the agents and the pickers, unless they are dead.
@@ -37,6 +46,11 @@ pub(super) struct Rig {
     pub(super) doors: Vec<(Process, Client)>,
     /// Each gateway's number, and when its picker was killed.
     pub(super) picker_deaths: Vec<(usize, Instant)>,
+    /// Each may have cost one record.
+    pub(super) flipped_bits: usize,
+    /// Of the latest controller.
+    pub(super) admin_address: watch::Sender<SocketAddr>,
+    clocks: Clocks,
     /// Engines that no agent runs, so that a link can stand before each.
     pub(super) outside: Vec<Sim>,
     /// With the parts at their ends.
@@ -46,8 +60,12 @@ pub(super) struct Rig {
 
 impl Rig {
     pub(super) async fn start() -> Self {
+        let files = Deployment::new("", "");
         let mut rig = Self {
-            files: Deployment::new("", ""),
+            clocks: Clocks::build(&files),
+            files,
+            flipped_bits: 0,
+            admin_address: watch::Sender::new(([127, 0, 0, 1], 0).into()),
             roles: HashMap::new(),
             redis: Redis::start().await,
             keys: Vec::new(),
@@ -101,7 +119,7 @@ impl Rig {
             } else {
                 settings["agent"] = json!({
                     "nodeName": name_of(part), "address": own_address(), "stopTimeout": "1s", "stallTimeout": "30s",
-                    "simulate": {"gpus": 4, "hcas": 1}, "fabrics": [{"name": "ib", "hcas": ["mlx5_0"]}],
+                    "simulate": {"gpus": 6, "hcas": 1}, "fabrics": [{"name": "ib", "hcas": ["mlx5_0"]}],
                 });
             }
             write(&format!("{}.yaml", name_of(part)), settings.to_string());
@@ -115,7 +133,7 @@ impl Rig {
         let models = [
             placed(MODELS[0], "Direct", 2, 2, 1),
             placed(MODELS[1], "Relay", 3, 1, 1),
-            placed(MODELS[2], "Direct", 1, 2, 2),
+            placed(MODELS[2], "Direct", 2, 2, 2),
             model(MODELS[3], &outside, json!({"price": price})),
         ];
         write("models.yaml", models.concat());
@@ -123,23 +141,73 @@ impl Rig {
 
     async fn start_role(&mut self, part: Part) {
         let name = name_of(part);
-        let process = if part == Part::Controller {
-            self.files.controller().await
+        let line = if part == Part::Controller {
+            format!("controller -f models.yaml --listen {}", self.files.socket(&name))
         } else {
-            let role = if let Part::Picker(_) = part {
-                format!("epp --listen {}", self.files.socket(&name))
-            } else {
-                "agent".into()
+            let role = match part {
+                Part::Picker(_) => format!("epp --listen {}", self.files.socket(&name)),
+                _ => "agent".into(),
             };
-            let controller = self.link([part, Part::Controller]).address;
-            let line = format!("{role} --config {name}.yaml --state-dir {name}-state --controller {controller}");
-            self.files.role(&Vec::from_iter(line.split(' '))).await
+            format!("{role} --config {name}.yaml --controller {}", self.link([part, Part::Controller]).address)
         };
+        let line = format!("{line} --state-dir {name}-state --admin-listen 127.0.0.1:0");
+        let mut command = self.files.llmgw(&Vec::from_iter(line.split(' ')));
+        if !matches!(part, Part::Agent(_)) {
+            self.clocks.attach(&name, &mut command);
+        }
+        let process = Process::spawn(&mut command);
+        let admin = process.address("admin").await;
+        if part == Part::Controller {
+            self.admin_address.send_replace(admin);
+        }
         self.roles.insert(part, process);
     }
 
-    pub(super) fn harm(&mut self, (harm, part): Fault) {
+    fn kill(&mut self, part: Part) {
+        self.roles.remove(&part);
+        if let Part::Picker(gateway) = part {
+            self.picker_deaths.push((gateway, Instant::now()));
+        }
+    }
+
+    /// In the middle of its records, or in its header if it has none.
+    fn flip_a_bit(&mut self, picker: Part) {
+        let path = self.files.path(&format!("{}-state/usage.journal", name_of(picker)));
+        let mut journal = fs::read(&path).unwrap();
+        let middle = journal.len() / 2;
+        journal[middle] ^= 4;
+        fs::write(path, journal).unwrap();
+        self.flipped_bits += 1;
+    }
+
+    async fn lose_and_restore_store(&mut self) {
+        self.kill(Part::Controller);
+        fs::write(self.files.path("controller-state/store.db"), "").unwrap();
+        self.start_role(Part::Controller).await;
+        self.roles[&Part::Controller].logged("has been deleted or emptied").await;
+        let restore = format!("restore {}", self.files.path("backup").display());
+        if let Err(error) = ctl(&self.roles[&Part::Controller], &restore).await {
+            assert!(error.contains("have not confirmed"), "{error}");
+        }
+    }
+
+    pub(super) async fn harm(&mut self, (harm, part): Fault) {
         match (harm, part) {
+            (Harm::FillDisk, _) => self.roles[&part].set_disk_full(true),
+            (Harm::StepClock, _) => self.clocks.step(&name_of(part), CLOCK_STEP_SECONDS),
+            (Harm::DamageJournal, _) => {
+                // So that its journal has records.
+                self.links_of(part).for_each(Link::cut);
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                self.kill(part);
+                self.links_of(part).for_each(|link| link.mend(true));
+                self.flip_a_bit(part);
+            }
+            (Harm::LoseStore, _) => {
+                // No usage is stored after the backup, so the loss of the store may cost none.
+                self.roles[&part].set_disk_full(true);
+                self.ctl(&format!("backup {}", self.files.path("backup").display())).await;
+            }
             (Harm::CutOff { .. }, _) => self.links_of(part).for_each(Link::cut),
             (_, Part::Engine(choice)) => {
                 let running =
@@ -153,18 +221,17 @@ impl Rig {
                 self.roles.remove(&Part::Agent(node));
                 kill_marked(&self.instances()[node]);
             }
-            (Harm::Kill, _) => {
-                self.roles.remove(&part);
-                if let Part::Picker(gateway) = part {
-                    self.picker_deaths.push((gateway, Instant::now()));
-                }
-            }
+            (Harm::Kill, _) => self.kill(part),
             (Harm::Freeze, _) => self.signal(part, Signal::STOP),
         }
     }
 
     pub(super) async fn heal(&mut self, (harm, part): Fault) {
         match (harm, part) {
+            (Harm::FillDisk, _) => self.roles[&part].set_disk_full(false),
+            (Harm::StepClock, _) => self.clocks.step(&name_of(part), 0),
+            (Harm::DamageJournal, _) => self.start_role(part).await,
+            (Harm::LoseStore, _) => self.lose_and_restore_store().await,
             (Harm::CutOff { resets }, _) => self.links_of(part).for_each(|link| link.mend(resets)),
             // One that was killed is for the controller to replace.
             (_, Part::Engine(choice)) => {
@@ -243,7 +310,7 @@ fn common_settings() -> Value {
             "prefix": {"approxTree": {"maxTreeSize": 20_000}},
         },
         "controller": {
-            "heartbeatInterval": "500ms", "startupGrace": "2s", "lostAfter": "3s", "drainTimeout": "20s",
+            "heartbeatInterval": "500ms", "startupGrace": "2s", "lostAfter": "3s", "drainTimeout": "20s", "removalDelay": "1s",
             "restartBackoff": "200ms", "maxRestartBackoff": "2s", "quarantineFor": "20s",
         },
     })

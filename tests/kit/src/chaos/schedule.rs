@@ -17,6 +17,13 @@ pub(super) enum Harm {
     CutOff {
         resets: bool,
     },
+    FillDisk,
+    /// A picker is killed, and a bit of its journal is flipped.
+    DamageJournal,
+    /// Its wall clock jumps days ahead, and later back.
+    StepClock,
+    /// The controller's disk fills and a backup is taken. Later the store is deleted, and that backup is restored.
+    LoseStore,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -43,12 +50,19 @@ pub(super) struct Step {
 pub(super) fn draw(plan: &Plan) -> Vec<Step> {
     let (mut rng, mut at) = (Rng::with_seed(plan.seed), Duration::ZERO);
     let (mut steps, mut free_from) = (Vec::new(), HashMap::<Part, Duration>::new());
+    // Usage that two wrong clocks agree on would rightly be booked in another month.
+    let mut clocks_right_from = Duration::ZERO;
     while steps.is_empty() || at < plan.duration {
         for fault in every_kind(&mut rng, plan.is_soak) {
             let part = if let Part::Node(node) = fault.1 { Part::Agent(node) } else { fault.1 };
             at += Duration::from_millis(rng.u64(300..2500));
-            let begin = at.max(free_from.get(&part).copied().unwrap_or_default());
-            let end = begin + Duration::from_millis(rng.u64(200..8000));
+            let mut begin = at.max(free_from.get(&part).copied().unwrap_or_default());
+            let length = Duration::from_millis(rng.u64(200..8000));
+            if fault.0 == Harm::StepClock {
+                begin = begin.max(clocks_right_from);
+                clocks_right_from = begin + length + Duration::from_secs(10);
+            }
+            let end = begin + length;
             free_from.insert(part, end + Duration::from_millis(500));
             steps.extend([Step { at: begin, fault, is_end: false }, Step { at: end, fault, is_end: true }]);
         }
@@ -65,6 +79,12 @@ fn every_kind(rng: &mut Rng, is_soak: bool) -> Vec<Fault> {
         let parts = [Part::Engine(rng.u8(..)), Part::Agent(agent), Part::Picker(picker), Part::Redis];
         faults.extend(parts.into_iter().chain((!spares_first).then_some(Part::Controller)).map(|part| (harm, part)));
     }
+    let any_picker = |rng: &mut Rng| Part::Picker(rng.usize(usize::from(is_soak)..GATEWAYS));
+    for harm in [Harm::FillDisk, Harm::StepClock] {
+        faults.extend([(harm, any_picker(rng)), (harm, Part::Controller)]);
+    }
+    faults.push((Harm::DamageJournal, any_picker(rng)));
+    faults.extend((!is_soak).then_some((Harm::LoseStore, Part::Controller)));
     rng.shuffle(&mut faults);
     faults
 }

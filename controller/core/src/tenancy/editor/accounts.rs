@@ -110,7 +110,7 @@ impl Editor<'_> {
             (Amendment::Delete, _) => {
                 self.leave_team(&mut account)?;
                 self.note(Note::new("account.delete", email, json!({})));
-                self.account = Some(AccountChange::Remove(account.id));
+                self.accounts.push(AccountChange::Remove(account.id));
                 Ok(())
             }
             (_, Standing::Pending) => unfit("is waiting for approval; approve it or delete it"),
@@ -174,6 +174,17 @@ impl Editor<'_> {
     pub(super) fn active(&self, id: AccountId) -> Result<Account, AccountError> {
         let account = self.tree.accounts.get(id).ok_or(AccountError::Forbidden("your account has been deleted"))?;
         account.check_active().map(|()| account.clone())
+    }
+
+    /// For when the teams at or below `top` are deleted. An operator's role is no team's, and stays.
+    pub(super) fn dismiss_members(&mut self, top: &Path) {
+        let tree = self.tree;
+        let is_member = |account: &&Account| tree.project_of(account).is_some_and(|own| own.scope.path.is_within(top));
+        for account in tree.accounts.all().filter(is_member).filter(|account| account.role != Role::Operator) {
+            let dismissed =
+                Account { standing: Standing::Suspended, role: Role::Member, sessions: Vec::new(), ..account.clone() };
+            self.stage_account(dismissed, "suspend", json!({"because": "its team was deleted"}));
+        }
     }
 
     fn assign(
@@ -246,7 +257,7 @@ impl Editor<'_> {
 
     /// As this change has left it so far.
     fn account(&self, email: &Email) -> Result<Account, AccountError> {
-        match &self.account {
+        match self.accounts.last() {
             Some(AccountChange::Put(staged)) if staged.email == *email => Ok(Account::clone(staged)),
             _ => self.tree.accounts.find(email).cloned().ok_or_else(|| AccountError::NotFound(email.clone())),
         }
@@ -254,7 +265,7 @@ impl Editor<'_> {
 
     fn stage_account(&mut self, account: Account, verb: &str, detail: Value) {
         self.note(Note::new(format!("account.{verb}"), &account.email, detail));
-        self.account = Some(AccountChange::Put(account.into()));
+        self.accounts.push(AccountChange::Put(account.into()));
     }
 }
 

@@ -37,6 +37,8 @@ pub enum TenancyError {
     Invalid { path: Path, field: &'static str, message: String },
     #[error("there can be at most {MAX_SCOPES} orgs, teams, projects and keys")]
     Full,
+    #[error("the backup has no {level} `{0}` to bring back", level = .0.level())]
+    NotInBackup(Path),
     #[error("the link has been used, has expired or was never valid")]
     UnknownLink,
     #[error(transparent)]
@@ -59,15 +61,28 @@ pub enum Issued {
     Link { token: String, expires_at: Millis },
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Change {
     /// Parents first.
     pub entries: Vec<Entry>,
-    pub account: Option<AccountChange>,
+    pub accounts: Vec<AccountChange>,
     pub notes: Vec<Note>,
 }
 
-#[derive(Debug)]
+impl Change {
+    /// Whether it ends, or sets an end to, a secret or an account's access.
+    pub fn withdraws(&self) -> bool {
+        const WITHDRAWALS: [&str; 4] = ["key.revoke", "key.rotate", "account.suspend", "account.delete"];
+        self.notes.iter().any(|note| WITHDRAWALS.contains(&note.action.as_str()))
+    }
+
+    /// An account without a project is nothing to gateways.
+    pub fn needs_confirmation(&self) -> bool {
+        self.withdraws() && !self.entries.is_empty()
+    }
+}
+
+#[derive(Debug, Clone)]
 pub enum AccountChange {
     Put(Box<Account>),
     Remove(AccountId),
@@ -93,7 +108,8 @@ pub struct Editor<'a> {
     now: Millis,
     entropy: Entropy,
     staged: BTreeMap<Path, Entry>,
-    account: Option<AccountChange>,
+    /// In order, so a later change to an account replaces an earlier one.
+    accounts: Vec<AccountChange>,
     notes: Vec<Note>,
 }
 
@@ -106,13 +122,13 @@ impl<'a> Editor<'a> {
             now,
             entropy: Entropy::new(seed),
             staged: BTreeMap::new(),
-            account: None,
+            accounts: Vec::new(),
             notes: Vec::new(),
         }
     }
 
     pub fn finish(self) -> Change {
-        Change { entries: self.staged.into_values().collect(), account: self.account, notes: self.notes }
+        Change { entries: self.staged.into_values().collect(), accounts: self.accounts, notes: self.notes }
     }
 
     /// Adds to the audit log.
@@ -152,7 +168,7 @@ impl<'a> Editor<'a> {
         Ok(())
     }
 
-    /// Revokes the keys among what it deletes.
+    /// Revokes the keys among what it deletes, and ends the access of the deleted teams' accounts.
     pub fn delete(&mut self, path: &Path, recursive: bool) -> Result<(), TenancyError> {
         self.find(path)?;
         if !recursive && self.tree.within(path).nth(1).is_some() {
@@ -161,6 +177,9 @@ impl<'a> Editor<'a> {
         for entry in self.tree.within(path) {
             let verb = if entry.scope.path.level() == Level::Key { "revoke" } else { "delete" };
             self.stage(Entry { deleted_at: Some(self.now), link: None, ..entry.clone() }, verb, json!({}));
+        }
+        if path.level() <= Level::Team {
+            self.dismiss_members(path);
         }
         Ok(())
     }

@@ -75,3 +75,20 @@ fn sglang_serves_what_it_lists_and_no_fallback_stands_in() {
     let grant = grant(&mut rig);
     assert_eq!((&*grant.served_model, &*grant.engine_model), ("tuned", "m:tuned"));
 }
+
+#[test]
+fn sglang_is_not_sent_an_adapter_on_the_routes_where_it_would_answer_with_the_base_model() {
+    for api in [Api::Responses, Api::Rerank] {
+        let demand = Demand { api: Some(api), ..stream(10) };
+        let mut rig = tuned([EngineKind::Sglang, EngineKind::Vllm]);
+        list(&mut rig, "a", "/v1");
+        let request = rig.submit("tuned", demand.clone());
+        assert_eq!(rig.route(request), ["b"]);
+
+        let mut rig = tuned([EngineKind::Sglang; 2]);
+        list(&mut rig, "a", "/v1");
+        let refusal = rig.dispatcher.submit("tuned".into(), demand, 0, 0, rig.now);
+        assert_eq!(refusal, Err(Error::AdapterRoute("tuned".into())));
+        assert_eq!(&*grant(&mut rig).engine_model, "m:tuned");
+    }
+}

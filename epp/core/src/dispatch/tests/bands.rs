@@ -26,13 +26,6 @@ fn serve_all(rig: &mut Rig, mut running: usize, output_tokens: impl Fn(usize) ->
     }
 }
 
-fn upload(rig: &mut Rig, demand: Demand, bytes: usize) -> Result<usize, Error> {
-    rig.dispatcher.hold_bytes(&demand.caller, 0, bytes, rig.now)?;
-    let number = rig.tickets.len();
-    rig.tickets.push(rig.dispatcher.submit("m".into(), demand, bytes, number, rig.now).unwrap());
-    Ok(number)
-}
-
 #[test]
 fn a_higher_band_goes_first() {
     let mut rig = occupied(TIGHT);
@@ -168,15 +161,16 @@ fn one_tenant_cannot_keep_others_out_of_a_full_queue() {
 
 #[test]
 fn bytes_go_to_higher_bands_and_then_to_lighter_tenants() {
-    let mut rig = occupied(TIGHT);
-    let bronze = [0; 3].map(|_| upload(&mut rig, from(BRONZE, "flood", 10), 1000).unwrap());
-    assert_eq!(upload(&mut rig, from(BRONZE, "flood", 10), 1000), Err(Error::Overloaded));
-    upload(&mut rig, from(BRONZE, "other", 10), 500).unwrap();
-    upload(&mut rig, from(GOLD, "t", 10), 1000).unwrap();
+    let mut rig = occupied(&TIGHT.replace("limits: {", "limits: {maxConcurrentRequests: 5, "));
+    let bronze = [0; 3].map(|_| rig.upload_and_submit(from(BRONZE, "flood", 10), 1000).unwrap());
+    assert_eq!(rig.upload_and_submit(from(BRONZE, "flood", 10), 1000), Err(Error::Overloaded));
+    rig.upload_and_submit(from(BRONZE, "other", 10), 500).unwrap();
+    rig.upload_and_submit(from(GOLD, "t", 10), 1000).unwrap();
     assert_eq!(bronze.map(|request| rig.error(request)), [None, Some(Error::Displaced), Some(Error::Displaced)]);
     assert_eq!(rig.dispatcher.held_bytes(), 2500);
-    assert_eq!(rig.dispatcher.displace_for(&from(BRONZE, "t", 1).caller, rig.now), Err(Error::Overloaded));
-    assert_eq!(rig.dispatcher.displace_for(&from(PLATINUM, "t", 1).caller, rig.now), Ok(()));
+    // The limit on open requests counts the five that have been opened, since none has been closed.
+    assert_eq!(rig.upload(&from(BRONZE, "flood", 1), 0, true).err(), Some(Error::Overloaded));
+    rig.upload(&from(PLATINUM, "t", 1), 0, true).unwrap();
     serve_all(&mut rig, 0, |_| 1);
     assert_eq!((rig.error(bronze[0]), rig.dispatcher.held_bytes()), (Some(Error::Displaced), 0));
 }

@@ -16,10 +16,12 @@ fn send_to(rig: &mut Rig, name: &str, demand: Demand) -> usize {
     panic!("{name} gets no requests");
 }
 
+/// The engine is broken, and treats a canary as it treats any request.
 fn fail(rig: &mut Rig, name: &str, outcome: Outcome, times: usize) {
     for _ in 0..times {
         let request = send_to(rig, name, stream(10));
         rig.finish(request, outcome);
+        rig.answer_canaries(|_| outcome);
     }
 }
 
@@ -42,11 +44,58 @@ fn faults_in_a_row_eject_for_a_cooldown_that_doubles() {
     let trial = send_to(&mut rig, "a", stream(10));
     assert_eq!(rig.try_route(), ["b"], "one trial at a time");
     rig.finish(trial, Outcome::Fault);
+    rig.answer_canaries(|_| Outcome::Fault);
     rig.wait(29.9);
     assert_eq!(rig.status("a").standing, Standing::Ejected);
     rig.wait(0.2);
     let trial = send_to(&mut rig, "a", stream(10));
     rig.token(trial);
+    assert_eq!(rig.status("a").standing, Standing::Healthy);
+}
+
+#[test]
+fn requests_that_break_a_healthy_engine_never_cost_it_its_standing() {
+    let main = ModelRoute { fallbacks: vec!["f".into()], ..model("m", &["a"], None) };
+    let mut rig = Rig::new("", vec![main, model("f", &["z"], None)]);
+    // It has only embeddings, and answers 500 on every other route.
+    let engine = |api| if api == Api::Embeddings { Outcome::Completed } else { Outcome::InternalError };
+    let mut canaries = 0;
+    for outcome in [Outcome::InternalError, Outcome::Fault].repeat(15) {
+        let request = rig.send();
+        rig.dispatcher.attempt_failed(replica("a", None).address, FailedAttempt::BrokeOff, rig.now);
+        rig.finish(request, outcome);
+        assert_eq!(rig.try_route(), ["a"], "also while its canary is under way");
+        canaries += rig.answer_canaries(engine);
+    }
+    assert_eq!(canaries, 15);
+}
+
+#[test]
+fn a_canary_that_waits_behind_our_own_plain_requests_ejects_nothing() {
+    for (is_busy, standing) in [(true, Standing::Healthy), (false, Standing::Ejected)] {
+        let mut rig = Rig::new("", vec![model("m", &["a"], Some(8))]);
+        rig.wait(1.0);
+        for outcome in [Outcome::Completed, Outcome::Fault, Outcome::Fault, Outcome::Fault] {
+            let request = rig.send();
+            rig.finish(request, outcome);
+        }
+        if is_busy {
+            rig.send();
+        }
+        rig.wait(5.0);
+        assert_eq!(rig.answer_canaries(|_| Outcome::TimedOut), 1);
+        assert_eq!(rig.status("a").standing, standing);
+    }
+}
+
+#[test]
+fn a_request_that_breaks_the_engine_does_not_fail_its_trial() {
+    let mut rig = pair();
+    fail(&mut rig, "a", Outcome::Fault, 3);
+    rig.wait(15.1);
+    let trial = send_to(&mut rig, "a", stream(10));
+    rig.finish(trial, Outcome::InternalError);
+    rig.answer_canaries(|_| Outcome::Completed);
     assert_eq!(rig.status("a").standing, Standing::Healthy);
 }
 
@@ -109,6 +158,7 @@ fn a_timeout_counts_only_if_the_replica_did_nothing_for_anyone() {
             rig.token(sent[3]);
         }
         sent[..3].iter().for_each(|request| rig.finish(*request, Outcome::TimedOut));
+        rig.answer_canaries(|_| Outcome::TimedOut);
         assert_eq!(rig.status("a").standing, expected);
     }
 }
@@ -123,7 +173,7 @@ fn the_last_replicas_are_tried_even_when_ejected() {
 #[test]
 fn a_replica_that_comes_back_is_used_at_once() {
     let mut rig = pair();
-    (0..3).for_each(|_| rig.dispatcher.connection_failed(replica("a", None).address, rig.now));
+    (0..3).for_each(|_| rig.dispatcher.attempt_failed(replica("a", None).address, FailedAttempt::Unreachable, rig.now));
     assert_eq!(rig.try_route(), ["b"]);
     rig.probe("a", Probe::Down);
     rig.scrape("a", stats(0, 0, 0));

@@ -7,6 +7,8 @@ mod pairs;
 mod providers;
 mod queueing;
 mod scheduling;
+mod shared_cache;
+mod tenants;
 
 use std::{collections::HashMap, time::Duration};
 
@@ -22,6 +24,7 @@ struct Rig {
     tickets: Vec<Ticket>,
     decisions: HashMap<usize, Result<Grant, Error>>,
     traces: HashMap<usize, Trace>,
+    canaries: Vec<Canary>,
 }
 
 /// The first byte of a name gives the replica its address.
@@ -79,6 +82,7 @@ impl Rig {
             tickets: Vec::new(),
             decisions: HashMap::new(),
             traces: HashMap::new(),
+            canaries: Vec::new(),
         };
         rig.apply(models, 1);
         rig
@@ -102,14 +106,54 @@ impl Rig {
         (0..count).map(|_| self.send()).collect()
     }
 
-    fn decision(&mut self, request: usize) -> Option<&Result<Grant, Error>> {
+    fn take_events(&mut self) {
         for event in self.dispatcher.take_events() {
-            if let Event::Decided(number, decision, trace) = event {
-                self.traces.insert(number, trace);
-                assert!(self.decisions.insert(number, decision).is_none(), "request {number} was decided twice");
+            match event {
+                Event::Decided(number, decision, trace) => {
+                    self.traces.insert(number, trace);
+                    assert!(self.decisions.insert(number, decision).is_none(), "request {number} was decided twice");
+                }
+                Event::CanaryWanted(canary) => self.canaries.push(canary),
+                _ => {}
             }
         }
+    }
+
+    fn decision(&mut self, request: usize) -> Option<&Result<Grant, Error>> {
+        self.take_events();
         self.decisions.get(&request)
+    }
+
+    /// Answers the canaries that are wanted, by their routes. Returns how many there were.
+    fn answer_canaries(&mut self, engine: impl Fn(Api) -> Outcome) -> usize {
+        self.take_events();
+        let canaries = std::mem::take(&mut self.canaries);
+        let count = canaries.len();
+        for mut canary in canaries {
+            while let Some(CanaryRequest { api, .. }) = canary.next_request(0) {
+                let outcome = engine(api);
+                canary.ended(if outcome == Outcome::Completed { Ok(b"{}".into()) } else { Err(outcome) });
+            }
+            self.dispatcher.canary_ended(&canary, self.now);
+        }
+        count
+    }
+
+    /// Opens a request, and uploads `bytes` of it. It is numbered like any other.
+    fn upload(&mut self, demand: &Demand, bytes: usize, is_last: bool) -> Result<(usize, Holding), Error> {
+        let number = self.tickets.len();
+        self.tickets.push(Ticket::default());
+        let holding = self.dispatcher.open(&demand.caller, number, self.now)?;
+        let held = self.dispatcher.hold_bytes(holding, bytes, is_last, self.now);
+        held.map(|()| (number, holding)).inspect_err(|_| self.dispatcher.close(holding))
+    }
+
+    /// The same for a whole request, which is then queued.
+    fn upload_and_submit(&mut self, demand: Demand, bytes: usize) -> Result<usize, Error> {
+        let (number, holding) = self.upload(&demand, bytes, true)?;
+        let bytes = self.dispatcher.take_bytes(holding);
+        self.tickets[number] = self.dispatcher.submit("m".into(), demand, bytes, number, self.now).unwrap();
+        Ok(number)
     }
 
     fn error(&mut self, request: usize) -> Option<Error> {

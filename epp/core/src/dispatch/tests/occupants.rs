@@ -30,9 +30,27 @@ fn an_engine_is_asked_for_its_models_only_when_it_may_be_a_new_one() {
     assert_eq!(probes.map(|probe| visit(&mut rig, probe, "m")), [true, false, false, false, true, false]);
     assert_eq!([Probe::Read(stats(0, 0, 0)); 2].map(|timeless| visit(&mut rig, timeless, "m")), [true, true]);
     assert_eq!(rig.status("a").standing, Standing::Healthy);
+}
 
+#[test]
+fn an_endpoint_may_call_its_model_anything_but_must_keep_to_that() {
     let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
-    assert!(!visit(&mut rig, started_at(1), "other"), "an engine that others run may call its model anything");
+    let standings = ["one.gguf", "one.gguf", "two.gguf", "one.gguf", "two.gguf", "m", "one.gguf"].map(|name| {
+        visit(&mut rig, Probe::Blind, name);
+        rig.status("a").standing == Standing::Healthy
+    });
+    assert_eq!(standings, [true, true, false, true, false, true, false]);
+}
+
+#[test]
+fn an_endpoint_that_lists_another_model_is_known_for_that_ones_at_first_sight() {
+    for (others_replica, expected) in [("z", Standing::Ejected), ("a2", Standing::Healthy)] {
+        let replicas = vec![ReplicaSpec { engine: EngineKind::Llamacpp, ..replica("a", None) }];
+        let own = ModelRoute { replicas, ..model("m", &[], None) };
+        let mut rig = Rig::new("", vec![own, model("other", &[others_replica], None)]);
+        visit(&mut rig, Probe::Blind, "other");
+        assert_eq!(rig.status("a").standing, expected, "unless both Models name its address");
+    }
 }
 
 #[test]
@@ -79,4 +97,14 @@ fn a_request_that_can_go_only_to_a_taken_address_is_refused_and_not_left_waiting
         visit(&mut rig, started_at(1), "other");
         assert_eq!(rig.error(queued), Some(Error::NoReplica("m".into())));
     }
+}
+
+#[test]
+fn a_dead_llama_cpp_is_no_last_resort_until_whatever_follows_it_has_listed_its_model() {
+    let replicas = vec![ReplicaSpec { engine: EngineKind::Llamacpp, ..replica("a", None) }];
+    let mut rig = Rig::new("", vec![ModelRoute { replicas, ..model("m", &[], None) }]);
+    visit(&mut rig, Probe::Down, "m");
+    assert_eq!(rig.dispatcher.submit("m".into(), stream(10), 0, 0, rig.now), Err(Error::NoReplica("m".into())));
+    visit(&mut rig, Probe::Blind, "m");
+    assert_eq!(rig.try_route(), ["a"]);
 }

@@ -30,6 +30,23 @@ fn a_withdrawn_prefill_is_waited_for_until_the_answer_has_begun() {
 }
 
 #[test]
+fn the_canary_of_an_sglang_half_goes_to_a_pair() {
+    let mut rig = paired(EngineKind::Sglang, |_| {});
+    for _ in 0..3 {
+        let request = rig.submit("m", splittable(100));
+        rig.dispatcher.prefill_ended(rig.tickets[request], Outcome::Completed, rig.now);
+        rig.finish(request, Outcome::InternalError);
+    }
+    rig.take_events();
+    let request = rig.canaries[0].next_request(14).unwrap();
+    let sent = [request.to_suspect, request.to_partner.unwrap()].map(|(replica, body)| {
+        let body: serde_json::Value = serde_json::from_slice(&body).unwrap();
+        format!("{} {} {}", replica.name, body["model"], body["bootstrap_room"])
+    });
+    assert_eq!(sent, [r#"d "m" 7"#, r#"p "reader" 7"#]);
+}
+
+#[test]
 fn a_decode_is_not_blamed_for_the_time_that_its_prefill_takes() {
     let mut rig = paired(EngineKind::Vllm, |_| {});
     let request = rig.submit("m", splittable(100));

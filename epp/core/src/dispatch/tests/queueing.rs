@@ -175,7 +175,7 @@ proptest! {
                 4 => rig.wait(number as f64 / 4.0),
                 5 => rig.probe("a", [Probe::Down, Probe::Blind, Probe::Silent, Probe::Read(stats(2, 1, number as u64))][number % 4]),
                 6 => rig.apply(routes(&["a", "b", "c"][..1 + number % 3]), 1 + number as u32 % 2),
-                7 => rig.dispatcher.connection_failed(replica("a", None).address, rig.now),
+                7 => rig.dispatcher.attempt_failed(replica("a", None).address, FailedAttempt::Unreachable, rig.now),
                 _ if rig.tickets.is_empty() => {}
                 8 => rig.dispatcher.served_by(rig.tickets[request], number % 6, rig.now),
                 9 => rig.token(request),

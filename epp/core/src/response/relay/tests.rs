@@ -45,8 +45,18 @@ struct Heard {
 }
 
 /// `engine` gives each attempt's bytes, which come `piece` at a time and then break off.
-fn relay(api: Api, body: &Value, piece: usize, mut engine: impl FnMut(&Value, usize) -> Vec<u8>) -> Heard {
-    let settings = Arc::new(Settings::default());
+fn relay(api: Api, body: &Value, piece: usize, engine: impl FnMut(&Value, usize) -> Vec<u8>) -> Heard {
+    relay_with("relay: {maxResumes: 8}", api, body, piece, engine)
+}
+
+fn relay_with(
+    settings: &str,
+    api: Api,
+    body: &Value,
+    piece: usize,
+    mut engine: impl FnMut(&Value, usize) -> Vec<u8>,
+) -> Heard {
+    let settings = Arc::new(Settings::parse("settings", settings.as_bytes(), crate::SCORER_NAMES).unwrap());
     let mut request = Request::read(api, body.to_string().into(), &[]).unwrap();
     let (mut relay, mut sent, mut openings) = (Relay::new(request.clone(), settings.clone()), Vec::new(), 0);
     for attempt in 0.. {
@@ -177,4 +187,15 @@ fn a_stream_is_resumed_only_so_often() {
             .into()
     });
     assert_eq!((heard.attempts, heard.ending, heard.usage.completion), (9, Ending::Failed(Error::Truncated), 9));
+}
+
+#[test]
+fn by_default_a_request_on_which_engines_break_off_is_sent_to_two() {
+    for events_before_break in [[0, 2], [2, 0], [2, 2]] {
+        let heard = relay_with("", Api::Chat, &chat(json!({})), 1000, |request, attempt| {
+            let whole = String::from_utf8(stream_for(request, attempt)).unwrap();
+            String::from_iter(whole.split_inclusive("\n\n").take(events_before_break[attempt])).into()
+        });
+        assert_eq!(heard.attempts, 2, "{events_before_break:?}");
+    }
 }

@@ -1,0 +1,110 @@
+//! The gateways that hold keys, and which revision of them each has confirmed.
+
+use std::collections::BTreeMap;
+
+use llmgw_tenancy::Millis;
+use serde::{Deserialize, Serialize};
+
+/// Beyond this many, those that are away are forgotten.
+const MAX_GATEWAYS: usize = 4096;
+
+/// A gateway that is away may be cut off and still serving, so it is kept until it returns, says goodbye or is forgotten.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gateways(BTreeMap<String, Gateway>);
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Gateway {
+    #[serde(skip)]
+    connections: u32,
+    confirmed: i64,
+    /// Set once it has stopped: until when it could start from the keys that it has saved.
+    stopped_until: Option<Millis>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Presence {
+    Connected,
+    Away,
+    Stopped,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct GatewayView {
+    pub name: String,
+    pub state: Presence,
+    /// It has confirmed the revision that was asked about.
+    pub has_confirmed: bool,
+}
+
+impl Gateways {
+    pub fn connect(&mut self, name: &str) {
+        if self.0.len() >= MAX_GATEWAYS {
+            self.0.retain(|_, gateway| gateway.connections > 0);
+        }
+        let gateway = self.0.entry(name.into()).or_default();
+        gateway.connections += 1;
+        gateway.confirmed = 0;
+        gateway.stopped_until = None;
+    }
+
+    pub fn disconnect(&mut self, name: &str) {
+        if let Some(gateway) = self.0.get_mut(name) {
+            gateway.connections = gateway.connections.saturating_sub(1);
+        }
+    }
+
+    /// Adds one that is unknown, as when another gateway tells of it.
+    pub fn confirm(&mut self, name: &str, revision: i64) {
+        if self.0.len() < MAX_GATEWAYS || self.0.contains_key(name) {
+            let gateway = self.0.entry(name.into()).or_default();
+            gateway.confirmed = gateway.confirmed.max(revision);
+        }
+    }
+
+    /// It serves no more, but could start again from its saved keys until `until`.
+    pub fn stop(&mut self, name: &str, until: Millis) {
+        // With another connection, its successor has already taken the name.
+        if let Some(gateway) = self.0.get_mut(name).filter(|gateway| gateway.connections <= 1) {
+            gateway.stopped_until = Some(until);
+        }
+    }
+
+    /// Returns false unless there was such a gateway, and it was not connected.
+    pub fn forget(&mut self, name: &str) -> bool {
+        self.0.get(name).is_some_and(|gateway| gateway.connections == 0) && self.0.remove(name).is_some()
+    }
+
+    pub fn prune(&mut self, now: Millis) {
+        self.0.retain(|_, gateway| gateway.connections > 0 || gateway.stopped_until.is_none_or(|until| now < until));
+    }
+
+    /// Adds those that an earlier controller knew.
+    pub fn recall(&mut self, earlier: Self) {
+        for (name, gateway) in earlier.0 {
+            self.0.entry(name).or_insert(gateway);
+        }
+    }
+
+    /// Those that another controller has had from gateways that are away from this one.
+    pub fn take_confirmations(&mut self, others: &Self) {
+        for (name, gateway) in self.0.iter_mut().filter(|(_, gateway)| gateway.connections == 0) {
+            gateway.confirmed = gateway.confirmed.max(others.0.get(name).map_or(0, |other| other.confirmed));
+        }
+    }
+
+    pub fn views(&self, revision: i64, now: Millis) -> Vec<GatewayView> {
+        let view = |(name, gateway): (&String, &Gateway)| {
+            let state = match gateway.stopped_until {
+                Some(until) if until <= now => return None,
+                Some(_) => Presence::Stopped,
+                None if gateway.connections > 0 => Presence::Connected,
+                None => Presence::Away,
+            };
+            Some(GatewayView { name: name.clone(), state, has_confirmed: gateway.confirmed >= revision })
+        };
+        self.0.iter().filter_map(view).collect()
+    }
+}

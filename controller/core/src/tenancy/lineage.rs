@@ -1,0 +1,46 @@
+//! Whether a gateway's keys come from this store, and whether the store knows all that the gateway does.
+
+use llmgw_tenancy::{Millis, StoreVersion};
+
+/// What the store says of itself, and of the version that a gateway has.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Lineage {
+    pub version: StoreVersion,
+    pub has_scopes: bool,
+    /// Its audit log has the change that made the gateway's version.
+    pub has_gateways_change: bool,
+    /// When an operator last restored it, or chose to go on with it as it is.
+    pub replaced_at: Option<Millis>,
+    /// What was withdrawn until this time has been carried over into it.
+    pub known_until: Millis,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kinship {
+    /// The store's keys may replace the gateway's.
+    Known,
+    /// The store has been deleted or emptied.
+    StoreLost,
+    /// The gateway has the keys of another store.
+    Foreign,
+    /// The store has been set back, and must first learn what the gateway knows.
+    GatewayAhead,
+}
+
+impl Lineage {
+    /// Of a gateway that holds keys. Its `version` is blank if it has them from a release that kept none.
+    pub fn kinship(&self, gateway: StoreVersion) -> Kinship {
+        let was_replaced = self.replaced_at.is_some_and(|at| at > gateway.changed_at);
+        if !self.has_scopes && !was_replaced {
+            Kinship::StoreLost
+        } else if gateway.is_blank() {
+            Kinship::Known
+        } else if gateway.store_id != self.version.store_id {
+            if was_replaced { Kinship::Known } else { Kinship::Foreign }
+        } else if self.has_gateways_change || gateway.changed_at <= self.known_until {
+            Kinship::Known
+        } else {
+            Kinship::GatewayAhead
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! Requests whose usage so far is in the store, and that are still open at a picker.
+//!
+//! Their reservations hold their budgets meanwhile, so that usage must not count as spend too. One that is no longer heard
+//! of has gone with its picker, and counts from then on.
+
+use std::collections::HashMap;
+
+use llmgw_tenancy::{Amount, Millis, ScopeId};
+
+use super::Charge;
+
+/// Pickers repeat a request's record several times within this.
+const SILENT_FOR: Millis = 30_000;
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct RequestKey {
+    pub key: ScopeId,
+    pub at: Millis,
+    pub request_id: String,
+}
+
+/// With each one's cost so far, and when that was heard.
+#[derive(Debug, Default)]
+pub struct Unfinished(HashMap<RequestKey, (Amount, Millis)>);
+
+impl Unfinished {
+    /// `cost` is `None` if it has ended. Returns what must be added to spend, beside the change in the store.
+    pub fn update(&mut self, request: RequestKey, cost: Option<Amount>, now: Millis) -> Charge {
+        let (key, at) = (request.key, request.at);
+        let before = match cost {
+            Some(cost) => self.0.insert(request, (cost, now)),
+            None => self.0.remove(&request),
+        };
+        (key, at, Amount(before.map_or(0, |(cost, _)| cost.0) - cost.map_or(0, |cost| cost.0)))
+    }
+
+    /// Forgets those that have gone silent, and returns what they add to spend.
+    pub fn expire(&mut self, now: Millis) -> Vec<Charge> {
+        let silent = self.0.extract_if(|_, (_, heard_at)| now.abs_diff(*heard_at) >= SILENT_FOR.unsigned_abs());
+        silent.map(|(request, (cost, _))| (request.key, request.at, cost)).collect()
+    }
+
+    /// What must be added to the store's sums, to leave these out.
+    pub fn deductions(&self) -> impl Iterator<Item = Charge> {
+        self.0.iter().map(|(request, (cost, _))| (request.key, request.at, Amount(-cost.0)))
+    }
+}

@@ -1,0 +1,165 @@
+//! A store that has been lost, set back or restored, and what gateways and the store before it know better.
+
+use std::{io, time::Duration};
+
+use futures_util::Stream;
+use llmgw_controller_core::tenancy::{Carried, Change, Kinship, Recovery};
+use llmgw_tenancy::{Millis, Path, Scope, StoreVersion};
+use serde_json::json;
+use tracing::{error, warn};
+
+use super::{Books, BooksError, READ_ALL_TIMEOUT, WRITE_TIMEOUT, now};
+use crate::store::history::{INIT, RECOVER, RESTORE, store_note};
+
+/// After a start of the controller, gateways have come back and offered their keys within this time.
+const TIME_TO_RETURN: Duration = Duration::from_secs(2);
+/// The actor of what is learned from a gateway.
+const GATEWAY: &str = "gateway";
+
+/// A gateway's whole tree.
+#[derive(Clone)]
+pub(super) struct Offer {
+    pub(super) version: StoreVersion,
+    pub(super) scopes: Vec<Scope>,
+}
+
+/// What a gateway that asks to watch is told.
+pub(super) enum Welcome {
+    Watch,
+    /// It should offer its tree, for this reason.
+    Offer(BooksError),
+}
+
+pub(super) struct Restoration {
+    pub(super) rows: u64,
+    pub(super) carried: Carried,
+    /// Set if nothing knew of later changes: the time of the backup's last one.
+    pub(super) keys_as_of: Option<Millis>,
+    /// The same, if the changes are known only from a gateway, which knows no passwords or roles.
+    pub(super) accounts_as_of: Option<Millis>,
+    pub(super) revision: i64,
+}
+
+/// Fails unless the store's keys may replace those that the gateway has, or its tree is wanted. `known` is `None` without keys.
+pub(super) async fn welcome(books: &Books, known: Option<StoreVersion>) -> Result<Welcome, BooksError> {
+    books.await_load().await?;
+    let Some(known) = known else { return books.refuse_if_lost().map(|()| Welcome::Watch) };
+    let objection = match kinship(books, known).await? {
+        Kinship::Known => return Ok(Welcome::Watch),
+        Kinship::GatewayAhead => return Ok(Welcome::Offer(BooksError::Behind)),
+        Kinship::StoreLost => BooksError::Lost,
+        Kinship::Foreign => BooksError::Foreign,
+    };
+    let has_as_new = books.offer.lock().as_ref().is_some_and(|offer| offer.version.revision >= known.revision);
+    if has_as_new { Err(objection) } else { Ok(Welcome::Offer(objection)) }
+}
+
+async fn kinship(books: &Books, known: StoreVersion) -> Result<Kinship, BooksError> {
+    if books.is_lost() {
+        return Ok(Kinship::StoreLost);
+    }
+    if books.state.lock().has_been_at(known) {
+        return Ok(Kinship::Known);
+    }
+    let lineage = books.store.within(WRITE_TIMEOUT, books.store.lineage(known)).await?;
+    let kinship = lineage.kinship(known);
+    if kinship == Kinship::StoreLost {
+        books.set_lost(lineage.version);
+    }
+    Ok(kinship)
+}
+
+/// Learns from it at once if it is of this store, and otherwise keeps it for a restore.
+pub(super) async fn take_offer(books: &Books, offer: Offer) -> Result<(), BooksError> {
+    let mut pen = books.pen().await?;
+    let is_caught_up = books.catch_up(&mut pen).await;
+    match kinship(books, offer.version).await? {
+        Kinship::Known => {}
+        Kinship::GatewayAhead => {
+            let newer_here =
+                books.store.within(READ_ALL_TIMEOUT, books.store.subjects_since(offer.version.changed_at)).await?;
+            let (mut change, carried) = books.read(|tree, _| {
+                let mut recovery = Recovery::new(tree, &[], now())?;
+                recovery.learn_from_gateway(offer.scopes, |path| newer_here.contains(&**path.text()));
+                Ok::<_, BooksError>(recovery.finish())
+            })?;
+            change.notes.push(store_note(RECOVER, offer.version.changed_at, json!({})));
+            let (revoked, rotated) = (carried.revoked_keys.len(), carried.rotated_keys.len());
+            warn!(revoked, rotated, "the store lacked changes that a gateway has, and has taken them over");
+            books.make(&mut pen, change, GATEWAY, StoreVersion::next_after_replacement, is_caught_up).await?;
+        }
+        kinship => {
+            if kinship == Kinship::Foreign {
+                error!("{}", BooksError::Foreign);
+            }
+            let mut kept = books.offer.lock();
+            if kept.as_ref().is_none_or(|kept| kept.version.revision < offer.version.revision) {
+                *kept = Some(offer);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// All of it or none.
+pub(super) async fn restore(
+    books: &Books,
+    lines: impl Stream<Item = io::Result<String>>,
+    replace: bool,
+    revive: &[Path],
+    actor: &str,
+) -> Result<Restoration, BooksError> {
+    books.await_load().await?;
+    if books.is_lost() {
+        tokio::time::sleep_until(books.started + TIME_TO_RETURN).await;
+    }
+    let mut pen = books.pen().await?;
+    books.catch_up(&mut pen).await?;
+    let deleted_accounts = books.store.deleted_accounts().await?;
+    let current = books.store.lineage(StoreVersion::default()).await?;
+    let restored = books.store.restore(lines, replace).await?;
+
+    let backup = restored.version;
+    let is_same_store = |version: StoreVersion| !version.is_blank() && version.store_id == backup.store_id;
+    let is_store_usable = is_same_store(current.version) && current.has_scopes;
+    let is_best_known = |offer: &Offer| {
+        let is_behind_store = is_store_usable && offer.version.revision <= current.version.revision;
+        is_same_store(offer.version) && offer.version.revision >= backup.revision && !is_behind_store
+    };
+    let offer = books.offer.lock().clone().filter(is_best_known);
+    let accounts_as_of =
+        offer.as_ref().filter(|offer| offer.version.revision > backup.revision).map(|_| backup.changed_at);
+    let mut recovery = Recovery::new(&restored.tree, revive, now())?;
+    let known_until = match offer {
+        Some(offer) => {
+            recovery.learn_from_gateway(offer.scopes, |_| false);
+            Some(offer.version.changed_at)
+        }
+        None => {
+            books.read(|tree, _| recovery.learn_from_store(tree, &deleted_accounts));
+            is_store_usable.then_some(current.version.changed_at)
+        }
+    };
+    if accounts_as_of.is_some() || (known_until.is_none() && books.is_lost()) {
+        recovery.end_sessions();
+    }
+    let (mut change, carried) = recovery.finish();
+    let rows = restored.rows;
+    change.notes.push(store_note(RESTORE, known_until.unwrap_or(0).max(backup.changed_at), json!({"rows": rows})));
+    restored.commit(&change, actor, now()).await?;
+
+    *books.offer.lock() = None;
+    books.catch_up(&mut pen).await?;
+    let keys_as_of = known_until.is_none().then_some(backup.changed_at);
+    Ok(Restoration { rows, carried, keys_as_of, accounts_as_of, revision: books.state.lock().version.revision })
+}
+
+/// Goes on with the store as it is. Gateways then give up the keys of any other.
+pub(super) async fn init(books: &Books, actor: &str) -> Result<(), BooksError> {
+    let mut pen = books.pen().await?;
+    books.catch_up(&mut pen).await?;
+    let change = Change { notes: vec![store_note(INIT, now(), json!({}))], ..Change::default() };
+    books.make(&mut pen, change, actor, StoreVersion::next_after_replacement, Ok(())).await?;
+    *books.offer.lock() = None;
+    Ok(())
+}

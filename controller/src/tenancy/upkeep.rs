@@ -1,0 +1,98 @@
+//! The work on the store that nobody asks for: saving what gateways have said, keeping its reserve, and pruning old usage.
+
+use std::{convert::Infallible, time::Duration};
+
+use llmgw_tenancy::millis;
+use tokio::time::sleep;
+
+use super::{Books, READ_ALL_TIMEOUT, TICK, WRITE_TIMEOUT, now};
+use crate::store::StoreError;
+
+const PRUNE_INTERVAL: Duration = Duration::from_secs(600);
+/// Their names in the store.
+const GATEWAYS: &str = "gateways";
+const CACHE_USERS: &str = "cacheUsers";
+
+/// Takes in what the controller before this one had saved, and the requests that may still be open.
+pub(super) async fn recall(books: &Books) -> Result<(), StoreError> {
+    books.store.create_runtime_state().await?;
+    let gateways = match books.store.recall(GATEWAYS).await? {
+        Some(gateways) => gateways,
+        None => serde_json::from_str(&books.store.marker.read_gateways().await).unwrap_or_default(),
+    };
+    let cache_users = books.store.recall(CACHE_USERS).await?.unwrap_or_default();
+    let longest_request = books.settings.admission.longest_wait() + books.settings.timeouts.total;
+    let unfinished = books.store.unfinished(now().saturating_sub(millis(longest_request))).await?;
+
+    books.gateways.change(|known| known.recall(gateways));
+    let mut state = books.state.lock();
+    state.cache_users = cache_users;
+    for (request, cost) in unfinished {
+        state.unfinished.update(request, Some(cost), now());
+    }
+    Ok(())
+}
+
+/// A write that fails is tried again, and the store's other writes say why.
+pub(super) async fn keep_remembering(books: &Books) -> Infallible {
+    books.until_loaded().await;
+    let [mut saved_gateways, mut saved_cache_users] = [String::new(), String::new()];
+    loop {
+        refill_reserve(books).await;
+        hear_of_confirmations_elsewhere(books).await;
+        books.gateways.change(|gateways| gateways.prune(now()));
+        let gateways = books.gateways.to_json();
+        if gateways != saved_gateways {
+            let _ = books.store.marker.write_gateways(&gateways).await;
+            remember(books, GATEWAYS, gateways, &mut saved_gateways).await;
+        }
+        let cache_users = serde_json::to_string(&books.state.lock().cache_users).unwrap_or_default();
+        if cache_users != saved_cache_users {
+            remember(books, CACHE_USERS, cache_users, &mut saved_cache_users).await;
+        }
+        sleep(TICK).await;
+    }
+}
+
+async fn refill_reserve(books: &Books) {
+    if let Some(reserve) = &books.store.reserve
+        && !reserve.is_whole().await
+        && let Ok(_pen) = books.pen().await
+    {
+        reserve.refill().await;
+    }
+}
+
+async fn remember(books: &Books, name: &'static str, json: String, saved: &mut String) {
+    if let Ok(_pen) = books.pen().await
+        && books.store.within(WRITE_TIMEOUT, books.store.remember(name, json.clone())).await.is_ok()
+    {
+        *saved = json;
+    }
+}
+
+/// A gateway that is away from this controller may be watching another one, which has the same store.
+async fn hear_of_confirmations_elsewhere(books: &Books) {
+    if !books.gateways.away().is_empty()
+        && let Ok(Some(stored)) = books.store.within(WRITE_TIMEOUT, books.store.recall(GATEWAYS)).await
+    {
+        books.gateways.change(|gateways| gateways.take_confirmations(&stored));
+    }
+}
+
+pub(super) async fn keep_pruning(books: &Books) -> Infallible {
+    let (store, usage) = (&books.store, &books.settings.usage);
+    books.until_loaded().await;
+    loop {
+        let [requests, hours] = [usage.retention, usage.hourly_retention].map(|age| now().saturating_sub(millis(age)));
+        let latest = store.within(READ_ALL_TIMEOUT, store.start_of_latest(usage.max_requests, requests));
+        let requests = latest.await.unwrap_or(requests);
+        while let Ok(pen) = books.pen().await
+            && let Ok(true) = store.within(WRITE_TIMEOUT, store.prune(requests, hours)).await
+        {
+            drop(pen);
+            sleep(TICK / 5).await;
+        }
+        sleep(PRUNE_INTERVAL).await;
+    }
+}

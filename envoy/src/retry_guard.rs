@@ -1,0 +1,46 @@
+//! Envoy cannot limit retries by their cause. So it asks the picker before a third or a fourth attempt.
+
+use llmgw_proto::envoy::{ATTEMPT_ATTRIBUTE, RETRY_GUARD};
+use serde_json::{Value, json};
+
+use crate::bootstrap::{extension, service_for};
+
+const UNGUARDED_ATTEMPTS: u32 = 2;
+
+/// The router's upstream filters, which run for each attempt.
+pub(crate) fn filters() -> Value {
+    let ask = json!({"name": RETRY_GUARD, "typed_config": {
+        "@type": extension("filters.http.ext_proc.v3.ExternalProcessor"),
+        "grpc_service": service_for(RETRY_GUARD),
+        "message_timeout": "10s",
+        "processing_mode": {"request_header_mode": "SEND", "response_header_mode": "SKIP"},
+        "request_attributes": [ATTEMPT_ATTRIBUTE],
+    }});
+    let create = json!({"action": {"name": RETRY_GUARD, "typed_config": {
+        "@type": extension("filters.http.composite.v3.ExecuteFilterAction"),
+        "typed_config": ask,
+    }}});
+    json!([
+        {"name": RETRY_GUARD, "typed_config": {
+            "@type": extension("common.matching.v3.ExtensionWithMatcher"),
+            "extension_config": {"name": "composite", "typed_config": {"@type": extension("filters.http.composite.v3.Composite")}},
+            "xds_matcher": {"matcher_list": {"matchers": [{"predicate": is_guarded(), "on_match": create}]}},
+        }},
+        {"name": "codec", "typed_config": {"@type": extension("filters.http.upstream_codec.v3.UpstreamCodec")}},
+    ])
+}
+
+/// `upstream.request_attempt_count > 2u`. A matcher takes CEL only as a syntax tree.
+fn is_guarded() -> Value {
+    let upstream = json!({"id": 1, "ident_expr": {"name": "upstream"}});
+    let attempt = json!({"id": 2, "select_expr": {"operand": upstream, "field": "request_attempt_count"}});
+    let unguarded = json!({"id": 3, "const_expr": {"uint64_value": UNGUARDED_ATTEMPTS}});
+    let expression = json!({"id": 4, "call_expr": {"function": "_>_", "args": [attempt, unguarded]}});
+    json!({"single_predicate": {
+        "input": {"name": "attributes", "typed_config": {"@type": "type.googleapis.com/xds.type.matcher.v3.HttpAttributesCelMatchInput"}},
+        "custom_match": {"name": "cel", "typed_config": {
+            "@type": "type.googleapis.com/xds.type.matcher.v3.CelMatcher",
+            "expr_match": {"cel_expr_parsed": {"expr": expression}},
+        }},
+    }})
+}

@@ -1,0 +1,125 @@
+//! A small request of our own, which tells whether a replica is broken or was only sent requests that break it.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::{Dispatcher, Outcome, ReplicaId, ReplicaSpec, Role, Standing, fleet::Fleet};
+use crate::{Api, Time, request::Handoff};
+
+/// A model serves only some routes, and may answer the others with any error. So one success on any of these is enough.
+const ROUTES: [Api; 5] = [Api::Completions, Api::Chat, Api::Embeddings, Api::Rerank, Api::Messages];
+
+#[derive(Debug, Clone)]
+pub struct Canary {
+    id: ReplicaId,
+    suspect: Recipient,
+    /// One half of an SGLang pair answers only if a replica of the other role gets the same request.
+    partner: Option<Recipient>,
+    started: Time,
+    outcomes: Vec<Outcome>,
+}
+
+#[derive(Debug, Clone)]
+struct Recipient {
+    replica: Arc<ReplicaSpec>,
+    /// What the engine calls the model.
+    model: Arc<str>,
+}
+
+/// One step of a canary.
+pub struct CanaryRequest {
+    pub api: Api,
+    pub to_suspect: (Arc<ReplicaSpec>, Vec<u8>),
+    /// Sent at the same time. If it fails first, the step ends with [`Outcome::NoVerdict`].
+    pub to_partner: Option<(Arc<ReplicaSpec>, Vec<u8>)>,
+}
+
+impl Recipient {
+    fn new(fleet: &Fleet, id: ReplicaId) -> Self {
+        let replica = fleet.replicas[id].spec.clone();
+        let own_name = &fleet.models[fleet.owners[id]].name;
+        let model = replica.provider.as_ref().map_or(own_name, |provider| &provider.model).clone();
+        Self { replica, model }
+    }
+
+    /// `members` each come after a comma.
+    fn address(&self, members: &str) -> (Arc<ReplicaSpec>, Vec<u8>) {
+        (self.replica.clone(), format!(r#"{{"model":{}{members}}}"#, Value::from(&*self.model)).into_bytes())
+    }
+}
+
+impl Canary {
+    pub(super) fn new(fleet: &Fleet, id: ReplicaId, now: Time) -> Self {
+        let partner = partner_of(fleet, id, now).map(|partner| Recipient::new(fleet, partner));
+        Self { id, suspect: Recipient::new(fleet, id), partner, started: now, outcomes: Vec::new() }
+    }
+
+    /// The next request to send, until enough is known. Each must be followed by [`Self::ended`].
+    pub fn next_request(&self, random: u64) -> Option<CanaryRequest> {
+        if matches!(self.outcomes.last(), Some(Outcome::Completed | Outcome::TimedOut | Outcome::TurnedAway)) {
+            return None;
+        }
+        let api = *ROUTES.get(self.outcomes.len())?;
+        let mut members = String::from(match api {
+            Api::Completions => r#","prompt":"ping","max_tokens":1"#,
+            Api::Embeddings => r#","input":"ping""#,
+            Api::Rerank => r#","query":"ping","documents":["ping"]"#,
+            _ => r#","messages":[{"role":"user","content":"ping"}],"max_tokens":1"#,
+        });
+        if let Some(partner) = &self.partner {
+            let prefill = if partner.replica.role == Some(Role::Prefill) { partner } else { &self.suspect };
+            members += &Handoff::new(prefill.replica.clone(), prefill.model.clone(), random).fields;
+        }
+        let to_partner = self.partner.as_ref().map(|partner| partner.address(&members));
+        Some(CanaryRequest { api, to_suspect: self.suspect.address(&members), to_partner })
+    }
+
+    /// `answer` is the body that came with a status of success, which may still hold only an error.
+    pub fn ended(&mut self, answer: Result<Vec<u8>, Outcome>) {
+        let is_error = |body: &[u8]| serde_json::from_slice(body).is_ok_and(|json: Value| !json["error"].is_null());
+        self.outcomes.push(match answer {
+            Ok(body) if is_error(&body) => Outcome::Fault,
+            Ok(_) => Outcome::Completed,
+            Err(outcome) => outcome,
+        });
+    }
+
+    /// A replica that is busy is not broken, and neither is one that refuses all our requests as unsuitable.
+    fn has_failed(&self, has_progressed: bool) -> bool {
+        match self.outcomes.last() {
+            Some(Outcome::Completed | Outcome::TurnedAway) => false,
+            Some(Outcome::TimedOut) => !has_progressed,
+            _ => self.outcomes.iter().any(|outcome| matches!(outcome, Outcome::InternalError | Outcome::Fault)),
+        }
+    }
+}
+
+/// A healthy replica that can be the other half of an SGLang pair.
+fn partner_of(fleet: &Fleet, id: ReplicaId, now: Time) -> Option<ReplicaId> {
+    let own = fleet.owners[id];
+    let spec = Some(&fleet.replicas[id].spec).filter(|spec| spec.is_concurrent_half())?;
+    let other_halves = fleet.models.iter().filter_map(|(decode, model)| {
+        let (prefill, _) = model.prefill?;
+        if decode == own { Some(prefill) } else { (prefill == own).then_some(decode) }
+    });
+    let mut replicas = other_halves.flat_map(|model| fleet.replicas_of(model));
+    let found =
+        replicas.find(|(_, other)| spec.pairs_with(&other.spec) && other.health.standing(now) == Standing::Healthy);
+    found.map(|(id, _)| id)
+}
+
+impl<W> Dispatcher<W> {
+    /// Ejects the replica if it has failed, and otherwise forgives it the faults of its requests.
+    pub fn canary_ended(&mut self, canary: &Canary, now: Time) {
+        let Some(&model) = self.fleet.owners.get(canary.id) else { return };
+        let longest_request = self.settings.timeouts.total;
+        self.judge(canary.id, now, |replica, routing| {
+            // Behind our other requests, a canary may wait for as long as they take without a sign of progress.
+            let since = if replica.load.requests > 0 { now.saturating_sub(longest_request) } else { canary.started };
+            let has_failed = canary.has_failed(replica.has_progressed_since(since.min(canary.started)));
+            replica.health.canary_ended(has_failed, routing, now);
+        });
+        self.reconsider(model, now);
+    }
+}

@@ -1,0 +1,223 @@
+//! What each tenant holds of a picker: open requests, and their bodies' bytes.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use slotmap::SlotMap;
+
+use super::Holding;
+use crate::Time;
+
+/// An upload that has sent nothing for this long gives way even to its own tenant.
+const PAUSED_AFTER: Duration = Duration::from_secs(2);
+/// A tenant with more than this part of a resource in uploads is taken to hoard it.
+pub(super) const UPLOAD_SHARE_DIVISOR: usize = 4;
+/// What Envoy may buffer for a client that does not read.
+const UNREAD_ANSWER_BYTES: usize = 2 << 20;
+
+/// A request that needs more of a resource than is left.
+#[derive(Clone, Copy)]
+pub(super) struct Claimant<'a> {
+    pub(super) tenant: &'a str,
+    pub(super) band: usize,
+    pub(super) holding: Option<Holding>,
+    pub(super) more: usize,
+}
+
+/// What a picker can run out of.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Resource {
+    Requests,
+    Bytes,
+}
+
+#[derive(Debug)]
+pub(super) struct Holdings<W> {
+    requests: SlotMap<Holding, OpenRequest<W>>,
+    /// Only those with an open request.
+    tenants: HashMap<Arc<str>, Totals>,
+}
+
+#[derive(Debug)]
+struct OpenRequest<W> {
+    tenant: Arc<str>,
+    band: usize,
+    body_bytes: usize,
+    /// Its bytes count against `limits.maxQueuedBytes` here, until a queue takes them over.
+    holds_bytes: bool,
+    /// Set until the whole body has come.
+    upload: Option<Upload<W>>,
+    /// Its engine has finished, and its answer waits for the client.
+    is_unread: bool,
+}
+
+#[derive(Debug)]
+struct Upload<W> {
+    waker: W,
+    last_heard: Time,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Totals {
+    pub(super) requests: usize,
+    body_bytes: usize,
+    uploads: usize,
+    upload_bytes: usize,
+    unread_answers: usize,
+}
+
+impl Totals {
+    /// Envoy keeps a body until its answer ends, and an answer until it is read.
+    pub(super) fn bytes_in_envoy(self) -> usize {
+        self.body_bytes + self.unread_answers * UNREAD_ANSWER_BYTES
+    }
+
+    fn in_all(self, resource: Resource) -> usize {
+        match resource {
+            Resource::Requests => self.requests,
+            Resource::Bytes => self.body_bytes,
+        }
+    }
+
+    pub(super) fn in_uploads(self, resource: Resource) -> usize {
+        match resource {
+            Resource::Requests => self.uploads,
+            Resource::Bytes => self.upload_bytes,
+        }
+    }
+}
+
+/// What is left of a request that has been closed.
+pub(super) struct Closed<W> {
+    pub(super) held_bytes: usize,
+    /// Set if it was still uploading.
+    pub(super) waker: Option<W>,
+}
+
+impl<W> Holdings<W> {
+    pub(super) fn new() -> Self {
+        Self { requests: SlotMap::with_key(), tenants: HashMap::new() }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.requests.len()
+    }
+
+    pub(super) fn totals(&self, tenant: &str) -> Totals {
+        self.tenants.get(tenant).copied().unwrap_or_default()
+    }
+
+    pub(super) fn most_requests(&self) -> usize {
+        self.tenants.values().map(|totals| totals.requests).max().unwrap_or(0)
+    }
+
+    /// Its tenant, its band and its bytes so far.
+    pub(super) fn describe(&self, id: Holding) -> Option<(Arc<str>, usize, usize)> {
+        self.requests.get(id).map(|request| (request.tenant.clone(), request.band, request.body_bytes))
+    }
+
+    pub(super) fn open(&mut self, tenant: &Arc<str>, band: usize, waker: W, now: Time) -> Holding {
+        let totals = self.tenants.entry(tenant.clone()).or_default();
+        totals.requests += 1;
+        totals.uploads += 1;
+        let upload = Some(Upload { waker, last_heard: now });
+        self.requests.insert(OpenRequest {
+            tenant: tenant.clone(),
+            band,
+            body_bytes: 0,
+            holds_bytes: true,
+            upload,
+            is_unread: false,
+        })
+    }
+
+    pub(super) fn receive(&mut self, id: Holding, bytes: usize, is_last: bool, now: Time) {
+        let Some(request) = self.requests.get_mut(id) else { return };
+        let (Some(totals), Some(upload)) = (self.tenants.get_mut(&request.tenant), &mut request.upload) else { return };
+        upload.last_heard = now;
+        request.body_bytes += bytes;
+        totals.body_bytes += bytes;
+        totals.upload_bytes += bytes;
+        if is_last {
+            request.upload = None;
+            totals.uploads -= 1;
+            totals.upload_bytes -= request.body_bytes;
+        }
+    }
+
+    pub(super) fn mark_unread(&mut self, id: Holding) {
+        if let Some(request) = self.requests.get_mut(id).filter(|request| !request.is_unread)
+            && let Some(totals) = self.tenants.get_mut(&request.tenant)
+        {
+            request.is_unread = true;
+            totals.unread_answers += 1;
+        }
+    }
+
+    /// Returns the bytes that it held, which are now the caller's to release.
+    pub(super) fn take_bytes(&mut self, id: Holding) -> usize {
+        let Some(request) = self.requests.get_mut(id) else { return 0 };
+        if std::mem::take(&mut request.holds_bytes) { request.body_bytes } else { 0 }
+    }
+
+    pub(super) fn close(&mut self, id: Holding) -> Closed<W> {
+        let held_bytes = self.take_bytes(id);
+        let Some(request) = self.requests.remove(id) else { return Closed { held_bytes, waker: None } };
+        if let Some(totals) = self.tenants.get_mut(&request.tenant) {
+            totals.requests -= 1;
+            totals.body_bytes -= request.body_bytes;
+            totals.unread_answers -= usize::from(request.is_unread);
+            if request.upload.is_some() {
+                totals.uploads -= 1;
+                totals.upload_bytes -= request.body_bytes;
+            }
+            if totals.requests == 0 {
+                self.tenants.remove(&request.tenant);
+            }
+        }
+        Closed { held_bytes, waker: request.upload.map(|upload| upload.waker) }
+    }
+
+    /// The upload that should give way to `asker`, which needs `more` of a resource of which there is `limit` in all.
+    ///
+    /// That is the quietest of the tenant with the most in uploads, or else one that has paused. A tenant that holds
+    /// less than the asker, and little in uploads, loses none.
+    pub(super) fn upload_to_displace(
+        &self,
+        resource: Resource,
+        limit: usize,
+        asker: Claimant<'_>,
+        now: Time,
+    ) -> Option<Holding> {
+        let own = self.totals(asker.tenant);
+        let gives_way = |other: Totals| {
+            other.in_all(resource) >= own.in_all(resource) || other.in_uploads(resource) > limit / UPLOAD_SHARE_DIVISOR
+        };
+        let larger = self
+            .tenants
+            .iter()
+            .filter(|(_, other)| {
+                gives_way(**other) && other.in_uploads(resource) > own.in_uploads(resource) + asker.more
+            })
+            .max_by_key(|(name, other)| (other.in_uploads(resource), *name));
+        if let Some((larger, _)) = larger {
+            return self.quietest(resource, |tenant| tenant == &**larger, None).map(|(id, _)| id);
+        }
+        let (id, last_heard) = self.quietest(resource, |tenant| gives_way(self.totals(tenant)), asker.holding)?;
+        (now >= last_heard + PAUSED_AFTER).then_some(id)
+    }
+
+    fn quietest(
+        &self,
+        resource: Resource,
+        is_tenant: impl Fn(&str) -> bool,
+        spared: Option<Holding>,
+    ) -> Option<(Holding, Time)> {
+        let is_candidate = |(id, request): &(Holding, &OpenRequest<W>)| {
+            let frees_some = resource == Resource::Requests || request.body_bytes > 0;
+            request.upload.is_some() && frees_some && Some(*id) != spared && is_tenant(&request.tenant)
+        };
+        let candidates = self.requests.iter().filter(is_candidate);
+        let uploads = candidates.filter_map(|(id, request)| Some((id, request.upload.as_ref()?.last_heard)));
+        uploads.min_by_key(|(_, last_heard)| *last_heard)
+    }
+}

@@ -1,0 +1,83 @@
+//! Whether a team may use the prompt cache of an engine that cannot salt it.
+//!
+//! It may if no other team has used the model since the engine was last seen empty. Pickers tell one another of their teams
+//! through the controller, so a picker that has lost the controller lets nobody use such a cache.
+
+use std::{sync::Arc, time::Duration};
+
+use llmgw_config::EngineKind;
+use llmgw_tenancy::{CacheUse, CacheUsers, millis};
+use rustc_hash::FxHashMap;
+
+use super::{ReplicaId, fleet::Fleet};
+use crate::{Time, request::PromptCache};
+
+/// A use is announced for this long ahead, and again when half of that has passed. The rest allows for clocks that differ.
+const LEASE: Duration = Duration::from_secs(10);
+/// After an outage of the controller, the other pickers have this long to say whom they have served meanwhile.
+const REUNION: Duration = Duration::from_secs(3);
+
+#[derive(Debug, Default)]
+pub struct SharedCaches {
+    /// By each of [`cache_names`].
+    users: FxHashMap<Arc<str>, CacheUsers>,
+    /// From when on `users` is complete. `None` without the controller.
+    complete_from: Option<Time>,
+    has_been_complete: bool,
+}
+
+impl SharedCaches {
+    /// Takes what the controller has heard from any picker.
+    pub fn learn(&mut self, model: &str, cache_use: CacheUse) {
+        self.users.entry(model.into()).or_default().add(cache_use);
+    }
+
+    pub fn connected(&mut self, now: Time) {
+        let wait = if self.has_been_complete { REUNION } else { Duration::ZERO };
+        self.complete_from.get_or_insert(now + wait);
+        self.has_been_complete = true;
+    }
+
+    pub fn disconnected(&mut self) {
+        self.complete_from = None;
+    }
+
+    pub fn uses(&self) -> impl Iterator<Item = (&str, CacheUse)> {
+        self.users.iter().flat_map(|(model, users)| users.uses().map(move |cache_use| (&**model, cache_use)))
+    }
+
+    /// For a request that may be sent to any of `replicas`.
+    pub(super) fn access(&self, fleet: &Fleet, replicas: &[ReplicaId], salt: u64, now: Time) -> PromptCache {
+        let is_complete = self.complete_from.is_some_and(|from| now >= from);
+        let holds_others = |id: ReplicaId| {
+            let mut users = cache_names(fleet, id).filter_map(|name| self.users.get(&name));
+            let empty_at = millis(fleet.replicas[id].empty_at);
+            !is_complete || users.any(|users| users.has_other_since(salt, empty_at))
+        };
+        if unsalted(fleet, replicas).any(holds_others) { PromptCache::Shared } else { PromptCache::Usable }
+    }
+
+    /// Notes such a request. Returns whether the other pickers must be told.
+    pub(super) fn note(&mut self, fleet: &Fleet, replicas: &[ReplicaId], salt: u64, now: Time) -> bool {
+        let mut is_news = false;
+        for name in unsalted(fleet, replicas).flat_map(|id| cache_names(fleet, id)) {
+            let users = self.users.entry(name).or_default();
+            if !users.covers(CacheUse { salt, until: millis(now + LEASE / 2) }) {
+                is_news |= users.add(CacheUse { salt, until: millis(now + LEASE) });
+            }
+        }
+        is_news
+    }
+}
+
+/// A replica's cache goes by its model's name. An engine that others run outlasts its Model, and may belong to several,
+/// so its cache also goes by its address.
+fn cache_names(fleet: &Fleet, id: ReplicaId) -> impl Iterator<Item = Arc<str>> {
+    let spec = &fleet.replicas[id].spec;
+    let address = spec.listed_as.is_none().then(|| format!("at {}", spec.address).into());
+    address.into_iter().chain([fleet.models[fleet.owners[id]].name.clone()])
+}
+
+fn unsalted(fleet: &Fleet, replicas: &[ReplicaId]) -> impl Iterator<Item = ReplicaId> {
+    replicas.iter().copied().filter(|id| fleet.replicas[*id].spec.engine == EngineKind::Llamacpp)
+}

@@ -1,0 +1,139 @@
+//! What one tenant can take of what all share.
+
+use super::*;
+
+const SMALL: &str = "admission: {targetWaitingPerReplica: 0, quietTurn: 0s}\n\
+                     limits: {maxRequestBytes: 1KiB, maxQueuedBytes: 4000B, maxConcurrentRequests: 8}";
+
+fn one_replica(settings: &str, slots: u32) -> Rig {
+    Rig::new(settings, vec![model("m", &["a"], Some(slots))])
+}
+
+#[test]
+fn paused_uploads_give_way_to_other_tenants_whatever_their_band() {
+    for (count, bytes) in [(4, 1000), (8, 0)] {
+        let mut rig = one_replica(SMALL, 100);
+        let hog = from(PLATINUM, "hog", 10);
+        let paused = Vec::from_iter((0..count).map(|_| rig.upload(&hog, bytes, false).unwrap().0));
+        assert_eq!(rig.upload(&hog, bytes, false).err(), Some(Error::Overloaded));
+        let other = rig.upload_and_submit(from(BRONZE, "other", 10), 1000).unwrap();
+        assert_eq!(rig.route(other), ["a"]);
+        assert_eq!(paused.iter().filter(|upload| rig.error(**upload) == Some(Error::Displaced)).count(), 1);
+    }
+}
+
+#[test]
+fn a_paused_upload_gives_way_to_its_own_tenant_too() {
+    let mut rig = one_replica(SMALL, 100);
+    let (first, holding) = rig.upload(&stream(10), 1000, false).unwrap();
+    rig.wait(2.0);
+    for _ in 0..4 {
+        rig.upload(&stream(10), 1000, false).unwrap();
+    }
+    assert_eq!(rig.error(first), Some(Error::Displaced));
+    assert_eq!(rig.dispatcher.hold_bytes(holding, 1, true, rig.now), Err(Error::Displaced));
+    rig.dispatcher.close(holding);
+    assert_eq!(rig.dispatcher.held_bytes(), 4000);
+}
+
+#[test]
+fn a_tenant_whose_queued_bodies_fill_the_memory_displaces_no_small_upload() {
+    let mut rig = one_replica(SMALL, 1);
+    rig.send();
+    let hog = || from(GOLD, "hog", 10);
+    for _ in 0..4 {
+        rig.upload_and_submit(hog(), 900).unwrap();
+    }
+    let (upload, _) = rig.upload(&from(GOLD, "other", 10), 400, false).unwrap();
+    for pause in [0.0, 2.0] {
+        rig.wait(pause);
+        assert_eq!(rig.upload(&hog(), 10, false).err(), Some(Error::Overloaded));
+        assert_eq!(rig.error(upload), None);
+    }
+}
+
+#[test]
+fn unread_answers_count_towards_a_teams_half_of_envoys_heap() {
+    let mut rig = one_replica("auth: {enabled: true}\nlimits: {maxEnvoyBytes: 256MiB}", 100);
+    let hog = || from(GOLD, "hog", 10);
+    let mut holdings = Vec::new();
+    for _ in 0..64 {
+        let (_, holding) = rig.upload(&hog(), 0, true).unwrap();
+        let request = rig.submit("m", hog());
+        rig.token(request);
+        rig.dispatcher.answer_is_long(rig.tickets[request], holding);
+        holdings.push(holding);
+    }
+    rig.upload(&hog(), 1, false).map(|(_, holding)| rig.dispatcher.close(holding)).unwrap();
+    for _ in 0..2 {
+        rig.wait(2.0);
+        rig.scrape("a", stats(0, 0, 64));
+    }
+    assert_eq!(rig.upload(&hog(), 1, false).err(), Some(Error::Overloaded));
+    rig.upload(&from(GOLD, "other", 10), 1, false).unwrap();
+    rig.dispatcher.close(holdings[0]);
+    rig.upload(&hog(), 1, false).unwrap();
+}
+
+#[test]
+fn uploads_of_a_high_band_do_not_empty_the_queues_of_lower_ones() {
+    let mut rig = one_replica(SMALL, 1);
+    rig.send();
+    let queued = [0; 4].map(|_| rig.upload_and_submit(from(BRONZE, "other", 10), 1000).unwrap());
+    let uploads = [0; 4].map(|_| rig.upload(&from(PLATINUM, "hog", 10), 1000, false).is_ok());
+    assert_eq!(uploads, [true, true, false, false]);
+    assert_eq!(queued.iter().filter(|request| rig.error(**request).is_none()).count(), 2);
+}
+
+#[test]
+fn a_tenant_whose_requests_fill_the_gateway_leaves_room_for_a_small_one() {
+    for slots in [1, 100] {
+        let mut rig = one_replica(SMALL, slots);
+        let admitted = (0..20).filter(|_| rig.upload_and_submit(from(GOLD, "hog", 10), 1).is_ok()).count();
+        assert_eq!(admitted, 8);
+        rig.upload_and_submit(from(GOLD, "other", 10), 1).unwrap();
+    }
+}
+
+#[test]
+fn a_team_holds_at_most_half_of_envoys_heap() {
+    let mut rig = one_replica("auth: {enabled: true}\nlimits: {maxEnvoyBytes: 256MiB}", 100);
+    let admitted = (0..10).filter(|_| rig.upload_and_submit(from(GOLD, "hog", 10), 32 << 20).is_ok()).count();
+    assert_eq!(admitted, 4);
+    rig.upload_and_submit(from(GOLD, "other", 10), 32 << 20).unwrap();
+}
+
+#[test]
+fn a_slot_is_free_when_the_engine_has_finished_an_answer_that_is_not_read() {
+    let mut rig = one_replica(SMALL, 2);
+    let [unread, running, waiting] = [0; 3].map(|_| rig.send());
+    for request in [unread, running] {
+        rig.token(request);
+        rig.dispatcher.answer_is_long(rig.tickets[request], Holding::default());
+    }
+    rig.wait(2.0);
+    rig.scrape("a", stats(2, 0, 10));
+    assert!(rig.route(waiting).is_empty(), "the engine is still at work on both");
+    rig.wait(2.0);
+    rig.token(running);
+    rig.scrape("a", stats(1, 0, 20));
+    assert_eq!((rig.route(waiting).len(), rig.inflight("a")), (1, 2));
+
+    rig.token(unread);
+    rig.finish(unread, Outcome::Completed);
+    assert_eq!(rig.inflight("a"), 2);
+}
+
+#[test]
+fn prompts_that_an_engine_refuses_push_nothing_out_of_the_prefix_index() {
+    let mut rig = one_replica("routing: {prefix: {approxTree: {defaultCacheTokens: 10000}}}", 100);
+    let prompt = |fill: u8| Demand { prefix: Prefix::of([&[fill; 32_000][..]]), ..stream(8000) };
+    let own = rig.submit("m", prompt(0));
+    rig.finish(own, Outcome::Completed);
+    let refused = [1, 2, 3].map(|fill| rig.submit("m", prompt(fill)));
+    for request in refused {
+        rig.finish(request, Outcome::NoVerdict);
+    }
+    let again = rig.submit("m", prompt(0));
+    assert!(rig.decision(again).unwrap().as_ref().unwrap().match_ratio > 0.95);
+}

@@ -1,0 +1,47 @@
+//! The values with which a body keeps one team's prompts and media out of another's reach in an engine's caches.
+
+use serde_json::Value;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
+
+/// How a request is kept from reading other teams' prompts on llama.cpp, whose cache takes no salt.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum PromptCache {
+    /// The engine takes a salt, or holds the prompts of no other team.
+    #[default]
+    Usable,
+    Shared,
+}
+
+/// A salt as engines are told it.
+pub fn salt_text(salt: u64) -> String {
+    format!("{salt:016x}")
+}
+
+/// The JSON value that replaces a media part's `uuid`. vLLM takes that as its cache key, without the salt.
+pub(super) fn salted_media_id(value: &[u8], salt: u64) -> String {
+    format!(r#""{}-{:032x}""#, salt_text(salt), xxh3_128(value))
+}
+
+/// The JSON value that replaces `system`, and begins with a line that only this salt has.
+///
+/// llama.cpp drops `cache_prompt` on the Messages API. It matches prompts from their start, so this line ends every match
+/// with another team's prompt.
+pub(super) fn salted_system(value: Option<&str>, salt: Option<u64>) -> String {
+    let tag = xxh3_64(&salt.unwrap_or(0).to_le_bytes()) as u32;
+    let line = format!(r"[cache {tag:08x}]\n");
+    let value = value.unwrap_or_default();
+    if let Some(text) = value.strip_prefix('"') {
+        return format!(r#""{line}{text}"#);
+    }
+    match value.strip_prefix('[').filter(|blocks| !blocks.trim_start().starts_with(']')) {
+        Some(blocks) => format!(r#"[{{"type":"text","text":"{line}"}},{blocks}"#),
+        None => format!(r#""{line}""#),
+    }
+}
+
+/// The same for `chat_template_kwargs`, through which text could be put before that line. Switches and numbers stay.
+pub(super) fn kwargs_without_text(value: &str) -> String {
+    let mut kwargs: serde_json::Map<String, Value> = serde_json::from_str(value).unwrap_or_default();
+    kwargs.retain(|_, value| value.is_boolean() || value.is_number());
+    Value::from(kwargs).to_string()
+}

@@ -1,0 +1,60 @@
+//! Sends the canary requests that the dispatcher asks for.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::{StreamExt, future::OptionFuture, stream::FuturesUnordered};
+use http::{HeaderMap, HeaderValue, header};
+use llmgw_epp_core::dispatch::{Canary, CanaryRequest, Outcome, ReplicaSpec};
+use parking_lot::Mutex;
+use tokio::{sync::Notify, time::timeout};
+
+use crate::hub::Hub;
+
+/// A canary that takes longer counts against its replica only if that has done nothing for anyone meanwhile.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// At most one for each replica.
+#[derive(Default)]
+pub(crate) struct Canaries {
+    unsent: Mutex<Vec<Canary>>,
+    added: Notify,
+}
+
+impl Canaries {
+    pub(crate) fn add(&self, canary: Canary) {
+        self.unsent.lock().push(canary);
+        self.added.notify_one();
+    }
+}
+
+pub(crate) async fn keep_sending(hub: Arc<Hub>) {
+    let mut under_way = FuturesUnordered::new();
+    loop {
+        tokio::select! {
+            () = hub.canaries.added.notified() => {
+                let unsent = std::mem::take(&mut *hub.canaries.unsent.lock());
+                under_way.extend(unsent.into_iter().map(|canary| send(&hub, canary)));
+            }
+            Some(()) = under_way.next() => {}
+        }
+    }
+}
+
+async fn send(hub: &Hub, mut canary: Canary) {
+    while let Some(request) = canary.next_request(crate::random_id().unwrap_or_default().cast_unsigned()) {
+        canary.ended(timeout(PATIENCE, ask(hub, request)).await.unwrap_or(Err(Outcome::TimedOut)));
+    }
+    hub.dispatch(|dispatcher, now| dispatcher.canary_ended(&canary, now));
+}
+
+async fn ask(hub: &Hub, request: CanaryRequest) -> Result<Vec<u8>, Outcome> {
+    let call = |(replica, body): (Arc<ReplicaSpec>, Vec<u8>)| {
+        let headers = HeaderMap::from_iter([(header::CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
+        hub.upstreams.call(&replica, request.api, headers, body).read_whole()
+    };
+    tokio::select! {
+        biased;
+        answer = call(request.to_suspect) => answer,
+        Some(Err(_)) = OptionFuture::from(request.to_partner.map(call)) => Err(Outcome::NoVerdict),
+    }
+}

@@ -1,0 +1,56 @@
+//! What a picker tells the controller of its keys: which revision it enforces, and which teams use unsalted caches.
+
+use std::sync::Arc;
+
+use llmgw_proto::v1::{CacheUses, Confirmation};
+use llmgw_tenancy::millis;
+use tracing::debug;
+
+use super::Gate;
+use crate::hub::Hub;
+
+/// A confirmation that fails is made again when the watch has been opened again.
+pub(super) async fn keep_confirming(gate: &Arc<Gate>) {
+    loop {
+        gate.confirmation_due.notified().await;
+        let Some(version) = gate.version() else { continue };
+        // A restart must not bring back a key whose revocation was confirmed.
+        if let Some(cache) = &gate.cache {
+            cache.lock().await.save_or_remove(gate).await;
+        }
+        send(gate, Confirmation { gateway: gate.name.clone(), revision: version.revision, stale_for_ms: None }).await;
+    }
+}
+
+pub(super) async fn say_goodbye(gate: &Gate) {
+    let could_start_stale = gate.cache.is_some() || !gate.settings.redis.urls.is_empty();
+    let stale_for = if could_start_stale { millis(gate.settings.routing.endpoint_cache_max_age) } else { 0 };
+    let revision = gate.version().map_or(0, |version| version.revision);
+    send(gate, Confirmation { gateway: gate.name.clone(), revision, stale_for_ms: Some(stale_for) }).await;
+}
+
+/// Tells the controller of a picker that serves without reaching it, so that revocations wait for that one too.
+pub(crate) async fn introduce(gate: &Gate, other: String) {
+    send(gate, Confirmation { gateway: other, revision: 0, stale_for_ms: None }).await;
+}
+
+async fn send(gate: &Gate, confirmation: Confirmation) {
+    if let Err(error) = gate.call(confirmation, async |mut controller, call| controller.confirm(call).await).await {
+        debug!(error, "keys cannot be confirmed");
+    }
+}
+
+pub(super) async fn keep_announcing(gate: &Gate, hub: &Hub) {
+    loop {
+        hub.cache_used.notified().await;
+        let uses = hub.dispatch(|dispatcher, _| Vec::from_iter(dispatcher.shared_caches.uses().map(Into::into)));
+        if uses.is_empty() {
+            continue;
+        }
+        let announced =
+            gate.call(CacheUses { uses }, async |mut controller, call| controller.announce_cache_uses(call).await);
+        if let Err(error) = announced.await {
+            debug!(error, "the use of caches cannot be announced");
+        }
+    }
+}

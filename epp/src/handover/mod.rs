@@ -1,0 +1,139 @@
+//! What pickers hand one another through Redis, so that gateways can come and go while the controller is away.
+//!
+//! They keep the latest routes and keys there, and a copy of any usage that they cannot deliver. No request waits for it.
+
+mod roll_call;
+mod snapshots;
+mod usage;
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use llmgw_proto::transport::{Address, Redial};
+use llmgw_tenancy::millis;
+use redis::{Cmd, FromRedisValue};
+use tokio::{sync::Mutex, time::timeout};
+use tracing::warn;
+
+use self::usage::UsageCopy;
+use crate::{
+    hub::Hub,
+    limiter::RedisSetupError,
+    redis_link::{Connector, Link},
+};
+
+const INTERVAL: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Debug, thiserror::Error)]
+enum HandoverError {
+    #[error(transparent)]
+    Setup(#[from] RedisSetupError),
+    #[error(transparent)]
+    Redis(#[from] redis::RedisError),
+    #[error("Redis did not answer in time")]
+    Late(#[from] tokio::time::error::Elapsed),
+    #[error("the journal cannot be read: {0}")]
+    Journal(#[from] std::io::Error),
+}
+
+/// A connection, and what our keys begin with.
+struct Store {
+    link: Link,
+    prefix: String,
+    /// Keeps installations apart that share a Redis: the id of the store, or without auth the controller's address.
+    installation: String,
+}
+
+impl Store {
+    async fn open(hub: &Hub, attempt: usize) -> Result<Self, HandoverError> {
+        let settings = &hub.settings.redis;
+        let link = timeout(PATIENCE, Connector::read(settings).await?.connect(attempt)).await??;
+        Ok(Self { link, prefix: settings.key_prefix.clone(), installation: String::new() })
+    }
+
+    fn key(&self, name: &str) -> String {
+        format!("{}:{}:{name}", self.prefix, self.installation)
+    }
+
+    /// A picker that has no keys yet learns its store from those that dial the same `controller`. False if it cannot.
+    async fn find_installation(&mut self, hub: &Hub, controller: &Address) -> Result<bool, HandoverError> {
+        let key = format!("{}:store-at:{controller}", self.prefix);
+        let found = match hub.gate.as_ref().map(|gate| gate.version().filter(|version| !version.is_blank())) {
+            None => Some(controller.to_string()),
+            Some(None) => self.ask(redis::cmd("GET").arg(key)).await?,
+            Some(Some(version)) => {
+                let lifetime_ms = millis(hub.settings.routing.endpoint_cache_max_age);
+                self.ask::<()>(redis::cmd("SET").arg(key).arg(version.store_id).arg("PX").arg(lifetime_ms)).await?;
+                Some(version.store_id.to_string())
+            }
+        };
+        self.installation = found.unwrap_or_default();
+        Ok(!self.installation.is_empty())
+    }
+
+    async fn ask<T: FromRedisValue>(&mut self, command: &Cmd) -> Result<T, HandoverError> {
+        Ok(timeout(PATIENCE, self.link.ask(command)).await??)
+    }
+}
+
+pub(crate) struct Handover {
+    hub: Arc<Hub>,
+    controller: Address,
+    copy: Mutex<UsageCopy>,
+}
+
+impl Handover {
+    pub(crate) fn new(hub: Arc<Hub>, controller: Address) -> Arc<Self> {
+        Arc::new(Self { hub, controller, copy: Mutex::default() })
+    }
+
+    pub(crate) async fn run(self: Arc<Self>) {
+        let mut redial = Redial::default();
+        for attempt in 0.. {
+            let Err(error) = self.exchange(attempt).await;
+            if redial.is_news(&error, false) {
+                warn!(%error, "routes, keys and usage cannot be handed over through Redis");
+            }
+            Redial::pause().await;
+        }
+    }
+
+    /// Leaves all that is still in the journal for the other pickers.
+    pub(crate) async fn leave_usage(&self) {
+        let Some(gate) = self.hub.gate.as_deref() else { return };
+        for attempt in 0.. {
+            if gate.usage.waiting_bytes() == 0 {
+                return;
+            }
+            if let Ok(mut store) = Store::open(&self.hub, attempt).await
+                && let Ok(true) = store.find_installation(&self.hub, &self.controller).await
+                && self.copy.lock().await.extend(&mut store, gate, u64::MAX).await.is_ok()
+            {
+                return;
+            }
+            Redial::pause().await;
+        }
+    }
+
+    async fn exchange(&self, attempt: usize) -> Result<Infallible, HandoverError> {
+        let hub = &self.hub;
+        let mut store = Store::open(hub, attempt).await?;
+        let mut has_missed_controller = hub.has_missed_controller.subscribe();
+        loop {
+            let may_adopt = *has_missed_controller.borrow_and_update();
+            if store.find_installation(hub, &self.controller).await? {
+                self.exchange_once(&mut store, may_adopt).await?;
+            }
+            let _ = timeout(INTERVAL, has_missed_controller.changed()).await;
+        }
+    }
+
+    async fn exchange_once(&self, store: &mut Store, may_adopt: bool) -> Result<(), HandoverError> {
+        snapshots::exchange_routes(store, &self.hub, may_adopt).await?;
+        let Some(gate) = &self.hub.gate else { return Ok(()) };
+        snapshots::exchange_keys(store, &self.hub, gate, may_adopt).await?;
+        roll_call::exchange(store, gate).await?;
+        self.copy.lock().await.keep_up(store, gate).await?;
+        usage::deliver_others(store, gate).await
+    }
+}

@@ -1,0 +1,101 @@
+//! The newest routes and keys that any picker has. A picker without the controller takes them, if they are newer than its own.
+
+use std::{cmp::Ordering, sync::Arc};
+
+use llmgw_proto::v1::{RouteSnapshot, TenantUpdate};
+use llmgw_tenancy::millis;
+use prost::Message;
+use tokio::task::spawn_blocking;
+use tracing::{info, warn};
+
+use super::{HandoverError, Store};
+use crate::{
+    gate::{self, Gate},
+    hub::Hub,
+};
+
+/// Takes a version, a lifetime and perhaps a snapshot. Stores a newer one, renews an equal one, and returns the version
+/// that is stored. So a snapshot lasts for as long as any picker uses it, and for its lifetime after that.
+const OFFER: &str = "
+local stored = redis.call('HGET', KEYS[1], 'version') or ''
+if ARGV[3] and stored < ARGV[1] then
+  redis.call('HSET', KEYS[1], 'version', ARGV[1], 'snapshot', ARGV[3])
+  stored = ARGV[1]
+end
+if stored == ARGV[1] then redis.call('PEXPIRE', KEYS[1], ARGV[2]) end
+return stored";
+
+/// A snapshot's place in Redis, and the version that this picker has. Versions compare as text, and none is empty.
+struct Slot<'a> {
+    store: &'a mut Store,
+    key: String,
+    version: String,
+    lifetime_ms: i64,
+}
+
+impl<'a> Slot<'a> {
+    fn new(store: &'a mut Store, hub: &Hub, name: &str, version: Option<String>) -> Self {
+        let lifetime_ms = millis(hub.settings.routing.endpoint_cache_max_age);
+        Self { key: store.key(name), store, version: version.unwrap_or_default(), lifetime_ms }
+    }
+
+    /// How our version compares with the one that is then stored.
+    async fn offer(&mut self, snapshot: Option<Vec<u8>>) -> Result<Ordering, HandoverError> {
+        let mut script = redis::cmd("EVAL");
+        script.arg(OFFER).arg(1).arg(&self.key).arg(&self.version).arg(self.lifetime_ms).arg(snapshot);
+        let stored: String = self.store.ask(&script).await?;
+        Ok(self.version.cmp(&stored))
+    }
+
+    async fn fetch<M: Message + Default>(&mut self) -> Result<Option<M>, HandoverError> {
+        let bytes: Option<Vec<u8>> = self.store.ask(redis::cmd("HGET").arg(&self.key).arg("snapshot")).await?;
+        Ok(bytes.and_then(|bytes| M::decode(&bytes[..]).ok()))
+    }
+}
+
+pub(super) async fn exchange_routes(store: &mut Store, hub: &Hub, may_adopt: bool) -> Result<(), HandoverError> {
+    let own = hub.routes.borrow().snapshot.clone();
+    let version = own.as_ref().map(|own| format!("{:020}.{:020}", own.epoch, own.generation));
+    let mut slot = Slot::new(store, hub, "routes", version);
+    let lacks_controller = || may_adopt && !hub.routes.borrow().is_current;
+    match slot.offer(None).await? {
+        Ordering::Greater => drop(slot.offer(own.map(|own| own.encode_to_vec())).await?),
+        Ordering::Less if lacks_controller() => {
+            if let Some(routes) = slot.fetch::<RouteSnapshot>().await?.filter(|_| lacks_controller()) {
+                info!("taking routes from another picker");
+                hub.routes.send_modify(|latest| latest.snapshot = Some(Arc::new(routes)));
+            }
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+pub(super) async fn exchange_keys(
+    store: &mut Store,
+    hub: &Hub,
+    gate: &Arc<Gate>,
+    may_adopt: bool,
+) -> Result<(), HandoverError> {
+    let version = gate.version().map(|version| format!("{:020}", version.revision));
+    let mut slot = Slot::new(store, hub, "keys", version);
+    let lacks_controller = || may_adopt && !gate.is_following();
+    match slot.offer(None).await? {
+        Ordering::Greater => {
+            let gate = gate.clone();
+            slot.offer(spawn_blocking(move || gate.whole_tree().encode_to_vec()).await.ok()).await?;
+        }
+        Ordering::Less if lacks_controller() => {
+            let revision = gate.version().map(|version| version.revision);
+            let is_newer = |tree: &TenantUpdate| tree.version.map(|version| version.revision) > revision;
+            if let Some(tree) = slot.fetch().await?.filter(|tree| lacks_controller() && is_newer(tree)) {
+                match gate::adopt(gate, hub, tree) {
+                    Ok(()) => info!(keys = gate.keys(), "taking keys from another picker"),
+                    Err(error) => warn!(%error, "another picker's keys cannot be used"),
+                }
+            }
+        }
+        _ => {}
+    }
+    Ok(())
+}
