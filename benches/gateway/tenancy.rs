@@ -179,7 +179,8 @@ async fn stores() {
                 duration_ms: 4000,
                 ..UsageRecord::default()
             };
-            let batch = UsageBatch { writer, sequence, records: (0..RECORDS).map(record).collect() };
+            let batch =
+                UsageBatch { writer, sequence, records: (0..RECORDS).map(record).collect(), progress: Vec::new() };
             assert_eq!(store.add_usage(&[batch], now()).await.unwrap().records, RECORDS);
         }
         println!("| {name} | {keys} | {:.0} |", (BATCHES * RECORDS as i64) as f64 / began.elapsed().as_secs_f64());

@@ -161,7 +161,6 @@ impl Grant {
 }
 
 #[derive(Debug)]
-#[expect(clippy::large_enum_variant, reason = "nearly every event is a decision, which a box would only slow")]
 pub enum Event<W> {
     /// A request's wait is over.
     Decided(W, Result<Grant, Error>, Trace),
