@@ -111,12 +111,15 @@ async fn idle_connections_make_way_when_connections_run_short() {
     llmgw_testkit::raise_open_file_limit();
     let sim = Sim::start(FAST).await;
     // Envoy then takes 1,028 connections.
-    let site = Site::start(&model("sim", &[sim.address], json!({})), "limits: {maxConcurrentRequests: 2}", 1).await;
+    let settings = "limits: {maxConcurrentRequests: 2}\ntimeouts: {upload: 10m}";
+    let site = Site::start(&model("sim", &[sim.address], json!({})), settings, 1).await;
     let (door, key) = (&site.doors[0], site.key("acme/t/p/k").await);
     let mut idle = Vec::new();
     for _ in 0..1100 {
         idle.push(tokio::net::TcpStream::connect(door.address).await.unwrap());
     }
+    let is_closed = async || idle[0].try_read(&mut [0]).is_ok_and(|bytes| bytes == 0);
+    until("the oldest is closed", is_closed).await;
     let (client, headers) = (Client::new(door.address), [("x-api-key", &*key)]);
     let is_served =
         async || client.post(CHAT, &headers, chat(1, false).to_string()).await.is_ok_and(|own| own.status == 200);

@@ -10,7 +10,7 @@ use slotmap::{SecondaryMap, SlotMap};
 
 use super::{
     ModelId, ReplicaId, ReplicaSpec, Ticket, crowding::Crowding, fair::BandQueue, load::Gauge, peers::Untold,
-    quiet::Activity, silence::MISSED_SCRAPES,
+    quiet::Activity, recent_tenants::RecentTenants, silence::MISSED_SCRAPES,
 };
 use crate::{
     Error, Time,
@@ -70,6 +70,7 @@ pub(super) struct Model {
     /// Requests whose turn has come, and that wait only for the replica to which they are pinned.
     pub(super) parked: Vec<Ticket>,
     pub(super) activity: Activity,
+    pub(super) recent_tenants: RecentTenants,
     pub(super) gauge: Gauge,
     pub(super) crowding: Crowding,
     hold: Option<Duration>,

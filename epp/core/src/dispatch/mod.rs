@@ -19,6 +19,7 @@ mod placement;
 mod precise;
 mod probes;
 mod quiet;
+mod recent_tenants;
 mod shared_cache;
 mod shedding;
 mod silence;

@@ -81,6 +81,7 @@ impl<'a> Survey<'a> {
                 sequences: demand.sequences,
                 ceiling: settings.admission.bands[seat.band].saturation_ceiling,
                 is_outranked,
+                shares_model: model.recent_tenants.are_several(now),
             },
             turns: Turns::of(fleet, seat.model, seat.band, &settings.admission, now),
             demand,

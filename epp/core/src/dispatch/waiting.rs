@@ -274,6 +274,7 @@ impl<W> Dispatcher<W> {
             model.queues[band].push(&waiting.demand.caller.tenant, weight, waiting.arrival, ticket, waiting.bytes);
         waiting.seat = Seat { model: home, tenant, ..waiting.seat };
         model.gauge.open(waiting.seat.sequences, now);
+        model.recent_tenants.note_request(&waiting.demand.caller.tenant, now);
         model.crowding.arrived();
         if model.activity.note(band, now) {
             self.events.push(Event::ReportDue);

@@ -13,6 +13,8 @@ pub(crate) struct Need {
     pub(crate) ceiling: f64,
     /// A request at another picker has a better claim.
     pub(crate) is_outranked: bool,
+    /// Several tenants have used its model lately.
+    pub(crate) shares_model: bool,
 }
 
 /// An outranked request leaves this part of a replica's slots free. It cannot leave all: the other picker may never take it.
@@ -37,10 +39,12 @@ impl Replica {
             kv_limit -= 1.0 / LARGEST_ASK_DIVISOR as f64;
         }
         let allowance = self.allowance(limit, pickers);
-        let sequences = if need.ceiling < 1.0 { need.sequences.min(allowance / 2).max(1) } else { 1 };
+        let sequences = need.sequences.min(allowance / 2).max(1);
+        // A request's sequences all end together, so a replica that is full of such requests seldom has a slot come free.
+        let left_free = if need.shares_model { (sequences - 1).min(allowance / SPARED_DIVISOR) } else { 0 };
         let tokens =
             self.cache_tokens().map_or(need.tokens, |capacity| need.tokens.min(capacity / LARGEST_ASK_DIVISOR));
-        self.load.sequences + sequences <= allowance
+        self.load.sequences + sequences + left_free <= allowance
             && self.kv_usage(tokens, pickers).is_none_or(|usage| usage <= kv_limit)
     }
 

@@ -96,6 +96,32 @@ fn a_tenant_whose_requests_fill_the_gateway_leaves_room_for_a_small_one() {
 }
 
 #[test]
+fn a_request_for_many_answers_waits_in_the_picker_where_other_teams_can_pass_it() {
+    let mut rig = one_replica("", 64);
+    let wide = || Demand { sequences: 32, ..from(GOLD, "hog", 10) };
+    let requests = [0; 3].map(|_| rig.submit("m", wide()));
+    rig.token(requests[0]);
+    let other = rig.submit("m", from(GOLD, "other", 10));
+    assert_eq!((rig.route(requests[2]).len(), rig.route(other).len(), rig.inflight("a")), (0, 1, 65));
+}
+
+#[test]
+fn requests_for_many_answers_leave_slots_free_while_another_team_uses_the_model() {
+    for (pause, expected) in [(1.0, 32), (10.0, 64)] {
+        let mut rig = one_replica("", 64);
+        for tenant in ["other", "hog"] {
+            let request = rig.submit("m", from(GOLD, tenant, 10));
+            rig.finish(request, Outcome::Completed);
+        }
+        rig.wait(pause);
+        for _ in 0..2 {
+            rig.submit("m", Demand { sequences: 32, ..from(GOLD, "hog", 10) });
+        }
+        assert_eq!(rig.inflight("a"), expected);
+    }
+}
+
+#[test]
 fn a_team_holds_at_most_half_of_envoys_heap() {
     let mut rig = one_replica("auth: {enabled: true}\nlimits: {maxEnvoyBytes: 256MiB}", 100);
     let admitted = (0..10).filter(|_| rig.upload_and_submit(from(GOLD, "hog", 10), 32 << 20).is_ok()).count();
