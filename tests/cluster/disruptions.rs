@@ -2,7 +2,7 @@
 
 use std::net::UdpSocket;
 
-use llmgw_testkit::{Postgres, Traffic};
+use llmgw_testkit::{Client, Postgres, Traffic};
 use serde_json::json;
 
 use crate::kubectl::*;
@@ -70,7 +70,10 @@ async fn a_settled_cluster_gets_no_writes_even_from_a_new_leader() {
         postgres.url
     ))
     .await;
-    let client = fresh("--set controller.replicas=2,store.postgresSecret=postgres").await;
+    helm("--set controller.replicas=2,store.postgresSecret=postgres").await;
+    // Gateways keep the keys of the store before, until they are told that this one is meant.
+    ctl("init-store").await;
+    let client = Client::new(service_address().await).with_key(&new_key("--rpm 1000000").await.1);
     let unplaced = model("unplaced", 1, json!({"gpuClass": "none"}));
     apply(&(cpu_pool() + &model("m", 2, json!({})) + &unplaced)).await;
     settled("m").await;
@@ -122,4 +125,5 @@ async fn a_settled_cluster_gets_no_writes_even_from_a_new_leader() {
     until_answers(&client, "m").await;
     until("the new leader has stored the usage", async || ctl("usage -o csv").await.contains("\ntests/a,")).await;
     helm("").await;
+    ctl("init-store").await;
 }

@@ -31,6 +31,8 @@ async fn the_readme_leads_to_a_streamed_answer_and_uninstalling_stops_the_engine
 
     // The key and its usage have outlived the release.
     assert!(ctl("usage default --by key -o csv").await.contains("\ndefault/default/default/first,"));
+    until("the old release's gateways are forgotten", async || !ctl("gateways list -o json").await.contains("away"))
+        .await;
     ctl("keys revoke first").await;
     let (_, key) = new_key("--rpm 5").await;
     let gateways = each("pods -n llmgw -l app.kubernetes.io/component=gateway", "/metadata/name").await;

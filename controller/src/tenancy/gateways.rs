@@ -41,6 +41,10 @@ impl Roster {
         self.0.borrow().views(revision, now())
     }
 
+    pub(crate) fn disconnected(&self) -> Vec<String> {
+        self.views(0).into_iter().filter(|view| view.state != Presence::Connected).map(|view| view.name).collect()
+    }
+
     pub(crate) fn away(&self) -> Vec<String> {
         self.views(0).into_iter().filter(|view| view.state == Presence::Away).map(|view| view.name).collect()
     }
