@@ -1,4 +1,4 @@
-//! What `nvidia-smi` prints, and what sysfs says of a port.
+//! Fuzzes the parsers of `nvidia-smi`'s output and of an RDMA port's sysfs files.
 
 use std::{collections::HashMap, net::Ipv6Addr};
 
@@ -11,11 +11,11 @@ use crate::parts;
 pub(crate) fn gpus(input: &[u8]) {
     let mut parts = parts(input).map(String::from_utf8_lossy);
     let [gpus, processes, capabilities, topology, visible] = [(); 5].map(|()| parts.next().unwrap_or_default());
-    let Ok(mut survey) = smi::from_xml(&gpus).or_else(|_| smi::from_csv(&gpus, &processes)) else { return };
-    smi::add_capabilities(&mut survey, &capabilities);
-    smi::add_topology(&mut survey, &topology);
-    let count = survey.cards.len();
-    let mut hardware = assemble(survey, Vec::new(), &Agent::default());
+    let Ok(mut inventory) = smi::from_xml(&gpus).or_else(|_| smi::from_csv(&gpus, &processes)) else { return };
+    smi::add_capabilities(&mut inventory, &capabilities);
+    smi::add_topology(&mut inventory, &topology);
+    let count = inventory.cards.len();
+    let mut hardware = assemble(inventory, Vec::new(), &Agent::default());
     confine(&mut hardware, &visible);
     assert!(hardware.gpus.iter().map(|gpu| gpu.index as usize).eq(0..count));
     for gpu in &hardware.gpus {

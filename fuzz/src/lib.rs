@@ -5,10 +5,10 @@
 
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a panic is how a check fails")]
 
-mod answer;
 mod hardware;
 mod picker;
 mod request;
+mod response;
 
 pub type Check = fn(&[u8]);
 
@@ -16,8 +16,8 @@ pub type Check = fn(&[u8]);
 const TARGETS: [(&str, Check); 8] = [
     ("request", request::body),
     ("headers", request::headers),
-    ("stream", answer::stream),
-    ("relay", answer::relay),
+    ("stream", response::stream),
+    ("relay", response::relay),
     ("metrics", picker::metrics),
     ("kv-events", picker::kv_events),
     ("hardware", hardware::gpus),

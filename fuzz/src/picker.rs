@@ -14,6 +14,7 @@ use llmgw_epp_core::{
 
 use crate::parts;
 
+/// A dispatcher with one model of two replicas.
 pub(crate) struct Picker {
     dispatcher: Dispatcher<()>,
     replica: ReplicaId,

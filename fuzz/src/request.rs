@@ -1,4 +1,4 @@
-//! Reading a request, and splicing changes into it. serde_json is the judge.
+//! Fuzzes the parsing and rewriting of requests, with serde_json as the reference.
 
 use llmgw_config::Settings;
 use llmgw_epp_core::{
@@ -57,13 +57,14 @@ fn check_splice(mut request: Request) {
         assert_eq!(after.get("stream_options"), before.get("stream_options"));
     }
     assert!(!after.keys().any(|name| name.starts_with("bootstrap_") || name == "kv_transfer_params"));
-    before.retain(|name, _| !SET_FIELDS.contains(&&**name) && (after.contains_key(name) || !steers(name, api)));
+    before
+        .retain(|name, _| !SET_FIELDS.contains(&&**name) && (after.contains_key(name) || !is_removed_field(name, api)));
     after.retain(|name, _| !SET_FIELDS.contains(&&**name));
     assert!(before.iter().eq(&after), "other fields, or their order, changed");
 }
 
 /// Whether a field of this name is removed from a request that has nothing else.
-fn steers(name: &str, api: Api) -> bool {
+fn is_removed_field(name: &str, api: Api) -> bool {
     let alone = Request::read(api, serde_json::json!({"model": "m", name: null}).to_string().into(), &[]).unwrap();
     alone.into_engine_body(Rewrite { model: "m", ..Rewrite::default() }).0 == br#"{"model":"m"}"#
 }

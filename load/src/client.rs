@@ -1,4 +1,4 @@
-//! An HTTP client that notes when each part of an answer came.
+//! An HTTP client that records when each part of a response arrived.
 
 use std::{
     net::SocketAddr,
@@ -68,7 +68,7 @@ impl Client {
         self.open(Method::POST, path, headers, body).await?.finish().await
     }
 
-    /// Returns when the headers have come. Dropping the answer hangs up.
+    /// Returns once the headers have arrived. Dropping the response cancels the request.
     pub async fn open(
         &self,
         method: Method,
@@ -105,7 +105,7 @@ impl Client {
 pub struct Answer {
     pub status: u16,
     pub headers: HeaderMap,
-    /// As much as has been read.
+    /// The part of the body that has been read so far.
     pub body: Vec<u8>,
     /// From sending to the first byte of the body.
     pub first_byte: Option<Duration>,

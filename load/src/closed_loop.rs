@@ -50,7 +50,7 @@ pub struct Round {
 }
 
 impl Load {
-    /// Lasts at least `duration` from when every client has had one answer, and until there is one more for each.
+    /// Lasts at least `duration` from when every client has had one response, and until there is one more for each.
     pub async fn run(&self, concurrency: u32, duration: Duration) -> Round {
         let mut rng = Rng::with_seed(self.seed.wrapping_add(concurrency.into()));
         let shared = self.prompt_tokens * self.prefix_percent / 100;
@@ -63,7 +63,7 @@ impl Load {
                 (is_first, sent, result.unwrap_or_else(|_| Err("no whole answer within ten minutes".into())))
             }
         };
-        // First answers of different lengths keep the clients out of step, as real ones are.
+        // First responses of different lengths keep the clients out of step, as real ones are.
         let lengths = (1..=concurrency).map(|place| (self.output_tokens * place).div_ceil(concurrency));
         let mut open = FuturesUnordered::from_iter(lengths.map(|length| send(length, true)));
         let mut round = Round::default();
@@ -79,8 +79,11 @@ impl Load {
             }
             warming -= u32::from(is_first);
             let has_enough = round.timings.len() >= MIN_TIMINGS.max(concurrency as usize);
-            if warming == 0 && began.get_or_insert_with(Instant::now).elapsed() >= duration && has_enough {
-                break;
+            if warming == 0 {
+                let measuring_since = *began.get_or_insert_with(Instant::now);
+                if has_enough && measuring_since.elapsed() >= duration {
+                    break;
+                }
             }
             open.push(send(self.output_tokens, false));
         }
@@ -94,30 +97,30 @@ impl Load {
         });
         // llama.cpp closes a connection after a stream, without saying that it will.
         let opened = Client::new(self.engine).open(http::Method::POST, "/v1/completions", &[], body.to_string()).await;
-        let mut answer = opened.map_err(|error| cause_of(&error))?;
-        while answer.read_more().await.map_err(|error| cause_of(&error))? {
-            if answer.body.len() > MAX_BYTES_PER_TOKEN * (output_tokens as usize + 16) {
+        let mut response = opened.map_err(|error| cause_of(&error))?;
+        while response.read_more().await.map_err(|error| cause_of(&error))? {
+            if response.body.len() > MAX_BYTES_PER_TOKEN * (output_tokens as usize + 16) {
                 return Err("the answer is longer than was asked for".into());
             }
         }
-        let text = answer.text();
+        let text = response.text();
         let mut events =
             text.lines().rev().filter_map(|line| serde_json::from_str::<Value>(line.strip_prefix("data:")?).ok());
-        let last = events.next().unwrap_or_else(|| answer.json());
+        let last = events.next().unwrap_or_else(|| response.json());
         let usage = &last["usage"];
         let error_message = last["error"]["message"].as_str();
-        let Some((ttft, tokens)) =
-            answer.first_byte.zip(usage["completion_tokens"].as_u64()).filter(|_| answer.status == 200)
+        let (200, Some(ttft), Some(tokens)) =
+            (response.status, response.first_byte, usage["completion_tokens"].as_u64())
         else {
             return Err(format!(
                 "the engine answers {}: {:.300}",
-                answer.status,
+                response.status,
                 error_message.unwrap_or("no count of tokens")
             ));
         };
         let cached = usage["prompt_tokens_details"]["cached_tokens"].as_f64();
         let cached_share = cached.zip(usage["prompt_tokens"].as_f64()).map(|(cached, all)| cached / all.max(1.0));
-        Ok(Timing { ttft, total: answer.elapsed, output_tokens: tokens as u32, cached_share })
+        Ok(Timing { ttft, total: response.elapsed, output_tokens: tokens as u32, cached_share })
     }
 }
 

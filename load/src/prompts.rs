@@ -8,7 +8,7 @@ pub const WORDS: [&str; 32] = [
 ];
 
 /// A streamed chat request in which the simulator counts exactly `prompt_tokens`, and a real tokenizer about as many.
-/// Each of `blocks` names the text of `block_tokens` words, and the last may be cut short.
+/// Each id in `blocks` determines the text of `block_tokens` words, and the last may be cut short.
 pub fn chat_body(model: &str, blocks: &[u64], block_tokens: u32, prompt_tokens: u32, output_tokens: u32) -> String {
     const TEMPLATE_TOKENS: u32 = 3;
     const NAMING_WORDS: u32 = 8;
@@ -22,7 +22,7 @@ pub fn chat_body(model: &str, blocks: &[u64], block_tokens: u32, prompt_tokens: 
     );
     body += r#""ignore_eos":true,"messages":[{"role":"user","content":""#;
     for block in blocks {
-        // Its first words spell its name, and so tell it from every other block.
+        // A block's first words encode its id, which makes its text unique.
         let words = words_left.min(block_tokens);
         let name = mix(*block, 0);
         for place in 0..words.min(NAMING_WORDS) {
@@ -40,7 +40,7 @@ pub fn chat_body(model: &str, blocks: &[u64], block_tokens: u32, prompt_tokens: 
     body + r#""}]}"#
 }
 
-/// A hash step, from which a word follows.
+/// One step of the rolling hash that chooses words.
 pub fn mix(state: u64, token: u32) -> u64 {
     let product = (state ^ u64::from(token)).wrapping_add(1).wrapping_mul(0x9E37_79B9_7F4A_7C15);
     product ^ (product >> 29)

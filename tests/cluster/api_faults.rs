@@ -1,4 +1,4 @@
-//! A controller and an agent beside the cluster, whose watches lag or break.
+//! Runs a controller and an agent outside the cluster, and delays or breaks their watches of the API server.
 
 use std::{collections::BTreeSet, fs, time::Duration};
 
@@ -11,17 +11,17 @@ use crate::{
     proxy::{Proxy, Watches},
 };
 
+/// Starts roles as local processes, which reach the API server through a proxy.
 struct Outside {
     proxy: Proxy,
     files: Deployment,
 }
 
 impl Outside {
-    /// The chart's own controller would be a rival.
+    /// Uninstalls the chart first, since its controller would compete with these.
     async fn start() -> Self {
         fresh("").await;
-        let image =
-            get("-n llmgw deploy/llmgw-controller").await["spec"]["template"]["spec"]["containers"][0]["image"].take();
+        let image = llmgw_image().await;
         uninstall().await;
         run(
             "kubectl -n llmgw-models create serviceaccount outside-engine --dry-run=client -o yaml | kubectl apply -f -

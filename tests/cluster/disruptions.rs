@@ -1,4 +1,4 @@
-//! Everyday changes, under traffic.
+//! Scaling, rollouts, upgrades, drains and leader changes, under traffic.
 
 use std::net::UdpSocket;
 
@@ -74,17 +74,17 @@ async fn no_everyday_change_fails_a_request() {
 async fn mistyped_settings_are_refused() {
     let upgrade =
         async |setting| try_helm("upgrade llmgw charts/llmgw", &format!("--set config.{setting}")).await.unwrap_err();
-    for (setting, complaint) in [
+    for (setting, expected_error) in [
         ("agent.weights.keepFreShare=1", "keepFreShare"),
         ("admission.queueTtl=30", "queueTtl"),
         ("agent.gpus.probe=nvm", "probe"),
         ("routing.defaultProfile=absent", "pre-upgrade hooks failed"),
     ] {
         let error = upgrade(setting).await;
-        assert!(error.contains(complaint), "{error}");
+        assert!(error.contains(expected_error), "{error}");
     }
-    let said = run("kubectl -n llmgw logs -l app.kubernetes.io/component=prepare").await;
-    assert!(said.contains("routing.defaultProfile"), "{said}");
+    let log = run("kubectl -n llmgw logs -l app.kubernetes.io/component=prepare").await;
+    assert!(log.contains("routing.defaultProfile"), "{log}");
     run("kubectl -n llmgw delete jobs --all --cascade=foreground").await;
 }
 
@@ -116,7 +116,7 @@ async fn a_settled_cluster_gets_no_writes_even_from_a_new_leader() {
     ))
     .await;
     helm("--set controller.replicas=2,store.postgresSecret=postgres").await;
-    // Gateways keep the keys of the store before, until they are told that this one is meant.
+    // Gateways keep the previous store's keys until the new store is initialised.
     ctl("init-store").await;
     let client = Client::new(service_address().await).with_key(&new_key("--rpm 1000000").await.1);
     let unplaced = model("unplaced", 1, json!({"gpuClass": "none"}));

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use crate::kubectl::*;
 
+/// A Pool of the nodes in one data hall, which has its own InfiniBand fabric.
 pub(crate) fn hall(name: &str) -> String {
     let fabric = json!({"name": format!("ib-{name}"), "hcas": ["mlx5_0", "mlx5_1"]});
     resource(
@@ -72,8 +73,7 @@ async fn gpus_are_requested_beside_other_pods_or_pinned_on_tainted_nodes() {
         spec["nodeSelector"] = json!({"kubernetes.io/hostname": node});
         resource("Pool", name, spec)
     };
-    let image =
-        get("-n llmgw deploy/llmgw-controller").await["spec"]["template"]["spec"]["containers"][0]["image"].take();
+    let image = llmgw_image().await;
     let container =
         json!({"name": "c", "image": image, "args": ["sim-engine"], "resources": {"limits": {"nvidia.com/gpu": 6}}});
     // An engine would preempt a pod of a lower class than its own.

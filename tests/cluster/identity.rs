@@ -1,4 +1,4 @@
-//! What an agent's credentials are good for.
+//! Checks that an agent's credentials allow only what it needs on its own node.
 
 use serde_json::{Value, json};
 
@@ -44,7 +44,10 @@ async fn an_agent_is_confined_to_its_own_node_and_to_engine_pods() {
     let refused: [(Change, &str); 12] = [
         (|pod| pod["spec"]["nodeName"] = "elsewhere".into(), "the node that its token names"),
         (
-            |pod| (pod["spec"]["nodeName"], pod["spec"]["affinity"]) = Default::default(),
+            |pod| {
+                pod["spec"]["nodeName"] = Value::Null;
+                pod["spec"]["affinity"] = Value::Null;
+            },
             "the node that its token names",
         ),
         (
@@ -80,13 +83,13 @@ async fn an_agent_is_confined_to_its_own_node_and_to_engine_pods() {
             "kinds of volume",
         ),
     ];
-    for (change, complaint) in refused {
+    for (change, expected_error) in refused {
         let error = create(change).await.unwrap_err();
-        assert!(error.contains(complaint), "{error}");
+        assert!(error.contains(expected_error), "{error}");
     }
     let as_controller = "kubectl -n llmgw-models --as system:serviceaccount:llmgw:llmgw-controller";
     let new_rules = json!([{"op": "replace", "path": "/webhooks/0/rules/0/resources", "value": ["secrets"]}]);
-    for (command, complaint) in [
+    for (command, expected_error) in [
         ("run x --image x".into(), "only placeholder pods"),
         (
             format!("patch validatingwebhookconfiguration llmgw-controller --type json -p '{new_rules}'"),
@@ -94,22 +97,22 @@ async fn an_agent_is_confined_to_its_own_node_and_to_engine_pods() {
         ),
     ] {
         let refusal = try_run(&format!("{as_controller} {command} --dry-run=server"), "").await.unwrap_err();
-        assert!(refusal.contains(complaint), "{refusal}");
+        assert!(refusal.contains(expected_error), "{refusal}");
     }
     let mine = &engine["metadata"]["name"];
     let theirs = on(&other, ENGINES).await["metadata"]["name"].take();
-    for (command, complaint) in [
+    for (command, expected_error) in [
         (format!("delete pod {theirs}"), "the node that its token names"),
         (format!("annotate pod {theirs} a=b"), "the node that its token names"),
         (format!("set image pod/{mine} engine=other"), "only the annotations"),
         ("get secrets".into(), "forbidden"),
     ] {
         let error = try_run(&format!("{kubectl} {command}"), "").await.unwrap_err();
-        assert!(error.contains(complaint), "{error}");
+        assert!(error.contains(expected_error), "{error}");
     }
 
-    // Each role runs until its first complaint.
-    let complaint_of = async |role: &str, token: &str| {
+    // Each role runs until it logs its first connection error.
+    let first_error_of = async |role: &str, token: &str| {
         let script = format!(
             "cd /dev/shm; printf %s '{token}' >token; [ -s token ] || cp /etc/llmgw/token .
              echo 'tls: {{ca: /etc/llmgw/ca.crt, token: token}}' >settings.yaml; rm -f log; mkfifo log
@@ -122,14 +125,14 @@ async fn an_agent_is_confined_to_its_own_node_and_to_engine_pods() {
     let stranger = run("kubectl -n llmgw-models create token llmgw-engine --audience llmgw").await;
     let unbound = run("kubectl -n llmgw create token llmgw-agent --audience llmgw").await;
     let as_own = format!("agent --node-name {own}");
-    for (role, token, complaint) in [
+    for (role, token, expected_error) in [
         (&*format!("agent --node-name {other}"), "", &*format!("the token is for node `{own}`, and the agent claims")),
         ("epp --listen 127.0.0.1:0", "", "no picker can use it"),
         (&as_own, &token, "not for the audience"),
         (&as_own, &stranger, "which is no agent and no picker"),
         (&as_own, &unbound, "bound to no pod"),
     ] {
-        let said = complaint_of(role, token).await;
-        assert!(said.contains(complaint), "{said}");
+        let log = first_error_of(role, token).await;
+        assert!(log.contains(expected_error), "{log}");
     }
 }

@@ -20,8 +20,8 @@ async fn the_tutorial_leads_to_a_coding_agents_answer_and_uninstalling_stops_the
     // Codex gets a home of its own, while kubectl and Helm keep the real one.
     let codex = tools::path("codex/node_modules/.bin");
     let commands = commands.replace("$HOME", &home.path().display().to_string());
-    let answer = run(&format!("trap 'kill $(jobs -p)' EXIT\nPATH={}:$PATH\n{commands}", codex.display())).await;
-    assert!(answer.matches("chat.completion.chunk").count() > 2 && answer.contains("data: [DONE]"), "{answer}");
+    let response = run(&format!("trap 'kill $(jobs -p)' EXIT\nPATH={}:$PATH\n{commands}", codex.display())).await;
+    assert!(response.matches("chat.completion.chunk").count() > 2 && response.contains("data: [DONE]"), "{response}");
     until("the agent's request is among the team's", async || {
         let records = ctl("usage acme/tools --requests -o json").await;
         let records: Value = serde_json::from_str(&records).unwrap();
@@ -58,17 +58,19 @@ async fn the_tutorial_leads_to_a_coding_agents_answer_and_uninstalling_stops_the
     let mut left = Vec::new();
     for _ in 0..12 {
         let body = json!({"model": "demo", "prompt": "a", "max_tokens": 1}).to_string();
-        let answer = Client::new(address).with_key(&key).post("/v1/completions", &[], body).await.unwrap();
-        left.extend((answer.status == 200).then(|| answer.header("x-ratelimit-remaining-requests").to_owned()));
+        let response = Client::new(address).with_key(&key).post("/v1/completions", &[], body).await.unwrap();
+        if response.status == 200 {
+            left.push(response.header("x-ratelimit-remaining-requests").to_owned());
+        }
     }
     assert_eq!((gateways.len(), left.concat()), (2, "43210".into()));
 
     let operator = new_operator().await;
     assert_eq!(operator.page("/console/fleet").await.matches("<article").count(), list("gpunodes").await.len());
-    let answer =
+    let response =
         operator.chat(&json!({"model": "demo", "stream": true, "messages": [{"role": "user", "content": "a"}]})).await;
-    assert!(answer.text().ends_with("data: [DONE]\n\n"), "{}", answer.text());
-    assert!(ctl(&format!("explain {}", answer.header("x-request-id"))).await.contains("tenant tests/a"));
+    assert!(response.text().ends_with("data: [DONE]\n\n"), "{}", response.text());
+    assert!(ctl(&format!("explain {}", response.header("x-request-id"))).await.contains("tenant tests/a"));
     let doctor = "kubectl -n llmgw exec deploy/llmgw-controller -- llmgw ctl doctor --gateway llmgw-gateway.llmgw.svc";
     until("doctor finds nothing", async || try_run(doctor, "").await.is_ok_and(|text| !text.contains("WARNING"))).await;
 }

@@ -1,4 +1,4 @@
-//! Driving the cluster as its users do.
+//! Helpers that drive the cluster with `kubectl`, `helm` and `llmgw ctl`.
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -14,7 +14,7 @@ use tokio::{io::AsyncWriteExt, process::Command};
 const WAIT_TIMEOUT: Duration = Duration::from_secs(240);
 pub(crate) const ENGINES: &str = "pods -n llmgw-models -l llmgw.dev/replica";
 
-/// Standard output on success, and all that was said on failure.
+/// Runs a Bash script. Returns its standard output on success, and both of its outputs on failure.
 pub(crate) async fn try_run(script: &str, input: &str) -> Result<String, String> {
     let mut command = Command::new("bash");
     command.args(["-euo", "pipefail", "-c", script]).current_dir(tools::repository());
@@ -45,7 +45,7 @@ pub(crate) async fn list(what: &str) -> Vec<Value> {
     serde_json::from_value(get(what).await["items"].take()).unwrap()
 }
 
-/// The text at `pointer` in each, sorted.
+/// The sorted values at the JSON `pointer` in each of the listed objects.
 pub(crate) async fn each(what: &str, pointer: &str) -> Vec<String> {
     let text = |item: &Value| item.pointer(pointer).map(|found| found.as_str().map_or(found.to_string(), Into::into));
     let mut found = Vec::from_iter(list(what).await.iter().filter_map(text));
@@ -98,7 +98,7 @@ pub(crate) fn cpu_pool() -> String {
     resource("Pool", "cpu", json!({}))
 }
 
-/// The first three that take pods. The first of them is never disturbed.
+/// The names of the three worker nodes. The first of them is never disturbed.
 pub(crate) async fn nodes() -> [String; 3] {
     let names = each("nodes -l '!node-role.kubernetes.io/control-plane'", "/metadata/name").await;
     names.try_into().expect("the cluster must have three nodes beside its control plane")
@@ -127,7 +127,7 @@ pub(crate) async fn clear() {
     }
 }
 
-/// `command` is Helm's, down to the chart.
+/// Runs Helm with the tests' values. `command` has its arguments up to and including the chart.
 pub(crate) async fn try_helm(command: &str, flags: &str) -> Result<String, String> {
     let values = json!({
         "config": {"agent": {"simulate": {"gpus": 8, "hcas": 2}}},
@@ -165,7 +165,7 @@ pub(crate) async fn ctl(line: &str) -> String {
     run(&format!("kubectl -n llmgw exec deploy/llmgw-controller -- llmgw ctl {line}")).await
 }
 
-/// Its path and its secret. The store outlives each test.
+/// Creates a key, and returns its path and secret. The path is unique, since the store outlives each test.
 pub(crate) async fn new_key(limits: &str) -> (String, String) {
     let path = format!("tests/a/p/{:x}", SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos());
     let secret = ctl(&format!("keys create --parents {path} {limits}")).await;
@@ -177,8 +177,13 @@ pub(crate) async fn new_operator() -> Visitor {
     let email = format!("{:x}@example.com", SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos());
     let password = ctl(&format!("accounts create {email} --role operator --team tests/a")).await;
     let client = Client::new(service_address().await);
-    until("the console answers", async || client.get("/").await.is_ok_and(|answer| answer.status == 200)).await;
+    until("the console answers", async || client.get("/").await.is_ok_and(|response| response.status == 200)).await;
     Visitor::logged_in(&client, &email, &password).await
+}
+
+/// The image of the installed release.
+pub(crate) async fn llmgw_image() -> Value {
+    get("-n llmgw deploy/llmgw-controller").await["spec"]["template"]["spec"]["containers"][0]["image"].take()
 }
 
 pub(crate) async fn node_address() -> IpAddr {
@@ -197,7 +202,7 @@ pub(crate) async fn service_address() -> SocketAddr {
 pub(crate) async fn until_answers(client: &Client, model: &str) {
     let body = json!({"model": model, "prompt": "a", "max_tokens": 1}).to_string();
     let answers =
-        async || client.post("/v1/completions", &[], body.clone()).await.is_ok_and(|answer| answer.status == 200);
+        async || client.post("/v1/completions", &[], body.clone()).await.is_ok_and(|response| response.status == 200);
     until(&format!("{model} answers"), answers).await;
 }
 

@@ -1,4 +1,4 @@
-//! A way to the API server on which watches can be delayed and cut.
+//! A proxy for the API server, in which watches can be delayed and cut.
 
 use std::{net::SocketAddr, path::PathBuf, process::Command, time::Duration};
 
@@ -61,13 +61,13 @@ fn kubeconfig(server: SocketAddr) -> String {
 
 /// A connection carries ordinary calls until it carries a watch.
 async fn relay(mut caller: TcpStream, mut server: UnixStream, mut state: watch::Receiver<Watches>) -> io::Result<()> {
-    let mut asked = vec![0; 1 << 16];
-    let mut answered = vec![0; 1 << 16];
+    let mut request_buffer = vec![0; 1 << 16];
+    let mut response_buffer = vec![0; 1 << 16];
     loop {
         tokio::select! {
-            count = server.read(&mut answered) => caller.write_all(some(&answered, count?)?).await?,
-            count = caller.read(&mut asked) => {
-                let request = some(&asked, count?)?;
+            count = server.read(&mut response_buffer) => caller.write_all(filled(&response_buffer, count?)?).await?,
+            count = caller.read(&mut request_buffer) => {
+                let request = filled(&request_buffer, count?)?;
                 server.write_all(request).await?;
                 if request.starts_with(b"GET ") && String::from_utf8_lossy(request).contains("watch=true") {
                     break;
@@ -79,9 +79,9 @@ async fn relay(mut caller: TcpStream, mut server: UnixStream, mut state: watch::
     let (sender, mut held) = mpsc::channel(4096);
     let delays = state.clone();
     let read = async move {
-        while let Ok(count @ 1..) = server.read(&mut answered).await {
+        while let Ok(count @ 1..) = server.read(&mut response_buffer).await {
             let Watches::Delayed(delay) = *delays.borrow() else { break };
-            let _ = sender.send((Instant::now() + delay, answered[..count].to_vec())).await;
+            let _ = sender.send((Instant::now() + delay, response_buffer[..count].to_vec())).await;
         }
     };
     let write = async {
@@ -109,6 +109,7 @@ async fn expire(mut caller: TcpStream, mut state: watch::Receiver<Watches>) -> i
         .await
 }
 
-fn some(buffer: &[u8], count: usize) -> io::Result<&[u8]> {
+/// The bytes that a read has filled, or an error at the end of the stream.
+fn filled(buffer: &[u8], count: usize) -> io::Result<&[u8]> {
     if count == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(&buffer[..count]) }
 }

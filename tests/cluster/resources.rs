@@ -15,13 +15,13 @@ async fn an_invalid_resource_is_refused_at_apply_even_without_a_controller() {
     let engine = each(ENGINES, "/metadata/uid").await;
     let chosen_port = model("m", 1, json!({"args": ["--port", "1"]}));
     let host_path = json!({"volumes": [{"name": "v", "hostPath": {"path": "/models/link"}}]});
-    for (resource, complaint) in [
+    for (resource, expected_error) in [
         (chosen_port.clone(), "spec.profiles[0].args[0]: `--port` is chosen by the agent"),
         (model("x", 1, host_path), "/models/link is none of the chart's models.allowedHostPaths"),
         (resource("Pool", "x", json!({"hostNetwork": true})), "needs the chart's models.allowHostNetwork"),
     ] {
         let error = try_apply(&resource).await.unwrap_err();
-        assert!(error.contains(complaint), "{error}");
+        assert!(error.contains(expected_error), "{error}");
     }
 
     run("kubectl -n llmgw scale deploy/llmgw-controller --replicas 0").await;
@@ -34,7 +34,7 @@ async fn an_invalid_resource_is_refused_at_apply_even_without_a_controller() {
     let evict = format!("kubectl create --raw /api/v1/namespaces/llmgw-models/pods/{pod}/eviction -f -");
     assert!(try_run(&evict, &eviction).await.unwrap_err().contains("disruption budget"));
     let sim = json!({"engine": "sim"});
-    for (resource, complaint) in [
+    for (resource, expected_error) in [
         (resource("Model", "x", json!({})), "needs `profiles`, or `endpoints`"),
         (resource("Model", "x", json!({"profiles": [sim, sim]})), "must each have a `name` of their own"),
         (model("x", 1, json!({"engine": "vllm"})), "spec.profiles[0].image: Invalid value"),
@@ -45,7 +45,7 @@ async fn an_invalid_resource_is_refused_at_apply_even_without_a_controller() {
         (resource("Pool", "x", json!({"gpuAllocation": "Pinned"})), "only with a `gpuClass`"),
     ] {
         let error = try_apply(&resource).await.unwrap_err();
-        assert!(error.contains(complaint), "{error}");
+        assert!(error.contains(expected_error), "{error}");
     }
     apply(&chosen_port).await;
     run("kubectl -n llmgw scale deploy/llmgw-controller --replicas 1").await;
@@ -92,8 +92,8 @@ async fn describe_tells_what_is_wrong_and_deleting_leaves_nothing() {
     let body = json!({"model": "good", "prompt": "a", "max_tokens": 260, "stream": true}).to_string();
     let stream = client.open(Method::POST, "/v1/completions", &[], body).await.unwrap();
     run("kubectl delete models --all -A --timeout 10s").await;
-    let answer = stream.finish().await.unwrap().text();
-    assert!(answer.contains(r#""finish_reason":"length""#) && answer.ends_with("data: [DONE]\n\n"), "{answer}");
+    let response = stream.finish().await.unwrap().text();
+    assert!(response.contains(r#""finish_reason":"length""#) && response.ends_with("data: [DONE]\n\n"), "{response}");
     until("nothing is left", async || {
         list("pods,replicas,configmaps -n llmgw-models -l llmgw.dev/model").await.is_empty()
             && list("pods -n llmgw-models").await.is_empty()

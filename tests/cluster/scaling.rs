@@ -1,4 +1,4 @@
-//! From no replica and no weights to an answer, and back.
+//! Scaling a Model up from zero, with a download of its weights, and back to zero.
 
 use llmgw_testkit::{Fault, resource};
 use serde_json::json;
@@ -22,8 +22,10 @@ async fn a_held_request_has_its_model_downloaded_and_started_and_then_it_scales_
     assert_eq!(settled("m").await.len(), 0);
     let refusal = try_run("kubectl -n llmgw-models scale model/m --replicas 2", "").await.unwrap_err();
     assert!(refusal.contains("cannot stand beside `scaling`"), "{refusal}");
-    until("the gateway knows it", async || client.get("/v1/models/m").await.is_ok_and(|answer| answer.status == 200))
-        .await;
+    until("the gateway knows it", async || {
+        client.get("/v1/models/m").await.is_ok_and(|response| response.status == 200)
+    })
+    .await;
 
     let body = json!({"model": "m", "prompt": "a", "max_tokens": 2}).to_string();
     let held = tokio::spawn(async move { client.post("/v1/completions", &[], body).await.unwrap() });
@@ -31,8 +33,8 @@ async fn a_held_request_has_its_model_downloaded_and_started_and_then_it_scales_
     until("its status shows the download", async || status().await["downloads"][0]["doneBytes"] == 5 << 20).await;
     assert!(!held.is_finished());
     hub.contents.lock().faults.clear();
-    let answer = held.await.unwrap();
-    assert_eq!(answer.status, 200, "{}", answer.text());
+    let response = held.await.unwrap();
+    assert_eq!(response.status, 200, "{}", response.text());
     assert_eq!(status().await["revisions"], json!({"hf://org/repo": commit}));
 
     let pod = list(ENGINES).await.remove(0);

@@ -99,8 +99,7 @@ async fn a_placeholder_waits_until_a_node_joins(node: &str) {
 
 async fn a_batch_pod_is_preempted_and_stays_out_during_the_download(node: &str, hub: &Origin) {
     create("scheduling.k8s.io/v1", "PriorityClass", "batch", json!({"value": -10})).await;
-    let image =
-        get("-n llmgw deploy/llmgw-controller").await["spec"]["template"]["spec"]["containers"][0]["image"].take();
+    let image = llmgw_image().await;
     let container =
         json!({"name": "c", "image": image, "args": ["sim-engine"], "resources": {"limits": {"nvidia.com/gpu": 8}}});
     let spec = json!({"priorityClassName": "batch", "nodeSelector": {"kubernetes.io/hostname": node}, "containers": [container]});

@@ -1,4 +1,4 @@
-//! What pickers and engines say to one another across pods.
+//! Peer updates, KV events and prefill/decode transfers between pods.
 
 use llmgw_testkit::{metric, resource};
 use serde_json::json;
@@ -32,7 +32,7 @@ async fn gateways_share_follow_kv_events_and_pair_engine_pods() {
     until("a prompt is handed over, and both gateways hear each other and the engine", async || {
         number += 1;
         let body = json!({"model": "m", "prompt": format!("w{number} ").repeat(200), "max_tokens": 2}).to_string();
-        let answer = client.post("/v1/completions", &[], body).await;
+        let response = client.post("/v1/completions", &[], body).await;
         let mut hearing = 0;
         for pod in &gateways {
             let page =
@@ -41,8 +41,8 @@ async fn gateways_share_follow_kv_events_and_pair_engine_pods() {
             hearing += u32::from(is_set("llmgw_peers_heard") && is_set("llmgw_precise_index_used"));
         }
         hearing == 2
-            && answer.is_ok_and(|answer| {
-                answer.status == 200 && answer.header("x-llmgw-prefill-replica").starts_with("reader-")
+            && response.is_ok_and(|response| {
+                response.status == 200 && response.header("x-llmgw-prefill-replica").starts_with("reader-")
             })
     })
     .await;

@@ -24,8 +24,8 @@ fn caller(image: &str) -> String {
 }
 
 async fn refusal_of(gateway: &Client, token: &str) -> String {
-    let answer = gateway.clone().with_key(token.trim()).get("/me").await.unwrap();
-    answer.json()["error"]["message"].as_str().unwrap_or_default().into()
+    let response = gateway.clone().with_key(token.trim()).get("/me").await.unwrap();
+    response.json()["error"]["message"].as_str().unwrap_or_default().into()
 }
 
 async fn delivered_key() -> Result<String, String> {
@@ -45,8 +45,8 @@ async fn a_teams_pod_calls_a_model_with_its_own_token_and_a_key_goes_only_to_a_n
     let image = &each("pods -n llmgw -l app.kubernetes.io/component=redis", "/spec/containers/0/image").await[0];
     try_run("kubectl -n default create -f -", &caller(image)).await.unwrap();
     run("kubectl -n default wait pod/caller --for jsonpath={.status.phase}=Succeeded --timeout 2m").await;
-    let answer = run("kubectl -n default logs caller").await;
-    assert!(answer.contains("HTTP/1.1 200") && answer.contains("x-ratelimit-limit-requests: 6000"), "{answer}");
+    let response = run("kubectl -n default logs caller").await;
+    assert!(response.contains("HTTP/1.1 200") && response.contains("x-ratelimit-limit-requests: 6000"), "{response}");
 
     let token_of = async |account_and_flags| run(&format!("kubectl -n default create token {account_and_flags}")).await;
     let good = token_of("search-frontend --audience llmgw").await;
@@ -56,7 +56,7 @@ async fn a_teams_pod_calls_a_model_with_its_own_token_and_a_key_goes_only_to_a_n
     let issuer = discovery["issuer"].as_str().unwrap();
     let forger = SigningKey::new("forged");
     let payload = good.split('.').nth(1).unwrap();
-    for (token, complaint) in [
+    for (token, expected_error) in [
         (token_of("search-frontend").await, "audience"),
         (token_of("default --audience llmgw").await, "no team has a rule"),
         (forger.sign("https://other.example.com", json!({})), "issuer"),
@@ -67,7 +67,7 @@ async fn a_teams_pod_calls_a_model_with_its_own_token_and_a_key_goes_only_to_a_n
         (format!("eyJhbGciOiJub25lIn0.{payload}."), "algorithm"),
     ] {
         let refusal = refusal_of(&gateway, &token).await;
-        assert!(refusal.contains(complaint), "{complaint}: {refusal}");
+        assert!(refusal.contains(expected_error), "{expected_error}: {refusal}");
     }
 
     let first = delivered_key().await.unwrap();

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::kubectl::*;
 
-/// Those that a key has made, as the store has them.
+/// The number of requests that the store has recorded for a key.
 async fn requests_of(key: &str) -> u64 {
     let report = ctl(&format!("usage {key} --by key -o csv")).await;
     let mut rows = report.lines().map(|line| Vec::from_iter(line.split(',')));
@@ -18,7 +18,7 @@ async fn requests_of(key: &str) -> u64 {
     rows.map(|row| row[column].parse::<u64>().unwrap()).sum()
 }
 
-/// Without what their use changes.
+/// All keys, without the fields that change when a key is used.
 async fn keys() -> Vec<Value> {
     let list: Value = serde_json::from_str(&ctl("keys list -o json").await).unwrap();
     let lasting = |key: &Value| json!([key["path"], key["state"], key["limits"], key["secrets"], key["createdAt"]]);

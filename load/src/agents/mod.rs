@@ -1,7 +1,7 @@
-//! A closed-loop replay of coding agents: each waits for its answer, pauses, and sends a longer prompt.
+//! A closed-loop replay of coding agents: each waits for its response, pauses, and sends a longer prompt.
 //!
 //! [`Trace`] has the conversations, an [`Agent`] plays them one after another, and a [`Tally`] scores the turns.
-//! None of them has a clock, so they serve the virtual one too. [`Replay`] runs them against an endpoint.
+//! None of them reads a clock, so they also work on a virtual one. [`Replay`] runs them against an endpoint.
 
 mod replay;
 mod tally;
@@ -20,11 +20,11 @@ pub const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// One request of an agent.
 #[derive(Debug, Clone)]
 pub struct Turn {
-    /// From the end of the answer before it.
+    /// The delay from the end of the previous response.
     pub pause: Duration,
-    /// Names its conversation. A subagent has one of its own.
+    /// The id of the conversation. A subagent has its own.
     pub session: String,
-    /// Names each [`BLOCK_TOKENS`] of the prompt, together with all that precede them.
+    /// An id for each [`BLOCK_TOKENS`] of the prompt. Equal ids mean equal prefixes.
     pub blocks: Vec<u64>,
     pub prompt_tokens: u32,
     pub output_tokens: u32,
@@ -37,14 +37,14 @@ pub struct Agent {
     rng: Rng,
     conversation: usize,
     next_turn: usize,
-    /// Keeps this playing of the conversation from sharing a prefix with any other.
+    /// Keeps this replay of the conversation from sharing a prefix with any other.
     salt: u64,
     first_pause: Option<Duration>,
 }
 
 impl Agent {
-    /// It begins at any turn of the trace, as an agent is found that has been running for a long time.
-    /// Its first prompt comes early in the `warm_up`, at a time of its own.
+    /// The agent starts at a random turn of the trace, as if it had been running for a long time.
+    /// It sends its first prompt at a random time in the first fifth of `warm_up`.
     pub fn new(trace: Arc<Trace>, seed: u64, warm_up: Duration) -> Self {
         let mut rng = Rng::with_seed(seed).fork();
         let (conversation, next_turn) = trace.locate(rng.usize(..trace.turn_count()));

@@ -31,7 +31,7 @@ pub struct Replay {
     pub trace: Arc<Trace>,
     pub agents: u32,
     pub warm_up: Duration,
-    /// What is scored, after the warm-up.
+    /// The length of the scored period, which follows the warm-up.
     pub duration: Duration,
     pub slo: Slo,
     /// The engines run this many times faster than real ones, and so do the agents. All other times here are at real speed.
@@ -47,7 +47,7 @@ struct OpenTurn {
 }
 
 impl Replay {
-    /// Fails if a turn is refused for a reason that waiting cannot mend.
+    /// Fails if a turn is refused for a reason that a retry cannot fix.
     pub async fn run(&self) -> Result<Score, ReplayError> {
         let end = self.warm_up + self.duration;
         let tally = &Mutex::new(Tally::new(self.warm_up..end, self.slo));
@@ -98,21 +98,22 @@ impl Replay {
     ) -> Result<Option<Served>, ReplayError> {
         let endpoint = &self.endpoints[fastrand::usize(..self.endpoints.len())];
         let headers = [("x-session-id", turn.session.as_str())];
-        let Ok(mut answer) = endpoint.open(http::Method::POST, "/v1/chat/completions", &headers, body).await else {
+        let Ok(mut response) = endpoint.open(http::Method::POST, "/v1/chat/completions", &headers, body).await else {
             return Ok(None);
         };
         open.first_token = None;
-        while let Ok(true) = answer.read_more().await {
+        while let Ok(true) = response.read_more().await {
             // A keep-alive is a comment, and has no choices.
-            if open.first_token.is_none() && answer.text().contains("\"choices\"") {
+            if open.first_token.is_none() && response.text().contains("\"choices\"") {
                 open.first_token = Some(start.elapsed() * self.speed);
             }
         }
-        if (400..500).contains(&answer.status) && !matches!(answer.status, 408 | 429) {
-            let message = answer.json()["error"]["message"].as_str().map_or_else(|| answer.text(), Into::into);
-            return Err(ReplayError { status: answer.status, message });
+        if (400..500).contains(&response.status) && !matches!(response.status, 408 | 429) {
+            let message = response.json()["error"]["message"].as_str().map_or_else(|| response.text(), Into::into);
+            return Err(ReplayError { status: response.status, message });
         }
-        let (Some(first_sent), Some(first_token), Some(usage)) = (open.first_sent, open.first_token, usage_in(&answer))
+        let (Some(first_sent), Some(first_token), Some(usage)) =
+            (open.first_sent, open.first_token, usage_in(&response))
         else {
             return Ok(None);
         };
@@ -129,10 +130,12 @@ impl Replay {
 }
 
 /// The usage that a stream reports, if it ended with `[DONE]`.
-fn usage_in(answer: &Answer) -> Option<Value> {
-    let tail = String::from_utf8_lossy(&answer.body[answer.body.len().saturating_sub(TAIL_BYTES)..]);
+fn usage_in(response: &Answer) -> Option<Value> {
+    let tail = String::from_utf8_lossy(&response.body[response.body.len().saturating_sub(TAIL_BYTES)..]);
     let mut events = tail.lines().rev().filter_map(|line| line.strip_prefix("data:")).map(str::trim);
-    events.next().filter(|last| *last == "[DONE]")?;
+    if events.next()? != "[DONE]" {
+        return None;
+    }
     let mut event: Value = serde_json::from_str(events.next()?).ok()?;
     Some(event.get_mut("usage")?.take()).filter(Value::is_object)
 }

@@ -73,7 +73,7 @@ impl Tally {
         self.cached_tokens += u64::from(turn.cached_tokens);
     }
 
-    /// For a turn that was first sent at this time, and had not ended when the span did.
+    /// Records the wait of a turn that was still in flight at the end of the span.
     pub fn add_unfinished(&mut self, first_sent: Duration, first_token: Option<Duration>) {
         self.longest_ttft = self.longest_ttft.max(first_token.unwrap_or(self.span.end).saturating_sub(first_sent));
     }
@@ -96,7 +96,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn goodput_needs_a_prompt_first_token_and_fluent_later_ones() {
+    fn goodput_counts_only_turns_that_meet_both_ttft_and_tpot() {
         let at = Duration::from_secs;
         let mut tally = Tally::new(at(60)..at(120), Slo::default());
         for (first_sent, first_token, ended) in [(60, 70, 76), (59, 70, 76), (69, 70, 77), (0, 50, 51)] {

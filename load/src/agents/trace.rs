@@ -17,6 +17,7 @@ pub enum TraceError {
     Empty(u32),
 }
 
+/// The conversations that agents replay.
 #[derive(Debug)]
 pub struct Trace {
     /// There is at least one, and none is empty.
@@ -49,7 +50,7 @@ struct Entry {
 }
 
 impl RecordedTurn {
-    /// What the recording leaves unnamed, such as the last and partial block, is shared with no turn of another length.
+    /// The prompt's block ids. Blocks that the recording omits, such as a partial last one, get ids from the prompt's length.
     pub(super) fn blocks(&self) -> impl Iterator<Item = u64> {
         let named =
             self.runs.iter().flat_map(|(first, count)| u64::from(*first)..u64::from(*first) + u64::from(*count));

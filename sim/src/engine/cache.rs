@@ -54,7 +54,7 @@ impl BlockPool {
         self.used as f64 / self.capacity as f64
     }
 
-    /// Takes `total` blocks, of which the longest cached run of `prefix` costs nothing. Returns that run's length too.
+    /// Allocates `total` blocks, reusing the longest cached start of `prefix`. Also returns the number of cache hits.
     pub(super) fn acquire(&mut self, prefix: &[u64], total: usize) -> Option<(Allocation, usize)> {
         let hits = prefix.iter().take_while(|hash| self.cached.contains_key(hash)).count();
         let already_held = prefix[..hits].iter().filter(|hash| self.cached[hash].ref_count > 0).count();
@@ -84,7 +84,7 @@ impl BlockPool {
         true
     }
 
-    /// Offers the blocks of `computed` to later requests.
+    /// Adds the `computed` blocks to the prefix cache, so that later requests can reuse them.
     pub(super) fn publish(&mut self, allocation: &mut Allocation, job: u64, computed: &[u64]) {
         for (index, hash) in computed.iter().enumerate().skip(allocation.shared).take(allocation.private) {
             if let Some(changes) = &mut self.changes

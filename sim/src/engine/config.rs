@@ -15,11 +15,11 @@ pub struct EngineConfig {
     pub prefill_token_time: Duration,
     pub sequence_time: Duration,
     pub context_token_time: Duration,
-    /// For a million pairs of a prompt token and a token before it.
+    /// The time for a million pairs of a prompt token and a token before it.
     pub attention_time: Duration,
     /// The size of a second KV cache, in CPU memory.
     pub offload_tokens: u32,
-    /// To load a token from there.
+    /// The time to load one token's KV from CPU memory.
     pub offload_token_time: Duration,
     pub priority_scheduling: bool,
 }
@@ -86,8 +86,9 @@ pub(super) struct Batch {
     sequences: u32,
     prompt_tokens: u32,
     context_tokens: u32,
+    /// Pairs of a prompt token and an earlier token, which attention must compute.
     pairs: u64,
-    /// From CPU memory.
+    /// Tokens whose KV is loaded from CPU memory.
     pub(super) loaded_tokens: u32,
 }
 
@@ -97,7 +98,7 @@ impl Batch {
         self.context_tokens = self.context_tokens.saturating_add(context_tokens);
     }
 
-    /// `tokens` of a prompt that follow `computed` earlier ones.
+    /// Adds `tokens` of a prompt that follow `computed` earlier ones.
     pub(super) fn add_prefill(&mut self, computed: u32, tokens: u32) {
         self.add_decode(computed + tokens);
         self.prompt_tokens += tokens;

@@ -19,7 +19,7 @@ pub use self::config::{EngineConfig, EngineFlags, Preset};
 #[derive(Debug, Clone, Default)]
 pub struct Job {
     pub id: u64,
-    /// Names each full block, together with all that precedes it. May run on into the output, or stop early.
+    /// The prefix hash of each full block. The list may extend into the output, or cover only part of the prompt.
     pub blocks: Vec<u64>,
     pub prompt_tokens: u32,
     pub output_tokens: u32,
@@ -53,6 +53,7 @@ pub struct Counters {
 #[derive(Debug)]
 struct Sequence {
     job: Job,
+    /// The priority and the arrival number. The lowest is scheduled first.
     rank: (i64, u64),
     allocation: Allocation,
     /// Tokens whose KV exists, or will when the current step ends.
@@ -76,7 +77,7 @@ impl Sequence {
 pub struct Engine {
     config: EngineConfig,
     pool: BlockPool,
-    /// The blocks in CPU memory. It gets all that a sequence has computed when that stops.
+    /// The blocks in CPU memory. A sequence's computed blocks are copied here when it stops.
     offloaded: LruMap<u64, (), ByLength, FxBuildHasher>,
     waiting: BTreeMap<(i64, u64), Sequence>,
     running: Vec<Sequence>,
@@ -186,6 +187,7 @@ impl Engine {
     }
 
     /// When KV runs out, the least important sequence goes back to the queue, to be computed again later.
+    /// Returns whether any sequence was preempted.
     fn make_room_for_running(&mut self) -> bool {
         let before = self.totals.preemptions;
         let mut index = 0;
@@ -206,6 +208,7 @@ impl Engine {
         self.totals.preemptions > before
     }
 
+    /// Moves the first waiting sequence to `running`. Returns false if there is none, or no room for it.
     fn admit_one(&mut self, batch: &mut Batch) -> bool {
         if self.running.len() >= self.config.slots as usize {
             return false;

@@ -48,7 +48,7 @@ fn a_flag_replaces_one_value_of_a_preset() {
 }
 
 #[test]
-fn attention_makes_a_token_dearer_the_more_context_it_follows() {
+fn attention_makes_prefill_slower_as_the_context_grows() {
     let mut engine = Engine::new(Preset::Qwen32bH100.into());
     let mut seconds = |tokens| run(&mut engine, [job(1, 1, tokens, 1)])[0].0.as_secs_f64();
     let [cold, warm] = [100_000, 102_000].map(&mut seconds);

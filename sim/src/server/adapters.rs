@@ -15,7 +15,7 @@ const MAX_ADAPTERS: usize = 4096;
 pub(super) struct Adapters(Mutex<BTreeMap<String, String>>);
 
 #[derive(Deserialize)]
-pub(super) struct Named {
+pub(super) struct AdapterRequest {
     lora_name: String,
     #[serde(default)]
     lora_path: String,
@@ -30,7 +30,10 @@ impl Adapters {
         self.0.lock().clone()
     }
 
-    pub(super) async fn load(&self, Named { lora_name, lora_path }: Named) -> Result<String, Rejection> {
+    pub(super) async fn load(
+        &self,
+        AdapterRequest { lora_name, lora_path }: AdapterRequest,
+    ) -> Result<String, Rejection> {
         if tokio::fs::metadata(&lora_path).await.is_err() {
             return Err(not_found(format!("No adapter is at {lora_path}.")));
         }
@@ -42,7 +45,7 @@ impl Adapters {
         Ok("Success".into())
     }
 
-    pub(super) fn unload(&self, Named { lora_name, .. }: Named) -> Result<String, Rejection> {
+    pub(super) fn unload(&self, AdapterRequest { lora_name, .. }: AdapterRequest) -> Result<String, Rejection> {
         if self.0.lock().remove(&lora_name).is_none() {
             return Err(not_found(format!("`{lora_name}` is not loaded.")));
         }

@@ -79,6 +79,7 @@ impl Driver {
 
     pub(super) async fn run(&self, speed: u32, mut publisher: Option<Publisher>) {
         if publisher.is_some() {
+            // The first call turns recording on.
             self.state.lock().engine.take_cache_changes();
         }
         let mut step_end = Instant::now();
@@ -98,7 +99,7 @@ impl Driver {
                 step_end = Instant::now();
                 continue;
             };
-            // Steps are laid end to end, so that the timer's coarseness does not add up.
+            // Each deadline follows from the previous one, so that the timer's rounding errors do not accumulate.
             step_end += step / speed;
             if step.is_zero() {
                 tokio::task::yield_now().await

@@ -71,6 +71,7 @@ pub(super) struct Publisher {
     replay_buffer: ReplayBuffer,
 }
 
+/// Sends past batches to subscribers that missed them.
 pub(super) struct Replayer {
     socket: RouterSocket,
     replay_buffer: ReplayBuffer,
@@ -80,13 +81,14 @@ pub(super) struct Replayer {
 type ReplayBuffer = Arc<Mutex<VecDeque<(u64, Bytes)>>>;
 
 impl Publisher {
-    /// Replay takes the next port, unless the system is to choose.
+    /// The replay socket takes the next port. With port 0, the system chooses both ports.
     pub(super) async fn bind(address: SocketAddr) -> io::Result<(Self, Replayer)> {
         let mut socket = PubSocket::new();
         let mut replay = RouterSocket::new();
         let replay_buffer = ReplayBuffer::default();
         let endpoint = socket.bind(&format!("tcp://{address}")).await.map_err(io::Error::other)?;
-        let next = SocketAddr::new(address.ip(), address.port().saturating_add(address.port().min(1)));
+        let replay_port = if address.port() == 0 { 0 } else { address.port().saturating_add(1) };
+        let next = SocketAddr::new(address.ip(), replay_port);
         let replay_endpoint = replay.bind(&format!("tcp://{next}")).await.map_err(io::Error::other)?;
         let publisher = Self { socket, endpoint, replay_endpoint, sequence: 0, replay_buffer: replay_buffer.clone() };
         Ok((publisher, Replayer { socket: replay, replay_buffer }))

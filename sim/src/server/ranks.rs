@@ -26,7 +26,7 @@ pub(super) struct Ranks {
 }
 
 impl Ranks {
-    /// Gives the leader its workers. For a worker it returns only an error.
+    /// On rank 0, returns a connection to each worker. On a worker, it never returns unless it fails.
     pub(super) async fn join(&self) -> io::Result<Vec<TcpStream>> {
         let Some(address) = self.rendezvous else { return Ok(Vec::new()) };
         if self.node_rank > 0 {

@@ -39,7 +39,7 @@ pub(super) struct InferenceRequest {
     pub(super) prompts: Vec<Vec<u32>>,
     pub(super) choices: usize,
     pub(super) output_tokens: u32,
-    /// The client's cap ends the answer, not the model.
+    /// Whether the client's token limit ends the output, rather than the model.
     pub(super) is_capped: bool,
     pub(super) stream: bool,
     pub(super) include_usage: bool,
@@ -85,19 +85,19 @@ impl InferenceRequest {
                 format!("This model's maximum context length is {context} tokens, and the request needs more.");
             return Err(Rejection::bad("input_tokens", message));
         }
-        let begun = body["messages"]
+        let continued_message = body["messages"]
             .as_array()
             .and_then(|turns| turns.last())
             .filter(|_| body["continue_final_message"] == true);
-        let left =
-            u64::from(options.output_tokens).saturating_sub(begun.map_or(0, |turn| tokens_of(turn).len() as u64));
-        let natural = left.clamp(1, context - longest);
+        let already_generated = continued_message.map_or(0, |turn| tokens_of(turn).len() as u64);
+        let remaining = u64::from(options.output_tokens).saturating_sub(already_generated);
+        let uncapped_tokens = remaining.clamp(1, context - longest);
         let include_usage = body["stream_options"]["include_usage"] == true;
         Ok(Self {
             api,
             prompts,
             choices,
-            output_tokens: if generates { cap.unwrap_or(natural) as u32 } else { 1 },
+            output_tokens: if generates { cap.unwrap_or(uncapped_tokens) as u32 } else { 1 },
             is_capped: cap.is_some(),
             stream,
             include_usage,

@@ -13,7 +13,7 @@ const EMBEDDING_SIZE: u32 = 32;
 /// Builds one request's response, either whole or as stream events.
 pub(super) struct ResponseBuilder {
     pub(super) request: InferenceRequest,
-    /// What each sequence will say.
+    /// The words that each sequence will generate.
     words: Vec<Vec<&'static str>>,
     id: String,
     created: u64,

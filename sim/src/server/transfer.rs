@@ -81,7 +81,7 @@ impl Pairing {
         request_id: &str,
     ) -> Result<TransferRole, Rejection> {
         let fields = &request.handshake;
-        let wrong = |why| Rejection::bad("handshake", why);
+        let invalid = |why| Rejection::bad("handshake", why);
         let prompt = xxh3_64(format!("{:?} {:?}", request.prompts, request.space).as_bytes());
         let claim = |key| Claim { key, prompt, fabric: self.fabric.clone() };
         let peer = |host: &Value, port: &Value| format!("{}:{}", host.as_str()?, port.as_u64()?).parse().ok();
@@ -92,7 +92,7 @@ impl Pairing {
             (Some(role), Handshake::Concurrent) => {
                 let prefill = peer(&fields["bootstrap_host"], &fields["bootstrap_port"]).filter(|_| params.is_null());
                 let (prefill, room) =
-                    prefill.zip(room.as_i64()).ok_or(wrong("A bootstrap host, port and room are required."))?;
+                    prefill.zip(room.as_i64()).ok_or(invalid("A bootstrap host, port and room are required."))?;
                 Ok(if role == Role::Prefill {
                     TransferRole::ConcurrentPrefill(claim(room as u64))
                 } else {
@@ -103,24 +103,24 @@ impl Pairing {
             (Some(Role::Prefill), _) if params["do_remote_decode"] == true && params["do_remote_prefill"] == false => {
                 let is_valid = !request.stream && request.is_capped && request.output_tokens == 1;
                 if !is_valid {
-                    return Err(wrong("A prefill is one token, and is not streamed."));
+                    return Err(invalid("A prefill is one token, and is not streamed."));
                 }
                 Ok(TransferRole::SequentialPrefill(claim(key)))
             }
             (Some(Role::Decode), _)
                 if params["do_remote_prefill"] == true && params["remote_block_ids"] == json!([key]) =>
             {
-                let prefill =
-                    peer(&params["remote_host"], &params["remote_port"]).ok_or(wrong("The prefill has no address."))?;
+                let prefill = peer(&params["remote_host"], &params["remote_port"])
+                    .ok_or(invalid("The prefill has no address."))?;
                 Ok(TransferRole::Decode(prefill, claim(key)))
             }
-            _ => Err(wrong("This engine has no part in such a transfer, or the request's id has changed.")),
+            _ => Err(invalid("This engine has no part in such a transfer, or the request's id has changed.")),
         }
     }
 }
 
 impl Leases {
-    /// Returns the answer's `kv_transfer_params`.
+    /// Holds the prefilled prompt, and returns the response's `kv_transfer_params`.
     pub(super) fn offer(&self, claim: Claim, own: SocketAddr) -> Value {
         let key = claim.key;
         let host = if own.is_ipv6() { format!("[{}]", own.ip()) } else { own.ip().to_string() };

@@ -80,7 +80,7 @@ impl Deployment {
         let admin_address = || fs::read_to_string(&admin_path).ok()?.parse::<SocketAddr>().ok();
         until("Envoy has an admin port", async || admin_address().is_some()).await;
         let admin = Client::new(admin_address().unwrap());
-        until("Envoy is ready", async || admin.get("/ready").await.is_ok_and(|answer| answer.status == 200)).await;
+        until("Envoy is ready", async || admin.get("/ready").await.is_ok_and(|response| response.status == 200)).await;
         let listeners = admin.get("/listeners").await.unwrap().text();
         (envoy, listeners.trim().split_once("::").unwrap().1.parse().unwrap())
     }

@@ -72,7 +72,7 @@ impl Sim {
     }
 }
 
-/// An engine whose every answer the test writes.
+/// An engine whose responses the test writes.
 pub struct Mock {
     pub address: SocketAddr,
     /// What `/metrics` shows. Idle vLLM to begin with.
@@ -93,7 +93,7 @@ pub struct Received {
     respond: oneshot::Sender<Response>,
 }
 
-/// The body of an answer that has begun. Dropping it ends the answer properly.
+/// The body of a streamed response. Dropping it ends the response normally.
 pub struct ScriptedStream(mpsc::UnboundedSender<io::Result<Bytes>>);
 
 impl Mock {
@@ -116,7 +116,7 @@ impl Mock {
             while let Ok((stream, peer)) = listener.accept().await {
                 stream.set_nodelay(true).unwrap();
                 let handler = handler.clone();
-                let service = service_fn(move |request| handler.clone().answer(request, peer));
+                let service = service_fn(move |request| handler.clone().handle(request, peer));
                 connections.spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
             }
         });
@@ -143,7 +143,7 @@ struct MockHandler {
 }
 
 impl MockHandler {
-    async fn answer(self, request: Request<Incoming>, peer: SocketAddr) -> io::Result<Response> {
+    async fn handle(self, request: Request<Incoming>, peer: SocketAddr) -> io::Result<Response> {
         let (head, body) = request.into_parts();
         let health = self.health_status.load(std::sync::atomic::Ordering::Relaxed);
         match head.uri.path() {

@@ -160,8 +160,8 @@ impl Gateway {
         self.client.post(path, &[], body.to_string()).await.unwrap()
     }
 
-    /// The log line of the request that got this answer.
-    pub async fn record_of(&self, answer: &Answer) -> Value {
-        self.process.logged(&format!(r#""request_id":"{}""#, answer.header("x-request-id"))).await
+    /// The log line of the request that got this response.
+    pub async fn record_of(&self, response: &Answer) -> Value {
+        self.process.logged(&format!(r#""request_id":"{}""#, response.header("x-request-id"))).await
     }
 }

@@ -19,9 +19,9 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-/// A [`FragileEngine`] engine answers 500 to a request with this in it.
+/// A [`FragileEngine`] answers 500 to a request with this in it.
 pub const CAUSES_500: &str = "this-causes-a-500";
-/// A [`FragileEngine`] engine closes the connection on a request with this in it.
+/// A [`FragileEngine`] closes the connection on a request with this in it.
 pub const CAUSES_CLOSE: &str = "this-causes-a-close";
 
 /// Sends a chat request of `length` bytes, of which only `body` comes, and reads nothing. `None` if the gateway hangs up.
@@ -37,7 +37,7 @@ pub async fn send_and_stall(gateway: SocketAddr, key: &str, body: &[u8], length:
     Some(stream)
 }
 
-/// Sends a chat request over HTTP/2, where a client can leave the least unread, and keeps its answer open for `time`.
+/// Sends a chat request over HTTP/2, where a client can leave the least unread, and keeps its response open for `time`.
 pub async fn leave_unread(gateway: SocketAddr, key: &str, body: String, time: Duration) {
     let stream = TokioIo::new(TcpStream::connect(gateway).await.unwrap());
     let mut client = http2::Builder::new(TokioExecutor::new());

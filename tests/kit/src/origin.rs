@@ -23,7 +23,7 @@ const PART_BYTES: usize = 100_000;
 /// A way in which downloads go wrong.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fault {
-    /// Each answer breaks off after this many bytes.
+    /// Each response breaks off after this many bytes.
     CutAfter(usize),
     /// Nothing beyond this byte of a file is sent, and the connection breaks.
     CutAt(usize),
@@ -61,7 +61,7 @@ impl Origin {
         let listener = TcpListener::bind((address, 0)).await.unwrap();
         let address = listener.local_addr().unwrap();
         let mut server = JoinSet::new();
-        server.spawn(axum::serve(listener, Router::new().fallback(answer).with_state(contents.clone())).into_future());
+        server.spawn(axum::serve(listener, Router::new().fallback(handle).with_state(contents.clone())).into_future());
         Self { address, contents, _server: server }
     }
 
@@ -90,7 +90,7 @@ fn etag(content: &[u8]) -> String {
     }
 }
 
-async fn answer(State(shared): State<Shared>, request: Request) -> Response {
+async fn handle(State(shared): State<Shared>, request: Request) -> Response {
     let contents = shared.lock();
     let query = request.uri().query().unwrap_or_default();
     let parameter = |name: &str| query.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));

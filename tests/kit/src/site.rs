@@ -119,7 +119,7 @@ fn picker_name(index: usize) -> String {
 impl SiteGateway {
     async fn until_serving(&self) {
         until("the gateway asks for a key", async || {
-            self.client.get("/me").await.is_ok_and(|answer| answer.status == 401)
+            self.client.get("/me").await.is_ok_and(|response| response.status == 401)
         })
         .await;
         until("the picker is ready", async || self.admin.is_ready().await).await;

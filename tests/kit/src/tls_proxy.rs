@@ -32,7 +32,7 @@ impl TlsProxy {
         let process =
             Process::spawn(command.arg(&admin_file).args(["--config-yaml", &config(engine, certificate).to_string()]));
         let admin = || fs::read_to_string(&admin_file).ok()?.parse::<SocketAddr>().ok();
-        let listeners = async || Client::new(admin()?).get("/listeners").await.ok().map(|answer| answer.text());
+        let listeners = async || Client::new(admin()?).get("/listeners").await.ok().map(|response| response.text());
         until("the proxy listens", async || listeners().await.is_some_and(|text| text.contains("127.0.0.1"))).await;
         let listeners = listeners().await.unwrap();
         let port = listeners.trim().rsplit(':').next().unwrap();

@@ -1,4 +1,4 @@
-//! Where `scripts/tools.py` puts the real programs.
+//! Finds the programs and data that tests need, and reports a skip if one is missing.
 
 use std::{
     cell::RefCell,
@@ -87,7 +87,7 @@ pub fn variable(name: &str) -> Option<String> {
     value
 }
 
-/// The number in an environment variable, or `usual`.
+/// The number in an environment variable, or `default`.
 pub fn number(name: &str, default: u64) -> u64 {
     let text = std::env::var(name).ok().filter(|text| !text.is_empty());
     text.map_or(default, |text| text.parse().unwrap_or_else(|_| panic!("{name} must be a whole number")))

@@ -20,7 +20,7 @@ pub struct Sent {
     pub request_id: String,
     /// Empty in an error that Envoy made.
     replica: String,
-    /// What the client saw, unless that was a whole answer.
+    /// What the client saw, unless that was a complete response.
     pub failure: Option<String>,
 }
 
@@ -50,7 +50,7 @@ impl Traffic {
         traffic
     }
 
-    /// Waits for an answer from this replica to a request that is yet to be sent.
+    /// Waits for a response from this replica to a request that is yet to be sent.
     pub async fn reaches(&self, replica: &str) {
         let now = Instant::now();
         let is_it = |sent: &Sent| sent.at > now && sent.replica == replica && sent.failure.is_none();
@@ -74,14 +74,14 @@ impl Traffic {
 
 async fn send(client: &Client, body: String) -> Sent {
     let at = Instant::now();
-    let answer = match client.open(Method::POST, "/v1/completions", &[], body).await {
-        Ok(answer) => answer,
+    let response = match client.open(Method::POST, "/v1/completions", &[], body).await {
+        Ok(response) => response,
         Err(error) => {
             return Sent { at, request_id: String::new(), replica: String::new(), failure: Some(error.to_string()) };
         }
     };
-    let [request_id, replica] = ["x-request-id", "x-llmgw-replica"].map(|name| answer.header(name).to_owned());
-    let text = answer.finish().await.map_or_else(|error| error.to_string(), |answer| answer.text());
+    let [request_id, replica] = ["x-request-id", "x-llmgw-replica"].map(|name| response.header(name).to_owned());
+    let text = response.finish().await.map_or_else(|error| error.to_string(), |response| response.text());
     let is_whole = text.contains(r#""finish_reason":"length""#) && !text.contains(r#""error""#);
     Sent { at, request_id, replica, failure: (!is_whole).then_some(text) }
 }

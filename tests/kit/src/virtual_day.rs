@@ -49,7 +49,7 @@ pub struct Outcome {
     pub gpu_hours: f64,
     pub most_replicas: u32,
     pub starts: u32,
-    /// When the wanted number rose after it had last fallen, or fell after it had last risen, and how long after.
+    /// For each time that scaling changed direction, the time since the previous change.
     pub reversals: Vec<Duration>,
 }
 
@@ -64,7 +64,7 @@ impl Day {
         Self { sizes: sizes.collect(), length, peak_rps: 70.0, engine, slo: Slo::default(), seed: 1 }
     }
 
-    /// An engine with room for more than the SLO allows: long prompts hold up the other answers' tokens.
+    /// An engine with room for more than the SLO allows: long prompts hold up the other requests' decode steps.
     pub fn bound_by_tpot(self) -> Self {
         Self { engine: preset(Preset::Qwen32bH100), peak_rps: 80.0, ..self }
     }
@@ -135,7 +135,9 @@ impl Day {
             }
             for served in fleet.advance(time).iter().filter(|served| served.sent >= WARM_UP) {
                 outcome.requests += 1;
-                outcome.in_slo += f64::from(u8::from(self.is_in_slo(served)));
+                if self.is_in_slo(served) {
+                    outcome.in_slo += 1.0;
+                }
             }
             let now = EPOCH + time;
             for (picker, dispatcher) in fleet.dispatchers().enumerate() {

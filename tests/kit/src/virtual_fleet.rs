@@ -193,7 +193,7 @@ impl VirtualFleet {
         self.pickers.iter_mut().map(|picker| &mut picker.dispatcher)
     }
 
-    /// Runs until `end`, and hands over the calls that have ended.
+    /// Runs until `end`, and returns the calls that have ended.
     pub(crate) fn advance(&mut self, end: Duration) -> Vec<Served> {
         while let Some(next) = self.event_queue.first_entry().filter(|next| next.key().0 <= EPOCH + end) {
             let ((now, _), event) = next.remove_entry();
@@ -222,7 +222,7 @@ impl VirtualFleet {
         self.unfinished += 1;
     }
 
-    /// Runs until every call has ended. `then` may answer each end with a new call, which goes to the same picker.
+    /// Runs until every call has ended. `then` may follow each finished call with a new one, which goes to the same picker.
     pub fn run(mut self, mut then: impl FnMut(&Served) -> Option<Call>) -> Vec<Served> {
         while self.unfinished > 0 {
             let ((now, _), event) = self.event_queue.pop_first().unwrap();

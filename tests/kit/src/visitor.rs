@@ -30,20 +30,20 @@ impl Visitor {
 
     pub async fn logged_in(client: &Client, email: &str, password: &str) -> Self {
         let mut visitor = Self::new(client).await;
-        let answer = visitor.log_in(email, password).await;
-        assert_eq!(answer.status, 303, "{}", answer.text());
+        let response = visitor.log_in(email, password).await;
+        assert_eq!(response.status, 303, "{}", response.text());
         visitor
     }
 
     pub async fn log_in(&mut self, email: &str, password: &str) -> Answer {
-        let answer = self.post("/console/login", &[("email", email), ("password", password.trim())]).await;
-        self.keep(&answer).await;
-        answer
+        let response = self.post("/console/login", &[("email", email), ("password", password.trim())]).await;
+        self.keep(&response).await;
+        response
     }
 
-    /// Takes the cookie that `answer` sets, if it sets one, and the CSRF token that goes with it.
-    pub async fn keep(&mut self, answer: &Answer) {
-        if let Some((cookie, _)) = answer.header("set-cookie").split_once(';') {
+    /// Takes the cookie that `response` sets, if it sets one, and the CSRF token that goes with it.
+    pub async fn keep(&mut self, response: &Answer) {
+        if let Some((cookie, _)) = response.header("set-cookie").split_once(';') {
             *self = Self::with_cookie(&self.client, cookie).await;
         }
     }
@@ -53,9 +53,9 @@ impl Visitor {
     }
 
     pub async fn page(&self, path: &str) -> String {
-        let answer = self.get(path).await;
-        assert_eq!(answer.status, 200, "{path}: {}", answer.text());
-        answer.text()
+        let response = self.get(path).await;
+        assert_eq!(response.status, 200, "{path}: {}", response.text());
+        response.text()
     }
 
     pub async fn post(&self, path: &str, fields: &[(&str, &str)]) -> Answer {
@@ -71,20 +71,20 @@ impl Visitor {
 
     /// Creates a key, and returns its secret.
     pub async fn new_key(&self, name: &str) -> String {
-        let answer = self.post("/console/keys", &[("name", name), ("days", "0")]).await;
-        between(&answer.text(), r#"<pre id="secret">"#, "<").into()
+        let response = self.post("/console/keys", &[("name", name), ("days", "0")]).await;
+        between(&response.text(), r#"<pre id="secret">"#, "<").into()
     }
 
     /// Sends a chat request as the playground's script does.
     pub async fn chat(&self, body: &serde_json::Value) -> Answer {
         let headers = [("cookie", &*self.cookie), ("x-llmgw-csrf", &self.csrf)];
-        let mut answer = None;
+        let mut response = None;
         crate::until("the gateway knows the playground's key", async || {
             let sent = self.client.post("/v1/chat/completions", &headers, body.to_string()).await.unwrap();
-            answer.insert(sent).json()["error"]["code"] != "invalid_api_key"
+            response.insert(sent).json()["error"]["code"] != "invalid_api_key"
         })
         .await;
-        answer.unwrap()
+        response.unwrap()
     }
 }
 

@@ -42,7 +42,7 @@ pub fn engine_flags(config: &EngineConfig, speed: u32) -> String {
 /// One request of a workload.
 #[derive(Debug, Clone, Default)]
 pub struct Call {
-    /// Names the text of each block, the last and partial one included. Empty for a prompt without text, which no cache has.
+    /// The id of each block's text, including a partial last block. Empty for a prompt without text, which no cache has.
     pub blocks: Vec<u64>,
     pub prompt_tokens: u32,
     pub output_tokens: u32,

@@ -116,14 +116,15 @@ pub(super) async fn usage_adds_up(rig: &Rig, sent: &[Sent]) -> usize {
 
         let mut unrecorded = 0;
         for sent in sent.iter().filter(|sent| sent.ask.key == key) {
-            let is_fatal = |(gateway, at): &(usize, _)| {
+            let killed_its_picker = |(gateway, at): &(usize, _)| {
                 *gateway == sent.ask.gateway && (sent.began..sent.ended + MAX_JOURNAL_DELAY).contains(at)
             };
-            let may_be_lost = rig.picker_deaths.iter().any(is_fatal);
+            let may_be_lost = rig.picker_deaths.iter().any(killed_its_picker);
+            let max_cost = cost([sent.ask.words * 2 + 20, sent.ask.tokens]);
             match (by_id.get(&*sent.id), &sent.ending) {
                 (Some(record), _) if record["status"] == UNFINISHED_STATUS => {
                     damaged += usize::from(!may_be_lost);
-                    unrecorded += cost([sent.ask.words * 2 + 20, sent.ask.tokens]);
+                    unrecorded += max_cost;
                 }
                 (Some(record), RequestOutcome::Whole(reported)) => {
                     assert_eq!((&record["status"], tokens_of(record)), (&200.into(), *reported))
@@ -131,11 +132,11 @@ pub(super) async fn usage_adds_up(rig: &Rig, sent: &[Sent]) -> usize {
                 (Some(record), _) => assert!(tokens_of(record)[1] <= sent.ask.tokens, "{record} for {sent:?}"),
                 (None, ending) if may_be_lost => {
                     lost += usize::from(matches!(ending, RequestOutcome::Whole(_)));
-                    unrecorded += cost([sent.ask.words * 2 + 20, sent.ask.tokens]);
+                    unrecorded += max_cost;
                 }
                 (None, RequestOutcome::Whole(_) | RequestOutcome::Left) => {
                     damaged += 1;
-                    unrecorded += cost([sent.ask.words * 2 + 20, sent.ask.tokens]);
+                    unrecorded += max_cost;
                 }
                 (None, _) => {}
             }
@@ -143,8 +144,8 @@ pub(super) async fn usage_adds_up(rig: &Rig, sent: &[Sent]) -> usize {
         }
         for (_, gateway) in &rig.gateways {
             let spent = async || {
-                let answer = gateway.open(Method::GET, "/me", &[("x-api-key", &rig.keys[key])], "").await.unwrap();
-                micros(&answer.finish().await.unwrap().json()["levels"]["key"]["month"]["spent"])
+                let response = gateway.open(Method::GET, "/me", &[("x-api-key", &rig.keys[key])], "").await.unwrap();
+                micros(&response.finish().await.unwrap().json()["levels"]["key"]["month"]["spent"])
             };
             until("the gateway knows what the store has", async || spent().await >= stored).await;
             assert!(spent().await <= stored + unrecorded, "{path} is held to have spent more than it can have");
@@ -157,10 +158,11 @@ fn tokens_of(record: &Value) -> [u64; 2] {
     ["promptTokens", "completionTokens"].map(|name| record[name].as_u64().unwrap())
 }
 
-fn cost([prompt, answer]: [u64; 2]) -> u64 {
-    prompt * PRICE[0] + answer * PRICE[1]
+fn cost([prompt, completion]: [u64; 2]) -> u64 {
+    prompt * PRICE[0] + completion * PRICE[1]
 }
 
+/// A decimal amount of money, in millionths.
 fn micros(amount: &Value) -> u64 {
     (amount.as_str().unwrap().parse::<f64>().unwrap() * 1e6).round() as u64
 }

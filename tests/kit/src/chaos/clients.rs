@@ -104,15 +104,15 @@ pub(super) async fn send(targets: &Targets, ask: Ask, topic: u32) -> Sent {
     let mut id = String::new();
     let exchange = async {
         let headers = [("x-api-key", &*targets.keys[ask.key])];
-        let answer =
+        let response =
             targets.gateways[ask.gateway].open(Method::POST, "/v1/chat/completions", &headers, body.to_string());
-        let answer = answer.await.ok()?;
-        id = answer.header("x-request-id").into();
-        if ask.leaves && answer.status == 200 {
+        let response = response.await.ok()?;
+        id = response.header("x-request-id").into();
+        if ask.leaves && response.status == 200 {
             return Some(RequestOutcome::Left);
         }
-        let answer = answer.finish().await.ok()?;
-        Some(classify(&answer, ask))
+        let response = response.finish().await.ok()?;
+        Some(classify(&response, ask))
     };
     let ending = match tokio::time::timeout(WAIT_TIMEOUT, exchange).await {
         Ok(Some(ending)) => ending,
@@ -122,18 +122,19 @@ pub(super) async fn send(targets: &Targets, ask: Ask, topic: u32) -> Sent {
     Sent { ask, id, began, ended: Instant::now(), ending }
 }
 
-fn classify(answer: &Answer, ask: Ask) -> RequestOutcome {
-    let is_stream = ask.stream && answer.status == 200;
-    let events = if is_stream { answer.events() } else { vec![answer.json()] };
+fn classify(response: &Answer, ask: Ask) -> RequestOutcome {
+    let is_stream = ask.stream && response.status == 200;
+    let events = if is_stream { response.events() } else { vec![response.json()] };
     let last = events.last().unwrap_or(&Value::Null);
     let has_text =
         |event: &&Value| event["choices"][0]["delta"]["content"].as_str().is_some_and(|text| !text.is_empty());
-    let is_all_there = !is_stream
-        || (events.iter().filter(has_text).count() as u64 == ask.tokens && answer.body.ends_with(b"data: [DONE]\n\n"));
+    let is_complete = !is_stream
+        || (events.iter().filter(has_text).count() as u64 == ask.tokens
+            && response.body.ends_with(b"data: [DONE]\n\n"));
     let usage = ["prompt_tokens", "completion_tokens"].map(|name| last["usage"][name].as_u64().unwrap_or(0));
-    match (answer.status, last["error"]["code"].as_str()) {
+    match (response.status, last["error"]["code"].as_str()) {
         (200 | 429 | 502..=504, Some(code)) => RequestOutcome::Error(code.into()),
-        (200, None) if is_all_there && usage[1] == ask.tokens => RequestOutcome::Whole(usage),
-        (status, _) => RequestOutcome::Wrong(format!("{status}: {}", answer.text())),
+        (200, None) if is_complete && usage[1] == ask.tokens => RequestOutcome::Whole(usage),
+        (status, _) => RequestOutcome::Wrong(format!("{status}: {}", response.text())),
     }
 }

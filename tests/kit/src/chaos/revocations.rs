@@ -73,8 +73,8 @@ async fn ctl(controller: &watch::Receiver<SocketAddr>, line: String) -> Output {
 
 async fn assert_refused(gateway: &Client, keys: &[String]) {
     for key in keys {
-        if let Ok(answer) = gateway.open(Method::GET, "/me", &[("x-api-key", key)], "").await {
-            assert_ne!(answer.status, 200, "a key was accepted after its revocation had been confirmed");
+        if let Ok(response) = gateway.open(Method::GET, "/me", &[("x-api-key", key)], "").await {
+            assert_ne!(response.status, 200, "a key was accepted after its revocation had been confirmed");
         }
     }
 }

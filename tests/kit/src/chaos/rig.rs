@@ -52,7 +52,7 @@ pub(super) struct Rig {
     /// The admin address of the latest controller.
     pub(super) admin_address: watch::Sender<SocketAddr>,
     clocks: Clocks,
-    /// Engines that no agent runs, so that a link can stand before each.
+    /// Engines that no agent runs, so that each can be put behind a link.
     pub(super) outside: Vec<Sim>,
     /// Each link, with the components at its ends.
     links: Vec<([Component; 2], Link)>,
@@ -287,11 +287,9 @@ impl Rig {
     pub(super) fn spared(&self) -> Vec<(&'static str, u32)> {
         let roles =
             [("controller", Component::Controller), ("picker", Component::Picker(0)), ("agent", Component::Agent(0))];
-        roles
-            .map(|(name, component)| (name, self.roles[&component].id()))
-            .into_iter()
-            .chain([("Envoy", self.gateways[0].0.id())])
-            .collect()
+        let mut spared = Vec::from(roles.map(|(name, component)| (name, self.roles[&component].id())));
+        spared.push(("Envoy", self.gateways[0].0.id()));
+        spared
     }
 
     pub(super) fn targets(&self) -> Targets {

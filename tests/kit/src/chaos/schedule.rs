@@ -83,12 +83,10 @@ fn every_kind(rng: &mut Rng, is_soak: bool) -> Vec<Fault> {
         let picker = rng.usize(spares_first.into()..GATEWAYS);
         let components =
             [Component::Engine(rng.u8(..)), Component::Agent(agent), Component::Picker(picker), Component::Redis];
-        faults.extend(
-            components
-                .into_iter()
-                .chain((!spares_first).then_some(Component::Controller))
-                .map(|component| (kind, component)),
-        );
+        faults.extend(components.map(|component| (kind, component)));
+        if !spares_first {
+            faults.push((kind, Component::Controller));
+        }
     }
     let any_picker = |rng: &mut Rng| Component::Picker(rng.usize(usize::from(is_soak)..GATEWAYS));
     for kind in [FaultKind::FillDisk, FaultKind::StepClock] {

@@ -23,8 +23,9 @@ pub(super) async fn gpus(instances: Vec<String>, stop: CancellationToken) -> usi
                 for gpu in gpus_of(id).split_terminator(',') {
                     claims += 1;
                     // The earlier one may have ended since it was read.
-                    let rival = owners.insert(gpu.to_owned(), id).filter(|rival| !gpus_of(*rival).is_empty());
-                    assert!(rival.is_none(), "GPU {gpu} was given to {id} and {rival:?}: {processes:#?}");
+                    let other_owner =
+                        owners.insert(gpu.to_owned(), id).filter(|other_owner| !gpus_of(*other_owner).is_empty());
+                    assert!(other_owner.is_none(), "GPU {gpu} was given to {id} and {other_owner:?}: {processes:#?}");
                 }
             }
         }

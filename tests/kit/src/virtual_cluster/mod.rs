@@ -1,4 +1,4 @@
-//! The real controller core and the real agent cores, with imaginary engines and one picker, on a virtual clock.
+//! The real controller core and the real agent cores, with simulated engines and one picker, on a virtual clock.
 //!
 //! Messages and actions take a random time. It panics as soon as a GPU has two engines, or a replica spans fabrics or cards.
 
@@ -34,8 +34,8 @@ pub struct VirtualCluster {
     pub cut: Vec<String>,
     pub events: Vec<Event>,
     pub rng: Rng,
-    /// What Kubernetes says, if it is there.
-    facts: Option<BTreeMap<String, ClusterNode>>,
+    /// The nodes as Kubernetes reports them. It is `None` outside Kubernetes.
+    cluster_nodes: Option<BTreeMap<String, ClusterNode>>,
     settings: Settings,
     catalog: Catalog,
 }
@@ -50,7 +50,7 @@ pub struct VirtualPicker {
     pub is_blind: bool,
     /// Open sequences, by served name.
     pub loads: BTreeMap<String, f64>,
-    /// Of each model's answers, those that miss its SLO.
+    /// The share of each model's responses that miss its SLO.
     pub miss_share: f64,
     generation: u64,
     last_routed: BTreeMap<String, Time>,
@@ -77,7 +77,7 @@ impl VirtualCluster {
             cut: Vec::new(),
             events: Vec::new(),
             rng: Rng::with_seed(seed),
-            facts: None,
+            cluster_nodes: None,
             settings: Settings::default(),
             catalog: catalog(resources),
         };
@@ -87,23 +87,23 @@ impl VirtualCluster {
 
     /// Each node is ready, and offers all its GPUs. Must be called before the first step.
     pub fn on_kubernetes(mut self) -> Self {
-        let facts = |node: &VirtualNode| ClusterNode {
+        let cluster_node = |node: &VirtualNode| ClusterNode {
             exists: true,
             is_ready: true,
             allocatable_gpus: node.hardware.gpus.len() as u32,
             ..ClusterNode::default()
         };
-        self.facts = Some(self.nodes.iter().map(|(name, node)| (name.clone(), facts(node))).collect());
+        self.cluster_nodes = Some(self.nodes.iter().map(|(name, node)| (name.clone(), cluster_node(node))).collect());
         self.checkpoint = Some(Checkpoint::default());
         self.start_controller();
         self
     }
 
     pub fn change_facts(&mut self, node: &str, change: impl FnOnce(&mut ClusterNode)) {
-        let facts = self.facts.as_mut().unwrap();
-        change(facts.get_mut(node).unwrap());
+        let cluster_nodes = self.cluster_nodes.as_mut().unwrap();
+        change(cluster_nodes.get_mut(node).unwrap());
         if let Some(fleet) = &mut self.controller {
-            fleet.set_cluster_nodes(facts.clone());
+            fleet.set_cluster_nodes(cluster_nodes.clone());
         }
     }
 
@@ -127,16 +127,13 @@ impl VirtualCluster {
         self.crash_controller();
         let checkpoint =
             self.checkpoint.as_ref().map(|checkpoint| serde_json::from_value(serde_json::json!(checkpoint)).unwrap());
-        self.controller = Some(Fleet::new(
-            self.settings.controller.clone(),
-            self.catalog.clone(),
-            checkpoint,
-            [(); 32].map(|()| self.rng.u8(..)),
-            self.now,
-        ));
-        if let Some(facts) = self.facts.clone() {
-            self.controller = self.controller.take().map(|fleet| fleet.in_cluster(facts, 0));
+        let random_bytes = [(); 32].map(|()| self.rng.u8(..));
+        let mut fleet =
+            Fleet::new(self.settings.controller.clone(), self.catalog.clone(), checkpoint, random_bytes, self.now);
+        if let Some(cluster_nodes) = self.cluster_nodes.clone() {
+            fleet = fleet.in_cluster(cluster_nodes, 0);
         }
+        self.controller = Some(fleet);
     }
 
     pub fn fleet(&mut self) -> &mut Fleet {
@@ -249,21 +246,25 @@ impl VirtualCluster {
         self.cut.extend(
             stopped.into_iter().filter(|id| answering.contains(id) && self.picker.last_routed.contains_key(id)),
         );
-        self.picker.age(now);
+        self.picker.update_last_routed(now);
 
         let Some(fleet) = &mut self.controller else { return };
         fleet.reconcile(now);
         self.events.extend(fleet.take_events());
-        self.checkpoint = fleet.checkpoint().or(self.checkpoint.take());
+        if let Some(checkpoint) = fleet.checkpoint() {
+            self.checkpoint = Some(checkpoint);
+        }
         for (to, command) in fleet.take_commands() {
             self.nodes.get_mut(&to).unwrap().send(command);
         }
-        if let Some((generation, routes)) =
-            fleet.routes().filter(|(new, _)| *new != self.picker.generation && self.rng.bool())
+        // New routes reach the picker after a random delay.
+        if let Some((generation, routes)) = fleet.routes()
+            && generation != self.picker.generation
+            && self.rng.bool()
         {
             self.picker.generation = generation;
             self.picker.routes = routes.to_vec();
-            self.picker.age(now);
+            self.picker.update_last_routed(now);
         }
         fleet.picker_reported(0, self.picker.report(&answering));
     }
@@ -297,7 +298,8 @@ impl VirtualPicker {
         self.routes.iter().flat_map(|route| &route.endpoints).map(|endpoint| &endpoint.name)
     }
 
-    fn age(&mut self, now: Time) {
+    /// Records the replicas that are routed now, and forgets those whose last requests have ended.
+    fn update_last_routed(&mut self, now: Time) {
         let routed: Vec<String> = self.routed().cloned().collect();
         self.last_routed.extend(routed.into_iter().map(|name| (name, now)));
         self.last_routed.retain(|_, at| now <= *at + self.request_time);

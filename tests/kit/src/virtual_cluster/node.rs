@@ -236,9 +236,9 @@ impl VirtualNode {
                 let mut engine = Engine { launch, loaded_at: now + self.load_time, exits_at: None };
                 let is_shared = |gpu| self.engines.values().any(|other| other.gpus().contains(gpu));
                 assert!(!engine.gpus().iter().any(is_shared), "{id} was given a GPU that is in use on {}", self.name);
-                let is_doomed = engine.launch.replica.workload.args.iter().any(|arg| arg == BAD_FLAG)
+                let will_crash = engine.launch.replica.workload.args.iter().any(|arg| arg == BAD_FLAG)
                     || engine.gpus().iter().any(|gpu| self.bad_gpus.contains(gpu));
-                engine.exits_at = is_doomed.then_some(now + TIME_TO_CRASH);
+                engine.exits_at = will_crash.then_some(now + TIME_TO_CRASH);
                 assert!(self.engines.insert(id.into(), engine).is_none(), "{id} was started twice");
                 Outcome::Started(Ok(()))
             }
