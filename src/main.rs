@@ -3,6 +3,7 @@
 //! Begin with `cli` for the commands, then `roles` for how each role starts, and `up` for all of them in one process.
 
 mod admin;
+mod atomic_file;
 mod cli;
 mod ctl;
 mod discover;
@@ -124,8 +125,14 @@ fn summary(catalog: &Catalog) -> String {
         (catalog.pools.len(), "pool"),
         (catalog.teams.len(), "team"),
     ];
-    let shown = counts.into_iter().filter(|(count, noun)| *count > 0 || *noun == "model");
-    Vec::from_iter(shown.map(|(count, noun)| format!("{count} {noun}{}", if count == 1 { "" } else { "s" }))).join(", ")
+    let mut parts = Vec::new();
+    for (count, noun) in counts {
+        if count > 0 || noun == "model" {
+            let plural = if count == 1 { "" } else { "s" };
+            parts.push(format!("{count} {noun}{plural}"));
+        }
+    }
+    parts.join(", ")
 }
 
 /// Huge pages speed up a picker, but double an agent's memory use. The allocator reads its setting before `main`, so

@@ -1,12 +1,12 @@
 //! The admin token. If the environment has none, a user's servers and `llmgw ctl` share one through a file.
 
-use std::{fs, io::Write, path::PathBuf};
+use std::{fs, path::PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use axum::http::{HeaderMap, header::AUTHORIZATION};
 use subtle::ConstantTimeEq;
 
-use crate::state;
+use crate::{atomic_file, state};
 
 pub(crate) const VARIABLE: &str = "LLMGW_ADMIN_TOKEN";
 const METRICS_FILE_VARIABLE: &str = "LLMGW_METRICS_TOKEN_FILE";
@@ -53,9 +53,7 @@ pub(crate) fn random() -> Result<String> {
 
 fn create() -> Result<String> {
     fs::create_dir_all(state::home())?;
-    // Only its owner can read a temporary file.
-    let mut temporary = tempfile::NamedTempFile::new_in(state::home())?;
-    temporary.write_all(random()?.as_bytes())?;
+    let temporary = atomic_file::prepare(&state::home(), random()?.as_bytes(), 0o600)?;
     // Another server may be starting at the same moment. Whichever token is saved first is used by both.
     let _ = temporary.persist_noclobber(path());
     from_file().context("the file is empty or cannot be read")

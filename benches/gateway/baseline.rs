@@ -7,17 +7,17 @@ use llmgw_testkit::tools;
 
 use crate::{
     growth::stream_memory,
-    loads::{self, Requests},
+    loads::{self, Latency, Requests},
     measure::{self, median, print_header},
-    paths::{Delivery, Path, Running},
+    paths::{Delivery, Path, RunningPath},
 };
 
-const ALONE: Requests = Requests { prompt_bytes: 1000, clients: 1, each: 2000 };
-const SMALL: Requests = Requests { prompt_bytes: 1000, clients: 64, each: 150 };
-const LARGE: Requests = Requests { prompt_bytes: 400_000, clients: 16, each: 40 };
+const ALONE: Requests = Requests { prompt_bytes: 1000, clients: 1, per_client: 2000 };
+const SMALL: Requests = Requests { prompt_bytes: 1000, clients: 64, per_client: 150 };
+const LARGE: Requests = Requests { prompt_bytes: 400_000, clients: 16, per_client: 40 };
 const STREAMS: usize = 250;
 const IDLE_STREAMS: usize = 1000;
-const COLUMNS: [&str; 6] = ["1 KB: p50", "p99", "CPU", "400 KB: CPU", "CPU a chunk", "Memory a stream"];
+const COLUMNS: [&str; 6] = ["1 KB: latency p50", "p99", "CPU", "400 KB: CPU", "CPU a chunk", "Memory a stream"];
 
 pub(crate) async fn run() {
     let baseline = PathBuf::from(std::env::var_os("BASELINE").expect("BASELINE must name an earlier llmgw binary"));
@@ -26,11 +26,11 @@ pub(crate) async fn run() {
     let paced = loads::engine("50ms").await;
     let deliveries = [Delivery::Direct, Delivery::Relay];
     let samples = measure::interleaved("baseline", &deliveries, async |&delivery| {
-        let paths = start_both(&builds, delivery, instant.0).await;
+        let paths = start_both(&builds, delivery, instant.address).await;
         let latency = side_by_side(&paths, async |path| ALONE.latency(path).await).await;
         let small = side_by_side(&paths, async |path| SMALL.cpu(path).await).await;
         let large = side_by_side(&paths, async |path| LARGE.cpu(path).await).await;
-        let paths = start_both(&builds, delivery, paced.0).await;
+        let paths = start_both(&builds, delivery, paced.address).await;
         let chunk = side_by_side(&paths, async |path| loads::chunk_cpu(path, STREAMS).await).await;
         eprintln!("{delivery:?}: µs of Envoy, picker and controller: {small:.0?} {large:.0?} {chunk:.1?}");
 
@@ -38,9 +38,9 @@ pub(crate) async fn run() {
         for (index, build) in builds.iter().enumerate() {
             tools::use_llmgw(build.clone());
             let stream_kb = stream_memory(delivery, IDLE_STREAMS, 1000).await * 1024.0 / IDLE_STREAMS as f64;
-            let [p50, p99] = latency[index];
+            let Latency { p50_ms, p99_ms } = latency[index];
             let [small, large, chunk] = [&small, &large, &chunk].map(|cpu| cpu[index].iter().sum::<f64>());
-            rows.push([p50, p99, small, large, chunk, stream_kb]);
+            rows.push([p50_ms, p99_ms, small, large, chunk, stream_kb]);
         }
         rows
     })
@@ -54,7 +54,7 @@ pub(crate) async fn run() {
     }
 }
 
-async fn start_both(builds: &[Option<PathBuf>], delivery: Delivery, engine: SocketAddr) -> Vec<Running> {
+async fn start_both(builds: &[Option<PathBuf>], delivery: Delivery, engine: SocketAddr) -> Vec<RunningPath> {
     let mut paths = Vec::new();
     for build in builds {
         tools::use_llmgw(build.clone());
@@ -64,6 +64,6 @@ async fn start_both(builds: &[Option<PathBuf>], delivery: Delivery, engine: Sock
 }
 
 /// A shared machine's speed drifts by more than two builds differ, so both take their load at the same time.
-async fn side_by_side<T>(paths: &[Running], load: impl AsyncFn(&Running) -> T) -> Vec<T> {
+async fn side_by_side<T>(paths: &[RunningPath], load: impl AsyncFn(&RunningPath) -> T) -> Vec<T> {
     join_all(paths.iter().map(|path| load(path))).await
 }

@@ -1,4 +1,4 @@
-//! What a controller costs in a large fleet. The API server is real; the nodes, their agents and the engines are made up.
+//! What a controller costs in a large fleet. The API server is real; the nodes, their agents and the engines are simulated.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -62,14 +62,14 @@ pub(crate) async fn run() {
     set_up(&client, &mut tasks).await;
 
     let files = Deployment::new("", "tls: {ca: ca.pem, cert: server.pem, key: server-key.pem}");
-    let own = Authority::create(PHASE * 60).unwrap();
+    let ca = Authority::create(PHASE * 60).unwrap();
     let save = |name: &str, issued: &Issued| {
         let [cert, key] = [".pem", "-key.pem"].map(|suffix| files.path(&format!("{name}{suffix}")));
         fs::write(&cert, &issued.certificate).and_then(|()| fs::write(&key, &issued.key)).unwrap();
         Tls { ca: files.path("ca.pem"), cert: Some(cert), key: Some(key), token: None }
     };
-    let authority = Authority::open(&own).unwrap();
-    save("ca", &own);
+    let authority = Authority::open(&ca).unwrap();
+    save("ca", &ca);
     save("server", &authority.issue_server(vec!["127.0.0.1".into()], PHASE * 60).unwrap());
     let credentials =
         |role, name: &str| save(name, &authority.issue_client(&Peer { role, name: name.into() }, PHASE * 60).unwrap());
@@ -82,26 +82,22 @@ pub(crate) async fn run() {
     let admin = llmgw_testkit::Admin::of(&controller).await;
     until("it leads", async || admin.is_ready().await).await;
 
-    let columns = [
-        "phase",
-        "seconds",
-        "% of a core",
-        "peak MiB",
-        "replicas routed",
-        "to a picker, p50 ms",
-        "p99 ms",
-        "slowest ms",
-    ];
+    let columns =
+        ["Phase", "Seconds", "% of a core", "Peak MiB", "Replicas routed", "Delay p50, ms", "p99, ms", "Slowest, ms"];
     print_header(&format!("A controller with {NODES} agents and {MODELS} Models of {REPLICAS} replicas"), &columns);
-    let mut mark = (Instant::now(), cpu_seconds(&[controller.id()]));
+    let mut phase_began = Instant::now();
+    let mut cpu_before = cpu_seconds(&[controller.id()]);
     let mut report = |phase: &str| {
-        let (began, cpu) = std::mem::replace(&mut mark, (Instant::now(), cpu_seconds(&[controller.id()])));
+        let began = std::mem::replace(&mut phase_began, Instant::now());
+        let cpu_now = cpu_seconds(&[controller.id()]);
+        let cpu_used = cpu_now - cpu_before;
+        cpu_before = cpu_now;
         let seconds = began.elapsed().as_secs_f64();
         let delays = std::mem::take(&mut route_delays.lock().delays);
         let [median, p99, slowest] = [0.5, 0.99, 1.0].map(|share| {
             if delays.is_empty() { String::new() } else { format!("{:.0}", quantile(delays.clone(), share)) }
         });
-        let load = (mark.1 - cpu) / seconds * 100.0;
+        let load = cpu_used / seconds * 100.0;
         let peak = peak_mebibytes(&[controller.id()]);
         println!(
             "| {phase} | {seconds:.0} | {load:.1} | {peak:.0} | {} | {median} | {p99} | {slowest} |",
@@ -118,7 +114,7 @@ pub(crate) async fn run() {
     until("every replica is routed", async || route_delays.lock().routed == MODELS * REPLICAS).await;
     report("all agents and Models come at once");
     sleep(PHASE / 2).await;
-    report("its objects are written");
+    report("the controller writes its objects");
     sleep(PHASE).await;
     report("settled");
     for number in 0..12 {
@@ -203,19 +199,19 @@ async fn apply(client: kube::Client, object: Value) {
     }
 }
 
-/// Like a real one, it reports whenever a probe finds new temperatures, which is every third heartbeat.
+/// A simulated agent. Like a real one, it reports whenever a probe finds new temperatures, which is every third heartbeat.
 async fn agent(controller: Address, tls: Tls, name: String, route_delays: Arc<Mutex<RouteDelays>>) {
     let mut report = report_of(&name, hardware(&name, "H100", 8, &["ib"]));
     let (sender, outbox) = mpsc::channel(4);
-    let say = async |kind| sender.send(v1::AgentMessage { kind: Some(kind) }).await.unwrap();
-    say(AgentKind::Report(report.clone().into())).await;
+    let send = async |kind| sender.send(v1::AgentMessage { kind: Some(kind) }).await.unwrap();
+    send(AgentKind::Report(report.clone().into())).await;
     let mut client = AgentsClient::new(controller.connect(Some(&tls)).await.unwrap());
     let mut inbox = client.attend(ReceiverStream::new(outbox)).await.unwrap().into_inner();
-    let mut beats = tokio::time::interval(HEARTBEAT);
+    let mut heartbeats = tokio::time::interval(HEARTBEAT);
     let mut count = fastrand::Rng::with_seed(name.bytes().map(u64::from).sum()).u32(..3);
     let mut loading = JoinSet::new();
     loop {
-        let mut enter = |id: &str, state| {
+        let mut set_state = |id: &str, state| {
             for shard in report.shards.iter_mut().filter(|shard| shard.replica.id == id) {
                 shard.state = state;
                 shard.address = Some([127, 0, 0, 1].into());
@@ -229,24 +225,24 @@ async fn agent(controller: Address, tls: Tls, name: String, route_delays: Arc<Mu
                         report.shards.push(ShardStatus::new(replica, ShardState::Prepared, Some(8000)));
                     }
                     Command::Start { replica, .. } => {
-                        enter(&replica, ShardState::Loading);
+                        set_state(&replica, ShardState::Loading);
                         loading.spawn(async { sleep(LOAD_TIME).await; replica });
                     }
-                    Command::Drain(replica) => enter(&replica, ShardState::Draining),
-                    Command::Stop(replica) => enter(&replica, ShardState::Stopped),
+                    Command::Drain(replica) => set_state(&replica, ShardState::Draining),
+                    Command::Stop(replica) => set_state(&replica, ShardState::Stopped),
                     Command::Forget(replica) => report.shards.retain(|shard| shard.replica.id != replica),
                     Command::Doubt(_) | Command::Pin { .. } | Command::Ping(_) => {}
                 }
                 report.commands_handled += 1;
             }
             Some(Ok(replica)) = loading.join_next() => {
-                enter(&replica, ShardState::Ready);
+                set_state(&replica, ShardState::Ready);
                 route_delays.lock().ready.insert(replica, Instant::now());
             }
-            _ = beats.tick() => {
+            _ = heartbeats.tick() => {
                 count += 1;
                 if !count.is_multiple_of(3) {
-                    say(AgentKind::Heartbeat(v1::Heartbeat {})).await;
+                    send(AgentKind::Heartbeat(v1::Heartbeat {})).await;
                     continue;
                 }
                 for gpu in &mut report.hardware.gpus {
@@ -254,7 +250,7 @@ async fn agent(controller: Address, tls: Tls, name: String, route_delays: Arc<Mu
                 }
             }
         }
-        say(AgentKind::Report(report.clone().into())).await;
+        send(AgentKind::Report(report.clone().into())).await;
     }
 }
 
@@ -269,9 +265,9 @@ async fn picker(controller: Address, tls: Tls, route_delays: Arc<Mutex<RouteDela
             BTreeSet::from_iter(models.into_iter().flat_map(|model| model.endpoints).map(|endpoint| endpoint.name));
         {
             let RouteDelays { ready, routed: count, delays } = &mut *route_delays.lock();
-            delays.extend(
-                ready.extract_if(.., |id, _| routed.contains(id)).map(|(_, at)| at.elapsed().as_secs_f64() * 1000.0),
-            );
+            for (_, ready_at) in ready.extract_if(.., |id, _| routed.contains(id)) {
+                delays.push(ready_at.elapsed().as_secs_f64() * 1000.0);
+            }
             *count = routed.len();
         }
         sender.send(v1::PickerReport { epoch, generation, ..Default::default() }).await.unwrap();

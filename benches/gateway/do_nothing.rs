@@ -1,4 +1,4 @@
-//! The least that an ext_proc server can do: name one fixed engine and hand every message back, or relay its answer.
+//! The least that an ext_proc server can do: name one fixed engine and hand every message back, or relay its response.
 //!
 //! It has llmgw's transport, allocator and single thread, so that what remains between them is llmgw's own work.
 
@@ -55,7 +55,7 @@ pub(crate) async fn serve(mode: &str, listen: &str, engine: &str) {
     }
 }
 
-/// Like llmgw, it joins the chunks of an answer that are already waiting.
+/// Like llmgw, it joins the chunks of a response that are already waiting.
 fn pass_through(messages: Inbound<ProcessingRequest>, mut choice: Option<Struct>) -> Replies {
     let mut messages = Box::pin(messages.peekable());
     let is_chunk = |next: &ProcessingRequest| matches!(next.request, Some(Message::ResponseBody(_)));
@@ -99,30 +99,30 @@ fn relay(mut messages: Inbound<ProcessingRequest>, engine: Box<Client>) -> Repli
                 }
             }
         }
-        let mut answer = engine.open(Method::POST, CHAT, &[], body).await.unwrap();
+        let mut response = engine.open(Method::POST, CHAT, &[], body).await.unwrap();
         let header = |key: &str, value: &str| HeaderValue { key: key.into(), raw_value: value.into(), ..Default::default() };
-        let headers = vec![header(":status", "200"), header("content-type", answer.header("content-type"))];
+        let headers = vec![header(":status", "200"), header("content-type", response.header("content-type"))];
         let head = HttpHeaders { headers: Some(HeaderMap { headers }), ..Default::default() };
-        let length = answer.header("content-length").parse().ok();
+        let length = response.header("content-length").parse().ok();
         let mut head = Some(head);
         let mut is_last = false;
         while !is_last {
-            is_last = !answer.read_more().await.unwrap() || length == Some(answer.body.len());
+            is_last = !response.read_more().await.unwrap() || length == Some(response.body.len());
             // With the first chunk, so that both leave in one write.
             if let Some(head) = head.take() {
                 yield relayed(Relayed::HeadersResponse(head));
             }
-            yield relayed(Relayed::BodyResponse(piece(std::mem::take(&mut answer.body), is_last)));
+            yield relayed(Relayed::BodyResponse(streamed_body(std::mem::take(&mut response.body), is_last)));
         }
     })
 }
 
-fn piece(body: Vec<u8>, end_of_stream: bool) -> StreamedBodyResponse {
+fn streamed_body(body: Vec<u8>, end_of_stream: bool) -> StreamedBodyResponse {
     StreamedBodyResponse { body, end_of_stream, ..Default::default() }
 }
 
 fn echo(chunk: HttpBody) -> BodyResponse {
-    let mutation = Mutation::StreamedResponse(piece(chunk.body, chunk.end_of_stream));
+    let mutation = Mutation::StreamedResponse(streamed_body(chunk.body, chunk.end_of_stream));
     let body_mutation = Some(BodyMutation { mutation: Some(mutation) });
     BodyResponse { response: Some(CommonResponse { body_mutation, ..Default::default() }) }
 }

@@ -49,8 +49,14 @@ fn passes(node_count: u32, is_half_full: bool, gpus: u32, nodes: u32) -> Vec<f64
 }
 
 pub(crate) fn placement() {
-    let columns =
-        ["fleet", "replica", "100 nodes, median ms", "1,000 nodes, median ms", "1,000 nodes, slowest ms", "ratio"];
+    let columns = [
+        "Fleet",
+        "Replica",
+        "100 nodes, median ms",
+        "1,000 nodes, median ms",
+        "1,000 nodes, slowest of 30, ms",
+        "Ratio",
+    ];
     print_header("One pass that places one replica, among nodes of 8 GPUs", &columns);
     for (fleet, is_half_full) in [("empty", false), ("half full", true)] {
         for (replica, gpus, nodes) in [("1 GPU", 1, 1), ("4 GPUs", 4, 1), ("2 nodes of 8", 8, 2)] {
@@ -64,22 +70,23 @@ pub(crate) fn placement() {
 }
 
 pub(crate) async fn idle_agent() {
-    let columns = ["engines", "agent, peak MiB", "agent, % of a core", "one shim, peak MiB", "all shims, % of a core"];
+    let columns = ["Engines", "Agent, peak MiB", "Agent, % of a core", "One shim, peak MiB", "All shims, % of a core"];
     print_header("An agent with 8 simulated GPUs, for a minute without requests", &columns);
     for engines in [0, 8] {
         let cluster = Cluster::start(&model("m", engines, 1, 1), &[("a", json!({"simulate": {"hcas": 8}}))]).await;
         cluster.settled("m", 1).await;
         let agent = vec![cluster.agents["a"].id()];
         let shims: Vec<u32> = cluster.agents["a"].children();
-        let before = [&agent, &shims].map(|ids| cpu_seconds(ids));
+        let agent_before = cpu_seconds(&agent);
+        let shims_before = cpu_seconds(&shims);
         tokio::time::sleep(IDLE_TIME).await;
-        let percent = |ids: &[u32], before: f64| (cpu_seconds(ids) - before) / IDLE_TIME.as_secs_f64() * 100.0;
+        let percent = |pids: &[u32], before: f64| (cpu_seconds(pids) - before) / IDLE_TIME.as_secs_f64() * 100.0;
         let shim = peak_mebibytes(&shims[..shims.len().min(1)]).abs();
         println!(
             "| {engines} | {:.1} | {:.2} | {shim:.1} | {:.2} |",
             peak_mebibytes(&agent),
-            percent(&agent, before[0]),
-            percent(&shims, before[1])
+            percent(&agent, agent_before),
+            percent(&shims, shims_before)
         );
     }
 }

@@ -13,22 +13,22 @@ use crate::{
 
 const REPLICAS: u32 = 4;
 const SEEDS: u32 = 3;
-/// Each shape with the numbers of agents, on all replicas together.
-const SHAPES: [(&str, Preset, [u32; 7]); 2] = [
+/// Each engine preset with its loads, as numbers of agents on all replicas together.
+const PRESETS: [(&str, Preset, [u32; 7]); 2] = [
     ("8B", Preset::Llama8bH200, [24, 32, 40, 48, 56, 72, 96]),
     ("32B", Preset::Qwen32bH100, [8, 12, 14, 16, 20, 24, 32]),
 ];
 pub(crate) const COLUMNS: [&str; 6] =
-    ["Agents a replica", "Set-up", "Goodput", "Throughput", "Cache hits", "Longest TTFT, s"];
+    ["Agents per replica", "Set-up", "Goodput", "Throughput", "Cache hits", "Longest TTFT, s"];
 
 pub(crate) fn run() {
     let Some(trace) = traces::coding_agents() else { return };
-    for (name, shape, loads) in SHAPES {
+    for (name, engine_preset, loads) in PRESETS {
         let warm_up = Duration::from_secs(900);
         let duration = Duration::from_secs(5400);
         let replay = VirtualReplay {
             trace: trace.clone(),
-            engine: shape.into(),
+            engine: engine_preset.into(),
             replicas: REPLICAS as usize,
             warm_up,
             duration,
@@ -54,13 +54,13 @@ pub(crate) fn run() {
         );
         println!();
         for tokens in [8000, 32_000, 100_000] {
-            let wait = flood::longest_wait_beside_long_prompts(&preset(shape), tokens);
+            let wait = flood::longest_wait_beside_long_prompts(&preset(engine_preset), tokens);
             println!("Beside 200 open prompts of {tokens} tokens, another tenant waits at most {wait:.1} s.");
         }
     }
 }
 
-/// The mean, except for the longest wait.
+/// The mean over all seeds, except that the longest TTFT is the longest of any seed.
 fn over_seeds(replay: &VirtualReplay, router: &Router, agents: u32) -> Score {
     let run = |seed| VirtualReplay { seed, ..replay.clone() }.run(router.clone(), agents);
     let scores = std::thread::scope(|scope| {

@@ -23,18 +23,18 @@ const WARM_UP: Duration = Duration::from_secs(480);
 const DURATION: Duration = Duration::from_secs(960);
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Contender {
+enum RouterKind {
     Llmgw,
     ProgramScheduling,
     KvAware,
     Smg,
 }
 
-const CONTENDERS: [(Contender, &str); 4] = [
-    (Contender::Smg, "smg"),
-    (Contender::KvAware, "vllm-router, kv_aware"),
-    (Contender::ProgramScheduling, "vllm-router, program scheduling"),
-    (Contender::Llmgw, "llmgw"),
+const ROUTERS: [(RouterKind, &str); 4] = [
+    (RouterKind::Smg, "smg"),
+    (RouterKind::KvAware, "vllm-router, kv_aware"),
+    (RouterKind::ProgramScheduling, "vllm-router, program scheduling"),
+    (RouterKind::Llmgw, "llmgw"),
 ];
 
 #[derive(Debug, Clone, Copy)]
@@ -54,7 +54,7 @@ impl Fleet {
 
     fn engine(self) -> EngineConfig {
         match self {
-            Self::Simulator => live::usual_engine(),
+            Self::Simulator => live::default_engine(),
             Self::Mocker => mocker::engine(),
         }
     }
@@ -83,15 +83,16 @@ pub(crate) async fn on_mocker() {
 async fn compare(fleet: Fleet, trace: &Arc<Trace>, loads: &[u32]) -> [(String, Vec<(f64, f64)>); 4] {
     let replicas = fleet.replicas();
     print_header(&format!("Goodput, {fleet:?}: turns a minute for each of {replicas} replicas, real clock"), &COLUMNS);
-    let mut curves = CONTENDERS.map(|(_, name)| (name.to_owned(), Vec::new()));
+    let mut curves = ROUTERS.map(|(_, name)| (name.to_owned(), Vec::new()));
     for load in loads {
         let agents = load * replicas;
         // All routers run side by side, so that they meet the same noise.
-        let runs = (0..SEEDS).flat_map(|seed| CONTENDERS.map(|(contender, _)| (contender, seed)));
-        let runs = stream::iter(runs).map(|(contender, seed)| replay(fleet, contender, trace.clone(), agents, seed));
-        let scores: Vec<Score> = runs.buffered(CONTENDERS.len()).collect().await;
+        let runs = (0..SEEDS).flat_map(|seed| ROUTERS.map(|(router_kind, _)| (router_kind, seed)));
+        let runs =
+            stream::iter(runs).map(|(router_kind, seed)| replay(fleet, router_kind, trace.clone(), agents, seed));
+        let scores: Vec<Score> = runs.buffered(ROUTERS.len()).collect().await;
         for (place, (name, curve)) in curves.iter_mut().enumerate() {
-            let mut own = Vec::from_iter(scores.iter().skip(place).step_by(CONTENDERS.len()).copied());
+            let mut own = Vec::from_iter(scores.iter().skip(place).step_by(ROUTERS.len()).copied());
             own.sort_by(|a, b| a.goodput.total_cmp(&b.goodput));
             let median = own[own.len() / 2];
             print_row(agents, replicas, name, median);
@@ -102,9 +103,9 @@ async fn compare(fleet: Fleet, trace: &Arc<Trace>, loads: &[u32]) -> [(String, V
     curves
 }
 
-async fn replay(fleet: Fleet, contender: Contender, trace: Arc<Trace>, agents: u32, seed: u32) -> Score {
-    let engines = fleet.start(contender == Contender::KvAware).await;
-    let (client, _router) = start(contender, &engines, &fleet.engine()).await;
+async fn replay(fleet: Fleet, router_kind: RouterKind, trace: Arc<Trace>, agents: u32, seed: u32) -> Score {
+    let engines = fleet.start(router_kind == RouterKind::KvAware).await;
+    let (client, _router) = start(router_kind, &engines, &fleet.engine()).await;
     live::until_serving(&client).await;
     let replay = Replay {
         endpoints: vec![client],
@@ -120,20 +121,20 @@ async fn replay(fleet: Fleet, contender: Contender, trace: Arc<Trace>, agents: u
     replay.run().await.unwrap()
 }
 
-async fn start(contender: Contender, engines: &Engines, engine: &EngineConfig) -> (Client, Box<dyn Any>) {
-    let (program, flags) = match contender {
-        Contender::Llmgw => {
+async fn start(router_kind: RouterKind, engines: &Engines, engine: &EngineConfig) -> (Client, Box<dyn Any>) {
+    let (program, flags) = match router_kind {
+        RouterKind::Llmgw => {
             let [queue_ttl, scrape_interval] = [30_000, 2000].map(|millis| millis / SPEED);
             let settings =
                 format!("admission: {{queueTtl: {queue_ttl}ms}}\nrouting: {{scrapeInterval: {scrape_interval}ms}}");
             let gateway = paths::llmgw_serving(&engines.addresses, json!({}), &settings).await;
             return (gateway.client_with_key(), Box::new(gateway));
         }
-        Contender::ProgramScheduling => ("vllm-router", program_scheduling_flags(engine)),
-        Contender::KvAware => {
+        RouterKind::ProgramScheduling => ("vllm-router", program_scheduling_flags(engine)),
+        RouterKind::KvAware => {
             ("vllm-router", peers::WITH_KV_EVENTS.to_owned() + &peer_programs::kv_event_flags(engines))
         }
-        Contender::Smg => {
+        RouterKind::Smg => {
             let tree_characters = engines.addresses.len() as u32 * engine.kv_tokens * 5;
             let flags = format!(
                 "--policy cache_aware --load-monitor-interval 1 --max-tree-size {tree_characters} --eviction-interval-secs 5"

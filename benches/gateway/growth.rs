@@ -19,25 +19,14 @@ const IDLE_FOR: Duration = Duration::from_secs(6);
 pub(crate) async fn run() {
     let instant = loads::engine("0s").await;
     let paced = loads::engine("50ms").await;
-    let mut rows = Vec::new();
-    let mut compare = |names: &[&str], sizes: [usize; 2], samples: Vec<Vec<Vec<f64>>>| {
-        for (index, name) in names.iter().enumerate() {
-            let [small, large] = [0, 1].map(|size| median(samples[size].iter().map(|sample| sample[index])));
-            rows.push(format!(
-                "| {name} | {} | {small:.1} | {} | {large:.1} | {:.1}x |",
-                sizes[0],
-                sizes[1],
-                large / small
-            ));
-        }
-    };
+    let mut rows: Vec<String> = Vec::new();
 
     let sizes = [100, 1000];
     let samples = measure::interleaved("streams", &sizes, async |&streams| {
-        let shares = loads::chunk_cpu(&Path::Llmgw(Delivery::Direct).start(paced.0).await, streams).await;
+        let shares = loads::chunk_cpu(&Path::Llmgw(Delivery::Direct).start(paced.address).await, streams).await;
         vec![shares.iter().sum::<f64>() * streams as f64 / 1000.0]
     });
-    compare(&["Streams: CPU for a chunk of each, ms"], sizes, samples.await);
+    rows.extend(compare(&["Streams: CPU for one chunk of every stream, ms"], sizes, samples.await));
 
     let sizes = [200, 2000];
     let samples = measure::interleaved("open streams", &sizes, async |&streams| {
@@ -50,41 +39,58 @@ pub(crate) async fn run() {
     });
     let names = ["Direct, 1 KB", "Relay, 1 KB", "Direct, 400 KB", "Relay, 400 KB"];
     let names = names.map(|kind| format!("Open streams, {kind} prompts: picker's growth, MiB"));
-    compare(&names.each_ref().map(String::as_str), sizes, samples.await);
+    rows.extend(compare(&names.each_ref().map(String::as_str), sizes, samples.await));
 
     if let Some(recordings) = tools::data("engines") {
         let page = fs::read_to_string(recordings.join("vllm-0.32.0/metrics-load.txt")).unwrap();
         let sizes = [10, 100];
-        let samples = measure::interleaved("scrapes", &sizes, async |&engines| vec![idle_share(&page, engines).await]);
-        compare(&["Endpoints: an idle picker, % of a core"], sizes, samples.await);
+        let samples =
+            measure::interleaved("scrapes", &sizes, async |&engines| vec![idle_cpu_percent(&page, engines).await]);
+        rows.extend(compare(&["Endpoints: an idle picker, % of a core"], sizes, samples.await));
     }
 
     let sizes = [100, 1000];
     let samples = measure::interleaved("picks", &sizes, async |&replicas| {
         vec![median(picks::pick_times(replicas as u16, false))]
     });
-    compare(&["Endpoints: a pick, µs"], sizes, samples.await);
+    rows.extend(compare(&["Endpoints: a pick, µs"], sizes, samples.await));
 
     let sizes = [10_000, 100_000];
-    let samples = measure::interleaved("keys", &sizes, async |&keys| with_keys(instant.0, keys as i64).await);
-    compare(&["Keys: picker's CPU a request, µs", "Keys: picker, MiB"], sizes, samples.await);
+    let samples = measure::interleaved("keys", &sizes, async |&keys| with_keys(instant.address, keys as i64).await);
+    rows.extend(compare(&["Keys: picker's CPU a request, µs", "Keys: picker, MiB"], sizes, samples.await));
 
     let sizes = [2000, 20_000];
     let samples = measure::interleaved("queues", &sizes, async |&depth| vec![picks::queue_time(depth as u64) / 1000.0]);
-    compare(&["Queue depth: to fill and empty it, ms"], sizes, samples.await);
+    rows.extend(compare(&["Queue depth: time to fill and empty the queue, ms"], sizes, samples.await));
 
-    print_header("Growth (target: 10x)", &["Cost", "At", "Is", "At", "Is", "Ratio"]);
+    print_header("Growth (target: 10x)", &["Measure", "Smaller size", "Cost", "Larger size", "Cost", "Ratio"]);
     for row in &rows {
         println!("{row}");
     }
 }
 
-/// From a picker that has served one request, to one whose streams have each had a chunk. They open one by one.
+/// Formats a row for each of `names`. `samples` is indexed by size, then by round, and then like `names`.
+fn compare(names: &[&str], sizes: [usize; 2], samples: Vec<Vec<Vec<f64>>>) -> Vec<String> {
+    let [small_size, large_size] = sizes;
+    let mut rows = Vec::new();
+    for (index, name) in names.iter().enumerate() {
+        let small = median(samples[0].iter().map(|round| round[index]));
+        let large = median(samples[1].iter().map(|round| round[index]));
+        rows.push(format!(
+            "| {name} | {small_size} | {small:.1} | {large_size} | {large:.1} | {:.1}x |",
+            large / small
+        ));
+    }
+    rows
+}
+
+/// Returns how many MiB the picker grows by, from having served one request to holding `streams` open streams that have
+/// each had a chunk. The streams open one by one.
 pub(crate) async fn stream_memory(delivery: Delivery, streams: usize, prompt_bytes: usize) -> f64 {
     const EVENT: &str = "data: {\"choices\":[{\"delta\":{\"content\":\"word\"}}]}\n\n";
     let mock = Mock::start().await;
     let (path, ()) = tokio::join!(Path::Llmgw(delivery).start(mock.address), async { mock.receive().await.reply_ok() });
-    let before = mebibytes(path.ids[1], "VmRSS");
+    let before = mebibytes(path.pids[1], "VmRSS");
     let headers = [("authorization", &*path.authorization)];
     let body = loads::body(prompt_bytes, 1000, true);
     let mut open = Vec::new();
@@ -94,47 +100,48 @@ pub(crate) async fn stream_memory(delivery: Delivery, streams: usize, prompt_byt
             stream.send(EVENT);
             stream
         };
-        let (answer, stream) = tokio::join!(path.client.open(Method::POST, CHAT, &headers, body.clone()), engine);
-        let mut answer = answer.unwrap();
-        assert!(answer.status == 200 && answer.read_more().await.unwrap());
-        open.push((answer, stream));
+        let (response, stream) = tokio::join!(path.client.open(Method::POST, CHAT, &headers, body.clone()), engine);
+        let mut response = response.unwrap();
+        assert!(response.status == 200 && response.read_more().await.unwrap());
+        open.push((response, stream));
     }
-    mebibytes(path.ids[1], "VmRSS") - before
+    mebibytes(path.pids[1], "VmRSS") - before
 }
 
-async fn idle_share(page: &str, engines: usize) -> f64 {
+async fn idle_cpu_percent(page: &str, engines: usize) -> f64 {
     let mocks = join_all((0..engines).map(|_| Mock::start())).await;
     for mock in &mocks {
         *mock.metrics.lock() = page.into();
     }
     let site =
         Site::start(&model("sim", &Vec::from_iter(mocks.iter().map(|mock| mock.address)), json!({})), "", 1).await;
-    let door = &site.gateways[0];
+    let gateway = &site.gateways[0];
     tokio::time::sleep(Duration::from_secs(1)).await;
-    let before = cpu_seconds(&[door.picker.id()]);
+    let before = cpu_seconds(&[gateway.picker.id()]);
     tokio::time::sleep(IDLE_FOR).await;
-    let used = cpu_seconds(&[door.picker.id()]) - before;
-    assert_eq!(door.admin.metric("llmgw_endpoint_metrics_stale", &[]).await, 0.0);
+    let used = cpu_seconds(&[gateway.picker.id()]) - before;
+    assert_eq!(gateway.admin.metric("llmgw_endpoint_metrics_stale", &[]).await, 0.0);
     used / IDLE_FOR.as_secs_f64() * 100.0
 }
 
-/// Each request has a random key.
+/// Returns the picker's CPU microseconds a request, and its peak MiB. Each request has a random key.
 async fn with_keys(engine: SocketAddr, keys: i64) -> Vec<f64> {
     const CLIENTS: u64 = 32;
-    const EACH: u64 = 150;
+    const PER_CLIENT: u64 = 150;
     let site = Site::start(&model("sim", &[engine], json!({"each": {"maxConcurrency": loads::SLOTS}})), "", 1).await;
     tenancy::write_backup(&site, keys).await;
     site.ctl("restore backup").await;
     site.until_status(&tenancy::key(keys - 1), 200).await;
-    let door = &site.gateways[0];
+    let gateway = &site.gateways[0];
     let body = loads::body(1000, 1, false);
     let client = async |seed| {
         let mut rng = fastrand::Rng::with_seed(seed);
-        for key in (0..EACH).map(|_| tenancy::key(rng.i64(0..keys))) {
-            assert_eq!(door.client.post(CHAT, &[("x-api-key", &key)], body.clone()).await.unwrap().status, 200);
+        for key in (0..PER_CLIENT).map(|_| tenancy::key(rng.i64(0..keys))) {
+            assert_eq!(gateway.client.post(CHAT, &[("x-api-key", &key)], body.clone()).await.unwrap().status, 200);
         }
     };
-    let picker = door.picker.id();
+    let picker = gateway.picker.id();
     let work = join_all((0..CLIENTS).map(client));
-    vec![loads::cpu_per_item(&[picker], (CLIENTS * EACH) as usize, work).await[0], mebibytes(picker, "VmHWM")]
+    let cpu_us = loads::cpu_per_item(&[picker], (CLIENTS * PER_CLIENT) as usize, work).await;
+    vec![cpu_us[0], mebibytes(picker, "VmHWM")]
 }

@@ -33,14 +33,15 @@ pub(crate) fn run_virtual() {
     let end = Duration::from_secs(1015);
     print_header("Isolation: 1,000 platinum requests, virtual clock", &COLUMNS);
     for prompt_tokens in [2000, 200] {
-        let run =
-            |router, clients, apart| flood::run_virtual(router, &preset(ENGINE), clients, prompt_tokens, apart, end);
+        let run = |router, clients, picker_per_band| {
+            flood::run_virtual(router, &preset(ENGINE), clients, prompt_tokens, picker_per_band, end)
+        };
         let idle = run(Router::gateway(1, ""), 0, false);
         let direct = run(Router::LeastLoaded, BRONZE_CLIENTS, false);
         let print = |name, served: &[Served]| print_row(prompt_tokens, name, [served, &idle, &direct], end);
         print("idle", &idle);
         print("no gateway", &direct);
-        for (name, router, apart) in [
+        for (name, router, picker_per_band) in [
             ("one picker", Router::gateway(1, ""), false),
             ("two pickers", Router::gateway(2, ""), false),
             ("two pickers, one for each band", Router::gateway(2, ""), true),
@@ -51,7 +52,7 @@ pub(crate) fn run_virtual() {
             ("two pickers, slots learned", Router::learning(2), false),
             ("one picker, `quietTurn: 0s`", Router::gateway(1, "admission: {quietTurn: 0s}"), false),
         ] {
-            print(name, &run(router, BRONZE_CLIENTS, apart));
+            print(name, &run(router, BRONZE_CLIENTS, picker_per_band));
         }
     }
 }

@@ -16,7 +16,7 @@ use serde_json::Value;
 
 use crate::mocker::Mocker;
 
-pub(crate) fn usual_engine() -> EngineConfig {
+pub(crate) fn default_engine() -> EngineConfig {
     preset(Preset::Llama8bH200)
 }
 
@@ -70,13 +70,13 @@ pub(crate) async fn call(client: &Client, call: Call, start: Instant, speedup: u
     let body = call.body();
     let headers = Vec::from_iter(call.headers());
     let sent = start.elapsed() * speedup;
-    let answer = client.post("/v1/chat/completions", &headers, body).await;
+    let response = client.post("/v1/chat/completions", &headers, body).await;
     let total = start.elapsed() * speedup - sent;
     let usage = |body: &[u8]| -> Option<Value> {
         let tail = String::from_utf8_lossy(&body[body.len().saturating_sub(1000)..]);
         Some(serde_json::from_str::<Value>(tail.rsplit("data: ").nth(1)?).ok()?["usage"].take())
     };
-    let whole = answer.ok().and_then(|answer| Some((answer.first_byte?, usage(&answer.body)?)));
+    let whole = response.ok().and_then(|response| Some((response.first_byte?, usage(&response.body)?)));
     match whole.filter(|(_, usage)| usage["completion_tokens"] == call.output_tokens) {
         Some((first_byte, usage)) => {
             let cached_tokens = usage["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap_or(0) as u32;

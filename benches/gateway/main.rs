@@ -9,10 +9,8 @@ mod autoscaling;
 mod baseline;
 mod chaos;
 mod control_plane;
-mod crowds;
 mod do_nothing;
 mod fleet;
-mod floors;
 mod goodput;
 mod goodput_live;
 mod growth;
@@ -31,6 +29,7 @@ mod picks;
 mod plot;
 mod precise;
 mod pressure;
+mod pressure_scenarios;
 mod rules;
 mod tenancy;
 mod tokens;
@@ -39,14 +38,12 @@ mod traces;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const BENCHMARKS: [&str; 22] = [
+const BENCHMARKS: [&str; 20] = [
     "goodput",
     "goodput-live",
     "goodput-mocker",
     "picks",
     "overhead",
-    "floors",
-    "floors-relay",
     "growth",
     "pressure",
     "isolation",
@@ -77,8 +74,6 @@ async fn main() {
             "overhead" => overhead::run(true).await,
             "overhead-alone" => overhead::run(false).await,
             "baseline" => baseline::run().await,
-            "floors" => floors::run(paths::Delivery::Direct).await,
-            "floors-relay" => floors::run(paths::Delivery::Relay).await,
             "goodput" => goodput::run(),
             "goodput-live" => goodput_live::on_simulator().await,
             "goodput-mocker" => goodput_live::on_mocker().await,

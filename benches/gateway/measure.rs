@@ -1,21 +1,21 @@
-//! Reading processes, and summing up samples.
+//! Measures processes' CPU and memory, and summarises samples.
 
 use std::{borrow::Borrow, fs};
 
 pub(crate) use llmgw_testkit::workload::quantile;
 
 /// User and system time of these processes together.
-pub(crate) fn cpu_seconds(ids: &[u32]) -> f64 {
+pub(crate) fn cpu_seconds(pids: &[u32]) -> f64 {
     let ticks = |id: &u32| -> u64 {
         let stat = fs::read_to_string(format!("/proc/{id}/stat")).unwrap();
         stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2).map(|field| field.parse::<u64>().unwrap()).sum()
     };
-    ids.iter().map(ticks).sum::<u64>() as f64 / rustix::param::clock_ticks_per_second() as f64
+    pids.iter().map(ticks).sum::<u64>() as f64 / rustix::param::clock_ticks_per_second() as f64
 }
 
 /// The sum of each process's peak resident size.
-pub(crate) fn peak_mebibytes(ids: &[u32]) -> f64 {
-    ids.iter().map(|id| llmgw_testkit::mebibytes(*id, "VmHWM")).sum()
+pub(crate) fn peak_mebibytes(pids: &[u32]) -> f64 {
+    pids.iter().map(|id| llmgw_testkit::mebibytes(*id, "VmHWM")).sum()
 }
 
 /// Returns each subject's samples, one from each round. Rounds rotate their order, so that drift favours none.

@@ -57,7 +57,7 @@ pub(crate) fn engine() -> EngineConfig {
         sequence_time: Duration::ZERO,
         context_token_time: Duration::from_nanos(43),
         attention_time: Duration::ZERO,
-        ..live::usual_engine()
+        ..live::default_engine()
     }
 }
 
@@ -181,7 +181,7 @@ impl Adapter {
     async fn forward(&self, method: Method, path: &str, body: Bytes) -> Response {
         let request = self.http.request(method, format!("http://{}{path}", self.frontend));
         match request.header("content-type", "application/json").body(body).send().await {
-            Ok(answer) => http::Response::from(answer).map(Body::new),
+            Ok(response) => http::Response::from(response).map(Body::new),
             Err(_) => StatusCode::BAD_GATEWAY.into_response(),
         }
     }
@@ -209,8 +209,8 @@ async fn render(Json(request): Json<Value>) -> Json<Value> {
 
 /// The worker's own page, with the size of its cache added as vLLM states it.
 async fn metrics(State(adapter): State<Adapter>) -> Result<String, StatusCode> {
-    let answer = adapter.http.get(format!("http://{}/metrics", adapter.metrics)).send().await;
-    let page = answer.or(Err(StatusCode::BAD_GATEWAY))?.text().await.or(Err(StatusCode::BAD_GATEWAY))?;
+    let response = adapter.http.get(format!("http://{}/metrics", adapter.metrics)).send().await;
+    let page = response.or(Err(StatusCode::BAD_GATEWAY))?.text().await.or(Err(StatusCode::BAD_GATEWAY))?;
     let EngineConfig { block_size, kv_tokens, .. } = engine();
     let labels = format!(r#"block_size="{block_size}",engine="0",num_gpu_blocks="{}""#, kv_tokens / block_size);
     Ok(format!("{page}\n# TYPE vllm:cache_config_info gauge\nvllm:cache_config_info{{{labels}}} 1\n"))

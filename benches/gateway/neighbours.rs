@@ -44,14 +44,18 @@ pub(crate) async fn run() {
     );
     let mut base = None;
     for neighbour in [Neighbour::WellBehaved, Neighbour::Hostile] {
-        let answers = measure(neighbour).await;
-        let times = Vec::from_iter(answers.iter().flatten().copied());
-        let count = answers.len();
-        let failed = answers.len() - times.len();
+        let ttfts = measure(neighbour).await;
+        let times = Vec::from_iter(ttfts.iter().flatten().copied());
+        let count = ttfts.len();
+        let failed = ttfts.len() - times.len();
         let p50 = quantile(times.clone(), 0.5);
         let p95 = quantile(times, 0.95);
         let ratio = p95 / *base.get_or_insert(p95);
-        println!("| {neighbour:?} | {count} | {failed} | {p50:.0} | {p95:.0} | {ratio:.2}x |");
+        let name = match neighbour {
+            Neighbour::WellBehaved => "well-behaved",
+            Neighbour::Hostile => "hostile",
+        };
+        println!("| {name} | {count} | {failed} | {p50:.0} | {p95:.0} | {ratio:.2}x |");
     }
 }
 
@@ -64,18 +68,18 @@ async fn measure(neighbour: Neighbour) -> Vec<Option<f64>> {
     }
     let addresses = Vec::from_iter(engines.iter().map(|(engine, _)| engine.address));
     let site = Site::start(&model("sim", &addresses, json!({"each": {"maxConcurrency": SLOTS}})), "", 1).await;
-    let door = &site.gateways[0];
+    let gateway = &site.gateways[0];
     let noisy = site.key("acme/noisy/p/k").await;
     let victim = site.key("acme/victim/p/k").await;
 
     let measured = async {
         sleep(WARM_UP).await;
         let end = Instant::now() + MEASURED;
-        join_all((0..VICTIM_CLIENTS).map(|client| first_tokens(door, &victim, client, end))).await.concat()
+        join_all((0..VICTIM_CLIENTS).map(|client| first_tokens(gateway, &victim, client, end))).await.concat()
     };
     tokio::select! {
-        answers = measured => answers,
-        _ = make_noise(door, &noisy, neighbour) => unreachable!("the neighbour never stops"),
+        ttfts = measured => ttfts,
+        _ = make_noise(gateway, &noisy, neighbour) => unreachable!("the neighbour never stops"),
     }
 }
 
@@ -83,30 +87,31 @@ fn body(text: &str, tokens: u32, n: u32) -> String {
     json!({"model": "sim", "messages": [{"role": "user", "content": text}], "max_tokens": tokens, "n": n, "stream": true}).to_string()
 }
 
-async fn first_tokens(door: &SiteGateway, key: &str, client: usize, end: Instant) -> Vec<Option<f64>> {
-    let mut answers = Vec::new();
+async fn first_tokens(gateway: &SiteGateway, key: &str, client: usize, end: Instant) -> Vec<Option<f64>> {
+    let mut ttfts = Vec::new();
     let mut pauses = fastrand::Rng::with_seed(client as u64);
     while Instant::now() < end {
         let ask = async {
             let began = Instant::now();
-            let body = body(&format!("question {} of {client}", answers.len()), 10, 1);
-            let mut answer = door.client.open(Method::POST, CHAT, &[("x-api-key", key)], body).await.ok()?;
-            answer.read_more().await.ok()?;
+            let body = body(&format!("question {} of {client}", ttfts.len()), 10, 1);
+            let mut response = gateway.client.open(Method::POST, CHAT, &[("x-api-key", key)], body).await.ok()?;
+            response.read_more().await.ok()?;
             let first_token = began.elapsed();
-            let answer = answer.finish().await.ok()?;
-            (answer.status == 200 && answer.text().ends_with("[DONE]\n\n")).then_some(first_token.as_secs_f64() * 1e3)
+            let response = response.finish().await.ok()?;
+            (response.status == 200 && response.text().ends_with("[DONE]\n\n"))
+                .then_some(first_token.as_secs_f64() * 1e3)
         };
-        let answer = ask.await;
-        answers.push(answer);
+        let ttft = ask.await;
+        ttfts.push(ttft);
         sleep(Duration::from_millis(pauses.u64(100..900))).await;
     }
-    answers
+    ttfts
 }
 
-async fn make_noise(door: &SiteGateway, key: &str, neighbour: Neighbour) {
+async fn make_noise(gateway: &SiteGateway, key: &str, neighbour: Neighbour) {
     let is_hostile = neighbour == Neighbour::Hostile;
     let limits = Limits::default();
-    let send = async |body: String| drop(door.client.post(CHAT, &[("x-api-key", key)], body).await);
+    let send = async |body: String| drop(gateway.client.post(CHAT, &[("x-api-key", key)], body).await);
 
     let (clients, n) = if is_hostile {
         (WIDE_REQUESTS, limits.max_sequences)
@@ -118,7 +123,7 @@ async fn make_noise(door: &SiteGateway, key: &str, neighbour: Neighbour) {
     };
     let long = async |_| loop {
         let body = body("a long answer", LONG_TOKENS, 1);
-        if is_hostile { leave_unread(door.address, key, body, WARM_UP + MEASURED).await } else { send(body).await }
+        if is_hostile { leave_unread(gateway.address, key, body, WARM_UP + MEASURED).await } else { send(body).await }
     };
     let small = async |poison| loop {
         let text = if is_hostile { poison } else { "a small question" };
@@ -131,7 +136,7 @@ async fn make_noise(door: &SiteGateway, key: &str, neighbour: Neighbour) {
         let mut connections = Vec::new();
         for number in 0.. {
             let sent = &largest.as_bytes()[..largest.len() - usize::from(is_hostile)];
-            connections.push(send_and_stall(door.address, key, sent, largest.len()).await);
+            connections.push(send_and_stall(gateway.address, key, sent, largest.len()).await);
             if number >= fills_memory {
                 sleep(Duration::from_secs(1)).await;
             }

@@ -3,9 +3,9 @@
 use llmgw_testkit::tools;
 
 use crate::{
-    loads::{self, Requests},
+    loads::{self, Latency, Requests},
     measure::{self, median, peak_mebibytes, print_header},
-    paths::{Delivery, Path, Running},
+    paths::{Delivery, Path, RunningPath},
 };
 
 const OWN_PATHS: [Path; 6] = [
@@ -17,30 +17,65 @@ const OWN_PATHS: [Path; 6] = [
     Path::Llmgw(Delivery::Relay),
 ];
 const PEERS: [Path; 3] = [Path::Router("vllm-router"), Path::Router("smg"), Path::LiteLlm];
-/// Each prompt's name, and its load from one client and from many.
-const PROMPTS: [(&str, Requests, Requests); 2] = [
-    (
-        "1 KB",
-        Requests { prompt_bytes: 1000, clients: 1, each: 3000 },
-        Requests { prompt_bytes: 1000, clients: 64, each: 150 },
-    ),
-    (
-        "400 KB",
-        Requests { prompt_bytes: 400_000, clients: 1, each: 500 },
-        Requests { prompt_bytes: 400_000, clients: 16, each: 80 },
-    ),
-];
+const SMALL_PROMPT: PromptLoads = PromptLoads {
+    latency: Requests { prompt_bytes: 1000, clients: 1, per_client: 3000 },
+    cpu: Requests { prompt_bytes: 1000, clients: 64, per_client: 150 },
+};
+const LARGE_PROMPT: PromptLoads = PromptLoads {
+    latency: Requests { prompt_bytes: 400_000, clients: 1, per_client: 500 },
+    cpu: Requests { prompt_bytes: 400_000, clients: 16, per_client: 80 },
+};
 const STREAMS: usize = 1000;
-/// LiteLLM gets this fraction of each load, which it needs as long for as the others need for the whole.
+/// LiteLLM is so much slower that each of its loads is divided by this.
 const LITELLM_DIVISOR: usize = 40;
 
-#[derive(Debug, Clone, Default)]
+/// The loads under which latency and CPU are measured for one size of prompt.
+struct PromptLoads {
+    latency: Requests,
+    cpu: Requests,
+}
+
+struct RequestCost {
+    latency: Latency,
+    /// The CPU of each process for one request.
+    cpu_us: Vec<f64>,
+}
+
+/// What one round has measured on one path.
 struct Sample {
-    /// The median and the p99 for each prompt.
-    latency_ms: [[f64; 2]; 2],
-    /// Of each process: for a request with each prompt, and for a chunk.
-    cpu_us: [Vec<f64>; 3],
-    mebibytes: f64,
+    small_prompt: RequestCost,
+    large_prompt: RequestCost,
+    /// The CPU of each process for one chunk.
+    chunk_cpu_us: Vec<f64>,
+    peak_mib: f64,
+}
+
+/// A unit of work whose CPU is measured.
+#[derive(Clone, Copy)]
+enum Work {
+    SmallRequest,
+    LargeRequest,
+    Chunk,
+}
+
+impl Work {
+    const ALL: [Self; 3] = [Self::SmallRequest, Self::LargeRequest, Self::Chunk];
+}
+
+impl Sample {
+    fn cpu_by_process(&self, work: Work) -> &[f64] {
+        match work {
+            Work::SmallRequest => &self.small_prompt.cpu_us,
+            Work::LargeRequest => &self.large_prompt.cpu_us,
+            Work::Chunk => &self.chunk_cpu_us,
+        }
+    }
+}
+
+/// The samples of all rounds, in the order of `paths`.
+struct Results {
+    paths: Vec<Path>,
+    samples: Vec<Vec<Sample>>,
 }
 
 pub(crate) async fn run(with_peers: bool) {
@@ -50,59 +85,109 @@ pub(crate) async fn run(with_peers: bool) {
     let paced = loads::engine("50ms").await;
     let samples = measure::interleaved("overhead", &paths, async |path| {
         let divisor = if *path == Path::LiteLlm { LITELLM_DIVISOR } else { 1 };
-        let mut sample = measure_requests(&path.start(instant.0).await, divisor).await;
-        let running = path.start(paced.0).await;
-        sample.cpu_us[2] = loads::chunk_cpu(&running, STREAMS / divisor).await;
-        Sample { mebibytes: peak_mebibytes(&running.ids), ..sample }
+        let running = path.start(instant.address).await;
+        let small_prompt = measure_requests(&running, SMALL_PROMPT, divisor).await;
+        let large_prompt = measure_requests(&running, LARGE_PROMPT, divisor).await;
+        drop(running);
+        let running = path.start(paced.address).await;
+        let chunk_cpu_us = loads::chunk_cpu(&running, STREAMS / divisor).await;
+        Sample { small_prompt, large_prompt, chunk_cpu_us, peak_mib: peak_mebibytes(&running.pids) }
     })
     .await;
-    report(&paths, &samples);
+    let results = Results { paths, samples };
+    results.print_costs();
+    results.print_cpu_ratios();
+    results.print_cpu_by_process();
 }
 
-async fn measure_requests(path: &Running, divisor: usize) -> Sample {
-    let lessened = |load: Requests| Requests { each: load.each.div_ceil(divisor), ..load };
-    let mut sample = Sample::default();
-    for (index, (_, alone, together)) in PROMPTS.into_iter().enumerate() {
-        sample.latency_ms[index] = lessened(alone).latency(path).await;
-        sample.cpu_us[index] = lessened(together).cpu(path).await;
-    }
-    sample
+async fn measure_requests(path: &RunningPath, loads: PromptLoads, divisor: usize) -> RequestCost {
+    let reduced = |load: Requests| Requests { per_client: load.per_client.div_ceil(divisor), ..load };
+    let latency = reduced(loads.latency).latency(path).await;
+    let cpu_us = reduced(loads.cpu).cpu(path).await;
+    RequestCost { latency, cpu_us }
 }
 
-fn report(paths: &[Path], samples: &[Vec<Sample>]) {
-    let of = |path: Path| &samples[paths.iter().position(|other| *other == path).unwrap()];
-    let cpu = |path, load: usize| median(of(path).iter().map(|sample| sample.cpu_us[load].iter().sum()));
-    let added = |path, prompt: usize, rank: usize| {
-        let pairs = of(path).iter().zip(of(Path::EngineAlone));
-        median(pairs.map(|(own, alone)| own.latency_ms[prompt][rank] - alone.latency_ms[prompt][rank]))
-    };
-    let each_prompt = PROMPTS
-        .iter()
-        .flat_map(|(name, ..)| [format!("{name}: added p50, ms"), "added p99".into(), "CPU a request, µs".into()]);
-    let columns = ["Path".into()].into_iter().chain(each_prompt).chain(["CPU a chunk, µs".into(), "Peak MiB".into()]);
-    print_header("Overhead", &Vec::from_iter(columns));
-    for &path in &paths[1..] {
-        let prompts =
-            [0, 1].map(|at| format!("{:.2} | {:.2} | {:.0}", added(path, at, 0), added(path, at, 1), cpu(path, at)));
-        let memory = median(of(path).iter().map(|sample| sample.mebibytes));
-        println!("| {} | {} | {:.1} | {memory:.0} |", path.name(), prompts.join(" | "), cpu(path, 2));
+impl Results {
+    fn of(&self, path: Path) -> &[Sample] {
+        let index = self.paths.iter().position(|other| *other == path).unwrap();
+        &self.samples[index]
     }
 
-    print_header("CPU as a ratio (target for llmgw: 1.2x)", &["Ratio", "1 KB request", "400 KB request", "Chunk"]);
-    for delivery in [Delivery::Direct, Delivery::Relay] {
-        let floor = Path::DoNothing(delivery);
-        for (path, base) in [(Path::Llmgw(delivery), floor), (floor, Path::PlainEnvoy)] {
-            let ratios = [0, 1, 2].map(|load| format!("{:.2}x", cpu(path, load) / cpu(base, load)));
-            println!("| {} over {} | {} |", path.name(), base.name(), ratios.join(" | "));
+    /// The median over the rounds of the CPU of all processes together.
+    fn cpu_us(&self, path: Path, work: Work) -> f64 {
+        median(self.of(path).iter().map(|sample| sample.cpu_by_process(work).iter().sum::<f64>()))
+    }
+
+    /// The median over the rounds of what `path` adds to the latency of the engine alone.
+    fn added_ms(&self, path: Path, latency: fn(&Sample) -> f64) -> f64 {
+        let rounds = self.of(path).iter().zip(self.of(Path::EngineAlone));
+        median(rounds.map(|(sample, engine_alone)| latency(sample) - latency(engine_alone)))
+    }
+
+    fn print_costs(&self) {
+        let columns = [
+            "Path",
+            "1 KB: added p50, ms",
+            "added p99",
+            "CPU, µs",
+            "400 KB: added p50, ms",
+            "added p99",
+            "CPU, µs",
+            "CPU a chunk, µs",
+            "Peak MiB",
+        ];
+        print_header("Overhead", &columns);
+        for &path in self.paths.iter().filter(|path| **path != Path::EngineAlone) {
+            println!(
+                "| {} | {:.2} | {:.2} | {:.0} | {:.2} | {:.2} | {:.0} | {:.1} | {:.0} |",
+                path.name(),
+                self.added_ms(path, |sample| sample.small_prompt.latency.p50_ms),
+                self.added_ms(path, |sample| sample.small_prompt.latency.p99_ms),
+                self.cpu_us(path, Work::SmallRequest),
+                self.added_ms(path, |sample| sample.large_prompt.latency.p50_ms),
+                self.added_ms(path, |sample| sample.large_prompt.latency.p99_ms),
+                self.cpu_us(path, Work::LargeRequest),
+                self.cpu_us(path, Work::Chunk),
+                median(self.of(path).iter().map(|sample| sample.peak_mib)),
+            );
         }
     }
 
-    print_header("CPU of Envoy + server + controller, µs", &["Path", "1 KB request", "400 KB request", "Chunk"]);
-    for &path in &OWN_PATHS[2..] {
-        let shares = |load: usize| {
-            let share = |process| format!("{:.1}", median(of(path).iter().map(|sample| sample.cpu_us[load][process])));
-            Vec::from_iter((0..of(path)[0].cpu_us[load].len()).map(share)).join(" + ")
+    fn print_cpu_ratios(&self) {
+        print_header("CPU ratios", &["CPU", "1 KB request", "400 KB request", "Chunk", "Target"]);
+        let ratios = |path: Path, base: Path| {
+            Work::ALL.map(|work| format!("{:.2}x", self.cpu_us(path, work) / self.cpu_us(base, work))).join(" | ")
         };
-        println!("| {} | {} |", path.name(), [0, 1, 2].map(shares).join(" | "));
+        for delivery in [Delivery::Direct, Delivery::Relay] {
+            let cells = ratios(Path::Llmgw(delivery), Path::DoNothing(delivery));
+            println!("| llmgw over the do-nothing server, {delivery:?} | {cells} | 1.2x |");
+        }
+        for delivery in [Delivery::Direct, Delivery::Relay] {
+            let cells = ratios(Path::DoNothing(delivery), Path::PlainEnvoy);
+            println!("| the do-nothing server over plain Envoy, {delivery:?} | {cells} | |");
+        }
+    }
+
+    fn print_cpu_by_process(&self) {
+        print_header("Where the CPU goes", &["CPU, µs", "Envoy", "Server", "Controller"]);
+        for (label, work) in [("1 KB", Work::SmallRequest), ("400 KB", Work::LargeRequest), ("chunk", Work::Chunk)] {
+            for delivery in [Delivery::Direct, Delivery::Relay] {
+                for (server, path) in
+                    [("do-nothing server", Path::DoNothing(delivery)), ("llmgw", Path::Llmgw(delivery))]
+                {
+                    let [envoy, picker, controller] = [0, 1, 2].map(|process| self.process_cell(path, work, process));
+                    println!("| {label}, {delivery:?}, {server} | {envoy} | {picker} | {controller} |");
+                }
+            }
+        }
+    }
+
+    /// The median CPU of the path's process with this index, or an empty cell if the path has no such process.
+    fn process_cell(&self, path: Path, work: Work, process: usize) -> String {
+        let samples = self.of(path);
+        if process >= samples[0].cpu_by_process(work).len() {
+            return String::new();
+        }
+        format!("{:.1}", median(samples.iter().map(|sample| sample.cpu_by_process(work)[process])))
     }
 }

@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 
 use crate::{do_nothing, loads, peer_programs};
 
-/// Every count and a budget, none of which a benchmark reaches.
+/// Sets every rate limit and a budget, all too high for a benchmark to reach.
 const LIMITS: &str = "--rpm 1000000000 --tpm 1000000000 --concurrency 1000000 --monthly-budget 1000000";
-/// As long as a real one.
+/// A placeholder of the same length as a real key.
 const ANY_KEY: &str = "sk-llmgw-0000000000000000000000000000000000000000000";
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -28,20 +28,20 @@ pub(crate) enum Path {
     LiteLlm,
 }
 
-/// A path that is up.
-pub(crate) struct Running {
+/// A path whose processes are running. They stop when this is dropped.
+pub(crate) struct RunningPath {
     pub(crate) client: Client,
     pub(crate) authorization: String,
     /// The processes whose cost counts. For llmgw: Envoy, the picker and the controller.
-    pub(crate) ids: Vec<u32>,
-    /// It may split and join an answer's events.
+    pub(crate) pids: Vec<u32>,
+    /// Whether the gateway may split and join a response's events.
     pub(crate) rewrites_events: bool,
-    _parts: Box<dyn Any>,
+    _guards: Box<dyn Any>,
 }
 
-impl Running {
-    fn new(client: Client, key: &str, ids: Vec<u32>, parts: impl Any) -> Self {
-        Self { client, authorization: format!("Bearer {key}"), ids, rewrites_events: false, _parts: Box::new(parts) }
+impl RunningPath {
+    fn new(client: Client, key: &str, pids: Vec<u32>, guards: impl Any) -> Self {
+        Self { client, authorization: format!("Bearer {key}"), pids, rewrites_events: false, _guards: Box::new(guards) }
     }
 
     pub(crate) fn client_with_key(&self) -> Client {
@@ -61,61 +61,56 @@ impl Path {
         }
     }
 
-    pub(crate) async fn start(self, engine: SocketAddr) -> Running {
+    pub(crate) async fn start(self, engine: SocketAddr) -> RunningPath {
         let of_peer = |(address, peer): (SocketAddr, Process), files| {
-            Running::new(Client::new(address), ANY_KEY, vec![peer.id()], (peer, files))
+            RunningPath::new(Client::new(address), ANY_KEY, vec![peer.id()], (peer, files))
         };
         let files = Deployment::new("", "");
         let running = match self {
-            Self::EngineAlone => Running::new(Client::new(engine), ANY_KEY, Vec::new(), ()),
+            Self::EngineAlone => RunningPath::new(Client::new(engine), ANY_KEY, Vec::new(), ()),
             Self::PlainEnvoy => {
                 let config = without_ext_proc(files.envoy_config("none"), engine);
                 let (envoy, address) = files.envoy_with("plain", &config).await;
-                Running::new(Client::new(address), ANY_KEY, vec![envoy.id()], (envoy, files))
+                RunningPath::new(Client::new(address), ANY_KEY, vec![envoy.id()], (envoy, files))
             }
-            Self::DoNothing(delivery) => do_nothing(delivery, engine, |_| {}).await,
+            Self::DoNothing(delivery) => do_nothing(delivery, engine).await,
             Self::Llmgw(delivery) => llmgw(delivery, engine).await,
             Self::Router(program) => of_peer(peer_programs::router(program, "--policy round_robin", &[engine]), files),
             Self::LiteLlm => of_peer(peer_programs::litellm(engine, ANY_KEY, &files.path("litellm.yaml")), files),
         };
         until("it serves", async || loads::is_served(&running).await).await;
-        Running { rewrites_events: self == Self::LiteLlm, ..running }
+        RunningPath { rewrites_events: self == Self::LiteLlm, ..running }
     }
 }
 
-pub(crate) async fn do_nothing(delivery: Delivery, engine: SocketAddr, change: fn(&mut Value)) -> Running {
+async fn do_nothing(delivery: Delivery, engine: SocketAddr) -> RunningPath {
     let files = Deployment::new("", "");
     let args = [do_nothing::COMMAND, &format!("{delivery:?}"), &files.socket("picker"), &engine.to_string()];
     let picker = Process::spawn(Command::new(std::env::current_exe().unwrap()).args(args));
     picker.logged("listening").await;
-    let mut config = files.envoy_config("picker");
-    change(&mut config);
+    let config = files.envoy_config("picker");
     let (envoy, address) = files.envoy_with("picker", &config).await;
-    Running::new(Client::new(address), ANY_KEY, vec![envoy.id(), picker.id()], (envoy, picker, files))
+    RunningPath::new(Client::new(address), ANY_KEY, vec![envoy.id(), picker.id()], (envoy, picker, files))
 }
 
-async fn llmgw(delivery: Delivery, engine: SocketAddr) -> Running {
+async fn llmgw(delivery: Delivery, engine: SocketAddr) -> RunningPath {
     let spec = json!({"delivery": format!("{delivery:?}"), "each": {"maxConcurrency": loads::SLOTS}});
     llmgw_serving(&[engine], spec, "runtime: {workers: 1}").await
 }
 
 /// With auth, limits and accounting on.
-pub(crate) async fn llmgw_serving(engines: &[SocketAddr], mut spec: Value, settings: &str) -> Running {
+pub(crate) async fn llmgw_serving(engines: &[SocketAddr], mut spec: Value, settings: &str) -> RunningPath {
     spec["price"] = json!({"input": 2, "cachedInput": 1, "output": 5});
     let site = Site::start(&model("sim", engines, spec), settings, 1).await;
     site.ctl(&format!("teams create -p bench/team {LIMITS}")).await;
     let key = site.key(&format!("bench/team/project/key {LIMITS}")).await;
-    let door = &site.gateways[0];
-    let ids = vec![door.envoy.id(), door.picker.id(), site.controller.as_ref().unwrap().id()];
-    Running::new(door.client.clone(), &key, ids, site)
-}
-
-pub(crate) fn connection_manager(config: &mut Value) -> &mut Value {
-    &mut config["static_resources"]["listeners"][0]["filter_chains"][0]["filters"][0]["typed_config"]
+    let gateway = &site.gateways[0];
+    let pids = vec![gateway.envoy.id(), gateway.picker.id(), site.controller.as_ref().unwrap().id()];
+    RunningPath::new(gateway.client.clone(), &key, pids, site)
 }
 
 fn without_ext_proc(mut config: Value, engine: SocketAddr) -> Value {
-    let http = connection_manager(&mut config);
+    let http = &mut config["static_resources"]["listeners"][0]["filter_chains"][0]["filters"][0]["typed_config"];
     http["http_filters"].as_array_mut().unwrap().retain(|filter| filter["name"] == "envoy.filters.http.router");
     http["route_config"]["virtual_hosts"][0]["routes"][0] =
         json!({"match": {"prefix": "/"}, "route": {"cluster": "engines", "timeout": "0s"}});

@@ -52,7 +52,7 @@ const PEERS: [(&str, &str); 8] = [
 pub(crate) async fn run() {
     let Some(mut trace) = traces::mooncake().filter(|_| tools::are_installed(&["peers"])) else { return };
     trace.truncate(REQUESTS);
-    let speed = calibrated_speed(&trace, &live::usual_engine());
+    let speed = calibrated_speed(&trace, &live::default_engine());
     let trace = sped_up(&trace, speed);
     print_header(
         &format!("Mooncake: {} requests at {speed:.2}x, {ENGINES} replicas, real clock", trace.len()),
@@ -83,13 +83,14 @@ pub(crate) async fn run() {
     );
     println!(
         "No router could go below {:.2} s: every prompt alone on an engine that has cached all earlier ones.",
-        floor(&trace)
+        ideal_p90_ttft(&trace)
     );
     plot::distributions("peers", "Mooncake trace: time to first token, each peer at its best", &best);
 }
 
-fn floor(trace: &[(Duration, Call)]) -> f64 {
-    let config = live::usual_engine();
+/// The p90 TTFT if every prompt ran alone on an engine that has cached all earlier prompts.
+fn ideal_p90_ttft(trace: &[(Duration, Call)]) -> f64 {
+    let config = live::default_engine();
     let mut seen = HashSet::new();
     let ttfts = trace.iter().map(|(_, call)| {
         let cached = call.blocks.iter().take_while(|block| seen.contains(*block)).count() as u32 * BLOCK_TOKENS;
@@ -122,7 +123,7 @@ pub(crate) async fn beside_dynamo() {
 }
 
 async fn replay(program: &str, flags: &str, trace: &[(Duration, Call)]) -> Vec<Served> {
-    let engines = Engines::simulated(ENGINES, &live::usual_engine(), SPEEDUP, flags == WITH_KV_EVENTS).await;
+    let engines = Engines::simulated(ENGINES, &live::default_engine(), SPEEDUP, flags == WITH_KV_EVENTS).await;
     if program == "llmgw" {
         let gateway = paths::llmgw_serving(&engines.addresses, json!({}), "").await;
         return send(&gateway.client_with_key(), trace).await;

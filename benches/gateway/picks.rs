@@ -82,7 +82,7 @@ pub(crate) fn pick_times(replicas: u16, contested: bool) -> Vec<f64> {
     times.split_off(warm_up as usize)
 }
 
-fn read_times(escape_every: usize) -> Vec<f64> {
+fn parse_times(escape_every: usize) -> Vec<f64> {
     let plain = Call::unique(0, 80_000, 1).body();
     let words = plain.split_inclusive(' ').enumerate();
     let body: String =
@@ -153,8 +153,8 @@ pub(crate) fn run() {
         ("the same, with a session and competing bands", pick_times(100, true), 20),
         ("pick among 1,000 replicas, 4 KB prompt", pick_times(1000, false), 200),
         ("the same, with a session and competing bands", pick_times(1000, true), 200),
-        ("read and hash a 400 KB prompt", read_times(usize::MAX), 500),
-        ("the same, with a line break every 8 words", read_times(8), 500),
+        ("parse and hash a 400 KB prompt", parse_times(usize::MAX), 500),
+        ("the same, with a line break every 8 words", parse_times(8), 500),
     ] {
         println!("| {work} | {:.1} | {:.1} | {target} |", median(times.clone()), quantile(times, 0.99));
     }

@@ -50,12 +50,12 @@ pub(crate) fn curves(file: &str, title: &str, series: &[(String, Vec<(f64, f64)>
     .write(file, title);
 }
 
-/// All places are shares of the axes.
+/// All coordinates are fractions of the axes.
 struct Plot {
     x_ticks: Vec<(f64, String)>,
     y_ticks: Vec<(f64, String)>,
     lines: Vec<(String, Vec<(f64, f64)>)>,
-    /// Where the lines' names stand, and by which end.
+    /// The legend's x position and its SVG `text-anchor`.
     legend: (u32, &'static str),
 }
 

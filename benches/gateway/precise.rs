@@ -23,24 +23,35 @@ pub(crate) async fn run() {
     let columns =
         ["Set-up", "Index", "Cache hits", "TTFT p50, s", "TTFT p90, s", "Pickers' CPU a request, ms", "Picker, MiB"];
     print_header(&format!("Conversations on {ENGINES} replicas, at {SPEEDUP} times real speed"), &columns);
-    for (name, pickers, has_bypass) in
-        [("one picker", 1, false), ("three that do not share", 3, false), ("half the requests bypass it", 1, true)]
-    {
+    for (name, pickers, has_bypass) in [
+        ("one picker", 1, false),
+        ("three pickers that do not share", 3, false),
+        ("half the requests bypass the gateway", 1, true),
+    ] {
         for index in ["Approximate", "Precise"] {
-            let (all, cpu, memory) = replay(index, pickers, has_bypass).await;
+            let Measurement { served: all, picker_cpu_seconds, picker_peak_mib } =
+                replay(index, pickers, has_bypass).await;
             let sum = |field: fn(&Served) -> u32| all.iter().map(|served| f64::from(field(served))).sum::<f64>();
             let hits = 100.0 * sum(|served| served.cached_tokens) / sum(|served| served.call.prompt_tokens);
             let [p50, p90] = [0.5, 0.9].map(|share| quantile(ttfts(&all), share));
-            let cpu = cpu * 1e3 / all.len() as f64;
-            println!("| {name} | {index} | {hits:.1}% | {p50:.2} | {p90:.2} | {cpu:.1} | {memory:.0} |");
+            let cpu = picker_cpu_seconds * 1e3 / all.len() as f64;
+            println!("| {name} | {index} | {hits:.1}% | {p50:.2} | {p90:.2} | {cpu:.1} | {picker_peak_mib:.0} |");
         }
     }
 }
 
-/// The requests that went through the gateway, the pickers' CPU seconds, and the peak memory of one.
-async fn replay(index: &str, count: usize, has_bypass: bool) -> (Vec<Served>, f64, f64) {
+struct Measurement {
+    /// The requests that went through the gateway.
+    served: Vec<Served>,
+    /// The CPU of all pickers together.
+    picker_cpu_seconds: f64,
+    /// The peak memory of one picker.
+    picker_peak_mib: f64,
+}
+
+async fn replay(index: &str, count: usize, has_bypass: bool) -> Measurement {
     // Blocks of 16 tokens, as vLLM has.
-    let config = EngineConfig { block_size: 16, ..live::usual_engine() };
+    let config = EngineConfig { block_size: 16, ..live::default_engine() };
     let running = Engines::simulated(ENGINES, &config, SPEEDUP, index == "Precise").await;
     let addresses = running.addresses.clone();
     let deployment = Deployment::new(&model("sim", &addresses, json!({"prefixIndex": index})), "");
@@ -67,6 +78,10 @@ async fn replay(index: &str, count: usize, has_bypass: bool) -> (Vec<Served>, f6
             Some(live::call(client, call, start, SPEEDUP).await).filter(|_| !bypasses)
         }
     });
-    let all = join_all(calls).await.into_iter().flatten().collect();
-    (all, cpu_seconds(&pickers) - before, peak_mebibytes(&pickers[..1]))
+    let served = join_all(calls).await.into_iter().flatten().collect();
+    Measurement {
+        served,
+        picker_cpu_seconds: cpu_seconds(&pickers) - before,
+        picker_peak_mib: peak_mebibytes(&pickers[..1]),
+    }
 }

@@ -16,10 +16,10 @@ use tokio::{
 };
 
 use crate::{
-    crowds::{self, ClientBehaviour, Crowd},
     loads::{self, CHAT},
     measure::print_header,
     memory_cap::MemoryCap,
+    pressure_scenarios::{self, ClientBehaviour, Scenario},
 };
 
 /// For Envoy and the picker together.
@@ -35,96 +35,100 @@ pub(crate) async fn run() {
     let Some(cap) = MemoryCap::new(CAP_MIB) else {
         return eprintln!("\n*** SKIPPED pressure: it needs the right to make a memory cgroup ***\n");
     };
-    let columns = ["Clients", "Who send", "End", "Slowest, s", "Envoy, peak MiB", "Picker, peak MiB"];
+    let columns = ["Clients", "What they send", "Outcome", "Slowest, s", "Envoy, peak MiB", "Picker, peak MiB"];
     print_header(&format!("Under a cap of {CAP_MIB} MiB"), &columns);
     let only = std::env::var("CROWD").unwrap_or_default();
-    for crowd in crowds::all().into_iter().filter(|crowd| crowd.name.contains(&only)) {
+    for scenario in pressure_scenarios::all().into_iter().filter(|scenario| scenario.name.contains(&only)) {
         let mock = Mock::start().await;
-        let (steady, _engine) = loads::engine("100ms").await;
-        let of = |name, slots: u32, delivery| {
+        let steady = loads::engine("100ms").await;
+        let mock_model = |name, slots: u32, delivery| {
             model(name, &[mock.address], json!({"delivery": delivery, "each": {"maxConcurrency": slots}}))
         };
         let models = [("quick", 8192), ("slow", 8192), ("narrow", 1), ("loud", 8192), ("endless", 8192)]
-            .map(|(name, slots)| of(name, slots, "Direct"));
-        let models = models.concat() + &of("relayed", 8192, "Relay") + &model("sim", &[steady], json!({}));
-        let timeouts = match crowd.behaviour {
+            .map(|(name, slots)| mock_model(name, slots, "Direct"));
+        let models =
+            models.concat() + &mock_model("relayed", 8192, "Relay") + &model("sim", &[steady.address], json!({}));
+        let timeouts = match scenario.behaviour {
             ClientBehaviour::Plain | ClientBehaviour::Chunked | ClientBehaviour::Multiplexed => "",
             ClientBehaviour::Trickles(_) => "timeouts: {upload: 5s}",
             ClientBehaviour::NeverReads => "timeouts: {idle: 5s}",
         };
         let site =
-            Site::start(&models, &format!("limits: {{{LIMITS}, {}}}\n{SETTINGS}\n{timeouts}", crowd.limits), 1).await;
-        let door = &site.gateways[0];
-        let own_key = site.key("bystanders/t/p/k").await;
-        let ids = [door.envoy.id(), door.picker.id()];
-        let key = site.key(&format!("crowd/t/p/k {}", crowd.key_limits)).await;
-        for id in ids {
+            Site::start(&models, &format!("limits: {{{LIMITS}, {}}}\n{SETTINGS}\n{timeouts}", scenario.limits), 1)
+                .await;
+        let gateway = &site.gateways[0];
+        let bystander_key = site.key("bystanders/t/p/k").await;
+        let pids = [gateway.envoy.id(), gateway.picker.id()];
+        let key = site.key(&format!("crowd/t/p/k {}", scenario.key_limits)).await;
+        for id in pids {
             cap.add(id);
         }
-        let headers = [("x-api-key", &*own_key)];
+        let headers = [("x-api-key", &*bystander_key)];
         let mut bystander =
-            door.client.open(Method::POST, CHAT, &headers, loads::body(1, 100_000, true)).await.unwrap();
+            gateway.client.open(Method::POST, CHAT, &headers, loads::body(1, 100_000, true)).await.unwrap();
 
-        let Crowd { headers, body, .. } = &crowd;
+        let Scenario { headers, body, .. } = &scenario;
         let head = format!("POST {CHAT} HTTP/1.1\r\nhost: a\r\nconnection: close\r\nx-api-key: {key}\r\n{headers}");
-        let request = match crowd.behaviour {
+        let request = match scenario.behaviour {
             ClientBehaviour::Chunked => {
                 format!("{head}transfer-encoding: chunked\r\n\r\n{:x}\r\n{body}\r\n0\r\n\r\n", body.len())
             }
             _ => format!("{head}content-length: {}\r\n\r\n{body}", body.len()),
         };
-        let shared = Client::http2(door.address);
+        let http2_client = Client::http2(gateway.address);
         let body = Bytes::from(body.clone());
-        let let_go = async {
-            if let ClientBehaviour::NeverReads = crowd.behaviour {
-                until("the crowd has come", async || door.admin.metric(OPEN, &[]).await > 1.0).await;
-                door.admin.until_metric(OPEN, &[], 1.0).await;
+        // Clients that never read wait until the picker has ended every request but the bystander's.
+        let may_read = async {
+            if let ClientBehaviour::NeverReads = scenario.behaviour {
+                until("the crowd has come", async || gateway.admin.metric(OPEN, &[]).await > 1.0).await;
+                gateway.admin.until_metric(OPEN, &[], 1.0).await;
             }
         }
         .shared();
         let client = async |number: usize| {
-            tokio::time::sleep(crowd.gap * number as u32).await;
+            tokio::time::sleep(scenario.gap * number as u32).await;
             let exchange = async {
-                if let ClientBehaviour::Multiplexed = crowd.behaviour {
-                    let answer = shared.post(CHAT, &[("x-api-key", &key)], body.clone()).await;
-                    return answer.map_or("closed".into(), |answer| {
-                        code_in(&answer.text()).map_or(answer.status.to_string(), Into::into)
+                if let ClientBehaviour::Multiplexed = scenario.behaviour {
+                    let response = http2_client.post(CHAT, &[("x-api-key", &key)], body.clone()).await;
+                    return response.map_or("closed".into(), |response| {
+                        error_code_in(&response.text()).map_or(response.status.to_string(), Into::into)
                     });
                 }
-                let stream = TcpStream::connect(door.address).await.unwrap();
-                behave(stream, request.as_bytes(), crowd.behaviour, let_go.clone()).await
+                let stream = TcpStream::connect(gateway.address).await.unwrap();
+                exchange_over_tcp(stream, request.as_bytes(), scenario.behaviour, may_read.clone()).await
             };
             let began = Instant::now();
             (tokio::time::timeout(WAIT_TIMEOUT, exchange).await.unwrap_or("hung".into()), began.elapsed())
         };
-        let ended = tokio::select! {
-            ended = join_all((0..crowd.clients).map(client)) => ended,
-            () = answer(&mock) => panic!("the engine had more requests than were sent"),
+        let results = tokio::select! {
+            results = join_all((0..scenario.clients).map(client)) => results,
+            () = run_mock_engine(&mock) => panic!("the engine had more requests than were sent"),
             () = async { while bystander.read_more().await.unwrap() {} } => panic!("the bystander's stream ended"),
         };
 
-        let mut endings = BTreeMap::<&str, usize>::new();
-        for (ending, _) in &ended {
-            *endings.entry(ending).or_default() += 1;
+        let mut outcomes = BTreeMap::<&str, usize>::new();
+        for (outcome, _) in &results {
+            *outcomes.entry(outcome).or_default() += 1;
         }
-        let told = Vec::from_iter(endings.iter().map(|(ending, count)| format!("{count} {ending}"))).join(", ");
-        let slowest = ended.iter().map(|(_, took)| *took).max().unwrap();
-        let [envoy, picker] = ids.map(|id| mebibytes(id, "VmHWM"));
+        let summary = Vec::from_iter(outcomes.iter().map(|(outcome, count)| format!("{count} {outcome}"))).join(", ");
+        let slowest = results.iter().map(|(_, took)| *took).max().unwrap();
+        let [envoy, picker] = pids.map(|id| mebibytes(id, "VmHWM"));
         println!(
-            "| {} | {} | {told} | {:.1} | {envoy:.0} | {picker:.0} |",
-            crowd.clients,
-            crowd.name,
+            "| {} | {} | {summary} | {:.1} | {envoy:.0} | {picker:.0} |",
+            scenario.clients,
+            scenario.name,
             slowest.as_secs_f64()
         );
-        assert!(endings.contains_key(crowd.endings[0]) && endings.keys().all(|ending| crowd.endings.contains(ending)));
-        door.admin.until_metric(OPEN, &[], 1.0).await;
+        assert!(outcomes.contains_key(scenario.outcomes[0]));
+        assert!(outcomes.keys().all(|outcome| scenario.outcomes.contains(outcome)));
+        gateway.admin.until_metric(OPEN, &[], 1.0).await;
         assert!(bystander.read_more().await.unwrap() && !bystander.text().contains("error"));
-        until("the gateway serves", async || door.get(&own_key, "/me").await.status == 200).await;
+        until("the gateway serves", async || gateway.get(&bystander_key, "/me").await.status == 200).await;
     }
 }
 
 /// Plays the engine. The model's name in each request chooses how it responds.
-async fn answer(mock: &Mock) {
+async fn run_mock_engine(mock: &Mock) {
     let event =
         Bytes::from(format!("data: {{\"choices\":[{{\"delta\":{{\"content\":\"{}\"}}}}]}}\n\n", "x".repeat(50_000)));
     for _ in 0..100_000 {
@@ -152,8 +156,14 @@ async fn answer(mock: &Mock) {
     }
 }
 
-/// The error's code, `200`, `cut` for a stream that was not finished, or `closed` if no answer came.
-async fn behave(mut stream: TcpStream, request: &[u8], behaviour: ClientBehaviour, may_read: impl Future) -> String {
+/// Sends one request and returns its outcome: the error's code, `200`, `cut` for a stream that was not finished, or
+/// `closed` if no response came.
+async fn exchange_over_tcp(
+    mut stream: TcpStream,
+    request: &[u8],
+    behaviour: ClientBehaviour,
+    may_read: impl Future,
+) -> String {
     let (mut reader, mut writer) = stream.split();
     let write = async {
         let at_once = if let ClientBehaviour::Trickles(bytes) = behaviour { bytes } else { request.len() };
@@ -182,14 +192,14 @@ async fn behave(mut stream: TcpStream, request: &[u8], behaviour: ClientBehaviou
     };
     let start = String::from_utf8_lossy(&start);
     let end = String::from_utf8_lossy(&end);
-    match (code_in(&start), behaviour) {
+    match (error_code_in(&start), behaviour) {
         (Some(code), _) => code,
         (None, ClientBehaviour::NeverReads) if start.starts_with("HTTP/1.1 200") && rest < 99_000_000 => "cut",
-        (None, _) => code_in(&end).or(start.get(9..12)).unwrap_or("closed"),
+        (None, _) => error_code_in(&end).or(start.get(9..12)).unwrap_or("closed"),
     }
     .into()
 }
 
-fn code_in(text: &str) -> Option<&str> {
+fn error_code_in(text: &str) -> Option<&str> {
     text.split_once(r#""code":""#)?.1.split('"').next()
 }

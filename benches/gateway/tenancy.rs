@@ -70,7 +70,7 @@ pub(crate) async fn run() {
     whole_system(&redis).await;
 }
 
-/// All that a picker does for a key, from hashing it to settling.
+/// Times all that a picker does for a key, from hashing it to settling.
 async fn decisions(redis: &Redis) {
     let settings =
         Settings::parse("", format!("redis: {{urls: [{}], timeout: 5s}}", redis.url()).as_bytes(), &[]).unwrap();
@@ -80,7 +80,7 @@ async fn decisions(redis: &Redis) {
     });
     let request =
         Request::read(Api::Chat, br#"{"model": "sim", "prompt": "hello", "max_tokens": 9}"#.into(), &[]).unwrap();
-    let scripts = || {
+    let script_calls = || {
         let stats: String = redis.ask("INFO commandstats");
         stats
             .split_once("cmdstat_evalsha:calls=")
@@ -88,7 +88,7 @@ async fn decisions(redis: &Redis) {
     };
     print_header(
         "Auth and limits for one request",
-        &["Limiter", "Keys", "Before dispatch, µs", "p99", "Settling, µs", "Redis calls before dispatch"],
+        &["Limiter", "Keys", "Before dispatch, median µs", "p99", "Settling, µs each", "Redis calls before dispatch"],
     );
     for (name, keys, requests) in [("memory", 100, 500_000), ("memory", KEYS, 500_000), ("Redis", KEYS, 20_000)] {
         let mut directory: Directory = Directory::default();
@@ -102,18 +102,18 @@ async fn decisions(redis: &Redis) {
             _ => Box::new(RedisLimiter::start(&settings, ledger, clock).await.unwrap()),
         };
         let mut rng = fastrand::Rng::with_seed(1);
-        let mut before = Vec::new();
-        let mut after = Vec::new();
+        let mut before_dispatch_us = Vec::new();
+        let mut settling_us = Vec::new();
         let mut calls = 0.0;
         for _ in 0..requests / 1000 {
             let mut open = Vec::new();
-            let called = scripts();
+            let calls_before = script_calls();
             for key in (0..1000).map(|_| key(rng.i64(0..keys))) {
                 let began = Instant::now();
-                let mut shown = Credentials::default();
-                shown.add("authorization", &key);
-                directory.identify(&shown, now()).unwrap().apply_to(&mut Caller::default(), &settings).unwrap();
-                let identity = directory.identify(&shown, now()).unwrap();
+                let mut credentials = Credentials::default();
+                credentials.add("authorization", &key);
+                directory.identify(&credentials, now()).unwrap().apply_to(&mut Caller::default(), &settings).unwrap();
+                let identity = directory.identify(&credentials, now()).unwrap();
                 let claim = Arc::new(
                     QuotaClaim::of(
                         &request,
@@ -126,22 +126,26 @@ async fn decisions(redis: &Redis) {
                     .unwrap(),
                 );
                 let (verdict, reservation) = limiter.reserve(claim.clone()).await.unwrap();
-                black_box((verdict.headers(&claim), directory.identify(&shown, now()).unwrap()));
-                before.push(began.elapsed().as_secs_f64() * 1e6);
+                black_box((verdict.headers(&claim), directory.identify(&credentials, now()).unwrap()));
+                before_dispatch_us.push(began.elapsed().as_secs_f64() * 1e6);
                 open.push(reservation.unwrap());
             }
-            calls += scripts() - called;
+            calls += script_calls() - calls_before;
             let began = Instant::now();
             for reservation in open {
                 reservation.settle(ActualUsage { tokens: 5, cost: catalog.price("sim").cost(2, 0, 3) });
             }
             limiter.flush().await;
-            after.push(began.elapsed().as_secs_f64() * 1e3);
+            settling_us.push(began.elapsed().as_secs_f64() * 1e3);
         }
         assert!(!limiter.is_degraded());
-        let p99 = quantile(before.clone(), 0.99);
+        let p99 = quantile(before_dispatch_us.clone(), 0.99);
         let calls = calls / f64::from(requests);
-        println!("| {name} | {keys} | {:.1} | {p99:.1} | {:.1} | {calls:.3} |", median(before), median(after));
+        println!(
+            "| {name} | {keys} | {:.1} | {p99:.1} | {:.1} | {calls:.3} |",
+            median(before_dispatch_us),
+            median(settling_us)
+        );
     }
     let mut connection = redis::Client::open(redis.url()).unwrap().get_connection().unwrap();
     let ping = |_| {
@@ -192,7 +196,7 @@ async fn stores() {
     }
 }
 
-/// As the file `backup`, for `ctl restore`.
+/// Writes a tenant tree with this many keys to the file `backup`, for `ctl restore`.
 pub(crate) async fn write_backup(site: &Site, keys: i64) {
     // The empty store's backup has the headings.
     let empty = site.ctl("backup -").await;
@@ -233,8 +237,8 @@ async fn whole_system(redis: &Redis) {
     for number in 0..20 {
         let began = Instant::now();
         site.ctl(&format!("keys revoke o/{number}/p/{number}")).await;
-        for door in &site.gateways {
-            until("the key is refused", async || door.get(&key(number), "/me").await.status == 401).await;
+        for gateway in &site.gateways {
+            until("the key is refused", async || gateway.get(&key(number), "/me").await.status == 401).await;
         }
         delays.push(began.elapsed().as_secs_f64() * 1e3);
     }
@@ -249,10 +253,10 @@ async fn whole_system(redis: &Redis) {
             "Controller, MiB",
         ],
     );
-    let usual = median(delays.clone());
+    let median_ms = median(delays.clone());
     let slowest = quantile(delays, 1.0);
     println!(
-        "| {loaded:.1} | {usual:.0} | {slowest:.0} | {:.0} | {:.0} |",
+        "| {loaded:.1} | {median_ms:.0} | {slowest:.0} | {:.0} | {:.0} |",
         peak(&site.gateways[0].picker),
         peak(site.controller.as_ref().unwrap())
     );

@@ -17,10 +17,10 @@ use crate::measure::{cpu_seconds, median, print_header, quantile};
 const RULES: usize = 1000;
 const ROUNDS: usize = 5;
 const FLOOD_CLIENTS: usize = 64;
-/// In all, each second. It is fixed, so that each kind of flood gives Envoy the same work.
+/// Requests a second from all clients. The rate is fixed, so that each kind of flood gives Envoy the same work.
 const FLOOD_RATE: u32 = 2000;
 
-/// Those of a pod's projected token. `padding` makes up for the RSA signature that such a token has.
+/// The claims of a pod's projected token. `padding` makes up for the RSA signature that such a token has.
 fn claims(account: usize, serial: usize) -> Value {
     let uid = format!("{serial:036}");
     json!({
@@ -36,7 +36,8 @@ fn claims(account: usize, serial: usize) -> Value {
     })
 }
 
-struct Rig {
+/// A gateway that accepts one key, and the tokens of one issuer.
+struct Fixture {
     site: Site,
     issuer: TokenIssuer,
     signer: SigningKey,
@@ -44,7 +45,7 @@ struct Rig {
     serial: AtomicUsize,
 }
 
-impl Rig {
+impl Fixture {
     async fn start() -> Self {
         let signer = SigningKey::new("a");
         let issuer = TokenIssuer::start(&signer).await;
@@ -63,7 +64,7 @@ impl Rig {
     }
 }
 
-/// In microseconds. The picker answers this route itself, so no engine's time hides the difference.
+/// Times one request in microseconds. The picker serves this route itself, so no engine's time hides the difference.
 async fn time(client: &Client, credential: &str, status: u16) -> f64 {
     let client = client.clone().with_key(credential);
     let began = Instant::now();
@@ -72,41 +73,44 @@ async fn time(client: &Client, credential: &str, status: u16) -> f64 {
 }
 
 pub(crate) async fn run() {
-    let rig = Rig::start().await;
-    known_token(&rig).await;
-    floods(&rig).await;
+    let fixture = Fixture::start().await;
+    known_token(&fixture).await;
+    floods(&fixture).await;
 }
 
-/// The two take turns, request by request.
-async fn known_token(rig: &Rig) {
-    let (client, token) = (&rig.site.gateways[0].client, rig.new_token(&rig.signer, 0));
-    let (mut with_key, mut with_token, mut with_new) = (Vec::new(), Vec::new(), Vec::new());
+/// Compares a key with tokens. The key and the known token alternate, request by request.
+async fn known_token(fixture: &Fixture) {
+    let client = &fixture.site.gateways[0].client;
+    let token = fixture.new_token(&fixture.signer, 0);
+    let mut with_key = Vec::new();
+    let mut with_token = Vec::new();
+    let mut with_new = Vec::new();
     for _ in 0..50_000 {
-        with_key.push(time(client, &rig.key, 200).await);
+        with_key.push(time(client, &fixture.key, 200).await);
         with_token.push(time(client, &token, 200).await);
     }
     for _ in 0..2000 {
-        with_new.push(time(client, &rig.new_token(&rig.signer, 0), 200).await);
+        with_new.push(time(client, &fixture.new_token(&fixture.signer, 0), 200).await);
     }
     let title = format!("One request through Envoy, with {RULES} rules and a token of {} bytes", token.len());
     print_header(&title, &["Credential", "Median, µs", "More than a key"]);
     let base = median(with_key.clone());
     for (name, times) in [("a key", with_key), ("a known token", with_token), ("a new token", with_new)] {
-        let usual = median(times);
-        println!("| {name} | {usual:.1} | {:.1} |", usual - base);
+        let median_us = median(times);
+        println!("| {name} | {median_us:.1} | {:.1} |", median_us - base);
     }
 }
 
-async fn floods(rig: &Rig) {
+async fn floods(fixture: &Fixture) {
     let forger = SigningKey::new("a");
-    let forged = Vec::from_iter((0..5000).map(|_| rig.new_token(&forger, 1)));
+    let forged = Vec::from_iter((0..5000).map(|_| fixture.new_token(&forger, 1)));
     let unknown_keys = Vec::from_iter(forged.iter().map(|token| format!("sk-llmgw-{}", token.replace('.', "_"))));
     let floods = [("none", Vec::new()), ("wrong keys", unknown_keys), ("forged tokens", forged)];
     let floods = floods.map(|(name, credentials)| (name, Arc::new(credentials)));
     let mut results = floods.each_ref().map(|_| FloodResult::default());
     for _ in 0..ROUNDS {
         for ((_, credentials), result) in floods.iter().zip(&mut results) {
-            measure_beside(rig, credentials, result).await;
+            measure_beside(fixture, credentials, result).await;
         }
     }
     print_header(
@@ -122,31 +126,32 @@ async fn floods(rig: &Rig) {
 
 #[derive(Default)]
 struct FloodResult {
+    /// The latencies with a key, a known token and a new token.
     times: [Vec<f64>; 3],
     refused: usize,
     picker_cpu: f64,
     seconds: f64,
 }
 
-async fn measure_beside(rig: &Rig, bad: &Arc<Vec<String>>, result: &mut FloodResult) {
-    let door = &rig.site.gateways[0];
-    let known = rig.new_token(&rig.signer, 0);
-    let new_tokens = Vec::from_iter((0..500).map(|_| rig.new_token(&rig.signer, 0)));
+async fn measure_beside(fixture: &Fixture, bad: &Arc<Vec<String>>, result: &mut FloodResult) {
+    let gateway = &fixture.site.gateways[0];
+    let known = fixture.new_token(&fixture.signer, 0);
+    let new_tokens = Vec::from_iter((0..500).map(|_| fixture.new_token(&fixture.signer, 0)));
     let refused = Arc::new(AtomicUsize::new(0));
     let mut flood = JoinSet::new();
     for number in (0..FLOOD_CLIENTS).filter(|_| !bad.is_empty()) {
-        flood.spawn(keep_sending(Client::new(door.address), number, bad.clone(), refused.clone()));
+        flood.spawn(keep_sending(Client::new(gateway.address), number, bad.clone(), refused.clone()));
     }
-    let cpu_before = cpu_seconds(&[door.picker.id()]);
+    let cpu_before = cpu_seconds(&[gateway.picker.id()]);
     let began = Instant::now();
     for new in &new_tokens {
-        for (credential, times) in [&rig.key, &known, new].into_iter().zip(&mut result.times) {
+        for (credential, times) in [&fixture.key, &known, new].into_iter().zip(&mut result.times) {
             tokio::time::sleep(Duration::from_millis(2)).await;
-            times.push(time(&door.client, credential, 200).await);
+            times.push(time(&gateway.client, credential, 200).await);
         }
     }
     result.seconds += began.elapsed().as_secs_f64();
-    result.picker_cpu += cpu_seconds(&[door.picker.id()]) - cpu_before;
+    result.picker_cpu += cpu_seconds(&[gateway.picker.id()]) - cpu_before;
     result.refused += refused.load(Ordering::Relaxed);
 }
 

@@ -29,18 +29,18 @@ pub(super) async fn save(client: &Client, path: &Path) -> Result<()> {
     }
     let unwritable = || format!("cannot write {}", path.display());
     let directory = std::path::absolute(path).with_context(unwritable)?.with_file_name("");
-    let mut draft =
+    let mut temporary =
         NamedTempFile::new_in(directory).map_err(|error| io::Error::from(error.kind())).with_context(unwritable)?;
-    download(client, &mut draft).await?;
-    draft.as_file().sync_all().and_then(|()| Ok(draft.persist(path)?)).with_context(unwritable)?;
+    download(client, &mut temporary).await?;
+    temporary.as_file().sync_all().and_then(|()| Ok(temporary.persist(path)?)).with_context(unwritable)?;
     eprintln!("saved {}", path.display());
     Ok(())
 }
 
 async fn download(client: &Client, target: &mut impl Write) -> Result<()> {
-    let mut pieces = client.get(endpoints::BACK_UP.path).await?.body.into_data_stream();
-    while let Some(piece) = timeout(TIMEOUT, pieces.next()).await.context("the controller stopped sending")? {
-        target.write_all(&piece.context("the backup broke off")?)?;
+    let mut chunks = client.get(endpoints::BACK_UP.path).await?.body.into_data_stream();
+    while let Some(chunk) = timeout(TIMEOUT, chunks.next()).await.context("the controller stopped sending")? {
+        target.write_all(&chunk.context("the backup broke off")?)?;
     }
     Ok(target.flush()?)
 }
@@ -59,7 +59,7 @@ pub(super) async fn restore(
         Body::wrap_stream(ReaderStream::new(file))
     };
     let revive = Vec::from_iter(revive.iter().map(ToString::to_string)).join("\n");
-    let mut request = Request::new(&endpoints::RESTORE, "", &RestoreQuery { replace, revive });
+    let mut request = Request::new(&endpoints::RESTORE, "", &RestoreQuery { replace, revive })?;
     request.body = body;
     let restored: RestoreReport = client.send(request, RESTORE_TIMEOUT).await?.json().await?;
     for warning in &restored.report.warnings {

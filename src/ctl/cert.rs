@@ -1,10 +1,8 @@
-//! `ctl cert`.
+//! `ctl cert`: creates a certificate authority, and issues certificates for the roles.
 
 use std::{
-    fs::{self, Permissions},
-    io::Write,
+    fs,
     net::IpAddr,
-    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -17,7 +15,10 @@ use llmgw_proto::{
 };
 use serde_json::json;
 
-use crate::cli::{CertCommand, CertFiles, Output};
+use crate::{
+    atomic_file,
+    cli::{CertCommand, CertFiles, Output},
+};
 
 const AUTHORITY: &str = "ca";
 
@@ -56,8 +57,8 @@ pub(super) fn run(command: CertCommand, output: Output) -> Result<()> {
 }
 
 impl CertFiles {
-    fn lifetime(&self, usual_days: u64) -> Duration {
-        Duration::from_secs(self.days.unwrap_or(usual_days) * 86_400)
+    fn lifetime(&self, default_days: u64) -> Duration {
+        Duration::from_secs(self.days.unwrap_or(default_days) * 86_400)
     }
 
     fn paths(&self, stem: &str) -> [PathBuf; 2] {
@@ -79,9 +80,8 @@ impl CertFiles {
 fn write(path: &Path, text: &str, mode: u32, directory: &Path) -> Result<()> {
     let write = || -> Result<()> {
         fs::create_dir_all(directory)?;
-        let mut draft = tempfile::Builder::new().permissions(Permissions::from_mode(mode)).tempfile_in(directory)?;
-        draft.write_all(text.as_bytes())?;
-        Ok(draft.persist(path).map(drop)?)
+        atomic_file::prepare(directory, text.as_bytes(), mode)?.persist(path)?;
+        Ok(())
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }

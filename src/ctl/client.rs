@@ -12,7 +12,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use super::login::Login;
+use super::{login::Login, with_scheme};
 use crate::{table::show, token};
 
 const DEFAULT_SERVER: &str = "http://127.0.0.1:9090";
@@ -24,6 +24,8 @@ const MAX_RESPONSE_BYTES: usize = 256 << 20;
 /// When every server fails, the error that is listed last here is the one that is shown.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
 pub(crate) enum ClientError {
+    #[error("the request's query cannot be encoded: {0}")]
+    InvalidQuery(String),
     #[error("{0} has no such route; --server must name the admin port of the controller")]
     NoRoute(String),
     #[error("{message}")]
@@ -57,7 +59,7 @@ pub(super) struct Request {
 
 impl Request {
     /// `name` fills the path's parameter, if it has one.
-    pub(super) fn new<I: Serialize, R>(endpoint: &Endpoint<I, R>, name: &str, input: &I) -> Self {
+    pub(super) fn new<I: Serialize, R>(endpoint: &Endpoint<I, R>, name: &str, input: &I) -> Result<Self, ClientError> {
         let method = match endpoint.method {
             api::Method::Get => Method::GET,
             api::Method::Post => Method::POST,
@@ -67,21 +69,23 @@ impl Request {
         };
         let path = endpoint.path.replace("{name}", &utf8_percent_encode(name.trim(), NON_ALPHANUMERIC).to_string());
         match endpoint.input {
-            Input::Nothing => Self { method, target: path, body: Upload::default() },
-            Input::Body => Self { method, target: path, body: json!(input).to_string().into() },
+            Input::Nothing => Ok(Self { method, target: path, body: Upload::default() }),
+            Input::Body => Ok(Self { method, target: path, body: json!(input).to_string().into() }),
             Input::Query | Input::QueryAndLines => {
-                let query = serde_urlencoded::to_string(input).unwrap_or_default();
-                Self { method, target: format!("{path}?{query}"), body: Upload::default() }
+                let query =
+                    serde_urlencoded::to_string(input).map_err(|error| ClientError::InvalidQuery(error.to_string()))?;
+                Ok(Self { method, target: format!("{path}?{query}"), body: Upload::default() })
             }
         }
     }
 }
 
 impl Client {
-    /// The admin token in the environment outranks a login, so that it works whatever has become of that.
+    /// The admin token in the environment takes precedence over a saved login, which may have expired.
     pub(crate) fn new(servers: Vec<String>) -> Self {
-        let is_meant = |login: &Login| servers.iter().all(|server| server.trim_end_matches('/') == login.gateway);
-        if let Some(login) = Login::saved().filter(|login| token::from_environment().is_none() && is_meant(login)) {
+        let is_for_servers = |login: &Login| servers.iter().all(|server| server.trim_end_matches('/') == login.gateway);
+        if let Some(login) = Login::saved().filter(|login| token::from_environment().is_none() && is_for_servers(login))
+        {
             return Self::of_login(login);
         }
         let servers = if servers.is_empty() { vec![DEFAULT_SERVER.into()] } else { servers };
@@ -111,7 +115,7 @@ impl Client {
         name: &str,
         input: &I,
     ) -> Result<R, ClientError> {
-        let request = Request::new(&endpoint, name, input);
+        let request = Request::new(&endpoint, name, input)?;
         let response = match endpoint.method {
             api::Method::Get => self.get(&request.target).await?,
             _ => self.send(request, TIMEOUT).await?,
@@ -150,7 +154,7 @@ impl Client {
     }
 
     async fn send_to(&self, server: &str, Request { method, target, body }: Request) -> Result<Response, ClientError> {
-        let base = if server.contains("://") { server.to_owned() } else { format!("http://{server}") };
+        let base = with_scheme(server, "http");
         let prefix = if self.is_logged_in() { "/console" } else { "" };
         let url = Url::parse(&format!("{}{prefix}{PREFIX}{target}", base.trim_end_matches('/')));
         let url = url.map_err(|error| unreachable(server, &error))?;

@@ -11,7 +11,10 @@ use llmgw_controller_core::{
 use llmgw_proto::{tls, transport::root_cause};
 use reqwest::tls::TlsInfo;
 
-use super::client::{Client, ClientError};
+use super::{
+    client::{Client, ClientError},
+    with_scheme,
+};
 use crate::{cli::Output, table::show};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -56,14 +59,14 @@ fn examine_controller(checkup: &Result<Checkup, ClientError>) -> Finding {
 
 /// Sends no key, so with auth on a refusal is the sign of health.
 async fn examine_gateway(url: &str) -> Vec<Finding> {
-    let base = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
+    let base = with_scheme(url, "http");
     let target = format!("{}/v1/models", base.trim_end_matches('/').trim_end_matches("/v1"));
     let client = reqwest::Client::builder().tls_info(true).timeout(GATEWAY_TIMEOUT);
     // A machine without any certificate authority can still use plain HTTP.
     let client = if target.starts_with("http:") { client.tls_certs_only([]) } else { client };
     let call = async { client.build()?.get(&target).send().await };
-    let answer = match call.await {
-        Ok(answer) => answer,
+    let response = match call.await {
+        Ok(response) => response,
         Err(error) => {
             let advice = "Check the URL, the gateway's Service or load balancer, and its certificate.";
             return vec![finding(
@@ -74,8 +77,8 @@ async fn examine_gateway(url: &str) -> Vec<Finding> {
             )];
         }
     };
-    let status = answer.status();
-    let is_ours = answer.headers().contains_key("x-request-id");
+    let status = response.status();
+    let is_ours = response.headers().contains_key("x-request-id");
     let (verdict, advice) = match status {
         StatusCode::OK | StatusCode::UNAUTHORIZED if is_ours => (Verdict::Ok, None),
         StatusCode::SERVICE_UNAVAILABLE if is_ours => (
@@ -88,7 +91,7 @@ async fn examine_gateway(url: &str) -> Vec<Finding> {
         ),
     };
     let mut findings = vec![finding("endpoint", verdict, format!("{target} answers {status} without a key"), advice)];
-    if let Some(certificate) = answer.extensions().get::<TlsInfo>().and_then(TlsInfo::peer_certificate) {
+    if let Some(certificate) = response.extensions().get::<TlsInfo>().and_then(TlsInfo::peer_certificate) {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         findings.extend(examine_certificates(&[("the gateway's".into(), tls::expiry(certificate))], now));
     }

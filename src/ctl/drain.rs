@@ -29,12 +29,12 @@ pub(super) async fn run(client: &Client, args: &DrainArgs, output: Output) -> Re
     let stops_a_model = announce(client, name, cordon).await?;
     if stops_a_model && !args.yes && io::stdin().is_terminal() && io::stderr().is_terminal() {
         eprint!("Drain {name} all the same? [y/N] ");
-        let answer = io::stdin().lines().next().transpose()?.unwrap_or_default();
-        ensure!(matches!(&*answer.trim().to_lowercase(), "y" | "yes"), "the node was not drained");
+        let reply = io::stdin().lines().next().transpose()?.unwrap_or_default();
+        ensure!(matches!(&*reply.trim().to_lowercase(), "y" | "yes"), "the node was not drained");
     }
     client.call_on(endpoints::DRAIN_NODE, name, &DrainQuery { force: args.force }).await?;
     let started = Instant::now();
-    let mut said = String::new();
+    let mut last_reported = String::new();
     loop {
         let nodes = client.list(endpoints::LIST_NODES).await?;
         let node = nodes.iter().find(|node| node.name == name).context("the node was deleted")?;
@@ -44,9 +44,9 @@ pub(super) async fn run(client: &Client, args: &DrainArgs, output: Output) -> Re
         ensure!(node.cordon == Some(CordonState::Draining), "the node was uncordoned meanwhile");
         let waiting = waiting_for(client, node).await?;
         ensure!(started.elapsed() < args.timeout, "the node is still draining, and will go on: waiting for {waiting}");
-        if waiting != said {
+        if waiting != last_reported {
             eprintln!("waiting for {waiting}");
-            said = waiting;
+            last_reported = waiting;
         }
         tokio::time::sleep(POLL_INTERVAL).await;
     }

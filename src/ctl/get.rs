@@ -63,7 +63,7 @@ const REPLICAS: &[Column<ReplicaView>] = &[
     ("REVISION", |replica| show(&replica.revision) + if replica.up_to_date { "" } else { " (old)" }),
     ("STATE", |replica| show(&replica.state) + if replica.for_bench { " (bench)" } else { "" }),
     ("POOL", |replica| show(&replica.pool)),
-    ("SHARDS", |replica| joined(replica.shards.iter().map(shard_words), " ")),
+    ("SHARDS", |replica| joined(replica.shards.iter().map(describe_shard), " ")),
     ("ENDPOINT", |replica| show(&replica.endpoint)),
     ("AGE", |replica| age(replica.created)),
 ];
@@ -79,7 +79,7 @@ const VERDICTS: &[Column<VerdictView>] = &[
     ("PROFILE", |pool| show(&pool.profile)),
     ("POOL", |pool| show(&pool.pool)),
     ("VERDICT", |pool| show(&pool.verdict)),
-    ("SHARDS", |pool| joined(pool.shards.iter().map(shard_words), " ")),
+    ("SHARDS", |pool| joined(pool.shards.iter().map(describe_shard), " ")),
     ("WHY", |pool| show(&pool.message)),
 ];
 
@@ -179,7 +179,7 @@ fn node_notes(node: &NodeView) -> String {
 }
 
 /// Such as `node-a:0-3`, or `node-a:x4` where the kubelet chooses the GPUs.
-fn shard_words(shard: &ShardView) -> String {
+fn describe_shard(shard: &ShardView) -> String {
     let node = show(&shard.node);
     match shard.gpu_indices[..] {
         [] if shard.gpu_count > 0 => format!("{node}:x{}", shard.gpu_count),

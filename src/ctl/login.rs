@@ -1,6 +1,6 @@
 //! `ctl login`, `logout` and `whoami`. The person logs in with a browser, which may be on another machine.
 
-use std::{fs, io::Write, path::PathBuf, time::Duration};
+use std::{fs, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use llmgw_controller_core::api::{Empty, endpoints};
@@ -8,16 +8,19 @@ use llmgw_tenancy::secret;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
-use super::client::{Client, ClientError};
-use crate::{cli::Output, state, table::show, token};
+use super::{
+    client::{Client, ClientError},
+    with_scheme,
+};
+use crate::{atomic_file, cli::Output, state, table::show, token};
 
-const POLL: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const APPROVAL_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// A session at a gateway's console.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Login {
-    /// Without a last `/`.
+    /// The gateway's URL, without a trailing `/`.
     pub(super) gateway: String,
     pub(super) token: String,
 }
@@ -29,10 +32,8 @@ impl Login {
 
     fn save(&self) -> Result<()> {
         state::create(&state::home())?;
-        // Only its owner can read a temporary file.
-        let mut draft = tempfile::NamedTempFile::new_in(state::home())?;
-        draft.write_all(&serde_json::to_vec(self)?)?;
-        draft.persist(path())?;
+        let contents = serde_json::to_vec(self)?;
+        atomic_file::prepare(&state::home(), &contents, 0o600)?.persist(path())?;
         Ok(())
     }
 }
@@ -46,7 +47,7 @@ pub(super) async fn log_in(url: Option<String>, output: Output) -> Result<()> {
         .or(Login::saved().map(|last| last.gateway))
         .context("name the gateway, as in `llmgw ctl login https://llm.example.com`")?;
     let url = url.trim().trim_end_matches('/').trim_end_matches("/console").trim_end_matches("/v1");
-    let gateway = if url.contains("://") { url.to_owned() } else { format!("https://{url}") };
+    let gateway = with_scheme(url, "https");
     if !llmgw_config::is_secure_url(&gateway) {
         eprintln!("warning: {gateway} has no TLS, so others on the network can read this session");
     }
@@ -73,11 +74,11 @@ async fn await_approval(request: Login) -> Result<String> {
             Err(ClientError::Refused { code, .. }) if code == "login_pending" => {}
             response => return Ok(response?.token),
         }
-        // Only now is it known that this is a console.
+        // The instructions wait until a response has shown that the server is a console.
         if let Some(instructions) = instructions.take() {
             eprintln!("{instructions}");
         }
-        sleep(POLL).await;
+        sleep(POLL_INTERVAL).await;
     }
     bail!("nobody has typed the code within ten minutes")
 }

@@ -55,10 +55,10 @@ async fn follow(client: &Client, replica: &str, rank: usize, mut page: LogPage, 
 }
 
 async fn last_failure(client: &Client, name: &str, args: &LogsArgs, output: Output) -> Result<()> {
-    let is_meant = |model: &ModelView| {
+    let matches_name = |model: &ModelView| {
         model.name == name || model.last_failure.as_ref().is_some_and(|failure| failure.replica == name)
     };
-    let model = client.list(endpoints::LIST_MODELS).await?.into_iter().find(is_meant);
+    let model = client.list(endpoints::LIST_MODELS).await?.into_iter().find(matches_name);
     let model = model.with_context(|| format!("no replica or model is named `{}`", name.escape_debug()))?;
     let Some(failure) = model.last_failure else {
         bail!("model `{name}` has {}", if args.previous { "had no failure" } else { "no replica" });

@@ -83,3 +83,8 @@ pub(crate) async fn run(CtlArgs { server, output: format, command }: CtlArgs) ->
         CtlCommand::EngineCheck(args) => engine_check::run(args, output).await,
     }
 }
+
+/// Puts `default_scheme` in front of a URL that has no scheme.
+fn with_scheme(url: &str, default_scheme: &str) -> String {
+    if url.contains("://") { url.to_owned() } else { format!("{default_scheme}://{url}") }
+}

@@ -7,7 +7,7 @@ use llmgw_controller_core::{
 };
 
 use super::{
-    bench::{figure, shape_words, slo_words},
+    bench::{describe_shape, describe_slo, figure},
     client::Client,
 };
 use crate::{
@@ -40,8 +40,8 @@ fn describe(plan: &PlanView) -> String {
     let verdict = if plan.feasible { "The cheapest mix" } else { "The most that fits on the free hardware" };
     let rate = figure(plan.requests_per_second);
     let cost = figure(plan.cost);
-    let shape = show(&plan.shape.map(shape_words));
-    let slo = slo_words(plan.slo);
+    let shape = show(&plan.shape.map(describe_shape));
+    let slo = describe_slo(plan.slo);
     format!(
         "{}\n{verdict} serves {rate} requests a second at a cost of {cost}.\nThat is for {shape}, within {slo}.\n{notes}",
         table::of(&plan.mix, MIX)

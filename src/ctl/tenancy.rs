@@ -40,7 +40,7 @@ const TODAY: Column<ScopeView> = ("SPENT-TODAY", |scope| show(&scope.spent_today
 const MONTH: Column<ScopeView> = ("THIS-MONTH", |scope| show(&scope.spent_this_month));
 const LIMITS: Column<ScopeView> = ("LIMITS", |scope| {
     let owner = scope.resource.as_ref().map(|name| format!(" (Team {name})"));
-    limits_words(&scope.limits, &scope.top_ups) + &owner.unwrap_or_default()
+    limits_summary(&scope.limits, &scope.top_ups) + &owner.unwrap_or_default()
 });
 const KEYS: &[Column<ScopeView>] = &[
     PATH,
@@ -316,10 +316,10 @@ fn at_level(path: Path, level: Level) -> Result<Path> {
 
 fn describe_limits(view: &LimitsView) -> String {
     let levels = table::of(&view.items, &[PATH, TODAY, MONTH, LIMITS]);
-    format!("{levels}\nIn force: {}\n", limits_words(&view.effective, &[]))
+    format!("{levels}\nIn force: {}\n", limits_summary(&view.effective, &[]))
 }
 
-fn limits_words(limits: &Limits, top_ups: &[TopUpView]) -> String {
+fn limits_summary(limits: &Limits, top_ups: &[TopUpView]) -> String {
     let mut fields = fields_of(&Limits { observe: Default::default(), ..limits.clone() });
     for (name, limit) in fields_of(&limits.observe) {
         fields.insert(format!("observe.{name}"), limit);

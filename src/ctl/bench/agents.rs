@@ -13,6 +13,7 @@ use serde_json::json;
 
 use crate::{
     cli::{Output, capacity::ReplayArgs},
+    ctl::with_scheme,
     table,
 };
 
@@ -42,7 +43,7 @@ pub(super) async fn run(model: &str, gateway: &str, args: &ReplayArgs, output: O
             duration: args.duration,
             slo: Slo::default(),
             speed: 1,
-            // Another for each run, or the engines would have the last one's prompts cached.
+            // Each run needs a new seed, or the engines would have the last run's prompts cached.
             seed: getrandom::u32().unwrap_or(agents),
         };
         scores.push((agents, replay.run().await?));
@@ -60,7 +61,7 @@ fn read_trace(path: &Path, max_context: u32) -> Result<Trace> {
 }
 
 async fn connect(gateway: &str) -> Result<Client> {
-    let url = Url::parse(&if gateway.contains("://") { gateway.into() } else { format!("http://{gateway}") })?;
+    let url = Url::parse(&with_scheme(gateway, "http"))?;
     ensure!(
         url.scheme() == "http",
         "the agents speak only plain HTTP; run them beside the gateway, or forward its port"

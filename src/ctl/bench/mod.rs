@@ -17,7 +17,7 @@ use llmgw_controller_core::{
     api::{BenchmarkProgress, BenchmarkRequest, BenchmarkUpdate, ProfileQuery, endpoints},
     views::BenchmarkView,
 };
-pub(super) use report::{COLUMNS, describe, figure, shape_words, slo_words};
+pub(super) use report::{COLUMNS, describe, describe_shape, describe_slo, figure};
 use tokio::time::timeout;
 use tokio_util::{
     codec::{FramedRead, LinesCodec},
@@ -85,7 +85,8 @@ async fn measure(client: &Client, BenchArgs { model, profile, run, .. }: &BenchA
         step_ms: u64::try_from(run.step_duration.as_millis()).unwrap_or(u64::MAX),
         sweep_prefix: run.sweep_prefix,
     };
-    let response = client.send(Request::new(&endpoints::RUN_BENCHMARK, model, &benchmark), TIMEOUT).await?;
+    let request = Request::new(&endpoints::RUN_BENCHMARK, model, &benchmark)?;
+    let response = client.send(request, TIMEOUT).await?;
     let bytes = StreamReader::new(response.body.into_data_stream().map_err(io::Error::other));
     let mut lines = FramedRead::new(bytes, LinesCodec::new_with_max_length(MAX_LINE_BYTES));
     let meter = ProgressMeter::new(run.sweep_prefix)?;

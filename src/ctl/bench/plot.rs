@@ -7,7 +7,7 @@ use llmgw_controller_core::{
     views::BenchmarkView,
 };
 
-use super::report::{figure, shape_words};
+use super::report::{describe_shape, figure};
 use crate::table::show;
 
 const COLOURS: [&str; 3] = ["#0072b2", "#e69f00", "#009e73"];
@@ -43,7 +43,7 @@ impl Axis {
 }
 
 pub(super) fn latency_against_load(benchmark: &BenchmarkView) -> String {
-    let title = format!("{}: {}", show(&benchmark.name), shape_words(benchmark.measurement.shape));
+    let title = format!("{}: {}", show(&benchmark.name), describe_shape(benchmark.measurement.shape));
     let title = title.replace('&', "&amp;").replace('<', "&lt;");
     let mut svg = format!(
         "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 900 400' font-family='sans-serif' font-size='12'>\n\

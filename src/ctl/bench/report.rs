@@ -58,13 +58,13 @@ fn ms(millis: f64) -> String {
     format!("{}ms", figure(millis))
 }
 
-pub(in crate::ctl) fn slo_words(slo: SloView) -> String {
+pub(in crate::ctl) fn describe_slo(slo: SloView) -> String {
     let ttft = slo.ttft_p99_ms.map(|limit| format!("a p99 TTFT of {}", ms(limit)));
     let tpot = slo.tpot_p99_ms.map(|limit| format!("a p99 TPOT of {}", ms(limit)));
     joined(ttft.into_iter().chain(tpot), " and ")
 }
 
-pub(in crate::ctl) fn shape_words(shape: Shape) -> String {
+pub(in crate::ctl) fn describe_shape(shape: Shape) -> String {
     format!("prompts of {} tokens and answers of {}", shape.prompt_tokens, shape.output_tokens)
 }
 
@@ -85,13 +85,13 @@ pub(in crate::ctl) fn describe(benchmark: &BenchmarkView) -> String {
     if let Some(version) = &measurement.engine_version {
         let _ = write!(text, ", engine version {}", show(version));
     }
-    let _ = writeln!(text, ": {}\nSLO: {}", shape_words(measurement.shape), slo_words(benchmark.slo));
+    let _ = writeln!(text, ": {}\nSLO: {}", describe_shape(measurement.shape), describe_slo(benchmark.slo));
     for (ramp, capacity) in measurement.ramps.iter().zip(&benchmark.capacities) {
         text.push('\n');
         if measurement.ramps.len() > 1 {
             let _ = writeln!(text, "With {}% of each prompt shared:", ramp.prefix_percent);
         }
-        let _ = writeln!(text, "{}\n{}", steps_table(ramp, capacity.as_ref()), capacity_words(capacity.as_ref()));
+        let _ = writeln!(text, "{}\n{}", steps_table(ramp, capacity.as_ref()), describe_capacity(capacity.as_ref()));
     }
     if measurement.had_traffic {
         text += "Clients used the model meanwhile, so the real capacity may be higher.\n";
@@ -116,7 +116,7 @@ fn steps_table(ramp: &Ramp, capacity: Option<&CapacityView>) -> String {
     table::of(&Vec::from_iter(ramp.steps.iter().map(row)), STEPS)
 }
 
-fn capacity_words(capacity: Option<&CapacityView>) -> String {
+fn describe_capacity(capacity: Option<&CapacityView>) -> String {
     let Some(capacity) = capacity else { return "Even one request at a time misses the SLO.".into() };
     let rate = figure(capacity.requests_per_second);
     let more = if capacity.is_bounded { "" } else { " The SLO was never missed, so there may be more." };

@@ -22,10 +22,10 @@ use super::client::{Client, ClientError};
 use crate::{cli::Output, signals::StopSignals};
 
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(5);
-const LEAST_INTERVAL: Duration = Duration::from_millis(100);
+const MIN_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(super) async fn run(client: &Client, interval: Duration, output: Output) -> Result<()> {
-    ensure!(interval >= LEAST_INTERVAL, "--interval must be at least {LEAST_INTERVAL:?}");
+    ensure!(interval >= MIN_INTERVAL, "--interval must be at least {MIN_INTERVAL:?}");
     let first = fetch(client).await?;
     if output == Output::Json || !io::stdout().is_terminal() {
         return output.print(&first, |state| Board::of(state).to_text());
@@ -50,7 +50,7 @@ async fn fetch(client: &Client) -> Result<FleetState, ClientError> {
     Ok(FleetState { activity, pools, replicas })
 }
 
-/// Keys work while a server is slow to answer.
+/// Redraws until the user quits. Key presses are handled even while the server is slow to respond.
 async fn watch(
     terminal: &mut DefaultTerminal,
     mut screen: Screen,
@@ -64,7 +64,7 @@ async fn watch(
         terminal.draw(|frame| screen.draw(frame))?;
         tokio::select! {
             Some(state) = states.next() => screen.update(state.map(|state| Board::of(&state))),
-            event = events.recv() => if !event.is_some_and(|event| screen.stays_after(&event)) {
+            event = events.recv() => if !event.is_some_and(|event| screen.handle_event(&event)) {
                 return Ok(());
             },
             () = signals.next() => return Ok(()),

@@ -15,9 +15,9 @@ use crate::{ctl::client::ClientError, table};
 const HELP: &str = "q quit   tab next pane   arrows, page up, page down scroll";
 /// A pane's title and its headings.
 const FRAME_LINES: usize = 2;
-const LEAST_LINES_FOR_ALL: u16 = 14;
+const MIN_LINES_FOR_ALL_PANES: u16 = 14;
 const PAGE: usize = 10;
-const TROUBLE: [&str; 3] = ["Ejected", "Failed", "Unreachable"];
+const UNHEALTHY_STATES: [&str; 3] = ["Ejected", "Failed", "Unreachable"];
 
 pub(super) struct Screen {
     board: Board,
@@ -45,7 +45,8 @@ impl Screen {
         }
     }
 
-    pub(super) fn stays_after(&mut self, event: &Event) -> bool {
+    /// Returns false if the user has asked to quit.
+    pub(super) fn handle_event(&mut self, event: &Event) -> bool {
         let Some(key) = event.as_key_press_event() else { return true };
         let panes = self.scrolled.len();
         let scrolled = &mut self.scrolled[self.focus];
@@ -75,7 +76,7 @@ impl Screen {
             self.error.as_deref().map_or(Line::from(HELP).dim(), |error| Line::from(error).red()),
             bottom,
         );
-        if frame.area().height < LEAST_LINES_FOR_ALL {
+        if frame.area().height < MIN_LINES_FOR_ALL_PANES {
             return self.draw_pane(frame, self.focus, panes[0].union(panes[2]));
         }
         for (index, area) in panes.into_iter().enumerate() {
@@ -93,8 +94,8 @@ impl Screen {
             if rows > room { format!("{}-{} of {rows} ", *scrolled + 1, *scrolled + room) } else { String::new() };
         let text = table::render(&pane.rows);
         let mut lines = text.lines().zip(&pane.rows).map(|(line, cells)| {
-            let is_trouble = cells.get(1).is_some_and(|state| TROUBLE.contains(&state.as_str()));
-            if is_trouble { Line::from(line).red() } else { Line::from(line) }
+            let is_unhealthy = cells.get(1).is_some_and(|state| UNHEALTHY_STATES.contains(&state.as_str()));
+            if is_unhealthy { Line::from(line).red() } else { Line::from(line) }
         });
         let headings = lines.next().map(Stylize::bold);
         let shown = Vec::from_iter(headings.into_iter().chain(lines.skip(*scrolled).take(room)));
