@@ -6,7 +6,7 @@ use llmgw_testkit::{Admin, Deployment, Sim, model, tools, until, workload::Call}
 
 use super::*;
 
-async fn one_slot(settings: &str) -> (Mock, Gateway) {
+async fn gateway_with_one_slot(settings: &str) -> (Mock, Gateway) {
     let mock = Mock::start().await;
     let gateway = Gateway::up(&model("sim", &[mock.address], json!({"each": {"maxConcurrency": 1}})), settings).await;
     (mock, gateway)
@@ -24,8 +24,8 @@ async fn explain(gateway: &Gateway, flags: &[&str], request_id: &str) -> Result<
 }
 
 #[tokio::test]
-async fn requests_leave_by_band_and_then_by_tenant_with_their_engine_priority() {
-    let (mock, gateway) = one_slot("admission: {targetWaitingPerReplica: 0, queueTtl: 5m}").await;
+async fn requests_are_dispatched_by_band_then_by_tenant_and_carry_their_engine_priority() {
+    let (mock, gateway) = gateway_with_one_slot("admission: {targetWaitingPerReplica: 0, queueTtl: 5m}").await;
     let mut sent = vec![open(&gateway.client, CHAT, &[], chat(1, false))];
     let mut running = mock.receive().await;
     let callers = [("bronze", "a"), ("bronze", "a"), ("bronze", "a"), ("bronze", "b"), ("", ""), ("platinum", "c")];
@@ -53,18 +53,19 @@ async fn requests_leave_by_band_and_then_by_tenant_with_their_engine_priority() 
 async fn a_higher_band_displaces_the_newest_low_one_and_explain_says_so() {
     let settings =
         "admission: {targetWaitingPerReplica: 0, queueTtl: 5m}\nlimits: {maxRequestBytes: 1MiB, maxQueuedBytes: 1MiB}";
-    let (mock, gateway) = one_slot(settings).await;
-    let _running = (open(&gateway.client, CHAT, &[], chat(1, false)), mock.receive().await);
+    let (mock, gateway) = gateway_with_one_slot(settings).await;
+    let _running = open(&gateway.client, CHAT, &[], chat(1, false));
+    let _received = mock.receive().await;
     let large = json!({"model": "sim", "prompt": "x".repeat(400_000)});
     let older = enqueue(&gateway, "bronze", "a", large.clone()).await;
     let newer = enqueue(&gateway, "bronze", "a", large.clone()).await;
     let _platinum = open(&gateway.client, CHAT, &[("x-llmgw-band", "platinum")], large);
-    let answer = finish(newer).await;
-    assert_error(&answer, 503, "displaced");
+    let response = finish(newer).await;
+    assert_error(&response, 503, "displaced");
     assert!(!older.is_finished());
     gateway.admin.until_metric("llmgw_admission_rejected_total", &[r#"{band="bronze",reason="displaced"}"#], 1.0).await;
 
-    let text = explain(&gateway, &[], answer.header("x-request-id")).await.unwrap();
+    let text = explain(&gateway, &[], response.header("x-request-id")).await.unwrap();
     for expected in [
         "tenant a, band bronze",
         "503 displaced",
@@ -78,36 +79,40 @@ async fn a_higher_band_displaces_the_newest_low_one_and_explain_says_so() {
 }
 
 #[tokio::test]
-async fn a_prompt_returns_to_its_cache_until_the_engine_restarts() {
+async fn a_prompt_is_routed_to_its_cached_prefix_until_the_engine_restarts() {
     let mut sims = vec![Sim::start("").await, Sim::start("").await, Sim::start("").await];
     let addresses: Vec<_> = sims.iter().map(|sim| sim.address).collect();
     let gateway = Gateway::over(&addresses, "routing: {scrapeInterval: 50ms}").await;
-    let ask = async |tokens| gateway.client.post(CHAT, &[], Call::unique(1, tokens, 2).body()).await.unwrap();
-    let first = ask(2000).await;
+    let send = async |tokens| gateway.client.post(CHAT, &[], Call::unique(1, tokens, 2).body()).await.unwrap();
+    let first = send(2000).await;
     assert_eq!(first.header("x-llmgw-cache-decision"), "miss_min_load");
-    let home = first.header("x-llmgw-replica");
+    let cached_replica = first.header("x-llmgw-replica");
     for tokens in [2100, 2200, 2300] {
-        let answer = ask(tokens).await;
-        assert_eq!((answer.header("x-llmgw-replica"), answer.header("x-llmgw-cache-decision")), (home, "hit"));
-        assert!(gateway.record_of(&answer).await["cached_tokens"].as_u64() > Some(1900));
+        let response = send(tokens).await;
+        assert_eq!(
+            (response.header("x-llmgw-replica"), response.header("x-llmgw-cache-decision")),
+            (cached_replica, "hit")
+        );
+        assert!(gateway.record_of(&response).await["cached_tokens"].as_u64() > Some(1900));
         gateway.admin.settled().await;
-        let why: Value =
-            serde_json::from_str(&explain(&gateway, &["-o", "json"], answer.header("x-request-id")).await.unwrap())
+        let explanation: Value =
+            serde_json::from_str(&explain(&gateway, &["-o", "json"], response.header("x-request-id")).await.unwrap())
                 .unwrap();
-        let [best, second] = [&why["candidates"][0], &why["candidates"][1]];
+        let best = &explanation["candidates"][0];
+        let second = &explanation["candidates"][1];
         assert_eq!(
             [&best["replica"], &best["scorers"]["token-cost"], &second["matchRatio"]],
-            [&json!(home), &json!(1.0), &json!(0.0)]
+            [&json!(cached_replica), &json!(1.0), &json!(0.0)]
         );
     }
     assert_eq!(gateway.admin.metric("llmgw_cache_decision_total", &["hit"]).await, 3.0);
     assert_eq!(gateway.admin.metric("llmgw_prefix_match_ratio_count", &[]).await, 4.0);
 
-    let number: usize = home.trim_start_matches("sim/e").parse().unwrap();
+    let number: usize = cached_replica.trim_start_matches("sim/e").parse().unwrap();
     let _refusing = sims.remove(number).kill().await;
     let _restarted = Sim::start_at(addresses[number], "").await;
     gateway.admin.until_metric("llmgw_prefix_index_blocks", &[], 0.0).await;
-    assert_eq!(ask(2300).await.header("x-llmgw-cache-decision"), "miss_min_load");
+    assert_eq!(send(2300).await.header("x-llmgw-cache-decision"), "miss_min_load");
 }
 
 #[tokio::test]
@@ -117,15 +122,8 @@ async fn headers_choose_the_session_the_profile_and_the_replica() {
     let replicas_used = async |header| {
         let mut used = std::collections::BTreeSet::new();
         for _ in 0..9 {
-            used.insert(
-                gateway
-                    .client
-                    .post(CHAT, &[header], chat(1, false).to_string())
-                    .await
-                    .unwrap()
-                    .header("x-llmgw-replica")
-                    .to_owned(),
-            );
+            let response = gateway.client.post(CHAT, &[header], chat(1, false).to_string()).await.unwrap();
+            used.insert(response.header("x-llmgw-replica").to_owned());
         }
         Vec::from_iter(used)
     };
@@ -175,19 +173,19 @@ async fn two_pickers_split_the_slots_and_keep_the_reserve_for_each_other() {
 }
 
 #[tokio::test]
-async fn a_picker_makes_way_for_a_band_that_only_another_picker_serves() {
+async fn a_picker_takes_quiet_turns_for_a_band_that_only_another_picker_serves() {
     let sims = [Sim::start("").await, Sim::start("").await];
     let deployment = Deployment::new(&model("sim", &sims.each_ref().map(|sim| sim.address), json!({})), "");
     let _controller = deployment.controller().await;
     let pickers = [deployment.picker("a").await, deployment.picker("b").await];
     let envoys = [deployment.envoy("a").await, deployment.envoy("b").await];
     let admin = Admin::of(&pickers[1]).await;
-    let ask = async |picker: usize, band| {
+    let send = async |picker: usize, band| {
         envoys[picker].1.post(CHAT, &[("x-llmgw-band", band)], chat(1, true).to_string()).await.unwrap()
     };
-    until("platinum is served", async || ask(0, "platinum").await.status == 200).await;
+    until("platinum is served", async || send(0, "platinum").await.status == 200).await;
     until("a replica is quiet", async || {
-        let path = format!("requests/{}", ask(1, "bronze").await.header("x-request-id"));
+        let path = format!("requests/{}", send(1, "bronze").await.header("x-request-id"));
         admin.api(&path).await.text().contains(r#""state":"quiet""#)
     })
     .await;

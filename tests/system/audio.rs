@@ -3,11 +3,11 @@
 use llmgw_testkit::model;
 
 use super::*;
-use crate::clients::keyed;
+use crate::clients::create_key;
 
 const TRANSCRIPTIONS: &str = "/v1/audio/transcriptions";
 
-/// Silence, at 8 kHz and 8 bits.
+/// A WAV file of silence, at 8 kHz and 8 bits.
 fn wav(seconds: u32) -> Vec<u8> {
     let length = seconds * 8000;
     let format = b"WAVEfmt \x10\0\0\0\x01\0\x01\0\x40\x1f\0\0\x40\x1f\0\0\x01\0\x08\0data";
@@ -30,13 +30,13 @@ fn send(client: &Client, path: &'static str, body: Vec<u8>) -> JoinHandle<Answer
 }
 
 #[tokio::test]
-async fn audio_reaches_the_engine_whole_and_is_charged_by_the_minute() {
+async fn audio_reaches_the_engine_intact_and_is_charged_by_the_minute() {
     let stream = format!("{TOKEN}data: {{\"choices\":[],\"usage\":{{\"prompt_tokens\":999}}}}\n\n{DONE}");
     for delivery in ["Direct", "Relay"] {
         let mock = Mock::start().await;
         let spec = json!({"aliases": ["whisper-1"], "price": {"audioMinute": 0.006}, "delivery": delivery});
         let gateway = Gateway::up(&model("sim", &[mock.address], spec), "auth: {enabled: true}").await;
-        let client = gateway.client.clone().with_key(&keyed(&gateway, "--daily-budget 0.019").await);
+        let client = gateway.client.clone().with_key(&create_key(&gateway, "--daily-budget 0.019").await);
         let audio = wav(30);
         for (path, content_type, reply, cost) in [
             (TRANSCRIPTIONS, "application/json", r#"{"text":"a","usage":{"type":"duration","seconds":60}}"#, 6000),
@@ -60,9 +60,9 @@ async fn audio_reaches_the_engine_whole_and_is_charged_by_the_minute() {
             );
             assert!(received.body.windows(audio.len()).any(|window| window == audio));
             received.reply(200, content_type, reply.to_owned());
-            let answer = request.await.unwrap();
-            assert_eq!(answer.text(), reply);
-            assert_eq!(gateway.record_of(&answer).await["cost_micros"], cost, "{reply}");
+            let response = request.await.unwrap();
+            assert_eq!(response.text(), reply);
+            assert_eq!(gateway.record_of(&response).await["cost_micros"], cost, "{reply}");
         }
         let beyond_budget = send(&client, TRANSCRIPTIONS, form(&[("model", "sim")], &audio)).await.unwrap();
         assert_error(&beyond_budget, 402, "budget_exceeded");
@@ -72,18 +72,18 @@ async fn audio_reaches_the_engine_whole_and_is_charged_by_the_minute() {
 #[tokio::test]
 async fn a_bad_form_is_refused_with_its_cause() {
     let (mock, gateway) = mock_behind_gateway("").await;
-    let whole = form(&[("model", "sim")], &wav(1));
+    let valid_form = form(&[("model", "sim")], &wav(1));
     for (body, code) in [
         (form(&[], &wav(1)), "missing_model"),
         (form(&[("model", "sim")], b""), "invalid_request"),
         (form(&[("model", "sim"), ("model", "other")], &wav(1)), "duplicate_field"),
         (form(&[("model", "sim"), ("n", "9999")], &wav(1)), "request_exceeds_limit"),
-        (whole[..4000].to_vec(), "invalid_request"),
+        (valid_form[..4000].to_vec(), "invalid_request"),
     ] {
         assert_error(&send(&gateway.client, TRANSCRIPTIONS, body).await.unwrap(), 400, code);
     }
     assert_error(&gateway.post(TRANSCRIPTIONS, &chat(1, false)).await, 415, "unsupported_content_type");
-    assert_error(&send(&gateway.client, CHAT, whole).await.unwrap(), 415, "unsupported_content_type");
+    assert_error(&send(&gateway.client, CHAT, valid_form).await.unwrap(), 415, "unsupported_content_type");
     assert!(!mock.has_received().await);
 }
 

@@ -12,7 +12,7 @@ use llmgw_testkit::{
 use super::*;
 use crate::{capacity::measure, placement::h100};
 
-/// Its replicas are full at ten sequences.
+/// An autoscaled Model whose replicas are full at ten sequences.
 pub(crate) fn scaled(name: &str, mut scaling: Value, priority: u32, tp: u32) -> String {
     scaling["targetUtilization"] = 1.into();
     let profile = json!({"engine": "sim", "gpuClass": "h100-80g", "maxConcurrency": 10, "tp": tp});
@@ -25,7 +25,7 @@ pub(crate) fn set_load(cluster: &mut VirtualCluster, model: &str, load: Option<f
 }
 
 #[test]
-fn on_a_sine_wave_it_keeps_the_slo_with_three_quarters_of_a_fixed_fleet() {
+fn autoscaling_meets_the_slo_on_a_sine_wave_with_three_quarters_of_a_fixed_fleets_gpu_hours() {
     let Some(traces) = tools::data("traces") else { return };
     // A quarter of a day, which makes the slopes steeper. The benchmark runs all of it.
     let day =
@@ -33,20 +33,20 @@ fn on_a_sine_wave_it_keeps_the_slo_with_three_quarters_of_a_fixed_fleet() {
     let scaled = day.run(json!({"scaling": {"min": 1, "max": GPUS}}), true);
     assert!(scaled.in_slo >= 0.95 && (20..=25).contains(&scaled.most_replicas), "{scaled:?}");
     assert!(scaled.reversals.len() <= 4, "{scaled:?}");
-    // The largest fixed fleet of which it would take more than three quarters.
+    // This is the largest fixed fleet against which autoscaling would save less than a quarter of the GPU hours.
     let too_small = (scaled.gpu_hours / 0.75 / 6.0).ceil() as u32 - 1;
     let fixed = day.run(json!({"replicas": too_small}), true);
     assert!(fixed.in_slo < 0.95, "{too_small} replicas are enough: {fixed:?} against {scaled:?}");
 }
 
 #[test]
-fn it_grows_within_its_limits_and_shrinks_only_after_the_cooldown() {
+fn a_model_scales_up_within_its_limits_and_down_only_after_the_cooldown() {
     let mut cluster = VirtualCluster::new([h100("a", 16, &[])], &scaled("m", json!({"min": 2, "max": 12}), 100, 1), 1);
     cluster.settle();
     set_load(&mut cluster, "m", Some(75.0));
     cluster.run(600);
     assert_eq!(cluster.serving("m"), 8);
-    // The next controller neither forgets them, nor takes its own ignorance for idleness.
+    // A restarted controller keeps the replicas, and does not mistake missing load history for idleness.
     set_load(&mut cluster, "m", Some(31.0));
     cluster.start_controller();
     cluster.watch(590, |cluster| assert_eq!(cluster.serving("m"), 8));
@@ -74,7 +74,7 @@ fn it_grows_within_its_limits_and_shrinks_only_after_the_cooldown() {
 }
 
 #[test]
-fn answers_that_miss_the_slo_add_up_to_half_as_many_replicas_again() {
+fn slo_misses_add_up_to_50_percent_more_replicas() {
     let mut cluster = VirtualCluster::new([h100("a", 16, &[])], &scaled("m", json!({"max": 16}), 100, 1), 1);
     set_load(&mut cluster, "m", Some(55.0));
     for (miss_share, seconds, expected) in [(0.02, 3000, 6), (1.0, 3000, 9), (0.0, 12_000, 6)] {
@@ -85,7 +85,7 @@ fn answers_that_miss_the_slo_add_up_to_half_as_many_replicas_again() {
 }
 
 #[test]
-fn a_start_that_outlasts_the_idle_timeout_is_not_given_up() {
+fn a_startup_longer_than_the_idle_timeout_is_not_cancelled() {
     let mut cluster = VirtualCluster::new(
         [h100("a", 2, &[])],
         &scaled("m", json!({"min": 0, "max": 2, "idleTimeout": "1m"}), 100, 1),
@@ -106,7 +106,7 @@ fn a_start_that_outlasts_the_idle_timeout_is_not_given_up() {
 }
 
 #[test]
-fn at_zero_it_remembers_what_worked_and_what_failed() {
+fn a_model_scaled_to_zero_remembers_which_revisions_worked_and_failed() {
     let model = |arg: &str| {
         managed(
             "m",
@@ -114,7 +114,7 @@ fn at_zero_it_remembers_what_worked_and_what_failed() {
         )
     };
     let mut cluster = VirtualCluster::new([h100("a", 0, &[])], &model(BAD_FLAG), 1);
-    let visit = |cluster: &mut VirtualCluster| {
+    let send_load_then_idle = |cluster: &mut VirtualCluster| {
         set_load(cluster, "m", Some(1.0));
         cluster.run(200);
         let seen = (cluster.serving("m"), cluster.picker.routes[0].hold.is_some());
@@ -122,15 +122,15 @@ fn at_zero_it_remembers_what_worked_and_what_failed() {
         cluster.run(200);
         (seen, cluster.model("m").status)
     };
-    assert_eq!(visit(&mut cluster), ((0, false), ModelStatus::Failing));
+    assert_eq!(send_load_then_idle(&mut cluster), ((0, false), ModelStatus::Failing));
     cluster.apply(&model("-a"));
-    assert_eq!(visit(&mut cluster), ((1, true), ModelStatus::Idle));
+    assert_eq!(send_load_then_idle(&mut cluster), ((1, true), ModelStatus::Idle));
     cluster.apply(&model(BAD_FLAG));
-    assert_eq!(visit(&mut cluster).0, (1, true));
+    assert_eq!(send_load_then_idle(&mut cluster).0, (1, true));
 }
 
 #[test]
-fn a_dear_replica_is_exchanged_only_where_the_cheap_one_has_room_beside_it() {
+fn an_expensive_replica_is_replaced_only_if_the_cheap_one_fits_beside_it() {
     let model = |names: &[(&str, u32)]| {
         let profiles =
             names.iter().map(|(name, tp)| json!({"name": name, "engine": "sim", "gpuClass": "h100-80g", "tp": tp}));
@@ -144,14 +144,14 @@ fn a_dear_replica_is_exchanged_only_where_the_cheap_one_has_room_beside_it() {
         cluster.watch(3000, |cluster| assert!(cluster.serving("m") > 0));
         let scalings = cluster.events.iter().filter(|event| event.what.starts_with("scaled")).count();
         assert_eq!(
-            (String::from_iter(cluster.replicas().into_iter().map(|own| own.profile)), scalings),
+            (String::from_iter(cluster.replicas().into_iter().map(|replica| replica.profile)), scalings),
             (expected.into(), changes)
         );
     }
 }
 
 #[test]
-fn the_cheapest_mix_comes_first_and_the_dearest_replicas_go_first() {
+fn scaling_adds_the_cheapest_replicas_first_and_removes_the_most_expensive_first() {
     let pool = |name: &str, cost: f64| {
         resource("Pool", name, json!({"gpuClass": format!("{name}-80g"), "relativeCost": cost}))
     };
@@ -197,17 +197,17 @@ async fn a_request_is_held_while_its_model_starts_from_zero() {
     for _ in 0..2 {
         until("the model has scaled to zero", is_idle).await;
         until("the picker has routes", async || gateway.admin.is_ready().await).await;
-        let answer = gateway.post(CHAT, &chat(3, true)).await;
-        assert!(answer.status == 200 && answer.text().ends_with(DONE), "{}", answer.text());
+        let response = gateway.post(CHAT, &chat(3, true)).await;
+        assert!(response.status == 200 && response.text().ends_with(DONE), "{}", response.text());
     }
-    let answer = gateway.post(CHAT, &json!({"model": "slow", "messages": [{"role": "user", "content": "hi"}]})).await;
-    assert_error(&answer, 503, "model_starting");
-    assert!(answer.text().contains("within 2s"), "{}", answer.text());
+    let response = gateway.post(CHAT, &json!({"model": "slow", "messages": [{"role": "user", "content": "hi"}]})).await;
+    assert_error(&response, 503, "model_starting");
+    assert!(response.text().contains("within 2s"), "{}", response.text());
     gateway.admin.settled().await;
 }
 
 #[tokio::test]
-async fn queued_requests_of_every_picker_count() {
+async fn queued_requests_at_every_picker_count_as_load() {
     let profile = json!({"engine": "sim", "maxConcurrency": 1, "args": ["--step-time", "50ms"]});
     let scaling =
         json!({"max": 8, "targetConcurrency": 10, "targetUtilization": 1, "window": "1s", "scaleUpCooldown": "1s"});
@@ -217,7 +217,7 @@ async fn queued_requests_of_every_picker_count() {
     let picker = cluster.files.picker("second").await;
     let (_envoy, second) = cluster.files.envoy("second").await;
     llmgw_testkit::Admin::of(&picker).await.until_metric("llmgw_controller_connected", &[], 1.0).await;
-    // Each picker's alone would fit on one replica, and most of them never reach an engine.
+    // Either picker's requests alone would fit on one replica, and most of them never reach an engine.
     let clients = [&cluster.client, &second].into_iter().cycle().take(14);
     let _open = Vec::from_iter(clients.map(|client| open(client, CHAT, &[], chat(100_000, true))));
     until("there is a second replica", async || cluster.get("models").await[0]["ready"] == 2).await;

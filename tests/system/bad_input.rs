@@ -9,7 +9,7 @@ use tokio::{
 use super::*;
 
 /// Sends bytes that a well-behaved client would not, and reads up to the end of the JSON error.
-async fn raw(gateway: &Gateway, request: &str) -> String {
+async fn send_raw(gateway: &Gateway, request: &str) -> String {
     let mut stream = TcpStream::connect(gateway.address).await.unwrap();
     stream.write_all(request.as_bytes()).await.unwrap();
     let mut response = Vec::new();
@@ -21,7 +21,7 @@ async fn raw(gateway: &Gateway, request: &str) -> String {
 }
 
 #[tokio::test]
-async fn bad_requests_are_refused_while_a_stream_carries_on() {
+async fn bad_requests_are_rejected_without_disturbing_an_open_stream() {
     let (mock, gateway) = mock_behind_gateway("").await;
     let bystander = open(&gateway.client, CHAT, &[], chat(5, true));
     let stream = mock.receive().await.begin(EVENTS);
@@ -44,9 +44,9 @@ async fn bad_requests_are_refused_while_a_stream_carries_on() {
         ("/invocations", r#"{"model":"sim"}"#, 404, "unknown_path"),
         ("/v1/models", "{}", 405, "method_not_allowed"),
     ] {
-        let answer = gateway.client.post(path, &[], body.to_owned()).await.unwrap();
-        assert_error(&answer, status, code);
-        assert_eq!(gateway.record_of(&answer).await["code"], code);
+        let response = gateway.client.post(path, &[], body.to_owned()).await.unwrap();
+        assert_error(&response, status, code);
+        assert_eq!(gateway.record_of(&response).await["code"], code);
     }
     assert_error(&gateway.client.get("/metrics").await.unwrap(), 404, "unknown_path");
     for (header, code) in [
@@ -68,7 +68,7 @@ async fn bad_requests_are_refused_while_a_stream_carries_on() {
 }
 
 #[tokio::test]
-async fn broken_http_also_gets_json() {
+async fn malformed_http_gets_a_json_error() {
     let (_mock, gateway) = mock_behind_gateway("limits: {maxRequestBytes: 1KiB}\ntimeouts: {upload: 1s}").await;
     let start = format!("POST {CHAT} HTTP/1.1\r\nhost: a\r\n");
     for (request, status, code) in [
@@ -82,7 +82,7 @@ async fn broken_http_also_gets_json() {
         ),
         (format!("{start}content-length: 100\r\n\r\n{{"), 408, "upload_timeout"),
     ] {
-        let response = raw(&gateway, &request).await;
+        let response = send_raw(&gateway, &request).await;
         assert!(
             response.starts_with(&format!("HTTP/1.1 {status} ")) && response.contains(&format!(r#""code":"{code}""#)),
             "{response}"

@@ -1,4 +1,4 @@
-//! A team pays for the work that an engine did for it, as real engines and the real Envoy show it.
+//! A team is billed for the work that an engine did for it, checked through Envoy and against a real engine.
 
 use std::{io::Write, process::Command, time::Duration};
 
@@ -20,7 +20,7 @@ fn billed(record: &Value) -> Value {
     ["status", "prompt_tokens", "completion_tokens"].iter().map(|field| record[field].clone()).collect()
 }
 
-/// One Model for each delivery, which is named after it.
+/// One Model for each delivery mode, named after that mode.
 fn both_deliveries(engine: std::net::SocketAddr, each: &Value) -> String {
     DELIVERIES
         .map(|delivery| model(&delivery.to_lowercase(), &[engine], json!({"delivery": delivery, "each": each})))
@@ -28,14 +28,14 @@ fn both_deliveries(engine: std::net::SocketAddr, each: &Value) -> String {
 }
 
 #[tokio::test]
-async fn compressed_answers_are_billed_and_an_error_inside_a_200_is_not() {
+async fn compressed_responses_are_billed_and_an_error_inside_a_200_is_not() {
     let mock = Mock::start().await;
     let gateway = Gateway::up(&both_deliveries(mock.address, &json!({})), "routing: {breakerFaults: 99}").await;
     let usage = r#"{"choices":[],"usage":{"prompt_tokens":7,"completion_tokens":2}}"#;
     let failure = r#"{"error": {"message": "upstream failed", "code": 502}}"#;
     let stream = format!("{TOKEN}data: {usage}\n\n{DONE}");
     for name in ["direct", "relay"] {
-        let ask = async |is_stream: bool, status, content_type, encoding, body: Vec<u8>| {
+        let exchange = async |is_stream: bool, status, content_type, encoding, body: Vec<u8>| {
             let sent =
                 open(&gateway.client, CHAT, &[], json!({"model": name, "stream": is_stream, "messages": "hello"}));
             mock.receive().await.reply_with(
@@ -43,37 +43,37 @@ async fn compressed_answers_are_billed_and_an_error_inside_a_200_is_not() {
                 &[("content-type", content_type), ("content-encoding", encoding)],
                 body,
             );
-            let answer = finish(sent).await;
-            let record = billed(&gateway.record_of(&answer).await);
-            (answer, record)
+            let response = finish(sent).await;
+            let record = billed(&gateway.record_of(&response).await);
+            (response, record)
         };
-        let (answer, record) = ask(false, 200, "application/json", "gzip", gzip(usage)).await;
+        let (response, record) = exchange(false, 200, "application/json", "gzip", gzip(usage)).await;
         assert_eq!(
-            (answer.text().as_str(), answer.header("content-encoding"), record),
+            (response.text().as_str(), response.header("content-encoding"), record),
             (usage, "", json!([200, 7, 2]))
         );
 
-        let (answer, record) = ask(true, 200, EVENTS, "gzip", gzip(&stream)).await;
+        let (response, record) = exchange(true, 200, EVENTS, "gzip", gzip(&stream)).await;
         assert_eq!(
-            (answer.text(), answer.header("content-encoding"), record),
+            (response.text(), response.header("content-encoding"), record),
             ([TOKEN, DONE].concat(), "", json!([200, 7, 2]))
         );
 
-        let (answer, record) = ask(true, 200, "text/plain", "identity", stream.clone().into()).await;
-        assert!(answer.header("content-type").starts_with(EVENTS) && record == json!([200, 7, 2]));
+        let (response, record) = exchange(true, 200, "text/plain", "identity", stream.clone().into()).await;
+        assert!(response.header("content-type").starts_with(EVENTS) && record == json!([200, 7, 2]));
 
         for (status, encoding, body) in
             [(200, "identity", failure.into()), (200, "gzip", gzip(failure)), (502, "gzip", gzip(failure))]
         {
-            let (answer, record) = ask(false, status, "application/json", encoding, body).await;
-            assert_error(&answer, 502, "engine_error");
-            assert_eq!((&answer.json()["error"]["message"], record), (&json!("upstream failed"), json!([502, 0, 0])));
+            let (response, record) = exchange(false, status, "application/json", encoding, body).await;
+            assert_error(&response, 502, "engine_error");
+            assert_eq!((&response.json()["error"]["message"], record), (&json!("upstream failed"), json!([502, 0, 0])));
         }
     }
 }
 
 #[tokio::test]
-async fn only_a_client_that_leaves_pays_for_a_prompt_that_got_no_answer() {
+async fn a_request_without_a_response_is_billed_only_if_the_client_disconnected() {
     let dying = Sim::start("--model dying --die-after-tokens 0").await;
     let hung = Sim::start("--hang").await;
     let resources = model("dying", &[dying.address], json!({})) + &model("sim", &[hung.address], json!({}));
@@ -91,24 +91,24 @@ async fn only_a_client_that_leaves_pays_for_a_prompt_that_got_no_answer() {
 }
 
 #[tokio::test]
-async fn uncapped_answers_arrive_whole_under_an_ample_budget_and_stay_within_a_tight_one() {
+async fn uncapped_responses_are_complete_under_a_large_budget_and_capped_under_a_small_one() {
     let sim = Sim::start(&format!("{FAST} --output-tokens 5000 --slots 32")).await;
     let site = Site::start(&model("sim", &[sim.address], json!({"each": {"maxConcurrency": 32}})), "", 1).await;
     let body = json!({"model": "sim", "messages": [{"role": "user", "content": "hello"}]});
-    let twenty = async |key: String| join_all((0..20).map(|_| site.gateways[0].chat(&key, &body))).await;
+    let send_twenty = async |key: String| join_all((0..20).map(|_| site.gateways[0].chat(&key, &body))).await;
 
-    for answer in twenty(site.key("a/ample/p/k --daily-budget 100").await).await {
+    for response in send_twenty(site.key("a/ample/p/k --daily-budget 100").await).await {
         assert_eq!(
-            (&answer.json()["usage"]["completion_tokens"], answer.header("x-llmgw-max-tokens")),
+            (&response.json()["usage"]["completion_tokens"], response.header("x-llmgw-max-tokens")),
             (&json!(5000), "")
         );
     }
-    for answer in twenty(site.key("a/tight/p/k --daily-budget 0.008").await).await {
+    for response in send_twenty(site.key("a/tight/p/k --daily-budget 0.008").await).await {
         assert_eq!(
-            answer.json()["usage"]["completion_tokens"].to_string(),
-            answer.header("x-llmgw-max-tokens"),
+            response.json()["usage"]["completion_tokens"].to_string(),
+            response.header("x-llmgw-max-tokens"),
             "{}",
-            answer.text()
+            response.text()
         );
     }
     site.settled().await;
@@ -116,6 +116,7 @@ async fn uncapped_answers_arrive_whole_under_an_ample_budget_and_stay_within_a_t
     assert!((0.004..=0.008).contains(&spent), "{spent}");
 }
 
+/// A real llama.cpp server behind a gateway.
 struct LlamaCpp {
     client: Client,
     gateway: Gateway,
@@ -130,7 +131,7 @@ impl LlamaCpp {
         let process = Process::spawn(command.args(flags.split(' ')).arg(tools::path("smol.gguf")));
         let address = format!("{host}:18003").parse().unwrap();
         let client = Client::new(address);
-        until("it has loaded", async || client.get("/health").await.is_ok_and(|answer| answer.status == 200)).await;
+        until("it has loaded", async || client.get("/health").await.is_ok_and(|response| response.status == 200)).await;
         let resources = both_deliveries(address, &json!({"engine": "llamacpp", "maxConcurrency": 4}));
         Self { client, gateway: Gateway::up(&resources, "").await, _process: process }
     }
@@ -139,13 +140,13 @@ impl LlamaCpp {
         metric(&self.client.get("/metrics").await.unwrap().text(), &format!("llamacpp:{name}"), &[]) as u64
     }
 
-    /// Uncached input, and output.
+    /// Waits until the engine is idle, and returns its counts of uncached prompt tokens and of output tokens.
     async fn counters(&self) -> [u64; 2] {
         until("it is idle", async || self.counter("requests_processing").await == 0).await;
         [self.counter("prompt_tokens_total").await, self.counter("tokens_predicted_total").await]
     }
 
-    async fn finished_requests_match_the_counters(&self, name: &str) {
+    async fn assert_finished_requests_match_the_counters(&self, name: &str) {
         let turns = json!([{"role": "user", "content": "Count."}]);
         let prompts = json!(["One two", "The river runs past the mill and", "A"]);
         for (path, mut body) in [
@@ -160,29 +161,29 @@ impl LlamaCpp {
                 body["stream"] = is_stream.into();
                 body["max_tokens"] = 3.into();
                 let before = self.counters().await;
-                let answer = self.gateway.post(path, &body).await;
-                let record = self.gateway.record_of(&answer).await;
+                let response = self.gateway.post(path, &body).await;
+                let record = self.gateway.record_of(&response).await;
                 let after = self.counters().await;
                 let count = |field: &str| record[field].as_u64().unwrap_or(0);
                 let charged = [count("prompt_tokens") - count("cached_tokens"), count("completion_tokens")];
-                assert_eq!(charged, [after[0] - before[0], after[1] - before[1]], "{body}: {}", answer.text());
+                assert_eq!(charged, [after[0] - before[0], after[1] - before[1]], "{body}: {}", response.text());
                 assert_eq!(record["estimated"], false);
                 if !is_stream && (body["n"] == 3 || body["prompt"].is_array()) {
-                    assert_eq!(answer.json()["choices"].as_array().unwrap().len(), 3);
+                    assert_eq!(response.json()["choices"].as_array().unwrap().len(), 3);
                 }
             }
         }
     }
 
-    async fn a_cancelled_stream_pays_for_what_it_was_sent(&self) {
+    async fn assert_cancelled_stream_is_billed_for_tokens_sent(&self) {
         let body = json!({"model": "direct", "prompt": "Once upon a time", "stream": true, "ignore_eos": true, "temperature": 0});
-        let mut answer = open(&self.gateway.client, "/v1/completions", &[], body).await.unwrap();
-        while answer.text().matches("\n\n").count() < 60 {
-            assert!(answer.read_more().await.unwrap());
+        let mut response = open(&self.gateway.client, "/v1/completions", &[], body).await.unwrap();
+        while response.text().matches("\n\n").count() < 60 {
+            assert!(response.read_more().await.unwrap());
         }
-        let id = answer.header("x-request-id").to_owned();
-        let received = answer.text();
-        drop(answer);
+        let id = response.header("x-request-id").to_owned();
+        let received = response.text();
+        drop(response);
         assert!(!received.contains("timings"), "{received}");
         let record = self.gateway.process.logged(&id).await;
         let sent = received.matches("\n\n").count() as u64;
@@ -190,23 +191,23 @@ impl LlamaCpp {
         assert!((sent..=sent + sent / 50).contains(&charged) && record["prompt_tokens"] == 4, "{sent}: {record}");
     }
 
-    async fn an_abandoned_plain_answer_is_estimated(&self) {
+    async fn assert_cancelled_non_streaming_request_is_estimated(&self) {
         self.counters().await;
         let before = self.counter("n_decode_total").await;
         let body = json!({"model": "relay", "prompt": "Once upon a time", "ignore_eos": true});
-        let asking = open(&self.gateway.client, "/v1/completions", &[], body);
+        let request = open(&self.gateway.client, "/v1/completions", &[], body);
         until("it has generated enough", async || {
             tokio::time::sleep(Duration::from_millis(100)).await;
             self.counter("n_decode_total").await >= before + 80
         })
         .await;
         let generated = self.counter("n_decode_total").await - before;
-        asking.abort();
+        request.abort();
         let record = self.gateway.process.logged(r#""code":"client_gone","model":"relay""#).await;
         let error = record["completion_tokens"].as_f64().unwrap() / generated as f64 - 1.0;
         assert!(error.abs() <= 0.25 && record["estimated"] == true, "{generated}: {record}");
 
-        // llama.cpp looks for the caller of a plain answer only after a second in which it has answered nobody else.
+        // llama.cpp notices that a non-streaming client has disconnected only after a second without other responses.
         until("it has noticed that its caller left", async || {
             tokio::time::sleep(Duration::from_millis(1500)).await;
             self.counter("requests_processing").await == 0
@@ -221,9 +222,9 @@ async fn bills_match_the_counters_of_llama_cpp() {
         return;
     }
     let engine = LlamaCpp::start().await;
-    engine.an_abandoned_plain_answer_is_estimated().await;
+    engine.assert_cancelled_non_streaming_request_is_estimated().await;
     for name in ["direct", "relay"] {
-        engine.finished_requests_match_the_counters(name).await;
+        engine.assert_finished_requests_match_the_counters(name).await;
     }
-    engine.a_cancelled_stream_pays_for_what_it_was_sent().await;
+    engine.assert_cancelled_stream_is_billed_for_tokens_sent().await;
 }

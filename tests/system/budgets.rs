@@ -1,4 +1,4 @@
-//! What a team is told before a limit refuses it.
+//! Budget warnings, top-ups, and limits that are observed but not enforced.
 
 use llmgw_testkit::{Admin, Mock, Redis, Sim, Site, Visitor, model, tools, until};
 use serde_json::{Value, json};
@@ -15,7 +15,7 @@ async fn next_warning(webhook: &Mock) -> Value {
 }
 
 #[tokio::test]
-async fn a_budget_warns_once_at_each_threshold_and_a_top_up_ends_by_itself() {
+async fn a_budget_warns_once_at_each_threshold_and_a_top_up_expires() {
     let sim = Sim::start(FAST).await;
     let webhook = Mock::start().await;
     let url_file = tempfile::NamedTempFile::new().unwrap();
@@ -27,9 +27,9 @@ async fn a_budget_warns_once_at_each_threshold_and_a_top_up_ends_by_itself() {
     site.ctl("teams create -p acme/a --monthly-budget 10").await;
     let key = site.key("acme/a/p/k").await;
     let spend = async |site: &Site, tokens| {
-        let answer = site.gateways[0].chat(&key, &chat(tokens, false)).await;
+        let response = site.gateways[0].chat(&key, &chat(tokens, false)).await;
         site.settled().await;
-        answer
+        response
     };
 
     assert_eq!(spend(&site, 8).await.header(WARNING), "");
@@ -52,8 +52,8 @@ async fn a_budget_warns_once_at_each_threshold_and_a_top_up_ends_by_itself() {
     let budget = async || site.gateways[0].get(&key, "/me").await.json()["levels"]["team"]["month"]["budget"].take();
     site.ctl("limits top-up acme/a 90").await;
     until("the top-up holds", async || budget().await == "100").await;
-    let answer = spend(&site, 2).await;
-    assert_eq!((answer.status, answer.header(WARNING)), (200, ""));
+    let response = spend(&site, 2).await;
+    assert_eq!((response.status, response.header(WARNING)), (200, ""));
     site.ctl("limits top-up acme/a --end").await;
     site.ctl("limits top-up acme/a 90 --until 2s").await;
     site.key("acme/a/p/marker").await;
@@ -74,9 +74,9 @@ async fn an_observed_limit_is_counted_across_gateways_and_refuses_nothing() {
     site.ctl("limits set acme/a --observe --rpm 2 --concurrency 1").await;
     let key = site.key("acme/a/p/k").await;
     for (gateway, expected) in [(0, ""), (1, ""), (0, "team rpm"), (1, "team rpm")] {
-        let answer = site.gateways[gateway].chat(&key, &chat(1, false)).await;
-        assert_eq!((answer.status, answer.header("x-llmgw-over-observed-limit")), (200, expected));
-        assert_eq!(answer.header("x-ratelimit-limit-requests"), "");
+        let response = site.gateways[gateway].chat(&key, &chat(1, false)).await;
+        assert_eq!((response.status, response.header("x-llmgw-over-observed-limit")), (200, expected));
+        assert_eq!(response.header("x-ratelimit-limit-requests"), "");
         site.settled().await;
     }
     site.gateways[1].admin.until_metric("llmgw_team_over_observed_limit_total", &["acme/a", "rpm"], 1.0).await;

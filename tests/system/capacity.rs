@@ -21,7 +21,7 @@ fn measurement(resources: &str, profile: &str, concurrency: u32, requests_per_se
     let within = Step { concurrency, requests: 1, requests_per_second, ..Step::default() };
     let steps = vec![within.clone(), Step { concurrency: concurrency + 1, ttft_p99_ms: 1e6, ..within }];
     Measurement {
-        revision: profiles.iter().find(|own| own.workload.profile == profile).unwrap().workload.revision(),
+        revision: profiles.iter().find(|candidate| candidate.workload.profile == profile).unwrap().workload.revision(),
         engine_version: Some("1".into()),
         measured_at: 1,
         shape: Shape { prompt_tokens: 512, output_tokens: 128 },
@@ -35,7 +35,8 @@ pub(crate) fn measure(cluster: &mut VirtualCluster, resources: &str, profile: &s
     cluster.fleet().record_measurement("m", profile, measurement(resources, profile, concurrency, rate)).unwrap();
 }
 
-struct Kind {
+/// The hardware that a replica of one profile needs, with its throughput and cost.
+struct ReplicaKind {
     class: usize,
     gpus_per_node: u32,
     nodes: usize,
@@ -43,30 +44,49 @@ struct Kind {
     cost: f64,
 }
 
+/// The nodes, sorted, after placing a replica on those in the bit mask `set`. Returns `None` if it does not fit.
+fn allocate(kind: &ReplicaKind, nodes: &[(usize, u32)], set: u32) -> Option<Vec<(usize, u32)>> {
+    let mut rest = nodes.to_vec();
+    for (index, (class, free)) in rest.iter_mut().enumerate() {
+        if (set >> index) & 1 == 0 {
+            continue;
+        }
+        if *class != kind.class {
+            return None;
+        }
+        *free = free.checked_sub(kind.gpus_per_node)?;
+    }
+    rest.sort_unstable();
+    Some(rest)
+}
+
 /// The least cost of serving `rate`, found by trying every replica on every set of nodes. Each node is its class and its free GPUs.
 fn brute_force(
-    kinds: &[Kind],
+    kinds: &[ReplicaKind],
     nodes: Vec<(usize, u32)>,
     rate: f64,
-    most: u32,
+    max_replicas: u32,
     known: &mut BTreeMap<String, f64>,
 ) -> f64 {
-    let key = format!("{nodes:?} {rate} {most}");
-    if rate <= 0.0 || most == 0 {
-        return if rate <= 0.0 { 0.0 } else { f64::INFINITY };
-    } else if let Some(cost) = known.get(&key) {
+    if rate <= 0.0 {
+        return 0.0;
+    }
+    if max_replicas == 0 {
+        return f64::INFINITY;
+    }
+    let key = format!("{nodes:?} {rate} {max_replicas}");
+    if let Some(cost) = known.get(&key) {
         return *cost;
     }
     let mut best = f64::INFINITY;
-    for (kind, set) in kinds.iter().flat_map(|kind| (1_u32..1 << nodes.len()).map(move |set| (kind, set))) {
-        let mut rest = nodes.clone();
-        let mut chosen = rest.iter_mut().enumerate().filter(|(index, _)| set >> index & 1 == 1);
-        let takes = |(_, (class, free)): (_, &mut (usize, u32))| {
-            *class == kind.class && free.checked_sub(kind.gpus_per_node).map(|left| *free = left).is_some()
-        };
-        if set.count_ones() as usize == kind.nodes && chosen.all(takes) {
-            rest.sort_unstable();
-            best = best.min(kind.cost + brute_force(kinds, rest, rate - kind.rate, most - 1, known));
+    for kind in kinds {
+        // Each bit of `set` selects one node.
+        for set in 1_u32..1 << nodes.len() {
+            if set.count_ones() as usize == kind.nodes
+                && let Some(rest) = allocate(kind, &nodes, set)
+            {
+                best = best.min(kind.cost + brute_force(kinds, rest, rate - kind.rate, max_replicas - 1, known));
+            }
         }
     }
     known.insert(key, best);
@@ -86,7 +106,7 @@ fn a_plan_costs_what_brute_force_finds() {
             let class = rng.usize(..2);
             let (gpus_per_node, nodes) = [(1, 1), (2, 1), (4, 1), (4, 2)][rng.usize(..4)];
             let gpus = gpus_per_node * nodes as u32;
-            Kind {
+            ReplicaKind {
                 class,
                 gpus_per_node,
                 nodes,
@@ -99,7 +119,7 @@ fn a_plan_costs_what_brute_force_finds() {
             let tp = kind.gpus_per_node * kind.nodes as u32;
             json!({"name": name, "engine": "sim", "gpuClass": class(kind.class), "tp": tp, "nodes": kind.nodes})
         });
-        let most = rng.u32(2..=9);
+        let max_replicas = rng.u32(2..=9);
         let rate = f64::from(rng.u32(1..=36));
         let pool = |index: usize| {
             resource(
@@ -108,7 +128,7 @@ fn a_plan_costs_what_brute_force_finds() {
                 json!({"gpuClass": class(index), "fabric": {"name": "ib"}, "relativeCost": costs[index]}),
             )
         };
-        let spec = json!({"scaling": {"min": 0, "max": most}, "profiles": Vec::from_iter(profiles)});
+        let spec = json!({"scaling": {"min": 0, "max": max_replicas}, "profiles": Vec::from_iter(profiles)});
         let resources = pool(0) + &pool(1) + &managed("m", spec);
         let mut fleet =
             Fleet::new(Default::default(), catalog(&resources), Some(Checkpoint::default()), [0; 32], Time::ZERO);
@@ -121,12 +141,13 @@ fn a_plan_costs_what_brute_force_finds() {
             }
             fleet.agent_connected(report_of(&name, hardware), Time::ZERO).unwrap();
         }
-        for (profile, kind) in kinds.iter().enumerate().map(|(index, kind)| (format!("p{index}"), kind)) {
+        for (index, kind) in kinds.iter().enumerate() {
+            let profile = format!("p{index}");
             fleet.record_measurement("m", &profile, measurement(&resources, &profile, 8, kind.rate)).unwrap();
         }
 
         let plan = fleet.plan("m", rate).unwrap();
-        let least = brute_force(&kinds, nodes, rate, most, &mut BTreeMap::new());
+        let least = brute_force(&kinds, nodes, rate, max_replicas, &mut BTreeMap::new());
         assert_eq!(plan.feasible.then_some(plan.cost), least.is_finite().then_some(least), "seed {seed}: {plan:?}");
         assert_eq!(plan.feasible, plan.requests_per_second >= rate, "seed {seed}");
         feasible += u32::from(plan.feasible);
@@ -150,17 +171,21 @@ fn an_applied_result_steers_routing_until_it_is_stale() {
         cluster.run(200);
         let mut endpoints = cluster.picker.routes[0].endpoints.clone();
         endpoints.sort_by(|a, b| b.pool.cmp(&a.pool));
-        Vec::from_iter(endpoints.iter().map(|own| (own.weight, own.max_concurrency.unwrap(), own.target_waiting)))
+        Vec::from_iter(
+            endpoints
+                .iter()
+                .map(|endpoint| (endpoint.weight, endpoint.max_concurrency.unwrap(), endpoint.target_waiting)),
+        )
     };
     let stale = |cluster: &mut VirtualCluster| {
         Vec::from_iter(cluster.fleet().benchmark_views().into_iter().map(|view| view.stale))
     };
-    let own = (100, 64, None);
+    let unmeasured = (100, 64, None);
     cluster.settle();
     for (profile, concurrency, rate) in [("big", 40, 10.0), ("small", 12, 2.5)] {
         measure(&mut cluster, &resources("-a"), profile, concurrency, rate);
     }
-    assert_eq!(routing(&mut cluster), [own, own]);
+    assert_eq!(routing(&mut cluster), [unmeasured, unmeasured]);
     for profile in ["big", "small"] {
         cluster.fleet().apply_measurement("m", Some(profile)).unwrap();
     }
@@ -170,12 +195,12 @@ fn an_applied_result_steers_routing_until_it_is_stale() {
     assert_eq!(routing(&mut cluster), [(100, 40, Some(0)), (25, 12, Some(0))]);
 
     cluster.apply(&resources("-b"));
-    assert_eq!(routing(&mut cluster), [(100, 40, Some(0)), own]);
+    assert_eq!(routing(&mut cluster), [(100, 40, Some(0)), unmeasured]);
     cluster.node("h").engine_version = "2".into();
     for engine in cluster.node("h").engines.values_mut() {
         engine.kill();
     }
-    assert_eq!(routing(&mut cluster), [own, own]);
+    assert_eq!(routing(&mut cluster), [unmeasured, unmeasured]);
     let reasons = ["the engine was version 1, and is now 2", "the profile has changed since"];
     assert_eq!(stale(&mut cluster), reasons.map(|why| Some(why.into())));
     assert_eq!(cluster.events.iter().filter(|event| event.what == "benchmark stale").count(), 2);
@@ -224,7 +249,7 @@ fn a_model_in_use_gets_a_replica_for_the_benchmark_that_clients_never_see() {
 
 #[tokio::test]
 async fn the_benchmark_finds_a_simulated_engines_capacity() {
-    // A step takes 20 ms and 10 more for each sequence, so 8 make 100 ms, and an answer of 6 tokens takes 0.6 s.
+    // A step takes 20 ms plus 10 ms per sequence. With 8 sequences that is 100 ms, so 6 tokens take 0.6 s.
     let args =
         ["--step-time", "20ms", "--sequence-time", "10ms", "--prefill-token-time", "0s", "--context-token-time", "0s"];
     let resources =
@@ -267,7 +292,7 @@ async fn the_benchmark_finds_a_simulated_engines_capacity() {
 }
 
 #[tokio::test]
-async fn a_sweep_shows_the_cache_at_work_and_reports_an_engines_refusal() {
+async fn a_prefix_sweep_reports_cache_hits_and_engine_errors() {
     let sim = Sim::start("--step-time 1ms --max-model-len 1000").await;
     let gateway = Gateway::up(&model("sim", &[sim.address], json!({"slo": {"ttftP99": "1m"}})), "").await;
     let run =

@@ -8,7 +8,7 @@ use llmgw_testkit::{
 };
 
 #[tokio::test]
-async fn every_kind_of_fault_once_hangs_leaks_and_loses_nothing() {
+async fn one_fault_of_each_kind_causes_no_hang_leak_or_loss() {
     if tools::are_installed(&["redis"]) {
         let report = chaos::run(Plan { seed: 1, duration: Duration::ZERO, clients: 12, is_soak: false }).await;
         assert_eq!(report.faults, 22);

@@ -23,43 +23,55 @@ fn check_accepts_the_examples_and_the_manuals_files() {
     assert_eq!(llmgw("check -f .", &[("m.yaml", &examples)]).unwrap(), "ok: 2 models, 3 endpoints\n");
     let fleet = fs::read_to_string(tools::repository().join("manifests/examples/simulated-fleet.yaml")).unwrap();
     assert_eq!(llmgw("check -f .", &[("m.yaml", &fleet)]).unwrap(), "ok: 3 models, 6 replicas, 2 pools\n");
-    let pages = fs::read_dir(tools::repository().join("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let entries = fs::read_dir(tools::repository().join("docs")).unwrap();
+    let mut pages = Vec::from_iter(entries.map(|entry| entry.unwrap().path()));
+    pages.retain(|path| path.extension().is_some_and(|extension| extension == "md"));
+    pages.push(tools::repository().join("README.md"));
     let mut checked = 0;
-    for page in pages
-        .filter(|path| path.extension().is_some_and(|extension| extension == "md"))
-        .chain([tools::repository().join("README.md")])
-    {
-        // Resources may need the settings that stand above them.
+    for page in pages {
+        // A block of resources may need the last block of settings above it on the page.
         let text = fs::read_to_string(&page).unwrap();
         let mut settings = "";
         for block in text.split("```yaml\n").skip(1) {
             let yaml = block.split("```").next().unwrap();
-            let flags = if yaml.contains("apiVersion") { "-f x.yaml --config s.yaml" } else { "--config x.yaml" };
+            let is_resource = yaml.contains("apiVersion");
+            let flags = if is_resource { "-f x.yaml --config s.yaml" } else { "--config x.yaml" };
             llmgw(&format!("check {flags}"), &[("x.yaml", yaml), ("s.yaml", settings)])
                 .unwrap_or_else(|error| panic!("{}: {error}", page.display()));
-            settings = if yaml.contains("apiVersion") { settings } else { yaml };
+            if !is_resource {
+                settings = yaml;
+            }
             checked += 1;
         }
     }
     assert!(checked >= 3);
 }
 
+/// The names of the fields that have no description, at any depth of `schema`.
+fn undescribed(schema: &Value) -> Vec<String> {
+    let mut names = Vec::new();
+    for (name, field) in schema["properties"].as_object().into_iter().flatten() {
+        names.extend(undescribed(field));
+        if field["description"].is_null() {
+            names.push(name.clone());
+        }
+    }
+    for key in ["items", "additionalProperties"] {
+        if let Some(element) = schema.get(key) {
+            names.extend(undescribed(element));
+        }
+    }
+    names
+}
+
 #[test]
-fn the_saved_definitions_are_those_of_the_types_and_describe_every_field() {
+fn the_committed_crds_are_up_to_date_and_describe_every_field() {
     let printed = llmgw("crds", &[]).unwrap();
     for path in ["manifests/crds.yaml", "charts/llmgw/files/crds.yaml"] {
         assert!(
             fs::read_to_string(tools::repository().join(path)).unwrap() == printed,
             "{path} is out of date; run `make crds`"
         );
-    }
-    fn undescribed(schema: &Value) -> Vec<String> {
-        let own = schema["properties"].as_object().into_iter().flatten();
-        let own = own.flat_map(|(name, field)| {
-            undescribed(field).into_iter().chain(field["description"].is_null().then(|| name.clone()))
-        });
-        own.chain(["items", "additionalProperties"].iter().filter_map(|key| schema.get(key)).flat_map(undescribed))
-            .collect()
     }
     for definition in llmgw_config::yaml::documents("crds", printed.as_bytes()).unwrap() {
         let schema = definition.parse::<Value>().unwrap()["spec"]["versions"][0]["schema"]["openAPIV3Schema"].take();
@@ -70,7 +82,7 @@ fn the_saved_definitions_are_those_of_the_types_and_describe_every_field() {
 }
 
 #[test]
-fn check_names_every_files_mistake() {
+fn check_reports_the_errors_of_every_file() {
     let bad =
         "apiVersion: llmgw.dev/v1alpha1\nkind: Model\nmetadata: {name: a}\nspec:\n  endpoints:\n    - url: gpu-1\n";
     let errors = llmgw("check -f a.yaml b.yaml", &[("a.yaml", bad), ("b.yaml", "\n\nkind: [")]).unwrap_err();
@@ -103,7 +115,7 @@ fn up_says_why_it_cannot_start() {
 }
 
 #[test]
-fn envoys_limits_follow_the_settings_to_their_extremes() {
+fn the_envoy_config_is_valid_and_follows_extreme_settings() {
     let settings = "timeouts: {total: 7days, engineKeepAlive: 10s}\nadmission: {queueTtl: 2h}\n\
                     limits: {maxRequestBytes: 1GiB, maxHeaderBytes: 1MiB, maxConcurrentRequests: 1000000}";
     let deployment = Deployment::new("", settings);
@@ -119,21 +131,21 @@ fn envoys_limits_follow_the_settings_to_their_extremes() {
     }
 
     fs::write(deployment.path("envoy.yaml"), config.to_string()).unwrap();
-    let verdict = Command::new(tools::envoy())
+    let validation = Command::new(tools::envoy())
         .args(["--mode", "validate", "-c"])
         .arg(deployment.path("envoy.yaml"))
         .output()
         .unwrap();
-    assert!(verdict.status.success(), "{}", String::from_utf8_lossy(&verdict.stderr));
+    assert!(validation.status.success(), "{}", String::from_utf8_lossy(&validation.stderr));
 }
 
 #[test]
-fn completions_know_the_commands() {
+fn shell_completions_list_the_commands() {
     assert!(llmgw("completions bash", &[]).unwrap().contains("envoy-config"));
 }
 
 #[test]
-fn engine_check_confirms_llmgws_flags_and_names_a_profiles_wrong_one() {
+fn engine_check_accepts_llmgws_flags_and_reports_an_unknown_profile_flag() {
     assert!(llmgw("ctl engine-check sim", &[]).unwrap().contains("sim-engine: its help has all"));
     let model = llmgw_testkit::managed(
         "m",

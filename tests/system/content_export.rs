@@ -1,4 +1,4 @@
-//! Prompts and answers as OpenTelemetry events.
+//! Exporting prompts and completions as OpenTelemetry events.
 
 use llmgw_testkit::{Mock, Sim, Site, Visitor, model};
 use opentelemetry_proto::tonic::{
@@ -21,7 +21,7 @@ fn text_of<'a>(attributes: &'a [KeyValue], name: &str) -> &'a str {
 }
 
 #[tokio::test]
-async fn only_a_team_that_has_opted_in_is_exported_and_a_destination_that_hangs_holds_up_nothing() {
+async fn only_teams_that_opt_in_are_exported_and_a_hung_collector_blocks_no_request() {
     let sim = Sim::start(FAST).await;
     let collector = Mock::start().await;
     let authorization = tempfile::NamedTempFile::new().unwrap();
@@ -37,8 +37,9 @@ async fn only_a_team_that_has_opted_in_is_exported_and_a_destination_that_hangs_
     assert!(site.ctl_error("teams create -p acme/a --export-to absent").await.contains("not one of logs, spans"));
     site.ctl("teams create -p acme/a --export-to spans").await;
     site.ctl("teams create -p acme/b --export-to logs").await;
-    let [as_spans, as_logs, private] =
-        [site.key("acme/a/p/k").await, site.key("acme/b/p/k").await, site.key("acme/c/p/k").await];
+    let as_spans = site.key("acme/a/p/k").await;
+    let as_logs = site.key("acme/b/p/k").await;
+    let private = site.key("acme/c/p/k").await;
     let password = site.ctl("accounts create member@example.com --team acme/a").await;
     let member = Visitor::logged_in(&gateway.client, "member@example.com", &password).await;
     for page in ["/console/keys", "/chat"] {
@@ -46,17 +47,17 @@ async fn only_a_team_that_has_opted_in_is_exported_and_a_destination_that_hangs_
     }
 
     assert_eq!(gateway.chat(&private, &chat(2, false)).await.header("x-llmgw-exported-to"), "");
-    let answer = gateway.chat(&as_spans, &chat(5, true)).await;
-    assert_eq!(answer.header("x-llmgw-exported-to"), "spans");
-    let unanswered = collector.receive().await;
-    assert_eq!(unanswered.headers["authorization"], "Basic cGs6c2s=");
-    let traces = ExportTraceServiceRequest::decode(unanswered.body.clone()).unwrap();
+    let response = gateway.chat(&as_spans, &chat(5, true)).await;
+    assert_eq!(response.header("x-llmgw-exported-to"), "spans");
+    let pending_export = collector.receive().await;
+    assert_eq!(pending_export.headers["authorization"], "Basic cGs6c2s=");
+    let traces = ExportTraceServiceRequest::decode(pending_export.body.clone()).unwrap();
     let [span] = &traces.resource_spans[0].scope_spans[0].spans[..] else { panic!("{traces:?}") };
     assert_eq!((text_of(&span.attributes, "llmgw.team"), &*span.events[0].name), ("acme/a", EVENT));
     let [prompt, output] = ["gen_ai.input.messages", "gen_ai.output.messages"]
         .map(|name| serde_json::from_str::<Value>(text_of(&span.events[0].attributes, name)).unwrap());
     assert_eq!(prompt, json!([{"role": "user", "parts": [{"type": "text", "content": "hello there"}]}]));
-    let events = answer.events();
+    let events = response.events();
     let sent = String::from_iter(events.iter().filter_map(|event| event["choices"][0]["delta"]["content"].as_str()));
     assert!(!sent.is_empty() && output[0]["parts"][0]["content"] == sent, "{output}");
 
@@ -69,6 +70,6 @@ async fn only_a_team_that_has_opted_in_is_exported_and_a_destination_that_hangs_
     let record = &logs.resource_logs[0].scope_logs[0].log_records[0];
     assert_eq!((text_of(&record.attributes, "llmgw.key"), &*record.event_name), ("acme/b/p/k", EVENT));
     assert!(format!("{record:?}").contains("hello there"));
-    unanswered.reply_ok();
+    pending_export.reply_ok();
     gateway.admin.until_metric("llmgw_content_exports_total", &["spans", "exported"], 1.0).await;
 }

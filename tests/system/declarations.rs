@@ -66,7 +66,7 @@ async fn a_team_resource_owns_its_part_of_the_tree_and_its_usage_outlives_it() {
 }
 
 #[tokio::test]
-async fn files_make_one_tree_and_pruning_revokes_only_the_keys_that_they_made() {
+async fn files_merge_into_one_tree_and_pruning_revokes_only_keys_that_files_created() {
     let site = Site::start("", "", 0).await;
     fs::create_dir_all(site.files.path("tree/teams")).unwrap();
     let write = |name: &str, text: &str| fs::write(site.files.path(name), text).unwrap();

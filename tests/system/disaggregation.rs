@@ -20,29 +20,32 @@ fn prompt(number: u32, words: usize, stream: bool) -> Value {
     body
 }
 
-fn text(answer: &Answer) -> String {
-    assert_eq!(answer.status, 200, "{}", answer.text());
-    let whole = answer.text();
+fn completion_text(response: &Answer) -> String {
+    assert_eq!(response.status, 200, "{}", response.text());
+    let whole = response.text();
     String::from_iter(whole.split(r#""content":""#).skip(1).filter_map(|rest| rest.split('"').next()))
 }
 
-/// An engine's name is its role's letter and its fabric, or `whole`.
-struct Pairs {
+/// A gateway over prefill and decode engines. An engine's name is its role's letter and its fabric, or `whole`.
+struct Fixture {
     gateway: Gateway,
     sims: Vec<Sim>,
-    /// It does the whole work, and the gateway does not know it.
+    /// An engine outside the gateway that both prefills and decodes, and so gives the expected text.
     reference: Sim,
 }
 
-impl Pairs {
+impl Fixture {
     async fn start(engine: &str, names: &[&str], extra: Value) -> Self {
         let handshake = if engine == "sglang" { "concurrent" } else { "sequential" };
         let mut sims = Vec::new();
         let mut prefills = Vec::new();
         let mut decodes = Vec::new();
         for name in names {
-            let role = [("p", "Prefill"), ("d", "Decode")].into_iter().find(|(letter, _)| name.starts_with(letter));
-            let role = role.map(|(_, role)| role);
+            let role = match &name[..1] {
+                "p" => Some("Prefill"),
+                "d" => Some("Decode"),
+                _ => None,
+            };
             let fabric = &name[1..2];
             let flags =
                 role.map(|role| format!("--role {} --handshake {handshake} --fabric {fabric}", role.to_lowercase()));
@@ -64,54 +67,58 @@ impl Pairs {
         Self { gateway: Gateway::up(&resources, "").await, sims, reference: Sim::start(FAST).await }
     }
 
-    /// The names of the replicas that read and that answered. The text is that of one engine alone.
-    async fn ask(&self, body: Value) -> [String; 2] {
-        let answer = self.gateway.post(CHAT, &body).await;
+    /// Sends the request, checks its text, and returns the names of the replicas that prefilled and decoded.
+    async fn replicas_used(&self, body: Value) -> [String; 2] {
+        let response = self.gateway.post(CHAT, &body).await;
         let expected = Client::new(self.reference.address).post(CHAT, &[], body.to_string()).await.unwrap();
-        assert_eq!(text(&answer), text(&expected));
-        assert!(!text(&answer).is_empty());
-        [PREFILL, "x-llmgw-replica"].map(|name| answer.header(name).rsplit('/').next().unwrap().to_owned())
+        assert_eq!(completion_text(&response), completion_text(&expected));
+        assert!(!completion_text(&response).is_empty());
+        [PREFILL, "x-llmgw-replica"].map(|name| response.header(name).rsplit('/').next().unwrap().to_owned())
     }
 }
 
 #[tokio::test]
-async fn long_prompts_are_prefilled_on_the_decodes_own_fabric_in_both_protocols() {
+async fn long_prompts_are_prefilled_on_the_decode_replicas_fabric_in_both_protocols() {
     for (engine, delivery) in [("vllm", "Direct"), ("vllm", "Relay"), ("sglang", "Direct")] {
-        let pairs = Pairs::start(engine, &["pa", "pb", "da", "db", "dc"], json!({"delivery": delivery})).await;
-        let used = join_all((0..24).map(|number| pairs.ask(prompt(number, 400, number % 2 == 0)))).await;
+        let fixture = Fixture::start(engine, &["pa", "pb", "da", "db", "dc"], json!({"delivery": delivery})).await;
+        let used = join_all((0..24).map(|number| fixture.replicas_used(prompt(number, 400, number % 2 == 0)))).await;
         assert!(used.iter().all(|pair| *pair == ["pa", "da"] || *pair == ["pb", "db"]), "{used:?}");
         assert!(used.iter().any(|pair| *pair != used[0]), "one fabric did all the work");
-        pairs.gateway.admin.settled().await;
-        let waits = pairs.gateway.admin.metric("llmgw_admission_wait_seconds_count", &[]).await;
+        fixture.gateway.admin.settled().await;
+        let waits = fixture.gateway.admin.metric("llmgw_admission_wait_seconds_count", &[]).await;
         assert_eq!(waits, 24.0, "each request is admitted once");
         let mut direct = chat(1, false);
         direct["model"] = "reader".into();
-        assert_error(&pairs.gateway.post(CHAT, &direct).await, 404, "model_not_found");
+        assert_error(&fixture.gateway.post(CHAT, &direct).await, 404, "model_not_found");
     }
 }
 
 #[tokio::test]
 async fn with_vllm_short_and_cached_prompts_and_failed_prefills_go_straight_to_decode() {
-    let mut pairs = Pairs::start("vllm", &["pa", "da"], json!({})).await;
-    assert_eq!(pairs.ask(prompt(0, 20, true)).await, ["", "da"]);
-    let answer = pairs.gateway.post(CHAT, &prompt(1, 400, false)).await;
+    let mut fixture = Fixture::start("vllm", &["pa", "da"], json!({})).await;
+    assert_eq!(fixture.replicas_used(prompt(0, 20, true)).await, ["", "da"]);
+    let response = fixture.gateway.post(CHAT, &prompt(1, 400, false)).await;
     assert_eq!(
-        (answer.header(PREFILL), &answer.json()["usage"]["prompt_tokens_details"]["cached_tokens"]),
+        (response.header(PREFILL), &response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]),
         ("reader/pa", &json!(402))
     );
-    assert_eq!(pairs.gateway.record_of(&answer).await["cached_tokens"], 0, "a prompt that was read is charged in full");
-    assert_eq!(pairs.ask(prompt(1, 400, true)).await, ["", "da"]);
+    assert_eq!(
+        fixture.gateway.record_of(&response).await["cached_tokens"],
+        0,
+        "a prompt that was read is charged in full"
+    );
+    assert_eq!(fixture.replicas_used(prompt(1, 400, true)).await, ["", "da"]);
 
-    pairs.sims[0].set_faults(json!({"errorStatus": 500})).await;
-    assert_eq!(pairs.ask(prompt(2, 400, true)).await, ["", "da"]);
-    assert_eq!(pairs.gateway.admin.metric("llmgw_prefills_total", &[r#"outcome="failed""#]).await, 1.0);
-    let _port = pairs.sims.remove(0).kill().await;
-    assert_eq!(pairs.ask(prompt(3, 400, false)).await, ["", "da"]);
-    pairs.gateway.admin.settled().await;
+    fixture.sims[0].set_faults(json!({"errorStatus": 500})).await;
+    assert_eq!(fixture.replicas_used(prompt(2, 400, true)).await, ["", "da"]);
+    assert_eq!(fixture.gateway.admin.metric("llmgw_prefills_total", &[r#"outcome="failed""#]).await, 1.0);
+    let _port = fixture.sims.remove(0).kill().await;
+    assert_eq!(fixture.replicas_used(prompt(3, 400, false)).await, ["", "da"]);
+    fixture.gateway.admin.settled().await;
 }
 
 #[tokio::test]
-async fn a_prefill_that_breaks_off_is_one_of_the_two_replicas_that_a_request_may_reach() {
+async fn a_dropped_prefill_connection_counts_towards_the_limit_of_two_replicas() {
     for delivery in ["Direct", "Relay"] {
         let sim = Sim::start(FAST).await;
         let mut engines = Vec::new();
@@ -133,32 +140,32 @@ async fn a_prefill_that_breaks_off_is_one_of_the_two_replicas_that_a_request_may
 }
 
 #[tokio::test]
-async fn a_client_that_leaves_during_the_prefill_cancels_it_and_is_charged_for_its_prompt() {
-    let pairs = Pairs::start("vllm", &["pa", "da"], json!({})).await;
-    pairs.sims[0].set_faults(json!({"hang": true})).await;
-    let asking = open(&pairs.gateway.client, CHAT, &[], prompt(0, 400, true));
-    pairs.sims[0].until_holding(1).await;
-    asking.abort();
-    pairs.sims[0].until_holding(0).await;
-    let record = pairs.gateway.process.logged("client_gone").await;
+async fn a_client_that_disconnects_during_the_prefill_cancels_it_and_is_charged_for_its_prompt() {
+    let fixture = Fixture::start("vllm", &["pa", "da"], json!({})).await;
+    fixture.sims[0].set_faults(json!({"hang": true})).await;
+    let request = open(&fixture.gateway.client, CHAT, &[], prompt(0, 400, true));
+    fixture.sims[0].until_holding(1).await;
+    request.abort();
+    fixture.sims[0].until_holding(0).await;
+    let record = fixture.gateway.process.logged("client_gone").await;
     assert!(record["prompt_tokens"].as_u64() > Some(400) && record["estimated"] == true, "{record}");
-    pairs.gateway.admin.settled().await;
+    fixture.gateway.admin.settled().await;
 }
 
 #[tokio::test]
-async fn with_sglang_a_failed_prefill_falls_back_on_another_and_then_on_a_whole_replica() {
-    let pairs = Pairs::start("sglang", &["pa1", "pa2", "da", "whole"], json!({})).await;
-    assert_eq!(pairs.ask(prompt(0, 20, true)).await, ["", "whole"]);
-    // Of two that are idle, the first is asked.
-    pairs.sims[0].set_faults(json!({"errorStatus": 500})).await;
-    assert_eq!(pairs.ask(prompt(1, 400, true)).await, ["pa2", "da"]);
-    assert_eq!(pairs.gateway.admin.metric("llmgw_prefills_total", &[r#"outcome="failed""#]).await, 1.0);
-    pairs.sims[1].set_faults(json!({"errorStatus": 500})).await;
-    assert_eq!(pairs.ask(prompt(2, 400, false)).await, ["", "whole"]);
-    pairs.gateway.admin.settled().await;
+async fn with_sglang_a_failed_prefill_falls_back_to_another_and_then_to_an_aggregated_replica() {
+    let fixture = Fixture::start("sglang", &["pa1", "pa2", "da", "whole"], json!({})).await;
+    assert_eq!(fixture.replicas_used(prompt(0, 20, true)).await, ["", "whole"]);
+    // Of two idle prefill replicas, the first is chosen.
+    fixture.sims[0].set_faults(json!({"errorStatus": 500})).await;
+    assert_eq!(fixture.replicas_used(prompt(1, 400, true)).await, ["pa2", "da"]);
+    assert_eq!(fixture.gateway.admin.metric("llmgw_prefills_total", &[r#"outcome="failed""#]).await, 1.0);
+    fixture.sims[1].set_faults(json!({"errorStatus": 500})).await;
+    assert_eq!(fixture.replicas_used(prompt(2, 400, false)).await, ["", "whole"]);
+    fixture.gateway.admin.settled().await;
 
-    let alone = Pairs::start("sglang", &["pa", "da"], json!({})).await;
-    assert_eq!(alone.ask(prompt(0, 20, true)).await, ["pa", "da"]);
+    let alone = Fixture::start("sglang", &["pa", "da"], json!({})).await;
+    assert_eq!(alone.replicas_used(prompt(0, 20, true)).await, ["pa", "da"]);
     alone.sims[0].set_faults(json!({"errorStatus": 500})).await;
     assert_error(&alone.gateway.post(CHAT, &prompt(1, 400, true)).await, 503, "engine_unreachable");
     alone.gateway.admin.settled().await;
@@ -171,31 +178,32 @@ async fn simulated_engines_refuse_a_wrong_handshake() {
         body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
         Client::new(sim.address).post(CHAT, &[("x-request-id", id)], body.to_string()).await.unwrap()
     };
-    let [prefill, decode, far] =
-        [start("--role prefill").await, start("--role decode").await, start("--role decode --fabric b").await];
-    let lend = json!({"kv_transfer_params": {"do_remote_decode": true, "do_remote_prefill": false}});
+    let prefill = start("--role prefill").await;
+    let decode = start("--role decode").await;
+    let other_fabric = start("--role decode --fabric b").await;
+    let remote_decode = json!({"kv_transfer_params": {"do_remote_decode": true, "do_remote_prefill": false}});
     for (sim, body) in [(&prefill, chat(2, false)), (&prefill, chat(1, true)), (&decode, chat(1, false))] {
-        assert_eq!(post(sim, "a", body, &lend).await.status, 400);
+        assert_eq!(post(sim, "a", body, &remote_decode).await.status, 400);
     }
     for (sim, id, body, status) in [
         (&decode, "b", chat(2, false), 400),
         (&decode, "a", prompt(1, 9, false), 400),
-        (&far, "a", chat(2, false), 400),
+        (&other_fabric, "a", chat(2, false), 400),
         (&decode, "a", chat(2, false), 200),
     ] {
-        let handed = json!({"kv_transfer_params": post(&prefill, "a", chat(1, false), &lend).await.json()["kv_transfer_params"]});
-        assert_eq!(post(sim, id, body, &handed).await.status, status);
+        let transfer_params = json!({"kv_transfer_params": post(&prefill, "a", chat(1, false), &remote_decode).await.json()["kv_transfer_params"]});
+        assert_eq!(post(sim, id, body, &transfer_params).await.status, status);
     }
 
-    let [prefill, decode] =
-        [start("--role prefill --handshake concurrent").await, start("--role decode --handshake concurrent").await];
-    for (sim, fields) in [(&decode, &json!({})), (&prefill, &lend)] {
+    let prefill = start("--role prefill --handshake concurrent").await;
+    let decode = start("--role decode --handshake concurrent").await;
+    for (sim, fields) in [(&decode, &json!({})), (&prefill, &remote_decode)] {
         assert_eq!(post(sim, "a", chat(2, false), fields).await.status, 400);
     }
     let room = json!({"bootstrap_host": "127.0.0.1", "bootstrap_port": prefill.address.port(), "bootstrap_room": 7});
-    let (read, answered) =
+    let (prefill_response, decode_response) =
         tokio::join!(post(&prefill, "a", chat(2, false), &room), post(&decode, "a", prompt(1, 9, false), &room));
-    assert_eq!((read.status, answered.status), (400, 400));
+    assert_eq!((prefill_response.status, decode_response.status), (400, 400));
 }
 
 fn pair(decodes: u32, prefills: u32) -> String {
@@ -236,19 +244,19 @@ fn prefill_is_placed_beside_decode_and_follows_it_to_another_fabric() {
 }
 
 #[tokio::test]
-async fn engines_that_llmgw_runs_are_paired() {
+async fn managed_prefill_and_decode_engines_are_paired() {
     let cluster = Cluster::start(
         &pair(1, 1),
         &[("a", json!({"simulate": {"gpus": 2, "hcas": 1}, "fabrics": [{"name": "x", "hcas": ["mlx5_0"]}]}))],
     )
     .await;
     cluster.settled("sim", 1).await;
-    let reader = cluster.settled("a-reader", 1).await.remove(0);
+    let prefill_replica = cluster.settled("a-reader", 1).await.remove(0);
     let mut number = 0;
     until("a prompt is handed over", async || {
         number += 1;
-        let answer = cluster.client.post(CHAT, &[], prompt(number, 400, true).to_string()).await.unwrap();
-        !text(&answer).is_empty() && answer.header(PREFILL) == reader["name"]
+        let response = cluster.client.post(CHAT, &[], prompt(number, 400, true).to_string()).await.unwrap();
+        !completion_text(&response).is_empty() && response.header(PREFILL) == prefill_replica["name"]
     })
     .await;
 }

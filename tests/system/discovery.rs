@@ -34,10 +34,10 @@ impl Machine {
     }
 
     /// Its `nvidia-smi` prints a file for each pattern of arguments, and refuses all others.
-    fn with_smi(answers: &[(&str, &Path)]) -> Self {
+    fn with_smi(outputs: &[(&str, &Path)]) -> Self {
         let machine = Self::new();
         let cases: String =
-            answers.iter().map(|(pattern, file)| format!("{pattern}) /bin/cat '{}' ;;\n", file.display())).collect();
+            outputs.iter().map(|(pattern, file)| format!("{pattern}) /bin/cat '{}' ;;\n", file.display())).collect();
         machine.write(
             "smi",
             &format!("#!/bin/sh\ncase \"$*\" in\n{cases}*) echo 'Unable to reach the driver'; exit 9 ;;\nesac\n"),
@@ -55,14 +55,14 @@ impl Machine {
     }
 
     /// Puts a device on the PCI tree, and makes `link` point to it.
-    fn plug(&self, link: &str, place: &str, numa_node: i32) {
-        self.write(&format!("devices/{place}/numa_node"), &format!("{numa_node}\n"));
+    fn add_pci_device(&self, link: &str, pci_path: &str, numa_node: i32) {
+        self.write(&format!("devices/{pci_path}/numa_node"), &format!("{numa_node}\n"));
         let link = self.0.path().join(link);
         fs::create_dir_all(link.parent().unwrap()).unwrap();
-        symlink(self.0.path().join("devices").join(place), link).unwrap();
+        symlink(self.0.path().join("devices").join(pci_path), link).unwrap();
     }
 
-    fn port(&self, hca: &str, link_layer: &str, more: &[(&str, &str)]) {
+    fn write_port(&self, hca: &str, link_layer: &str, more: &[(&str, &str)]) {
         for (file, text) in
             [("link_layer", link_layer), ("state", "4: ACTIVE\n"), ("rate", "400 Gb/sec (4X NDR)")].iter().chain(more)
         {
@@ -96,14 +96,14 @@ fn column(items: &Value, field: &str) -> Value {
 fn nvml_gives_classes_in_bus_order_and_the_nearest_hcas() {
     let machine = Machine::with_nvml();
     for card in 0..4 {
-        let place = format!("pci0000:{0}0/0000:{0}0:01.0/0000:a{card}:00.0", card / 2);
-        machine.plug(&format!("bus/pci/devices/0000:a{card}:00.0"), &place, card / 2);
+        let pci_path = format!("pci0000:{0}0/0000:{0}0:01.0/0000:a{card}:00.0", card / 2);
+        machine.add_pci_device(&format!("bus/pci/devices/0000:a{card}:00.0"), &pci_path, card / 2);
     }
-    for (hca, place, numa_node) in
+    for (hca, pci_path, numa_node) in
         [("mlx5_0", "pci0000:00/0000:00:01.0/0000:05:00.0", 0), ("mlx5_1", "pci0000:70/0000:71:00.0", 1)]
     {
-        machine.port(hca, "InfiniBand", &[]);
-        machine.plug(&format!("class/infiniband/{hca}/device"), place, numa_node);
+        machine.write_port(hca, "InfiniBand", &[]);
+        machine.add_pci_device(&format!("class/infiniband/{hca}/device"), pci_path, numa_node);
     }
     let found = machine.discover("bridges", "").unwrap();
     assert_eq!([&found["source"], &found["driverVersion"], &found["cudaVersion"]], ["nvml", "580.1", "12.8"]);
@@ -125,7 +125,7 @@ fn nvml_gives_classes_in_bus_order_and_the_nearest_hcas() {
 }
 
 #[test]
-fn cards_on_a_switch_are_one_domain_and_wait_for_fabric_manager() {
+fn gpus_on_an_nvswitch_form_one_domain_and_need_fabric_manager() {
     let machine = Machine::with_nvml();
     let gpus = machine.discover("switch", "").unwrap()["gpus"].take();
     assert_eq!(
@@ -138,7 +138,7 @@ fn cards_on_a_switch_are_one_domain_and_wait_for_fabric_manager() {
 }
 
 #[test]
-fn sick_and_partitioned_cards_are_listed_with_the_reason() {
+fn faulty_and_mig_gpus_are_unschedulable_with_a_reason() {
     let gpus = Machine::with_nvml().discover("sick", "").unwrap()["gpus"].take();
     assert_eq!(column(&gpus, "schedulable"), json!([true, false, false, false]));
     for (card, reason) in [(1, "Xid 79"), (2, "MIG is enabled"), (3, "could not be remapped")] {
@@ -151,7 +151,7 @@ fn sick_and_partitioned_cards_are_listed_with_the_reason() {
 }
 
 #[test]
-fn a_card_that_has_fallen_off_the_bus_hides_no_other_and_shifts_no_index() {
+fn a_gpu_that_has_fallen_off_the_bus_hides_no_other_and_shifts_no_index() {
     let machine = Machine::with_nvml();
     for card in 0..4 {
         machine.write(&format!("bus/pci/devices/0000:a{card}:00.0/vendor"), "0x10de\n");
@@ -164,7 +164,7 @@ fn a_card_that_has_fallen_off_the_bus_hides_no_other_and_shifts_no_index() {
 }
 
 #[test]
-fn a_card_without_memory_of_its_own_has_the_systems() {
+fn a_gpu_with_unified_memory_reports_the_system_memory() {
     let gpu = Machine::with_nvml().discover("shared-memory", "").unwrap()["gpus"][0].take();
     let meminfo = fs::read_to_string("/proc/meminfo").unwrap();
     let system_kib: u64 = meminfo.split_whitespace().nth(1).unwrap().parse().unwrap();
@@ -181,7 +181,7 @@ fn an_rdma_device_that_is_neither_infiniband_nor_roce_is_on_no_fabric() {
         ("other_0", "1: CA", "Unknown"),
         ("usnic_0", "6: usNIC UDP", "Ethernet"),
     ] {
-        machine.port(hca, link_layer, &[]);
+        machine.write_port(hca, link_layer, &[]);
         machine.write(&format!("class/infiniband/{hca}/node_type"), node_type);
     }
     let labels = "agent: {fabrics: [{name: a, hcas: [efa_0, mlx5_0, other_0, usnic_0]}]}";
@@ -199,7 +199,7 @@ fn an_xid_error_is_remembered_by_the_next_process() {
 }
 
 #[test]
-fn a_probe_that_fails_is_an_error_and_only_a_machine_without_cards_has_none() {
+fn a_failed_probe_is_an_error_and_only_a_machine_without_gpus_reports_none() {
     let machine = Machine::with_nvml();
     for (scenario, expected) in
         [("all-lost", "NVML: device fell off the bus"), ("no-driver", "NVML: NVIDIA driver is not loaded")]
@@ -219,23 +219,23 @@ fn a_probe_that_fails_is_an_error_and_only_a_machine_without_cards_has_none() {
 }
 
 #[test]
-fn ports_are_put_on_fabrics_by_exact_name_or_prefix_and_false_hcas_on_none() {
+fn ports_join_fabrics_by_exact_name_or_gid_prefix_and_excluded_hcas_join_none() {
     let machine = Machine::new();
     let gid = |prefix: &str| format!("{prefix}:0015:5dff:fd34:11eb\n");
-    machine.port(
+    machine.write_port(
         "mlx5_1",
         "InfiniBand",
         &[("gids/0", &gid("fe80:0000:0000:0000")), ("lid", "0x33bf\n"), ("sm_lid", "0x1\n")],
     );
-    machine.port(
+    machine.write_port(
         "mlx5_10",
         "InfiniBand",
         &[("gids/0", &gid("fec0:0000:0000:000b")), ("state", "1: DOWN\n"), ("rate", "2.5 Gb/sec (1X)")],
     );
-    machine.port("mlx5_11", "InfiniBand", &[("gids/0", "unknown\n")]);
-    machine.port("mlx5_2", "InfiniBand", &[]);
+    machine.write_port("mlx5_11", "InfiniBand", &[("gids/0", "unknown\n")]);
+    machine.write_port("mlx5_2", "InfiniBand", &[]);
     machine.write("class/infiniband/mlx5_2/device/vpd", "\u{2}..VA0MLX:MN=MLNX:SMDL=SW_MNG:MODL=C7010Z");
-    machine.port("i40iw0", "InfiniBand", &[]);
+    machine.write_port("i40iw0", "InfiniBand", &[]);
     let labels =
         "agent: {fabrics: [{name: a, hcas: [mlx5_1, mlx5_2, i40iw0]}, {name: b, gidPrefix: '0xfec000000000000b'}]}";
     let ports = machine.discover("", labels).unwrap()["ports"].take();
@@ -252,19 +252,19 @@ fn ports_are_put_on_fabrics_by_exact_name_or_prefix_and_false_hcas_on_none() {
 fn each_roce_port_has_its_own_gid_index() {
     let machine = Machine::new();
     for (hca, usable) in [("mlx5_0", 5), ("mlx5_1", 7)] {
-        machine.port(hca, "Ethernet", &[("gids/2", "0000:0000:0000:0000:0000:0000:0000:0000\n")]);
+        machine.write_port(hca, "Ethernet", &[("gids/2", "0000:0000:0000:0000:0000:0000:0000:0000\n")]);
         let ipv4 = "0000:0000:0000:0000:0000:ffff:0a00:0001\n";
         for (index, gid, kind) in
             [(1, "fe80:0:0:0:1:2:3:4\n", "RoCE v2\n"), (usable - 1, ipv4, "IB/RoCE v1\n"), (usable, ipv4, "RoCE v2\n")]
         {
-            machine.port(
+            machine.write_port(
                 hca,
                 "Ethernet",
                 &[(&format!("gids/{index}"), gid), (&format!("gid_attrs/types/{index}"), kind)],
             );
         }
         // Reading this fails, as reading an unused entry does.
-        machine.port(hca, "Ethernet", &[("gids/0/x", "")]);
+        machine.write_port(hca, "Ethernet", &[("gids/0/x", "")]);
     }
     let ports = machine.discover("", "").unwrap()["ports"].take();
     assert_eq!(
@@ -335,7 +335,13 @@ fn captures_of_real_infiniband_trees_are_read() {
     let ports =
         |tree: &str, settings| Machine::new().discover_at(&data.join(tree), "", settings).unwrap()["ports"].take();
     let node = ports("gpud/h100-node/sys", "agent: {fabrics: [{name: a, hcas: [mlx5_0, mlx5_9]}]}");
-    let expected = |hca: &str| json!({"linkLayer": if hca.contains("bond") { "Ethernet" } else { "InfiniBand" }, "rateGbps": if hca.contains("bond") { 200.0 } else { 400.0 }});
+    let expected = |hca: &str| {
+        if hca.contains("bond") {
+            json!({"linkLayer": "Ethernet", "rateGbps": 200.0})
+        } else {
+            json!({"linkLayer": "InfiniBand", "rateGbps": 400.0})
+        }
+    };
     for port in node.as_array().unwrap() {
         let hca = port["hca"].as_str().unwrap();
         assert_eq!(json!({"linkLayer": port["linkLayer"], "rateGbps": port["rateGbps"]}), expected(hca));
@@ -350,12 +356,12 @@ fn captures_of_real_infiniband_trees_are_read() {
 }
 
 #[test]
-fn nvidia_smi_is_asked_card_by_card_when_one_has_fallen_off_the_bus() {
-    let sound = tempfile::NamedTempFile::new().unwrap();
+fn nvidia_smi_is_queried_per_gpu_when_one_has_fallen_off_the_bus() {
+    let healthy_report = tempfile::NamedTempFile::new().unwrap();
     let card = "<product_name>NVIDIA L4</product_name><uuid>GPU-b</uuid><pci><pci_bus_id>00000000:B0:00.0</pci_bus_id></pci>\
                 <fb_memory_usage><total>23034 MiB</total></fb_memory_usage>";
-    fs::write(&sound, format!("<nvidia_smi_log><gpu>{card}</gpu></nvidia_smi_log>")).unwrap();
-    let machine = Machine::with_smi(&[("'-q -x -i 0000:b0:00.0'", sound.path())]);
+    fs::write(&healthy_report, format!("<nvidia_smi_log><gpu>{card}</gpu></nvidia_smi_log>")).unwrap();
+    let machine = Machine::with_smi(&[("'-q -x -i 0000:b0:00.0'", healthy_report.path())]);
     for bus_id in ["0000:a0:00.0", "0000:b0:00.0"] {
         machine.write(&format!("bus/pci/devices/{bus_id}/vendor"), "0x10de\n");
         machine.write(&format!("bus/pci/devices/{bus_id}/class"), "0x030200\n");

@@ -1,4 +1,4 @@
-//! Usage, keys and Models through everyday accidents.
+//! Usage, keys and Models survive damaged files, full disks and killed processes.
 
 use std::fs;
 
@@ -30,12 +30,12 @@ async fn start_picker(site: &mut Site) {
     site.gateways[0].admin = Admin::of(&site.gateways[0].picker).await;
 }
 
-async fn stored(site: &Site, count: &str) -> u64 {
+async fn stored_total(site: &Site, count: &str) -> u64 {
     site.items("usage").await.first().and_then(|sums| sums[count].as_u64()).unwrap_or(0)
 }
 
 #[tokio::test]
-async fn a_flipped_bit_in_the_journal_costs_one_record() {
+async fn a_flipped_bit_in_the_journal_loses_only_one_record() {
     let sim = Sim::start(FAST).await;
     let (mut site, key) = site_with_key(sim.address, "usage: {flushTimeout: 1s}", 1).await;
     serve_without_controller(&mut site, &key, 30).await;
@@ -48,7 +48,7 @@ async fn a_flipped_bit_in_the_journal_costs_one_record() {
     site.restart_controller().await;
     start_picker(&mut site).await;
     site.settled().await;
-    assert_eq!(stored(&site, "requests").await, 29);
+    assert_eq!(stored_total(&site, "requests").await, 29);
     let set_aside = fs::metadata(path.with_extension("journal.damaged")).unwrap().len();
     assert_eq!(site.gateways[0].admin.metric("llmgw_usage_damaged_bytes_total", &[]).await, set_aside as f64);
 }
@@ -62,7 +62,7 @@ async fn a_gateways_full_disk_is_visible_and_loses_no_usage() {
     site.gateways[0].admin.until_metric("llmgw_usage_journal_failing", &[], 1.0).await;
     site.restart_controller().await;
     site.settled().await;
-    assert_eq!(stored(&site, "requests").await, 30);
+    assert_eq!(stored_total(&site, "requests").await, 30);
     let doctor = async || String::from_utf8(site.run_ctl("doctor").await.stdout).unwrap();
     until("the doctor sees it", async || doctor().await.contains("usage journal cannot be written")).await;
 }
@@ -79,11 +79,11 @@ async fn usage_in_memory_is_written_when_the_disk_has_room_again() {
     stop_picker(&mut site, Signal::KILL).await;
     site.restart_controller().await;
     start_picker(&mut site).await;
-    until("it is stored", async || stored(&site, "requests").await == 1).await;
+    until("it is stored", async || stored_total(&site, "requests").await == 1).await;
 }
 
 #[tokio::test]
-async fn open_streams_are_charged_once_if_they_end_and_so_far_if_their_gateway_is_killed() {
+async fn a_finished_stream_is_charged_once_and_one_on_a_killed_gateway_is_charged_its_partial_usage() {
     let mock = Mock::start().await;
     let (mut site, key) = site_with_key(mock.address, "", 1).await;
     let mut streams = Vec::new();
@@ -93,28 +93,28 @@ async fn open_streams_are_charged_once_if_they_end_and_so_far_if_their_gateway_i
         stream.send(TOKEN.repeat(10));
         streams.push((stream, opened.await.unwrap()));
     }
-    until("both are in the store", async || stored(&site, "completionTokens").await == 20).await;
+    until("both are in the store", async || stored_total(&site, "completionTokens").await == 20).await;
 
-    let (ending, answer) = streams.remove(0);
+    let (ending, response) = streams.remove(0);
     ending.send(format!(
         "data: {}\n\n{DONE}",
         json!({"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": 15}})
     ));
     drop(ending);
-    answer.finish().await.unwrap();
-    until("its record is replaced", async || stored(&site, "completionTokens").await == 25).await;
+    response.finish().await.unwrap();
+    until("its record is replaced", async || stored_total(&site, "completionTokens").await == 25).await;
     let spent = site.gateways[0].get(&key, "/me").await.json()["levels"]["key"]["month"]["spent"].clone();
     assert_eq!(spent, "0.00002", "the open stream has its reservation, and is no spend yet");
 
     stop_picker(&mut site, Signal::KILL).await;
     let mut statuses =
-        Vec::from_iter(site.items("usage --requests").await.iter().map(|own| own["status"].as_u64().unwrap()));
+        Vec::from_iter(site.items("usage --requests").await.iter().map(|record| record["status"].as_u64().unwrap()));
     statuses.sort_unstable();
-    assert_eq!((statuses, stored(&site, "requests").await), (vec![102, 200], 2));
+    assert_eq!((statuses, stored_total(&site, "requests").await), (vec![102, 200], 2));
 }
 
 #[tokio::test]
-async fn a_gateway_can_be_replaced_with_its_disk_while_the_controller_is_away() {
+async fn a_gateway_and_its_disk_can_be_replaced_while_the_controller_is_down() {
     if !tools::are_installed(&["redis"]) {
         return;
     }
@@ -138,11 +138,11 @@ async fn a_gateway_can_be_replaced_with_its_disk_while_the_controller_is_away() 
         site.until_status(&revoked, 401).await;
     }
     site.restart_controller().await;
-    until("all usage is stored", async || stored(&site, "requests").await == 40).await;
+    until("all usage is stored", async || stored_total(&site, "requests").await == 40).await;
 }
 
 #[tokio::test]
-async fn a_models_file_that_is_half_written_stops_nothing() {
+async fn a_half_written_models_file_removes_no_model() {
     let sim = Sim::start(FAST).await;
     let other = Sim::start("--model other").await;
     let first = model("other", &[other.address], json!({}));
@@ -158,10 +158,10 @@ async fn a_models_file_that_is_half_written_stops_nothing() {
 #[tokio::test]
 async fn check_refuses_an_empty_file_however_it_was_saved() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    for (content, is_good) in [(&b""[..], false), (b"\r\n", false), (b"\xff\xfe", false), (b"# none\n", true)] {
+    for (content, is_valid) in [(&b""[..], false), (b"\r\n", false), (b"\xff\xfe", false), (b"# none\n", true)] {
         fs::write(&file, content).unwrap();
         let mut check = Process::llmgw(&["check", "-f", file.path().to_str().unwrap()]);
-        assert_eq!(check.exit().await.success(), is_good, "{content:?}");
+        assert_eq!(check.exit().await.success(), is_valid, "{content:?}");
     }
 }
 
@@ -170,8 +170,8 @@ async fn routes_are_applied_while_the_disk_that_saves_them_hangs() {
     let sim = Sim::start(FAST).await;
     let (site, key) = site_with_key(sim.address, "", 1).await;
     // Opening a pipe that nobody reads never returns.
-    let draft = site.files.path("picker0-state/routes.tmp");
-    let make_pipe = async || std::process::Command::new("mkfifo").arg(&draft).status().unwrap().success();
+    let temporary_file = site.files.path("picker0-state/routes.tmp");
+    let make_pipe = async || std::process::Command::new("mkfifo").arg(&temporary_file).status().unwrap().success();
     until("the draft's name is free", make_pipe).await;
     let mut resources = model("sim", &[sim.address], json!({}));
     for name in ["second", "third"] {

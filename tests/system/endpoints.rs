@@ -1,4 +1,4 @@
-//! Engines that something else runs: behind TLS, a key, a prefix or a host name, and under another name.
+//! External engines: behind TLS, a key, a path prefix or a host name, and under another model name.
 
 use llmgw_testkit::{Sim, TlsProxy, managed, model};
 
@@ -6,7 +6,7 @@ use super::*;
 use crate::commands::llmgw;
 
 #[tokio::test]
-async fn an_engines_refusal_of_our_key_is_not_the_callers_fault_and_a_new_key_needs_no_restart() {
+async fn a_rejected_engine_credential_gives_502_and_a_new_one_needs_no_restart() {
     let sim = Sim::start(&format!("{FAST} --model theirs")).await;
     let proxy = TlsProxy::before(sim.address).await;
     let resources = managed("sim", json!({"endpoints": [{"url": proxy.url, "credential": "lab", "model": "theirs"}]}));
@@ -37,14 +37,14 @@ async fn an_engine_gets_its_own_host_and_name_and_needs_no_metrics() {
             json!([host, "qwen3:4b"])
         );
         received.reply(401, "application/json", r#"{"error": "Unauthorized"}"#);
-        let answer = finish(request).await;
-        assert_error(&answer, 502, "engine_refused_key");
-        assert_eq!(answer.header("x-llmgw-delivery") == "relay", delivery == "Relay");
+        let response = finish(request).await;
+        assert_error(&response, 502, "engine_refused_key");
+        assert_eq!(response.header("x-llmgw-delivery") == "relay", delivery == "Relay");
     }
 }
 
 #[tokio::test]
-async fn a_backup_that_calls_the_model_otherwise_gets_its_own_name() {
+async fn a_retry_on_a_backup_endpoint_uses_that_endpoints_model_name() {
     let first = Mock::start().await;
     let second = Mock::start().await;
     let endpoints = json!([
@@ -61,7 +61,7 @@ async fn a_backup_that_calls_the_model_otherwise_gets_its_own_name() {
 }
 
 #[test]
-fn a_models_author_can_send_neither_a_key_nor_a_prompt_where_the_operator_has_not_allowed_it() {
+fn a_model_cannot_send_credentials_or_prompts_to_urls_that_the_settings_do_not_allow() {
     let settings =
         "credentials: {lab: {urls: ['https://gpu.example/llm']}}\nproviders: {acme: {url: 'https://acme.example/v1'}}";
     let check = |url: &str, credential: Option<&str>| {
@@ -69,7 +69,7 @@ fn a_models_author_can_send_neither_a_key_nor_a_prompt_where_the_operator_has_no
         llmgw("check -f m.yaml --config s.yaml", &[("m.yaml", &resources), ("s.yaml", settings)])
     };
     check("https://gpu.example/llm/large/v1", Some("lab")).unwrap();
-    for (url, credential, complaint) in [
+    for (url, credential, expected) in [
         ("https://elsewhere.example/llm", Some("lab"), "is not among the `urls`"),
         ("https://gpu.example/other", Some("lab"), "is not among the `urls`"),
         ("https://gpu.example/llm", Some("acme"), "has no `acme`"),
@@ -78,12 +78,12 @@ fn a_models_author_can_send_neither_a_key_nor_a_prompt_where_the_operator_has_no
         ("https://203.0.113.9", None, "public address"),
     ] {
         let error = check(url, credential).unwrap_err();
-        assert!(error.contains(complaint), "{url}: {error}");
+        assert!(error.contains(expected), "{url}: {error}");
     }
 }
 
 #[tokio::test]
-async fn a_models_defaults_fill_gaps_and_its_maximums_bind_on_every_api() {
+async fn a_models_default_and_maximum_parameters_apply_on_every_api() {
     let parameters = json!({
         "defaults": {"temperature": 0.6, "max_tokens": 100, "chat_template_kwargs": {"enable_thinking": false}},
         "maximums": {"temperature": 1, "max_tokens": 200, "n": 2},
@@ -117,22 +117,22 @@ async fn a_models_defaults_fill_gaps_and_its_maximums_bind_on_every_api() {
 }
 
 #[tokio::test]
-async fn a_weighted_alias_keeps_each_conversation_on_one_side() {
+async fn a_weighted_alias_keeps_each_conversation_on_one_model() {
     let sim = Sim::start(FAST).await;
-    let side = |name, weight| {
+    let weighted_model = |name, weight| {
         model(
             name,
             &[sim.address],
             json!({"weightedAliases": [{"name": "chat", "weight": weight}], "each": {"model": "sim"}}),
         )
     };
-    let resources = side("stable", 1) + &side("canary", 1);
+    let resources = weighted_model("stable", 1) + &weighted_model("canary", 1);
     let clash = resources.clone() + &model("other", &[sim.address], json!({"aliases": ["chat"]}));
     assert!(
         llmgw("check -f m.yaml", &[("m.yaml", &clash)]).unwrap_err().contains("`chat` already names Model `other`")
     );
     let gateway = Gateway::up(&resources, "").await;
-    let mut sides = std::collections::BTreeSet::new();
+    let mut served_models = std::collections::BTreeSet::new();
     for conversation in 0..16 {
         let opening = format!("question {conversation}");
         let mut turns =
@@ -142,7 +142,7 @@ async fn a_weighted_alias_keeps_each_conversation_on_one_side() {
         turns.extend([json!({"role": "assistant", "content": "So."}), json!({"role": "user", "content": "And?"})]);
         let second = gateway.post(CHAT, &json!({"model": "chat", "max_tokens": 1, "messages": turns})).await;
         assert_eq!((second.status, second.header("x-llmgw-served-model")), (200, first.header("x-llmgw-served-model")));
-        sides.insert(first.header("x-llmgw-served-model").to_owned());
+        served_models.insert(first.header("x-llmgw-served-model").to_owned());
     }
-    assert_eq!(Vec::from_iter(sides), ["canary", "stable"]);
+    assert_eq!(Vec::from_iter(served_models), ["canary", "stable"]);
 }

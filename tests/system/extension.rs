@@ -9,8 +9,10 @@ use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus,
 use super::*;
 
 const DESTINATION: &str = "x-gateway-destination-endpoint";
-const FULL: &str = "vllm:num_requests_running 1\nvllm:num_requests_waiting 900\nvllm:kv_cache_usage_perc 1.0\n";
+const SATURATED_METRICS: &str =
+    "vllm:num_requests_running 1\nvllm:num_requests_waiting 900\nvllm:kv_cache_usage_perc 1.0\n";
 
+/// A picker in inference extension mode, behind an Envoy that llmgw did not configure.
 struct ForeignGateway {
     client: Client,
     picker: Process,
@@ -27,8 +29,8 @@ fn assignment(name: &str, addresses: &[SocketAddr]) -> Value {
     json!({"cluster_name": name, "endpoints": [{"lb_endpoints": Vec::from_iter(addresses.iter().map(endpoint))}]})
 }
 
-/// Reads only the metadata, walks its list, and reports who served.
-fn as_istio(pool: &[SocketAddr]) -> Value {
+/// Istio's cluster reads only the metadata, tries its endpoints in order, and reports which one served.
+fn istio_cluster(pool: &[SocketAddr]) -> Value {
     let key = |name: &str| json!({"key": "envoy.lb", "path": [{"key": name}]});
     let policy = |name: &str, config| json!({"policies": [{"typed_extension_config": {"name": "policy", "typed_config": typed(name, config)}}]});
     let config = json!({
@@ -40,8 +42,8 @@ fn as_istio(pool: &[SocketAddr]) -> Value {
     json!({"name": "pool", "load_assignment": assignment("pool", pool), "load_balancing_policy": balancing})
 }
 
-/// Reads only the header, which must be one address.
-fn as_envoy_ai_gateway() -> Value {
+/// Envoy AI Gateway's cluster reads only the header, which must hold one address.
+fn envoy_ai_gateway_cluster() -> Value {
     let by_header = json!({"use_http_header": true, "http_header_name": DESTINATION});
     json!({"name": "pool", "type": "ORIGINAL_DST", "lb_policy": "CLUSTER_PROVIDED", "original_dst_lb_config": by_header})
 }
@@ -108,7 +110,7 @@ impl ForeignGateway {
                     .clone()
                     .check(HealthCheckRequest { service: service.into() })
                     .await
-                    .map(|answer| answer.get_ref().status())
+                    .map(|response| response.get_ref().status())
             };
             until("the picker is healthy", async || {
                 status().await.is_ok_and(|status| status == ServingStatus::Serving)
@@ -118,17 +120,17 @@ impl ForeignGateway {
         Self { client: Client::new(address), picker, _others: (controller, envoy, files) }
     }
 
-    async fn ask(&self, headers: &[(&str, &str)], body: &Value) -> Answer {
+    async fn send(&self, headers: &[(&str, &str)], body: &Value) -> Answer {
         self.client.post(CHAT, headers, body.to_string()).await.unwrap()
     }
 }
 
 #[tokio::test]
-async fn behind_istio_the_list_is_walked_and_the_one_that_served_is_known() {
+async fn behind_istio_destinations_are_tried_in_order_and_the_serving_replica_is_reported() {
     let busy = Sim::start("--error-status 503").await;
     let idle = Sim::start("").await;
     let other_model = Mock::start().await;
-    let pool = as_istio(&[other_model.address, busy.address, idle.address]);
+    let pool = istio_cluster(&[other_model.address, busy.address, idle.address]);
     let gateway = ForeignGateway::start(
         &[busy.address, idle.address],
         pool,
@@ -138,9 +140,9 @@ async fn behind_istio_the_list_is_walked_and_the_one_that_served_is_known() {
     )
     .await;
     until("a request was first sent to the busy one", async || {
-        let answer = gateway.ask(&[], &chat(3, true)).await;
-        assert!(answer.text().ends_with(DONE), "{}", answer.text());
-        assert_eq!(answer.header("x-llmgw-replica"), "sim/e1");
+        let response = gateway.send(&[], &chat(3, true)).await;
+        assert!(response.text().ends_with(DONE), "{}", response.text());
+        assert_eq!(response.header("x-llmgw-replica"), "sim/e1");
         gateway.picker.log().contains(r#""attempts":2"#)
     })
     .await;
@@ -153,17 +155,17 @@ async fn behind_envoy_ai_gateway_one_address_goes_in_the_header_in_either_body_m
         let engines = [Sim::start("").await, Sim::start("").await];
         let decoy = Mock::start().await;
         let addresses = engines.each_ref().map(|engine| engine.address);
-        let gateway = ForeignGateway::start(&addresses, as_envoy_ai_gateway(), mode, flags, "").await;
+        let gateway = ForeignGateway::start(&addresses, envoy_ai_gateway_cluster(), mode, flags, "").await;
         let long = json!({"model": "alias", "messages": [{"role": "user", "content": "word ".repeat(30_000)}], "max_tokens": 2});
-        let answer = gateway.ask(&[(DESTINATION, &decoy.address.to_string())], &long).await;
-        assert_eq!((answer.status, &answer.json()["usage"]["completion_tokens"]), (200, &json!(2)), "{mode}");
-        let stream = gateway.ask(&[("x-team", "a")], &chat(3, true)).await;
+        let response = gateway.send(&[(DESTINATION, &decoy.address.to_string())], &long).await;
+        assert_eq!((response.status, &response.json()["usage"]["completion_tokens"]), (200, &json!(2)), "{mode}");
+        let stream = gateway.send(&[("x-team", "a")], &chat(3, true)).await;
         assert_eq!(stream.header("x-route"), "team");
         assert!(stream.text().ends_with(DONE) && !stream.text().contains("usage"), "{mode}: {}", stream.text());
         assert!(stream.header("x-llmgw-replica").starts_with("sim/") && !decoy.has_received().await);
 
-        assert_error(&gateway.ask(&[], &json!({"model": "absent"})).await, 404, "model_not_found");
-        assert_eq!(gateway.ask(&[], &chat(9_999_999, false)).await.json()["error"]["type"], "invalid_request_error");
+        assert_error(&gateway.send(&[], &json!({"model": "absent"})).await, 404, "model_not_found");
+        assert_eq!(gateway.send(&[], &chat(9_999_999, false)).await.json()["error"]["type"], "invalid_request_error");
         assert_eq!(gateway.client.get("/v1/models").await.unwrap().json()["data"][1]["id"], "sim");
     }
 }
@@ -174,7 +176,7 @@ async fn only_the_subset_is_picked_from_and_a_shed_request_gets_429() {
     let addresses = engines.each_ref().map(|engine| engine.address);
     let gateway = ForeignGateway::start(
         &addresses,
-        as_istio(&addresses),
+        istio_cluster(&addresses),
         "FULL_DUPLEX_STREAMED",
         &["--destinations", "2"],
         "admission: {queueTtl: 300ms}",
@@ -189,17 +191,17 @@ async fn only_the_subset_is_picked_from_and_a_shed_request_gets_429() {
         assert_eq!(finish(opened).await.status, 200);
     }
     for subset in ["10.9.9.9", "nonsense"] {
-        assert_error(&gateway.ask(&[("x-subset", subset)], &chat(1, false)).await, 503, "no_replica");
+        assert_error(&gateway.send(&[("x-subset", subset)], &chat(1, false)).await, 503, "no_replica");
     }
 
-    *engines[0].metrics.lock() = FULL.into();
+    *engines[0].metrics.lock() = SATURATED_METRICS.into();
     let only_full = addresses[0].to_string();
     let mut held = Vec::new();
     until("the full engine sheds a request", async || {
         let mut opened = open(&gateway.client, CHAT, &[("x-subset", &only_full)], chat(1, false));
         tokio::select! {
             received = engines[0].receive() => held.push((received, opened)),
-            answer = &mut opened => return answer.unwrap().status == 429,
+            response = &mut opened => return response.unwrap().status == 429,
         }
         false
     })
@@ -207,22 +209,27 @@ async fn only_the_subset_is_picked_from_and_a_shed_request_gets_429() {
 }
 
 #[tokio::test]
-async fn an_answer_from_an_engine_that_was_not_picked_is_withheld() {
+async fn a_response_from_an_engine_that_was_not_picked_is_withheld() {
     let unlisted = Sim::start("").await;
     let other_model = Sim::start("").await;
-    let gateway =
-        ForeignGateway::start(&[unlisted.address], as_istio(&[other_model.address]), "FULL_DUPLEX_STREAMED", &[], "")
-            .await;
-    assert_error(&gateway.ask(&[], &chat(1, false)).await, 503, "engine_unreachable");
+    let gateway = ForeignGateway::start(
+        &[unlisted.address],
+        istio_cluster(&[other_model.address]),
+        "FULL_DUPLEX_STREAMED",
+        &[],
+        "",
+    )
+    .await;
+    assert_error(&gateway.send(&[], &chat(1, false)).await, 503, "engine_unreachable");
 }
 
 #[tokio::test]
 async fn a_draining_picker_fails_readiness_and_serves_its_queue() {
     let engine = Mock::start().await;
     let mut gateway =
-        ForeignGateway::start(&[engine.address], as_envoy_ai_gateway(), "FULL_DUPLEX_STREAMED", &[], "").await;
+        ForeignGateway::start(&[engine.address], envoy_ai_gateway_cluster(), "FULL_DUPLEX_STREAMED", &[], "").await;
     let admin = Admin::of(&gateway.picker).await;
-    *engine.metrics.lock() = FULL.into();
+    *engine.metrics.lock() = SATURATED_METRICS.into();
     until("the engine is known to be full", async || admin.metric("llmgw_pool_saturation", &[]).await >= 1.0).await;
     let running = open(&gateway.client, CHAT, &[], chat(1, false));
     let first = engine.receive().await;
@@ -237,10 +244,10 @@ async fn a_draining_picker_fails_readiness_and_serves_its_queue() {
 }
 
 #[tokio::test]
-async fn a_body_mode_that_cannot_work_fails_at_once() {
+async fn an_unsupported_body_mode_fails_immediately() {
     let engine = Mock::start().await;
-    let gateway = ForeignGateway::start(&[engine.address], as_envoy_ai_gateway(), "NONE", &[], "").await;
-    assert_eq!(gateway.ask(&[(DESTINATION, &engine.address.to_string())], &chat(1, false)).await.status, 500);
+    let gateway = ForeignGateway::start(&[engine.address], envoy_ai_gateway_cluster(), "NONE", &[], "").await;
+    assert_eq!(gateway.send(&[(DESTINATION, &engine.address.to_string())], &chat(1, false)).await.status, 500);
     gateway.picker.logged("FULL_DUPLEX_STREAMED or BUFFERED").await;
     assert!(!engine.has_received().await);
 }

@@ -8,11 +8,11 @@ use llmgw_testkit::{Admin, Cluster, until, virtual_cluster::VirtualCluster};
 use super::*;
 use crate::placement::{h100, on_h100, places};
 
-fn node(name: &'static str, manager: u32, lid: u32) -> (&'static str, Hardware) {
+fn node(name: &'static str, subnet_manager_lid: u32, lid: u32) -> (&'static str, Hardware) {
     let (_, mut hardware) = h100(name, 1, &["ib"]);
     for port in &mut hardware.ports {
         port.gid_prefix = Some("fe80:0000:0000:0000".into());
-        port.sm_lid = Some(manager);
+        port.sm_lid = Some(subnet_manager_lid);
         port.lid = Some(lid);
         port.guid = Some(format!("0x{:x}", name.as_bytes()[0]));
     }
@@ -31,7 +31,7 @@ fn mismatched_nodes(cluster: &mut VirtualCluster) -> String {
 }
 
 #[test]
-fn a_node_on_another_subnet_gets_no_shard_of_a_replica_on_several() {
+fn a_node_on_another_subnet_gets_no_shard_of_a_multi_node_replica() {
     let resources = on_h100("wide", 2, json!({"tp": 2, "nodes": 2}));
     let mut cluster =
         VirtualCluster::new([node("a", 9, 2), node("b", 1, 3), node("c", 1, 4), node("d", 1, 5)], &resources, 1);
@@ -50,7 +50,7 @@ fn a_node_on_another_subnet_gets_no_shard_of_a_replica_on_several() {
 }
 
 #[test]
-fn pings_find_the_minority_wherever_it_stands() {
+fn pings_identify_the_minority_partition_in_any_node_order() {
     const NAMES: [&str; 7] = ["a", "b", "c", "d", "e", "f", "g"];
     for minority in ["", "a", "c", "g", "ab", "ce", "dg", "bf"] {
         let mut cluster = VirtualCluster::new(NAMES.into_iter().zip(2..).map(|(name, lid)| node(name, 1, lid)), "", 1);
@@ -80,7 +80,7 @@ esac
 "#;
 
 #[tokio::test]
-async fn agents_ping_each_other_and_the_stranger_raises_an_alert() {
+async fn agents_ping_each_other_and_a_node_on_another_subnet_raises_an_alert() {
     let folder = tempfile::tempdir().unwrap();
     let ibping = folder.path().join("ibping");
     fs::write(&ibping, IBPING).unwrap();
@@ -95,22 +95,22 @@ async fn agents_ping_each_other_and_the_stranger_raises_an_alert() {
         }
         json!({"sysfsRoot": folder.path().join(name), "fabrics": [{"name": "ib", "hcas": ["mlx5_0"]}], "ibping": [ibping, subnet, name]})
     };
-    let main = "0x0002c90300000002,0x0002c90300000003";
-    let mut without = settings("d", 5, "");
-    without["ibping"] = json!(["/no/such/ibping"]);
+    let main_subnet = "0x0002c90300000002,0x0002c90300000003";
+    let mut without_ibping = settings("d", 5, "");
+    without_ibping["ibping"] = json!(["/no/such/ibping"]);
     let nodes = [
-        ("a", settings("a", 2, main)),
-        ("b", settings("b", 3, main)),
+        ("a", settings("a", 2, main_subnet)),
+        ("b", settings("b", 3, main_subnet)),
         ("c", settings("c", 4, "0x0002c90300000004")),
-        ("d", without),
+        ("d", without_ibping),
     ];
     let mut cluster = Cluster::start("", &nodes).await;
     let controller = Admin::of(&cluster.controller).await;
-    let is_alone = async || {
+    let only_c_is_flagged = async || {
         let alerts = async |labels| controller.metric("llmgw_fabric_mismatch", labels).await;
         (alerts(&[r#"node="c""#, r#"fabric="ib""#]).await, alerts(&[]).await) == (1.0, 1.0)
     };
-    until("the stranger alone is marked", is_alone).await;
+    until("the stranger alone is marked", only_c_is_flagged).await;
     assert!(cluster.ctl("get nodes").await.unwrap().contains("not on ib: ibping fails between it and node"));
 
     let server = format!("/proc/{}/cwd", fs::read_to_string(folder.path().join("ibping.c")).unwrap().trim());

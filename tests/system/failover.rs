@@ -1,4 +1,4 @@
-//! Engines that fail, hang or cannot be read.
+//! Engines that fail, hang or have unreadable metrics.
 
 use std::sync::atomic::Ordering;
 
@@ -7,16 +7,16 @@ use llmgw_testkit::{Sim, model, until};
 use super::*;
 
 const FAST: &str = "--step-time 1ms";
-const OFTEN: &str = "routing: {scrapeInterval: 50ms}";
+const FREQUENT_SCRAPES: &str = "routing: {scrapeInterval: 50ms}";
 
 async fn served_by(gateway: &Gateway) -> String {
-    let answer = gateway.post(CHAT, &chat(2, true)).await;
-    assert!(answer.status == 200 && answer.text().ends_with(DONE), "{}", answer.text());
-    answer.header("x-llmgw-replica").to_owned()
+    let response = gateway.post(CHAT, &chat(2, true)).await;
+    assert!(response.status == 200 && response.text().ends_with(DONE), "{}", response.text());
+    response.header("x-llmgw-replica").to_owned()
 }
 
 #[tokio::test]
-async fn engines_that_refuse_connections_or_are_busy_cost_the_client_nothing() {
+async fn requests_are_retried_when_engines_refuse_connections_or_are_busy() {
     let dying = Sim::start(FAST).await;
     let good = Sim::start(FAST).await;
     let busy = Sim::start("--error-status 503").await;
@@ -37,7 +37,7 @@ async fn engines_that_refuse_connections_or_are_busy_cost_the_client_nothing() {
 }
 
 #[tokio::test]
-async fn a_busy_engine_costs_nothing_even_when_the_others_are_full() {
+async fn a_busy_engine_fails_no_request_even_when_the_others_are_full() {
     let busy = Sim::start("--error-status 503").await;
     let good = Sim::start("--slots 4 --step-time 20ms").await;
     let resources = model("sim", &[busy.address, good.address], json!({"each": {"maxConcurrency": 4}}));
@@ -64,8 +64,8 @@ async fn a_large_request_is_retried_and_counted_where_it_is_served() {
     assert!(third.body == expected && refused != dropped && refused + dropped + served == 3);
     let stream = third.begin(EVENTS);
     stream.send(TOKEN);
-    let answer = sent.await.unwrap();
-    assert_eq!(answer.header("x-llmgw-replica"), format!("sim/e{served}"));
+    let response = sent.await.unwrap();
+    assert_eq!(response.header("x-llmgw-replica"), format!("sim/e{served}"));
     assert_eq!(gateway.admin.metric("llmgw_endpoint_inflight", &[&format!("e{served}")]).await, 1.0);
     assert_eq!(gateway.admin.metric("llmgw_endpoint_inflight", &[]).await, 1.0);
 }
@@ -74,7 +74,7 @@ async fn a_large_request_is_retried_and_counted_where_it_is_served() {
 async fn the_only_engine_is_used_again_as_soon_as_it_is_back() {
     let sim = Sim::start(FAST).await;
     let address = sim.address;
-    let gateway = Gateway::over(&[sim.address], OFTEN).await;
+    let gateway = Gateway::over(&[sim.address], FREQUENT_SCRAPES).await;
     let _refusing = sim.kill().await;
     for _ in 0..5 {
         assert_error(&gateway.post(CHAT, &chat(1, true)).await, 503, "engine_unreachable");
@@ -103,7 +103,7 @@ async fn an_engine_that_keeps_failing_is_ejected_and_then_tried_again() {
 }
 
 #[tokio::test]
-async fn clients_mistakes_eject_nothing() {
+async fn client_errors_eject_no_replica() {
     let sims = [Sim::start("--max-model-len 64").await, Sim::start("--max-model-len 64").await];
     let gateway = Gateway::over(&sims.each_ref().map(|sim| sim.address), "").await;
     let too_long = json!({"model": "sim", "prompt": "word ".repeat(100)});
@@ -116,16 +116,16 @@ async fn clients_mistakes_eject_nothing() {
 }
 
 #[tokio::test]
-async fn a_fallback_answers_while_a_model_is_unhealthy() {
+async fn a_fallback_serves_while_a_model_is_unhealthy() {
     let main = Mock::start().await;
     let spare = Sim::start("--model spare").await;
     let resources =
         model("sim", &[main.address], json!({"fallbacks": ["spare"]})) + &model("spare", &[spare.address], json!({}));
-    let gateway = Gateway::up(&resources, OFTEN).await;
+    let gateway = Gateway::up(&resources, FREQUENT_SCRAPES).await;
     main.health_status.store(503, Ordering::Relaxed);
     gateway.admin.until_metric("llmgw_endpoint_ejected", &[], 1.0).await;
-    let answer = gateway.post(CHAT, &chat(1, false)).await;
-    assert_eq!((answer.header("x-llmgw-served-model"), &answer.json()["model"]), ("spare", &json!("spare")));
+    let response = gateway.post(CHAT, &chat(1, false)).await;
+    assert_eq!((response.header("x-llmgw-served-model"), &response.json()["model"]), ("spare", &json!("spare")));
     gateway.admin.until_metric("llmgw_fallbacks_total", &[r#"{model="sim",fallback="spare"}"#], 1.0).await;
 
     main.health_status.store(200, Ordering::Relaxed);
@@ -135,7 +135,7 @@ async fn a_fallback_answers_while_a_model_is_unhealthy() {
 }
 
 #[tokio::test]
-async fn a_hung_engine_is_ejected_though_it_says_that_it_is_healthy() {
+async fn a_hung_engine_is_ejected_although_its_health_check_passes() {
     let hung = Sim::start("--hang").await;
     let good = Sim::start(FAST).await;
     let gateway =
@@ -158,7 +158,7 @@ async fn a_hung_engine_is_ejected_though_it_says_that_it_is_healthy() {
 #[tokio::test]
 async fn traffic_flows_under_a_cap_when_metrics_break_on_one_replica_and_then_all() {
     let sims = [Sim::start(FAST).await, Sim::start(FAST).await];
-    let settings = format!("{OFTEN}\nadmission: {{staleMaxInflight: 3}}");
+    let settings = format!("{FREQUENT_SCRAPES}\nadmission: {{staleMaxInflight: 3}}");
     let gateway = Gateway::over(&sims.each_ref().map(|sim| sim.address), &settings).await;
     for (broken, sim) in [1.0, 2.0].into_iter().zip(&sims) {
         sim.set_faults(json!({"breakMetrics": true, "hang": broken == 2.0})).await;

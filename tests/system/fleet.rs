@@ -30,28 +30,30 @@ async fn a_two_node_replica_that_loses_a_node_is_rebuilt_within_one_fabric() {
     let mut cluster = Cluster::start("# none", &names.map(|name| (name, node(1, &name[..1])))).await;
     cluster.apply(&sim(2, 2, &[]));
     let before = cluster.settled("sim", 1).await;
-    let doomed = before.iter().find(|replica| replica["fabric"] == "a").unwrap();
-    assert_eq!(nodes_of(doomed), ["a1", "a2"]);
+    let lost_replica = before.iter().find(|replica| replica["fabric"] == "a").unwrap();
+    assert_eq!(nodes_of(lost_replica), ["a1", "a2"]);
     let traffic = Traffic::start(&cluster.client, "sim", 6, 20);
-    traffic.reaches(name(doomed)).await;
+    traffic.reaches(name(lost_replica)).await;
 
     cluster.kill_node("a2");
     cluster.controller.logged("agent unreachable").await;
     let other = before.iter().find(|replica| replica["fabric"] == "b").unwrap();
-    // Engines refuse this at once. A good request could hang in the doomed one until there is nothing left to avoid.
+    // Engines reject this request at once. A valid one could hang in the lost replica until that replica is removed.
     let refused = json!({"model": "sim", "messages": [{"role": "user", "content": "a"}], "stream_options": {}});
     // Anything that is sent later finds the new routes.
     until("the picker avoids it", async || {
-        let answer = cluster.client.post(CHAT, &[], refused.to_string()).await.unwrap();
-        assert_error(&answer, 400, "engine_rejected");
-        let path = format!("requests/{}", answer.header("x-request-id"));
+        let response = cluster.client.post(CHAT, &[], refused.to_string()).await.unwrap();
+        assert_error(&response, 400, "engine_rejected");
+        let path = format!("requests/{}", response.header("x-request-id"));
         cluster.picker().await.api(&path).await.text().contains("lower_pool")
     })
     .await;
     let noticed = Instant::now();
     traffic.reaches(name(other)).await;
-    until("it is gone", async || cluster.get("replicas").await.iter().all(|replica| replica["name"] != doomed["name"]))
-        .await;
+    until("it is gone", async || {
+        cluster.get("replicas").await.iter().all(|replica| replica["name"] != lost_replica["name"])
+    })
+    .await;
     let after = cluster.settled("sim", 1).await;
     assert_eq!(BTreeSet::from_iter(after.iter().map(nodes_of)), [vec!["b1", "b2"], vec!["b3", "b4"]].into());
     traffic.reaches(name(after.iter().find(|replica| replica["name"] != other["name"]).unwrap())).await;
@@ -60,7 +62,7 @@ async fn a_two_node_replica_that_loses_a_node_is_rebuilt_within_one_fabric() {
         let picker = cluster.picker().await;
         let path = format!("requests/{}", sent.request_id);
         until("its record is closed", async || picker.api(&path).await.json()["finished"] == true).await;
-        assert!(picker.api(&path).await.json()["replica"] == doomed["name"] && sent.at < noticed, "{sent:?}");
+        assert!(picker.api(&path).await.json()["replica"] == lost_replica["name"] && sent.at < noticed, "{sent:?}");
     }
     assert!(cluster.processes("a1").is_empty());
     assert!(
@@ -109,11 +111,11 @@ async fn a_picker_with_old_routes_stops_calling_an_address_that_another_model_ha
     cluster.kill_node("a");
     until("the port is free", async || std::net::TcpListener::bind(address).is_ok()).await;
 
-    let _stranger = Sim::start_at(address, "--model other").await;
+    let _other_model = Sim::start_at(address, "--model other").await;
     until("the replica is given up", async || {
-        let answer = cluster.client.post(CHAT, &[], chat(1, false).to_string()).await.unwrap();
-        assert!(matches!(answer.status, 502 | 503), "{}: {}", answer.status, answer.text());
-        answer.json()["error"]["code"] == "no_replica"
+        let response = cluster.client.post(CHAT, &[], chat(1, false).to_string()).await.unwrap();
+        assert!(matches!(response.status, 502 | 503), "{}: {}", response.status, response.text());
+        response.json()["error"]["code"] == "no_replica"
     })
     .await;
 }
@@ -138,7 +140,7 @@ async fn a_rollout_fails_no_request_with_or_without_a_spare_gpu() {
 }
 
 #[tokio::test]
-async fn a_bad_flag_costs_one_replica_for_a_while_and_its_error_is_shown() {
+async fn a_bad_flag_halts_the_rollout_after_one_replica_and_its_error_is_shown() {
     let cluster = Cluster::start(&sim(3, 1, &[]), &[("a", node(3, "x"))]).await;
     let before = cluster.settled("sim", 1).await;
     let traffic = Traffic::start(&cluster.client, "sim", 4, 20);
@@ -172,8 +174,11 @@ async fn a_drain_moves_replicas_without_failing_a_request() {
     traffic.reaches(name(&cluster.settled("sim", 1).await[0])).await;
     assert!(traffic.failures().await.is_empty());
 
-    let verdicts = cluster.ctl("explain-placement sim").await.unwrap();
-    assert!(verdicts.contains(&format!("{from}: cordoned")) && verdicts.contains("too few free GPUs"), "{verdicts}");
+    let explanation = cluster.ctl("explain-placement sim").await.unwrap();
+    assert!(
+        explanation.contains(&format!("{from}: cordoned")) && explanation.contains("too few free GPUs"),
+        "{explanation}"
+    );
     let admin = Admin::of(&cluster.controller).await;
     assert_eq!(admin.metric("llmgw_gpu_free", &[]).await, 0.0);
     cluster.ctl(&format!("uncordon {from}")).await.unwrap();

@@ -29,14 +29,14 @@ fn replay_of(trace: Trace) -> VirtualReplay {
     }
 }
 
-fn recorded() -> Option<VirtualReplay> {
+fn recorded_replay() -> Option<VirtualReplay> {
     let text = fs::read_to_string(tools::data("traces")?.join("claude_code_sessions.jsonl")).unwrap();
     Some(replay_of(Trace::read(&text, MAX_CONTEXT).unwrap()))
 }
 
 #[test]
-fn goodput_outlasts_half_as_many_agents_again_as_at_its_peak_also_with_two_pickers() {
-    let Some(replay) = recorded() else { return };
+fn goodput_holds_at_150_percent_of_peak_load_with_one_or_two_pickers() {
+    let Some(replay) = recorded_replay() else { return };
     let peak = replay.run(Router::learning(1), PEAK_AGENTS);
     let beyond = replay.run(Router::learning(1), PEAK_AGENTS * 3 / 2);
     assert!(beyond.goodput >= 0.75 * peak.goodput && beyond.throughput >= peak.throughput, "{beyond:?} {peak:?}");
@@ -58,7 +58,7 @@ fn a_higher_band_and_a_small_tenant_are_served_beside_a_crowd_of_agents() {
 }
 
 #[test]
-fn a_cache_in_cpu_memory_carries_more_agents() {
+fn offloading_the_kv_cache_to_cpu_memory_raises_goodput() {
     let replay = VirtualReplay { duration: Duration::from_secs(1800), ..replay_of(Trace::generate(MAX_CONTEXT)) };
     let offloading =
         VirtualReplay { engine: EngineConfig { offload_tokens: 900_000, ..replay.engine.clone() }, ..replay.clone() };
@@ -75,7 +75,7 @@ fn two_hundred_long_prompts_of_one_tenant_do_not_hold_up_another() {
 }
 
 #[test]
-fn streams_whose_outputs_outgrow_the_kv_cache_all_finish_also_when_that_is_expected() {
+fn streams_that_outgrow_the_kv_cache_all_finish_before_and_after_their_length_is_learned() {
     let engine = EngineConfig { kv_tokens: 157_000, ..Preset::Qwen32bH100.into() };
     let mut fleet = VirtualFleet::new(Router::learning(1), 1, &engine);
     for round in [0, 1000] {
@@ -93,8 +93,8 @@ fn streams_whose_outputs_outgrow_the_kv_cache_all_finish_also_when_that_is_expec
 const INSTANT: &str = "--step-time 0s --prefill-token-time 0s --context-token-time 0s";
 
 async fn cached_tokens(gateway: &Gateway, call: &Call) -> u64 {
-    let answer = gateway.client.post(CHAT, &[], call.body()).await.unwrap();
-    answer.events().last().unwrap()["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap()
+    let response = gateway.client.post(CHAT, &[], call.body()).await.unwrap();
+    response.events().last().unwrap()["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap()
 }
 
 #[tokio::test]

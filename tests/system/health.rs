@@ -12,13 +12,13 @@ use llmgw_testkit::{model, virtual_cluster::VirtualCluster};
 use super::*;
 use crate::placement::{h100, on_h100};
 
-fn settled(gpus: [u32; 2], resources: &str) -> VirtualCluster {
+fn settled_cluster(gpus: [u32; 2], resources: &str) -> VirtualCluster {
     let mut cluster = VirtualCluster::new([h100("a", gpus[0], &[]), h100("b", gpus[1], &[])], resources, 1);
     cluster.settle();
     cluster
 }
 
-/// One picker sees the same for so many seconds.
+/// Has one picker report the same observation every second.
 fn observe(cluster: &mut VirtualCluster, seconds: u64, observation: &Observation) {
     for _ in 0..seconds {
         cluster.run(1);
@@ -36,7 +36,7 @@ fn requests(answered: u64, failed: u64) -> Observation {
 #[test]
 fn health_follows_what_the_pickers_see_within_fifteen_seconds() {
     let endpoints = ["127.0.0.1:1", "127.0.0.1:2"].map(|address| address.parse().unwrap());
-    let mut cluster = settled([1, 1], &model("m", &endpoints, json!({})));
+    let mut cluster = settled_cluster([1, 1], &model("m", &endpoints, json!({})));
     let ejected = |names: &[&str]| Observation {
         ejected: names.iter().map(|name| ((*name).into(), "it is down".into())).collect(),
         unusable: (names.len() == 2).then(|| "m".into()).into_iter().collect(),
@@ -67,7 +67,7 @@ fn health_follows_what_the_pickers_see_within_fifteen_seconds() {
 
 #[test]
 fn a_new_controller_shows_unreported_state_as_unknown() {
-    let mut cluster = settled([1, 1], &on_h100("m", 2, json!({})));
+    let mut cluster = settled_cluster([1, 1], &on_h100("m", 2, json!({})));
     cluster.start_controller();
     let now = cluster.now;
     assert!(cluster.fleet().node_views().iter().all(|node| node.state == NodeState::Unknown));
@@ -94,7 +94,7 @@ fn a_drain_does_what_its_preview_says() {
         ([3, 2], 4, Cordon::Draining, vec![Stops, Stays], false),
         ([2, 0], 2, Cordon::Forced, vec![Stops, Stops], true),
     ] {
-        let mut cluster = settled(gpus, &on_h100("m", replicas, json!({})));
+        let mut cluster = settled_cluster(gpus, &on_h100("m", replicas, json!({})));
         let now = cluster.now;
         let preview = cluster.fleet().preview_drain("a", cordon, now).unwrap();
         let case = format!("{gpus:?} {replicas} {cordon:?}");
@@ -104,7 +104,7 @@ fn a_drain_does_what_its_preview_says() {
         cluster.fleet().cordon("a", cordon).unwrap();
         let mut fewest = usize::MAX;
         cluster.watch(300, |cluster| fewest = fewest.min(cluster.serving("m")));
-        let count = |fate| fates.iter().filter(|own| **own == fate).count();
+        let count = |fate| fates.iter().filter(|other| **other == fate).count();
         let left = cluster.fleet().node_view("a").unwrap().replicas.len();
         assert_eq!((fewest, left), (replicas as usize - count(Stops), count(Stays)), "{case}");
     }

@@ -1,4 +1,4 @@
-//! What admission promises, on the virtual clock: the real dispatcher over simulated engines.
+//! Isolation of bands and tenants, on the virtual clock: the real dispatcher over simulated engines.
 
 use std::time::Duration;
 
@@ -35,10 +35,10 @@ fn platinum_stays_fast_under_a_flood_and_bronze_keeps_its_throughput() {
     }
 }
 
-/// Its clients, their prompts' tokens, and the only picker that it reaches.
+/// A tenant's number of clients, its tokens per prompt, and the picker that it is limited to, if any.
 type Tenant = (usize, u32, Option<usize>);
 
-/// The tokens of each tenant over its weight. The second one's weight is 1.
+/// The tokens served to each tenant, divided by its weight. The second tenant's weight is 1.
 fn shares(router: impl Fn(&str) -> Router, first: Tenant, second: Tenant, weight: f64) -> [f64; 2] {
     // Long enough that one request from each picker, by which a tenant may be ahead, is a small part of its share.
     let end = Duration::from_secs(900);
@@ -67,26 +67,27 @@ fn shares(router: impl Fn(&str) -> Router, first: Tenant, second: Tenant, weight
 }
 
 /// Clients and prompt tokens of each tenant, and the first one's weight.
-const CONTESTS: [([(usize, u32); 2], f64); 3] =
+const TENANT_PAIRS: [([(usize, u32); 2], f64); 3] =
     [([(3000, 200), (30, 200)], 1.0), ([(40, 20_000), (40, 200)], 1.0), ([(40, 200), (40, 20_000)], 3.0)];
 
 #[test]
 fn backlogged_tenants_get_tokens_in_proportion_to_their_weights() {
-    for ([a, b], weight) in CONTESTS {
-        let [first, second] = shares(|rest| Router::gateway(1, rest), (a.0, a.1, None), (b.0, b.1, None), weight);
+    for ([a, b], weight) in TENANT_PAIRS {
+        let [first, second] =
+            shares(|settings| Router::gateway(1, settings), (a.0, a.1, None), (b.0, b.1, None), weight);
         assert!((0.9..=1.1).contains(&(first / second)), "{a:?} against {b:?}: {first}, {second}");
     }
 }
 
 #[test]
 fn shares_stay_fair_across_three_pickers_whichever_of_them_a_tenant_reaches() {
-    let [first, second] = shares(|rest| Router::gateway(3, rest), (3000, 200, None), (30, 200, Some(0)), 1.0);
+    let [first, second] = shares(|settings| Router::gateway(3, settings), (3000, 200, None), (30, 200, Some(0)), 1.0);
     assert!(first > 1.5 * second, "pickers that do not share are fair too, so this shows nothing");
-    for ([a, b], weight) in CONTESTS {
-        let [alone, _] = shares(|rest| Router::gateway(1, rest), (a.0, a.1, None), (b.0, b.1, None), weight);
+    for ([a, b], weight) in TENANT_PAIRS {
+        let [alone, _] = shares(|settings| Router::gateway(1, settings), (a.0, a.1, None), (b.0, b.1, None), weight);
         for targets in [(None, None), (None, Some(0)), (Some(1), None), (Some(1), Some(0))] {
             let [first, second] =
-                shares(|rest| Router::sharing(3, rest), (a.0, a.1, targets.0), (b.0, b.1, targets.1), weight);
+                shares(|settings| Router::sharing(3, settings), (a.0, a.1, targets.0), (b.0, b.1, targets.1), weight);
             assert!(
                 (0.9..=1.1).contains(&(first / second)) && first >= 0.9 * alone,
                 "{a:?} against {b:?} at {targets:?}: {first}, {second}; {alone} from one picker"
@@ -112,7 +113,7 @@ fn a_replica_of_one_slot_is_handed_to_another_picker() {
 }
 
 #[test]
-fn a_burst_is_spread_before_any_scrape_can_show_it() {
+fn a_burst_is_spread_evenly_before_the_next_metrics_scrape() {
     for pickers in [1, 3] {
         let mut fleet = VirtualFleet::new(Router::gateway(pickers, ""), 4, &engine_config());
         for number in 0..200 {

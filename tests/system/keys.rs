@@ -16,7 +16,7 @@ async fn site(gateways: usize) -> (Sim, Site) {
     (sim, site)
 }
 
-fn asking(model: &str) -> Value {
+fn request_for(model: &str) -> Value {
     json!({"model": model, "messages": [{"role": "user", "content": "hello"}], "max_tokens": 4})
 }
 
@@ -51,7 +51,6 @@ async fn up_needs_no_other_service_and_one_command_makes_a_first_key() {
     assert!(shown.contains(&key[..17]) && !shown.contains(&key[17..]));
 }
 
-/// Field fault 31.
 #[tokio::test]
 async fn a_revoked_key_and_a_deleted_team_stop_on_every_picker_within_a_second() {
     let (_sim, site) = site(3).await;
@@ -64,12 +63,14 @@ async fn a_revoked_key_and_a_deleted_team_stop_on_every_picker_within_a_second()
         site.ctl(&command).await;
         let revoked = Instant::now();
         for gateway in &site.gateways {
-            // What counts is when the last request that passed was sent, so a slow machine's answers do not.
+            // The test measures when the last accepted request was sent, so slow responses do not count against the limit.
             let mut last_passed = Duration::ZERO;
             until("the key is refused", async || {
                 let sent = revoked.elapsed();
                 let status = gateway.chat(key, &chat(1, false)).await.status;
-                last_passed = if status == 401 { last_passed } else { sent };
+                if status != 401 {
+                    last_passed = sent;
+                }
                 status == 401
             })
             .await;
@@ -85,7 +86,7 @@ async fn a_revoked_key_and_a_deleted_team_stop_on_every_picker_within_a_second()
 }
 
 #[tokio::test]
-async fn a_key_reaches_no_withheld_model_by_alias_or_fallback() {
+async fn a_key_cannot_reach_a_forbidden_model_by_alias_or_fallback() {
     let sim = Sim::start(&format!("{FAST} --model open --model secret --model free")).await;
     let resources = [
         model("open", &[sim.address], json!({"aliases": ["default"]})),
@@ -101,15 +102,15 @@ async fn a_key_reaches_no_withheld_model_by_alias_or_fallback() {
     let wide = site.key("acme/b/p/k").await;
     let gateway = &site.gateways[0];
 
-    assert_eq!(gateway.chat(&narrow, &asking("open")).await.status, 200);
+    assert_eq!(gateway.chat(&narrow, &request_for("open")).await.status, 200);
     for name in ["secret", "best", "free"] {
-        assert_error(&gateway.chat(&narrow, &asking(name)).await, 403, "model_not_allowed");
+        assert_error(&gateway.chat(&narrow, &request_for(name)).await, 403, "model_not_allowed");
         assert_error(&gateway.get(&narrow, &format!("/v1/models/{name}")).await, 404, "model_not_found");
     }
-    assert_error(&gateway.chat(&narrow, &asking("down")).await, 503, "no_replica");
-    assert_eq!(gateway.chat(&wide, &asking("down")).await.header("x-llmgw-served-model"), "secret");
-    assert_error(&gateway.chat(&spent, &asking("open")).await, 402, "budget_exceeded");
-    assert_error(&gateway.chat(&spent, &asking("free-down")).await, 503, "no_replica");
+    assert_error(&gateway.chat(&narrow, &request_for("down")).await, 503, "no_replica");
+    assert_eq!(gateway.chat(&wide, &request_for("down")).await.header("x-llmgw-served-model"), "secret");
+    assert_error(&gateway.chat(&spent, &request_for("open")).await, 402, "budget_exceeded");
+    assert_error(&gateway.chat(&spent, &request_for("free-down")).await, 503, "no_replica");
     let listed = gateway.get(&narrow, "/v1/models").await.json();
     assert_eq!(
         Vec::from_iter(listed["data"].as_array().unwrap().iter().map(|card| &card["id"])),
@@ -143,15 +144,15 @@ async fn the_key_decides_band_tenant_profile_and_salt() {
         let received = mock.receive().await;
         salts.push(received.json()["cache_salt"].clone());
         received.reply_ok();
-        let answer = finish(request).await;
+        let response = finish(request).await;
         gateway.admin.settled().await;
-        explained.push(gateway.admin.api(&format!("requests/{}", answer.header("x-request-id"))).await.json());
+        explained.push(gateway.admin.api(&format!("requests/{}", response.header("x-request-id"))).await.json());
     }
-    let each = |field: &str| Vec::from_iter(explained.iter().map(|request| request[field].clone()));
-    assert_eq!(each("band"), ["bronze", "bronze", "gold", "gold"]);
-    assert_eq!(each("tenant"), ["acme/a", "acme/a", "acme/b", "acme/c"]);
-    assert_eq!(each("cacheDecision"), ["miss_min_load", "hit", "miss_min_load", "miss_min_load"]);
-    assert!(each("profile")[0] == "batch" && each("profile")[1] != "batch");
+    let column = |field: &str| Vec::from_iter(explained.iter().map(|request| request[field].clone()));
+    assert_eq!(column("band"), ["bronze", "bronze", "gold", "gold"]);
+    assert_eq!(column("tenant"), ["acme/a", "acme/a", "acme/b", "acme/c"]);
+    assert_eq!(column("cacheDecision"), ["miss_min_load", "hit", "miss_min_load", "miss_min_load"]);
+    assert!(column("profile")[0] == "batch" && column("profile")[1] != "batch");
     assert!(salts[0] == salts[1] && salts[1] != salts[2] && salts[2].is_string() && salts[3].is_null(), "{salts:?}");
 
     let pinned =
@@ -191,20 +192,21 @@ async fn me_shows_a_key_its_own_limits_and_nothing_of_other_teams() {
 }
 
 #[tokio::test]
-async fn a_link_gives_its_key_once_and_a_rotation_overlaps() {
+async fn a_claim_link_works_once_and_rotated_keys_overlap() {
     let (_sim, site) = site(2).await;
     let link = site.ctl("keys create -p acme/a/p/k --link --rpm 9").await;
     let path = link.trim().strip_prefix("http://localhost:8080").unwrap();
     assert!(site.gateways[0].client.get(path).await.unwrap().text().contains("method=\"post\""));
     assert_eq!(site.items("keys list").await[0]["state"], "unclaimed");
-    let tries =
+    let attempts =
         futures_util::future::join_all((0..6).map(|index| site.gateways[index % 2].client.post(path, &[], ""))).await;
-    let (won, lost): (Vec<_>, Vec<_>) = tries.into_iter().map(Result::unwrap).partition(|answer| answer.status == 200);
-    for answer in &lost {
-        assert_error(answer, 404, "claim_not_found");
+    let (succeeded, failed): (Vec<_>, Vec<_>) =
+        attempts.into_iter().map(Result::unwrap).partition(|response| response.status == 200);
+    for response in &failed {
+        assert_error(response, 404, "claim_not_found");
     }
-    assert_eq!((won.len(), won[0].header("cache-control")), (1, "no-store"));
-    let first = won[0].text().trim().to_owned();
+    assert_eq!((succeeded.len(), succeeded[0].header("cache-control")), (1, "no-store"));
+    let first = succeeded[0].text().trim().to_owned();
     site.until_status(&first, 200).await;
 
     let second = site.ctl("keys rotate acme/a/p/k --overlap 1h").await.trim().to_owned();

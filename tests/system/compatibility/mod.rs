@@ -10,7 +10,7 @@ use serde_json::Value;
 
 const RELEASES: &[Release] = &[Release("9ce5d6a")];
 
-/// The name of its folder in `tests/fixtures`.
+/// A recorded release, identified by the name of its folder in `tests/fixtures`.
 struct Release(&'static str);
 
 impl Release {

@@ -17,14 +17,14 @@ fn read(path: &str) -> String {
     fs::read_to_string(tools::repository().join(path)).unwrap()
 }
 
-/// What stands in backticks under the changelog's headings "Removed".
+/// The names in backticks under the changelog's "Removed" headings.
 fn removed_in(changelog: &str) -> Vec<String> {
     let sections = changelog.split("\n#").filter_map(|section| section.strip_prefix("## Removed\n"));
     sections.flat_map(|section| section.split('`').skip(1).step_by(2)).map(String::from).collect()
 }
 
 /// The names of this kind that any release had, and that the changelog has not removed.
-fn promised(kind: &str) -> Vec<String> {
+fn released_names(kind: &str) -> Vec<String> {
     let lists = String::from_iter(RELEASES.iter().map(|release| release.text("names.txt")));
     let of_kind = lists.lines().filter_map(|line| line.strip_prefix(kind)?.strip_prefix(' '));
     let mut names = Vec::from_iter(of_kind.map(String::from));
@@ -36,11 +36,12 @@ fn promised(kind: &str) -> Vec<String> {
     names
 }
 
-/// `made_up` is a name that never existed, and shows that `exists` can say no.
+/// Checks that every released name of this kind still exists.
+/// `made_up` is a name that never existed, and shows that `exists` can return false.
 async fn assert_kept(kind: &str, made_up: &str, mut exists: impl AsyncFnMut(&str) -> bool) {
     assert!(!exists(made_up).await, "the check finds the {kind} `{made_up}`");
     let mut missing = Vec::new();
-    for name in promised(kind) {
+    for name in released_names(kind) {
         if !exists(&name).await {
             missing.push(name);
         }
@@ -52,20 +53,20 @@ async fn assert_kept(kind: &str, made_up: &str, mut exists: impl AsyncFnMut(&str
 }
 
 #[test]
-fn only_the_heading_for_removals_excuses_a_name() {
+fn only_names_under_a_removed_heading_count_as_removed() {
     let changelog =
         "# Changelog\n## 2\n### Removed\n\n- `a.b` is now\n  `c`.\n### Changed\n- `d`\n## 1\n### Removed\n- `e`";
     assert_eq!(removed_in(changelog), ["a.b", "c", "e"]);
 }
 
-/// The help of each command, asked for once.
+/// The help text of each command, fetched once.
 #[derive(Default)]
-struct Help(BTreeMap<String, Option<String>>);
+struct HelpCache(BTreeMap<String, Option<String>>);
 
-impl Help {
+impl HelpCache {
     fn of(&mut self, command: &str) -> Option<&str> {
-        let ask = || llmgw(format!("{command} -h").strip_prefix("llmgw ").unwrap(), &[]).ok();
-        self.0.entry(command.into()).or_insert_with(ask).as_deref()
+        let run_help = || llmgw(format!("{command} -h").strip_prefix("llmgw ").unwrap(), &[]).ok();
+        self.0.entry(command.into()).or_insert_with(run_help).as_deref()
     }
 
     /// `name` is a command and then one word, which `words_in` must find in a line of that command's help.
@@ -91,7 +92,7 @@ fn choices_in(line: &str) -> Vec<&str> {
 
 #[tokio::test]
 async fn commands_and_their_flags_are_kept() {
-    let mut help = Help::default();
+    let mut help = HelpCache::default();
     assert_kept("command", "llmgw ctl made-up", async |name| help.of(name).is_some()).await;
     assert_kept("flag", "llmgw up --list", async |name| help.lists(name, flags_in)).await;
     assert_kept("variable", "llmgw up LLMGW_MADE_UP", async |name| help.lists(name, variables_in)).await;
@@ -113,8 +114,8 @@ fn fields_of(section: &str) -> Vec<String> {
             field => json!({field: document}),
         };
     }
-    let refusal = check_settings(&document).err().unwrap_or_default();
-    let expected = refusal.split_once("unknown field `no-such-field`, expected ").unwrap_or_default().1;
+    let error = check_settings(&document).err().unwrap_or_default();
+    let expected = error.split_once("unknown field `no-such-field`, expected ").unwrap_or_default().1;
     expected.split(|character: char| !character.is_alphanumeric()).map(String::from).collect()
 }
 
@@ -136,9 +137,9 @@ async fn settings_are_kept() {
 #[test]
 fn the_examples_of_each_releases_manual_are_accepted() {
     let removed = removed_in(&read("CHANGELOG.md"));
-    let is_about_a_removal = |refusal: &str| {
+    let is_about_a_removal = |error: &str| {
         let mut last_words = removed.iter().filter_map(|name| name.rsplit(['.', '=']).next());
-        last_words.any(|word| refusal.contains(&format!("`{word}`")))
+        last_words.any(|word| error.contains(&format!("`{word}`")))
     };
     for release in RELEASES {
         for example in release.json("examples.json").as_array().unwrap() {
@@ -148,8 +149,8 @@ fn the_examples_of_each_releases_manual_are_accepted() {
                 command += " -f models.yaml";
                 files.push(("models.yaml", resources));
             }
-            if let Err(refusal) = llmgw(&command, &files) {
-                assert!(is_about_a_removal(&refusal), "{} of {}: {refusal}", example["page"], release.0);
+            if let Err(error) = llmgw(&command, &files) {
+                assert!(is_about_a_removal(&error), "{} of {}: {error}", example["page"], release.0);
             }
         }
     }
@@ -202,14 +203,14 @@ async fn call(server: &Client, route: &str, token: &str) -> Answer {
     let (method, path) = route.split_once(' ').unwrap();
     let method = method.parse::<Method>().unwrap();
     let authorization = format!("Bearer {token}");
-    let answer = server.open(method, path, &[("authorization", &authorization)], "").await.unwrap();
-    answer.finish().await.unwrap()
+    let response = server.open(method, path, &[("authorization", &authorization)], "").await.unwrap();
+    response.finish().await.unwrap()
 }
 
-/// A route that exists may still answer 404, but then with a code for what it lacks.
-fn has_found_a_route(answer: &Answer) -> bool {
-    let body = serde_json::from_slice::<Value>(&answer.body).unwrap_or_default();
-    match answer.status {
+/// An existing route may also return 404, but with an error code other than `unknown_path`.
+fn route_exists(response: &Answer) -> bool {
+    let body = serde_json::from_slice::<Value>(&response.body).unwrap_or_default();
+    match response.status {
         404 => body["error"]["code"].as_str().is_some_and(|code| code != "unknown_path"),
         status => status != 405,
     }
@@ -220,11 +221,11 @@ async fn routes_are_kept() {
     let site = Site::start("", "console: {enabled: true}", 1).await;
     let key = site.key("org/team/project/key").await;
     let gateway = &site.gateways[0].client;
-    assert_kept("route", "POST /v1/made-up", async |route| has_found_a_route(&call(gateway, route, &key).await)).await;
+    assert_kept("route", "POST /v1/made-up", async |route| route_exists(&call(gateway, route, &key).await)).await;
 
     let Admin(admin) = Admin::of(site.controller.as_ref().unwrap()).await;
     assert_kept("admin-route", "GET /admin/v1/made-up", async |route| {
-        has_found_a_route(&call(&admin, route, ADMIN_TOKEN).await)
+        route_exists(&call(&admin, route, ADMIN_TOKEN).await)
     })
     .await;
 }
@@ -243,7 +244,7 @@ async fn the_controller_serves_its_openapi_document_and_every_route_in_it() {
     assert!(routes.len() > 40);
     for route in routes {
         let is_only_at_the_gateway = route == "POST /admin/v1/login";
-        assert_eq!(has_found_a_route(&call(&admin, &route, ADMIN_TOKEN).await), !is_only_at_the_gateway, "{route}");
+        assert_eq!(route_exists(&call(&admin, &route, ADMIN_TOKEN).await), !is_only_at_the_gateway, "{route}");
     }
 }
 
@@ -261,7 +262,7 @@ fn code_in(path: &Path) -> String {
     }
 }
 
-/// Other tests provoke these. This one notices a name that is changed together with its test.
+/// Other tests trigger these headers and errors. This one catches a name that is changed together with its test.
 #[tokio::test]
 async fn headers_and_error_codes_are_kept() {
     let code = SERVING_CRATES.map(|name| code_in(&tools::repository().join(name))).concat();
@@ -274,7 +275,7 @@ async fn headers_and_error_codes_are_kept() {
     .await;
 }
 
-/// `name` is `METRIC{LABEL}`. A metric that has no series on these pages shows no labels to judge.
+/// `name` is `METRIC{LABEL}`. A metric without any series on these pages passes, since it shows no labels.
 fn has_label(pages: &str, name: &str) -> bool {
     let (metric, label) = name.trim_end_matches('}').split_once('{').unwrap();
     let after_metric = pages.lines().filter_map(|line| line.strip_prefix(metric));

@@ -1,4 +1,4 @@
-//! What users stored with a release opens, whole, in every later one.
+//! Data that was stored by a release opens intact in every later version.
 
 use std::{
     fs::{self, File},
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::{RELEASES, Release};
 use crate::{CHAT, FAST};
 
-/// The recorded usage must outlive any clock.
+/// The retention is long enough that the recorded usage never expires.
 const SETTINGS: &str = "console: {enabled: true}\nusage: {retention: 200years, hourlyRetention: 200years}\n";
 
 /// Each copy is dated now, since a picker ignores saved routes and keys that look old.
@@ -29,7 +29,7 @@ fn copy(from: &Path, to: &Path) {
     }
 }
 
-/// A later version may report more fields, but the same rows.
+/// Whether `found` matches `recorded`. A later version may report more fields, but must report the same rows.
 fn covers(found: &Value, recorded: &Value) -> bool {
     match (found, recorded) {
         (Value::Object(found), Value::Object(recorded)) => {
@@ -42,7 +42,7 @@ fn covers(found: &Value, recorded: &Value) -> bool {
     }
 }
 
-/// `reports` has what the release's `ctl` answered, by command.
+/// `reports` maps each command to the output of the release's `ctl`.
 async fn assert_reports(site: &Site, reports: &Value) {
     for (command, recorded) in reports.as_object().unwrap() {
         let mut rows = site.items(command).await;
@@ -53,28 +53,28 @@ async fn assert_reports(site: &Site, reports: &Value) {
 }
 
 /// Keys that worked still do, under the same limits, and the others are refused for the same reasons.
-async fn assert_keys_are_answered_alike(release: &Release, gateway: &Client) {
+async fn assert_keys_get_recorded_responses(release: &Release, gateway: &Client) {
     let messages = json!([{"role": "user", "content": "word ".repeat(40)}]);
     let request = json!({"model": "default", "messages": messages, "max_tokens": 3}).to_string();
     for (name, key) in release.json("clients.json")["keys"].as_object().unwrap() {
         let headers = [("x-api-key", key["secret"].as_str().unwrap())];
-        let answer = gateway.post(CHAT, &headers, request.clone()).await.unwrap();
+        let response = gateway.post(CHAT, &headers, request.clone()).await.unwrap();
         let recorded = &key["answer"];
-        assert_eq!(answer.status, recorded["status"], "the key {name}: {}", answer.text());
-        assert_eq!(answer.json()["error"]["code"], recorded["code"], "the key {name}");
+        assert_eq!(response.status, recorded["status"], "the key {name}: {}", response.text());
+        assert_eq!(response.json()["error"]["code"], recorded["code"], "the key {name}");
         for (header, value) in recorded["headers"].as_object().into_iter().flatten() {
-            assert_eq!(answer.header(header), value, "{header} of the key {name}");
+            assert_eq!(response.header(header), value, "{header} of the key {name}");
         }
     }
 }
 
-async fn assert_store_is_whole(release: &Release, site: &Site) {
+async fn assert_store_is_intact(release: &Release, site: &Site) {
     assert_reports(site, &release.json("reports.json")).await;
 
     let clients = release.json("clients.json");
     let gateway = &site.gateways[0].client;
     site.until_status(clients["keys"]["limited"]["secret"].as_str().unwrap(), 200).await;
-    assert_keys_are_answered_alike(release, gateway).await;
+    assert_keys_get_recorded_responses(release, gateway).await;
     for (email, password) in clients["passwords"].as_object().unwrap() {
         Visitor::logged_in(gateway, email, password.as_str().unwrap()).await;
     }
@@ -97,7 +97,7 @@ async fn assert_backup_is_restored(release: &Release, store_settings: &str) {
     let site = Site::start(&model_over(&engine), &format!("{SETTINGS}{store_settings}"), 1).await;
     copy(&release.path("backup.jsonl"), &site.files.path("backup.jsonl"));
     site.ctl("restore backup.jsonl").await;
-    assert_store_is_whole(release, &site).await;
+    assert_store_is_intact(release, &site).await;
 }
 
 #[tokio::test]
@@ -106,7 +106,7 @@ async fn the_store_opens() {
         let directory = tempfile::tempdir().unwrap();
         let engine = Sim::start(FAST).await;
         let site = Site::start(&model_over(&engine), &copy_store(release, directory.path()), 1).await;
-        assert_store_is_whole(release, &site).await;
+        assert_store_is_intact(release, &site).await;
     }
 }
 
@@ -150,7 +150,7 @@ async fn the_journals_records_are_stored_exactly_once() {
         deliver_journal(release, &site).await;
         assert_reports(&site, &delivered).await;
 
-        // As if the acknowledgement had been lost.
+        // A second delivery simulates a lost acknowledgement.
         deliver_journal(release, &site).await;
         assert_reports(&site, &delivered).await;
     }
@@ -159,7 +159,7 @@ async fn the_journals_records_are_stored_exactly_once() {
 /// Stands for the engine that the release's agent left running.
 struct SurvivingEngine {
     _engine: Sim,
-    /// An agent knows a living shim by this lock.
+    /// An agent takes this lock as the sign that the shim is running.
     _shim_lock: File,
 }
 
@@ -178,11 +178,11 @@ async fn assert_picker_serves_alone(release: &Release, files: &Deployment) {
     let (_envoy, gateway) = files.envoy("picker").await;
     let admin = Admin::of(&picker).await;
     until("the picker is ready from its saved routes and keys", async || admin.is_ready().await).await;
-    assert_keys_are_answered_alike(release, &gateway).await;
+    assert_keys_get_recorded_responses(release, &gateway).await;
 }
 
 /// No agent has reported yet, so all this comes from `fleet.json`.
-async fn assert_controller_remembers(site: &Site, fleet: &Value) {
+async fn assert_controller_restored_checkpoint(site: &Site, fleet: &Value) {
     assert_reports(site, &json!({"get nodes": fleet["get nodes"], "get benchmarks": fleet["get benchmarks"]})).await;
     let replicas = site.items("get replicas").await;
     assert_eq!(replicas.len(), 1);
@@ -210,7 +210,7 @@ async fn each_role_starts_from_its_state_directory() {
         assert_picker_serves_alone(release, &files).await;
 
         let site = Site { controller: Some(files.controller().await), files, gateways: Vec::new() };
-        assert_controller_remembers(&site, &fleet).await;
+        assert_controller_restored_checkpoint(&site, &fleet).await;
 
         let agent = start_agent(&site.files).await;
         Admin::of(&agent).await.until_metric("llmgw_agent_shards", &[r#"state="Ready""#], 1.0).await;

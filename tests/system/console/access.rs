@@ -7,7 +7,7 @@ use super::*;
 /// From the fewest rights to the most.
 const ROLES: [&str; 5] = ["stranger", "member", "team-admin", "viewer", "operator"];
 
-/// A method, a target, a form, the least role that is let in, and the status that it gets.
+/// Each row has a method, a target, a form, the lowest role that is allowed, and the status that it gets.
 /// `ROLE` stands for the visitor's role, and `REPLICA` for a replica.
 #[rustfmt::skip]
 const ROUTES: [(&str, &str, &str, &str, u16); 39] = [
@@ -57,10 +57,12 @@ fn the_table_has_every_route_of_the_console() {
     let source = include_str!("../../../controller/src/console/routes.rs");
     let mut served = BTreeSet::new();
     for (path, handlers) in source.lines().filter_map(|line| line.trim().strip_prefix("(\"")?.split_once('"')) {
-        let methods = ["get", "post", "put", "patch", "delete", "any"].into_iter();
-        let found = methods.filter(|method| handlers.contains(&format!("{method}(")));
-        served
-            .extend(found.map(|method| format!("{} {}", method.to_uppercase(), path.replace("{name}", "console.css"))));
+        let path = path.replace("{name}", "console.css");
+        for method in ["get", "post", "put", "patch", "delete", "any"] {
+            if handlers.contains(&format!("{method}(")) {
+                served.insert(format!("{} {path}", method.to_uppercase()));
+            }
+        }
     }
     let tested = ROUTES.map(|(method, target, ..)| {
         format!("{} {}", method.replace("CHAT", "POST"), target.split('?').next().unwrap())
@@ -69,15 +71,15 @@ fn the_table_has_every_route_of_the_console() {
 }
 
 #[tokio::test]
-async fn each_route_lets_in_its_roles_alone_and_every_change_needs_its_proof_and_is_audited() {
+async fn each_route_enforces_its_roles_and_every_change_needs_a_csrf_token_and_is_audited() {
     let gateway = gateway(&managed("sim", json!({"profiles": [{"engine": "sim"}]})), json!({})).await;
     let replica = gateway.settled("sim", 1).await[0]["name"].as_str().unwrap().to_owned();
     let mut visitors = vec![Visitor::new(&gateway.client).await];
     for role in &ROLES[1..] {
-        visitors.push(person(&gateway, role, &format!("--team acme/a --role {role}")).await);
+        visitors.push(new_user(&gateway, role, &format!("--team acme/a --role {role}")).await);
     }
     let audit = async || gateway.admin.list("audit?limit=1000").await;
-    for (method, target, form, least, status) in ROUTES {
+    for (method, target, form, least_role, status) in ROUTES {
         for (rank, (role, visitor)) in ROLES.into_iter().zip(&visitors).enumerate() {
             let target = target.replace("REPLICA", &replica);
             let form = form.replace("ROLE", role);
@@ -88,30 +90,31 @@ async fn each_route_lets_in_its_roles_alone_and_every_change_needs_its_proof_and
                 _ => visitor.chat(&chat(1, false)).await,
             };
             let case = format!("{role}: {method} {target}");
-            let is_let_in = ROLES[..=rank].contains(&least) && case != "viewer: POST /console/account";
+            let is_allowed = ROLES[..=rank].contains(&least_role) && case != "viewer: POST /console/account";
             let before = audit().await.len();
-            if is_let_in && method != "GET" {
-                let anothers = visitors[(rank + 1) % ROLES.len()].csrf.clone();
-                for csrf in [anothers, "none".into()] {
+            if is_allowed && method != "GET" {
+                let other_users_token = visitors[(rank + 1) % ROLES.len()].csrf.clone();
+                for csrf in [other_users_token, "none".into()] {
                     assert_eq!(send(&Visitor { csrf, ..visitor.clone() }).await.status, 403, "{case}");
                 }
                 assert_eq!(audit().await.len(), before, "{case}");
             }
-            let answer = send(visitor).await;
-            let expected = match (is_let_in, role, method) {
+            let response = send(visitor).await;
+            let expected = match (is_allowed, role, method) {
                 (true, ..) => status,
                 (_, "stranger", "CHAT") => 401,
                 (_, "stranger", _) => 303,
                 _ => 403,
             };
-            assert_eq!(answer.status, expected, "{case}: {}", answer.text());
-            let is_sent_away = answer.header("location").starts_with("/console/login") && !target.ends_with("signup");
-            assert_eq!(is_sent_away, expected == 303 && !is_let_in, "{case}");
+            assert_eq!(response.status, expected, "{case}: {}", response.text());
+            let is_redirected_to_login =
+                response.header("location").starts_with("/console/login") && !target.ends_with("signup");
+            assert_eq!(is_redirected_to_login, expected == 303 && !is_allowed, "{case}");
             if method != "CHAT" {
-                assert!(answer.header("content-security-policy").starts_with("default-src 'none'"), "{case}");
+                assert!(response.header("content-security-policy").starts_with("default-src 'none'"), "{case}");
             }
             // The operator sets the budget that the team admin has set.
-            let is_change = is_let_in && method != "GET" && status < 400 && case != "operator: POST /console/account";
+            let is_change = is_allowed && method != "GET" && status < 400 && case != "operator: POST /console/account";
             let entries = audit().await.split_off(before);
             assert_eq!(!entries.is_empty(), is_change, "{case}: {entries:?}");
             assert!(
@@ -128,7 +131,7 @@ async fn each_route_lets_in_its_roles_alone_and_every_change_needs_its_proof_and
 async fn the_gateway_publishes_the_console_and_nothing_else_of_the_controller() {
     let mock = Mock::start().await;
     let gateway = gateway(&model("sim", &[mock.address], json!({})), json!({})).await;
-    let member = person(&gateway, "member", "--team acme/a").await;
+    let member = new_user(&gateway, "member", "--team acme/a").await;
     let exchange = "exchange/v1/chat/completions";
     for route in ["metrics", "healthz", "admin/v1/nodes", exchange] {
         for prefix in
@@ -138,16 +141,16 @@ async fn the_gateway_publishes_the_console_and_nothing_else_of_the_controller() 
             // That is where `ctl login` calls the admin API, for which a cookie is not enough.
             let status = if path == "/console/admin/v1/nodes" { 401 } else { 404 };
             let headers = [("x-llmgw-csrf", &*member.csrf)];
-            for answer in [member.get(&path).await, member.post_with(&path, &[], &headers).await] {
-                assert_eq!((answer.status, answer.header("authorization")), (status, ""), "{path}");
+            for response in [member.get(&path).await, member.post_with(&path, &[], &headers).await] {
+                assert_eq!((response.status, response.header("authorization")), (status, ""), "{path}");
             }
         }
     }
 
-    // A cookie is no key: it works only with its proof, and only for the playground's route.
+    // A cookie is not an API key: it works only with its CSRF token, and only for the playground's route.
     let cookie = ("cookie", &*member.cookie);
-    let proved = [cookie, ("x-llmgw-csrf", &member.csrf)];
-    for (path, headers) in [(CHAT, &proved[..1]), ("/v1/completions", &proved)] {
+    let with_csrf_token = [cookie, ("x-llmgw-csrf", &member.csrf)];
+    for (path, headers) in [(CHAT, &with_csrf_token[..1]), ("/v1/completions", &with_csrf_token)] {
         assert_error(
             &gateway.client.post(path, headers, chat(1, false).to_string()).await.unwrap(),
             401,
@@ -156,7 +159,7 @@ async fn the_gateway_publishes_the_console_and_nothing_else_of_the_controller() 
     }
     let from_elsewhere = [("sec-fetch-site", "same-site")];
     assert_eq!(member.post_with("/console/logout", &[], &from_elsewhere).await.status, 403);
-    assert_says(&member.post("/console/keys", &[("name", &"n".repeat(20_000))]).await, 413, "too large");
+    assert_page_contains(&member.post("/console/keys", &[("name", &"n".repeat(20_000))]).await, 413, "too large");
 
     let engine = async {
         let received = mock.receive().await;
@@ -166,24 +169,24 @@ async fn the_gateway_publishes_the_console_and_nothing_else_of_the_controller() 
         secret
     };
     let body = chat(1, false);
-    let (answer, leaked) = tokio::join!(member.chat(&body), engine);
-    assert_eq!((answer.status, leaked), (200, None));
-    assert!(!format!("{:?}", answer.headers).contains("sk-llmgw-"));
-    assert_eq!(gateway.record_of(&answer).await["key"], "acme/a/member@example.com/playground");
+    let (response, leaked) = tokio::join!(member.chat(&body), engine);
+    assert_eq!((response.status, leaked), (200, None));
+    assert!(!format!("{:?}", response.headers).contains("sk-llmgw-"));
+    assert_eq!(gateway.record_of(&response).await["key"], "acme/a/member@example.com/playground");
 
-    let without = Gateway::over(&[mock.address], "auth: {enabled: true}").await;
-    assert_error(&without.client.get("/console/login").await.unwrap(), 404, "unknown_path");
+    let without_console = Gateway::over(&[mock.address], "auth: {enabled: true}").await;
+    assert_error(&without_console.client.get("/console/login").await.unwrap(), 404, "unknown_path");
 }
 
 #[tokio::test]
-async fn a_team_admin_reaches_the_own_team_alone_and_a_member_the_own_keys() {
+async fn team_admins_manage_only_their_team_and_members_only_their_keys() {
     let gateway = gateway("", json!({})).await;
-    let admin = person(&gateway, "admin", "--team acme/a --role team-admin").await;
-    let near = person(&gateway, "near", "--team acme/a").await;
-    let far = person(&gateway, "far", "--team acme/b").await;
-    let operator = person(&gateway, "operator", "--team acme/a --role operator").await;
+    let admin = new_user(&gateway, "admin", "--team acme/a --role team-admin").await;
+    let teammate = new_user(&gateway, "near", "--team acme/a").await;
+    let outsider = new_user(&gateway, "far", "--team acme/b").await;
+    let operator = new_user(&gateway, "operator", "--team acme/a --role operator").await;
     gateway.ctl("teams create acme/ab").await.unwrap();
-    for visitor in [&admin, &near, &far] {
+    for visitor in [&admin, &teammate, &outsider] {
         visitor.new_key("k").await;
     }
     for (name, team) in [("asks", " A "), ("other", "acme/b"), ("unsure", "")] {
@@ -197,12 +200,12 @@ async fn a_team_admin_reaches_the_own_team_alone_and_a_member_the_own_keys() {
     for under in ["acme", "acme/b", "acme/ab", "acme/b/far@example.com", "absent"] {
         for page in ["usage", "usage.csv", "requests"] {
             assert_eq!(admin.get(&format!("/console/{page}?under={under}")).await.status, 403, "{page} {under}");
-            assert_eq!(near.get(&format!("/console/{page}?under=acme/a")).await.status, 403, "{page}");
+            assert_eq!(teammate.get(&format!("/console/{page}?under=acme/a")).await.status, 403, "{page}");
         }
     }
     assert_eq!(admin.get("/console/account?name=far@example.com").await.status, 404);
 
-    for (by, name, order, status) in [
+    for (actor, name, action, status) in [
         (&admin, "far", "suspend", 404),
         (&admin, "other", "approve&team=acme/a", 404),
         (&admin, "asks", "approve&team=acme/b", 403),
@@ -221,17 +224,17 @@ async fn a_team_admin_reaches_the_own_team_alone_and_a_member_the_own_keys() {
         (&operator, "operator", "suspend", 403),
         (&operator, "operator", "assign&role=member", 403),
     ] {
-        let form = format!("name={name}@example.com&act={order}");
+        let form = format!("name={name}@example.com&act={action}");
         let fields = Vec::from_iter(form.split('&').filter_map(|field| field.split_once('=')));
-        assert_eq!(by.post("/console/account", &fields).await.status, status, "{form}");
+        assert_eq!(actor.post("/console/account", &fields).await.status, status, "{form}");
     }
-    for (by, key, status) in [
-        (&near, "acme/a/admin@example.com/k", 403),
-        (&near, "acme/a/near@example.com", 403),
+    for (actor, key, status) in [
+        (&teammate, "acme/a/admin@example.com/k", 403),
+        (&teammate, "acme/a/near@example.com", 403),
         (&admin, "acme/b/far@example.com/k", 403),
         (&admin, "acme/a/near@example.com/k", 303),
         (&operator, "acme/b/far@example.com/k", 303),
     ] {
-        assert_eq!(by.post("/console/keys/revoke", &[("path", key)]).await.status, status, "{key}");
+        assert_eq!(actor.post("/console/keys/revoke", &[("path", key)]).await.status, status, "{key}");
     }
 }

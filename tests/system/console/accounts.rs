@@ -8,7 +8,7 @@ use super::*;
 
 const EMAIL: &str = "member@example.com";
 
-/// With a member of `acme/a`, and that member's password.
+/// Starts a site with a member of `acme/a`, and also returns that member's password.
 async fn site(settings: &str, gateways: usize) -> (Sim, Site, String) {
     let sim = Sim::start(FAST).await;
     let site = Site::start(&model("sim", &[sim.address], json!({})), settings, gateways).await;
@@ -22,7 +22,7 @@ async fn suspending_an_account_stops_its_sessions_and_its_keys_at_every_gateway(
     let (_sim, mut site, password) = site(ENABLED, 2).await;
     let mut member = Visitor::logged_in(&site.gateways[0].client, EMAIL, &password).await;
     let key = member.new_key("k").await;
-    let teams = site.key("acme/a/app/k").await;
+    let team_key = site.key("acme/a/app/k").await;
     assert_eq!(member.chat(&chat(1, true)).await.status, 200);
 
     site.ctl(&format!("accounts suspend {EMAIL}")).await;
@@ -30,8 +30,8 @@ async fn suspending_an_account_stops_its_sessions_and_its_keys_at_every_gateway(
     assert_error(&member.chat(&chat(1, true)).await, 401, "session_ended");
     site.until_status(&key, 403).await;
     assert_error(&site.gateways[1].chat(&key, &chat(1, false)).await, 403, "account_suspended");
-    assert_eq!(site.gateways[1].chat(&teams, &chat(1, false)).await.status, 200);
-    assert_says(&member.log_in(EMAIL, &password).await, 403, "The account is suspended.");
+    assert_eq!(site.gateways[1].chat(&team_key, &chat(1, false)).await.status, 200);
+    assert_page_contains(&member.log_in(EMAIL, &password).await, 403, "The account is suspended.");
     assert_eq!(site.items(&format!("keys list acme/a/{EMAIL}")).await[0]["state"], "suspended");
 
     site.restart_controller().await;
@@ -54,15 +54,19 @@ async fn suspending_an_account_stops_its_sessions_and_its_keys_at_every_gateway(
 }
 
 #[tokio::test]
-async fn the_playground_is_held_to_its_users_limits_and_the_api_outlasts_the_console() {
+async fn the_playground_obeys_its_users_limits_and_the_api_survives_a_console_outage() {
     let (_sim, mut site, password) = site(ENABLED, 1).await;
     let member = Visitor::logged_in(&site.gateways[0].client, EMAIL, &password).await;
     site.ctl(&format!("limits set acme/a/{EMAIL} --rpm 1")).await;
     let key = site.key("acme/a/app/k").await;
     assert_eq!(member.chat(&chat(5, true)).await.status, 200);
     assert_eq!(member.chat(&chat(5, true)).await.status, 429);
-    let own = format!("acme/a/{EMAIL}/playground");
-    assert_says(&member.post("/console/keys/revoke", &[("path", &own)]).await, 403, "cannot be revoked here");
+    let playground_key = format!("acme/a/{EMAIL}/playground");
+    assert_page_contains(
+        &member.post("/console/keys/revoke", &[("path", &playground_key)]).await,
+        403,
+        "cannot be revoked here",
+    );
     site.ctl("limits set acme --models other").await;
     site.key("acme/a/app/later").await;
     assert_error(&member.chat(&chat(5, true)).await, 403, "model_not_allowed");
@@ -78,14 +82,21 @@ async fn the_playground_is_held_to_its_users_limits_and_the_api_outlasts_the_con
 async fn guesses_are_throttled_and_a_new_password_ends_other_sessions() {
     let (_sim, site, password) = site(ENABLED, 1).await;
     let client = &site.gateways[0].client;
-    let mut here = Visitor::logged_in(client, EMAIL, &password).await;
-    let there = Visitor::logged_in(client, " Member@Example.COM", &password).await;
+    let mut this_session = Visitor::logged_in(client, EMAIL, &password).await;
+    let other_session = Visitor::logged_in(client, " Member@Example.COM", &password).await;
     let change = |new| [("password", password.trim()), ("new", new), ("again", new)];
-    assert_says(&here.post("/console/password", &change("too short")).await, 400, "12 to 256 characters");
-    let changed = here.post("/console/password", &change(PASSWORD)).await;
+    assert_page_contains(
+        &this_session.post("/console/password", &change("too short")).await,
+        400,
+        "12 to 256 characters",
+    );
+    let changed = this_session.post("/console/password", &change(PASSWORD)).await;
     assert!(changed.header("set-cookie").contains("; HttpOnly; SameSite=Lax"));
-    here.keep(&changed).await;
-    assert_eq!((here.get("/console/keys").await.status, there.get("/console/keys").await.status), (200, 303));
+    this_session.keep(&changed).await;
+    assert_eq!(
+        (this_session.get("/console/keys").await.status, other_session.get("/console/keys").await.status),
+        (200, 303)
+    );
 
     let mut stranger = Visitor::new(client).await;
     for (next, location) in
@@ -95,23 +106,23 @@ async fn guesses_are_throttled_and_a_new_password_ends_other_sessions() {
         assert_eq!(stranger.post("/console/login", &fields).await.header("location"), location);
     }
     assert_eq!(stranger.get("/console/keys").await.status, 303, "the cookie from before a login is a session");
-    assert_says(&stranger.log_in("nobody@example.com", PASSWORD).await, 401, "or the password is wrong");
+    assert_page_contains(&stranger.log_in("nobody@example.com", PASSWORD).await, 401, "or the password is wrong");
     let mut guesses = 0;
     let refusal = loop {
-        // Only Envoy is believed about the address.
+        // The console trusts only Envoy for the client's address, so this header must not evade the throttle.
         let address = format!("192.0.2.{guesses}");
         let fields = [("email", EMAIL), ("password", password.trim())];
-        let answer = stranger.post_with("/console/login", &fields, &[("x-llmgw-client", &address)]).await;
-        if answer.status != 401 || guesses == 10 {
-            break answer;
+        let response = stranger.post_with("/console/login", &fields, &[("x-llmgw-client", &address)]).await;
+        if response.status != 401 || guesses == 10 {
+            break response;
         }
         guesses += 1;
     };
     assert!((5..10).contains(&guesses) && !refusal.header("retry-after").is_empty(), "{guesses}");
-    assert_says(&refusal, 429, "Too many attempts");
+    assert_page_contains(&refusal, 429, "Too many attempts");
 
     let reset = site.ctl(&format!("accounts reset-password {EMAIL}")).await;
-    assert_eq!(here.get("/console/keys").await.status, 303);
+    assert_eq!(this_session.get("/console/keys").await.status, 303);
     assert_eq!(stranger.log_in(EMAIL, &reset).await.status, 303, "the lockout has outlasted a reset");
 }
 
@@ -119,9 +130,9 @@ async fn guesses_are_throttled_and_a_new_password_ends_other_sessions() {
 async fn behind_a_proxy_one_browsers_guesses_do_not_lock_out_another() {
     let (_sim, site, password) = site("console: {enabled: true, trustedProxies: 1}", 1).await;
     let visitor = Visitor::new(&site.gateways[0].client).await;
-    let log_in = async |password: &str, through: &str| {
+    let log_in = async |password: &str, forwarded_for: &str| {
         let fields = [("email", EMAIL), ("password", password.trim())];
-        visitor.post_with("/console/login", &fields, &[("x-forwarded-for", through)]).await.status
+        visitor.post_with("/console/login", &fields, &[("x-forwarded-for", forwarded_for)]).await.status
     };
     let mut statuses = Vec::new();
     for claimed in 0..10 {
@@ -134,19 +145,19 @@ async fn behind_a_proxy_one_browsers_guesses_do_not_lock_out_another() {
     let secure = ("x-forwarded-proto", "https");
     for (prefix, is_known) in [("", false), ("__Host-", true)] {
         let headers = [("cookie", &*format!("{prefix}{}", member.cookie)), ("x-llmgw-csrf", &member.csrf), secure];
-        let answer = member.client.post(CHAT, &headers, chat(1, false).to_string()).await.unwrap();
-        assert_eq!(answer.json()["error"]["code"] != "session_ended", is_known);
+        let response = member.client.post(CHAT, &headers, chat(1, false).to_string()).await.unwrap();
+        assert_eq!(response.json()["error"]["code"] != "session_ended", is_known);
     }
 }
 
 #[tokio::test]
-async fn signing_up_needs_approval_and_can_be_closed() {
+async fn signing_up_needs_approval_and_can_be_disabled() {
     let open = Site::start("", ENABLED, 1).await;
     let client = &open.gateways[0].client;
-    assert_says(&sign_up(client, EMAIL, "a").await, 409, "Nobody can approve an account yet");
+    assert_page_contains(&sign_up(client, EMAIL, "a").await, 409, "Nobody can approve an account yet");
     open.ctl("teams create -p acme/a").await;
-    assert_says(&sign_up(client, "member", "a").await, 400, "looks like name@example.com");
-    assert_says(&sign_up(client, EMAIL, "absent").await, 400, "No team has that name");
+    assert_page_contains(&sign_up(client, "member", "a").await, 400, "looks like name@example.com");
+    assert_page_contains(&sign_up(client, EMAIL, "absent").await, 400, "No team has that name");
     assert_eq!(sign_up(client, EMAIL, "a").await.status, 303);
     assert_eq!(sign_up(client, "eager@example.com", "").await.status, 303);
     let mut eager = Visitor::new(client).await;
@@ -155,20 +166,20 @@ async fn signing_up_needs_approval_and_can_be_closed() {
         statuses.push(eager.log_in("eager@example.com", PASSWORD).await.status);
     }
     assert!(statuses[0] == 403 && statuses.contains(&429), "{statuses:?}");
-    assert_says(&sign_up(client, "MEMBER@example.com", "a").await, 409, "already");
-    assert_says(&Visitor::new(client).await.log_in(EMAIL, PASSWORD).await, 403, "waiting for approval");
+    assert_page_contains(&sign_up(client, "MEMBER@example.com", "a").await, 409, "already");
+    assert_page_contains(&Visitor::new(client).await.log_in(EMAIL, PASSWORD).await, 403, "waiting for approval");
     assert!(open.ctl(&format!("accounts approve {EMAIL}")).await.contains("approved: role=member team=acme/a"));
     Visitor::logged_in(client, EMAIL, PASSWORD).await;
 
     let settings = json!({"auth": {"enabled": true, "publicUrl": "https://llm.example.com"}, "console": {"enabled": true, "signup": false}});
     let closed = Gateway::up("", &settings.to_string()).await;
-    assert_says(&sign_up(&closed.client, EMAIL, "").await, 403, "made by operators");
+    assert_page_contains(&sign_up(&closed.client, EMAIL, "").await, 403, "made by operators");
     let cookie = closed.client.get("/console/login").await.unwrap().header("set-cookie").to_owned();
     assert!(cookie.starts_with("__Host-llmgw=") && cookie.ends_with("; Secure"), "{cookie}");
 }
 
 #[tokio::test]
-async fn accounts_move_with_a_backup_that_holds_no_secret() {
+async fn accounts_are_restored_from_a_backup_that_holds_no_plaintext_secret() {
     if !tools::are_installed(&["postgres"]) {
         return;
     }
@@ -194,5 +205,5 @@ async fn accounts_move_with_a_backup_that_holds_no_secret() {
     for page in ["usage?under=acme/a/member@example.com", "requests?under=acme&model=m", "audit?subject=acme"] {
         operator.page(&format!("/console/{page}")).await;
     }
-    assert_says(&operator.get("/console/requests?id=absent").await, 404, "No recent request");
+    assert_page_contains(&operator.get("/console/requests?id=absent").await, 404, "No recent request");
 }

@@ -15,7 +15,7 @@ fn event(content: &str) -> String {
 }
 
 #[tokio::test]
-async fn someone_signs_up_is_approved_makes_a_key_chats_sees_the_spend_revokes_it_and_is_refused() {
+async fn a_user_signs_up_is_approved_creates_a_key_chats_sees_the_spend_and_revokes_the_key() {
     if !tools::are_installed(&["browser"]) {
         return;
     }
@@ -27,27 +27,28 @@ async fn someone_signs_up_is_approved_makes_a_key_chats_sees_the_spend_revokes_i
     python.arg(tools::repository().join("tests/clients/console.py"));
     python.args([&format!("http://{}", gateway.address), password.trim(), MARKUP]);
     let mut script = python.env("NO_PROXY", "127.0.0.1").stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
-    let mut said = BufReader::new(script.stdout.take().unwrap()).lines();
-    let mut until_said = async |words: &str| assert_eq!(said.next_line().await.unwrap().as_deref(), Some(words));
+    let mut output_lines = BufReader::new(script.stdout.take().unwrap()).lines();
+    let mut expect_line =
+        async |words: &str| assert_eq!(output_lines.next_line().await.unwrap().as_deref(), Some(words));
 
-    until_said("asked").await;
+    expect_line("asked").await;
     let stream = mock.receive().await.begin(EVENTS);
     stream.send(format!("data: {}\n\n", json!({"choices": [{"index": 0, "delta": {"reasoning": "Think **hard**."}}]})));
     stream.send(event(MARKUP));
-    // The answer goes on only when the browser has shown its beginning.
-    until_said("begun").await;
+    // The stream continues only after the browser has shown its beginning.
+    expect_line("begun").await;
     let usage = json!({"choices": [], "usage": {"prompt_tokens": 50, "completion_tokens": 120}});
     stream.send(format!("{}data: {usage}\n\n{DONE}", event(REST)));
     drop(stream);
 
-    until_said("asked again").await;
+    expect_line("asked again").await;
     let second = mock.receive().await;
     assert_eq!(second.json()["messages"][1], json!({"role": "assistant", "content": format!("{MARKUP}{REST}")}));
     let stream = second.begin(EVENTS);
     stream.send(event("endless"));
     stream.until_cancelled().await;
 
-    until_said("done").await;
+    expect_line("done").await;
     assert!(script.wait().await.unwrap().success());
     assert_eq!(gateway.admin.list("nodes").await[0]["cordon"], "Drained");
 }

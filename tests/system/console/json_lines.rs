@@ -1,4 +1,4 @@
-//! Programs that take a line of JSON, and answer with one.
+//! Helper programs that read a line of JSON and reply with one.
 
 use std::{net::SocketAddr, process::Stdio};
 
@@ -11,7 +11,7 @@ use tokio::{
 
 pub(super) struct JsonLineProcess {
     program: Child,
-    answers: Lines<BufReader<ChildStdout>>,
+    replies: Lines<BufReader<ChildStdout>>,
 }
 
 impl JsonLineProcess {
@@ -20,26 +20,26 @@ impl JsonLineProcess {
         Self::start(python.arg(tools::repository().join("tests/clients/tabs.py")).arg(format!("http://{gateway}")))
     }
 
-    /// With its issuer.
+    /// Starts an OpenID provider, and returns it with its issuer URL.
     pub(super) async fn provider() -> (Self, String) {
         let mut node = Command::new("node");
         node.arg(tools::repository().join("tests/provider/provider.mjs")).arg(tools::path("oidc"));
         let mut provider = Self::start(&mut node);
-        let issuer = provider.answer().await;
+        let issuer = provider.read_reply().await;
         (provider, issuer)
     }
 
     fn start(command: &mut Command) -> Self {
         let mut program = command.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
-        Self { answers: BufReader::new(program.stdout.take().unwrap()).lines(), program }
+        Self { replies: BufReader::new(program.stdout.take().unwrap()).lines(), program }
     }
 
     pub(super) async fn ask(&mut self, line: Value) -> String {
         self.program.stdin.as_mut().unwrap().write_all(format!("{line}\n").as_bytes()).await.unwrap();
-        self.answer().await
+        self.read_reply().await
     }
 
-    async fn answer(&mut self) -> String {
-        serde_json::from_str(&self.answers.next_line().await.unwrap().unwrap()).unwrap()
+    async fn read_reply(&mut self) -> String {
+        serde_json::from_str(&self.replies.next_line().await.unwrap().unwrap()).unwrap()
     }
 }

@@ -2,13 +2,13 @@
 
 mod access;
 mod accounts;
-mod answers;
 mod browser;
 mod json_lines;
 mod outages;
 mod pages;
 mod sign_on;
 mod terminal;
+mod workflows;
 
 use llmgw_testkit::{Sim, Site, Visitor, managed, model, own_address, until};
 
@@ -16,7 +16,7 @@ use crate::*;
 
 const ENABLED: &str = "console: {enabled: true}\n";
 const PASSWORD: &str = "correct horse é";
-/// It has no `/`, so that it can be a name.
+/// Markup that pages must escape. It has no `/`, so that it can be a name.
 const MARKUP: &str = "<img src=x onerror=alert(1)>\"'&`";
 
 /// `llmgw up` with a simulated node, `n1`, and the teams `acme/a` and `acme/b`. `engines` are the agent's.
@@ -30,8 +30,8 @@ async fn gateway(resources: &str, engines: Value) -> Gateway {
     gateway
 }
 
-/// Makes `NAME@example.com`, and logs in.
-async fn person(gateway: &Gateway, name: &str, flags: &str) -> Visitor {
+/// Creates the account `NAME@example.com`, and logs in.
+async fn new_user(gateway: &Gateway, name: &str, flags: &str) -> Visitor {
     let email = format!("{name}@example.com");
     let password = gateway.ctl(&format!("accounts create {email} {flags}")).await.unwrap();
     Visitor::logged_in(&gateway.client, &email, &password).await
@@ -43,6 +43,6 @@ async fn sign_up(client: &Client, email: &str, team: &str) -> Answer {
 }
 
 #[track_caller]
-fn assert_says(answer: &Answer, status: u16, words: &str) {
-    assert!(answer.status == status && answer.text().contains(words), "{}: {}", answer.status, answer.text());
+fn assert_page_contains(response: &Answer, status: u16, words: &str) {
+    assert!(response.status == status && response.text().contains(words), "{}: {}", response.status, response.text());
 }

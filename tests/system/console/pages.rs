@@ -1,4 +1,4 @@
-//! What operators see.
+//! The operators' pages: escaping, large fleets and request lookup.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -23,20 +23,20 @@ fn chart(page: &str, title: &str) -> Value {
 }
 
 #[tokio::test]
-async fn markup_in_names_and_logs_stays_text_on_every_page() {
+async fn markup_in_names_and_logs_is_escaped_on_every_page() {
     let engine = |script| json!({"command": ["sh", "-c", script, MARKUP]});
     let engines = json!({"llamacpp": engine("echo \"$0\"; exec sleep 600"), "vllm": engine("echo \"$0\"; exit 1")});
     let weights = tempfile::Builder::new().suffix(".gguf").tempfile().unwrap();
     std::fs::write(&weights, "GGUF").unwrap();
-    let of = |engine| json!({"source": weights.path(), "profiles": [{"engine": engine}]});
+    let spec_for = |engine| json!({"source": weights.path(), "profiles": [{"engine": engine}]});
     let sim = Sim::start(&format!("{FAST} --model <img>'\"")).await;
-    let resources = managed("loads", of("llamacpp"))
-        + &managed("fails", of("vllm"))
+    let resources = managed("loads", spec_for("llamacpp"))
+        + &managed("fails", spec_for("vllm"))
         + &model("sim", &[sim.address], json!({"servedName": "<img>'\""}));
     let gateway = gateway(&resources, engines).await;
     let team = format!("acme/{}", MARKUP.replace(' ', "+"));
     gateway.ctl(&format!("teams create {team}")).await.unwrap();
-    let operator = person(&gateway, "operator", &format!("--role operator --team {team}")).await;
+    let operator = new_user(&gateway, "operator", &format!("--role operator --team {team}")).await;
     operator.new_key(MARKUP).await;
     sign_up(&gateway.client, "new@example.com", &team).await;
     assert_eq!(
@@ -77,9 +77,14 @@ async fn markup_in_names_and_logs_stays_text_on_every_page() {
         // The logo is the one image.
         assert_eq!(page.matches("<img").count(), 1, "{target}: {page}");
         assert!(!page.contains("src=\"http") && !page.contains("href=\"http") && !page.contains(" style="), "{target}");
-        with_markup.extend(page.contains(escaped).then(|| target.split('?').next().unwrap().to_owned()));
-        let found = links(&page, "/").into_iter();
-        waiting.extend(found.filter(|link| !link.contains("/assets/") && seen.insert(link.clone())));
+        if page.contains(escaped) {
+            with_markup.insert(target.split('?').next().unwrap().to_owned());
+        }
+        for link in links(&page, "/") {
+            if !link.contains("/assets/") && seen.insert(link.clone()) {
+                waiting.push(link);
+            }
+        }
     }
     for page in ["keys", "usage", "accounts", "account", "audit", "requests", "traffic", "model", "replica"] {
         assert!(with_markup.contains(&format!("/console/{page}")), "{page} is not among {with_markup:?}");
@@ -101,12 +106,13 @@ async fn the_fleet_page_maps_a_thousand_nodes_and_draws_them_a_page_at_a_time() 
         let fabric = format!("ib-{}", number % 4);
         let mut report = report_of(&name, hardware(&name, "H100", 8, &[&fabric]));
         report.hardware.gpus[0].schedulable = number != 777;
-        let beats = stream::repeat(AgentMessage { kind: Some(Kind::Heartbeat(Heartbeat {})) }).then(async |beat| {
-            tokio::time::sleep(Duration::from_secs(5)).await;
-            beat
-        });
-        let said = stream::iter([AgentMessage { kind: Some(Kind::Report(report.into())) }]).chain(beats);
-        agents.push(AgentsClient::new(channel.clone()).attend(said).await.unwrap());
+        let heartbeats =
+            stream::repeat(AgentMessage { kind: Some(Kind::Heartbeat(Heartbeat {})) }).then(async |heartbeat| {
+                tokio::time::sleep(Duration::from_secs(5)).await;
+                heartbeat
+            });
+        let messages = stream::iter([AgentMessage { kind: Some(Kind::Report(report.into())) }]).chain(heartbeats);
+        agents.push(AgentsClient::new(channel.clone()).attend(messages).await.unwrap());
     }
     let mut first = String::new();
     until("the replicas are placed", async || {
@@ -117,17 +123,17 @@ async fn the_fleet_page_maps_a_thousand_nodes_and_draws_them_a_page_at_a_time() 
     assert_eq!((first.matches("<a class=\"dot ").count(), first.matches("<article").count()), (1000, 60));
     assert!(first.len() < 250_000, "{} bytes", first.len());
 
-    let drawn = |page: &str| {
+    let node_cards = |page: &str| {
         let cards = page.split("<article").skip(1);
         Vec::from_iter(cards.filter_map(|card| links(card, "/console/node").pop_first()))
     };
     let mut all = BTreeSet::new();
     for number in 1..=17 {
-        all.extend(drawn(&operator.page(&format!("/console/fleet?page={number}")).await));
+        all.extend(node_cards(&operator.page(&format!("/console/fleet?page={number}")).await));
     }
     assert_eq!(all.len(), 1000);
     assert_eq!(
-        drawn(&operator.page("/console/fleet?find=NODE-0777&view=trouble").await),
+        node_cards(&operator.page("/console/fleet?find=NODE-0777&view=trouble").await),
         ["/console/node?name=node-0777"]
     );
     assert_eq!(operator.page("/console/fleet?find=ib-2").await.matches("<a class=\"dot ").count(), 250);
@@ -145,8 +151,9 @@ async fn a_request_is_found_whichever_gateway_handled_it_and_shows_in_the_charts
     let served = site.gateways[1].chat(&key, &chat(7, true)).await;
     let refused = site.gateways[1].chat("wrong", &chat(1, true)).await;
     site.settled().await;
-    let lookup =
-        async |answer: &Answer| operator.page(&format!("/console/requests?id={}", answer.header("x-request-id"))).await;
+    let lookup = async |response: &Answer| {
+        operator.page(&format!("/console/requests?id={}", response.header("x-request-id"))).await
+    };
     let found = lookup(&served).await;
     assert!(found.contains("<dt>Output tokens</dt><dd>7</dd>") && found.contains("<dd>sim/e0</dd>"), "{found}");
     assert!(lookup(&refused).await.contains("<dd>invalid_api_key</dd>"));

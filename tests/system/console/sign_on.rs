@@ -5,7 +5,8 @@ use tempfile::NamedTempFile;
 
 use super::{json_lines::JsonLineProcess, *};
 
-struct Rig {
+/// A site with single sign-on, its OpenID provider, and a browser.
+struct Fixture {
     site: Site,
     provider: JsonLineProcess,
     browser: JsonLineProcess,
@@ -13,7 +14,7 @@ struct Rig {
     _client_secret: NamedTempFile,
 }
 
-impl Rig {
+impl Fixture {
     /// The groups `searchers` and `sellers` give the teams `acme/search` and `acme/ads`.
     async fn start(has_passwords: bool) -> Self {
         let (mut provider, issuer) = JsonLineProcess::provider().await;
@@ -55,8 +56,8 @@ impl Rig {
         self.provider.ask(json!({"people": {subject: claims}})).await;
     }
 
-    /// Returns the text of the page on which it ends.
-    async fn assert_sign_in_says(&mut self, subject: &str, words: &str) -> String {
+    /// Signs in, checks that the final page contains `words`, and returns its text.
+    async fn assert_sign_in_shows(&mut self, subject: &str, words: &str) -> String {
         let page = self.browser.ask(json!(["sign_in", subject])).await;
         assert!(page.contains(words), "{subject}: {page}");
         page
@@ -80,89 +81,90 @@ impl Rig {
 }
 
 #[tokio::test]
-async fn a_person_lands_in_their_team_and_their_key_ends_with_their_group() {
+async fn groups_decide_a_users_team_and_leaving_them_disables_the_users_key() {
     if !tools::are_installed(&["browser", "oidc"]) {
         return;
     }
-    let mut rig = Rig::start(false).await;
-    let gateway = rig.site.gateways[0].client.clone();
-    rig.set_groups("member", &["everyone", "searchers"]).await;
-    rig.assert_sign_in_says("member", "You are in the team acme/search.").await;
-    let key = rig.new_key("member").await;
-    assert_eq!(rig.site.gateways[0].chat(&key, &chat(1, false)).await.status, 200);
-    rig.browser
+    let mut fixture = Fixture::start(false).await;
+    let gateway = fixture.site.gateways[0].client.clone();
+    fixture.set_groups("member", &["everyone", "searchers"]).await;
+    fixture.assert_sign_in_shows("member", "You are in the team acme/search.").await;
+    let key = fixture.new_key("member").await;
+    assert_eq!(fixture.site.gateways[0].chat(&key, &chat(1, false)).await.status, 200);
+    fixture
+        .browser
         .ask(json!(["photograph", "member", "sign-on", "/console/keys", "/console/ctl", "/console/login"]))
         .await;
 
     // An outage ends nobody's access, and the admin token does not need the provider.
-    rig.provider.ask(json!({"isDown": true})).await;
+    fixture.provider.ask(json!({"isDown": true})).await;
     let doctor = async |site: &Site| String::from_utf8(site.run_ctl("doctor").await.stdout).unwrap();
-    until("the outage is seen", async || doctor(&rig.site).await.contains("OpenID provider cannot be used")).await;
-    assert_eq!(rig.account("member").await["state"], "active");
-    rig.provider.ask(json!({"isDown": false, "signingKey": "second"})).await;
-    rig.set_groups("member", &["leads"]).await;
-    until("the new role holds", async || rig.account("member").await["role"] == "team-admin").await;
+    until("the outage is seen", async || doctor(&fixture.site).await.contains("OpenID provider cannot be used")).await;
+    assert_eq!(fixture.account("member").await["state"], "active");
+    fixture.provider.ask(json!({"isDown": false, "signingKey": "second"})).await;
+    fixture.set_groups("member", &["leads"]).await;
+    until("the new role holds", async || fixture.account("member").await["role"] == "team-admin").await;
 
-    let cookie = rig.browser.ask(json!(["cookie", "member"])).await;
+    let cookie = fixture.browser.ask(json!(["cookie", "member"])).await;
     let session = Visitor::with_cookie(&gateway, &cookie).await;
     assert_eq!(session.get("/console/accounts").await.status, 200);
-    rig.set_groups("member", &["everyone"]).await;
-    rig.site.until_status(&key, 403).await;
+    fixture.set_groups("member", &["everyone"]).await;
+    fixture.site.until_status(&key, 403).await;
     assert_eq!(session.get("/console/keys").await.status, 303);
-    rig.assert_sign_in_says("member", "of your groups gives you access").await;
+    fixture.assert_sign_in_shows("member", "of your groups gives you access").await;
 
     // A removal can be undone. A move to another team revokes the keys of the first.
-    rig.set_groups("member", &["searchers"]).await;
-    rig.site.until_status(&key, 200).await;
-    rig.set_person("member", "renamed@example.com", true, &["sellers"]).await;
-    rig.site.until_status(&key, 401).await;
-    assert_eq!(rig.account("member").await["team"], "acme/ads");
-    rig.provider.ask(json!({"people": {"member": null}})).await;
-    until("a deleted person has no access", async || rig.account("member").await["state"] == "lapsed").await;
+    fixture.set_groups("member", &["searchers"]).await;
+    fixture.site.until_status(&key, 200).await;
+    fixture.set_person("member", "renamed@example.com", true, &["sellers"]).await;
+    fixture.site.until_status(&key, 401).await;
+    assert_eq!(fixture.account("member").await["team"], "acme/ads");
+    fixture.provider.ask(json!({"people": {"member": null}})).await;
+    until("a deleted person has no access", async || fixture.account("member").await["state"] == "lapsed").await;
 
     for path in ["/console/login", "/console/signup"] {
         let fields = [("email", "new@example.com"), ("password", PASSWORD), ("new", PASSWORD), ("again", PASSWORD)];
-        assert_says(&session.post(path, &fields).await, 403, "turned off");
+        assert_page_contains(&session.post(path, &fields).await, 403, "turned off");
     }
     // A sign-in ends only in the browser that began it.
     let begun = Visitor::new(&gateway).await.get("/console/sso").await;
     let state = begun.header("location").split(['?', '&']).find(|pair| pair.starts_with("state=")).unwrap();
-    assert_says(&session.get(&format!("/console/sso/callback?code=1&{state}")).await, 403, "another browser");
+    assert_page_contains(&session.get(&format!("/console/sso/callback?code=1&{state}")).await, 403, "another browser");
 }
 
 #[tokio::test]
-async fn an_address_alone_gets_nobody_an_existing_account() {
+async fn a_matching_email_address_alone_does_not_link_an_existing_account() {
     if !tools::are_installed(&["browser", "oidc"]) {
         return;
     }
-    let mut rig = Rig::start(true).await;
-    let gateway = rig.site.gateways[0].client.clone();
-    let password = rig.site.ctl("accounts create old@example.com --team acme/search").await;
+    let mut fixture = Fixture::start(true).await;
+    let gateway = fixture.site.gateways[0].client.clone();
+    let password = fixture.site.ctl("accounts create old@example.com --team acme/search").await;
     let before = Visitor::logged_in(&gateway, "old@example.com", &password).await;
     let key = before.new_key("kept").await;
 
-    rig.set_person("unverified", "old@example.com", false, &["searchers"]).await;
-    let page = rig.assert_sign_in_says("unverified", "Ask an operator to link it").await;
+    fixture.set_person("unverified", "old@example.com", false, &["searchers"]).await;
+    let page = fixture.assert_sign_in_shows("unverified", "Ask an operator to link it").await;
     assert!(!page.contains("Its password"), "{page}");
-    rig.set_groups("old", &["searchers"]).await;
-    rig.assert_sign_in_says("old", "Link your account").await;
-    rig.browser.ask(json!(["photograph", "old", "sign-on", "/console/sso/link", "/console/login"])).await;
-    rig.submit("old", "Its password", "a wrong guess", "Link it").await;
-    assert_eq!(rig.account("old").await["subject"], Value::Null);
-    let page = rig.submit("old", "Its password", password.trim(), "Link it").await;
-    assert!(page.contains("kept") && rig.account("old").await["subject"] == "old", "{page}");
-    rig.site.until_status(&key, 200).await;
+    fixture.set_groups("old", &["searchers"]).await;
+    fixture.assert_sign_in_shows("old", "Link your account").await;
+    fixture.browser.ask(json!(["photograph", "old", "sign-on", "/console/sso/link", "/console/login"])).await;
+    fixture.submit("old", "Its password", "a wrong guess", "Link it").await;
+    assert_eq!(fixture.account("old").await["subject"], Value::Null);
+    let page = fixture.submit("old", "Its password", password.trim(), "Link it").await;
+    assert!(page.contains("kept") && fixture.account("old").await["subject"] == "old", "{page}");
+    fixture.site.until_status(&key, 200).await;
     assert_eq!(before.get("/console/keys").await.status, 303);
     assert_eq!(Visitor::new(&gateway).await.log_in("old@example.com", &password).await.status, 401);
 
-    rig.site.ctl("accounts create other@example.com --team acme/search").await;
-    rig.site.ctl("accounts link other@example.com --subject unverified").await;
-    rig.assert_sign_in_says("unverified", "You are in the team acme/search.").await;
+    fixture.site.ctl("accounts create other@example.com --team acme/search").await;
+    fixture.site.ctl("accounts link other@example.com --subject unverified").await;
+    fixture.assert_sign_in_shows("unverified", "You are in the team acme/search.").await;
 
     // Whoever signed up with an operator's address keeps nothing.
     assert_eq!(sign_up(&gateway, "chief@example.com", "acme/ads").await.status, 303);
-    rig.set_groups("chief", &["platform"]).await;
-    rig.assert_sign_in_says("chief", "Overview").await;
-    assert_eq!(rig.account("chief").await["team"], Value::Null);
+    fixture.set_groups("chief", &["platform"]).await;
+    fixture.assert_sign_in_shows("chief", "Overview").await;
+    assert_eq!(fixture.account("chief").await["team"], Value::Null);
     assert_eq!(Visitor::new(&gateway).await.log_in("chief@example.com", PASSWORD).await.status, 401);
 }

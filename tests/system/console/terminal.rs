@@ -19,10 +19,10 @@ impl Terminal {
         let terminal = Self(tempfile::tempdir().unwrap());
         let mut login = terminal.command(&format!("login http://{}/", gateway.address));
         let mut login = login.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
-        let mut said = BufReader::new(login.stderr.take().unwrap()).lines();
+        let mut stderr = BufReader::new(login.stderr.take().unwrap()).lines();
         let mut code = String::new();
         while !code.starts_with("    ") {
-            code = said.next_line().await.unwrap().unwrap();
+            code = stderr.next_line().await.unwrap().unwrap();
         }
         assert_eq!(visitor.post("/console/ctl", &[("code", &code.to_lowercase())]).await.status, 303);
         assert!(login.wait().await.unwrap().success());
@@ -44,13 +44,13 @@ impl Terminal {
 }
 
 #[tokio::test]
-async fn each_role_can_do_with_ctl_what_it_can_in_the_console_and_the_audit_log_names_the_person() {
+async fn ctl_gives_each_role_its_console_permissions_and_the_audit_log_names_the_user() {
     const ROLES: [&str; 4] = ["member", "team-admin", "viewer", "operator"];
     let gateway = gateway("", json!({})).await;
     gateway.ctl("keys create -p acme/b/p/theirs").await.unwrap();
     let mut terminals = Vec::new();
     for role in ROLES {
-        let visitor = person(&gateway, role, &format!("--team acme/a --role {role}")).await;
+        let visitor = new_user(&gateway, role, &format!("--team acme/a --role {role}")).await;
         terminals.push(Terminal::log_in(&gateway, &visitor).await);
     }
     for (line, allowed) in [
@@ -79,10 +79,10 @@ async fn each_role_can_do_with_ctl_what_it_can_in_the_console_and_the_audit_log_
         }
     }
     let member = &terminals[0];
-    let lead = &terminals[1];
+    let team_admin = &terminals[1];
     let operator = &terminals[3];
     assert!(member.ctl("usage").await.unwrap_err().contains("your session"), "a suspension ends it");
-    assert!(!lead.ctl("teams list").await.unwrap().contains("acme/b"));
+    assert!(!team_admin.ctl("teams list").await.unwrap().contains("acme/b"));
     let audit = gateway.admin.list("audit?limit=1000").await;
     for action in ["node.cordon", "team.limits"] {
         assert_eq!(audit.iter().find(|entry| entry["action"] == action).unwrap()["actor"], "operator@example.com");

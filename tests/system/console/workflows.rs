@@ -1,4 +1,4 @@
-//! The questions that the console answers, and the forms that it takes once.
+//! Common tasks in the console: finding requests, submitting forms, auditing changes and copying snippets.
 
 use llmgw_testkit::{Postgres, tools};
 
@@ -16,7 +16,7 @@ async fn log_in(site: &Site, name: &str, flags: &str) -> Visitor {
     Visitor::logged_in(&site.gateways[0].client, &format!("{name}@example.com"), &password).await
 }
 
-async fn refusals_can_be_found_and_outlive_the_controller(store: &str) {
+async fn assert_refusals_are_searchable_and_survive_a_controller_restart(store: &str) {
     let sim = Sim::start(FAST).await;
     let resources = model("sim", &[sim.address], json!({"price": {"input": 1000, "output": 1000}}));
     let mut site = Site::start(&resources, &format!("{ENABLED}{store}"), 1).await;
@@ -29,25 +29,26 @@ async fn refusals_can_be_found_and_outlive_the_controller(store: &str) {
     let others_key = other.new_key("k").await;
     site.until_status(&others_key, 200).await;
 
-    let mut answers = Vec::new();
+    let mut responses = Vec::new();
     for key in [&key, &key, &key, &others_key] {
-        answers.push(site.gateways[0].chat(key, &chat(3, true)).await);
+        responses.push(site.gateways[0].chat(key, &chat(3, true)).await);
     }
-    assert_eq!(Vec::from_iter(answers.iter().map(|answer| answer.status)), [200, 200, 429, 200]);
+    assert_eq!(Vec::from_iter(responses.iter().map(|response| response.status)), [200, 200, 429, 200]);
     assert_eq!(cell(&member.page("/console/keys").await, "Requests a minute", "Used").unwrap(), "2 of 2");
-    let limited = async |query: &str, name: &str| {
+    let over_limit_cell = async |query: &str, name: &str| {
         cell(&operator.page(&format!("/console/traffic?{query}")).await, name, "Over a limit")
     };
-    until("the refusal is stored", async || limited("by=team", "acme/=a").await.as_deref() == Some("1")).await;
+    until("the refusal is stored", async || over_limit_cell("by=team", "acme/=a").await.as_deref() == Some("1")).await;
     until("the refusal can be found", async || site.items("requests --status 429").await.len() == 1).await;
 
-    // What happens while there is no controller arrives late.
+    // A refusal during a controller outage is reported once the controller is back.
     site.controller = None;
     site.gateways[0].admin.until_metric("llmgw_controller_connected", &[], 0.0).await;
     assert_eq!(site.gateways[0].chat(&key, &chat(3, true)).await.status, 429);
     site.restart_controller().await;
     site.gateways[0].admin.until_metric("llmgw_controller_connected", &[], 1.0).await;
-    until("both refusals are counted", async || limited("by=team", "acme/=a").await.as_deref() == Some("2")).await;
+    until("both refusals are counted", async || over_limit_cell("by=team", "acme/=a").await.as_deref() == Some("2"))
+        .await;
     until("both can be found", async || site.items("requests acme/=a --status limit").await.len() == 2).await;
     site.settled().await;
     for (query, name, expected) in [
@@ -58,16 +59,16 @@ async fn refusals_can_be_found_and_outlive_the_controller(store: &str) {
         ("by=team&band=bronze", "acme/b", None),
         ("by=team&until=2001-01-01T14:05", "acme/=a", None),
     ] {
-        assert_eq!(limited(query, name).await.as_deref(), expected, "{query}");
+        assert_eq!(over_limit_cell(query, name).await.as_deref(), expected, "{query}");
     }
 
-    assert_says(&operator.get("/console/traffic?team=acme/c").await, 404, "There is no team");
+    assert_page_contains(&operator.get("/console/traffic?team=acme/c").await, 404, "There is no team");
 
-    let refused = answers[2].header("x-request-id");
-    let found = async |visitor: &Visitor, query: &str| {
+    let refused = responses[2].header("x-request-id");
+    let count_rows = async |visitor: &Visitor, query: &str| {
         visitor.page(&format!("/console/requests?{query}")).await.matches("data-label=\"Status\"").count()
     };
-    for (query, own, all) in [
+    for (query, members_rows, operators_rows) in [
         ("", 4, 5),
         ("status=limit", 2, 2),
         ("status=failed", 0, 0),
@@ -79,11 +80,19 @@ async fn refusals_can_be_found_and_outlive_the_controller(store: &str) {
         ("model=absent", 0, 0),
         ("to=2001-01-01T14:05", 0, 0),
     ] {
-        assert_eq!((found(&member, query).await, found(&operator, query).await), (own, all), "{query}");
+        assert_eq!(
+            (count_rows(&member, query).await, count_rows(&operator, query).await),
+            (members_rows, operators_rows),
+            "{query}"
+        );
     }
-    assert_says(&member.get("/console/requests?status=429").await, 200, "has reached its limit of 2 requests a minute");
-    assert_says(&member.get("/console/requests?from=yesterday").await, 400, "2026-03-31T14:05");
-    assert_says(&member.get(&format!("/console/requests?id={refused}")).await, 200, "request_rate_exceeded");
+    assert_page_contains(
+        &member.get("/console/requests?status=429").await,
+        200,
+        "has reached its limit of 2 requests a minute",
+    );
+    assert_page_contains(&member.get("/console/requests?from=yesterday").await, 400, "2026-03-31T14:05");
+    assert_page_contains(&member.get(&format!("/console/requests?id={refused}")).await, 200, "request_rate_exceeded");
     assert_eq!(other.get(&format!("/console/requests?id={refused}")).await.status, 404);
 
     let download = member.get("/console/usage.csv?level=key&interval=none&models=apart&first=2001-01-01").await;
@@ -96,25 +105,30 @@ async fn refusals_can_be_found_and_outlive_the_controller(store: &str) {
 }
 
 #[tokio::test]
-async fn refusals_can_be_found_and_outlive_the_controller_in_sqlite() {
-    refusals_can_be_found_and_outlive_the_controller("").await;
+async fn refusals_are_searchable_and_survive_a_controller_restart_in_sqlite() {
+    assert_refusals_are_searchable_and_survive_a_controller_restart("").await;
 }
 
 #[tokio::test]
-async fn refusals_can_be_found_and_outlive_the_controller_in_postgres() {
+async fn refusals_are_searchable_and_survive_a_controller_restart_in_postgres() {
     if tools::are_installed(&["postgres"]) {
         let postgres = Postgres::start().await;
-        refusals_can_be_found_and_outlive_the_controller(&format!("store: {{postgresUrl: '{}'}}", postgres.url)).await;
+        assert_refusals_are_searchable_and_survive_a_controller_restart(&format!(
+            "store: {{postgresUrl: '{}'}}",
+            postgres.url
+        ))
+        .await;
     }
 }
 
 #[tokio::test]
-async fn a_form_that_is_sent_twice_does_its_work_once_and_both_get_the_key() {
+async fn a_form_submitted_twice_creates_one_key_and_both_responses_show_it() {
     let gateway = gateway("", json!({})).await;
-    let member = person(&gateway, "member", "--team acme/a").await;
-    let other = person(&gateway, "other", "--team acme/a").await;
-    let secret =
-        |answer: &Answer| answer.text().split_once("id=\"secret\">").unwrap().1.split_once('<').unwrap().0.to_owned();
+    let member = new_user(&gateway, "member", "--team acme/a").await;
+    let other = new_user(&gateway, "other", "--team acme/a").await;
+    let secret = |response: &Answer| {
+        response.text().split_once("id=\"secret\">").unwrap().1.split_once('<').unwrap().0.to_owned()
+    };
     let form = [("name", "k"), ("days", "0"), ("once", "1")];
     let (first, second) = tokio::join!(member.post("/console/keys", &form), member.post("/console/keys", &form));
     assert_eq!(secret(&first), secret(&second));
@@ -126,11 +140,11 @@ async fn a_form_that_is_sent_twice_does_its_work_once_and_both_get_the_key() {
     let claim = async |form_id: &str| gateway.client.post(&format!("{path}?form={form_id}"), &[], "").await.unwrap();
     let (first, second) = tokio::join!(claim("1"), claim("1"));
     assert_eq!(secret(&first), secret(&second));
-    assert_says(&claim("2").await, 404, "This link has been used");
+    assert_page_contains(&claim("2").await, 404, "This link has been used");
 }
 
 #[tokio::test]
-async fn every_change_to_the_fleet_is_audited_also_before_there_is_a_team() {
+async fn every_fleet_change_is_audited_even_before_a_team_exists() {
     let sim = |replicas: u32| managed("sim", json!({"replicas": replicas, "profiles": [{"engine": "sim"}]}));
     let agent = json!({"nodeName": "n1", "address": own_address(), "simulate": {"gpus": 1}});
     let gateway = Gateway::up(&sim(0), &json!({"auth": {"enabled": true}, "agent": agent}).to_string()).await;
@@ -162,13 +176,13 @@ async fn every_change_to_the_fleet_is_audited_also_before_there_is_a_team() {
 }
 
 #[tokio::test]
-async fn the_snippets_run_and_those_for_agents_are_the_manuals_recipes() {
+async fn the_code_snippets_run_and_those_for_coding_agents_match_the_manual() {
     if !tools::are_installed(&["clients"]) {
         return;
     }
     let sim = Sim::start(&format!("{FAST} --model my-model --kv-tokens 200000")).await;
     let gateway = gateway(&model("my-model", &[sim.address], json!({})), json!({})).await;
-    let member = person(&gateway, "member", "--team acme/a").await;
+    let member = new_user(&gateway, "member", "--team acme/a").await;
     let key = member.new_key("k").await;
     let client = gateway.client.clone().with_key(&key);
     until("the key works", async || client.get("/v1/models").await.unwrap().status == 200).await;
@@ -192,8 +206,8 @@ async fn the_snippets_run_and_those_for_agents_are_the_manuals_recipes() {
         let mut command = tokio::process::Command::new(program);
         command.arg("-c").arg(snippet(title)).env("LLMGW_KEY", &key).env("NO_PROXY", "127.0.0.1");
         let output = command.output().await.unwrap();
-        let said = String::from_utf8_lossy(&output.stdout);
-        assert!(output.status.success() && said.len() > 1 && !said.contains("\"error\""), "{title}: {output:?}");
+        let stdout = String::from_utf8_lossy(&output.stdout);
+        assert!(output.status.success() && stdout.len() > 1 && !stdout.contains("\"error\""), "{title}: {output:?}");
     }
     let manual = std::fs::read_to_string(tools::repository().join("docs/agents.md")).unwrap();
     let manual = manual.replace("https://llm.example.com", &base).replace("sk-llmgw-...", "\"$LLMGW_KEY\"");
