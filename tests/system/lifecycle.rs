@@ -1,4 +1,4 @@
-//! `llmgw up` over time: reloads, shutdown and the death of its parts.
+//! `llmgw up` over time: reloads, shutdown and the exit of either of its processes.
 
 use llmgw_testkit::{Sim, model, until};
 use rustix::process::{Pid, Signal, kill_process};
@@ -10,7 +10,7 @@ fn is_running(id: u32) -> bool {
 }
 
 #[tokio::test]
-async fn edits_apply_while_a_stream_runs_and_a_bad_one_changes_nothing() {
+async fn resource_edits_apply_during_a_stream_and_an_invalid_edit_changes_nothing() {
     let (mock, gateway) = mock_behind_gateway("").await;
     let running = open(&gateway.client, CHAT, &[], chat(9, true));
     let stream = mock.receive().await.begin(EVENTS);
@@ -23,8 +23,8 @@ async fn edits_apply_while_a_stream_runs_and_a_bad_one_changes_nothing() {
     assert_eq!(gateway.post(CHAT, &chat(3, false)).await.json()["usage"]["completion_tokens"], 3);
 
     gateway.write_resources(&by_name.replace("aliases", "nicknames"));
-    let complaint = gateway.process.logged("resources rejected").await;
-    assert!(complaint["problems"].as_str().unwrap().starts_with("models.yaml:2: spec.nicknames: "), "{complaint}");
+    let rejection = gateway.process.logged("resources rejected").await;
+    assert!(rejection["problems"].as_str().unwrap().starts_with("models.yaml:2: spec.nicknames: "), "{rejection}");
     assert_eq!(gateway.admin.metric("llmgw_resources_valid", &[]).await, 0.0);
     assert_eq!(gateway.post(CHAT, &chat(3, false)).await.status, 200);
 
@@ -67,14 +67,14 @@ async fn a_signal_drains_and_then_stops_everything() {
 }
 
 #[tokio::test]
-async fn a_stream_that_outlasts_the_drain_is_told_why_it_ends() {
+async fn a_stream_that_outlasts_the_drain_ends_with_a_shutting_down_error() {
     let (mock, mut gateway) = mock_behind_gateway("timeouts: {drain: 200ms}").await;
     let running = open(&gateway.client, CHAT, &[], chat(9, true));
     let stream = mock.receive().await.begin(EVENTS);
     stream.send(TOKEN);
-    let answer = running.await.unwrap();
+    let response = running.await.unwrap();
     gateway.process.signal(Signal::INT);
-    assert_eq!(answer.finish().await.unwrap().events()[1]["error"]["code"], "shutting_down");
+    assert_eq!(response.finish().await.unwrap().events()[1]["error"]["code"], "shutting_down");
     assert!(gateway.process.exit().await.success());
 }
 

@@ -1,4 +1,4 @@
-//! Limits and budgets as clients meet them.
+//! Limits and budgets as clients see them.
 
 use futures_util::future::join_all;
 use llmgw_testkit::{Mock, Redis, Sim, Site, model, tools, until};
@@ -14,7 +14,7 @@ fn send(site: &Site, gateway: usize, key: &str, body: Value) -> JoinHandle<llmgw
 
 /// Field fault 25.
 #[tokio::test]
-async fn three_pickers_admit_exactly_the_rpm_and_one_request_of_a_budget_for_one() {
+async fn three_pickers_together_enforce_an_rpm_limit_and_a_budget_exactly() {
     if !tools::are_installed(&["redis"]) {
         return;
     }
@@ -25,20 +25,20 @@ async fn three_pickers_admit_exactly_the_rpm_and_one_request_of_a_budget_for_one
     let site = Site::start(&resources, &redis_settings(&redis, ""), 3).await;
 
     let key = site.key("acme/a/p/rate --rpm 40").await;
-    let answers = join_all((0..150).map(|index| finish(send(&site, index % 3, &key, chat(2, false))))).await;
-    let (passed, refused): (Vec<_>, Vec<_>) = answers.iter().partition(|answer| answer.status == 200);
-    let mut left = Vec::from_iter(
-        passed.iter().map(|answer| answer.header("x-ratelimit-remaining-requests").parse::<u32>().unwrap()),
+    let responses = join_all((0..150).map(|index| finish(send(&site, index % 3, &key, chat(2, false))))).await;
+    let (admitted, refused): (Vec<_>, Vec<_>) = responses.iter().partition(|response| response.status == 200);
+    let mut remaining = Vec::from_iter(
+        admitted.iter().map(|response| response.header("x-ratelimit-remaining-requests").parse::<u32>().unwrap()),
     );
-    left.sort_unstable();
-    assert_eq!(left, Vec::from_iter(0..40));
-    for answer in refused {
-        assert_error(answer, 429, "request_rate_exceeded");
+    remaining.sort_unstable();
+    assert_eq!(remaining, Vec::from_iter(0..40));
+    for response in refused {
+        assert_error(response, 429, "request_rate_exceeded");
         assert_eq!(
-            ["limit", "remaining"].map(|name| answer.header(&format!("x-ratelimit-{name}-requests"))),
+            ["limit", "remaining"].map(|name| response.header(&format!("x-ratelimit-{name}-requests"))),
             ["40", "0"]
         );
-        assert!((2..=60).contains(&answer.header("retry-after").parse().unwrap()));
+        assert!((2..=60).contains(&response.header("retry-after").parse().unwrap()));
     }
 
     let key = site.key("acme/a/p/budget --monthly-budget 0.00015").await;
@@ -48,22 +48,22 @@ async fn three_pickers_admit_exactly_the_rpm_and_one_request_of_a_budget_for_one
     until("the others are refused", async || requests.iter().filter(|request| request.is_finished()).count() == 49)
         .await;
     winner.reply(200, "application/json", r#"{"usage":{"prompt_tokens":1,"completion_tokens":99}}"#);
-    let answers = join_all(requests.into_iter().map(finish)).await;
-    for answer in answers.iter().filter(|answer| answer.status != 200) {
-        assert_error(answer, 429, "budget_reserved");
+    let responses = join_all(requests.into_iter().map(finish)).await;
+    for response in responses.iter().filter(|response| response.status != 200) {
+        assert_error(response, 429, "budget_reserved");
     }
     site.settled().await;
     for gateway in &site.gateways {
-        let answer = gateway.chat(&key, &body).await;
-        assert_error(&answer, 402, "budget_exceeded");
-        assert_eq!(answer.header("x-should-retry"), "false");
+        let response = gateway.chat(&key, &body).await;
+        assert_error(&response, 402, "budget_exceeded");
+        assert_eq!(response.header("x-should-retry"), "false");
     }
     assert_eq!((redis.leases(), mock.has_received().await), (0, false));
 }
 
 /// Field faults 4, 6 and 26.
 #[tokio::test]
-async fn what_is_reserved_follows_the_request() {
+async fn the_reservation_is_estimated_from_the_request_body() {
     let mock = Mock::start().await;
     let resources =
         model("sim", &[mock.address], json!({})) + &model("eyes", &[mock.address], json!({"tokensPerMediaPart": 85}));
@@ -71,7 +71,7 @@ async fn what_is_reserved_follows_the_request() {
     let small = site.key("a/a/a/small --tpm 100").await;
     let large = site.key("a/a/a/large --tpm 50000").await;
     let gateway = &site.gateways[0];
-    let poor = site.key("a/a/a/poor --daily-budget 0.0001").await;
+    let low_budget = site.key("a/a/a/poor --daily-budget 0.0001").await;
     for caps in [
         r#""max_tokens": 1, "max_completion_tokens": 2000"#,
         r#""max_completion_tokens": null, "max_tokens": "2000""#,
@@ -80,30 +80,31 @@ async fn what_is_reserved_follows_the_request() {
         r#""max_tokens": 18446744073709551615, "n": 18446744073709551615"#,
     ] {
         let body = serde_json::from_str(&format!(r#"{{"model": "sim", "prompt": "hi", {caps}}}"#)).unwrap();
-        assert_error(&gateway.chat(&poor, &body).await, 400, "request_exceeds_limit");
+        assert_error(&gateway.chat(&low_budget, &body).await, 400, "request_exceeds_limit");
     }
 
     let uncapped = [(); 2].map(|()| send(&site, 0, &small, json!({"model": "sim", "prompt": "hi"})));
     for request in [mock.receive().await, mock.receive().await] {
         request.reply_ok();
     }
-    assert!(join_all(uncapped.map(finish)).await.iter().all(|answer| answer.status == 200));
+    assert!(join_all(uncapped.map(finish)).await.iter().all(|response| response.status == 200));
 
-    let hidden =
+    let large_outside_messages =
         json!({"model": "sim", "tools": [{"cache_control": "word ".repeat(50)}], "documents": ["word ".repeat(50)]});
-    assert_error(&gateway.chat(&poor, &hidden).await, 400, "request_exceeds_limit");
-    // Neither is sure to cap the answer.
+    assert_error(&gateway.chat(&low_budget, &large_outside_messages).await, 400, "request_exceeds_limit");
+    // Neither body reliably caps the output, so the default of 1024 tokens is reserved.
     for body in
         [json!({"model": "sim", "max_output_tokens": 0}), json!({"model": "sim", "max_tokens": 1, "n_predict": -1})]
     {
-        let request = send(&site, 0, &site.key(&format!("a/a/a/{} --tpm 9999", body.to_string().len())).await, body);
+        let key = site.key(&format!("a/a/a/{} --tpm 9999", body.to_string().len())).await;
+        let request = send(&site, 0, &key, body);
         mock.receive().await.reply_ok();
         assert_eq!(finish(request).await.header("x-ratelimit-remaining-tokens"), (9999 - 1024).to_string());
     }
 
     let image =
         json!({"type": "image_url", "image_url": {"url": format!("data:image/png;base64,{}", "A".repeat(2 << 20))}});
-    for (name, left) in [("sim", 50_000 - 1011), ("eyes", 50_000 - 2 - 96)] {
+    for (name, remaining) in [("sim", 50_000 - 1011), ("eyes", 50_000 - 2 - 96)] {
         let request = send(
             &site,
             0,
@@ -111,7 +112,7 @@ async fn what_is_reserved_follows_the_request() {
             json!({"model": name, "max_tokens": 10, "messages": [{"role": "user", "content": [image]}]}),
         );
         mock.receive().await.reply_ok();
-        assert_eq!(finish(request).await.header("x-ratelimit-remaining-tokens"), left.to_string());
+        assert_eq!(finish(request).await.header("x-ratelimit-remaining-tokens"), remaining.to_string());
         site.settled().await;
     }
 }
@@ -123,9 +124,9 @@ async fn cached_input_has_its_own_price_and_a_spent_budget_falls_back_on_a_free_
         + &model("free", &[mock.address], json!({"price": {"input": 0, "output": 0}}))
         + &model("cheap", &[], json!({"fallbacks": ["sim"]}));
     let site = Site::start(&resources, "", 1).await;
-    let poor = site.key("a/a/a/poor --daily-budget 0.0001").await;
-    let at_the_fallbacks_price = site.gateways[0].chat(&poor, &json!({"model": "cheap", "max_tokens": 20})).await;
-    assert_error(&at_the_fallbacks_price, 400, "request_exceeds_limit");
+    let low_budget = site.key("a/a/a/poor --daily-budget 0.0001").await;
+    let priced_as_fallback = site.gateways[0].chat(&low_budget, &json!({"model": "cheap", "max_tokens": 20})).await;
+    assert_error(&priced_as_fallback, 400, "request_exceeds_limit");
     let key = site.key("a/a/a/k --daily-budget 0.0007 --budget-fallback free").await;
     for (served, is_fallback) in [("sim", ""), ("free", "true")] {
         let request = send(&site, 0, &key, chat(20, false));
@@ -133,9 +134,9 @@ async fn cached_input_has_its_own_price_and_a_spent_budget_falls_back_on_a_free_
         assert_eq!(received.json()["model"], served);
         let usage = json!({"usage": {"prompt_tokens": 1000, "completion_tokens": 20, "prompt_tokens_details": {"cached_tokens": 900}}});
         received.reply(200, "application/json", usage.to_string());
-        let answer = finish(request).await;
+        let response = finish(request).await;
         assert_eq!(
-            [answer.header("x-llmgw-served-model"), answer.header("x-llmgw-budget-fallback")],
+            [response.header("x-llmgw-served-model"), response.header("x-llmgw-budget-fallback")],
             [served, is_fallback]
         );
     }
@@ -149,7 +150,7 @@ async fn cached_input_has_its_own_price_and_a_spent_budget_falls_back_on_a_free_
 
 /// Field faults 22, 23 and 24.
 #[tokio::test]
-async fn a_request_holds_its_limits_for_exactly_as_long_as_it_lives() {
+async fn a_request_releases_its_limits_however_it_ends() {
     if !tools::are_installed(&["redis"]) {
         return;
     }
@@ -161,7 +162,7 @@ async fn a_request_holds_its_limits_for_exactly_as_long_as_it_lives() {
     let mut site = Site::start(&resources, &settings, 2).await;
     let key = site.key("a/a/a/k --concurrency 1 --rpm 100").await;
     let other = site.key("a/b/a/k").await;
-    let released = async || until("the lease is gone", async || redis.leases() == 0).await;
+    let until_lease_released = async || until("the lease is gone", async || redis.leases() == 0).await;
 
     assert_error(&site.gateways[0].chat(&key, &json!({"model": "down"})).await, 503, "no_replica");
     let blocker = send(&site, 0, &other, chat(1, false));
@@ -170,7 +171,7 @@ async fn a_request_holds_its_limits_for_exactly_as_long_as_it_lives() {
     site.gateways[0].admin.until_metric("llmgw_admission_queue_depth", &[], 1.0).await;
     assert_error(&site.gateways[1].chat(&key, &chat(1, false)).await, 429, "concurrency_exceeded");
     queued.abort();
-    released().await;
+    until_lease_released().await;
     held.reply_ok();
     finish(blocker).await;
 
@@ -178,38 +179,41 @@ async fn a_request_holds_its_limits_for_exactly_as_long_as_it_lives() {
     let held = mock.receive().await;
     awaiting_headers.abort();
     held.until_cancelled().await;
-    released().await;
+    until_lease_released().await;
 
     let request = send(&site, 0, &key, chat(50, true));
     let stream = mock.receive().await.begin(EVENTS);
     stream.send(TOKEN.repeat(3));
-    let answer = request.await.unwrap();
-    // Those that no engine was given have been refunded.
-    assert_eq!(answer.header("x-ratelimit-remaining-requests"), "98");
-    drop(answer);
+    let response = request.await.unwrap();
+    // The requests that never reached an engine have been refunded.
+    assert_eq!(response.header("x-ratelimit-remaining-requests"), "98");
+    drop(response);
     stream.until_cancelled().await;
-    released().await;
+    until_lease_released().await;
 
     // The next request may come as soon as the closing event has been read.
     let request = send(&site, 0, &key, chat(50, true));
     let stream = mock.receive().await.begin(EVENTS);
     stream.send([TOKEN, DONE].concat());
-    let answer = request.await.unwrap();
-    released().await;
-    drop((answer, stream));
+    let response = request.await.unwrap();
+    until_lease_released().await;
+    drop((response, stream));
     site.settled().await;
-    let cut = &site.items("usage a/a --requests").await[3];
-    assert_eq!([&cut["status"], &cut["estimated"], &cut["completionTokens"]], [&json!(499), &json!(true), &json!(3)]);
+    let cancelled = &site.items("usage a/a --requests").await[3];
+    assert_eq!(
+        [&cancelled["status"], &cancelled["estimated"], &cancelled["completionTokens"]],
+        [&json!(499), &json!(true), &json!(3)]
+    );
 
     let request = send(&site, 0, &key, chat(50, true));
     let stream = mock.receive().await.begin(EVENTS);
     stream.send(TOKEN);
-    let _answer = request.await.unwrap();
+    let _response = request.await.unwrap();
     site.restart_picker(0, Signal::KILL).await;
     until("the dead picker's lease has expired", async || {
         site.gateways[1].chat(&key, &json!({"model": "down"})).await.status == 503
     })
     .await;
     site.settled().await;
-    released().await;
+    until_lease_released().await;
 }

@@ -1,4 +1,4 @@
-//! Moving from LiteLLM: its configuration, and its users' keys.
+//! Importing a LiteLLM configuration and its users' keys.
 
 use std::fs;
 
@@ -17,9 +17,9 @@ async fn a_configuration_and_its_keys_are_imported_and_the_keys_work_with_their_
         .env("ENGINE_URL", format!("http://{}/v1", sim.address))
         .env("OPENAI_API_KEY", "a")
         .env("ANTHROPIC_API_KEY", "b");
-    let first = import.output().unwrap();
-    let notes = String::from_utf8_lossy(&first.stderr);
-    assert!(first.status.success() && notes.contains("(titan) is left out"), "{notes}");
+    let output = import.output().unwrap();
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && stderr.contains("(titan) is left out"), "{stderr}");
     assert!(String::from_utf8_lossy(&import.output().unwrap().stderr).contains("models.yaml exists"));
 
     // The other Models name hosts that a test must not look up.
@@ -37,17 +37,17 @@ async fn a_configuration_and_its_keys_are_imported_and_the_keys_work_with_their_
     assert_eq!(gateway.ctl(&command).await.unwrap(), "nothing to change\n");
     until("the picker has the keys", async || gateway.admin.metric("llmgw_keys", &[]).await == 2.0).await;
 
-    let ask = async |key: &str, model: &str| {
+    let send_chat = async |key: &str, model: &str| {
         let body = json!({"model": model, "messages": [{"role": "user", "content": "hello"}], "max_tokens": 2});
         gateway.client.clone().with_key(key).post(CHAT, &[], body.to_string()).await.unwrap()
     };
-    assert_error(&ask("sk-indexer-0123456789", "gpt-4o").await, 403, "model_not_allowed");
+    assert_error(&send_chat("sk-indexer-0123456789", "gpt-4o").await, 403, "model_not_allowed");
     for name in ["chat", "default"] {
-        assert_eq!(ask("sk-indexer-0123456789", name).await.status, 200);
+        assert_eq!(send_chat("sk-indexer-0123456789", name).await.status, 200);
     }
-    assert_error(&ask("sk-indexer-0123456789", "chat").await, 429, "request_rate_exceeded");
-    assert_eq!(ask("sk-notebook-0123456789", "chat").await.header("x-ratelimit-limit-tokens"), "50000");
-    assert_error(&ask("sk-blocked-0123456789", "chat").await, 401, "invalid_api_key");
+    assert_error(&send_chat("sk-indexer-0123456789", "chat").await, 429, "request_rate_exceeded");
+    assert_eq!(send_chat("sk-notebook-0123456789", "chat").await.header("x-ratelimit-limit-tokens"), "50000");
+    assert_error(&send_chat("sk-blocked-0123456789", "chat").await, 401, "invalid_api_key");
     assert!(
         gateway.ctl("limits get litellm/search/ana/indexer").await.unwrap().contains("dailyBudget=5 monthlyBudget=100")
     );

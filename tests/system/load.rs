@@ -1,4 +1,4 @@
-//! More requests at once than any default of Envoy's allows.
+//! More concurrent requests than Envoy's default limits allow.
 
 use llmgw_testkit::{Sim, model};
 
@@ -19,9 +19,9 @@ async fn release_and_expect_all(sims: &[Sim], gateway: &Gateway, sent: Vec<JoinH
         sim.set_faults(json!({})).await;
     }
     let count = sent.len();
-    for answer in futures_util::future::join_all(sent.into_iter().map(finish)).await {
-        assert!(answer.status == 200 && answer.text().ends_with(DONE), "{}", answer.text());
-        assert_eq!(answer.text().matches("\"content\":\" ").count(), tokens_each);
+    for response in futures_util::future::join_all(sent.into_iter().map(finish)).await {
+        assert!(response.status == 200 && response.text().ends_with(DONE), "{}", response.text());
+        assert_eq!(response.text().matches("\"content\":\" ").count(), tokens_each);
     }
     gateway.admin.settled().await;
     assert_eq!(gateway.admin.metric("llmgw_tokens_total", &["completion"]).await, (count * tokens_each) as f64);
@@ -53,24 +53,24 @@ async fn three_thousand_queued_requests_of_every_band_all_end_correctly() {
 }
 
 #[tokio::test]
-async fn three_thousand_requests_wait_and_half_leave_without_harm_to_the_rest() {
+async fn cancelling_half_of_three_thousand_queued_requests_does_not_affect_the_rest() {
     let settings = "admission: {queueCapacityPerBand: 4000, queueTtl: 5m, targetWaitingPerReplica: 0}";
     let (sims, gateway) = three_hung_engines(100, settings).await;
     let send = |count| (0..count).map(|_| open(&gateway.client, CHAT, &[], chat(2, true))).collect::<Vec<_>>();
-    let staying = send(1800);
+    let kept = send(1800);
     gateway.admin.until_metric("llmgw_admission_queue_depth", &[], 1500.0).await;
-    let leaving = send(1500);
+    let cancelled = send(1500);
     gateway.admin.until_metric("llmgw_admission_queue_depth", &[], 3000.0).await;
-    for request in &leaving {
+    for request in &cancelled {
         request.abort();
     }
     gateway.admin.until_metric("llmgw_admission_queue_depth", &[], 1500.0).await;
-    release_and_expect_all(&sims, &gateway, staying, 2).await;
+    release_and_expect_all(&sims, &gateway, kept, 2).await;
     assert_eq!(gateway.admin.metric("llmgw_admission_rejected_total", &["client_gone"]).await, 1500.0);
 }
 
 #[tokio::test]
-async fn an_http2_client_may_give_up_all_of_its_waiting_requests_and_keep_its_stream() {
+async fn an_http2_client_can_cancel_all_its_queued_requests_and_keep_its_running_stream() {
     let mock = Mock::start().await;
     let resources = model("sim", &[mock.address], json!({"each": {"maxConcurrency": 1}}));
     let gateway = Gateway::up(&resources, "admission: {targetWaitingPerReplica: 0, queueTtl: 5m}").await;

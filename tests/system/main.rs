@@ -1,4 +1,7 @@
-//! The whole system, through the real Envoy. One binary, because linking is the slow part.
+//! Tests of the whole system, through the real Envoy. They form one binary, because linking is slow.
+//!
+//! Each module covers one feature; `requests` is a good one to read first. This file holds the shared helpers, and
+//! `llmgw_testkit` starts the processes and the mock engines.
 
 #![allow(clippy::unwrap_used, clippy::panic, reason = "helpers fail as tests do")]
 
@@ -36,7 +39,7 @@ mod limiter;
 mod limits;
 mod litellm;
 mod load;
-mod long_answers;
+mod long_responses;
 mod monitoring;
 mod node_facts;
 mod on_call;
@@ -69,8 +72,10 @@ use serde_json::{Value, json};
 use tokio::task::JoinHandle;
 
 const CHAT: &str = "/v1/chat/completions";
+/// Flags that make the simulated engine respond almost at once.
 const FAST: &str = "--step-time 100us --prefill-token-time 0us";
 const EVENTS: &str = "text/event-stream";
+/// A streamed chat event with one token.
 const TOKEN: &str = "data: {\"choices\":[{\"index\":0,\"delta\":{\"content\":\"é\"},\"finish_reason\":null}]}\n\n";
 const DONE: &str = "data: [DONE]\n\n";
 
@@ -78,7 +83,7 @@ fn chat(max_tokens: u32, stream: bool) -> Value {
     json!({"model": "sim", "messages": [{"role": "user", "content": "hello there"}], "max_tokens": max_tokens, "stream": stream})
 }
 
-/// Patient, so that a loaded machine does not pass for an outage.
+/// The timeout is long, so that a busy test machine is not mistaken for a Redis outage.
 fn redis_settings(redis: &Redis, extra: &str) -> String {
     format!("redis: {{urls: [{}], timeout: 20s, {extra}}}\n", redis.url())
 }
@@ -89,7 +94,7 @@ async fn mock_behind_gateway(settings: &str) -> (Mock, Gateway) {
     (mock, gateway)
 }
 
-/// Sends in the background. The task ends when the headers come, and aborting it hangs up.
+/// Sends a POST in the background. The task ends when the response headers arrive, and aborting it disconnects.
 fn open(
     client: &Client,
     path: &'static str,
@@ -105,14 +110,20 @@ fn open(
     })
 }
 
-async fn finish(opened: JoinHandle<Answer>) -> Answer {
-    opened.await.unwrap().finish().await.unwrap()
+/// Waits for a request from [`open`] and reads its whole response.
+async fn finish(request: JoinHandle<Answer>) -> Answer {
+    request.await.unwrap().finish().await.unwrap()
 }
 
 #[track_caller]
-fn assert_error(answer: &Answer, status: u16, code: &str) {
-    assert_eq!((answer.status, answer.json()["error"]["code"].as_str()), (status, Some(code)), "{}", answer.text());
-    assert_eq!(answer.header("content-type"), "application/json");
-    assert!(answer.json()["error"]["message"].as_str().is_some_and(|message| !message.is_empty()));
-    assert_eq!(answer.header("retry-after").is_empty(), !matches!(status, 429 | 503));
+fn assert_error(response: &Answer, status: u16, code: &str) {
+    assert_eq!(
+        (response.status, response.json()["error"]["code"].as_str()),
+        (status, Some(code)),
+        "{}",
+        response.text()
+    );
+    assert_eq!(response.header("content-type"), "application/json");
+    assert!(response.json()["error"]["message"].as_str().is_some_and(|message| !message.is_empty()));
+    assert_eq!(response.header("retry-after").is_empty(), !matches!(status, 429 | 503));
 }

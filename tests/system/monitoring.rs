@@ -1,4 +1,4 @@
-//! Metrics, alerts and the dashboard, held against `promtool`.
+//! Metrics, alerts and the dashboard, checked with `promtool`.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -39,7 +39,7 @@ fn alert_names() -> BTreeSet<String> {
     rules.map(|rule| rule["alert"].as_str().unwrap().to_owned()).collect()
 }
 
-/// `input` is both its standard input and the file `input`.
+/// Passes `input` to promtool both on standard input and as a file named `input`.
 #[track_caller]
 fn assert_promtool_accepts(args: &[&str], input: &str) {
     let directory = tempfile::tempdir().unwrap();
@@ -50,18 +50,18 @@ fn assert_promtool_accepts(args: &[&str], input: &str) {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
 }
 
-async fn page(admin: &Admin) -> String {
+async fn scrape(admin: &Admin) -> String {
     admin.0.get("/metrics").await.unwrap().text()
 }
 
-/// A picker, a controller and an agent, with everything on that adds a metric.
+/// A picker, a controller and an agent, with every feature enabled that adds a metric.
 pub(crate) struct Roles {
     site: Site,
     agent: Process,
     key: String,
     engine: Mock,
     /// Fills the only slot of the model `full`.
-    _held: (Mock, Received, JoinHandle<Answer>),
+    _blocked_slot: (Mock, Received, JoinHandle<Answer>),
     _absent_collector: TcpSocket,
     certificates: TempDir,
 }
@@ -97,13 +97,14 @@ impl Roles {
         Admin::of(site.controller.as_ref().unwrap()).await.until_metric("llmgw_gpus", &[], 2.0).await;
 
         let key = site.key(&format!("{ODD_TEAM}/p/k")).await;
-        let holder = open(&site.gateways[0].client, CHAT, &[("x-api-key", &key)], json!({"model": "full"}));
+        let blocking_request = open(&site.gateways[0].client, CHAT, &[("x-api-key", &key)], json!({"model": "full"}));
         let received = mock.receive().await;
-        let held = (mock, received, holder);
-        Self { site, agent, key, engine, _held: held, _absent_collector: collector, certificates }
+        let held = (mock, received, blocking_request);
+        Self { site, agent, key, engine, _blocked_slot: held, _absent_collector: collector, certificates }
     }
 
-    /// Sends a stream, and a request that never leaves its queue. The pages are the picker's, the controller's and the agent's.
+    /// Sends a streaming request and one that times out in the queue. Returns the metrics pages of the picker, the
+    /// controller and the agent.
     pub(crate) async fn pages_after_traffic(&self) -> Vec<String> {
         let gateway = &self.site.gateways[0];
         let counted = gateway.admin.metric("llmgw_team_requests_total", &[]).await;
@@ -114,25 +115,25 @@ impl Roles {
         gateway.admin.until_metric("llmgw_team_requests_total", &[], counted + 2.0).await;
         let mut pages = Vec::new();
         for process in [&gateway.picker, self.site.controller.as_ref().unwrap(), &self.agent] {
-            pages.push(page(&Admin::of(process).await).await);
+            pages.push(scrape(&Admin::of(process).await).await);
         }
         pages
     }
 }
 
-/// The second is sent only when the client has the first, so that there is a time between them.
+/// Sends the second token only when the client has the first, so that there is an inter-token latency.
 async fn stream_two_tokens(engine: &Mock, request: JoinHandle<Answer>) {
     let usage = json!({"prompt_tokens": 30, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 10}});
     let stream = engine.receive().await.begin(EVENTS);
     stream.send(TOKEN);
-    let mut answer = request.await.unwrap();
-    answer.read_more().await.unwrap();
+    let mut response = request.await.unwrap();
+    response.read_more().await.unwrap();
     stream.send(format!("{TOKEN}data: {}\n\n{DONE}", json!({"choices": [], "usage": usage})));
     drop(stream);
-    answer.finish().await.unwrap();
+    response.finish().await.unwrap();
 }
 
-/// The words that begin with `llmgw_`, but for Rust's paths.
+/// Returns the words that begin with `llmgw_`, except Rust paths.
 fn metric_names(text: &str) -> BTreeSet<&str> {
     let words = text.split(|c: char| !c.is_ascii_alphanumeric() && !"_:".contains(c));
     let names = words.filter(|word| word.starts_with("llmgw_") && !word.contains("::"));
@@ -140,7 +141,7 @@ fn metric_names(text: &str) -> BTreeSet<&str> {
 }
 
 #[tokio::test]
-async fn every_metric_that_is_named_exists_and_every_one_that_exists_is_in_the_manual() {
+async fn the_manual_lists_every_metric_and_no_file_names_an_unknown_one() {
     let pages = Roles::start().await.pages_after_traffic().await.concat();
     let families = pages.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next());
     let manual = read("docs/monitoring.md");
@@ -172,7 +173,7 @@ async fn every_metric_that_is_named_exists_and_every_one_that_exists_is_in_the_m
 }
 
 #[tokio::test]
-async fn promtool_accepts_the_page_of_each_role() {
+async fn promtool_accepts_the_metrics_of_each_role() {
     if !tools::are_installed(&["prometheus"]) {
         return;
     }
@@ -190,12 +191,12 @@ async fn promtool_accepts_the_page_of_each_role() {
     let directory = roles.certificates.path().display();
     llmgw(&format!("ctl cert issue-server localhost --days 50 --force --dir {directory}"), &[]).unwrap();
     let controller = Admin::of(roles.site.controller.as_ref().unwrap()).await;
-    assert_eq!(days_left(&page(&controller).await, "tls.cert"), 50.0);
+    assert_eq!(days_left(&scrape(&controller).await, "tls.cert"), 50.0);
 
     let accept = [("accept", "application/openmetrics-text;version=1.0.0,text/plain;version=0.0.4;q=0.5")];
-    let answer = controller.0.open(Method::GET, "/metrics", &accept, "").await.unwrap().finish().await.unwrap();
-    assert!(answer.header("content-type").starts_with("application/openmetrics-text"));
-    assert!(answer.text().ends_with("# EOF\n"));
+    let response = controller.0.open(Method::GET, "/metrics", &accept, "").await.unwrap().finish().await.unwrap();
+    assert!(response.header("content-type").starts_with("application/openmetrics-text"));
+    assert!(response.text().ends_with("# EOF\n"));
 }
 
 /// Each role's samples as Prometheus would store them, with a `job` and an `instance`.
@@ -213,7 +214,7 @@ fn samples(pages: &[String]) -> BTreeMap<String, String> {
 }
 
 #[tokio::test]
-async fn every_query_of_the_dashboard_draws_something_from_two_real_scrapes() {
+async fn every_dashboard_query_returns_data_from_two_real_scrapes() {
     if !tools::are_installed(&["prometheus"]) {
         return;
     }
@@ -228,11 +229,17 @@ async fn every_query_of_the_dashboard_draws_something_from_two_real_scrapes() {
     let targets = items(&dashboard["panels"]).flat_map(|panel| items(&panel["targets"]));
     let mut queries = Vec::from_iter(targets.map(|target| {
         let variables = [("$__rate_interval", "5m"), ("$model", ".*"), ("$team", ".*")];
-        let query = target["expr"].as_str().unwrap().to_owned();
-        let query = variables.iter().fold(query, |text, (name, value)| text.replace(name, value));
+        let mut query = target["expr"].as_str().unwrap().to_owned();
+        for (name, value) in variables {
+            query = query.replace(name, value);
+        }
         // A series is drawn if it is a number, and has each label of its legend.
+        query = format!("({query}) >= 0");
         let labels = target["legendFormat"].as_str().unwrap().split("{{").filter_map(|part| part.split_once("}}"));
-        labels.fold(format!("({query}) >= 0"), |query, (label, _)| format!("{query} unless on ({label}) vector(1)"))
+        for (label, _) in labels {
+            query = format!("{query} unless on ({label}) vector(1)");
+        }
+        query
     }));
     assert!(queries.len() > 40);
     queries.push(format!("llmgw_team_cost_total{{team={}}}", json!(ODD_TEAM)));
@@ -299,7 +306,7 @@ async fn a_team_sees_its_outcomes_tokens_cost_and_latency() {
     assert_eq!(gateway.chat("sk-llmgw-guess", &chat(1, false)).await.status, 401);
     site.settled().await;
 
-    let page = page(&gateway.admin).await;
+    let page = scrape(&gateway.admin).await;
     let team = r#"team="acme/search""#;
     let outcomes = ["ok", "limited", "client_error", "server_error", "client_gone"]
         .map(|outcome| metric(&page, "llmgw_team_requests_total", &[team, &format!("\"{outcome}\"")]));
@@ -317,8 +324,8 @@ async fn a_team_sees_its_outcomes_tokens_cost_and_latency() {
 }
 
 async fn send_as(gateway: &Gateway, tenant: &str) {
-    let answer = gateway.client.post(CHAT, &[("x-llmgw-tenant", tenant)], chat(1, false).to_string()).await.unwrap();
-    assert_eq!(gateway.record_of(&answer).await["status"], 200);
+    let response = gateway.client.post(CHAT, &[("x-llmgw-tenant", tenant)], chat(1, false).to_string()).await.unwrap();
+    assert_eq!(gateway.record_of(&response).await["status"], 200);
 }
 
 fn requests_by_team(page: &str) -> Vec<String> {
@@ -336,26 +343,26 @@ async fn tenants_beyond_the_cap_share_one_series() {
     for tenant in ["a", "b", "c", "a", "d", "e"] {
         send_as(&gateway, tenant).await;
     }
-    assert_eq!(requests_by_team(&page(&gateway.admin).await), ["a 2", "b 1", "other 3"]);
+    assert_eq!(requests_by_team(&scrape(&gateway.admin).await), ["a 2", "b 1", "other 3"]);
 }
 
 #[tokio::test]
-async fn an_idle_team_is_shown_once_more_and_then_gives_up_its_place() {
+async fn an_idle_teams_series_is_scraped_once_more_and_then_removed() {
     let sim = Sim::start(FAST).await;
     let gateway = Gateway::over(&[sim.address], "metrics: {maxTeams: 1, teamIdleTimeout: 10ms}").await;
     for tenant in ["gone", "next"] {
         send_as(&gateway, tenant).await;
-        assert_eq!(requests_by_team(&page(&gateway.admin).await), [format!("{tenant} 1")]);
-        until("the team has no series", async || requests_by_team(&page(&gateway.admin).await).is_empty()).await;
+        assert_eq!(requests_by_team(&scrape(&gateway.admin).await), [format!("{tenant} 1")]);
+        until("the team has no series", async || requests_by_team(&scrape(&gateway.admin).await).is_empty()).await;
     }
 }
 
 #[tokio::test]
 async fn a_pool_that_empties_keeps_the_counts_of_its_requests() {
     let (mock, gateway) = mock_behind_gateway("").await;
-    let answer = open(&gateway.client, CHAT, &[], chat(1, false));
+    let request = open(&gateway.client, CHAT, &[], chat(1, false));
     mock.receive().await.reply(500, "text/plain", "dying");
-    finish(answer).await;
+    finish(request).await;
     gateway.write_resources(&llmgw_testkit::model("sim", &[], json!({})));
     gateway.admin.until_metric("llmgw_model_usable", &[], 0.0).await;
     assert_eq!(gateway.admin.metric("llmgw_requests_total", &[r#"pool="external""#, r#"status="500""#]).await, 1.0);

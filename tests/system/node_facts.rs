@@ -1,4 +1,4 @@
-//! What Kubernetes says of nodes, through the controller's core on a virtual clock.
+//! How the controller's core uses node state from Kubernetes, on a virtual clock.
 
 use llmgw_controller_core::{
     GpuLabels,
@@ -27,7 +27,7 @@ fn cluster(nodes: Vec<(&'static str, Hardware)>, resources: &str) -> VirtualClus
 }
 
 #[test]
-fn only_a_pools_hardware_is_used_and_only_what_the_kubelet_has_left() {
+fn only_gpus_that_are_in_a_pool_and_free_in_the_kubelet_are_used() {
     let model = on_h100("m", 8, json!({}));
     let mut cluster = cluster(vec![h100("a", 8, &[])], &model);
     assert_eq!(cluster.model("m").status, ModelStatus::Unschedulable);
@@ -50,7 +50,7 @@ fn only_a_pools_hardware_is_used_and_only_what_the_kubelet_has_left() {
 }
 
 #[test]
-fn a_card_that_cannot_be_read_costs_a_node_no_other() {
+fn an_unreadable_gpu_leaves_the_nodes_other_gpus_usable() {
     let mut node = h100("a", 4, &[]);
     node.1.gpus[0] = Gpu { uuid: "unknown-0".into(), class: UNKNOWN_CLASS.into(), ..Gpu::default() };
     let mut cluster = cluster(vec![node], &(pool() + &on_h100("m", 3, json!({}))));
@@ -110,7 +110,7 @@ fn an_eviction_from_a_node_that_is_only_tainted_moves_the_replica_too() {
 }
 
 #[test]
-fn a_pod_that_a_dead_kubelet_never_ends_holds_up_no_rollout() {
+fn a_pod_stuck_on_a_dead_kubelet_does_not_block_a_rollout() {
     let revision = |arg: &str| pool() + &on_h100("m", 1, json!({"args": [arg]}));
     let mut cluster = cluster(["a", "b", "c"].map(|name| h100(name, 1, &[])).into(), &revision("-a"));
     cluster.node("a").cannot_stop = true;
@@ -125,7 +125,7 @@ fn a_pod_that_a_dead_kubelet_never_ends_holds_up_no_rollout() {
 }
 
 #[test]
-fn an_engine_that_was_given_up_is_stopped_on_its_return_and_its_replacement_stays() {
+fn an_engine_on_a_lost_node_is_stopped_when_the_node_returns_and_its_replacement_stays() {
     let mut cluster =
         cluster(["a", "b", "c"].map(|name| h100(name, 1, &[])).into(), &(pool() + &on_h100("m", 1, json!({}))));
     cluster.node("a").is_cut_off = true;
@@ -176,12 +176,12 @@ fn unplaced(cluster: &mut VirtualCluster) -> Vec<String> {
         .fleet()
         .unplaced(now)
         .iter()
-        .map(|own| format!("{} x {} in {}", own.replicas, own.model, own.pool.name))
+        .map(|unplaced| format!("{} x {} in {}", unplaced.replicas, unplaced.model, unplaced.pool.name))
         .collect()
 }
 
 #[test]
-fn replicas_without_room_are_named_for_a_node_autoscaler_also_in_a_pool_without_nodes() {
+fn unplaced_replicas_are_reported_for_a_node_autoscaler_even_in_an_empty_pool() {
     let empty = resource("Pool", "empty", json!({"gpuClass": "b200-179g"}));
     let large = resource(
         "Model",
@@ -198,7 +198,7 @@ fn replicas_without_room_are_named_for_a_node_autoscaler_also_in_a_pool_without_
 }
 
 #[test]
-fn a_pod_that_the_scheduler_refuses_is_placed_elsewhere_or_else_named_for_a_node_autoscaler() {
+fn an_unschedulable_pod_is_placed_elsewhere_or_reported_for_a_node_autoscaler() {
     let mut cluster = cluster(vec![h100("a", 1, &[]), h100("b", 1, &[])], &pool());
     for node in ["a", "b"] {
         cluster.node(node).waiting_pod = Observation::Refused(format!("{UNSCHEDULABLE}: Insufficient cpu"));
@@ -230,40 +230,44 @@ fn without_driver(labels: &[(&str, &str)], allocatable: u32, resources: &str) ->
     cluster
 }
 
-const DISCOVERED: [(&str, &str); 3] = [
+const FEATURE_DISCOVERY_LABELS: [(&str, &str); 3] = [
     ("nvidia.com/gpu.product", "NVIDIA-H100-80GB-HBM3"),
     ("nvidia.com/gpu.memory", "81559"),
     ("nvidia.com/gpu.count", "2"),
 ];
 
 #[test]
-fn without_a_driver_gpus_are_known_from_labels_or_from_the_pool_and_else_the_pool_says_why_not() {
+fn without_a_driver_gpus_come_from_labels_or_the_pool_reports_the_problem() {
     let model = on_h100("m", 4, json!({}));
     let a100 = [("nvidia.com/gpu.product", "NVIDIA-A100-SXM4-40GB"), ("nvidia.com/gpu.memory", "40960")];
     let mig = [("nvidia.com/gpu.product", "NVIDIA-H100-80GB-HBM3-MIG-1g.10gb")];
     let on_gke = |card| [("cloud.google.com/gke-accelerator", card)];
     for (labels, allocatable, serving, problem) in [
-        (&DISCOVERED[..], 2, 2, ""),
+        (&FEATURE_DISCOVERY_LABELS[..], 2, 2, ""),
         // Each card is shared four ways.
-        (&DISCOVERED, 8, 2, ""),
+        (&FEATURE_DISCOVERY_LABELS, 8, 2, ""),
         (&[], 3, 3, ""),
         (&on_gke("nvidia-h100-80gb"), 1, 1, ""),
         (&on_gke("nvidia-l4"), 1, 0, "set spec.nodeSelector"),
         (&a100, 1, 0, "its GPUs are a100-40g; set spec.gpuClass"),
         (&mig, 7, 0, "MIG is enabled"),
-        (&DISCOVERED, 0, 0, "run the device plugin"),
+        (&FEATURE_DISCOVERY_LABELS, 0, 0, "run the device plugin"),
         (&[], 0, 0, "set the chart's agent.privileged"),
     ] {
         let mut cluster = without_driver(labels, allocatable, &(pool() + &model));
-        let said = cluster.fleet().pool_views().remove(0).problem.unwrap_or_default();
-        assert_eq!((cluster.serving("m"), said.is_empty()), (serving, problem.is_empty()), "{labels:?}: {said}");
-        assert!(said.contains(problem), "{said}");
+        let reported = cluster.fleet().pool_views().remove(0).problem.unwrap_or_default();
+        assert_eq!(
+            (cluster.serving("m"), reported.is_empty()),
+            (serving, problem.is_empty()),
+            "{labels:?}: {reported}"
+        );
+        assert!(reported.contains(problem), "{reported}");
     }
 }
 
 #[test]
 fn a_restart_of_the_device_plugin_and_of_feature_discovery_moves_nothing() {
-    let mut cluster = without_driver(&DISCOVERED, 2, &(pool() + &on_h100("m", 2, json!({}))));
+    let mut cluster = without_driver(&FEATURE_DISCOVERY_LABELS, 2, &(pool() + &on_h100("m", 2, json!({}))));
     cluster.change_facts("a", |facts| {
         facts.gpu_labels = GpuLabels::default();
         facts.allocatable_gpus = 0;
@@ -275,11 +279,11 @@ fn a_restart_of_the_device_plugin_and_of_feature_discovery_moves_nothing() {
 #[test]
 fn a_profile_with_a_claim_needs_no_device_plugin_and_pinning_needs_a_driver() {
     let claiming = on_h100("m", 3, json!({"resourceClaimTemplateName": "one"}));
-    let mut cluster = without_driver(&DISCOVERED, 0, &(pool() + &claiming));
+    let mut cluster = without_driver(&FEATURE_DISCOVERY_LABELS, 0, &(pool() + &claiming));
     assert_eq!((cluster.serving("m"), cluster.fleet().pool_views().remove(0).problem), (2, None));
 
     let pinned = resource("Pool", "p", json!({"gpuClass": "h100-80g", "gpuAllocation": "Pinned"}));
-    let cluster = without_driver(&DISCOVERED, 2, &(pinned + &on_h100("m", 1, json!({}))));
+    let cluster = without_driver(&FEATURE_DISCOVERY_LABELS, 2, &(pinned + &on_h100("m", 1, json!({}))));
     assert!(cluster.model("m").message.unwrap().contains("`Pinned` needs NVML"));
 }
 
@@ -314,7 +318,7 @@ fn replicas_spread_over_nodes_unless_a_larger_model_needs_the_room() {
     };
     assert_eq!(nodes_used("Auto", json!({"replicas": 0})), ("abcd".into(), 0));
     assert_eq!(nodes_used("Auto", json!({"replicas": 3})), ("aaaa".into(), 3));
-    // Two nodes come before room that may never be needed.
+    // Spreading over two nodes matters more than keeping room for replicas that may never be needed.
     assert_eq!(nodes_used("Auto", json!({"scaling": {"min": 0, "max": 4}})), ("aabb".into(), 0));
     assert_eq!(nodes_used("Nodes", json!({"scaling": {"min": 0, "max": 4}})), ("abcd".into(), 0));
     assert_eq!(nodes_used("Zones", json!({"replicas": 0})), ("abdd".into(), 0));

@@ -16,27 +16,30 @@ pub(crate) fn h100(node: &'static str, gpus: u32, fabrics: &[&str]) -> (&'static
     (node, hardware(node, "H100", gpus, fabrics))
 }
 
-/// A Model with one simulated profile on H100s, to which `profile` adds.
+/// A Model with one simulated profile on H100s, with the extra fields in `profile`.
 pub(crate) fn on_h100(name: &str, replicas: u32, mut profile: Value) -> String {
     profile["engine"] = "sim".into();
     profile["gpuClass"] = "h100-80g".into();
     managed(name, json!({"replicas": replicas, "profiles": [profile]}))
 }
 
-/// As in `a:0,1 b:0,1`, for each replica of the model, sorted.
+/// Returns the nodes and GPU indices of each replica of the model, as in `a:0,1 b:0,1`, sorted.
 pub(crate) fn places(cluster: &VirtualCluster, model: &str) -> Vec<String> {
     let replicas = cluster.replicas().into_iter().filter(|replica| replica.model == model);
-    let shards = replicas.map(|replica| {
-        let gpus = |indices: &[u32]| Vec::from_iter(indices.iter().map(u32::to_string)).join(",");
-        Vec::from_iter(replica.shards.iter().map(|shard| format!("{}:{}", shard.node, gpus(&shard.gpu_indices))))
-            .join(" ")
-    });
-    let mut places: Vec<String> = shards.collect();
+    let mut places = Vec::new();
+    for replica in replicas {
+        let mut shards = Vec::new();
+        for shard in &replica.shards {
+            let gpus: Vec<String> = shard.gpu_indices.iter().map(u32::to_string).collect();
+            shards.push(format!("{}:{}", shard.node, gpus.join(",")));
+        }
+        places.push(shards.join(" "));
+    }
     places.sort();
     places
 }
 
-fn placed(nodes: Vec<(&'static str, Hardware)>, resources: &str) -> VirtualCluster {
+fn cluster_after_placement(nodes: Vec<(&'static str, Hardware)>, resources: &str) -> VirtualCluster {
     let mut cluster = VirtualCluster::new(nodes, resources, 1);
     cluster.run(60);
     cluster
@@ -85,8 +88,8 @@ pub(crate) fn random_nodes(rng: &mut Rng, count: usize) -> Vec<(String, Hardware
 /// The cluster itself panics on a GPU with two engines, and on a replica that spans fabrics or kinds of card.
 #[test]
 fn no_replica_spans_fabrics_or_mixes_cards_and_no_gpu_is_given_twice() {
-    let mut single = 0;
-    let mut multi = 0;
+    let mut single_node = 0;
+    let mut multi_node = 0;
     for seed in 0..60 {
         let mut rng = Rng::with_seed(seed);
         let nodes = random_nodes(&mut rng, 10);
@@ -105,32 +108,36 @@ fn no_replica_spans_fabrics_or_mixes_cards_and_no_gpu_is_given_twice() {
         }
 
         let replicas = clusters[0].replicas();
-        let given: Vec<&String> =
+        let assigned: Vec<&String> =
             replicas.iter().flat_map(|replica| &replica.shards).flat_map(|shard| &shard.gpus).collect();
-        assert_eq!(given.len(), BTreeSet::from_iter(&given).len(), "seed {seed}");
+        assert_eq!(assigned.len(), BTreeSet::from_iter(&assigned).len(), "seed {seed}");
         let mut unusable = nodes.iter().flat_map(|(_, node)| &node.gpus).filter(|gpu| gpu.busy || !gpu.schedulable);
-        assert!(!unusable.any(|gpu| given.contains(&&gpu.uuid)), "seed {seed}");
+        assert!(!unusable.any(|gpu| assigned.contains(&&gpu.uuid)), "seed {seed}");
         for model in ["m0", "m1", "m2", "m3"] {
             assert_eq!(places(&clusters[0], model), places(&clusters[1], model), "seed {seed} is not deterministic");
             assert!(clusters[0].model(model).last_failure.is_none(), "seed {seed}");
         }
         let started = || clusters[0].engines().filter(|engine| engine.launch.rank == 0);
-        multi += started().filter(|engine| engine.launch.replica.shards.len() > 1).count();
-        single += started().filter(|engine| engine.launch.replica.shards.len() == 1).count();
+        multi_node += started().filter(|engine| engine.launch.replica.shards.len() > 1).count();
+        single_node += started().filter(|engine| engine.launch.replica.shards.len() == 1).count();
     }
-    assert!(single > 150 && multi > 100, "{single} and {multi} replicas are too few to tell");
+    assert!(single_node > 150 && multi_node > 100, "{single_node} and {multi_node} replicas are too few to tell");
 }
 
 #[test]
-fn a_higher_profile_is_filled_first_and_then_the_cheaper_pool() {
+fn the_preferred_profile_is_filled_first_starting_with_the_cheaper_pool() {
     let nodes = vec![h100("a", 2, &["x"]), h100("b", 2, &["y"]), ("c", hardware("c", "A100", 8, &[]))];
     let profiles = json!([
         {"name": "slow", "engine": "sim", "gpuClass": "a100-80g", "priority": 1},
         {"name": "fast", "engine": "sim", "gpuClass": "h100-80g", "tp": 2},
     ]);
-    let dear = resource("Pool", "dear", json!({"gpuClass": "h100-80g", "fabric": {"name": "x"}, "relativeCost": 2}));
+    let expensive =
+        resource("Pool", "dear", json!({"gpuClass": "h100-80g", "fabric": {"name": "x"}, "relativeCost": 2}));
     let with = |replicas: u32| {
-        placed(nodes.clone(), &(managed("m", json!({"replicas": replicas, "profiles": profiles})) + &dear))
+        cluster_after_placement(
+            nodes.clone(),
+            &(managed("m", json!({"replicas": replicas, "profiles": profiles})) + &expensive),
+        )
     };
     assert_eq!(places(&with(1), "m"), ["b:0,1"]);
     assert_eq!(places(&with(3), "m"), ["a:0,1", "b:0,1", "c:0"]);
@@ -139,11 +146,16 @@ fn a_higher_profile_is_filled_first_and_then_the_cheaper_pool() {
 #[test]
 fn a_model_spreads_over_fabrics_and_nodes_while_a_larger_one_has_room() {
     let nodes = vec![h100("a1", 8, &["a"]), h100("a2", 8, &["a"]), h100("b1", 8, &["b"]), h100("b2", 8, &["b"])];
-    let beside = |tp| placed(nodes.clone(), &(on_h100("m", 4, json!({"tp": 2})) + &on_h100("n", 1, json!({"tp": tp}))));
-    assert_eq!(places(&beside(4), "m"), ["a1:0,1", "a2:0,1", "b1:0,1", "b2:0,1"]);
-    assert_eq!(places(&beside(4), "n"), ["a1:4,5,6,7"]);
-    // One node is kept for its replica, and one for a rollout.
-    assert_eq!(places(&beside(8), "m"), ["a1:0,1", "a1:2,3", "b1:0,1", "b1:2,3"]);
+    let with_second_model = |tp| {
+        cluster_after_placement(
+            nodes.clone(),
+            &(on_h100("m", 4, json!({"tp": 2})) + &on_h100("n", 1, json!({"tp": tp}))),
+        )
+    };
+    assert_eq!(places(&with_second_model(4), "m"), ["a1:0,1", "a2:0,1", "b1:0,1", "b2:0,1"]);
+    assert_eq!(places(&with_second_model(4), "n"), ["a1:4,5,6,7"]);
+    // One node is kept for the larger model's replica, and one for a rollout.
+    assert_eq!(places(&with_second_model(8), "m"), ["a1:0,1", "a1:2,3", "b1:0,1", "b1:2,3"]);
 }
 
 #[test]
@@ -153,10 +165,10 @@ fn a_shard_stays_in_one_nvlink_domain_and_near_its_fabrics_hcas() {
         gpu.nvlink_domain = Some(gpu.index % 2);
         gpu.busy = gpu.index == 0;
     }
-    assert_eq!(places(&placed(vec![pairs], &on_h100("m", 1, json!({"tp": 2}))), "m"), ["a:1,3"]);
+    assert_eq!(places(&cluster_after_placement(vec![pairs], &on_h100("m", 1, json!({"tp": 2}))), "m"), ["a:1,3"]);
 
     // Fabric y has the HCAs of the second NUMA node.
-    let cluster = placed(
+    let cluster = cluster_after_placement(
         vec![h100("a", 8, &["x", "y"]), h100("b", 8, &["z", "y"])],
         &on_h100("m", 1, json!({"tp": 4, "nodes": 2})),
     );
@@ -173,7 +185,10 @@ fn nodes_whose_rails_or_link_layers_differ_are_not_paired() {
     for port in &mut roce.1.ports {
         port.link_layer = LinkLayer::Ethernet;
     }
-    let mut cluster = placed(vec![h100("a", 8, &["x"]), down, roce], &on_h100("m", 1, json!({"tp": 16, "nodes": 2})));
+    let mut cluster = cluster_after_placement(
+        vec![h100("a", 8, &["x"]), down, roce],
+        &on_h100("m", 1, json!({"tp": 16, "nodes": 2})),
+    );
     assert!(verdicts(&mut cluster, "m")[0].ends_with("cards or rails differ between b and a and c"));
     cluster.node("b").hardware.ports[1].active = true;
     cluster.settle();
@@ -181,7 +196,7 @@ fn nodes_whose_rails_or_link_layers_differ_are_not_paired() {
 }
 
 #[test]
-fn each_rejected_pool_says_why() {
+fn each_rejected_pool_has_a_reason() {
     let mut old = h100("old", 8, &["y"]);
     for gpu in &mut old.1.gpus {
         gpu.compute_capability = Some(Capability(7, 0));
@@ -191,7 +206,7 @@ fn each_rejected_pool_says_why() {
         {"name": "wide", "gpuClass": "h100-80g", "tp": 16, "nodes": 2, "args": ["--quantization", "fp8"]},
         {"name": "typo", "gpuClass": "h100"},
     ]);
-    let mut cluster = placed(nodes, "");
+    let mut cluster = cluster_after_placement(nodes, "");
     cluster.fleet().cordon("a2", Cordon::Closed).unwrap();
     cluster.apply(&managed("m", json!({"source": "/w", "profiles": profiles})));
     cluster.run(1);
@@ -225,10 +240,8 @@ fn a_pool_names_a_fabric_by_its_hcas_or_by_its_subnet_prefix() {
     };
     let model = on_h100("m", 1, json!({"tp": 2, "nodes": 2}));
     let with = |fabric: Value| {
-        places(
-            &placed(nodes(), &(resource("Pool", "p", json!({"gpuClass": "h100-80g", "fabric": fabric})) + &model)),
-            "m",
-        )
+        let pool = resource("Pool", "p", json!({"gpuClass": "h100-80g", "fabric": fabric}));
+        places(&cluster_after_placement(nodes(), &(pool + &model)), "m")
     };
     assert_eq!(with(json!({"name": "x"})), [""; 0]);
     assert_eq!(with(json!({"name": "x", "hcas": ["mlx5_0"]})), ["a:0 b:0"]);
@@ -241,7 +254,7 @@ fn a_pools_selector_keeps_replicas_off_the_other_nodes_of_its_kind() {
         resource("Pool", "p", json!({"gpuClass": "h100-80g", "nodeSelector": {"name": node}}))
             + &on_h100("m", 1, json!({}))
     };
-    let mut cluster = placed(vec![h100("a", 1, &[]), h100("b", 1, &[])], &only("b"));
+    let mut cluster = cluster_after_placement(vec![h100("a", 1, &[]), h100("b", 1, &[])], &only("b"));
     assert_eq!(places(&cluster, "m"), ["b:0"]);
     cluster.apply(&only("a"));
     cluster.watch(120, |cluster| assert!(cluster.serving("m") > 0));

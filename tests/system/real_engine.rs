@@ -1,4 +1,4 @@
-//! A real model on llama.cpp, started by the agent and asked through the stock Python clients.
+//! A real model on llama.cpp, started by the agent and called through the official Python clients.
 
 use llmgw_testkit::{Origin, Sim, TlsProxy, managed, model, own_address, tools, until};
 
@@ -13,7 +13,7 @@ pub(crate) async fn run_clients(script: &str, gateway: &Gateway) {
 }
 
 #[tokio::test]
-async fn llama_cpp_answers_the_openai_and_anthropic_clients() {
+async fn llama_cpp_serves_the_openai_and_anthropic_clients() {
     if !tools::are_installed(&["llama", "model", "clients"]) {
         return;
     }
@@ -27,8 +27,8 @@ async fn llama_cpp_answers_the_openai_and_anthropic_clients() {
         managed("smol", json!({"aliases": ["default"], "source": tools::path("smol.gguf"), "profiles": [profile]}))
     };
     let gateway = Gateway::up(&smol(json!(["--ctx-sise", "1024"])), &settings.to_string()).await;
-    let complaint = "llama-server exited with status 1: error: invalid argument: --ctx-sise";
-    until("the error shows", async || gateway.ctl("get models").await.unwrap().contains(complaint)).await;
+    let expected_error = "llama-server exited with status 1: error: invalid argument: --ctx-sise";
+    until("the error shows", async || gateway.ctl("get models").await.unwrap().contains(expected_error)).await;
     gateway.write_resources(&smol(json!(["--ctx-size", "1024", "--threads", "1"])));
     let replicas = gateway.settled("smol", 2).await;
     run_clients("real_model.py", &gateway).await;
@@ -41,7 +41,7 @@ async fn llama_cpp_answers_the_openai_and_anthropic_clients() {
     let messages = json!({"model": "smol", "messages": [{"role": "user", "content": "Hello there"}]});
     let count = gateway.post("/v1/messages/count_tokens", &messages).await.json();
     assert!(count["input_tokens"].as_u64() > Some(2), "{count}");
-    // Its two slots share the context.
+    // The engine's two slots share the context.
     let card = gateway.client.get("/models/default").await.unwrap().json();
     assert_eq!(json!([card["max_model_len"], card["context_length"], card["meta"]["n_ctx"]]), json!([512, 512, 512]));
     assert_eq!(gateway.admin.metric("llmgw_usage_estimated_total", &[]).await, 0.0);
@@ -53,14 +53,14 @@ async fn llama_cpp_answers_the_openai_and_anthropic_clients() {
 async fn serves_from_behind_a_proxy(engine: &str) {
     let proxy = TlsProxy::before(engine.parse().unwrap()).await;
     let endpoint = json!({"url": proxy.url, "engine": "llamacpp", "credential": "lab", "model": "smol"});
-    let resources =
-        ["Direct", "Relay"].map(|own| managed(&own.to_lowercase(), json!({"endpoints": [endpoint], "delivery": own})));
+    let resources = ["Direct", "Relay"]
+        .map(|delivery| managed(&delivery.to_lowercase(), json!({"endpoints": [endpoint], "delivery": delivery})));
     let gateway =
         Gateway::up(&resources.concat(), &json!({"credentials": {"lab": proxy.credential()}}).to_string()).await;
     for (name, stream) in [("direct", false), ("direct", true), ("relay", false), ("relay", true)] {
         let body = json!({"model": name, "prompt": "The capital of France is", "max_tokens": 2, "temperature": 0, "stream": stream});
-        let answer = gateway.post("/v1/completions", &body).await;
-        assert!(answer.text().contains("Paris"), "{}", answer.text());
+        let response = gateway.post("/v1/completions", &body).await;
+        assert!(response.text().contains("Paris"), "{}", response.text());
     }
     assert_eq!(gateway.client.get("/v1/models/direct").await.unwrap().json()["max_model_len"], 512);
     assert_eq!(gateway.admin.metric("llmgw_endpoint_metrics_stale", &[]).await, 0.0);
@@ -91,7 +91,7 @@ async fn a_real_model_is_downloaded_served_and_measured() {
 }
 
 #[tokio::test]
-async fn the_stock_clients_read_the_simulator_and_raise_on_our_stream_errors() {
+async fn the_official_clients_parse_simulator_responses_and_raise_on_stream_errors() {
     if !tools::are_installed(&["clients"]) {
         return;
     }

@@ -28,12 +28,12 @@ fn two_node(replicas: u32, arg: &str) -> String {
     on_h100("m", replicas, json!({"tp": 2, "nodes": 2, "args": [arg]}))
 }
 
-fn names(cluster: &VirtualCluster) -> BTreeSet<String> {
+fn replica_names(cluster: &VirtualCluster) -> BTreeSet<String> {
     cluster.replicas().into_iter().map(|replica| replica.name).collect()
 }
 
-/// The fewest replicas of `m` that served at once, and the most engines that ran.
-fn extremes(cluster: &mut VirtualCluster, seconds: u64) -> (usize, usize) {
+/// Runs for `seconds`. Returns the fewest replicas of `m` that served at once, and the most engines that ran.
+fn min_serving_and_max_engines(cluster: &mut VirtualCluster, seconds: u64) -> (usize, usize) {
     let mut fewest = usize::MAX;
     let mut most = 0;
     cluster.watch(seconds, |cluster| {
@@ -47,32 +47,32 @@ fn extremes(cluster: &mut VirtualCluster, seconds: u64) -> (usize, usize) {
 fn a_restart_replaces_every_replica_within_the_rollouts_limits_also_across_controllers() {
     for (gpus, fewest_serving) in [(4, 3), (3, 2)] {
         let mut cluster = settled(vec![h100("a", gpus, &[])], &revision(3, "--v1"));
-        let before = names(&cluster);
+        let before = replica_names(&cluster);
         cluster.fleet().restart("m").unwrap();
-        let (fewest_at_first, _) = extremes(&mut cluster, 3);
+        let (fewest_at_first, _) = min_serving_and_max_engines(&mut cluster, 3);
         assert_eq!(cluster.model("m").status, ModelStatus::RollingOut);
         cluster.start_controller();
-        assert_eq!(extremes(&mut cluster, 300).0.min(fewest_at_first), fewest_serving);
-        assert_eq!((cluster.model("m").status, names(&cluster).len()), (ModelStatus::Ready, 3));
-        assert!(names(&cluster).is_disjoint(&before));
+        assert_eq!(min_serving_and_max_engines(&mut cluster, 300).0.min(fewest_at_first), fewest_serving);
+        assert_eq!((cluster.model("m").status, replica_names(&cluster).len()), (ModelStatus::Ready, 3));
+        assert!(replica_names(&cluster).is_disjoint(&before));
     }
 }
 
 #[test]
-fn a_restart_that_keeps_failing_blames_no_gpu_and_stops_no_replica_that_works() {
+fn a_failing_restart_quarantines_no_gpu_and_stops_no_working_replica() {
     let mut cluster = settled(vec![h100("a", 2, &[])], &revision(1, "--v1"));
     // As with broken weights, every engine that is started from now on crashes.
     let node = cluster.node("a");
     node.bad_gpus = node.hardware.gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
     cluster.fleet().restart("m").unwrap();
-    assert_eq!(extremes(&mut cluster, 900).0, 1);
+    assert_eq!(min_serving_and_max_engines(&mut cluster, 900).0, 1);
     assert_eq!(cluster.model("m").status, ModelStatus::Halted);
     assert!(cluster.events.iter().all(|event| event.what != "GPU quarantined"));
 
     for gpu in &mut cluster.node("a").hardware.gpus {
         gpu.busy = true;
     }
-    assert_eq!(extremes(&mut cluster, 900).0, 1);
+    assert_eq!(min_serving_and_max_engines(&mut cluster, 900).0, 1);
 }
 
 #[test]
@@ -83,10 +83,10 @@ fn only_a_new_value_of_the_restart_annotation_restarts_a_model() {
     };
     let mut cluster = settled(vec![h100("a", 4, &[])], &resources("1"));
     let mut restarts_after = |change: &dyn Fn(&mut VirtualCluster)| {
-        let before = names(&cluster);
+        let before = replica_names(&cluster);
         change(&mut cluster);
         cluster.run(300);
-        names(&cluster) != before
+        replica_names(&cluster) != before
     };
     assert!(restarts_after(&|cluster| cluster.apply(&resources("2"))));
     assert!(!restarts_after(&|cluster| cluster.start_controller()));
@@ -99,7 +99,7 @@ fn only_a_new_value_of_the_restart_annotation_restarts_a_model() {
 }
 
 #[test]
-fn whatever_crashes_in_whatever_order_the_fleet_converges() {
+fn the_fleet_converges_after_random_crashes() {
     const NODES: [&str; 7] = ["a1", "a2", "a3", "b1", "b2", "b3", "c"];
     let resources = |version: u32| {
         let args = json!([format!("--version-{version}")]);
@@ -120,7 +120,7 @@ fn whatever_crashes_in_whatever_order_the_fleet_converges() {
                 3 => cluster.node(node).power_off(),
                 4 => cluster.node(node).is_cut_off = true,
                 5 => {
-                    for engine in cluster.node(node).engines.values_mut().take(1) {
+                    if let Some(engine) = cluster.node(node).engines.values_mut().next() {
                         engine.kill();
                     }
                 }
@@ -161,17 +161,19 @@ fn whatever_crashes_in_whatever_order_the_fleet_converges() {
 #[test]
 fn restarts_of_the_controller_and_the_agents_change_nothing() {
     let mut cluster = settled(vec![h100("a", 4, &["x"]), h100("b", 4, &["x"])], &two_node(2, "-a"));
-    let before = names(&cluster);
-    for has_memory in [true, false] {
-        cluster.checkpoint = cluster.checkpoint.take().filter(|_| has_memory);
+    let before = replica_names(&cluster);
+    for has_checkpoint in [true, false] {
+        if !has_checkpoint {
+            cluster.checkpoint = None;
+        }
         cluster.node("b").is_agent_down = true;
         cluster.start_controller();
-        assert_eq!(extremes(&mut cluster, 600), (2, 4));
+        assert_eq!(min_serving_and_max_engines(&mut cluster, 600), (2, 4));
         cluster.node("b").is_agent_down = false;
         cluster.node("a").crash_agent();
-        assert_eq!(extremes(&mut cluster, 60), (2, 4));
+        assert_eq!(min_serving_and_max_engines(&mut cluster, 60), (2, 4));
     }
-    assert_eq!((names(&cluster), cluster.started.len()), (before, 2));
+    assert_eq!((replica_names(&cluster), cluster.started.len()), (before, 2));
 }
 
 #[test]
@@ -227,16 +229,16 @@ fn engines_that_outlive_a_partition_are_stopped_and_their_gpus_not_given_away() 
 fn a_rollout_surges_if_it_can_and_otherwise_stays_within_max_unavailable() {
     for (gpus, expected) in [(8, (4, 5)), (4, (3, 4))] {
         let mut cluster = settled(vec![h100("a", gpus, &[])], &revision(4, "-a"));
-        let before = names(&cluster);
+        let before = replica_names(&cluster);
         cluster.apply(&revision(4, "-b"));
-        assert_eq!(extremes(&mut cluster, 400), expected);
-        assert!(cluster.is_settled() && names(&cluster).is_disjoint(&before) && cluster.cut.is_empty());
+        assert_eq!(min_serving_and_max_engines(&mut cluster, 400), expected);
+        assert!(cluster.is_settled() && replica_names(&cluster).is_disjoint(&before) && cluster.cut.is_empty());
         assert_eq!(cluster.started.len(), 8);
     }
 }
 
 #[test]
-fn only_what_shapes_an_engine_restarts_it() {
+fn only_changes_to_the_engines_configuration_restart_it() {
     let mut cluster = settled(vec![h100("a", 4, &[])], &revision(2, "-a"));
     let first = json!({"engine": "sim", "gpuClass": "h100-80g", "args": ["-a"], "weight": 7, "startupTimeout": "1h"});
     cluster.apply(&managed(
@@ -248,25 +250,23 @@ fn only_what_shapes_an_engine_restarts_it() {
 }
 
 #[test]
-fn a_renamed_model_answers_to_its_new_name_throughout() {
+fn a_renamed_model_is_served_under_its_new_name_throughout_the_rollout() {
     let mut cluster = settled(vec![h100("a", 4, &[])], &revision(2, "-a"));
     cluster.apply(&revision(2, "-a").replace("\"replicas\"", "\"servedName\":\"new\",\"replicas\""));
     cluster.run(3);
     cluster.watch(200, |cluster| {
         let route = &cluster.picker.routes[0];
-        let routed = cluster
+        let mut routed = cluster
             .engines()
             .filter(|engine| route.endpoints.iter().any(|endpoint| endpoint.name == engine.launch.replica.id));
-        assert!(
-            cluster.serving("new") > 0
-                && routed.into_iter().all(|engine| engine.launch.replica.workload.served_name == route.served_name)
-        );
+        assert!(cluster.serving("new") > 0);
+        assert!(routed.all(|engine| engine.launch.replica.workload.served_name == route.served_name));
     });
     assert!(cluster.is_settled() && cluster.cut.is_empty() && cluster.serving("m") == 0);
 }
 
 #[test]
-fn a_new_name_with_new_weights_is_never_answered_by_the_old_ones() {
+fn a_new_name_with_new_weights_is_never_served_by_the_old_weights() {
     let mut cluster = settled(vec![h100("a", 4, &[])], &revision(2, "-a"));
     cluster.apply(&revision(2, "-a").replace(r#""replicas""#, r#""servedName":"new","source":"/new","replicas""#));
     cluster.run(3);
@@ -280,7 +280,7 @@ fn a_new_name_with_new_weights_is_never_answered_by_the_old_ones() {
 }
 
 #[test]
-fn a_larger_shape_takes_several_replicas_room_only_if_that_is_allowed() {
+fn a_rollout_to_larger_replicas_frees_gpus_only_within_max_unavailable() {
     let shaped = |replicas: u32, tp: u32, max_unavailable: u32| {
         let profile = json!({"engine": "sim", "gpuClass": "h100-80g", "tp": tp});
         managed(
@@ -290,12 +290,16 @@ fn a_larger_shape_takes_several_replicas_room_only_if_that_is_allowed() {
     };
     let mut cluster = settled(vec![h100("a", 3, &[]), h100("b", 3, &[])], &shaped(2, 2, 0));
     cluster.apply(&shaped(2, 3, 0));
-    assert_eq!(extremes(&mut cluster, 200), (2, 2));
+    assert_eq!(min_serving_and_max_engines(&mut cluster, 200), (2, 2));
     assert!(cluster.model("m").message.unwrap().contains("maxUnavailable"));
     cluster.apply(&shaped(2, 4, 2));
-    assert_eq!(extremes(&mut cluster, 200), (2, 2), "nothing stops for a replica that could not fit anyway");
+    assert_eq!(
+        min_serving_and_max_engines(&mut cluster, 200),
+        (2, 2),
+        "nothing stops for a replica that could not fit anyway"
+    );
     cluster.apply(&shaped(2, 3, 1));
-    assert_eq!(extremes(&mut cluster, 300).0, 1);
+    assert_eq!(min_serving_and_max_engines(&mut cluster, 300).0, 1);
     assert!(cluster.is_settled());
 }
 
@@ -304,7 +308,7 @@ fn a_revision_that_fails_halts_and_gives_back_the_room_that_it_took() {
     for (gpus, fewest) in [(8, 4), (4, 3)] {
         let mut cluster = settled(vec![h100("a", gpus, &[])], &revision(4, "-a"));
         cluster.apply(&revision(4, BAD_FLAG));
-        assert_eq!(extremes(&mut cluster, 1800).0, fewest);
+        assert_eq!(min_serving_and_max_engines(&mut cluster, 1800).0, fewest);
         let model = cluster.model("m");
         assert_eq!((model.status, cluster.serving("m")), (ModelStatus::Halted, 4));
         assert!(model.message.unwrap().contains("it exited: error: m-"));
@@ -329,7 +333,7 @@ fn a_quick_revert_stops_nothing_that_serves_and_reports_no_early_success() {
         cluster.apply(&revision(3, "-b"));
         let model = cluster.model("m");
         assert_eq!((model.generation, model.observed_generation, model.status), (2, 1, ModelStatus::RollingOut));
-        assert!(extremes(&mut cluster, wait).0 >= 2);
+        assert!(min_serving_and_max_engines(&mut cluster, wait).0 >= 2);
         cluster.apply(&revision(3, "-a"));
         cluster.watch(300, |cluster| {
             let has_other_revision = cluster.engines().any(|engine| engine.launch.replica.workload.args == ["-b"]);
@@ -360,7 +364,7 @@ fn a_shard_that_dies_mid_rollout_is_not_replaced_by_one_of_another_revision() {
 }
 
 #[test]
-fn a_slow_shard_restarts_nothing_and_a_failing_one_is_tried_ever_more_rarely() {
+fn a_slow_shard_restarts_nothing_and_a_failing_one_is_retried_with_backoff() {
     let mut cluster = VirtualCluster::new([h100("a", 1, &["x"]), h100("b", 1, &["x"])], &two_node(1, "-a"), 1);
     cluster.node("b").load_time = Duration::from_secs(600);
     cluster.settle();
@@ -422,13 +426,13 @@ fn a_gpu_is_quarantined_for_failing_what_runs_elsewhere_and_not_for_a_bad_flag()
 }
 
 #[test]
-fn a_replica_on_a_sick_gpu_goes_only_when_its_replacement_is_there() {
+fn a_replica_on_an_unhealthy_gpu_stops_only_when_its_replacement_is_ready() {
     let mut cluster = settled(vec![h100("a", 1, &[]), h100("b", 1, &[])], &revision(1, "-a"));
     cluster.fleet().cordon("b", Cordon::Closed).unwrap();
     cluster.node("a").hardware.gpus[0].schedulable = false;
-    assert_eq!(extremes(&mut cluster, 300), (1, 1));
+    assert_eq!(min_serving_and_max_engines(&mut cluster, 300), (1, 1));
     cluster.fleet().uncordon("b").unwrap();
-    assert_eq!(extremes(&mut cluster, 300), (1, 2));
+    assert_eq!(min_serving_and_max_engines(&mut cluster, 300), (1, 2));
     assert_eq!(places(&cluster, "m"), ["b:0"]);
 }
 
@@ -438,10 +442,10 @@ fn a_drain_replaces_first_and_without_room_stops_at_max_unavailable_unless_force
     cluster.fleet().cordon("b", Cordon::Draining).unwrap();
     cluster.run(1);
     cluster.start_controller();
-    assert_eq!(extremes(&mut cluster, 300).0, 3);
+    assert_eq!(min_serving_and_max_engines(&mut cluster, 300).0, 3);
     assert_eq!(places(&cluster, "m"), ["a:0", "a:1", "a:2"]);
     cluster.fleet().cordon("a", Cordon::Draining).unwrap();
-    assert_eq!(extremes(&mut cluster, 300), (3, 3));
+    assert_eq!(min_serving_and_max_engines(&mut cluster, 300), (3, 3));
     cluster.fleet().cordon("a", Cordon::Forced).unwrap();
     cluster.run(60);
     assert!(cluster.engines().count() == 0 && cluster.cut.is_empty());
@@ -468,7 +472,7 @@ fn a_failing_rollout_keeps_its_room_from_a_model_that_is_waiting() {
 }
 
 #[test]
-fn an_unchanged_profile_does_not_vouch_for_a_changed_one() {
+fn a_healthy_unchanged_profile_does_not_hide_the_failure_of_a_changed_one() {
     let model = |arg: &str| {
         let changed = json!({"name": "h", "engine": "sim", "gpuClass": "h100-80g", "args": [arg]});
         managed(
@@ -490,7 +494,7 @@ fn a_model_that_is_changed_and_scaled_to_zero_at_once_is_ready() {
 }
 
 #[test]
-fn a_node_that_loses_each_engine_is_tried_ever_more_rarely() {
+fn a_node_that_loses_every_engine_is_retried_with_backoff() {
     let mut cluster = VirtualCluster::new([h100("a", 1, &[])], &revision(1, "-a"), 1);
     cluster.node("a").loses_engines = true;
     cluster.run(600);
@@ -516,7 +520,7 @@ fn the_last_agents_to_return_from_an_outage_are_not_lost() {
 }
 
 #[test]
-fn drained_nodes_that_are_switched_off_are_no_outage() {
+fn drained_nodes_that_are_powered_off_do_not_count_as_an_outage() {
     let mut cluster = settled(["a", "b", "c", "d", "e"].map(|name| h100(name, 1, &[])).into(), &revision(1, "-a"));
     for node in ["c", "d", "e"] {
         cluster.fleet().cordon(node, Cordon::Draining).unwrap();

@@ -1,4 +1,4 @@
-//! Traffic goes on, and spent budgets stay spent, whatever becomes of Redis and the controller.
+//! Requests are served and budgets are enforced while Redis or the controller fails.
 
 use llmgw_testkit::{Mock, Redis, Sim, Site, model, tools, until};
 use rustix::process::Signal;
@@ -8,7 +8,7 @@ use crate::{CHAT, FAST, assert_error, chat, finish, open, redis_settings};
 
 struct Keys {
     spent: String,
-    roomy: String,
+    large_budget: String,
 }
 
 async fn start(settings: &str) -> (Sim, Site, Keys) {
@@ -16,19 +16,19 @@ async fn start(settings: &str) -> (Sim, Site, Keys) {
     let site = Site::start(&model("sim", &[sim.address], json!({})), settings, 3).await;
     let keys = Keys {
         spent: site.key("a/a/a/spent --monthly-budget 0.0015").await,
-        roomy: site.key("a/b/a/k --monthly-budget 9").await,
+        large_budget: site.key("a/b/a/k --monthly-budget 9").await,
     };
     until_degraded(&site, 0.0).await;
     (sim, site, keys)
 }
 
-async fn spend(site: &Site, keys: &Keys) {
+async fn exhaust_budget(site: &Site, keys: &Keys) {
     assert_eq!(site.gateways[0].chat(&keys.spent, &chat(1000, false)).await.status, 200);
     site.gateways[0].admin.until_metric("llmgw_reservations_open", &[], 0.0).await;
 }
 
-/// Waits for the store's figure, which reaches pickers that have never seen the key.
-async fn until_told(site: &Site, keys: &Keys) {
+/// Waits until every picker has the key's spend from the store, including pickers that have never seen the key.
+async fn until_spend_is_known(site: &Site, keys: &Keys) {
     for gateway in &site.gateways {
         until("the picker knows the spend", async || {
             gateway.get(&keys.spent, "/me").await.json()["levels"]["key"]["month"]["spent"] != "0"
@@ -43,38 +43,38 @@ async fn until_degraded(site: &Site, value: f64) {
     }
 }
 
-async fn assert_holds(site: &Site, keys: &Keys) {
+async fn assert_budgets_enforced(site: &Site, keys: &Keys) {
     for gateway in site.gateways.iter().rev() {
-        assert_eq!(gateway.chat(&keys.roomy, &chat(1, false)).await.status, 200);
+        assert_eq!(gateway.chat(&keys.large_budget, &chat(1, false)).await.status, 200);
         assert_error(&gateway.chat(&keys.spent, &chat(1000, false)).await, 402, "budget_exceeded");
     }
 }
 
 /// Field fault 28.
 #[tokio::test]
-async fn with_redis_frozen_each_picker_serves_its_share_and_says_so_once() {
+async fn with_redis_frozen_each_picker_admits_its_share_of_a_limit_and_logs_the_outage_once() {
     if !tools::are_installed(&["redis"]) {
         return;
     }
     let redis = Redis::start().await;
     let (_sim, site, keys) = start(&format!("redis: {{urls: [{}], timeout: 2s}}", redis.url())).await;
-    let rated = site.key("a/c/a/k --rpm 12").await;
-    spend(&site, &keys).await;
-    until_told(&site, &keys).await;
+    let rate_limited = site.key("a/c/a/k --rpm 12").await;
+    exhaust_budget(&site, &keys).await;
+    until_spend_is_known(&site, &keys).await;
 
     redis.signal(Signal::STOP);
-    assert_holds(&site, &keys).await;
+    assert_budgets_enforced(&site, &keys).await;
     until_degraded(&site, 1.0).await;
     for gateway in &site.gateways {
-        let mut passed = 0;
+        let mut admitted = 0;
         for _ in 0..12 {
-            passed += usize::from(gateway.chat(&rated, &chat(1, false)).await.status == 200);
+            admitted += usize::from(gateway.chat(&rate_limited, &chat(1, false)).await.status == 200);
         }
-        assert_eq!((passed, gateway.picker.log().matches("Redis is down").count()), (4, 1));
+        assert_eq!((admitted, gateway.picker.log().matches("Redis is down").count()), (4, 1));
     }
     redis.signal(Signal::CONT);
     until_degraded(&site, 0.0).await;
-    assert_holds(&site, &keys).await;
+    assert_budgets_enforced(&site, &keys).await;
     site.settled().await;
     until("no lease is left", async || redis.leases() == 0).await;
 }
@@ -109,7 +109,8 @@ async fn a_lost_reply_does_not_charge_twice() {
         until("no lease is left", async || redis.leases() == 0).await;
     }
     let counts: Vec<String> = redis.ask("KEYS *:counts");
-    assert_eq!(counts.iter().filter_map(|key| redis.ask::<Option<i64>>(&format!("HGET {key} day"))).sum::<i64>(), 4);
+    let spent: i64 = counts.iter().filter_map(|key| redis.ask::<Option<i64>>(&format!("HGET {key} day"))).sum();
+    assert_eq!(spent, 4);
 }
 
 #[tokio::test]
@@ -124,25 +125,25 @@ async fn failing_closed_refuses_only_keys_that_have_limits() {
     until_degraded(&site, 1.0).await;
     assert!(site.gateways[0].picker.logged("Redis is down").await["error"].as_str().unwrap().contains("maxmemory"));
     redis.kill();
-    assert_error(&site.gateways[0].chat(&keys.roomy, &chat(1, false)).await, 503, "limiter_unavailable");
+    assert_error(&site.gateways[0].chat(&keys.large_budget, &chat(1, false)).await, 503, "limiter_unavailable");
     assert_eq!(site.gateways[0].chat(&unlimited, &chat(1, false)).await.status, 200);
     redis.restart().await;
     until_degraded(&site, 0.0).await;
-    assert_eq!(site.gateways[0].chat(&keys.roomy, &chat(1, false)).await.status, 200);
+    assert_eq!(site.gateways[0].chat(&keys.large_budget, &chat(1, false)).await.status, 200);
 }
 
 /// Field fault 30.
 #[tokio::test]
-async fn spend_comes_back_after_an_old_snapshot_an_empty_restart_and_the_loss_of_everything_but_the_store() {
+async fn spend_is_recovered_after_an_old_snapshot_a_flush_and_the_loss_of_all_but_the_store() {
     if !tools::are_installed(&["redis"]) {
         return;
     }
     let mut redis = Redis::start().await;
     let (_sim, mut site, keys) = start(&redis_settings(&redis, "")).await;
     assert_eq!(site.gateways[0].chat(&keys.spent, &chat(1, false)).await.status, 200);
-    until_told(&site, &keys).await;
+    until_spend_is_known(&site, &keys).await;
     redis.ask::<()>("SAVE");
-    spend(&site, &keys).await;
+    exhaust_budget(&site, &keys).await;
     for gateway in &site.gateways {
         let spent = async || {
             gateway.get(&keys.spent, "/me").await.json()["levels"]["key"]["month"]["spent"]
@@ -155,14 +156,14 @@ async fn spend_comes_back_after_an_old_snapshot_an_empty_restart_and_the_loss_of
     }
     redis.kill();
     until_degraded(&site, 1.0).await;
-    assert_holds(&site, &keys).await;
+    assert_budgets_enforced(&site, &keys).await;
     redis.restart().await;
     until_degraded(&site, 0.0).await;
-    assert_holds(&site, &keys).await;
+    assert_budgets_enforced(&site, &keys).await;
 
     redis.ask::<()>("SCRIPT FLUSH");
     redis.ask::<()>("FLUSHALL");
-    assert_holds(&site, &keys).await;
+    assert_budgets_enforced(&site, &keys).await;
     assert!(site.gateways.iter().all(|gateway| gateway.picker.log().matches("Redis is down").count() == 1));
 
     site.settled().await;
@@ -173,7 +174,7 @@ async fn spend_comes_back_after_an_old_snapshot_an_empty_restart_and_the_loss_of
         site.restart_picker(index, Signal::KILL).await;
     }
     redis.ask::<()>("FLUSHALL");
-    assert_holds(&site, &keys).await;
+    assert_budgets_enforced(&site, &keys).await;
 }
 
 #[tokio::test]
@@ -184,13 +185,13 @@ async fn without_the_controller_budgets_hold_and_a_picker_restarts_with_its_keys
     let redis = Redis::start().await;
     let (_sim, mut site, keys) = start(&redis_settings(&redis, "")).await;
     site.controller = None;
-    spend(&site, &keys).await;
+    exhaust_budget(&site, &keys).await;
     until("Redis has the settlement", async || redis.leases() == 0).await;
-    assert_holds(&site, &keys).await;
+    assert_budgets_enforced(&site, &keys).await;
     site.restart_picker(0, Signal::TERM).await;
     redis.ask::<()>("FLUSHALL");
     assert_error(&site.gateways[0].chat(&keys.spent, &chat(1000, false)).await, 402, "budget_exceeded");
-    assert_holds(&site, &keys).await;
+    assert_budgets_enforced(&site, &keys).await;
     site.restart_controller().await;
     site.settled().await;
     assert_eq!(site.items("usage a/a").await[0]["completionTokens"], 1000);
@@ -209,17 +210,17 @@ async fn pickers_follow_a_failover_and_leave_a_demoted_primary() {
     let sentinel = Redis::sentinel(&primary, "").await;
     until("the sentinel knows the replica", async || sentinel.log().contains("+slave")).await;
     let (_sim, site, keys) = start(&redis_settings(&sentinel, "mode: sentinel")).await;
-    spend(&site, &keys).await;
-    until_told(&site, &keys).await;
+    exhaust_budget(&site, &keys).await;
+    until_spend_is_known(&site, &keys).await;
 
     primary.ask::<()>("REPLICAOF 127.0.0.1 1");
     until_degraded(&site, 1.0).await;
     site.gateways[0].picker.logged("read only replica").await;
-    assert_holds(&site, &keys).await;
+    assert_budgets_enforced(&site, &keys).await;
     primary.kill();
     until("the replica is promoted", async || sentinel.log().contains("+switch-master")).await;
     until_degraded(&site, 0.0).await;
-    assert_holds(&site, &keys).await;
+    assert_budgets_enforced(&site, &keys).await;
     let key = site.key("a/c/a/k --rpm 1").await;
     assert_eq!(site.gateways[0].chat(&key, &chat(1, false)).await.status, 200);
     assert_error(&site.gateways[1].chat(&key, &chat(1, false)).await, 429, "request_rate_exceeded");

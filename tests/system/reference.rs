@@ -1,4 +1,4 @@
-//! The manual's reference is made from the code, or else checked against it. `make docs` rewrites what is made.
+//! The manual's reference is generated from the code or checked against it. `make docs` regenerates it.
 
 use std::{fmt::Write, fs};
 
@@ -26,13 +26,16 @@ fn assert_is_current(path: &str, page: &str) {
 fn the_page_of_commands_is_current() {
     fn describe(command: &str, page: &mut String) {
         let help = llmgw(format!("{command} -h").trim(), &[]).unwrap();
-        // It shows the values of variables, which differ from one machine to the next.
+        // The help shows the values of environment variables, which differ between machines.
         let without_value = |part: &str| {
             part.split_once('=').and_then(|(name, rest)| Some(format!("{name}{}", &rest[rest.find(']')?..])))
         };
         let mut parts = help.split("[env: ");
-        let start = parts.next().unwrap().to_owned();
-        let text = parts.fold(start, |text, part| text + "[env: " + &without_value(part).unwrap());
+        let mut text = parts.next().unwrap().to_owned();
+        for part in parts {
+            text.push_str("[env: ");
+            text.push_str(&without_value(part).unwrap());
+        }
         let text = Vec::from_iter(text.lines().map(str::trim_end)).join("\n");
         write!(page, "\n## {}\n\n```text\n{text}\n```\n", format!("llmgw {command}").trim()).unwrap();
         let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
@@ -51,9 +54,10 @@ fn the_page_of_resources_is_current() {
     fn describe(path: &str, schema: &Value, page: &mut String) {
         for (name, field) in schema["properties"].as_object().into_iter().flatten() {
             let is_required = schema["required"].as_array().is_some_and(|names| names.contains(&name.as_str().into()));
-            let words = |values: &Vec<Value>| Vec::from_iter(values.iter().filter_map(Value::as_str)).join(", ");
-            let kind =
-                field["enum"].as_array().map_or(field["type"].as_str().unwrap_or("number or string").into(), words);
+            let kind = match field["enum"].as_array() {
+                Some(values) => Vec::from_iter(values.iter().filter_map(Value::as_str)).join(", "),
+                None => field["type"].as_str().unwrap_or("number or string").to_owned(),
+            };
             let meaning = field["description"].as_str().unwrap_or_default().replace('\n', " ").replace('|', "\\|");
             writeln!(page, "| `{path}.{name}` | {kind}{} | {meaning} |", if is_required { "; required" } else { "" })
                 .unwrap();
@@ -86,8 +90,8 @@ fn the_openapi_document_is_current() {
 
 #[test]
 fn every_error_code_is_in_the_manual_with_its_status() {
-    let (sources, manual) =
-        (read("epp/core/src/error/mod.rs") + &read("envoy/src/local_reply.rs"), read("docs/api.md"));
+    let sources = read("epp/core/src/error/mod.rs") + &read("envoy/src/local_reply.rs");
+    let manual = read("docs/api.md");
     // Both tables have a status, and then the code.
     let pairs = sources.match_indices(", \"").filter_map(|(at, _)| {
         let status = sources.get(at - 3..at).filter(|status| status.parse::<u16>().is_ok())?;
@@ -108,7 +112,7 @@ fn every_setting_is_in_the_manual() {
     let pages = ["settings", "monitoring", "weights", "hardware", "admission", "single-sign-on", "several-gateways"]
         .map(|page| read(&format!("docs/{page}.md")));
     let manual = pages.concat().to_lowercase();
-    // The chart writes those under `kubernetes`.
+    // The settings under `kubernetes` are skipped, because the chart writes them.
     let settings = format!("{:#?}", Settings::default());
     let (before, after) = settings.split_once("    kubernetes: ").unwrap();
     let lines = before.lines().chain(after.split_once("\n    },").unwrap().1.lines());
@@ -120,7 +124,8 @@ fn every_setting_is_in_the_manual() {
 const DURATION: &str = "^0$|^( *[0-9.]+ *(n(s|sec|anos)|us(ec)?|µs|m(s|sec|illis)|s(ecs?|econds?)?|m(ins?|inutes?)?|\
                             h(rs?|ours?)?|d(ays?)?|w(ks?|eeks?)?|M|months?|y(rs?|ears?)?))+ *$";
 
-/// It accepts whatever the settings' own reader does: null for what is left out, and a scalar that `--set` has quoted.
+/// Converts the settings' schema for the Helm chart. The result accepts all that the settings parser does, including
+/// null for an omitted value and a scalar that `--set` has quoted.
 fn as_chart_schema(schema: &Value) -> Value {
     if let Some(optional) = schema["anyOf"].get(0) {
         return as_chart_schema(optional);
@@ -136,11 +141,11 @@ fn as_chart_schema(schema: &Value) -> Value {
         "object" if schema["properties"]["nanos"].is_object() => json!({"$ref": "#/definitions/duration"}),
         "object" => {
             let others = Some(&schema["additionalProperties"]).filter(|others| others.is_object());
-            let mut own = json!({"type": ["object", "null"], "additionalProperties": others.map_or(false.into(), as_chart_schema)});
+            let mut object = json!({"type": ["object", "null"], "additionalProperties": others.map_or(false.into(), as_chart_schema)});
             for (name, field) in schema["properties"].as_object().into_iter().flatten() {
-                own["properties"][name] = as_chart_schema(field);
+                object["properties"][name] = as_chart_schema(field);
             }
-            own
+            object
         }
         "array" => {
             json!({"type": ["array", "null"], "items": as_chart_schema(schema["items"].get(0).unwrap_or(&schema["items"]))})
@@ -152,13 +157,13 @@ fn as_chart_schema(schema: &Value) -> Value {
     }
 }
 
-/// With one line for each value.
-fn lay_out(schema: &Value, depth: usize) -> String {
+/// Formats the schema as JSON with one line for each chart value.
+fn format_schema(schema: &Value, depth: usize) -> String {
     let is_nested = schema.to_string().contains(r#""properties":"#);
     let is_list_of_fields = schema.as_object().is_some_and(|fields| fields.values().all(Value::is_object));
     let Some(fields) = schema.as_object().filter(|_| is_nested || is_list_of_fields) else { return schema.to_string() };
     let indent = "  ".repeat(depth);
-    let lines = fields.iter().map(|(name, value)| format!("{indent}  {name:?}: {}", lay_out(value, depth + 1)));
+    let lines = fields.iter().map(|(name, value)| format!("{indent}  {name:?}: {}", format_schema(value, depth + 1)));
     format!("{{\n{}\n{indent}}}", Vec::from_iter(lines).join(",\n"))
 }
 
@@ -173,5 +178,5 @@ fn the_charts_schema_has_every_setting() {
     schema["properties"]["config"] = config;
     schema["definitions"]["duration"] =
         json!({"type": ["string", "integer", "null"], "pattern": DURATION, "maximum": 0});
-    assert_is_current(path, &(lay_out(&schema, 0) + "\n"));
+    assert_is_current(path, &(format_schema(&schema, 0) + "\n"));
 }

@@ -8,30 +8,30 @@ use super::*;
 async fn every_route_is_served_and_metered_streaming_or_not() {
     let sim = Sim::start("--step-time 1ms").await;
     let gateway = Gateway::up(&model("sim", &[sim.address], json!({"aliases": ["default"]})), "").await;
-    let turns = json!([{"role": "user", "content": "one two three"}]);
+    let messages = json!([{"role": "user", "content": "one two three"}]);
     let mut total = 0;
     for (path, mut body, prompt, output) in [
-        (CHAT, json!({"messages": turns, "max_tokens": 5}), 6, 5),
+        (CHAT, json!({"messages": messages, "max_tokens": 5}), 6, 5),
         ("/v1/completions", json!({"prompt": "one two three", "max_tokens": 5}), 3, 5),
         ("/v1/responses", json!({"input": "one two three", "max_output_tokens": 5}), 6, 5),
-        ("/v1/messages", json!({"messages": turns, "max_tokens": 5}), 6, 5),
+        ("/v1/messages", json!({"messages": messages, "max_tokens": 5}), 6, 5),
         ("/v1/embeddings", json!({"input": [[1, 2], [3]]}), 3, 0),
         ("/v1/rerank", json!({"query": "one", "documents": ["two", "three four"]}), 5, 0),
     ] {
         for stream in [false, output > 0] {
             body["model"] = "default".into();
             body["stream"] = stream.into();
-            let answer = gateway.post(path, &body).await;
+            let response = gateway.post(path, &body).await;
             assert_eq!(
-                (answer.status, answer.header("content-type").starts_with(EVENTS)),
+                (response.status, response.header("content-type").starts_with(EVENTS)),
                 (200, stream),
                 "{}",
-                answer.text()
+                response.text()
             );
             let headers = ["x-llmgw-replica", "x-llmgw-pool", "x-llmgw-served-model", "x-llmgw-queue-ms"]
-                .map(|name| answer.header(name));
+                .map(|name| response.header(name));
             assert_eq!(headers, ["sim/e0", "external", "sim", "0"]);
-            let record = gateway.record_of(&answer).await;
+            let record = gateway.record_of(&response).await;
             let metered =
                 ["status", "prompt_tokens", "completion_tokens", "estimated"].map(|field| record[field].clone());
             assert_eq!(metered, [json!(200), json!(prompt), json!(output), json!(false)], "{path}");
@@ -51,8 +51,8 @@ async fn every_route_is_served_and_metered_streaming_or_not() {
 #[tokio::test]
 async fn models_are_listed_and_looked_up_over_both_http_versions() {
     let gateway = Gateway::up(&model("m", &[], json!({"servedName": "org/M", "aliases": ["default"]})), "").await;
-    let offer = [("connection", "upgrade"), ("upgrade", "TLS/1.2")];
-    assert_eq!(gateway.client.open(Method::GET, "/v1/models", &offer, "").await.unwrap().status, 200);
+    let upgrade_headers = [("connection", "upgrade"), ("upgrade", "TLS/1.2")];
+    assert_eq!(gateway.client.open(Method::GET, "/v1/models", &upgrade_headers, "").await.unwrap().status, 200);
     for client in [gateway.client.clone(), Client::http2(gateway.address)] {
         let list = client.get("/v1/models").await.unwrap().json();
         assert_eq!(
@@ -66,7 +66,7 @@ async fn models_are_listed_and_looked_up_over_both_http_versions() {
 }
 
 #[tokio::test]
-async fn unusual_shapes_reach_the_engine_byte_for_byte() {
+async fn unusual_bodies_reach_the_engine_byte_for_byte() {
     let (mock, gateway) = mock_behind_gateway("").await;
     for (path, body) in [
         (
@@ -90,7 +90,7 @@ async fn unusual_shapes_reach_the_engine_byte_for_byte() {
 }
 
 #[tokio::test]
-async fn an_alias_and_usage_are_spliced_in_and_nothing_else_moves() {
+async fn only_the_model_name_and_stream_options_are_rewritten_in_the_body() {
     let mock = Mock::start().await;
     let gateway = Gateway::up(&model("sim", &[mock.address], json!({"aliases": ["default"]})), "").await;
     let tools = r#""tools": [{"properties": {"z": 1.50, "a": "\u00e9", "m": 1e3}}]"#;
@@ -102,7 +102,7 @@ async fn an_alias_and_usage_are_spliced_in_and_nothing_else_moves() {
 }
 
 #[tokio::test]
-async fn a_client_cannot_steer_envoy_or_the_engine() {
+async fn internal_headers_and_fields_from_a_client_are_removed() {
     let (mock, gateway) = mock_behind_gateway("").await;
     let decoy = Mock::start().await;
     let decoy_address = decoy.address.to_string();
@@ -131,48 +131,48 @@ async fn a_client_cannot_steer_envoy_or_the_engine() {
     assert_eq!(received.headers["accept-encoding"], "identity");
     let request_id = received.headers["x-request-id"].clone();
     received.reply_ok();
-    let answer = finish(sent).await;
-    assert_eq!((answer.status, &answer.headers["x-request-id"]), (200, &request_id));
+    let response = finish(sent).await;
+    assert_eq!((response.status, &response.headers["x-request-id"]), (200, &request_id));
     assert_ne!(request_id, "chosen-by-client");
     gateway.admin.settled().await;
     assert!(!decoy.has_received().await && !gateway.process.log().contains("secret-key"));
 }
 
-fn padded(size: usize) -> String {
+fn body_of_size(size: usize) -> String {
     let frame = r#"{"model":"sim","input":""}"#;
     frame.replace(r#""""#, &format!("\"{}\"", "x".repeat(size - frame.len())))
 }
 
 #[tokio::test]
-async fn bodies_pass_up_to_the_limit_and_large_answers_stream_through() {
+async fn requests_pass_up_to_the_size_limit_and_large_responses_stream_through() {
     const LIMIT: usize = 32 << 20;
     let (mock, gateway) = mock_behind_gateway("").await;
     for size in [33 << 10, 5 << 20, LIMIT] {
-        let sent = open(&gateway.client, "/v1/embeddings", &[], padded(size));
+        let sent = open(&gateway.client, "/v1/embeddings", &[], body_of_size(size));
         let received = mock.receive().await;
-        assert!(received.body == padded(size));
+        assert!(received.body == body_of_size(size));
         received.reply_ok();
         assert_eq!(finish(sent).await.status, 200);
     }
     assert_error(
-        &gateway.client.post("/v1/embeddings", &[], padded(LIMIT + 1)).await.unwrap(),
+        &gateway.client.post("/v1/embeddings", &[], body_of_size(LIMIT + 1)).await.unwrap(),
         413,
         "request_too_large",
     );
 
     let large = format!(r#"{{"data":"{}","usage":{{"prompt_tokens":7}}}}"#, "0".repeat(50_000_000));
-    let sent = open(&gateway.client, "/v1/embeddings", &[], padded(100));
+    let sent = open(&gateway.client, "/v1/embeddings", &[], body_of_size(100));
     mock.receive().await.reply(200, "application/json", large.clone());
-    let answer = finish(sent).await;
-    assert!(answer.body == large.as_bytes());
-    assert_eq!(gateway.record_of(&answer).await["prompt_tokens"], 7);
+    let response = finish(sent).await;
+    assert!(response.body == large.as_bytes());
+    assert_eq!(gateway.record_of(&response).await["prompt_tokens"], 7);
     gateway.admin.settled().await;
 }
 
 #[tokio::test]
 async fn a_large_body_is_admitted_and_delivered_once_each_time() {
     let (mock, gateway) = mock_behind_gateway("").await;
-    let body = padded(1_200_000);
+    let body = body_of_size(1_200_000);
     for _ in 0..100 {
         let sent = open(&gateway.client, "/v1/embeddings", &[], &body);
         let received = mock.receive().await;

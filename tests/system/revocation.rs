@@ -1,4 +1,4 @@
-//! Access that was taken away stays away.
+//! Revoked keys stay revoked through restores, store failures and restarts.
 
 use std::{fs, io, process::Command};
 
@@ -22,7 +22,7 @@ struct Keys {
 }
 
 impl Keys {
-    async fn make(site: &Site, back_up: impl AsyncFnOnce()) -> Self {
+    async fn create(site: &Site, back_up: impl AsyncFnOnce()) -> Self {
         let kept = site.key("acme/t/p/kept").await;
         let revoked = site.key("acme/t/p/revoked").await;
         let before_rotation = site.key("acme/t/p/rotated").await;
@@ -33,7 +33,10 @@ impl Keys {
     }
 
     async fn backed_up(site: &Site) -> Self {
-        Self::make(site, async || drop(site.ctl("backup saved.jsonl").await)).await
+        Self::create(site, async || {
+            site.ctl("backup saved.jsonl").await;
+        })
+        .await
     }
 
     async fn assert_current(&self, site: &Site) {
@@ -47,14 +50,15 @@ impl Keys {
     }
 }
 
-async fn messages(site: &Site, line: &str) -> String {
+/// Runs a `ctl` command that must succeed, and returns its standard error.
+async fn ctl_stderr(site: &Site, line: &str) -> String {
     let output = site.run_ctl(line).await;
-    let messages = String::from_utf8(output.stderr).unwrap();
-    assert!(output.status.success(), "{messages}");
-    messages
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success(), "{stderr}");
+    stderr
 }
 
-async fn until_following(site: &Site) {
+async fn until_keys_are_current(site: &Site) {
     for gateway in &site.gateways {
         gateway.admin.until_metric("llmgw_keys_current", &[], 1.0).await;
     }
@@ -73,21 +77,23 @@ async fn replace_store(site: &mut Site, replace: impl FnOnce(&std::path::Path)) 
 async fn a_restore_keeps_revocations_and_rotations_unless_a_key_is_named() {
     let (_sim, site) = site("", 1).await;
     let keys = Keys::backed_up(&site).await;
-    let said = messages(&site, "restore saved.jsonl --replace").await;
+    let stderr = ctl_stderr(&site, "restore saved.jsonl --replace").await;
     assert!(
-        said.contains("p/revoked was revoked") && said.contains("p/rotated was rotated") && !said.contains("warning"),
-        "{said}"
+        stderr.contains("p/revoked was revoked")
+            && stderr.contains("p/rotated was rotated")
+            && !stderr.contains("warning"),
+        "{stderr}"
     );
     keys.assert_current(&site).await;
 
     assert!(site.ctl_error("restore saved.jsonl --replace --revive acme/t/p/typo").await.contains("backup has no key"));
-    messages(&site, "restore saved.jsonl --replace --revive acme/t/p/revoked").await;
+    ctl_stderr(&site, "restore saved.jsonl --replace --revive acme/t/p/revoked").await;
     assert_eq!(site.gateways[0].get(&keys.revoked, "/me").await.status, 200);
     assert_eq!(site.gateways[0].get(&keys.before_rotation, "/me").await.status, 401);
 }
 
 #[tokio::test]
-async fn a_lost_store_is_noticed_and_its_backup_learns_what_the_gateways_know() {
+async fn a_lost_store_is_detected_and_a_restore_recovers_later_changes_from_the_gateways() {
     let (_sim, mut site) = site("", 1).await;
     let keys = Keys::backed_up(&site).await;
     let newer = site.key("acme/new/p/k").await;
@@ -101,8 +107,8 @@ async fn a_lost_store_is_noticed_and_its_backup_learns_what_the_gateways_know() 
         keys.assert_current(&site).await;
         assert_eq!(site.gateways[0].chat(&newer, &chat(1, false)).await.status, 200);
 
-        messages(&site, "restore saved.jsonl").await;
-        until_following(&site).await;
+        ctl_stderr(&site, "restore saved.jsonl").await;
+        until_keys_are_current(&site).await;
         keys.assert_current(&site).await;
         site.settled().await;
         assert_eq!(site.items("usage acme/new").await[0]["requests"], 1);
@@ -116,16 +122,18 @@ async fn a_lost_store_is_noticed_and_its_backup_learns_what_the_gateways_know() 
 }
 
 #[tokio::test]
-async fn a_restore_says_so_when_nothing_knows_of_later_changes() {
+async fn a_restore_warns_when_no_gateway_has_later_changes() {
     let (_sim, mut site) = site("", 0).await;
     Keys::backed_up(&site).await;
     replace_store(&mut site, |state| fs::write(state.join("store.db"), "").unwrap()).await;
     assert!(site.ctl_error("keys list").await.contains("deleted or emptied"));
-    assert!(messages(&site, "restore saved.jsonl").await.contains("are as of the backup, whose last change is of 20"));
+    assert!(
+        ctl_stderr(&site, "restore saved.jsonl").await.contains("are as of the backup, whose last change is of 20")
+    );
 }
 
 #[tokio::test]
-async fn a_store_that_is_set_back_takes_over_what_a_gateway_knows() {
+async fn a_rolled_back_store_recovers_later_changes_from_a_gateway() {
     let (_sim, mut site) = site("", 1).await;
     let files = ["store.db", "store.db-wal"];
     let state = site.files.path("controller-state");
@@ -140,9 +148,9 @@ async fn a_store_that_is_set_back_takes_over_what_a_gateway_knows() {
         copy(&state, &copies);
         site.controller.as_ref().unwrap().signal(Signal::CONT);
     };
-    let keys = Keys::make(&site, snapshot).await;
+    let keys = Keys::create(&site, snapshot).await;
     replace_store(&mut site, |state| copy(&copies, state)).await;
-    until_following(&site).await;
+    until_keys_are_current(&site).await;
     keys.assert_current(&site).await;
     assert_eq!(site.items("keys list").await.len(), 2);
 }
@@ -159,13 +167,13 @@ async fn a_revocation_names_the_gateways_that_have_not_confirmed_it() {
     site.restart_controller().await;
     site.gateways[0].admin.until_metric("llmgw_live_pickers", &[], 1.0).await;
     let output = site.run_ctl("keys revoke second").await;
-    let said = String::from_utf8(output.stderr).unwrap();
-    assert!(output.status.code() == Some(3) && said.contains("picker1") && !said.contains("picker0"), "{said}");
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.code() == Some(3) && stderr.contains("picker1") && !stderr.contains("picker0"), "{stderr}");
     assert_eq!(site.gateways[0].get(&second, "/me").await.status, 401);
 
     site.gateways[1].picker.signal(Signal::CONT);
     until("both have confirmed", async || {
-        site.items("gateways list").await.iter().all(|own| own["hasConfirmed"] == true)
+        site.items("gateways list").await.iter().all(|gateway| gateway["hasConfirmed"] == true)
     })
     .await;
     site.gateways[1].picker.signal(Signal::KILL);
@@ -175,7 +183,7 @@ async fn a_revocation_names_the_gateways_that_have_not_confirmed_it() {
     site.gateways[0].picker.signal(Signal::TERM);
     site.gateways[0].picker.exit().await;
     site.ctl("keys create third").await;
-    assert!(messages(&site, "keys revoke third").await.contains("picker0 is stopped"));
+    assert!(ctl_stderr(&site, "keys revoke third").await.contains("picker0 is stopped"));
 }
 
 #[tokio::test]
@@ -186,14 +194,14 @@ async fn a_revocation_works_when_the_disk_is_full_and_outlasts_a_restart() {
     for (name, key, restarts) in [("first", &first, false), ("second", &second, true)] {
         site.controller.as_ref().unwrap().set_disk_full(true);
         site.ctl_error("keys create other").await;
-        assert!(messages(&site, &format!("keys revoke {name}")).await.contains("the store cannot be written to"));
+        assert!(ctl_stderr(&site, &format!("keys revoke {name}")).await.contains("the store cannot be written to"));
         assert_eq!(site.gateways[0].get(key, "/me").await.status, 401);
         if !restarts {
             site.controller.as_ref().unwrap().set_disk_full(false);
             site.controller.as_ref().unwrap().logged("the store can be written to again").await;
         }
         replace_store(&mut site, |_| {}).await;
-        until_following(&site).await;
+        until_keys_are_current(&site).await;
         assert_eq!(site.gateways[0].get(key, "/me").await.status, 401);
     }
     assert!(site.items("keys list").await.is_empty());
@@ -223,7 +231,7 @@ async fn revocations_are_stored_on_a_file_system_that_is_full() {
     for name in ["first", "second", "third"] {
         assert_eq!(io::copy(&mut io::repeat(1), &mut filler).unwrap_err().kind(), io::ErrorKind::StorageFull);
         site.ctl_error("keys create other").await;
-        assert!(!messages(&site, &format!("keys revoke {name}")).await.contains("warning"));
+        assert!(!ctl_stderr(&site, &format!("keys revoke {name}")).await.contains("warning"));
     }
     assert_eq!(site.items("audit").await.iter().filter(|entry| entry["action"] == "key.revoke").count(), 3);
 }
@@ -241,12 +249,12 @@ async fn a_revocation_names_a_gateway_that_has_only_ever_reached_redis() {
     let _cut_off = site.files.picker("latecomer").await;
     until("the controller knows of it", async || site.items("gateways list").await.len() == 2).await;
     let output = site.run_ctl("keys revoke first").await;
-    let said = String::from_utf8(output.stderr).unwrap();
-    assert!(output.status.code() == Some(3) && said.contains("latecomer"), "{said}");
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.code() == Some(3) && stderr.contains("latecomer"), "{stderr}");
 }
 
 #[tokio::test]
-async fn what_one_gateway_has_told_a_store_hides_nothing_that_another_knows() {
+async fn recovery_from_a_stale_gateway_does_not_hide_a_revocation_known_to_another() {
     let (_sim, mut site) = site("", 2).await;
     site.key("k").await;
     site.ctl("backup saved.jsonl").await;
@@ -262,7 +270,7 @@ async fn what_one_gateway_has_told_a_store_hides_nothing_that_another_knows() {
     site.gateways[0].picker.signal(Signal::CONT);
     site.restart_controller().await;
     site.controller.as_ref().unwrap().logged("has been deleted or emptied").await;
-    assert!(messages(&site, "restore saved.jsonl").await.contains("All sessions have ended"));
+    assert!(ctl_stderr(&site, "restore saved.jsonl").await.contains("All sessions have ended"));
     site.gateways[1].picker.signal(Signal::CONT);
     site.until_status(&rotated, 401).await;
 }

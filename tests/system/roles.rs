@@ -26,9 +26,9 @@ async fn a_picker_waits_for_routes_and_then_outlives_the_controller() {
     let (_envoy, client) = deployment.envoy("a").await;
     let admin = Admin::of(&picker).await;
     let socket = deployment.socket("a");
-    let ask = async || client.post(CHAT, &[], chat(1, false).to_string()).await.unwrap();
+    let send_chat = async || client.post(CHAT, &[], chat(1, false).to_string()).await.unwrap();
 
-    assert_error(&ask().await, 503, "not_ready");
+    assert_error(&send_chat().await, 503, "not_ready");
     assert!(!admin.is_ready().await);
     assert_eq!(grpc_health(&socket, "liveness").await, ServingStatus::Serving);
     assert_eq!(grpc_health(&socket, "readiness").await, ServingStatus::NotServing);
@@ -37,31 +37,31 @@ async fn a_picker_waits_for_routes_and_then_outlives_the_controller() {
     for service in ["", "readiness", "envoy.service.ext_proc.v3.ExternalProcessor"] {
         until("the picker is ready", async || grpc_health(&socket, service).await == ServingStatus::Serving).await;
     }
-    assert_eq!(ask().await.status, 200);
+    assert_eq!(send_chat().await.status, 200);
     until("the routes are saved", async || deployment.path("a-state/routes.bin").exists()).await;
 
     controller.signal(Signal::TERM);
     assert!(controller.exit().await.success());
     admin.until_metric("llmgw_controller_connected", &[], 0.0).await;
-    assert_eq!(ask().await.status, 200);
+    assert_eq!(send_chat().await.status, 200);
 
     picker.signal(Signal::KILL);
     picker.exit().await;
-    assert_error(&ask().await, 503, "gateway_unavailable");
+    assert_error(&send_chat().await, 503, "gateway_unavailable");
     assert_eq!(client.post("/v1/messages", &[], "{}").await.unwrap().json()["type"], "error");
 
     let picker = deployment.picker("a").await;
     let admin = Admin::of(&picker).await;
     until("it is ready from the saved routes", async || admin.is_ready().await).await;
-    assert_eq!(ask().await.status, 200);
+    assert_eq!(send_chat().await.status, 200);
 
     fs::write(deployment.path("models.yaml"), model("renamed", &[], json!({}))).unwrap();
     let _controller = deployment.controller().await;
-    until("the new routes apply", async || ask().await.status == 404).await;
+    until("the new routes apply", async || send_chat().await.status == 404).await;
 }
 
 #[tokio::test]
-async fn a_crowd_far_past_the_limit_is_refused_by_the_picker_and_not_told_that_it_is_down() {
+async fn requests_far_over_the_concurrency_limit_get_gateway_overloaded_errors() {
     let sim = Sim::start("").await;
     let deployment = Deployment::new(&model("sim", &[sim.address], json!({})), "limits: {maxConcurrentRequests: 1}");
     let _controller = deployment.controller().await;
@@ -71,7 +71,7 @@ async fn a_crowd_far_past_the_limit_is_refused_by_the_picker_and_not_told_that_i
     let admin = Admin::of(&picker).await;
     until("the picker is ready", async || admin.is_ready().await).await;
 
-    // So that all of them are open at once.
+    // The picker is paused so that all the requests are open at once.
     picker.signal(Signal::STOP);
     let clients = [Client::http2(address), Client::http2(address)];
     let sent = Vec::from_iter((0..1200).map(|number| open(&clients[number % 2], CHAT, &[], chat(1, false))));
@@ -79,11 +79,11 @@ async fn a_crowd_far_past_the_limit_is_refused_by_the_picker_and_not_told_that_i
     until("Envoy has them all", async || stats().await.contains(": 1200")).await;
     picker.signal(Signal::CONT);
 
-    let mut answers = futures_util::future::join_all(sent.into_iter().map(finish)).await;
-    answers.retain(|answer| answer.status != 200);
-    assert!(!answers.is_empty());
-    for answer in &answers {
-        assert_error(answer, 503, "gateway_overloaded");
+    let mut responses = futures_util::future::join_all(sent.into_iter().map(finish)).await;
+    responses.retain(|response| response.status != 200);
+    assert!(!responses.is_empty());
+    for response in &responses {
+        assert_error(response, 503, "gateway_overloaded");
     }
 }
 
@@ -141,15 +141,15 @@ async fn envoy_as_a_role_follows_a_renewed_certificate_and_finishes_its_streams(
         curl.args(["-sf", &format!("https://{address}{path}"), "--cacert"]).arg(files.path("tls/ca.pem"));
         curl
     };
-    let answers = async || curl("/v1/models").output().await.unwrap().status.success();
-    assert!(answers().await);
+    let is_serving = async || curl("/v1/models").output().await.unwrap().status.success();
+    assert!(is_serving().await);
     renew();
-    until("the new certificate is served", answers).await;
+    until("the new certificate is served", is_serving).await;
 
     let running = tokio::spawn(curl(CHAT).args(["-d", &chat(9, true).to_string()]).output());
     let stream = mock.receive().await.begin(EVENTS);
     envoy.signal(Signal::TERM);
-    until("the port is closed", async || !answers().await).await;
+    until("the port is closed", async || !is_serving().await).await;
     stream.send([TOKEN, DONE].concat());
     drop(stream);
     assert_eq!(running.await.unwrap().unwrap().stdout, [TOKEN, DONE].concat().as_bytes());
@@ -157,7 +157,7 @@ async fn envoy_as_a_role_follows_a_renewed_certificate_and_finishes_its_streams(
 }
 
 #[tokio::test]
-async fn a_stream_that_outlasts_envoys_drain_is_told_why_and_the_picker_serves_on() {
+async fn a_stream_that_outlasts_envoys_drain_gets_an_error_and_the_picker_keeps_serving() {
     let mock = Mock::start().await;
     let files = Deployment::new(&model("sim", &[mock.address], json!({})), "timeouts: {drain: 200ms}");
     let _controller = files.controller().await;
@@ -170,15 +170,15 @@ async fn a_stream_that_outlasts_envoys_drain_is_told_why_and_the_picker_serves_o
         let running = open(&Client::new(envoy.address("listen").await), CHAT, &[], chat(9, true));
         let stream = mock.receive().await.begin(EVENTS);
         stream.send(TOKEN);
-        let answer = running.await.unwrap();
+        let response = running.await.unwrap();
         envoy.signal(Signal::TERM);
-        assert_eq!(answer.finish().await.unwrap().events()[1]["error"]["code"], "shutting_down");
+        assert_eq!(response.finish().await.unwrap().events()[1]["error"]["code"], "shutting_down");
         assert!(envoy.exit().await.success());
     }
 }
 
 #[tokio::test]
-async fn beyond_loopback_only_a_token_shows_the_teams_metrics() {
+async fn team_metrics_need_a_token_on_a_non_loopback_address() {
     let files = Deployment::new("", "auth: {enabled: true}");
     fs::write(files.path("metrics-token"), "for-prometheus\r\n").unwrap();
     let mut command =

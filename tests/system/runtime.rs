@@ -10,7 +10,7 @@ use super::*;
 use crate::fleet::{name, node, sim};
 
 /// Settings under which the simulator is started by a script, which runs `prelude` first.
-fn wrapped(prelude: &str) -> Value {
+fn settings_with_wrapper(prelude: &str) -> Value {
     let command = json!(["/bin/sh", "-c", format!("{prelude}\nexec \"$0\" sim-engine \"$@\""), tools::llmgw()]);
     json!({"simulate": {"gpus": 1}, "engines": {"sim": {"command": command}}})
 }
@@ -29,9 +29,9 @@ async fn last_failure(cluster: &Cluster) -> String {
 }
 
 #[tokio::test]
-async fn a_worker_that_leaves_its_session_and_ignores_sigterm_ends_with_its_engine_and_nothing_else_does() {
+async fn a_detached_worker_that_ignores_sigterm_is_killed_with_its_engine_and_bystanders_survive() {
     let worker = "env -i /usr/bin/setsid /bin/sh -c 'trap \"\" TERM; echo $$ >> workers; exec /bin/sleep 300' &";
-    let cluster = Cluster::start(&sim(1, 1, &[]), &[("a", wrapped(worker))]).await;
+    let cluster = Cluster::start(&sim(1, 1, &[]), &[("a", settings_with_wrapper(worker))]).await;
     let first = cluster.settled("sim", 1).await.remove(0);
     let marker = format!("another-agent/{}", name(&first));
     let bystander = Process::spawn(std::process::Command::new("/bin/sleep").arg("300").env("LLMGW_SHARD", marker));
@@ -43,13 +43,12 @@ async fn a_worker_that_leaves_its_session_and_ignores_sigterm_ends_with_its_engi
     assert!(!is_running(worker) && is_running(bystander.id()));
     cluster.apply("# none");
     until("no replica is left", async || cluster.get("replicas").await.is_empty()).await;
-    assert!(
-        !fs::read_to_string(cluster.files.path("workers")).unwrap().lines().any(|pid| is_running(pid.parse().unwrap()))
-    );
+    let workers = fs::read_to_string(cluster.files.path("workers")).unwrap();
+    assert!(!workers.lines().any(|pid| is_running(pid.parse().unwrap())));
 }
 
 #[tokio::test]
-async fn what_an_agent_cannot_adopt_is_stopped_and_replaced() {
+async fn a_shard_that_an_agent_cannot_adopt_is_stopped_and_replaced() {
     let mut cluster = Cluster::start(&sim(1, 1, &[]), &[("a", node(1, "x"))]).await;
     for damage in ["shim", "record", "engine"] {
         let before = cluster.settled("sim", 1).await.remove(0);
@@ -70,11 +69,11 @@ async fn what_an_agent_cannot_adopt_is_stopped_and_replaced() {
     assert_eq!(last_failure(&cluster).await, "llmgw was killed by signal 9");
     cluster.settled("sim", 1).await;
 
-    let second = ["agent", "stop-engines", "--config", "a.yaml", "--state-dir", "a"];
-    let refusal = cluster.files.llmgw(&second).output().unwrap();
+    let stop_engines = ["agent", "stop-engines", "--config", "a.yaml", "--state-dir", "a"];
+    let refusal = cluster.files.llmgw(&stop_engines).output().unwrap();
     assert!(String::from_utf8_lossy(&refusal.stderr).contains("another agent is using a"));
     cluster.agents.clear();
-    assert!(cluster.files.llmgw(&second).status().unwrap().success() && cluster.processes("a").is_empty());
+    assert!(cluster.files.llmgw(&stop_engines).status().unwrap().success() && cluster.processes("a").is_empty());
 }
 
 #[tokio::test]
@@ -100,8 +99,8 @@ async fn a_copied_state_directory_owns_no_engine_and_a_deleted_one_leaves_none()
     let mut cluster = Cluster::start(&sim(1, 1, &[]), &[("a", node(1, "x"))]).await;
     cluster.settled("sim", 1).await;
     cluster.agents.clear();
-    let [own, copy] = ["a", "copy"].map(|name| cluster.files.path(name));
-    assert!(std::process::Command::new("cp").arg("-a").args([&own, &copy]).status().unwrap().success());
+    let [original, copy] = ["a", "copy"].map(|name| cluster.files.path(name));
+    assert!(std::process::Command::new("cp").arg("-a").args([&original, &copy]).status().unwrap().success());
     let stop = |directory| {
         cluster
             .files
@@ -111,12 +110,12 @@ async fn a_copied_state_directory_owns_no_engine_and_a_deleted_one_leaves_none()
     };
     assert_eq!([stop("copy").status.success(), stop("absent").status.success()], [true, false]);
     assert!(is_running(pid_of(&cluster, "--listen")));
-    fs::remove_dir_all(own).unwrap();
+    fs::remove_dir_all(original).unwrap();
     until("the engine has ended", async || cluster.processes("a").is_empty()).await;
 }
 
 #[tokio::test]
-async fn a_missing_engine_or_missing_weights_are_named() {
+async fn a_missing_engine_or_missing_weights_are_reported() {
     let cluster =
         Cluster::start("# none", &[("a", json!({"engines": {"sglang": {"command": ["no-sglang"]}}, "simulate": {}}))])
             .await;
@@ -134,7 +133,7 @@ async fn a_missing_engine_or_missing_weights_are_named() {
 #[tokio::test]
 async fn logs_follow_an_engine_across_a_restart_of_its_agent_and_it_sees_no_secret() {
     let prelude = "env; (for n in $(seq 900); do [ -e speak ] && echo heard you && break; sleep 0.1; done) &";
-    let mut cluster = Cluster::start(&sim(1, 1, &[]), &[("a", wrapped(prelude))]).await;
+    let mut cluster = Cluster::start(&sim(1, 1, &[]), &[("a", settings_with_wrapper(prelude))]).await;
     cluster.settled("sim", 1).await;
     let log = cluster.ctl("logs sim --tail 1000").await.unwrap();
     assert!(
@@ -144,16 +143,8 @@ async fn logs_follow_an_engine_across_a_restart_of_its_agent_and_it_sees_no_secr
     );
 
     let mut command = tokio::process::Command::from(tools::llmgw_command());
-    command.args([
-        "ctl",
-        "logs",
-        "-f",
-        "--tail",
-        "1",
-        "sim",
-        "--server",
-        &cluster.controller.address("admin").await.to_string(),
-    ]);
+    let server = cluster.controller.address("admin").await.to_string();
+    command.args(["ctl", "logs", "-f", "--tail", "1", "sim", "--server", &server]);
     let mut follower = command.stdout(Stdio::piped()).stderr(Stdio::null()).kill_on_drop(true).spawn().unwrap();
     let mut lines = BufReader::new(follower.stdout.take().unwrap()).lines();
     assert!(lines.next_line().await.unwrap().unwrap().contains("listening"));

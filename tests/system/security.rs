@@ -1,4 +1,4 @@
-//! Who may talk to the controller.
+//! Authentication of the controller's clients: mutual TLS and the admin token.
 
 use std::{fs, os::unix::fs::PermissionsExt};
 
@@ -12,9 +12,10 @@ fn cert(files: &Deployment, args: &str) -> Result<String, String> {
 }
 
 /// Writes a settings file, and returns its name.
-fn credentials(files: &Deployment, ca: &str, own: &str, node: Option<&str>) -> String {
-    let tls = json!({"ca": format!("{ca}/ca.pem"), "cert": format!("{own}.pem"), "key": format!("{own}-key.pem")});
-    let file = format!("{ca}-{}-{}.yaml", own.replace('/', "-"), node.unwrap_or_default());
+fn write_tls_settings(files: &Deployment, ca: &str, identity: &str, node: Option<&str>) -> String {
+    let tls =
+        json!({"ca": format!("{ca}/ca.pem"), "cert": format!("{identity}.pem"), "key": format!("{identity}-key.pem")});
+    let file = format!("{ca}-{}-{}.yaml", identity.replace('/', "-"), node.unwrap_or_default());
     fs::write(
         files.path(&file),
         json!({"tls": tls, "agent": {"nodeName": node, "gpus": {"probe": "none"}}}).to_string(),
@@ -24,7 +25,7 @@ fn credentials(files: &Deployment, ca: &str, own: &str, node: Option<&str>) -> S
 }
 
 #[tokio::test]
-async fn only_a_certificate_of_the_right_authority_role_and_name_is_let_in() {
+async fn only_a_certificate_with_the_right_authority_role_and_name_is_accepted() {
     let files = Deployment::new("", "");
     for authority in ["ours", "theirs"] {
         for command in ["init-ca", "issue-server 127.0.0.1", "issue-client --node a", "issue-client --picker p"] {
@@ -38,7 +39,7 @@ async fn only_a_certificate_of_the_right_authority_role_and_name_is_let_in() {
         cert(&files, "issue-client --node a --dir mixed").unwrap_err().contains("the key is not the certificate's")
     );
     assert_eq!(files.path("ours/ca-key.pem").metadata().unwrap().permissions().mode() & 0o777, 0o600);
-    let config = credentials(&files, "ours", "ours/server", None);
+    let config = write_tls_settings(&files, "ours", "ours/server", None);
     let controller = files
         .role(&["controller", "-f", "models.yaml", "--state-dir", "c", "--listen", "127.0.0.1:0", "--config", &config])
         .await;
@@ -53,32 +54,32 @@ async fn only_a_certificate_of_the_right_authority_role_and_name_is_let_in() {
         files.role(&["epp", "--controller", &address, "--listen", "127.0.0.1:0", "--config", config]).await
     };
 
-    for (config, complaint) in [
+    for (config, expected_error) in [
         (
-            credentials(&files, "ours", "ours/agent-a", Some("b")),
+            write_tls_settings(&files, "ours", "ours/agent-a", Some("b")),
             "the certificate is for node `a`, and the agent claims to be `b`",
         ),
-        (credentials(&files, "ours", "ours/picker-p", Some("p")), "the certificate is for the picker `p`"),
-        (credentials(&files, "ours", "ours/server", Some("a")), "no controller"),
-        (credentials(&files, "ours", "theirs/agent-a", None), "no controller"),
-        (credentials(&files, "theirs", "ours/agent-a", None), "invalid peer certificate"),
+        (write_tls_settings(&files, "ours", "ours/picker-p", Some("p")), "the certificate is for the picker `p`"),
+        (write_tls_settings(&files, "ours", "ours/server", Some("a")), "no controller"),
+        (write_tls_settings(&files, "ours", "theirs/agent-a", None), "no controller"),
+        (write_tls_settings(&files, "theirs", "ours/agent-a", None), "invalid peer certificate"),
         ("settings.yaml".into(), "no controller"),
     ] {
-        agent(&config).await.logged(complaint).await;
+        agent(&config).await.logged(expected_error).await;
     }
-    picker(&credentials(&files, "ours", "ours/agent-a", None))
+    picker(&write_tls_settings(&files, "ours", "ours/agent-a", None))
         .await
         .logged("the certificate is for the agent `a`")
         .await;
-    picker(&credentials(&files, "ours", "theirs/picker-p", None)).await.logged("no controller").await;
+    picker(&write_tls_settings(&files, "ours", "theirs/picker-p", None)).await.logged("no controller").await;
     controller.logged("the TLS handshake with 127.0.0.1").await;
     assert!(admin.list("nodes").await.is_empty() && !controller.log().contains("picker connected"));
 
-    let _agent = agent(&credentials(&files, "ours", "ours/agent-a", None)).await;
-    let picker = picker(&credentials(&files, "ours", "ours/picker-p", None)).await;
+    let _agent = agent(&write_tls_settings(&files, "ours", "ours/agent-a", None)).await;
+    let picker = picker(&write_tls_settings(&files, "ours", "ours/picker-p", None)).await;
     until("the agent is in", async || admin.list("nodes").await.iter().map(name).eq(["a"])).await;
     picker.logged("watching routes").await;
-    agent(&credentials(&files, "ours", "ours/agent-a", Some("a")))
+    agent(&write_tls_settings(&files, "ours", "ours/agent-a", Some("a")))
         .await
         .logged("another agent is connected as `a`")
         .await;
@@ -92,7 +93,7 @@ async fn only_a_certificate_of_the_right_authority_role_and_name_is_let_in() {
 }
 
 #[test]
-fn plaintext_beyond_loopback_must_be_asked_for() {
+fn plaintext_on_a_non_loopback_address_needs_a_flag() {
     // The refusal comes before any connection. If it did not, the missing files and directories would end each command.
     for command in [
         "controller -f absent --listen",
@@ -106,7 +107,7 @@ fn plaintext_beyond_loopback_must_be_asked_for() {
 }
 
 #[tokio::test]
-async fn the_admin_api_needs_a_token_and_makes_one_if_it_is_given_none() {
+async fn the_admin_api_needs_a_token_and_generates_one_if_none_is_set() {
     let files = Deployment::new("", "");
     let as_user = |home: &str, args: &[&str]| {
         let mut command = tools::llmgw_command();
@@ -129,9 +130,9 @@ async fn the_admin_api_needs_a_token_and_makes_one_if_it_is_given_none() {
         (Method::DELETE, "nodes/a"),
     ] {
         for headers in [&[][..], &[("authorization", "Bearer ")], &[("authorization", "Bearer wrong")]] {
-            let answer =
+            let response =
                 Client::new(address).open(method.clone(), &format!("/admin/v1/{path}"), headers, "").await.unwrap();
-            assert_eq!(answer.status, 401, "{path}");
+            assert_eq!(response.status, 401, "{path}");
         }
     }
     let works_for = |user| {

@@ -1,4 +1,4 @@
-//! Pickers that act as one.
+//! Pickers that share their load and prefix placements through Redis.
 
 use std::time::Duration;
 
@@ -12,11 +12,13 @@ use serde_json::json;
 
 use crate::{CHAT, FAST, chat, finish, open, redis_settings};
 
-/// The share of prompt tokens that were cached, and the p90 of TTFT, for conversations whose turns come on a beat.
-fn converse(router: Router, beat_ms: u64) -> (f64, f64) {
+/// Returns the share of prompt tokens that were cached, and the p90 TTFT. Requests arrive in bursts, at multiples
+/// of `interval_ms`.
+fn hit_rate_and_ttft(router: Router, interval_ms: u64) -> (f64, f64) {
     let mut fleet = VirtualFleet::new(router, 8, &engine_config());
     for (at, call) in conversations(500, Duration::from_secs(200)) {
-        fleet.send(Duration::from_millis((at.as_millis() as u64).next_multiple_of(beat_ms)), call, None);
+        let arrival_ms = (at.as_millis() as u64).next_multiple_of(interval_ms);
+        fleet.send(Duration::from_millis(arrival_ms), call, None);
     }
     let all = fleet.run(|_| None);
     let sum = |field: fn(&Served) -> u32| all.iter().map(|served| f64::from(field(served))).sum::<f64>();
@@ -25,16 +27,16 @@ fn converse(router: Router, beat_ms: u64) -> (f64, f64) {
 }
 
 #[test]
-fn three_pickers_that_share_hit_caches_and_spread_bursts_as_one_does() {
-    for beat_ms in [1, 1000] {
+fn three_sharing_pickers_match_the_cache_hits_and_ttft_of_a_single_picker() {
+    for interval_ms in [1, 1000] {
         let routers = [Router::gateway(1, ""), Router::gateway(3, ""), Router::sharing(3, "")];
-        let [one, apart, sharing] = routers.map(|router| converse(router, beat_ms));
-        assert!(apart.0 < 0.8 * one.0, "the workload is too easy: {apart:?} against {one:?}");
-        assert!(sharing.0 >= 0.9 * one.0 && sharing.1 <= 1.1 * one.1, "{beat_ms}: {sharing:?} against {one:?}");
+        let [one, independent, sharing] = routers.map(|router| hit_rate_and_ttft(router, interval_ms));
+        assert!(independent.0 < 0.8 * one.0, "the workload is too easy: {independent:?} against {one:?}");
+        assert!(sharing.0 >= 0.9 * one.0 && sharing.1 <= 1.1 * one.1, "{interval_ms}: {sharing:?} against {one:?}");
     }
 }
 
-async fn until_heard(site: &Site, peers: f64) {
+async fn until_peer_count(site: &Site, peers: f64) {
     for gateway in &site.gateways {
         gateway.admin.until_metric("llmgw_peers_heard", &[], peers).await;
     }
@@ -67,25 +69,25 @@ async fn pickers_share_through_redis_and_carry_on_alone_without_it() {
     let settings = format!("redis: {{urls: [{}], timeout: 2s}}", redis.url());
     let site = Site::start(&model("sim", &sims.each_ref().map(|sim| sim.address), json!({})), &settings, 3).await;
     let key = site.key("a/a/a/k").await;
-    until_heard(&site, 2.0).await;
+    until_peer_count(&site, 2.0).await;
     for fields in ["7 nonsense", "not ours at all"] {
         redis.ask::<String>(&format!("XADD llmgw:bulletins * {fields}"));
     }
     assert_placements_are_shared(&site, &key, "apple").await;
 
     redis.signal(Signal::STOP);
-    until_heard(&site, 0.0).await;
+    until_peer_count(&site, 0.0).await;
     for gateway in &site.gateways {
         assert_eq!(gateway.chat(&key, &chat(1, false)).await.status, 200);
     }
     redis.restart().await;
-    until_heard(&site, 2.0).await;
+    until_peer_count(&site, 2.0).await;
     assert_placements_are_shared(&site, &key, "pear").await;
     assert!(redis.ask::<usize>("XLEN llmgw:bulletins") <= 256);
 }
 
 #[tokio::test]
-async fn room_that_one_picker_has_filled_is_full_for_another_in_a_redis_cluster() {
+async fn a_slot_filled_by_one_picker_is_seen_as_full_by_another_through_a_redis_cluster() {
     if !tools::are_installed(&["redis"]) {
         return;
     }
@@ -96,7 +98,7 @@ async fn room_that_one_picker_has_filled_is_full_for_another_in_a_redis_cluster(
         + "sharing: {enabled: true, interval: 100ms}\nadmission: {targetWaitingPerReplica: 0}";
     let site = Site::start(&model("sim", &[mock.address], json!({"each": {"maxConcurrency": 1}})), &settings, 2).await;
     let key = format!("Bearer {}", site.key("a/a/a/k").await);
-    until_heard(&site, 1.0).await;
+    until_peer_count(&site, 1.0).await;
     let mut long = chat(1, false);
     long["messages"][0]["content"] = "word ".repeat(200).into();
     let first = open(&site.gateways[0].client, CHAT, &[("authorization", &key)], long);

@@ -9,9 +9,9 @@ use sqlx::{AnyConnection, AssertSqlSafe, Connection};
 
 use crate::{FAST, assert_error, chat};
 
-/// So that the fixtures' usage outlives any clock.
-const KEEP: &str = "usage: {retention: 200years, hourlyRetention: 200years}\n";
-/// Of the key `acme/=search/web/k` in the fixtures.
+/// Keeps the fixtures' usage from expiring, whatever today's date is.
+const LONG_RETENTION: &str = "usage: {retention: 200years, hourlyRetention: 200years}\n";
+/// The secret of the key `acme/=search/web/k` in the fixtures.
 const FIXTURE_KEY: &str = include_str!("../fixtures/store/key.txt");
 
 fn fixture(name: &str) -> std::path::PathBuf {
@@ -25,12 +25,12 @@ async fn execute(url: &str, sql: &str) {
     connection.close().await.unwrap();
 }
 
-fn on(postgres: &Postgres) -> String {
+fn postgres_settings(postgres: &Postgres) -> String {
     format!("store: {{postgresUrl: '{}'}}\n", postgres.url)
 }
 
-/// All that a release must still find in the fixtures.
-async fn assert_is_the_fixture(site: &Site) {
+/// Checks that the store has all the fixtures' keys, scopes, usage and audit entries.
+async fn assert_matches_fixture(site: &Site) {
     site.until_status(FIXTURE_KEY.trim(), 200).await;
     let mut found = String::new();
     for command in [
@@ -42,17 +42,17 @@ async fn assert_is_the_fixture(site: &Site) {
     ] {
         found += &site.ctl(&format!("{command} -o csv")).await;
     }
-    for scope in join(site, ["orgs", "teams", "projects", "keys"]).await {
+    for scope in list_scopes(site, ["orgs", "teams", "projects", "keys"]).await {
         found += &format!(
             "{}\n",
             json!([scope["path"], scope["limits"], scope["deletedAt"], scope["expiresAt"], scope["lastUsedAt"]])
         );
     }
-    let tidy = |text: &str| text.replace(['\r', '\u{feff}'], "");
-    assert_eq!(tidy(&found), fs::read_to_string(fixture("contents.txt")).unwrap());
+    let normalize = |text: &str| text.replace(['\r', '\u{feff}'], "");
+    assert_eq!(normalize(&found), fs::read_to_string(fixture("contents.txt")).unwrap());
 }
 
-async fn join(site: &Site, kinds: [&str; 4]) -> Vec<serde_json::Value> {
+async fn list_scopes(site: &Site, kinds: [&str; 4]) -> Vec<serde_json::Value> {
     futures_util::future::join_all(kinds.map(async |kind| site.items(&format!("{kind} list --all")).await))
         .await
         .concat()
@@ -62,9 +62,9 @@ async fn join(site: &Site, kinds: [&str; 4]) -> Vec<serde_json::Value> {
 async fn a_sqlite_store_can_have_any_file_name() {
     let files = tempfile::tempdir().unwrap();
     let path = files.path().join("the store?.db");
-    let site = Site::start("", &format!("{KEEP}store: {{sqlitePath: '{}'}}", path.display()), 1).await;
+    let site = Site::start("", &format!("{LONG_RETENTION}store: {{sqlitePath: '{}'}}", path.display()), 1).await;
     site.ctl(&format!("restore {}", fixture("backup.jsonl").display())).await;
-    assert_is_the_fixture(&site).await;
+    assert_matches_fixture(&site).await;
     assert!(fs::metadata(path).unwrap().len() > 0);
 }
 
@@ -75,7 +75,7 @@ async fn a_postgres_store_of_version_2_is_migrated() {
     }
     let postgres = Postgres::start().await;
     execute(&postgres.url, &fs::read_to_string(fixture("postgres.sql")).unwrap()).await;
-    assert_is_the_fixture(&Site::start("", &(on(&postgres) + KEEP), 1).await).await;
+    assert_matches_fixture(&Site::start("", &(postgres_settings(&postgres) + LONG_RETENTION), 1).await).await;
 }
 
 #[tokio::test]
@@ -84,10 +84,10 @@ async fn a_backup_moves_between_dialects_whole_or_not_at_all() {
         return;
     }
     let postgres = Postgres::start().await;
-    let first = Site::start("", &(on(&postgres) + KEEP), 1).await;
-    let second = Site::start("", KEEP, 1).await;
+    let first = Site::start("", &(postgres_settings(&postgres) + LONG_RETENTION), 1).await;
+    let second = Site::start("", LONG_RETENTION, 1).await;
     first.ctl(&format!("restore {}", fixture("backup.jsonl").display())).await;
-    assert_is_the_fixture(&first).await;
+    assert_matches_fixture(&first).await;
     let path = second.files.path("backup");
     first.ctl(&format!("backup {}", path.display())).await;
     let backup = fs::read_to_string(&path).unwrap();
@@ -109,7 +109,7 @@ async fn a_backup_moves_between_dialects_whole_or_not_at_all() {
     assert_eq!(second.items("keys list").await.len(), 1);
     fs::write(&path, format!("\u{feff}{}", backup.replace('\n', "\r\n"))).unwrap();
     second.ctl("restore backup --replace").await;
-    assert_is_the_fixture(&second).await;
+    assert_matches_fixture(&second).await;
     second.until_status(&key, 401).await;
     second.ctl("keys revoke acme/=search/web/k").await;
     let again = second.run_ctl("restore backup --replace").await;
@@ -128,7 +128,7 @@ async fn a_store_from_a_newer_version_is_refused_untouched() {
     execute(&format!("sqlite:{}", path.display()), "UPDATE llmgw_store SET version = 99").await;
     execute(&postgres.url, "CREATE TABLE llmgw_store (version BIGINT); INSERT INTO llmgw_store VALUES (99)").await;
     let before = fs::read(&path).unwrap();
-    for settings in [format!("store: {{sqlitePath: {}}}", path.display()), on(&postgres)] {
+    for settings in [format!("store: {{sqlitePath: {}}}", path.display()), postgres_settings(&postgres)] {
         let deployment = Deployment::new("", &settings);
         let mut command =
             deployment.llmgw(&["controller", "-f", "models.yaml", "--listen", "127.0.0.1:0", "--state-dir", "state"]);
@@ -141,13 +141,13 @@ async fn a_store_from_a_newer_version_is_refused_untouched() {
 }
 
 #[tokio::test]
-async fn traffic_outlasts_postgres_and_a_second_controller_sees_the_firsts_changes() {
+async fn traffic_survives_a_postgres_outage_and_two_controllers_see_each_others_changes() {
     if !tools::are_installed(&["postgres"]) {
         return;
     }
     let mut postgres = Postgres::start().await;
     let sim = Sim::start(FAST).await;
-    let mut site = Site::start(&model("sim", &[sim.address], json!({})), &on(&postgres), 1).await;
+    let mut site = Site::start(&model("sim", &[sim.address], json!({})), &postgres_settings(&postgres), 1).await;
     let key = site.key("a/a/a/k").await;
     postgres.stop().await;
     site.restart_controller().await;
@@ -157,7 +157,7 @@ async fn traffic_outlasts_postgres_and_a_second_controller_sees_the_firsts_chang
     postgres.resume().await;
     site.settled().await;
 
-    let second = Site::start("", &on(&postgres), 0).await;
+    let second = Site::start("", &postgres_settings(&postgres), 0).await;
     assert_eq!(second.items("keys list").await[0]["spentToday"], site.items("keys list").await[0]["spentToday"]);
     assert_eq!(second.items("usage").await[0]["completionTokens"], 3);
     second.ctl("keys revoke a/a/a/k").await;
@@ -166,26 +166,26 @@ async fn traffic_outlasts_postgres_and_a_second_controller_sees_the_firsts_chang
 }
 
 #[tokio::test]
-async fn old_requests_go_and_their_sums_stay() {
+async fn expired_requests_are_deleted_and_their_totals_are_kept() {
     if !tools::are_installed(&["postgres"]) {
         return;
     }
     let postgres = Postgres::start().await;
-    for store in [String::new(), on(&postgres)] {
-        let mut site = Site::start("", &(store.clone() + KEEP), 0).await;
+    for store in [String::new(), postgres_settings(&postgres)] {
+        let mut site = Site::start("", &(store.clone() + LONG_RETENTION), 0).await;
         site.ctl(&format!("restore {}", fixture("backup.jsonl").display())).await;
-        let sums = site.items("usage --from 2026-01").await;
-        assert!(!sums.is_empty() && !site.items("usage --requests").await.is_empty());
-        fs::write(site.files.path("settings.yaml"), store + &KEEP.replacen("200years", "1s", 1)).unwrap();
+        let totals = site.items("usage --from 2026-01").await;
+        assert!(!totals.is_empty() && !site.items("usage --requests").await.is_empty());
+        fs::write(site.files.path("settings.yaml"), store + &LONG_RETENTION.replacen("200years", "1s", 1)).unwrap();
         site.controller.as_ref().unwrap().signal(Signal::TERM);
         site.restart_controller().await;
         until("the requests are gone", async || site.items("usage --requests").await.is_empty()).await;
-        assert_eq!(site.items("usage --from 2026-01").await, sums);
+        assert_eq!(site.items("usage --from 2026-01").await, totals);
     }
 }
 
 #[tokio::test]
-async fn names_stay_text_in_queries_and_spreadsheets() {
+async fn names_are_escaped_in_sql_queries_and_csv() {
     let sim = Sim::start(FAST).await;
     let site = Site::start(&model("sim", &[sim.address], json!({})), "", 1).await;
     let key = site.key("=SUM(1,2);@x/é~\"R&D\"~'--%/p/k").await;
@@ -200,7 +200,7 @@ async fn names_stay_text_in_queries_and_spreadsheets() {
 }
 
 #[tokio::test]
-async fn usage_waits_while_the_store_refuses_writes_or_is_lost() {
+async fn usage_is_buffered_while_the_store_refuses_writes_or_is_lost() {
     let sim = Sim::start(FAST).await;
     let mut site = Site::start(&model("sim", &[sim.address], json!({})), "", 1).await;
     let key = site.key("a/a/a/k").await;
@@ -223,8 +223,8 @@ async fn usage_waits_while_the_store_refuses_writes_or_is_lost() {
 }
 
 #[tokio::test]
-async fn the_largest_teams_oldest_requests_go_early_when_there_are_too_many() {
-    let mut site = Site::start("", &KEEP.replace('}', ", maxRequests: 10}"), 0).await;
+async fn the_largest_teams_oldest_requests_are_deleted_first_when_there_are_too_many() {
+    let mut site = Site::start("", &LONG_RETENTION.replace('}', ", maxRequests: 10}"), 0).await;
     site.ctl(&format!("restore {}", fixture("backup.jsonl").display())).await;
     let requests = site.items("usage --requests").await;
     let columns =
@@ -239,8 +239,8 @@ async fn the_largest_teams_oldest_requests_go_early_when_there_are_too_many() {
     assert_eq!(site.items("usage --requests").await.len(), 14);
     site.restart_controller().await;
     until("the older hour is gone", async || site.items("usage --requests").await.len() < 14).await;
-    let left = site.items("usage --requests").await;
-    let (older, latest) = left.split_at(left.len() - requests.len());
+    let remaining = site.items("usage --requests").await;
+    let (older, latest) = remaining.split_at(remaining.len() - requests.len());
     let is_of_small_team = |request: &serde_json::Value| request.to_string().contains("Équipe B");
     assert_eq!(latest, requests);
     assert!(!older.is_empty() && older.iter().all(is_of_small_team), "{older:?}");

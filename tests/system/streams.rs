@@ -1,4 +1,4 @@
-//! Answers on their way back: framing, usage, timeouts and cancellation.
+//! Responses: framing, usage, timeouts and cancellation.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use super::*;
 
 const USAGE: &str = "data: {\"choices\":[],\"usage\":{\"prompt_tokens\":7,\"completion_tokens\":2}}\n\n";
 
-fn metered(record: &Value) -> Value {
+fn usage_fields(record: &Value) -> Value {
     ["status", "code", "completion_tokens", "estimated"].iter().map(|field| record[field].clone()).collect()
 }
 
@@ -27,9 +27,9 @@ async fn usage_is_withheld_unless_the_client_asked_for_it() {
             tokio::task::yield_now().await;
         }
         drop(stream);
-        let answer = finish(sent).await;
-        assert_eq!(answer.text(), expected);
-        assert_eq!(metered(&gateway.record_of(&answer).await), json!([200, null, 2, false]));
+        let response = finish(sent).await;
+        assert_eq!(response.text(), expected);
+        assert_eq!(usage_fields(&gateway.record_of(&response).await), json!([200, null, 2, false]));
     }
     gateway.admin.settled().await;
 }
@@ -43,9 +43,9 @@ async fn four_choices_count_as_four_sequences_and_all_arrive() {
     let sent = open(&gateway.client, CHAT, &[], body);
     gateway.admin.until_metric("llmgw_endpoint_inflight", &[], 4.0).await;
     sim.set_faults(json!({})).await;
-    let answer = finish(sent).await;
-    assert_eq!(answer.events().iter().filter(|event| event["choices"][0]["finish_reason"] == "length").count(), 4);
-    assert_eq!(metered(&gateway.record_of(&answer).await), json!([200, null, 24, false]));
+    let response = finish(sent).await;
+    assert_eq!(response.events().iter().filter(|event| event["choices"][0]["finish_reason"] == "length").count(), 4);
+    assert_eq!(usage_fields(&gateway.record_of(&response).await), json!([200, null, 24, false]));
     gateway.admin.settled().await;
 }
 
@@ -54,12 +54,12 @@ async fn a_disconnect_reaches_the_engine_and_is_charged_for_what_was_used() {
     let sim = Sim::start("--step-time 2ms").await;
     let gateway = Gateway::over(&[sim.address], "").await;
     for client in [Client::new(gateway.address), Client::http2(gateway.address)] {
-        let mut answer = open(&client, CHAT, &[], chat(100_000, true)).await.unwrap();
-        while answer.events().len() <= 200 {
-            assert!(answer.read_more().await.unwrap());
+        let mut response = open(&client, CHAT, &[], chat(100_000, true)).await.unwrap();
+        while response.events().len() <= 200 {
+            assert!(response.read_more().await.unwrap());
         }
-        let id = answer.header("x-request-id").to_owned();
-        drop(answer);
+        let id = response.header("x-request-id").to_owned();
+        drop(response);
         sim.until_holding(0).await;
         let record = gateway.process.logged(&id).await;
         assert_eq!([&record["status"], &record["estimated"]], [&json!(499), &json!(true)]);
@@ -73,7 +73,7 @@ async fn a_disconnect_reaches_the_engine_and_is_charged_for_what_was_used() {
 }
 
 #[tokio::test]
-async fn leaving_the_queue_or_before_the_headers_frees_everything() {
+async fn a_disconnect_in_the_queue_or_before_the_headers_frees_everything() {
     let mock = Mock::start().await;
     let resources = model("sim", &[mock.address], json!({"each": {"maxConcurrency": 1}}));
     let gateway = Gateway::up(&resources, "admission: {targetWaitingPerReplica: 0, queueTtl: 1h}").await;
@@ -90,7 +90,7 @@ async fn leaving_the_queue_or_before_the_headers_frees_everything() {
 }
 
 #[tokio::test]
-async fn an_engines_error_is_restated_whatever_its_type() {
+async fn engine_errors_are_normalized_whatever_their_content_type() {
     let (mock, gateway) = mock_behind_gateway("").await;
     let too_long = r#"{"error":{"message":"maximum context length is 8","code":400}}"#;
     for (status, content_type, body, code) in [
@@ -100,9 +100,9 @@ async fn an_engines_error_is_restated_whatever_its_type() {
     ] {
         let sent = open(&gateway.client, CHAT, &[], chat(1, true));
         mock.receive().await.reply(status, content_type, body);
-        let answer = finish(sent).await;
-        assert_error(&answer, status, code);
-        assert_eq!(answer.header("x-llmgw-replica"), "sim/e0");
+        let response = finish(sent).await;
+        assert_error(&response, status, code);
+        assert_eq!(response.header("x-llmgw-replica"), "sim/e0");
     }
     let sent = open(&gateway.client, CHAT, &[], chat(1, true));
     let stream = mock.receive().await.begin(EVENTS);
@@ -111,8 +111,8 @@ async fn an_engines_error_is_restated_whatever_its_type() {
     for body in ["not JSON at all", ""] {
         let sent = open(&gateway.client, CHAT, &[], chat(1, true));
         mock.receive().await.reply(200, "application/json", body);
-        let answer = finish(sent).await;
-        assert_eq!((answer.status, answer.text().as_str()), (200, body));
+        let response = finish(sent).await;
+        assert_eq!((response.status, response.text().as_str()), (200, body));
     }
     gateway.admin.settled().await;
 }
@@ -124,28 +124,28 @@ async fn a_stream_that_fails_is_never_made_to_look_complete() {
         let sent = open(&gateway.client, CHAT, &[], chat(9, true));
         let stream = mock.receive().await.begin(EVENTS);
         stream.send(TOKEN);
-        let mut answer = sent.await.unwrap();
-        answer.read_more().await.unwrap();
-        (stream, answer)
+        let mut response = sent.await.unwrap();
+        response.read_more().await.unwrap();
+        (stream, response)
     };
 
-    let (stream, answer) = begin().await;
+    let (stream, response) = begin().await;
     stream.send("data: {\"error\":{\"message\":\"out of memory\"}}\n\n");
     drop(stream);
-    let answer = answer.finish().await.unwrap();
-    assert_eq!(answer.events()[1]["error"]["message"], "out of memory");
-    assert_eq!(metered(&gateway.record_of(&answer).await), json!([502, "engine_stream_error", 1, true]));
+    let response = response.finish().await.unwrap();
+    assert_eq!(response.events()[1]["error"]["message"], "out of memory");
+    assert_eq!(usage_fields(&gateway.record_of(&response).await), json!([502, "engine_stream_error", 1, true]));
 
-    let (stream, answer) = begin().await;
+    let (stream, response) = begin().await;
     drop(stream);
-    let answer = answer.finish().await.unwrap();
-    assert_eq!(answer.events()[1]["error"]["code"], "stream_truncated");
-    assert!(!answer.text().contains("[DONE]"));
+    let response = response.finish().await.unwrap();
+    assert_eq!(response.events()[1]["error"]["code"], "stream_truncated");
+    assert!(!response.text().contains("[DONE]"));
 
-    let (stream, mut answer) = begin().await;
+    let (stream, mut response) = begin().await;
     stream.die();
-    assert!(answer.read_more().await.is_err());
-    assert_eq!(metered(&gateway.record_of(&answer).await), json!([502, "stream_truncated", 1, true]));
+    assert!(response.read_more().await.is_err());
+    assert_eq!(usage_fields(&gateway.record_of(&response).await), json!([502, "stream_truncated", 1, true]));
     gateway.admin.settled().await;
 }
 
@@ -153,9 +153,9 @@ async fn a_stream_that_fails_is_never_made_to_look_complete() {
 async fn an_engine_that_dies_between_its_headers_and_its_first_token_gives_a_json_error() {
     let sim = Sim::start("--die-after-tokens 0").await;
     let gateway = Gateway::over(&[sim.address], "").await;
-    let answer = gateway.post(CHAT, &chat(5, true)).await;
-    assert_error(&answer, 503, "engine_unreachable");
-    assert_eq!(gateway.record_of(&answer).await["code"], "engine_unreachable");
+    let response = gateway.post(CHAT, &chat(5, true)).await;
+    assert_error(&response, 503, "engine_unreachable");
+    assert_eq!(gateway.record_of(&response).await["code"], "engine_unreachable");
     gateway.admin.settled().await;
 }
 
@@ -182,9 +182,9 @@ async fn a_stream_that_stalls_or_overruns_ends_with_an_error_event() {
         let stream = mock.receive().await.begin(EVENTS);
         stream.send([TOKEN, "data: {\"half an ev"].concat());
         stream.until_cancelled().await;
-        let answer = finish(sent).await;
-        assert!(answer.text().starts_with(&[TOKEN, "data: {\"error\""].concat()), "{}", answer.text());
-        assert_eq!(answer.events()[1]["error"]["code"], code);
+        let response = finish(sent).await;
+        assert!(response.text().starts_with(&[TOKEN, "data: {\"error\""].concat()), "{}", response.text());
+        assert_eq!(response.events()[1]["error"]["code"], code);
         gateway.admin.settled().await;
     }
 }
@@ -210,7 +210,7 @@ async fn an_unread_http2_stream_blocks_no_other_and_loses_its_slot() {
 }
 
 #[tokio::test]
-async fn a_json_answer_that_overruns_is_cut_off() {
+async fn a_json_response_that_exceeds_the_total_timeout_is_cut_off() {
     let (mock, gateway) = mock_behind_gateway("timeouts: {total: 3s}").await;
     let sent = open(&gateway.client, CHAT, &[], chat(9, false));
     let body = mock.receive().await.begin("application/json");
@@ -220,9 +220,9 @@ async fn a_json_answer_that_overruns_is_cut_off() {
     gateway.admin.settled().await;
 }
 
-/// The wait is the stimulus here: it outlasts Envoy's default message and route timeouts.
+/// The test must really wait, to outlast Envoy's default message and route timeouts.
 #[tokio::test]
-async fn a_long_silent_answer_and_a_long_wait_in_the_queue_both_succeed() {
+async fn a_long_silent_response_and_a_long_wait_in_the_queue_both_succeed() {
     let mock = Mock::start().await;
     let resources = model("sim", &[mock.address], json!({"each": {"maxConcurrency": 1}}));
     let settings = "admission: {targetWaitingPerReplica: 0, queueTtl: 2m}\ntimeouts: {firstToken: 1s, idle: 1s}";
@@ -241,7 +241,7 @@ async fn a_long_silent_answer_and_a_long_wait_in_the_queue_both_succeed() {
 }
 
 #[tokio::test]
-async fn a_request_that_outwaits_the_queue_gets_our_own_504() {
+async fn a_request_that_times_out_in_the_queue_gets_a_504() {
     let mock = Mock::start().await;
     let resources = model("sim", &[mock.address], json!({"each": {"maxConcurrency": 1}}));
     let gateway = Gateway::up(&resources, "admission: {targetWaitingPerReplica: 0, queueTtl: 300ms}").await;
@@ -268,7 +268,7 @@ async fn a_connection_is_not_reused_once_the_engine_might_close_it() {
 }
 
 #[tokio::test]
-async fn llama_cpp_is_asked_to_say_that_it_hangs_up_after_a_stream_and_the_client_is_not_told() {
+async fn streams_to_llama_cpp_use_connection_close_and_the_client_does_not_see_it() {
     let mock = Mock::start().await;
     for delivery in ["Direct", "Relay"] {
         let spec = json!({"delivery": delivery, "each": {"engine": "llamacpp"}});
@@ -282,8 +282,8 @@ async fn llama_cpp_is_asked_to_say_that_it_hangs_up_after_a_stream_and_the_clien
             } else {
                 received.reply_ok()
             }
-            let answer = finish(sent).await;
-            assert_eq!((answer.status, answer.header("connection")), (200, ""));
+            let response = finish(sent).await;
+            assert_eq!((response.status, response.header("connection")), (200, ""));
         }
     }
 }

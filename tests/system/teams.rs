@@ -25,19 +25,19 @@ fn both_deliveries(engines: &[SocketAddr], mut spec: Value) -> String {
     DELIVERIES.map(one).concat()
 }
 
-fn ask(model: &str, text: &str) -> Value {
+fn chat_with_text(model: &str, text: &str) -> Value {
     json!({"model": model, "messages": [{"role": "user", "content": text}], "max_tokens": 1})
 }
 
 async fn cached_tokens(gateway: &SiteGateway, key: &str, path: &str, body: &Value) -> u64 {
-    let answer = gateway.client.post(path, &[("x-api-key", key)], body.to_string()).await.unwrap();
-    let usage = &answer.json()["usage"];
+    let response = gateway.client.post(path, &[("x-api-key", key)], body.to_string()).await.unwrap();
+    let usage = &response.json()["usage"];
     let counts = [
         &usage["prompt_tokens_details"]["cached_tokens"],
         &usage["input_tokens_details"]["cached_tokens"],
         &usage["cache_read_input_tokens"],
     ];
-    counts.into_iter().find_map(Value::as_u64).unwrap_or_else(|| panic!("{}", answer.text()))
+    counts.into_iter().find_map(Value::as_u64).unwrap_or_else(|| panic!("{}", response.text()))
 }
 
 #[tokio::test]
@@ -46,7 +46,7 @@ async fn a_team_gets_cache_hits_on_its_own_prompts_and_on_no_others() {
     let site = Site::start(&model("sim", &[sim.address], json!({})), "", 1).await;
     let [one, two] = two_teams(&site).await;
     let teammate = site.key("acme/one/q/k").await;
-    let body = ask("sim", &"a secret ".repeat(200));
+    let body = chat_with_text("sim", &"a secret ".repeat(200));
     let mut hits = Vec::new();
     for key in [&one, &two, &teammate, &two] {
         hits.push(cached_tokens(&site.gateways[0], key, CHAT, &body).await > 0);
@@ -55,7 +55,7 @@ async fn a_team_gets_cache_hits_on_its_own_prompts_and_on_no_others() {
 }
 
 #[tokio::test]
-async fn llama_cpp_keeps_its_cache_for_one_team_and_shows_none_of_it_to_another_at_any_gateway() {
+async fn llama_cpp_caches_for_one_team_and_never_shares_the_cache_with_another_at_any_gateway() {
     if !tools::are_installed(&["llama", "model"]) {
         return;
     }
@@ -63,12 +63,15 @@ async fn llama_cpp_keeps_its_cache_for_one_team_and_shows_none_of_it_to_another_
     let flags = format!("--host {} --port 18004 --ctx-size 2048 --threads 1 --metrics -m", address.ip());
     let mut command = Command::new(tools::path("llama/bin/llama-server"));
     let _engine = Process::spawn(command.args(flags.split(' ')).arg(tools::path("smol.gguf")));
-    until("it has loaded", async || Client::new(address).get("/health").await.is_ok_and(|own| own.status == 200)).await;
+    until("it has loaded", async || {
+        Client::new(address).get("/health").await.is_ok_and(|response| response.status == 200)
+    })
+    .await;
     let mut site = Site::start(&model("smol", &[address], json!({"each": {"engine": "llamacpp"}})), "", 2).await;
     let [one, two] = two_teams(&site).await;
 
     let secret = "The word that opens the vault is heliotrope.";
-    let mut chat = ask("smol", secret);
+    let mut chat = chat_with_text("smol", secret);
     chat["cache_prompt"] = true.into();
     let responses = json!({"model": "smol", "input": secret, "max_output_tokens": 1});
     cached_tokens(&site.gateways[0], &one, CHAT, &chat).await;
@@ -92,7 +95,7 @@ async fn llama_cpp_keeps_its_cache_for_one_team_and_shows_none_of_it_to_another_
 }
 
 #[tokio::test]
-async fn one_keys_paused_uploads_cost_another_team_nothing() {
+async fn one_keys_stalled_uploads_do_not_block_another_team() {
     let sim = Sim::start(FAST).await;
     let settings = "limits: {maxRequestBytes: 64KiB, maxQueuedBytes: 256KiB}";
     let site = Site::start(&model("sim", &[sim.address], json!({})), settings, 1).await;
@@ -109,7 +112,7 @@ async fn one_keys_paused_uploads_cost_another_team_nothing() {
 }
 
 #[tokio::test]
-async fn idle_connections_make_way_when_connections_run_short() {
+async fn idle_connections_are_closed_at_the_connection_limit() {
     llmgw_testkit::raise_open_file_limit();
     let sim = Sim::start(FAST).await;
     // Envoy then takes 1,028 connections.
@@ -125,8 +128,9 @@ async fn idle_connections_make_way_when_connections_run_short() {
     until("the oldest is closed", is_closed).await;
     let client = Client::new(gateway.address);
     let headers = [("x-api-key", &*key)];
-    let is_served =
-        async || client.post(CHAT, &headers, chat(1, false).to_string()).await.is_ok_and(|own| own.status == 200);
+    let is_served = async || {
+        client.post(CHAT, &headers, chat(1, false).to_string()).await.is_ok_and(|response| response.status == 200)
+    };
     until("a new connection is served", is_served).await;
 }
 
@@ -143,8 +147,8 @@ async fn a_stream_that_is_not_read_gives_up_its_slot_when_the_engine_has_finishe
         let _unread = send_and_stall(gateway.address, &hog, body.as_bytes(), body.len()).await;
         until("the engine has finished", async || sim.metric("generation_tokens_total").await >= before + 30_000.0)
             .await;
-        assert_eq!(gateway.chat(&other, &ask(name, "hello")).await.status, 200);
-        // A relayed answer ends in the picker, however much of it Envoy still holds.
+        assert_eq!(gateway.chat(&other, &chat_with_text(name, "hello")).await.status, 200);
+        // A relayed response ends in the picker, however much of it Envoy still holds.
         let has_ended = |line: &str| line.contains(r#""tenant":"acme/one""#) && line.contains(r#""model":"direct""#);
         assert!(name == "relay" || !gateway.picker.log().lines().any(has_ended), "the stream should still be open");
     }
@@ -168,10 +172,10 @@ async fn requests_that_break_engines_reach_two_of_them_and_eject_none() {
     for name in ["direct", "relay"] {
         for (poison, reached, status) in [(CAUSES_CLOSE, 2, 503), (CAUSES_500, 1, 500)].repeat(8) {
             let before = broken();
-            let answer = gateway.chat(&hog, &ask(name, poison)).await;
-            assert_eq!((answer.status, broken() - before), (status, reached), "{name}: {}", answer.text());
-            let answer = gateway.chat(&other, &ask(name, "hello")).await;
-            assert_eq!((answer.status, answer.header("x-llmgw-served-model")), (200, name));
+            let response = gateway.chat(&hog, &chat_with_text(name, poison)).await;
+            assert_eq!((response.status, broken() - before), (status, reached), "{name}: {}", response.text());
+            let response = gateway.chat(&other, &chat_with_text(name, "hello")).await;
+            assert_eq!((response.status, response.header("x-llmgw-served-model")), (200, name));
         }
     }
     assert!(!gateway.picker.log().contains("replica ejected"));

@@ -14,7 +14,7 @@ async fn site_with(issuer: &TokenIssuer, resources: &str, refresh_interval: &str
 }
 
 #[tokio::test]
-async fn a_token_is_held_to_its_keys_limits_and_never_reaches_an_engine() {
+async fn a_token_has_its_keys_limits_and_never_reaches_an_engine() {
     let key = SigningKey::new("a");
     let issuer = TokenIssuer::start(&key).await;
     let mock = Mock::start().await;
@@ -37,7 +37,7 @@ async fn a_token_is_held_to_its_keys_limits_and_never_reaches_an_engine() {
     let usage = site.items("usage --by key").await;
     assert_eq!((&usage[0]["key"], &usage[0]["requests"]), (&json!("acme/a/p/builds"), &json!(3)));
 
-    for (signer, changes, code, words) in [
+    for (signer, changes, code, expected_message) in [
         (&key, json!({"aud": "other"}), "invalid_api_key", "audience must be `llmgw`"),
         (&key, json!({"iss": "https://other.example.com"}), "invalid_api_key", "not one of this gateway's"),
         (&key, json!({"exp": 1}), "expired_api_key", "expired"),
@@ -46,17 +46,17 @@ async fn a_token_is_held_to_its_keys_limits_and_never_reaches_an_engine() {
     ] {
         let mut claims = json!({"repository": "acme/web"});
         claims.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-        let answer = gateway.chat(&signer.sign(&issuer.url, claims), &body).await;
-        assert_error(&answer, 401, code);
-        assert!(answer.text().contains(words), "{}", answer.text());
+        let response = gateway.chat(&signer.sign(&issuer.url, claims), &body).await;
+        assert_error(&response, 401, code);
+        assert!(response.text().contains(expected_message), "{}", response.text());
     }
-    for (flags, complaint) in [
+    for (flags, expected_error) in [
         ("--issuer ci --claim repository=acme/*", "`acme/a/p/builds` has a rule for the same tokens"),
         ("--issuer ci --claim sub=*", "every token"),
         ("--issuer cd --claim sub=a", "has no `cd`"),
     ] {
         let error = site.ctl_error(&format!("keys create acme/a/p/second {flags}")).await;
-        assert!(error.contains(complaint), "{error}");
+        assert!(error.contains(expected_error), "{error}");
     }
     site.ctl("keys revoke acme/a/p/builds").await;
     assert_error(&gateway.chat(&token, &body).await, 401, "invalid_api_key");
@@ -64,7 +64,7 @@ async fn a_token_is_held_to_its_keys_limits_and_never_reaches_an_engine() {
 }
 
 #[tokio::test]
-async fn keys_are_rotated_and_outlast_an_outage_of_the_issuer_through_restarts() {
+async fn signing_keys_rotate_and_survive_restarts_during_an_issuer_outage() {
     let [old, new] = ["old", "new"].map(SigningKey::new);
     let issuer = TokenIssuer::start(&old).await;
     let sim = Sim::start(FAST).await;

@@ -28,10 +28,10 @@ const TRACE: &str = "0123456789abcdef0123456789abcdef";
 const CLIENT_SPAN: &str = "fedcba9876543210";
 
 #[derive(Clone, Default)]
-struct Inbox(Arc<Mutex<Vec<Request<ExportTraceServiceRequest>>>>);
+struct ExportLog(Arc<Mutex<Vec<Request<ExportTraceServiceRequest>>>>);
 
 #[tonic::async_trait]
-impl TraceService for Inbox {
+impl TraceService for ExportLog {
     async fn export(
         &self,
         request: Request<ExportTraceServiceRequest>,
@@ -41,9 +41,10 @@ impl TraceService for Inbox {
     }
 }
 
+/// An OTLP collector that records every export it receives.
 struct Collector {
     address: SocketAddr,
-    inbox: Inbox,
+    exports: ExportLog,
     _task: AbortOnDropHandle<Result<(), tonic::transport::Error>>,
 }
 
@@ -54,28 +55,24 @@ impl Collector {
 
     fn serve(listener: TcpListener, mut server: Server) -> Self {
         let address = listener.local_addr().unwrap();
-        let inbox = Inbox::default();
-        let router = server.add_service(TraceServiceServer::new(inbox.clone()));
+        let exports = ExportLog::default();
+        let router = server.add_service(TraceServiceServer::new(exports.clone()));
         let task = tokio::spawn(router.serve_with_incoming(TcpListenerStream::new(listener)));
-        Self { address, inbox, _task: AbortOnDropHandle::new(task) }
+        Self { address, exports, _task: AbortOnDropHandle::new(task) }
     }
 
     fn spans(&self, trace_id: &str) -> Vec<Span> {
-        let exports = self.inbox.0.lock();
+        let exports = self.exports.0.lock();
         let resources = exports.iter().flat_map(|export| &export.get_ref().resource_spans);
         let spans = resources.flat_map(|resource| &resource.scope_spans).flat_map(|scope| &scope.spans);
-        spans.filter(|span| hex(&span.trace_id) == trace_id).cloned().collect()
+        spans.filter(|span| hex::encode(&span.trace_id) == trace_id).cloned().collect()
     }
 
-    /// A request's spans come together, the server's first.
+    /// Waits for a trace. A request's spans arrive in one export, with the server span first.
     async fn trace<const SPANS: usize>(&self, trace_id: &str) -> [Span; SPANS] {
         until("the trace has come", async || !self.spans(trace_id).is_empty()).await;
         self.spans(trace_id).try_into().unwrap()
     }
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 fn parent(flags: &str) -> String {
@@ -102,8 +99,8 @@ fn is_error(span: &Span) -> bool {
     span.status.as_ref().is_some_and(|status| status.code() == StatusCode::Error)
 }
 
-async fn trace_id_of(gateway: &Gateway, answer: &Answer) -> String {
-    gateway.record_of(answer).await["trace_id"].as_str().unwrap().to_owned()
+async fn trace_id_of(gateway: &Gateway, response: &Answer) -> String {
+    gateway.record_of(response).await["trace_id"].as_str().unwrap().to_owned()
 }
 
 #[tokio::test]
@@ -128,7 +125,7 @@ async fn a_request_is_one_connected_trace_from_its_client_to_its_engine() {
     let running = mock.receive().await;
     let traced = open(&client, CHAT, &[("traceparent", &parent("01")), ("tracestate", "vendor=1")], chat(9, true));
     gateway.admin.until_metric("llmgw_admission_queue_depth", &[], 1.0).await;
-    let was_queued = std::time::UNIX_EPOCH.elapsed().unwrap().as_nanos() as u64;
+    let queued_at = std::time::UNIX_EPOCH.elapsed().unwrap().as_nanos() as u64;
     running.reply_ok();
     let received = mock.receive().await;
     let engine_headers = received.headers.clone();
@@ -136,7 +133,7 @@ async fn a_request_is_one_connected_trace_from_its_client_to_its_engine() {
         "prompt_tokens": 12, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 8},
     }});
     received.reply(200, EVENTS, format!("{}data: {usage}\n\n{DONE}", TOKEN.replace('é', "private answer")));
-    let answer = finish(traced).await;
+    let response = finish(traced).await;
 
     let [server, queue, pick, engine] = collector.trace(TRACE).await;
     assert_eq!(
@@ -148,25 +145,25 @@ async fn a_request_is_one_connected_trace_from_its_client_to_its_engine() {
             ("chat sim", SpanKind::Client),
         ]
     );
-    assert_eq!((&*hex(&server.parent_span_id), &*server.trace_state), (CLIENT_SPAN, "vendor=1"));
+    assert_eq!((&*hex::encode(&server.parent_span_id), &*server.trace_state), (CLIENT_SPAN, "vendor=1"));
     let mut times = vec![server.start_time_unix_nano];
     for child in [&queue, &pick, &engine] {
         assert!(child.parent_span_id == server.span_id && child.span_id != server.span_id && !is_error(child));
         times.extend([child.start_time_unix_nano, child.end_time_unix_nano]);
     }
-    times.insert(2, was_queued);
+    times.insert(2, queued_at);
     times.push(server.end_time_unix_nano);
     assert!(times.is_sorted(), "{times:?}");
 
-    let passed_on = Vec::from_iter(engine_headers.get_all("traceparent"));
-    assert_eq!(passed_on, [&format!("00-{TRACE}-{}-01", hex(&engine.span_id))]);
+    let forwarded = Vec::from_iter(engine_headers.get_all("traceparent"));
+    assert_eq!(forwarded, [&format!("00-{TRACE}-{}-01", hex::encode(&engine.span_id))]);
     assert_eq!(engine_headers["tracestate"], "vendor=1");
-    assert_eq!(trace_id_of(&gateway, &answer).await, TRACE);
+    assert_eq!(trace_id_of(&gateway, &response).await, TRACE);
     assert_attributes(
         &server.attributes,
         json!({
             "http.route": CHAT, "http.response.status_code": 200, "llmgw.team": "acme/search", "llmgw.cost_micros": 14,
-            "llmgw.request_id": answer.header("x-request-id"), "error.type": null,
+            "llmgw.request_id": response.header("x-request-id"), "error.type": null,
         }),
     );
     assert_attributes(&pick.attributes, json!({"llmgw.replica": "sim/e0", "llmgw.pick.scored": 1}));
@@ -182,12 +179,14 @@ async fn a_request_is_one_connected_trace_from_its_client_to_its_engine() {
 
     assert!(gateway.record_of(&finish(ahead).await).await["trace_id"].is_null(), "a ratio of 0 samples nothing");
     gateway.admin.until_metric("llmgw_traces_total", &["exported"], 1.0).await;
-    let export = collector.inbox.0.lock().pop().unwrap();
+    let export = collector.exports.0.lock().pop().unwrap();
     assert_eq!(export.metadata().get("x-scope-orgid").unwrap(), "ml");
     let resource = export.get_ref().resource_spans[0].resource.as_ref().unwrap();
     assert_attributes(&resource.attributes, json!({"service.name": "llmgw", "k8s.cluster.name": "hall-a"}));
     let sent = format!("{export:?}");
-    assert!(sent.contains("acme/search") && !["hello there", "private", &key[..17]].iter().any(|it| sent.contains(it)));
+    assert!(
+        sent.contains("acme/search") && !["hello there", "private", &key[..17]].iter().any(|text| sent.contains(text))
+    );
 }
 
 #[tokio::test]
@@ -202,13 +201,13 @@ async fn a_malformed_parent_begins_a_new_trace_and_an_unsampled_one_is_only_pass
         received.reply_ok();
         (trace_id_of(&gateway, &finish(request).await).await, headers)
     };
-    let (logged, (passed_on, state)) = exchange(&parent("00")).await;
-    assert!(passed_on.starts_with(&format!("00-{TRACE}-")) && passed_on.ends_with("-00"), "{passed_on}");
+    let (logged, (forwarded, state)) = exchange(&parent("00")).await;
+    assert!(forwarded.starts_with(&format!("00-{TRACE}-")) && forwarded.ends_with("-00"), "{forwarded}");
     assert_eq!((&*logged, state.as_deref()), (TRACE, Some("a=1")));
 
     let (trace_id, headers) = exchange(&parent("01").to_uppercase()).await;
     let [server, _, _, engine] = collector.trace(&trace_id).await;
-    assert_eq!(headers, (format!("00-{trace_id}-{}-01", hex(&engine.span_id)), None));
+    assert_eq!(headers, (format!("00-{trace_id}-{}-01", hex::encode(&engine.span_id)), None));
     assert!(trace_id != TRACE && server.parent_span_id.is_empty() && collector.spans(TRACE).is_empty());
 }
 
@@ -236,7 +235,7 @@ async fn a_failure_is_marked_on_the_stage_where_it_happened() {
     let spans: [_; 4] = collector.trace(&trace_id_of(&gateway, &finish(failing).await).await).await;
     assert_eq!(spans.each_ref().map(is_error), [true, false, false, true]);
     assert_attributes(&spans[3].attributes, json!({"error.type": "engine_error"}));
-    let sent = format!("{:?}", collector.inbox.0.lock());
+    let sent = format!("{:?}", collector.exports.0.lock());
     assert!(!sent.contains("made up") && !sent.contains("quotes"));
 }
 
@@ -278,14 +277,14 @@ async fn a_request_that_ends_during_the_drain_reaches_a_collector_over_tls() {
 }
 
 #[tokio::test]
-async fn a_collector_that_hangs_holds_up_no_request_and_fills_no_memory() {
+async fn a_hung_collector_blocks_no_request_and_the_trace_queue_is_bounded() {
     let sim = Sim::start(FAST).await;
-    let deaf = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let endpoint = format!("http://{}", deaf.local_addr().unwrap());
+    let unresponsive = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let endpoint = format!("http://{}", unresponsive.local_addr().unwrap());
     let settings = json!({"tracing": {"endpoint": endpoint, "timeout": "1h", "maxQueuedTraces": 2}});
     let gateway = Gateway::over(&[sim.address], &settings.to_string()).await;
     assert_eq!(gateway.post(CHAT, &chat(1, false)).await.status, 200);
-    let _stuck_export = deaf.accept().await.unwrap();
+    let _stuck_export = unresponsive.accept().await.unwrap();
     for _ in 0..20 {
         assert_eq!(gateway.post(CHAT, &chat(1, false)).await.status, 200);
     }
@@ -294,7 +293,7 @@ async fn a_collector_that_hangs_holds_up_no_request_and_fills_no_memory() {
 }
 
 #[tokio::test]
-async fn a_collector_that_is_down_is_reported_once_and_used_when_it_comes() {
+async fn a_collector_outage_is_logged_once_and_export_resumes_afterwards() {
     let sim = Sim::start(FAST).await;
     let socket = TcpSocket::new_v4().unwrap();
     socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
@@ -305,8 +304,8 @@ async fn a_collector_that_is_down_is_reported_once_and_used_when_it_comes() {
         gateway.admin.until_metric("llmgw_traces_total", &["failed"], failed).await;
     }
     let collector = Collector::serve(socket.listen(16).unwrap(), Server::builder());
-    let answer = gateway.post(CHAT, &chat(1, false)).await;
-    collector.trace::<4>(&trace_id_of(&gateway, &answer).await).await;
+    let response = gateway.post(CHAT, &chat(1, false)).await;
+    collector.trace::<4>(&trace_id_of(&gateway, &response).await).await;
     gateway.process.logged("the collector takes traces again").await;
     assert_eq!(gateway.process.log().matches("the collector takes no traces").count(), 1);
 }

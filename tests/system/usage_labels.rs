@@ -5,13 +5,14 @@ use serde_json::{Value, json};
 
 use crate::{CHAT, FAST, assert_error, chat};
 
-async fn check_splits(store: &str) {
+async fn check_usage_by_label(store: &str) {
     let sim = Sim::start(FAST).await;
     let site =
         Site::start(&model("sim", &[sim.address], json!({})), &format!("usage: {{maxLabelSets: 10}}\n{store}"), 1)
             .await;
-    let [tagged, plain, other_team] =
-        [site.key("acme/a/p/tagged --tags prod").await, site.key("acme/a/p/plain").await, site.key("acme/b/p/k").await];
+    let tagged = site.key("acme/a/p/tagged --tags prod").await;
+    let plain = site.key("acme/a/p/plain").await;
+    let other_team = site.key("acme/b/p/k").await;
     let send = async |key: &str, user: &str, tags: &str| {
         let mut body = chat(1, false);
         body["user"] = user.into();
@@ -21,9 +22,9 @@ async fn check_splits(store: &str) {
             .await
             .unwrap()
     };
-    let requests_by = async |under: &str, label: &str| {
+    let requests_by = async |scope: &str, label: &str| {
         site.settled().await;
-        let rows = site.items(&format!("usage {under} --by {label}")).await;
+        let rows = site.items(&format!("usage {scope} --by {label}")).await;
         Value::from_iter(rows.iter().map(|row| (row[label].as_str().unwrap(), row["requests"].clone())))
     };
     send(&tagged, "=u'1", "search, beta").await;
@@ -51,14 +52,14 @@ async fn check_splits(store: &str) {
 }
 
 #[tokio::test]
-async fn usage_is_split_within_a_bound_in_sqlite() {
-    check_splits("").await;
+async fn usage_is_grouped_by_a_limited_number_of_labels_in_sqlite() {
+    check_usage_by_label("").await;
 }
 
 #[tokio::test]
-async fn usage_is_split_within_a_bound_in_postgres() {
+async fn usage_is_grouped_by_a_limited_number_of_labels_in_postgres() {
     if tools::are_installed(&["postgres"]) {
         let postgres = Postgres::start().await;
-        check_splits(&format!("store: {{postgresUrl: '{}'}}", postgres.url)).await;
+        check_usage_by_label(&format!("store: {{postgresUrl: '{}'}}", postgres.url)).await;
     }
 }

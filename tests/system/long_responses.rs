@@ -1,12 +1,12 @@
-//! What Envoy must do for an answer that is long or silent. The pipeline's own tests have the rules, on a virtual clock.
+//! Long or silent responses through Envoy. The pipeline's own tests check the timing rules on a virtual clock.
 
 use llmgw_testkit::{Sim, model, tools, until};
 
 use super::*;
 
-/// The wait for a keep-alive is the stimulus here, so all that needs one shares it.
+/// A keep-alive takes real time to arrive, so all the checks that need one share this test.
 #[tokio::test]
-async fn keep_alives_pass_through_envoy_and_the_stock_clients_read_on() {
+async fn keep_alives_pass_through_envoy_and_the_official_clients_accept_them() {
     if !tools::are_installed(&["clients"]) {
         return;
     }
@@ -18,15 +18,15 @@ async fn keep_alives_pass_through_envoy_and_the_stock_clients_read_on() {
     let engine = async {
         sim.until_holding(6).await;
         let body = json!({"model": "direct", "messages": [], "stream": true});
-        let mut answer = open(&gateway.client, CHAT, &[], body).await.unwrap();
-        answer.read_more().await.unwrap();
-        assert_eq!((answer.status, answer.text().as_str()), (200, ": keep-alive\n\n"));
+        let mut response = open(&gateway.client, CHAT, &[], body).await.unwrap();
+        response.read_more().await.unwrap();
+        assert_eq!((response.status, response.text().as_str()), (200, ": keep-alive\n\n"));
         assert_eq!(
-            [answer.header("x-accel-buffering"), answer.header("cache-control")],
+            [response.header("x-accel-buffering"), response.header("cache-control")],
             ["no", "no-cache, no-transform"]
         );
         sim.set_faults(json!({})).await;
-        assert!(answer.finish().await.unwrap().text().ends_with(DONE));
+        assert!(response.finish().await.unwrap().text().ends_with(DONE));
     };
     tokio::join!(clients, engine);
 }
@@ -43,11 +43,11 @@ async fn an_unread_http2_stream_is_distinguished_from_a_silent_one() {
         for _ in 0..events {
             stream.send(event.clone());
         }
-        let mut answer = request.await.unwrap();
-        while events == 10 && answer.text().len() < events * event.len() {
-            assert!(answer.read_more().await.unwrap());
+        let mut response = request.await.unwrap();
+        while events == 10 && response.text().len() < events * event.len() {
+            assert!(response.read_more().await.unwrap());
         }
-        streams.push((stream, answer));
+        streams.push((stream, response));
     }
     let mut generated = 0;
     until("the unread stream has lost its slot", async || {
@@ -57,10 +57,10 @@ async fn an_unread_http2_stream_is_distinguished_from_a_silent_one() {
         gateway.admin.metric("llmgw_endpoint_inflight", &[]).await < 2.0
     })
     .await;
-    let (silent, answer) = streams.remove(0);
+    let (silent, response) = streams.remove(0);
     silent.send(DONE);
     drop(silent);
-    assert!(answer.finish().await.unwrap().text().ends_with(DONE));
+    assert!(response.finish().await.unwrap().text().ends_with(DONE));
 }
 
 #[tokio::test]
