@@ -23,7 +23,7 @@ use crate::{
 const MISSED_HEARTBEATS: u32 = 3;
 /// An agent that falls this far behind is dropped, and starts afresh.
 const OUTBOX_MESSAGES: usize = 1024;
-const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
+const FIRST_REPORT_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Service {
     pub(crate) hub: Arc<Hub>,
@@ -36,17 +36,17 @@ impl Agents for Service {
     type AttendStream = Pin<Box<dyn Stream<Item = Result<ControlMessage, Status>> + Send>>;
 
     async fn attend(&self, request: Request<Streaming<AgentMessage>>) -> Result<Response<Self::AttendStream>, Status> {
-        let name = self.caller.prove(Role::Agent, request.metadata()).await?;
+        let name = self.caller.authenticate(Role::Agent, request.metadata()).await?;
         let mut inbox = request.into_inner();
-        let first = timeout(GREETING_TIMEOUT, inbox.message()).await.unwrap_or(Ok(None))?;
+        let first = timeout(FIRST_REPORT_TIMEOUT, inbox.message()).await.unwrap_or(Ok(None))?;
         let Some(FromAgent::Report(report)) = first.and_then(|message| message.kind) else {
             return Err(Status::invalid_argument("a stream opens with a report"));
         };
         let report = NodeReport::try_from(report).map_err(|error| refuse(error.to_string()))?;
         let node = report.node.name.clone();
         if let Some(name) = name.filter(|name| *name != node) {
-            let proof = self.caller.proof();
-            return Err(refuse(format!("the {proof} is for node `{name}`, and the agent claims to be `{node}`")));
+            let credential = self.caller.credential_kind();
+            return Err(refuse(format!("the {credential} is for node `{name}`, and the agent claims to be `{node}`")));
         }
 
         let hub = self.hub.clone();

@@ -72,7 +72,7 @@ async fn command(
     change(&call.hub, call.actor.name(), note, |fleet| act(fleet, &call.name)).await
 }
 
-async fn drain(ApiCall { hub, actor, name, input, .. }: ApiCall<DrainQuery>) -> Result<Empty, ApiError> {
+async fn drain(ApiCall { hub, actor, name, input }: ApiCall<DrainQuery>) -> Result<Empty, ApiError> {
     let cordon = if input.force { Cordon::Forced } else { Cordon::Draining };
     let detail = if input.force { json!({"force": true}) } else { json!({}) };
     change(&hub, actor.name(), Note::new("node.drain", &name, detail), |fleet| fleet.cordon(&name, cordon)).await

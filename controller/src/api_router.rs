@@ -8,7 +8,6 @@ use axum::{
     handler::Handler,
     routing::{MethodFilter, on},
 };
-use http::HeaderMap;
 use llmgw_controller_core::api::{Endpoint, Input, Method, PREFIX};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
@@ -26,7 +25,6 @@ pub(crate) struct ApiCall<I = ()> {
     pub(crate) actor: Actor,
     /// The path's parameter. It is empty if the path has none.
     pub(crate) name: String,
-    pub(crate) headers: HeaderMap,
     pub(crate) input: I,
 }
 
@@ -46,14 +44,13 @@ impl ApiRouter {
                             name: Option<Path<String>>,
                             request: Request| async move {
             let name = name.map(|Path(name)| name).unwrap_or_default();
-            let headers = request.headers().clone();
             let input = read_input(location, request).await?;
-            handler(ApiCall { hub, actor, name, headers, input }).await.map(Json)
+            handler(ApiCall { hub, actor, name, input }).await.map(Json)
         };
         self.serve_raw(endpoint, respond)
     }
 
-    /// For an endpoint that streams a body, or whose caller is not known yet.
+    /// For an endpoint that streams a body or reads headers, or whose caller is not known yet.
     pub(crate) fn serve_raw<I, R, T: 'static>(
         self,
         endpoint: Endpoint<I, R>,

@@ -19,21 +19,23 @@ pub(crate) enum Caller {
 
 impl Caller {
     /// Checks that the caller has `role`, and returns its authenticated name. A trusted caller has none.
-    pub(crate) async fn prove(&self, role: Role, call: &MetadataMap) -> Result<Option<String>, Status> {
+    pub(crate) async fn authenticate(&self, role: Role, call: &MetadataMap) -> Result<Option<String>, Status> {
         let peer = match self {
             Self::Trusted => return Ok(None),
             Self::Certified(peer) => peer.clone(),
             Self::Unknown(tokens) => tokens.review(call).await.map_err(|error| refuse(error.to_string()))?,
         };
         if peer.role != role {
-            let proof = self.proof();
-            let Peer { role: own, name } = peer;
-            return Err(refuse(format!("the {proof} is for the {own} `{name}`, and no {role} can use it")));
+            let credential = self.credential_kind();
+            let Peer { role: actual_role, name } = peer;
+            return Err(refuse(format!(
+                "the {credential} is for the {actual_role} `{name}`, and no {role} can use it"
+            )));
         }
         Ok(Some(peer.name))
     }
 
-    pub(crate) fn proof(&self) -> &'static str {
+    pub(crate) fn credential_kind(&self) -> &'static str {
         if matches!(self, Self::Unknown(_)) { "token" } else { "certificate" }
     }
 }

@@ -55,7 +55,7 @@ impl Files {
     /// For a controller that has just started. Waits while the files lack a Model that it had, and may be half written.
     pub async fn wait_until_complete(&mut self, checkpoint: &Checkpoint) -> Result<(), Problems> {
         let lacks_some =
-            |catalog: &Catalog| checkpoint.models().any(|name| catalog.models.iter().all(|own| own.name != name));
+            |catalog: &Catalog| checkpoint.models().any(|name| catalog.models.iter().all(|model| model.name != name));
         let mut has_waited = false;
         while lacks_some(&self.catalog) {
             let modified = |file: &ResourceFile| fs::metadata(&file.name).and_then(|file| file.modified()).ok();

@@ -7,7 +7,7 @@ use std::{
 };
 
 use llmgw_proto::transport::root_cause;
-use reqwest::{Certificate, Client, Request, redirect};
+use reqwest::{Certificate, Client, Request, RequestBuilder, redirect};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_RESPONSE_BYTES: usize = 1 << 20;
@@ -31,7 +31,7 @@ impl From<reqwest::Error> for HttpError {
 
 /// An HTTP client that follows no redirects, since one could leak a secret to another host.
 #[derive(Clone)]
-pub(crate) struct HttpClient(pub(crate) Client);
+pub(crate) struct HttpClient(Client);
 
 impl HttpClient {
     /// Builds a client for the host of `url`. `ca_file` replaces the system's certificate authorities.
@@ -51,6 +51,14 @@ impl HttpClient {
         Ok(Self(built.map_err(|error| HttpError::Http(error.to_string()))??))
     }
 
+    pub(crate) fn get(&self, url: &str) -> RequestBuilder {
+        self.0.get(url)
+    }
+
+    pub(crate) fn post(&self, url: &str) -> RequestBuilder {
+        self.0.post(url)
+    }
+
     pub(crate) async fn send(&self, request: Request) -> Result<http::Response<Vec<u8>>, HttpError> {
         let mut response = self.0.execute(request).await?;
         let mut buffered = http::Response::new(Vec::new());
@@ -66,7 +74,7 @@ impl HttpClient {
     }
 
     /// Returns the response body, or an error unless the status is 2xx.
-    pub(crate) async fn fetch(&self, request: reqwest::RequestBuilder) -> Result<Vec<u8>, HttpError> {
+    pub(crate) async fn fetch(&self, request: RequestBuilder) -> Result<Vec<u8>, HttpError> {
         let response = self.send(request.build()?).await?;
         match response.status() {
             status if status.is_success() => Ok(response.into_body()),

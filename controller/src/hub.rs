@@ -29,7 +29,7 @@ use crate::{
     seed::random_seed,
     state::{
         budgets::Budgets, console::Console, insight::Insight, publisher::Publisher, sessions::Sessions,
-        tenants::TenantRegistry, troubles::Troubles,
+        task_failures::TaskFailures, tenants::TenantRegistry,
     },
     store::Store,
 };
@@ -61,9 +61,9 @@ pub(crate) struct Hub {
     /// Set if people sign in through OpenID Connect.
     pub(crate) provider: Option<Provider>,
     pub(crate) budgets: Budgets,
-    pub(crate) troubles: Troubles,
+    pub(crate) task_failures: TaskFailures,
     /// By issuer. Notifying one fetches that issuer's keys before the refresh is due.
-    pub(crate) keys_wanted: BTreeMap<String, Notify>,
+    pub(crate) issuer_refresh: BTreeMap<String, Notify>,
     /// Lock order: `fleet` first, then this.
     pub(crate) sessions: Mutex<Sessions>,
     pub(crate) cannot_save: AtomicBool,
@@ -79,7 +79,9 @@ pub(crate) struct Hub {
     reconcile_needed: Notify,
     reroute_needed: Notify,
     next_id: AtomicU64,
-    started: (Time, Instant),
+    /// The wall clock is read only at the start, so that [`Self::now`] never steps back.
+    start_time: Time,
+    started_at: Instant,
 }
 
 impl Hub {
@@ -94,9 +96,9 @@ impl Hub {
         Ok(Arc::new(Self {
             tenants: TenantRegistry::new(store, settings.clone()),
             provider: Provider::new(&settings.console, random_seed()?),
-            keys_wanted: settings.auth.issuers.keys().map(|name| (name.clone(), Notify::new())).collect(),
+            issuer_refresh: settings.auth.issuers.keys().map(|name| (name.clone(), Notify::new())).collect(),
             budgets: Budgets::default(),
-            troubles: Troubles::default(),
+            task_failures: TaskFailures::default(),
             settings,
             epoch: fleet.epoch(),
             publisher: Publisher::new(fleet.epoch()),
@@ -114,7 +116,8 @@ impl Hub {
             reconcile_needed: Notify::new(),
             reroute_needed: Notify::new(),
             next_id: AtomicU64::new(0),
-            started: (now, Instant::now()),
+            start_time: now,
+            started_at: Instant::now(),
         }))
     }
 
@@ -142,7 +145,7 @@ impl Hub {
     }
 
     pub(crate) fn now(&self) -> Time {
-        self.started.0 + self.started.1.elapsed()
+        self.start_time + self.started_at.elapsed()
     }
 
     pub(crate) async fn keep_reconciling(&self) {

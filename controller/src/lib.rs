@@ -1,4 +1,8 @@
 //! The controller: makes the fleet match the resources, and tells pickers where each model is served.
+//!
+//! This crate does the I/O around the logic in `llmgw_controller_core`. Begin with `hub`, which holds the shared state
+//! and runs the reconcile loop. `server` serves agents and pickers over gRPC, `api` is the admin API, `console` is the
+//! web console, and `store` is the SQL database. [`kubernetes`] adds leader election and the custom resources.
 
 mod access;
 mod actor;
@@ -54,14 +58,14 @@ pub fn check(paths: &[PathBuf], settings: &Settings) -> Result<Catalog, Problems
     Catalog::from_files(&files::refuse_empty(files::read(paths)?, |_| true)?, settings)
 }
 
-/// A controller that has no rival. On Kubernetes there is [`kubernetes::Candidate`].
+/// A standalone controller, without leader election. On Kubernetes there is [`kubernetes::Candidate`].
 pub struct Controller<S> {
     hub: Arc<Hub>,
     source: S,
 }
 
 impl<S: Source> Controller<S> {
-    /// `memory` is what the controller before left in `journal`.
+    /// `checkpoint` is what the previous controller saved in `journal`.
     pub fn new(
         source: S,
         journal: StateFile,

@@ -53,7 +53,9 @@ impl Collector for Exporter {
             "Budgets by the highest threshold that they have reached",
             Gauge,
             ["level", "period", "threshold"],
-            enforced.map(|(own, threshold)| ([own.path.level().name(), own.budget.period.name(), &**threshold], 1)),
+            enforced.map(|(warning, threshold)| {
+                ([warning.path.level().name(), warning.budget.period.name(), &**threshold], 1)
+            }),
         )?;
         let expiries = hub.settings.tls.iter().flat_map(tls::expiries);
         writer.add(
@@ -113,8 +115,11 @@ impl Collector for Exporter {
             ["model"],
             loads,
         )?;
-        let stale = benchmarks.iter().map(|own| {
-            ([&*own.model, own.profile.as_deref().unwrap_or_default()], (own.stale.is_some() || own.has_lapsed).into())
+        let stale = benchmarks.iter().map(|benchmark| {
+            (
+                [&*benchmark.model, benchmark.profile.as_deref().unwrap_or_default()],
+                (benchmark.stale.is_some() || benchmark.has_lapsed).into(),
+            )
         });
         writer.add(
             "llmgw_capacity_profile_stale",

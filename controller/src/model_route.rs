@@ -25,16 +25,17 @@ pub(crate) fn route_of(model: &Route) -> ModelRoute {
         bootstrap_port: endpoint.bootstrap_port.into(),
         is_managed: endpoint.is_managed,
     });
-    let adapters = model.adapters.iter().map(|own| Adapter { name: own.name.clone(), source: own.source.clone() });
-    let providers = model.providers.iter().map(|own| Provider {
-        name: format!("{}/{}", model.name, own.name),
-        provider: own.name.clone(),
-        model: own.model.clone(),
-        max_concurrency: own.max_concurrency,
-        priority: own.priority,
+    let adapters =
+        model.adapters.iter().map(|adapter| Adapter { name: adapter.name.clone(), source: adapter.source.clone() });
+    let providers = model.providers.iter().map(|provider| Provider {
+        name: format!("{}/{}", model.name, provider.name),
+        provider: provider.name.clone(),
+        model: provider.model.clone(),
+        max_concurrency: provider.max_concurrency,
+        priority: provider.priority,
     });
     let weighted =
-        model.weighted_aliases.iter().map(|own| WeightedAlias { name: own.name.clone(), weight: own.weight });
+        model.weighted_aliases.iter().map(|alias| WeightedAlias { name: alias.name.clone(), weight: alias.weight });
     let parameters = Some(&model.parameters).filter(|parameters| !parameters.is_empty());
     ModelRoute {
         weighted_aliases: weighted.collect(),
@@ -46,7 +47,7 @@ pub(crate) fn route_of(model: &Route) -> ModelRoute {
         prefill: model
             .prefill
             .as_ref()
-            .map(|own| Prefill { model: own.model.clone(), min_tokens: own.min_tokens.into() }),
+            .map(|prefill| Prefill { model: prefill.model.clone(), min_tokens: prefill.min_tokens.into() }),
         only_prefills: model.only_prefills,
         served_name: model.served_name.clone(),
         aliases: model.aliases.clone(),

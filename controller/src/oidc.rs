@@ -51,7 +51,7 @@ pub(crate) struct Provider {
     pub(crate) issuer: String,
     /// Held from reading the provider's claims until accounts are updated, so that older claims never overwrite newer
     /// ones.
-    pub(crate) turn: Mutex<()>,
+    pub(crate) update_lock: Mutex<()>,
     settings: Oidc,
     /// A sign-in's secrets are derived from this, so none is kept between its two steps.
     seed: String,
@@ -93,7 +93,7 @@ impl Provider {
     pub(crate) fn new(console: &Console, seed: [u8; 32]) -> Option<Self> {
         Some(Self {
             issuer: console.oidc.issuer.clone()?,
-            turn: Mutex::default(),
+            update_lock: Mutex::default(),
             settings: console.oidc.clone(),
             seed: secret::base62(seed),
             discovery: Mutex::default(),
@@ -197,7 +197,7 @@ impl Provider {
             let algorithms = discovered.metadata.id_token_signing_alg_values_supported().iter();
             let verifier = client
                 .id_token_verifier()
-                .set_allowed_algs(algorithms.filter(|own| **own != CoreJwsSigningAlgorithm::None).cloned())
+                .set_allowed_algs(algorithms.filter(|algorithm| **algorithm != CoreJwsSigningAlgorithm::None).cloned())
                 .set_other_audience_verifier_fn(|_| true);
             Ok::<_, OidcError>(token.claims(&verifier, |nonce: Option<&Nonce>| expected.check_nonce(nonce)).cloned())
         };

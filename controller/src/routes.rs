@@ -90,7 +90,7 @@ impl Routes for Service {
     type WatchStream = Pin<Box<dyn Stream<Item = Result<RouteSnapshot, Status>> + Send>>;
 
     async fn watch(&self, request: Request<Streaming<PickerReport>>) -> Result<Response<Self::WatchStream>, Status> {
-        self.caller.prove(Role::Picker, request.metadata()).await?;
+        self.caller.authenticate(Role::Picker, request.metadata()).await?;
         let mut reports = request.into_inner();
         let first = reports.message().await?.ok_or_else(|| Status::invalid_argument("a watch opens with a report"))?;
         let mut connection = PickerConnection::announce(self.hub.clone(), first.picker_name.clone());

@@ -18,7 +18,7 @@ use crate::{
     agents,
     auth::Caller,
     hub::Hub,
-    insight::{self, ShownCertificate},
+    insight::{self, CertificateRegistration},
     routes, tenancy,
     tokens::Tokens,
 };
@@ -31,7 +31,7 @@ pub(crate) async fn serve(connection: Connection, hub: Arc<Hub>, tokens: Option<
     let mut certificate = None;
     let services = |shown: Option<ClientCertificate>| {
         certificate = shown.as_ref().map(|ClientCertificate { holder, expiry }| {
-            ShownCertificate::new(&hub, format!("{} {}", holder.role, holder.name), *expiry)
+            CertificateRegistration::new(&hub, format!("{} {}", holder.role, holder.name), *expiry)
         });
         let unknown = tokens.filter(|_| hub.settings.tls.is_some()).map_or(Caller::Trusted, Caller::Unknown);
         let caller = shown.map_or(unknown, |shown| Caller::Certified(shown.holder));

@@ -14,8 +14,8 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_millis(500);
-const FIRST_RETRY: Duration = Duration::from_secs(1);
-const LAST_RETRY: Duration = Duration::from_secs(60);
+const MIN_BACKOFF: Duration = Duration::from_secs(1);
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
 
 #[derive(Debug, thiserror::Error)]
 enum SendError {
@@ -32,7 +32,7 @@ pub(super) async fn keep_warning(hub: &Hub) {
         loop {
             let began = Instant::now();
             record_warnings(hub, &mut recorded).await;
-            sleep(TICK.max((began.elapsed() * 20).min(LAST_RETRY))).await;
+            sleep(TICK.max((began.elapsed() * 20).min(MAX_BACKOFF))).await;
         }
     };
     tokio::join!(watch, keep_sending(hub));
@@ -65,16 +65,16 @@ async fn record_warnings(hub: &Hub, recorded: &mut HashSet<String>) {
 
 async fn keep_sending(hub: &Hub) {
     let Some(url_file) = &hub.settings.budgets.webhook_url_file else { return };
-    let mut retry_in = FIRST_RETRY;
+    let mut backoff = MIN_BACKOFF;
     loop {
         let sent = send_unsent(hub, url_file).await;
-        hub.troubles.set(Trouble::Webhook, "the last attempt", sent.as_ref().err().map(ToString::to_string));
+        hub.task_failures.set(Trouble::Webhook, "the last attempt", sent.as_ref().err().map(ToString::to_string));
         match sent {
-            Ok(0) => drop(timeout(LAST_RETRY, hub.budgets.warned.notified()).await),
-            Ok(_) => retry_in = FIRST_RETRY,
+            Ok(0) => drop(timeout(MAX_BACKOFF, hub.budgets.warned.notified()).await),
+            Ok(_) => backoff = MIN_BACKOFF,
             Err(_) => {
-                sleep(retry_in).await;
-                retry_in = LAST_RETRY.min(retry_in * 2);
+                sleep(backoff).await;
+                backoff = MAX_BACKOFF.min(backoff * 2);
             }
         }
     }
@@ -90,9 +90,8 @@ async fn send_unsent(hub: &Hub, url_file: &Path) -> Result<usize, SendError> {
     }
     let http_client = HttpClient::new(&url, None).await?;
     for (id, body) in &unsent {
-        http_client
-            .fetch(http_client.0.post(&url).header(header::CONTENT_TYPE, "application/json").body(body.clone()))
-            .await?;
+        let request = http_client.post(&url).header(header::CONTENT_TYPE, "application/json").body(body.clone());
+        http_client.fetch(request).await?;
         tenants.use_store(tenants.store.mark_warning_sent(id)).await?;
     }
     Ok(unsent.len())

@@ -50,9 +50,9 @@ pub(super) async fn keep_fetching(hub: &Hub, cluster: Option<&kube::Client>) {
         loop {
             let fetched = fetch(issuer, cluster).await.map(|(url, jwks)| hub.tenants.push_issuer_keys(name, url, jwks));
             let pause = if fetched.is_ok() { issuer.refresh_interval } else { Duration::ZERO };
-            hub.troubles.set(Trouble::Issuer, name, fetched.err().map(|error| error.to_string()));
+            hub.task_failures.set(Trouble::Issuer, name, fetched.err().map(|error| error.to_string()));
             sleep(MIN_PAUSE.min(issuer.refresh_interval)).await;
-            let _ = timeout(pause.saturating_sub(MIN_PAUSE), hub.keys_wanted[name].notified()).await;
+            let _ = timeout(pause.saturating_sub(MIN_PAUSE), hub.issuer_refresh[name].notified()).await;
         }
     };
     join_all(hub.settings.auth.issuers.iter().map(follow)).await;
@@ -77,7 +77,7 @@ async fn from_web(url: &str, issuer: &Issuer) -> Result<Vec<u8>, FetchError> {
         Some(given) => given.clone(),
         None => {
             let document =
-                http_client.fetch(http_client.0.get(format!("{}{DISCOVERY_PATH}", url.trim_end_matches('/')))).await?;
+                http_client.fetch(http_client.get(&format!("{}{DISCOVERY_PATH}", url.trim_end_matches('/')))).await?;
             match serde_json::from_slice(&document)? {
                 Discovery { issuer, .. } if issuer != url => return Err(FetchError::OtherName(issuer)),
                 Discovery { jwks_uri, .. } if !is_secure_url(&jwks_uri) => return Err(FetchError::Insecure(jwks_uri)),
@@ -85,7 +85,7 @@ async fn from_web(url: &str, issuer: &Issuer) -> Result<Vec<u8>, FetchError> {
             }
         }
     };
-    Ok(http_client.fetch(http_client.0.get(jwks_url)).await?)
+    Ok(http_client.fetch(http_client.get(&jwks_url)).await?)
 }
 
 /// The API server has both documents, also where its issuer's URL is public or leads nowhere.

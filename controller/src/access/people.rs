@@ -33,7 +33,7 @@ pub(super) async fn keep_checking(hub: &Hub) {
     let ask = async {
         let Some(provider) = &hub.provider else { return };
         loop {
-            if !ask_provider(hub, provider).await.unwrap_or(false) {
+            if !refresh_due_accounts(hub, provider).await.unwrap_or(false) {
                 sleep(tick).await;
             }
         }
@@ -57,18 +57,22 @@ pub(crate) async fn confirmation_of(hub: &Hub, identity: &Identity) -> Result<Op
 }
 
 /// Returns whether anyone was due, so that more may be.
-async fn ask_provider(hub: &Hub, provider: &Provider) -> Result<bool, RegistryError> {
+async fn refresh_due_accounts(hub: &Hub, provider: &Provider) -> Result<bool, RegistryError> {
     let tenants = &hub.tenants;
     let issuer = &provider.issuer;
     let interval = millis(hub.settings.console.oidc.recheck_interval);
     let due = tenants.use_store(tenants.store.sign_ons_due(issuer, now() - interval)).await?;
     if due.is_empty() {
-        hub.troubles.set(Trouble::Provider, "discovery", provider.check().await.err().map(|error| error.to_string()));
+        hub.task_failures.set(
+            Trouble::Provider,
+            "discovery",
+            provider.check().await.err().map(|error| error.to_string()),
+        );
         return Ok(false);
     }
     let recheck = |(subject, used): (String, String)| async move {
         let (answer, next_token) = provider.refresh(&subject, &used).await;
-        let (groups, trouble) = match answer {
+        let (groups, failure) = match answer {
             Ok(groups) => (Some(groups), None),
             Err(OidcError::Refused(reason)) => {
                 info!(subject, reason, "the provider no longer vouches for this person");
@@ -76,7 +80,7 @@ async fn ask_provider(hub: &Hub, provider: &Provider) -> Result<bool, RegistryEr
             }
             Err(error) => (None, Some(error.to_string())),
         };
-        hub.troubles.set(Trouble::Provider, "refresh", trouble);
+        hub.task_failures.set(Trouble::Provider, "refresh", failure);
         let subject = (issuer.clone(), subject);
         tenants.use_store(tenants.store.note_recheck(&subject, &used, &next_token, groups.as_deref(), now())).await
     };
@@ -91,8 +95,8 @@ async fn ask_provider(hub: &Hub, provider: &Provider) -> Result<bool, RegistryEr
 async fn follow_groups(hub: &Hub) -> Result<(), RegistryError> {
     let tenants = &hub.tenants;
     let settings = &hub.settings.console.oidc;
-    let _turn = match &hub.provider {
-        Some(provider) => Some(provider.turn.lock().await),
+    let _guard = match &hub.provider {
+        Some(provider) => Some(provider.update_lock.lock().await),
         None if tenants.read(|tree, _| tree.accounts.all().all(|account| account.identity.is_none())) => return Ok(()),
         None => None,
     };
@@ -106,7 +110,7 @@ async fn follow_groups(hub: &Hub) -> Result<(), RegistryError> {
     };
     let follow = |editor: &mut Editor<'_>| Ok(sign_on::follow_groups(editor, groups_of));
     let (problems, change) = tenants.dry_run_edit(follow)?;
-    hub.troubles.set_all(Trouble::Account, problems);
+    hub.task_failures.set_all(Trouble::Account, problems);
     if !change.notes.is_empty() {
         tenants.edit_without_waiting(ACTOR, follow).await?;
     }
@@ -131,7 +135,11 @@ fn report_unchecked(hub: &Hub, confirmations: &HashMap<Subject, Confirmation>) {
     let count = hub.tenants.read(|tree, _| {
         tree.accounts.all().filter_map(|account| account.identity.as_ref()).filter(is_unchecked).count()
     });
-    hub.troubles.set(Trouble::Unchecked, "accounts without a refresh token", (count > 0).then(|| count.to_string()));
+    hub.task_failures.set(
+        Trouble::Unchecked,
+        "accounts without a refresh token",
+        (count > 0).then(|| count.to_string()),
+    );
 }
 
 fn subject_of(identity: &Identity) -> Subject {

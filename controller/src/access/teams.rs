@@ -48,12 +48,12 @@ impl Reconciler {
         if self.settled.as_ref().is_some_and(|(at, settled)| *at == revision && settled == resources) {
             return Ok(());
         }
-        let mut is_whole = true;
+        let mut is_complete = true;
         let mut make = async |change: &(dyn Fn(&mut Editor<'_>) -> Result<(), TenancyError> + Sync)| {
-            let ((), rehearsed) = tenants.dry_run_edit(change)?;
-            if rehearsed.withdraws() && !may_withdraw {
-                is_whole = false;
-            } else if !rehearsed.notes.is_empty() {
+            let ((), planned) = tenants.dry_run_edit(change)?;
+            if planned.withdraws() && !may_withdraw {
+                is_complete = false;
+            } else if !planned.notes.is_empty() {
                 tenants.edit_without_waiting(ACTOR, change).await?;
             }
             Ok::<_, RegistryError>(())
@@ -90,10 +90,10 @@ impl Reconciler {
         let mut missing = owners(hub);
         missing.retain(|name, _| !resources.contains_key(name));
         self.seen.retain(|name| resources.contains_key(name) || missing.contains_key(name));
-        hub.troubles.set_all(Trouble::TeamMissing, missing);
-        hub.troubles.set_all(Trouble::TeamRefused, refusals.clone());
+        hub.task_failures.set_all(Trouble::TeamMissing, missing);
+        hub.task_failures.set_all(Trouble::TeamRefused, refusals.clone());
         self.refusals = refusals;
-        self.settled = is_whole.then(|| (revision, resources.clone()));
+        self.settled = is_complete.then(|| (revision, resources.clone()));
         Ok(())
     }
 }

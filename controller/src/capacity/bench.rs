@@ -130,8 +130,8 @@ impl Run {
         self.hub.change(|fleet, _| fleet.record_measurement(&self.model, profile, measurement))?;
         self.hub.save().await?;
         let mut views = self.hub.read(|fleet, _| fleet.benchmark_views()).into_iter();
-        let own = views.find(|view| view.model == self.model && view.profile.as_ref() == Some(profile));
-        own.ok_or_else(|| ApiError::Bench("the profile was removed meanwhile".into()))
+        let recorded = views.find(|view| view.model == self.model && view.profile.as_ref() == Some(profile));
+        recorded.ok_or_else(|| ApiError::Bench("the profile was removed meanwhile".into()))
     }
 
     /// Returns the replica's address, its engine's version, and whether clients have used it.

@@ -33,12 +33,12 @@ async fn list(call: ApiCall) -> Result<List<BenchmarkView>, ApiError> {
     Ok(call.hub.read(|fleet, _| fleet.benchmark_views()).into())
 }
 
-async fn apply(ApiCall { hub, actor, name, input, .. }: ApiCall<ProfileQuery>) -> Result<Empty, ApiError> {
+async fn apply(ApiCall { hub, actor, name, input }: ApiCall<ProfileQuery>) -> Result<Empty, ApiError> {
     let note = Note::new("benchmark.apply", &name, json!({"profile": input.profile}));
     change(&hub, actor.name(), note, |fleet| fleet.apply_measurement(&name, input.profile.as_deref())).await
 }
 
-async fn forget(ApiCall { hub, actor, name, input, .. }: ApiCall<ProfileQuery>) -> Result<Empty, ApiError> {
+async fn forget(ApiCall { hub, actor, name, input }: ApiCall<ProfileQuery>) -> Result<Empty, ApiError> {
     let note = Note::new("benchmark.forget", &name, json!({"profile": input.profile}));
     change(&hub, actor.name(), note, |fleet| fleet.forget_measurement(&name, input.profile.as_deref())).await
 }

@@ -98,7 +98,7 @@ pub(super) async fn guard(State((hub, access)): State<(Arc<Hub>, Access)>, reque
     Page::narrow(&context, title).with(Block::Links(vec![("Back to the start".into(), "/".into())])).refused(&refusal.0)
 }
 
-pub(super) async fn harden(mut response: Response) -> Response {
+pub(super) async fn add_security_headers(mut response: Response) -> Response {
     for (name, value) in [
         ("content-security-policy", POLICY),
         ("cache-control", "no-store"),
@@ -194,7 +194,7 @@ impl RequestContext {
         self.hub.console.throttle.lock().admit(attempt, now()).map_err(|wait| ApiError::Throttled(wait.as_secs() + 1))
     }
 
-    /// Stores a change, and logs it under the visitor's address.
+    /// Stores a change, and logs it under the user's address.
     pub(super) async fn edit<T>(
         &self,
         edit: impl FnOnce(&mut Editor<'_>) -> Result<T, TenancyError>,

@@ -11,7 +11,7 @@ use axum::{
 use super::{
     guard::{
         Access::{Anyone, Member, Operator, Playground, Report, TeamAdmin},
-        guard, harden,
+        add_security_headers, guard,
     },
     once::submit_once,
     pages::{
@@ -61,5 +61,5 @@ pub(super) fn router(hub: &Arc<Hub>) -> Router {
         router.route(path, handlers.layer(guarded(access)))
     };
     let pages = table.into_iter().fold(unknown, add).layer(from_fn_with_state(hub.clone(), submit_once));
-    pages.nest("/console", api::for_people(hub.clone())).layer(map_response(harden))
+    pages.nest("/console", api::for_people(hub.clone())).layer(map_response(add_security_headers))
 }

@@ -24,6 +24,11 @@ pub(super) fn count(number: impl ToString) -> String {
     Vec::from_iter(digits.rchunks(3).rev().map(String::from_iter)).join(",")
 }
 
+/// Formats two counts as in `3 of 1,000`.
+pub(super) fn part_of(part: usize, whole: usize) -> String {
+    format!("{} of {}", count(part), count(whole))
+}
+
 /// Formats a number to about three significant digits.
 pub(super) fn rate(value: f64) -> String {
     let trimmed = |text: String| text.trim_end_matches('0').trim_end_matches('.').to_owned();

@@ -18,8 +18,8 @@ pub(super) async fn run(ApiCall { hub, .. }: ApiCall) -> Result<Checkup, ApiErro
 
 pub(crate) async fn facts(hub: &Hub) -> Facts {
     let files = hub.settings.tls.clone();
-    let own = tokio::task::spawn_blocking(move || files.as_ref().map(own_certificates)).await;
-    let mut certificates = own.ok().flatten().unwrap_or_default();
+    let loaded = tokio::task::spawn_blocking(move || files.as_ref().map(own_certificates)).await;
+    let mut certificates = loaded.ok().flatten().unwrap_or_default();
     certificates.extend(hub.insight.certificates.lock().values().map(|(holder, end)| (holder.clone(), Some(*end))));
     certificates.sort();
     certificates.dedup();
@@ -37,7 +37,7 @@ pub(crate) async fn facts(hub: &Hub) -> Facts {
         certificates,
         pickers: hub.insight.picker_stats().into_iter().map(Arc::unwrap_or_clone).map(picker_facts).collect(),
         nodes,
-        troubles: hub.troubles.list(),
+        troubles: hub.task_failures.list(),
         pools: hub.read(|fleet, _| fleet.pool_views()),
         models,
         endpoints: hub.publisher.routes().iter().map(|route| route.endpoints.len()).sum(),
@@ -62,6 +62,9 @@ fn picker_facts(stats: PickerStats) -> PickerFacts {
         usage_dropped: stats.usage_dropped,
         usage_damaged_bytes: stats.usage_damaged_bytes,
         is_journal_failing: stats.is_journal_failing,
-        metrics_errors: endpoints.into_iter().filter_map(|own| Some((own.name, own.metrics_error?))).collect(),
+        metrics_errors: endpoints
+            .into_iter()
+            .filter_map(|endpoint| Some((endpoint.name, endpoint.metrics_error?)))
+            .collect(),
     }
 }

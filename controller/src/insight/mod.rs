@@ -1,4 +1,4 @@
-//! What pickers show of themselves, for the console, `ctl top`, `ctl explain` and `ctl doctor`.
+//! The pickers' statistics and request explanations, for the console, `ctl top`, `ctl explain` and `ctl doctor`.
 
 mod activity;
 pub(crate) mod checkup;
@@ -22,34 +22,37 @@ use crate::{
     hub::Hub,
 };
 
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_ID_BYTES: usize = 1024;
 
-/// A caller's certificate is known for as long as this is held.
-pub(crate) struct ShownCertificate(Arc<Hub>, u64);
+/// Lists a connection's client certificate for `ctl doctor`, until this is dropped.
+pub(crate) struct CertificateRegistration {
+    hub: Arc<Hub>,
+    id: u64,
+}
 
-impl ShownCertificate {
+impl CertificateRegistration {
     pub(crate) fn new(hub: &Arc<Hub>, holder: String, expiry: i64) -> Self {
         let id = hub.new_id();
         hub.insight.certificates.lock().insert(id, (holder, expiry));
-        Self(hub.clone(), id)
+        Self { hub: hub.clone(), id }
     }
 }
 
-impl Drop for ShownCertificate {
+impl Drop for CertificateRegistration {
     fn drop(&mut self) {
-        self.0.insight.certificates.lock().remove(&self.1);
+        self.hub.insight.certificates.lock().remove(&self.id);
     }
 }
 
 /// Asks every live picker. Returns their number, and where their answers arrive.
 fn ask_pickers(hub: &Hub, request_id: &str, scope_ids: &[ScopeId]) -> (usize, mpsc::Receiver<PickerQueryResponse>) {
-    let question = PickerQuery { id: hub.new_id(), request_id: request_id.into(), scope_ids: scope_ids.into() };
+    let query = PickerQuery { id: hub.new_id(), request_id: request_id.into(), scope_ids: scope_ids.into() };
     let pickers = hub.insight.pickers.lock();
     let live = Vec::from_iter(pickers.values().filter(|picker| picker.is_live()));
     let (reply_to, answers) = mpsc::channel(live.len().max(1));
     for picker in &live {
-        let _ = picker.queries.try_send((question.clone(), reply_to.clone()));
+        let _ = picker.queries.try_send((query.clone(), reply_to.clone()));
     }
     (live.len(), answers)
 }
@@ -60,17 +63,17 @@ pub(crate) async fn explain(hub: &Hub, request_id: &str) -> Option<Explanation> 
         return None;
     }
     let (_, mut answers) = ask_pickers(hub, request_id, &[]);
-    let first_to_know = async {
+    let first_explanation = async {
         loop {
             if let Some(json) = answers.recv().await?.json {
                 return serde_json::from_str(&json).ok();
             }
         }
     };
-    timeout(ANSWER_TIMEOUT, first_to_know).await.ok()?
+    timeout(QUERY_TIMEOUT, first_explanation).await.ok()?
 }
 
-/// Over all pickers. `None` unless each of them has told.
+/// Sums the scopes' use of their limits over all pickers. Returns `None` unless every picker has responded.
 pub(crate) async fn limit_uses(hub: &Hub, scope_ids: &[ScopeId]) -> Option<HashMap<ScopeId, LimitUse>> {
     let (pickers, mut answers) = ask_pickers(hub, "", scope_ids);
     let add_up = async {
@@ -86,7 +89,7 @@ pub(crate) async fn limit_uses(hub: &Hub, scope_ids: &[ScopeId]) -> Option<HashM
         }
         (pickers > 0).then_some(sums)
     };
-    timeout(ANSWER_TIMEOUT, add_up).await.ok()?
+    timeout(QUERY_TIMEOUT, add_up).await.ok()?
 }
 
 pub(crate) fn router() -> Router<Arc<Hub>> {

@@ -1,4 +1,4 @@
-//! The gRPC service to which pickers send their pulse.
+//! The gRPC service to which pickers send their statistics.
 
 use std::{collections::BTreeMap, pin::Pin, sync::Arc};
 
@@ -17,8 +17,8 @@ use crate::{
     state::insight::{Picker, QuerySender},
 };
 
-/// Of one picker.
-const MAX_OPEN_QUESTIONS: usize = 64;
+/// The most queries that one picker may leave unanswered.
+const MAX_PENDING_QUERIES: usize = 64;
 
 pub(crate) struct Service {
     pub(crate) hub: Arc<Hub>,
@@ -53,27 +53,27 @@ impl Insight for Service {
     type AttendStream = Pin<Box<dyn Stream<Item = Result<PickerQuery, Status>> + Send>>;
 
     async fn attend(&self, request: Request<Streaming<PickerMessage>>) -> Result<Response<Self::AttendStream>, Status> {
-        self.caller.prove(Role::Picker, request.metadata()).await?;
+        self.caller.authenticate(Role::Picker, request.metadata()).await?;
         let mut messages = request.into_inner();
         let stop = self.stop.clone();
-        let (queries, mut asked) = mpsc::channel(MAX_OPEN_QUESTIONS);
+        let (queries, mut outgoing) = mpsc::channel(MAX_PENDING_QUERIES);
         let connection = PickerConnection { hub: self.hub.clone(), id: self.hub.new_id(), queries };
         Ok(Response::new(Box::pin(async_stream::stream! {
-            let mut open = BTreeMap::new();
+            let mut pending = BTreeMap::new();
             loop {
                 tokio::select! {
                     () = stop.cancelled() => break,
-                    Some((question, reply_to)) = asked.recv() => {
-                        open.insert(question.id, reply_to);
-                        if open.len() > MAX_OPEN_QUESTIONS {
-                            open.pop_first();
+                    Some((query, reply_to)) = outgoing.recv() => {
+                        pending.insert(query.id, reply_to);
+                        if pending.len() > MAX_PENDING_QUERIES {
+                            pending.pop_first();
                         }
-                        yield Ok(question);
+                        yield Ok(query);
                     }
                     message = messages.message() => match message {
                         Ok(Some(PickerMessage { kind: Some(Kind::PickerStats(stats)) })) => connection.apply_report(stats),
                         Ok(Some(PickerMessage { kind: Some(Kind::Answer(answer)) })) => {
-                            if let Some(reply_to) = open.remove(&answer.id) {
+                            if let Some(reply_to) = pending.remove(&answer.id) {
                                 let _ = reply_to.try_send(answer);
                             }
                         }

@@ -1,4 +1,4 @@
-//! Hands each part of a picker's pulse to what needs it: health, the latest rates, and the history.
+//! Hands each part of a picker's statistics to what needs it: health, the latest rates, and the history.
 
 use llmgw_controller_core::{
     Observation, Outcomes,
@@ -11,7 +11,7 @@ use llmgw_proto::v1::{ErrorCount, PickerStats, TrafficCounts, TrafficSeries};
 
 use crate::{hub::Hub, state::tenants::now};
 
-/// Leaves in `pulse` only what tells of the present.
+/// Takes the traffic counts and the errors out of `stats`, which then describes only the current state.
 pub(super) fn apply_report(hub: &Hub, stream: u64, stats: &mut PickerStats) {
     let traffic = std::mem::take(&mut stats.traffic);
     hub.tenants.traffic_log.add_errors(std::mem::take(&mut stats.errors));

@@ -35,15 +35,15 @@ pub(super) async fn keep_published(client: Client, settings: &Settings) {
         // The kubelet replaces the file when the certificate is renewed.
         if let Ok(pem) = tokio::fs::read_to_string(path).await {
             for namespace in &namespaces {
-                report(namespace, timeout(CALL_TIMEOUT, to_pods(&client, cluster, namespace, &pem)).await);
+                report(namespace, timeout(CALL_TIMEOUT, write_config_map(&client, cluster, namespace, &pem)).await);
             }
-            report("the webhooks", timeout(CALL_TIMEOUT, to_api_server(&client, cluster, &pem)).await);
+            report("the webhooks", timeout(CALL_TIMEOUT, patch_webhooks(&client, cluster, &pem)).await);
         }
         sleep(INTERVAL).await;
     }
 }
 
-async fn to_pods(client: &Client, settings: &Kubernetes, namespace: &str, pem: &str) -> kube::Result<()> {
+async fn write_config_map(client: &Client, settings: &Kubernetes, namespace: &str, pem: &str) -> kube::Result<()> {
     let api = Api::<ConfigMap>::namespaced(client.clone(), namespace);
     let name = format!("{}-ca", settings.name);
     let published = api.get_opt(&name).await?.and_then(|map| map.data?.remove(ENTRY));
@@ -54,7 +54,7 @@ async fn to_pods(client: &Client, settings: &Kubernetes, namespace: &str, pem: &
     Ok(())
 }
 
-async fn to_api_server(client: &Client, settings: &Kubernetes, pem: &str) -> kube::Result<()> {
+async fn patch_webhooks(client: &Client, settings: &Kubernetes, pem: &str) -> kube::Result<()> {
     let api = Api::<ValidatingWebhookConfiguration>::all(client.clone());
     let name = format!("{}-controller", settings.name);
     let Some(configuration) = api.get_opt(&name).await? else { return Ok(()) };

@@ -17,7 +17,7 @@ use crate::hub::Hub;
 
 const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Where Kubernetes keeps the events of objects without a namespace.
-const FOR_NODES: &str = "default";
+const NODE_EVENTS_NAMESPACE: &str = "default";
 
 pub(super) async fn record(client: Client, hub: &Hub, objects: &Objects) {
     let mut events = hub.events.subscribe();
@@ -70,5 +70,5 @@ fn describe<'a>(event: &Event, objects: &'a Objects) -> Option<(&'a str, Value)>
         "lastTimestamp": now,
         "count": 1,
     });
-    Some((namespace.unwrap_or(FOR_NODES), body))
+    Some((namespace.unwrap_or(NODE_EVENTS_NAMESPACE), body))
 }

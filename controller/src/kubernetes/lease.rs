@@ -17,7 +17,7 @@ use tracing::warn;
 
 const EPOCH: &str = "llmgw.dev/epoch";
 const ADDRESS: &str = "llmgw.dev/address";
-/// A Lease that a rival has seen unchanged for this long is free. No two clocks are compared.
+/// A Lease that another candidate has seen unchanged for this long is free. No two clocks are compared.
 const DURATION: Duration = Duration::from_secs(15);
 /// A leader gives up this long after it began its last renewal that worked.
 const TERM: Duration = Duration::from_secs(10);

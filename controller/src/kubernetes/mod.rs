@@ -170,11 +170,11 @@ impl Candidate {
         let engines = engine_pods::watch(&self.client, &settings.kubernetes.models_namespace, &mut watches).await;
         let replicas = objects.kinds[&Kind::Replica].clone();
         let known_replicas = deletions::names(&replicas);
-        let memory = objects.memory()?;
+        let checkpoint = objects.checkpoint()?;
         let resources = Resources::new(objects.clone(), settings.clone());
         let (flush, flushes) = mpsc::channel(MAX_FLUSHES);
         let hub = Hub::new(settings.clone(), self.store.clone(), StateBackend::Mirror(flush), |seed, now| {
-            let fleet = Fleet::new(settings.controller.clone(), resources.catalog(), Some(memory), seed, now);
+            let fleet = Fleet::new(settings.controller.clone(), resources.catalog(), Some(checkpoint), seed, now);
             fleet.in_cluster(nodes.current(), epoch)
         })?;
         let hub = self.hub.get_or_init(|| hub);

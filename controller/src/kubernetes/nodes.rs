@@ -151,7 +151,11 @@ fn cluster_node(node: Node, settings: &Gpus) -> ClusterNode {
         gpu_labels: GpuLabels::read(&labels, settings),
         labels,
         taints: taints
-            .map(|own| Taint { evicts: own.effect == "NoExecute", key: own.key, value: own.value.unwrap_or_default() })
+            .map(|taint| Taint {
+                evicts: taint.effect == "NoExecute",
+                key: taint.key,
+                value: taint.value.unwrap_or_default(),
+            })
             .collect(),
         allocatable_gpus: count(status.allocatable.unwrap_or_default().get(GPU_RESOURCE)),
         ..ClusterNode::default()

@@ -42,13 +42,13 @@ pub(super) enum Kind {
 }
 
 impl Kind {
-    /// Those of the fleet. Teams are watched apart.
+    /// The kinds that describe the fleet. Teams have a watch of their own.
     pub(super) const OF_FLEET: [Self; 5] = [Self::Replica, Self::History, Self::Model, Self::Pool, Self::GpuNode];
 
     pub(super) fn resource(self) -> ApiResource {
         match self {
             Self::History => ApiResource::erase::<ConfigMap>(&()),
-            own => ApiResource::from_gvk(&GroupVersionKind::gvk(GROUP, VERSION, &format!("{own:?}"))),
+            custom => ApiResource::from_gvk(&GroupVersionKind::gvk(GROUP, VERSION, &format!("{custom:?}"))),
         }
     }
 
@@ -66,13 +66,14 @@ impl Kind {
 
     /// Hashes the fields that the controller writes, without the conditions' transition times.
     pub(super) fn digest(self, body: &Value, state: Option<&str>) -> u64 {
-        let mut own = json!([body["status"], if self.is_user_owned() { &Value::Null } else { &body["spec"] }, state]);
-        let conditions = own.pointer_mut("/0/conditions").and_then(Value::as_array_mut).into_iter().flatten();
+        let mut fields =
+            json!([body["status"], if self.is_user_owned() { &Value::Null } else { &body["spec"] }, state]);
+        let conditions = fields.pointer_mut("/0/conditions").and_then(Value::as_array_mut).into_iter().flatten();
         for condition in conditions.filter_map(Value::as_object_mut) {
             condition.remove("lastTransitionTime");
         }
-        own.sort_all_objects();
-        xxh3_64(own.to_string().as_bytes())
+        fields.sort_all_objects();
+        xxh3_64(fields.to_string().as_bytes())
     }
 }
 
@@ -145,8 +146,8 @@ impl Objects {
 
     /// Assembles the checkpoint that earlier leaders saved. A newer format is an error, since its engines would be
     /// deleted as strays.
-    pub(super) fn memory(&self) -> Result<Checkpoint, ClusterError> {
-        let mut memory = Checkpoint::default();
+    pub(super) fn checkpoint(&self) -> Result<Checkpoint, ClusterError> {
+        let mut checkpoint = Checkpoint::default();
         for (kind, part) in [
             (Kind::GpuNode, CheckpointPart::Node),
             (Kind::Replica, CheckpointPart::Replica),
@@ -157,7 +158,9 @@ impl Objects {
                     Ok(state) if state.format > FORMAT => {
                         return Err(ClusterError::NewerState(format!("{kind:?} {key}")));
                     }
-                    Ok(state) => memory.add(part, &state.accepted.as_ref().unwrap_or(&seen.object).name, state.memory),
+                    Ok(state) => {
+                        checkpoint.add(part, &state.accepted.as_ref().unwrap_or(&seen.object).name, state.memory)
+                    }
                     Err(error) => Err(error),
                 };
                 if let Err(error) = added {
@@ -165,7 +168,7 @@ impl Objects {
                 }
             }
         }
-        Ok(memory)
+        Ok(checkpoint)
     }
 }
 

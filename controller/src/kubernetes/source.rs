@@ -47,8 +47,8 @@ impl Source for Resources {
     fn catalog(&self) -> Catalog {
         let models = self.models.borrow().clone();
         let pools = self.pools.borrow().clone();
-        let at_home = models.values().filter(|seen| seen.namespace.as_ref() == Some(&self.objects.namespace));
-        let models = at_home.map(|seen| &seen.object);
+        let in_namespace = models.values().filter(|seen| seen.namespace.as_ref() == Some(&self.objects.namespace));
+        let models = in_namespace.map(|seen| &seen.object);
         let pools = pools.values().map(|seen| &seen.object);
         self.declared.lock().update(models, pools, |name| self.objects.accepted_model(name), &self.settings)
     }

@@ -32,7 +32,7 @@ const MAX_CONNECTIONS: usize = 12_000;
 /// Long enough for a restore. A call also ends when its caller does.
 const ADMIN_TIMEOUT: Duration = Duration::from_secs(3600);
 /// Two standbys may each take the other for the leader, for a moment.
-const PASSED_ON: &str = "x-llmgw-passed-on";
+const PROXIED_HEADER: &str = "x-llmgw-passed-on";
 
 /// Proxies connections and admin requests to the leader.
 pub(super) struct Standby {
@@ -93,7 +93,7 @@ impl Standby {
 }
 
 async fn proxy_request(leader: Option<SocketAddr>, mut request: Request) -> Option<Response> {
-    if request.headers_mut().insert(PASSED_ON, HeaderValue::from_static("1")).is_some() {
+    if request.headers_mut().insert(PROXIED_HEADER, HeaderValue::from_static("1")).is_some() {
         return None;
     }
     *request.uri_mut() = format!("http://{}{}", leader?, request.uri().path_and_query()?).parse().ok()?;

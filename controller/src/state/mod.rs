@@ -7,5 +7,5 @@ pub(crate) mod idempotency;
 pub(crate) mod insight;
 pub(crate) mod publisher;
 pub(crate) mod sessions;
+pub(crate) mod task_failures;
 pub(crate) mod tenants;
-pub(crate) mod troubles;

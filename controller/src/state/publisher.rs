@@ -70,10 +70,10 @@ impl Publisher {
         let named = snapshot.models.iter().filter(|model| !model.only_prefills).flat_map(|model| {
             let price = model.price.map(Price::from).unwrap_or_default();
             let weighted = model.weighted_aliases.iter().map(|alias| &alias.name);
-            let own =
+            let names =
                 model.aliases.iter().chain(weighted).chain([&model.served_name]).map(|name| (name, &model.served_name));
             let adapters = model.adapters.iter().map(|adapter| (&adapter.name, &adapter.name));
-            own.chain(adapters).map(move |(name, served_name)| (name.clone(), (served_name.clone(), price)))
+            names.chain(adapters).map(move |(name, served_name)| (name.clone(), (served_name.clone(), price)))
         });
         named.collect()
     }

@@ -46,7 +46,7 @@ pub(super) async fn write(connection: &mut AnyConnection, change: &AccountChange
 }
 
 fn cells_of(account: &Account) -> [Cell; 9] {
-    let session = |own: &Session| StoredSession { sha256: own.token_hash, expires_at: own.expires_at };
+    let session = |session: &Session| StoredSession { sha256: session.token_hash, expires_at: session.expires_at };
     let credentials = Credentials {
         password: account.password_hash.clone(),
         sessions: account.sessions.iter().map(session).collect(),

@@ -15,7 +15,7 @@ use super::{
     rows::{Cell, LABELS, SUMS, query},
 };
 
-/// The part of a team's sums that is kept for tags alone, when its end users have filled the rest.
+/// One in this many of a team's label sets is reserved for requests that have tags and no end user.
 const TAG_RESERVE: u32 = 10;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -55,7 +55,7 @@ impl LabelledUsage {
     pub(super) async fn write(self, connection: &mut AnyConnection, max_sets: u32) -> Result<(), StoreError> {
         let mut writer = Writer { connection, teams: HashMap::new(), set_counts: HashMap::new() };
         for (set, sums) in self.0 {
-            let other = |own: &String| if own.is_empty() { String::new() } else { OTHER.into() };
+            let other = |label: &String| if label.is_empty() { String::new() } else { OTHER.into() };
             let without_user = LabelSet { end_user: other(&set.end_user), ..set.clone() };
             let without_either = LabelSet { tags: other(&set.tags), ..without_user.clone() };
             let for_users = if set.end_user.is_empty() { max_sets } else { max_sets - max_sets / TAG_RESERVE };

@@ -15,7 +15,10 @@ const SQLITE_SETUP: &str = "PRAGMA cache_size = -16384; PRAGMA wal_autocheckpoin
 pub(super) const POSTGRES_TIMEOUTS: &str =
     "SET LOCAL lock_timeout = '20s'; SET LOCAL idle_in_transaction_session_timeout = '60s'";
 
-pub(super) struct Pools(Mutex<[AnyPool; 2]>);
+pub(super) struct Pools {
+    writers: Mutex<AnyPool>,
+    readers: Mutex<AnyPool>,
+}
 
 impl Pools {
     pub(super) fn new(url: &str, dialect: Dialect) -> Result<Self, StoreError> {
@@ -27,20 +30,21 @@ impl Pools {
             }),
             Dialect::Postgres => options(),
         };
-        Ok(Self(Mutex::new([writers.connect_lazy(url)?, options().connect_lazy(url)?])))
+        Ok(Self { writers: Mutex::new(writers.connect_lazy(url)?), readers: Mutex::new(options().connect_lazy(url)?) })
     }
 
     pub(super) fn writers(&self) -> AnyPool {
-        self.0.lock()[0].clone()
+        self.writers.lock().clone()
     }
 
     pub(super) fn readers(&self) -> AnyPool {
-        self.0.lock()[1].clone()
+        self.readers.lock().clone()
     }
 
     /// Replaces both pools, since a connection to a vanished server would keep its slot until TCP times out.
     pub(super) fn abandon(&self) {
-        for pool in &mut *self.0.lock() {
+        for slot in [&self.writers, &self.readers] {
+            let mut pool = slot.lock();
             *pool = pool.options().clone().connect_lazy_with((*pool.connect_options()).clone());
         }
     }

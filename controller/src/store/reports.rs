@@ -77,13 +77,13 @@ impl Store {
         Ok(groups)
     }
 
-    /// Also by up to two further columns of the table. A month has a row for each of its days.
+    /// Sums `table` by group, and by up to two label columns. A month has a row for each of its days.
     pub(super) async fn grouped_sums(
         &self,
         table: &str,
         filter: &Filter,
         by: &Grouping,
-        further: [Option<&str>; 2],
+        label_columns: [Option<&str>; 2],
     ) -> Result<Vec<(Group, [String; 2], Sums)>, StoreError> {
         let start = match by.interval {
             None => "u.at * 0",
@@ -96,22 +96,23 @@ impl Store {
         let model = if by.by_model { "u.served_model" } else { nothing };
         let sums = Vec::from_iter(SUMS.iter().map(|sum| format!("CAST(SUM(u.{sum}) AS BIGINT)"))).join(", ");
         let (clause, values) = filter.clause();
-        let further = further.map(|column| column.unwrap_or(nothing)).join(", ");
+        let label_columns = label_columns.map(|column| column.unwrap_or(nothing)).join(", ");
         let sql = format!(
-            "SELECT {start}, {owner}, {model}, {further}, {sums} FROM {table} u {OWNERS} {clause} \
+            "SELECT {start}, {owner}, {model}, {label_columns}, {sums} FROM {table} u {OWNERS} {clause} \
              GROUP BY 1, 2, 3, 4, 5 LIMIT {}",
             MAX_ROWS + 1
         );
-        let read = |row: Vec<Cell>| {
-            let mut cells = row.into_iter();
-            let at = cells.next()?.number()?;
+        let read = |mut row: RowReader| {
+            let at = row.number()?;
             // The dialects have no calendar in common.
             let at = if by.interval == Some(Interval::Month) { Period::Month.start(at) } else { at };
-            let [owner, model, first, second] = [(); 4].map(|()| cells.next().and_then(Cell::into_text));
-            let sums = [(); 7].map(|()| cells.next().and_then(|cell| cell.number()).unwrap_or(0));
-            Some(((at, owner?, model?), [first?, second?], sums))
+            let owner = row.text()?;
+            let model = row.text()?;
+            let labels = [row.text()?, row.text()?];
+            let sums: Sums = std::array::from_fn(|_| row.number().unwrap_or(0));
+            Some(((at, owner, model), labels, sums))
         };
-        Ok(self.rows(sql, values).await?.into_iter().filter_map(read).collect())
+        Ok(self.rows(sql, values).await?.into_iter().map(RowReader::new).filter_map(read).collect())
     }
 
     /// The latest entries, oldest first.
@@ -128,7 +129,7 @@ impl Store {
         Ok(merged(early, entries, limit, |entry| entry.at))
     }
 
-    /// For a store without teams. An entry in the audit log proper would make it pass for one that is in use.
+    /// Adds audit entries to a store without teams. An entry in the `audit` table would make the store seem in use.
     pub(crate) async fn add_early_audit(&self, actor: &str, notes: &[Note], now: Millis) -> Result<(), StoreError> {
         let row = |note: &Note| {
             [

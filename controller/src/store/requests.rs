@@ -109,52 +109,40 @@ impl RequestSearch {
     }
 }
 
-/// The columns that [`read_usage_record`] takes.
-const USAGE_RECORD_COLUMNS: &str = "u.at, u.request_id, COALESCE(k.path, '(unknown)'), u.model, u.served_model, u.pool, \
-    u.status, u.estimated, u.prompt_tokens, u.cached_tokens, u.completion_tokens, u.cost, u.queue_ms, u.ttft_ms, \
-    u.duration_ms, u.end_user, u.tags";
+/// The columns of `request_errors` for [`read_request`].
+const REFUSAL_COLUMNS: &str = "at, request_id, key_path, model, model, status, queue_ms, duration_ms, code, reason";
 
-/// The error's code and reason may follow the record's own columns.
-fn read_usage_record(mut row: RowReader) -> RequestRecord {
+/// The columns of `usage_requests` for [`read_request`], with these expressions for the error's code and reason.
+fn usage_record_columns(code: &str, reason: &str) -> String {
+    format!(
+        "u.at, u.request_id, COALESCE(k.path, '(unknown)'), u.model, u.served_model, u.status, u.queue_ms, \
+         u.duration_ms, {code}, {reason}, u.pool, u.estimated, u.prompt_tokens, u.cached_tokens, u.completion_tokens, \
+         u.cost, u.ttft_ms, u.end_user, u.tags"
+    )
+}
+
+fn read_request(mut row: RowReader) -> RequestRecord {
     RequestRecord {
         at: Timestamp(row.number().unwrap_or_default()),
         request_id: row.text().unwrap_or_default(),
         key: row.text().unwrap_or_default(),
         model: row.text().unwrap_or_default(),
         served_model: row.text().unwrap_or_default(),
-        pool: row.text(),
         status: row.number().unwrap_or_default(),
+        queue_ms: row.number(),
+        duration_ms: row.number(),
+        code: row.text(),
+        reason: row.text(),
+        // The row of a refused request ends here, which leaves the other fields empty.
+        pool: row.text(),
         estimated: row.number() == Some(1),
         prompt_tokens: row.number(),
         cached_tokens: row.number(),
         completion_tokens: row.number(),
         cost: row.number().map(Amount),
-        queue_ms: row.number(),
         ttft_ms: row.number(),
-        duration_ms: row.number(),
         user: row.text(),
         tags: row.text(),
-        code: row.text(),
-        reason: row.text(),
-    }
-}
-
-/// The columns that [`read_refusal`] takes.
-const REFUSAL_COLUMNS: &str = "at, request_id, key_path, model, model, status, queue_ms, duration_ms, code, reason";
-
-fn read_refusal(mut row: RowReader) -> RequestRecord {
-    RequestRecord {
-        at: Timestamp(row.number().unwrap_or_default()),
-        request_id: row.text().unwrap_or_default(),
-        key: row.text().unwrap_or_default(),
-        model: row.text().unwrap_or_default(),
-        served_model: row.text().unwrap_or_default(),
-        status: row.number().unwrap_or_default(),
-        queue_ms: row.number(),
-        duration_ms: row.number(),
-        code: row.text(),
-        reason: row.text(),
-        ..RequestRecord::default()
     }
 }
 
@@ -162,9 +150,10 @@ impl Store {
     /// The latest requests that have a usage record, oldest first.
     pub(crate) async fn requests(&self, filter: &Filter, limit: u32) -> Result<Vec<RequestRecord>, StoreError> {
         let (clause, values) = filter.clause();
-        let select =
-            format!("SELECT {USAGE_RECORD_COLUMNS} FROM usage_requests u {OWNERS} {clause} ORDER BY u.at DESC");
-        self.latest(&select, values, limit, read_usage_record).await
+        let null = "CAST(NULL AS TEXT)";
+        let columns = usage_record_columns(null, null);
+        let select = format!("SELECT {columns} FROM usage_requests u {OWNERS} {clause} ORDER BY u.at DESC");
+        self.latest(&select, values, limit, read_request).await
     }
 
     /// The latest requests, oldest first, whether or not they were admitted.
@@ -181,16 +170,15 @@ impl Store {
         let code = of_error("code");
         let reason = of_error("reason");
         let (clause, values) = search.clause("k.path", "u.served_model", &code);
-        let select = format!(
-            "SELECT {USAGE_RECORD_COLUMNS}, {code}, {reason} FROM usage_requests u {OWNERS} {clause} ORDER BY u.at DESC"
-        );
-        let admitted = self.latest(&select, values, limit, read_usage_record).await?;
+        let columns = usage_record_columns(&code, &reason);
+        let select = format!("SELECT {columns} FROM usage_requests u {OWNERS} {clause} ORDER BY u.at DESC");
+        let admitted = self.latest(&select, values, limit, read_request).await?;
 
         let (clause, values) = search.clause("u.key_path", "u.model", "u.code");
         let select = format!(
             "SELECT {REFUSAL_COLUMNS} FROM request_errors u {clause} AND has_usage_record = 0 ORDER BY at DESC"
         );
-        let refused = self.latest(&select, values, limit, read_refusal).await?;
+        let refused = self.latest(&select, values, limit, read_request).await?;
         Ok(merged(admitted, refused, limit, |request| request.at))
     }
 
@@ -214,7 +202,7 @@ impl Store {
         Ok(transaction.commit().await?)
     }
 
-    /// Deletes the old ones, and the oldest of each key that has more than its share.
+    /// Deletes the expired errors, and the oldest errors of each key that has more than its share.
     pub(crate) async fn prune_errors(&self, now: Millis) -> Result<(), StoreError> {
         let writers = self.pools.writers();
         sqlx::query("DELETE FROM request_errors WHERE at < $1").bind(now - ERRORS_KEPT_FOR).execute(&writers).await?;

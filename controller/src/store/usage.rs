@@ -52,8 +52,9 @@ impl Store {
         let mut hours = Hours::new();
 
         // A record from a clock that is ahead is stored under another time, where a later one would not find it.
-        let records =
-            fresh.iter().flat_map(|batch| batch.progress.iter().filter(|own| own.at <= now).chain(&batch.records));
+        let records = fresh
+            .iter()
+            .flat_map(|batch| batch.progress.iter().filter(|record| record.at <= now).chain(&batch.records));
         let (followed, mut records): (Vec<_>, Vec<_>) =
             records.partition(|record| record.replaces_progress || record.status == UNFINISHED_STATUS);
         // Behind another gateway two requests can share an id, and both are charged.

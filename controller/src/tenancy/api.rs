@@ -45,8 +45,8 @@ pub(crate) fn router() -> Router<Arc<Hub>> {
         .serve(endpoints::CREATE_ACCOUNT, accounts::create)
         .serve(endpoints::PATCH_ACCOUNT, accounts::patch)
         .serve(endpoints::RESET_PASSWORD, accounts::reset_password)
-        .serve(endpoints::SHOW_SESSION, session::show)
-        .serve(endpoints::END_SESSION, session::end)
+        .serve_raw(endpoints::SHOW_SESSION, session::show)
+        .serve_raw(endpoints::END_SESSION, session::end)
         .serve(endpoints::SUM_USAGE, reports::usage)
         .serve(endpoints::LIST_USAGE_RECORDS, reports::usage_records)
         .serve(endpoints::LIST_REQUESTS, reports::requests)
@@ -124,12 +124,8 @@ async fn apply(ApiCall { hub, actor, input, .. }: ApiCall<ApplyRequest>) -> Resu
     let ApplyRequest { scopes, prune, dry_run } = input;
     let models = hub.publisher.models();
     hub.tenants.loaded().await?;
-    let (mut warnings, edited) = if dry_run {
-        let (warnings, change) = hub.tenants.dry_run_edit(|editor| tenancy::apply(editor, &scopes, prune))?;
-        (warnings, EditOutcome { notes: change.notes, ..EditOutcome::default() })
-    } else {
-        hub.tenants.edit(actor.name(), |editor| tenancy::apply(editor, &scopes, prune)).await?
-    };
+    let (mut warnings, edited) =
+        hub.tenants.edit_or_dry_run(actor.name(), dry_run, |editor| tenancy::apply(editor, &scopes, prune)).await?;
     warnings.truncate(MAX_WARNINGS);
     let with_limits = scopes.iter().filter_map(|scope| Some((&scope.path, scope.limits.as_ref()?)));
     warnings.extend(with_limits.flat_map(|(path, limits)| model_warnings(path, limits, &models)).take(MAX_WARNINGS));
@@ -139,12 +135,8 @@ async fn apply(ApiCall { hub, actor, input, .. }: ApiCall<ApplyRequest>) -> Resu
 async fn import(ApiCall { hub, actor, input, .. }: ApiCall<ImportRequest>) -> Result<ChangeReport, ApiError> {
     let ImportRequest { scopes, dry_run } = input;
     hub.tenants.loaded().await?;
-    let (mut warnings, edited) = if dry_run {
-        let (warnings, change) = hub.tenants.dry_run_edit(|editor| tenancy::import(editor, &scopes))?;
-        (warnings, EditOutcome { notes: change.notes, ..EditOutcome::default() })
-    } else {
-        hub.tenants.edit(actor.name(), |editor| tenancy::import(editor, &scopes)).await?
-    };
+    let (mut warnings, edited) =
+        hub.tenants.edit_or_dry_run(actor.name(), dry_run, |editor| tenancy::import(editor, &scopes)).await?;
     let models = hub.publisher.models();
     warnings.extend(scopes.iter().flat_map(|scope| model_warnings(&scope.path, &scope.limits, &models)));
     Ok(report(&hub, edited, None, warnings))

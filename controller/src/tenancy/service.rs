@@ -31,27 +31,27 @@ use crate::{
 /// Before the name of a gateway that is a pod.
 pub(crate) const POD_PREFIX: &str = "pod/";
 
-/// For one connection.
+/// The service for one connection.
 pub(crate) struct Service {
     hub: Arc<Hub>,
     caller: Caller,
     stop: CancellationToken,
     /// Reviewing a token for each report would load the API server.
-    proved_name: OnceCell<Option<String>>,
+    authenticated_name: OnceCell<Option<String>>,
 }
 
 impl Service {
     pub(crate) fn new(hub: Arc<Hub>, caller: Caller, stop: CancellationToken) -> Self {
-        Self { hub, caller, stop, proved_name: OnceCell::new() }
+        Self { hub, caller, stop, authenticated_name: OnceCell::new() }
     }
 
     async fn admit(&self, call: &MetadataMap) -> Result<(), Status> {
-        self.proved_name.get_or_try_init(|| self.caller.prove(Role::Picker, call)).await.map(drop)
+        self.authenticated_name.get_or_try_init(|| self.caller.authenticate(Role::Picker, call)).await.map(drop)
     }
 
-    /// Of a caller that has been admitted. A pod goes by the name in its token, so that it can be forgotten when it is gone.
+    /// Names an admitted caller. A pod goes by the name in its token, so that it can be forgotten when it is gone.
     fn gateway_name(&self, claimed: &str) -> String {
-        match (&self.caller, self.proved_name.get()) {
+        match (&self.caller, self.authenticated_name.get()) {
             (Caller::Unknown(_), Some(Some(pod))) => format!("{POD_PREFIX}{pod}"),
             _ => claimed.into(),
         }
@@ -59,7 +59,7 @@ impl Service {
 }
 
 /// Fails unless the store's keys may replace those of a gateway that has this version.
-async fn check_welcome(hub: &Hub, known: Option<StoreVersion>) -> Result<(), Status> {
+async fn check_may_watch(hub: &Hub, known: Option<StoreVersion>) -> Result<(), Status> {
     match recovery::check_gateway(&hub.tenants, known).await? {
         WatchDecision::Watch => Ok(()),
         WatchDecision::Offer(reason) => Err(Status::failed_precondition(reason.to_string())),
@@ -85,26 +85,26 @@ impl Tenants for Service {
         let connection = (!gateway.is_empty()).then(|| self.hub.tenants.gateways.connect(self.gateway_name(&gateway)));
         let connection = OptionFuture::from(connection).await;
         let mut known = has_keys.then(|| version.unwrap_or_default().into());
-        check_welcome(&self.hub, known).await?;
+        check_may_watch(&self.hub, known).await?;
         let hub = self.hub.clone();
         let stop = self.stop.clone();
         let epoch = hub.epoch;
         Ok(Response::new(Box::pin(async_stream::try_stream! {
             let _connection = connection;
             while !stop.is_cancelled() {
-                let (tree, mut news) = hub.tenants.subscribe()?;
-                let mut has_keys = tree.iter().any(|piece| !piece.scopes.is_empty());
-                for piece in tree {
-                    known = piece.version.map(Into::into).or(known);
-                    yield TenantUpdate { epoch, ..piece };
+                let (tree, mut events) = hub.tenants.subscribe()?;
+                let mut has_keys = tree.iter().any(|chunk| !chunk.scopes.is_empty());
+                for chunk in tree {
+                    known = chunk.version.map(Into::into).or(known);
+                    yield TenantUpdate { epoch, ..chunk };
                 }
-                while let Some(Ok(TenantEvent::Update(update))) = stop.run_until_cancelled(news.recv()).await {
+                while let Some(Ok(TenantEvent::Update(update))) = stop.run_until_cancelled(events.recv()).await {
                     known = update.version.map(Into::into).or(known);
                     has_keys |= !update.scopes.is_empty();
                     yield TenantUpdate { epoch, ..Arc::unwrap_or_clone(update) };
                 }
                 // The store may have been replaced under the controller.
-                check_welcome(&hub, known.filter(|_| has_keys && !stop.is_cancelled())).await?;
+                check_may_watch(&hub, known.filter(|_| has_keys && !stop.is_cancelled())).await?;
             }
         })))
     }
@@ -141,7 +141,7 @@ impl Tenants for Service {
         for (budget, spent) in exhausted_budgets.into_iter().map(Into::into) {
             self.hub.budgets.add_exhausted(budget, spent);
         }
-        for wanted in issuers_to_refresh.iter().filter_map(|name| self.hub.keys_wanted.get(name)) {
+        for wanted in issuers_to_refresh.iter().filter_map(|name| self.hub.issuer_refresh.get(name)) {
             wanted.notify_one();
         }
         Ok(Response::new(Receipt {}))

@@ -10,8 +10,7 @@ use llmgw_tenancy::secret;
 
 use super::accounts;
 use crate::{
-    actor::{bearer, logged_in},
-    api_router::ApiCall,
+    actor::{Acting, bearer, logged_in},
     error::ApiError,
     handler::Shared,
 };
@@ -25,23 +24,24 @@ pub(crate) async fn redeem(State(hub): Shared, headers: HeaderMap) -> Result<Jso
     Ok(Json(SessionToken { token }))
 }
 
-pub(super) async fn show(ApiCall { hub, actor, headers, .. }: ApiCall) -> Result<SessionView, ApiError> {
+pub(super) async fn show(State(hub): Shared, actor: Acting, headers: HeaderMap) -> Result<Json<SessionView>, ApiError> {
     let email = actor.name().to_owned();
     let Some(account) = actor.account() else {
-        return Ok(SessionView { email, role: Role::Operator, team: None, project: None, expires_at: None });
+        return Ok(Json(SessionView { email, role: Role::Operator, team: None, project: None, expires_at: None }));
     };
     let hash = secret::hash(bearer(&headers)?);
     let session = account.sessions.iter().find(|session| session.token_hash == hash);
     let AccountView { role, team, project, .. } = hub.tenants.read(|tree, _| accounts::view(tree, account));
-    Ok(SessionView { email, role, team, project, expires_at: session.map(|session| Timestamp(session.expires_at)) })
+    let expires_at = session.map(|session| Timestamp(session.expires_at));
+    Ok(Json(SessionView { email, role, team, project, expires_at }))
 }
 
-pub(super) async fn end(ApiCall { hub, actor, headers, .. }: ApiCall) -> Result<Empty, ApiError> {
+pub(super) async fn end(State(hub): Shared, actor: Acting, headers: HeaderMap) -> Result<Json<Empty>, ApiError> {
     let token = bearer(&headers)?;
     let logout = hub.tenants.edit(actor.name(), |editor| {
         editor.log_out(token);
         Ok(())
     });
     logout.await?;
-    Ok(Empty {})
+    Ok(Json(Empty {}))
 }

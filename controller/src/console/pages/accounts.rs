@@ -65,14 +65,16 @@ pub(in crate::console) async fn list(Extension(context): ContextExtension, query
     let team = reach(&context)?;
     let wanted = find.trim().to_lowercase();
     let (table, pager) = context.hub.tenants.read(|tree, spending| {
-        let is_wanted =
-            |own: &Account| format!("{} {}", own.email, team_of(tree, own).to_lowercase()).contains(&wanted);
-        let mut found = Vec::from_iter(tree.accounts.all().filter(|own| tree.shows(own, me) && is_wanted(own)));
+        let is_wanted = |account: &Account| {
+            format!("{} {}", account.email, team_of(tree, account).to_lowercase()).contains(&wanted)
+        };
+        let mut found =
+            Vec::from_iter(tree.accounts.all().filter(|account| tree.shows(account, me) && is_wanted(account)));
         found.sort_by_key(|account| account.standing != Standing::Pending);
         let link = |number: &str| url("/console/accounts", &[("find", &find), ("page", number)]);
         let (shown, pager) = paged(found, PER_PAGE, number, link);
         let rows = shown.into_iter().map(|account| {
-            let spent = tree.project_of(account).map(|own| spending.during(own.scope.id, Period::Month, now()));
+            let spent = tree.project_of(account).map(|project| spending.during(project.scope.id, Period::Month, now()));
             vec![
                 Cell::link(PATH, account.email.text()),
                 Cell::state(account.state()),
@@ -133,7 +135,9 @@ fn page<'a>(context: &'a RequestContext, email: &Email) -> Result<Page<'a>, ApiE
             (if is_pending { "Asks to join" } else { "Team" }, Cell::text(team_of(tree, account))),
             ("Signed up", Cell::text(date(account.created_at))),
         ];
-        facts.extend(account.identity.as_ref().map(|own| ("Subject at the provider", Cell::Code(own.subject.clone()))));
+        facts.extend(
+            account.identity.as_ref().map(|identity| ("Subject at the provider", Cell::Code(identity.subject.clone()))),
+        );
         if let Some(scope) = project.map(|project| &project.scope) {
             let spent = spending.during(scope.id, Period::Month, now());
             let href = url("/console/usage", &[("under", scope.path.text())]);

@@ -41,6 +41,6 @@ pub(in crate::console) fn address(name: &str) -> String {
 }
 
 pub(in crate::console) async fn serve(Path(name): Path<String>) -> PageResult {
-    let (_, kind, text) = FILES.into_iter().find(|(own, ..)| *own == name).ok_or(ApiError::UnknownPage)?;
+    let (_, kind, text) = FILES.into_iter().find(|(file_name, ..)| *file_name == name).ok_or(ApiError::UnknownPage)?;
     Ok(([(header::CONTENT_TYPE, kind), (header::CACHE_CONTROL, "public, max-age=86400")], text).into_response())
 }

@@ -11,7 +11,7 @@ use crate::{
     console::{
         blocks::{Block, Field, Form, Tone, paged},
         page::{Page, PageResult},
-        words::{UNKNOWN, count, url},
+        words::{UNKNOWN, count, part_of, url},
     },
     handler::Params,
 };
@@ -68,44 +68,70 @@ pub(in crate::console) async fn show(Extension(context): ContextExtension, query
     let Query(Search { find, view, page: number }) = query?;
     let (mut nodes, replicas) = context.hub.read(|fleet, _| (fleet.node_views(), fleet.replica_views()));
     nodes.sort_by_cached_key(|node| (node.fabrics.is_empty(), node.fabrics.clone()));
-    let gpus = || nodes.iter().flat_map(|node| &node.gpus);
-    let of = |part: usize, whole: usize| format!("{} of {}", count(part), count(whole));
-    let is_waiting = nodes.iter().any(|node| node.state == NodeState::Unknown);
-    let stats = Block::Stats(vec![
-        ("Nodes connected", of(nodes.iter().filter(|node| node.state == NodeState::Ready).count(), nodes.len())),
-        (
-            "GPUs free",
-            if is_waiting { UNKNOWN.into() } else { of(gpus().filter(|gpu| gpu.free).count(), gpus().count()) },
-        ),
-        ("Replicas ready", of(replicas.iter().filter(|own| own.state == ReplicaState::Ready).count(), replicas.len())),
-        ("Nodes in trouble", count(nodes.iter().filter(|node| tone(node) == Tone::Bad).count())),
-    ]);
 
-    let wanted = find.trim().to_lowercase();
-    let is_wanted = |node: &&NodeView| {
-        let class = node.gpus.first().map(|gpu| &gpu.gpu.class);
-        let mut words =
-            [&node.name].into_iter().chain(&node.fabrics).chain(&node.pools).chain(&node.replicas).chain(class);
-        let is_in_view = match &*view {
-            "trouble" => tone(node) != Tone::Good,
-            "free" => node.gpus.iter().any(|gpu| gpu.free),
-            _ => true,
-        };
-        is_in_view && words.any(|word| word.to_lowercase().contains(&wanted))
-    };
-    let found = Vec::from_iter(nodes.iter().filter(is_wanted));
+    let search_text = find.trim().to_lowercase();
+    let found = Vec::from_iter(nodes.iter().filter(|node| is_in_view(node, &view) && mentions(node, &search_text)));
     let map = if found.len() > PER_PAGE { by_fabric(&found, dot) } else { Vec::new() };
     let link = |number: &str| url("/console/fleet", &[("find", &find), ("view", &view), ("page", number)]);
     let (shown, pager) = paged(found, PER_PAGE, number, link);
 
-    let by_name = by_name(&replicas);
+    let body = if nodes.is_empty() {
+        Block::Note("No agent has connected yet.".into())
+    } else if shown.is_empty() {
+        Block::Note("No node matches.".into())
+    } else {
+        Block::Fleet(FleetDiagram { map, fabrics: cards_by_fabric(&shown, &replicas) })
+    };
+    let fields = vec![Field::text("find", "Node, pool or model", &find), Field::choice("view", "Nodes", &view, VIEWS)];
+    Ok(Page::live(&context, "Fleet")
+        .with(stats(&nodes, &replicas))
+        .with(Form::filter(fields))
+        .with(body)
+        .with_all(pager)
+        .send())
+}
+
+fn stats(nodes: &[NodeView], replicas: &[ReplicaView]) -> Block {
+    let connected = nodes.iter().filter(|node| node.state == NodeState::Ready).count();
+    let unhealthy = nodes.iter().filter(|node| tone(node) == Tone::Bad).count();
+    let ready = replicas.iter().filter(|replica| replica.state == ReplicaState::Ready).count();
+    let gpus = || nodes.iter().flat_map(|node| &node.gpus);
+    let is_waiting_for_agents = nodes.iter().any(|node| node.state == NodeState::Unknown);
+    let free_gpus = if is_waiting_for_agents {
+        UNKNOWN.to_owned()
+    } else {
+        part_of(gpus().filter(|gpu| gpu.free).count(), gpus().count())
+    };
+    Block::Stats(vec![
+        ("Nodes connected", part_of(connected, nodes.len())),
+        ("GPUs free", free_gpus),
+        ("Replicas ready", part_of(ready, replicas.len())),
+        ("Nodes in trouble", count(unhealthy)),
+    ])
+}
+
+/// `view` is one of [`VIEWS`].
+fn is_in_view(node: &NodeView, view: &str) -> bool {
+    match view {
+        "trouble" => tone(node) != Tone::Good,
+        "free" => node.gpus.iter().any(|gpu| gpu.free),
+        _ => true,
+    }
+}
+
+/// Whether the node's name, fabrics, pools, replicas or GPU class contain `text`, which must be in lower case.
+fn mentions(node: &NodeView, text: &str) -> bool {
+    let class = node.gpus.first().map(|gpu| &gpu.gpu.class);
+    let mut words = [&node.name].into_iter().chain(&node.fabrics).chain(&node.pools).chain(&node.replicas).chain(class);
+    words.any(|word| word.to_lowercase().contains(text))
+}
+
+/// Draws a card for each node. A model has the same colour on every card.
+fn cards_by_fabric(nodes: &[&NodeView], replicas: &[ReplicaView]) -> Vec<(String, Vec<NodeCard>)> {
+    let by_name = by_name(replicas);
     let models = BTreeSet::from_iter(replicas.iter().map(|replica| &*replica.model));
     let colour = |model: &str| format!("m{}", models.range(..model).count() % COLOURS);
-    let picture = FleetDiagram { map, fabrics: by_fabric(&shown, |node| card(node, &by_name, &colour)) };
-    let fields = vec![Field::text("find", "Node, pool or model", &find), Field::choice("view", "Nodes", &view, VIEWS)];
-    let nothing = if nodes.is_empty() { "No agent has connected yet." } else { "No node matches." };
-    let body = if shown.is_empty() { Block::Note(nothing.into()) } else { Block::Fleet(picture) };
-    Ok(Page::live(&context, "Fleet").with(stats).with(Form::filter(fields)).with(body).with_all(pager).send())
+    by_fabric(nodes, |node| card(node, &by_name, &colour))
 }
 
 pub(super) fn by_name(replicas: &[ReplicaView]) -> Replicas<'_> {
@@ -114,8 +140,8 @@ pub(super) fn by_name(replicas: &[ReplicaView]) -> Replicas<'_> {
 
 /// The replica on each GPU. Where the kubelet chooses the GPUs, only their number is known, so they go in order.
 pub(super) fn holders<'a>(node: &NodeView, replicas: &Replicas<'a>) -> Vec<Option<&'a ReplicaView>> {
-    let tenants = node.replicas.iter().filter_map(|name| replicas.get(&**name).copied());
-    let mut counted = tenants.flat_map(|replica| {
+    let on_node = node.replicas.iter().filter_map(|name| replicas.get(&**name).copied());
+    let mut counted = on_node.flat_map(|replica| {
         let shards = replica.shards.iter().filter(|shard| shard.node == node.name && shard.gpus.is_empty());
         std::iter::repeat_n(replica, shards.map(|shard| shard.gpu_count).sum())
     });
@@ -204,23 +230,27 @@ fn card(node: &NodeView, replicas: &Replicas<'_>, colour: &impl Fn(&str) -> Stri
     let is_drawn = |name: &&String| holders.iter().flatten().any(|holder| holder.name == **name);
     let on_cpus = node.replicas.iter().filter(|name| !is_drawn(name)).filter_map(|name| replicas.get(&**name));
     runs.extend(on_cpus.copied().map(of_replica));
-    let classes = node.gpus.chunk_by(|a, b| a.gpu.class == b.gpu.class);
-    let classes = Vec::from_iter(classes.map(|alike| format!("{} × {}", alike.len(), alike[0].gpu.class)));
-    let simulated = if node.hardware_source == "simulated" { ", simulated" } else { "" };
-    let hardware = if node.address.is_none() {
-        "Its hardware is unknown until its agent reports".to_owned()
-    } else if classes.is_empty() {
-        "No GPUs".to_owned()
-    } else {
-        classes.join(", ") + simulated
-    };
     NodeCard {
         name: node.name.clone(),
         href: url("/console/node", &[("name", &node.name)]),
         state: state(node),
         tone: Tone::of(state(node)),
-        hardware,
+        hardware: hardware(node),
         warning: warning(node),
         runs,
     }
+}
+
+/// Describes the node's GPUs, as in `8 × h100-80g`.
+fn hardware(node: &NodeView) -> String {
+    if node.address.is_none() {
+        return "Its hardware is unknown until its agent reports".to_owned();
+    }
+    if node.gpus.is_empty() {
+        return "No GPUs".to_owned();
+    }
+    let classes = node.gpus.chunk_by(|a, b| a.gpu.class == b.gpu.class);
+    let classes = Vec::from_iter(classes.map(|alike| format!("{} × {}", alike.len(), alike[0].gpu.class)));
+    let simulated = if node.hardware_source == "simulated" { ", simulated" } else { "" };
+    classes.join(", ") + simulated
 }

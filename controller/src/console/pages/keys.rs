@@ -57,8 +57,8 @@ pub(in crate::console) async fn revoke(Extension(context): ContextExtension, for
     let Revocation { path } = form?.0;
     let me = context.me()?;
     context.edit(|editor| editor.revoke_as(me.id, &path)).await?;
-    let own = context.hub.tenants.read(|tree, _| tree.project_of(me).map(|project| project.scope.path.clone()));
-    Ok(match path.parent().filter(|project| Some(project) != own.as_ref()) {
+    let own_project = context.hub.tenants.read(|tree, _| tree.project_of(me).map(|project| project.scope.path.clone()));
+    Ok(match path.parent().filter(|project| Some(project) != own_project.as_ref()) {
         Some(project) => done("/console/usage", &[("under", project.text())], "revoke"),
         None => done("/console/keys", &[], "revoke"),
     })

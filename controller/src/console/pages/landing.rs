@@ -7,9 +7,9 @@ use axum::{
     extract::Query,
     response::{IntoResponse, Redirect},
 };
-use llmgw_controller_core::{Health, tenancy::Account};
+use llmgw_controller_core::Health;
 use llmgw_proto::v1::ModelRoute;
-use llmgw_tenancy::Price;
+use llmgw_tenancy::{Limits, Price};
 use serde::Deserialize;
 use tokio::time::Instant;
 
@@ -102,36 +102,45 @@ pub(in crate::console) async fn not_found(Extension(context): ContextExtension) 
     }
 }
 
-/// The models that the visitor's limits allow, ready ones first. One who is in no team sees them all.
+/// The models that the user's limits allow, ready ones first. A user who is in no team sees them all.
 pub(super) fn routes_for(context: &RequestContext) -> Vec<ModelRoute> {
-    let limits = |account: &Account| {
-        context.hub.tenants.read(|tree, _| {
-            let levels = tree.project_of(account).into_iter().flat_map(|project| tree.lineage(project.scope.id));
-            Vec::from_iter(levels.map(|level| level.scope.limits.clone()))
-        })
-    };
-    let limits = context.account.as_ref().map(limits).unwrap_or_default();
-    let mut routes = context.hub.publisher.routes();
-    routes = routes.into_iter().filter(|route| !route.only_prefills).flat_map(with_adapters).collect();
-    let allows_external =
-        limits.is_empty() || limits.iter().filter_map(|level| level.allow_external).min() == Some(true);
-    routes.retain(|route| {
-        let is_named = |name: &String| *name == route.served_name || aliases_of(route).any(|alias| alias == name);
-        let mut lists = limits.iter().filter_map(|level| level.models.as_ref());
-        (allows_external || !route.is_external) && lists.all(|list| list.iter().any(is_named))
-    });
+    let limits = limits_of_user(context);
+    let served = context.hub.publisher.routes().into_iter().filter(|route| !route.only_prefills);
+    let mut routes = Vec::from_iter(served.flat_map(with_adapters).filter(|route| is_allowed(route, &limits)));
     let healths = healths(&context.hub);
     routes.sort_by_cached_key(|route| {
-        (healths.get(&route.served_name) != Some(&Health::Ready), route.served_name.clone())
+        let is_ready = healths.get(&route.served_name) == Some(&Health::Ready);
+        (!is_ready, route.served_name.clone())
     });
     routes
+}
+
+/// The limits of the user's project, team and organisation. A user who is in no team has none.
+fn limits_of_user(context: &RequestContext) -> Vec<Limits> {
+    let Some(account) = &context.account else { return Vec::new() };
+    context.hub.tenants.read(|tree, _| {
+        let Some(project) = tree.project_of(account) else { return Vec::new() };
+        Vec::from_iter(tree.lineage(project.scope.id).map(|level| level.scope.limits.clone()))
+    })
+}
+
+/// Every level's list of models must name the route. An external model must also be allowed by some level, and
+/// forbidden by none.
+fn is_allowed(route: &ModelRoute, limits: &[Limits]) -> bool {
+    let allows_external =
+        limits.is_empty() || limits.iter().filter_map(|level| level.allow_external).min() == Some(true);
+    if route.is_external && !allows_external {
+        return false;
+    }
+    let names_route = |name: &String| *name == route.served_name || aliases_of(route).any(|alias| alias == name);
+    limits.iter().filter_map(|level| level.models.as_ref()).all(|list| list.iter().any(names_route))
 }
 
 /// To clients, an adapter is a model.
 fn with_adapters(mut route: ModelRoute) -> Vec<ModelRoute> {
     let adapters = std::mem::take(&mut route.adapters).into_iter();
-    let adapters = adapters.map(|own| ModelRoute {
-        served_name: own.name,
+    let adapters = adapters.map(|adapter| ModelRoute {
+        served_name: adapter.name,
         aliases: Vec::new(),
         weighted_aliases: Vec::new(),
         ..route.clone()

@@ -22,7 +22,7 @@ pub(super) async fn table(hub: &Hub, project: &Scope) -> Table {
     let has_counts = |scope: &&Scope| {
         [scope.limits.enforced(), scope.limits.observe]
             .iter()
-            .any(|own| own.rpm.or(own.tpm).or(own.concurrency).is_some())
+            .any(|quota| quota.rpm.or(quota.tpm).or(quota.concurrency).is_some())
     };
     let counted = Vec::from_iter(scopes.iter().filter(has_counts).map(|scope| scope.id));
     let uses = if counted.is_empty() { None } else { limit_uses(hub, &counted).await };

@@ -70,12 +70,12 @@ fn parse_time_field(text: &str) -> Result<Option<Millis>, ApiError> {
     Ok(Some(timestamp.as_millisecond()))
 }
 
-/// What the visitor may see: a team admin their team, and a member their project. `None` for everything.
+/// What the user may see: a team admin their team, and a member their project. `None` for everything.
 fn reach(context: &RequestContext) -> Result<Option<Path>, ApiError> {
     actor::within_reach(&context.hub.tenants, context.me()?, None)
 }
 
-/// The path that the visitor has typed, or else all that they may see.
+/// The path that the user has typed, or else all that they may see.
 fn within_reach(context: &RequestContext, under: &str) -> Result<Option<Path>, ApiError> {
     let Some(under) = actor::within_reach(&context.hub.tenants, context.me()?, parse_field(under)?)? else {
         return Ok(None);

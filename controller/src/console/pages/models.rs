@@ -70,7 +70,7 @@ pub(in crate::console) async fn show(Extension(context): ContextExtension, query
         ("Replicas ready", of_wanted(model.ready, &model)),
         ("Up to date", of_wanted(model.up_to_date, &model)),
         ("Generation", Cell::text(format!("{} ({} acted on)", model.generation, model.observed_generation))),
-        ("Scaling", Cell::maybe(model.scaling.map(|own| format!("{} to {} replicas", own.min, own.max)))),
+        ("Scaling", Cell::maybe(model.scaling.map(|scaling| format!("{} to {} replicas", scaling.min, scaling.max)))),
         ("Priority", Cell::text(model.priority)),
         ("Outside engines", Cell::text(model.endpoints)),
         ("Next try", Cell::maybe(model.retry_at.map(|at| time(seconds_to_millis(at))))),
@@ -161,7 +161,7 @@ pub(super) fn replica_table(context: &RequestContext, replicas: &[ReplicaView]) 
             Cell::text(ago(seconds_to_millis(replica.created), now())),
             Cell::number(
                 (activity.pickers > 0)
-                    .then(|| count(activity.endpoints.get(&replica.name).map_or(0, |own| own.inflight))),
+                    .then(|| count(activity.endpoints.get(&replica.name).map_or(0, |endpoint| endpoint.inflight))),
             ),
         ]
     };

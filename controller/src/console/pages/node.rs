@@ -57,7 +57,8 @@ pub(in crate::console) async fn show(Extension(context): ContextExtension, query
         ("Cached weights", Cell::text(node.cached_weights.join(", "))),
     ];
     let gpus = node.gpus.iter().zip(holders(&node, &by_name(&replicas))).map(gpu_row);
-    let is_counted = replicas.iter().flat_map(|own| &own.shards).any(|shard| shard.gpus.len() < shard.gpu_count);
+    let is_counted =
+        replicas.iter().flat_map(|replica| &replica.shards).any(|shard| shard.gpus.len() < shard.gpu_count);
     let caveat = "The kubelet chooses the cards here, so a replica has this many, but perhaps not these.";
     let mut page = Page::live(&context, format!("Node {}", node.name));
     let (stale_notice, when_empty) = match (node.state, &node.address) {

@@ -17,7 +17,7 @@ use crate::{
     console::{
         blocks::{Block, Problem, Tone},
         page::{Page, PageResult},
-        words::{UNKNOWN, count, rate, url},
+        words::{UNKNOWN, count, part_of, rate, url},
     },
     hub::Hub,
     insight::{checkup, current_activity},
@@ -69,14 +69,13 @@ pub(in crate::console) async fn show(Extension(context): ContextExtension) -> Pa
 }
 
 fn stats(facts: &Facts, activity: &Activity) -> Block {
-    let of = |part: usize, whole: usize| format!("{} of {}", count(part), count(whole));
     let known = |figure: String, is_known: bool| if is_known { figure } else { UNKNOWN.into() };
     let healthy = facts.models.iter().filter(|model| model.health >= Health::Idle).count();
     let connected = facts.nodes.iter().filter(|node| node.state == NodeState::Ready).count();
     let has_rates = activity.pickers > 0 && !facts.is_catching_up;
     Block::Stats(vec![
-        ("Models healthy", known(of(healthy, facts.models.len()), !facts.is_catching_up)),
-        ("Nodes connected", of(connected, facts.nodes.len())),
+        ("Models healthy", known(part_of(healthy, facts.models.len()), !facts.is_catching_up)),
+        ("Nodes connected", part_of(connected, facts.nodes.len())),
         ("Gateways", count(activity.pickers)),
         ("Requests a second", known(rate(activity.total.requests_per_second), has_rates)),
         ("Errors a second", known(rate(activity.total.failures_per_second), has_rates)),

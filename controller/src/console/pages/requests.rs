@@ -1,4 +1,4 @@
-//! Single requests, refused ones too, and what became of one. Each visitor finds only those within their reach.
+//! Single requests, refused ones too, and what became of one. Each user finds only those within their reach.
 
 use axum::{Extension, extract::Query};
 use llmgw_controller_core::{api::RequestRecord, tenancy::Role};

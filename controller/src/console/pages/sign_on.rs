@@ -154,7 +154,7 @@ async fn sign_in(
     if let Some(account) = &known {
         context.throttle(throttle::Attempt::Change(account.id))?;
     }
-    let _guard = provider(context)?.turn.lock().await;
+    let _guard = provider(context)?.update_lock.lock().await;
     // First, so that someone whose groups are gone loses their access even though they are refused here.
     let subject = (person.issuer.clone(), person.subject.clone());
     tenants.use_store(tenants.store.confirm_sign_on(&subject, Some(&person.groups), refresh_token, now())).await?;
@@ -191,8 +191,10 @@ pub(in crate::console) async fn link(Extension(context): ContextExtension, form:
 }
 
 fn can_link_by_password(context: &RequestContext, person: &Person) -> bool {
-    let has_password =
-        context.hub.tenants.read(|tree, _| tree.accounts.find(&person.email).is_some_and(|own| own.identity.is_none()));
+    let has_password = context
+        .hub
+        .tenants
+        .read(|tree, _| tree.accounts.find(&person.email).is_some_and(|account| account.identity.is_none()));
     person.is_email_verified && has_password
 }
 

@@ -155,11 +155,11 @@ pub(super) fn table(
     let to = field_time(filter.to);
     let row = |(name, sums): (String, Sums)| {
         let is_named = !name.is_empty() && name != OTHER;
-        let own_or = |own: Split, filter: &Option<String>| {
-            if split == own { name.clone() } else { filter.clone().unwrap_or_default() }
+        let row_or_filter = |dimension: Split, filter: &Option<String>| {
+            if split == dimension { name.clone() } else { filter.clone().unwrap_or_default() }
         };
-        let team = own_or(Split::Team, &filter.team);
-        let model = own_or(Split::Model, &filter.model);
+        let team = row_or_filter(Split::Team, &filter.team);
+        let model = row_or_filter(Split::Model, &filter.model);
         // Single requests cannot be searched by band.
         let errors = |number: i64, status| {
             if number > 0 && is_named && split != Split::Band {
@@ -240,13 +240,14 @@ fn current_tables(activity: &Activity, chosen: Option<String>) -> [Table; 2] {
         text: name.clone(),
         href: url("/console/traffic", &[("model", name), ("by", "team")]),
     };
-    let queues = models().filter(|(_, own)| !own.queued.is_empty()).map(|(name, own)| {
-        let depths = activity.bands.iter().map(|band| Cell::count(own.queued.get(band).unwrap_or(&0)));
+    let queues = models().filter(|(_, model)| !model.queued.is_empty()).map(|(name, model)| {
+        let depths = activity.bands.iter().map(|band| Cell::count(model.queued.get(band).unwrap_or(&0)));
         [link(name)].into_iter().chain(depths).collect()
     });
     let headings = Vec::from_iter(["Model"].into_iter().chain(activity.bands.iter().map(String::as_str)));
-    let pools = models().flat_map(|(name, own)| {
-        own.saturation
+    let pools = models().flat_map(|(name, model)| {
+        model
+            .saturation
             .iter()
             .map(|(pool, share)| vec![link(name), Cell::text(pool), Cell::Meter(*share, percent(*share))])
     });

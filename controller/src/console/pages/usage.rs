@@ -13,6 +13,7 @@ use crate::{
     console::{
         blocks::{Block, Cell, Field, Form, Table},
         chart::{Chart, Unit},
+        guard::RequestContext,
         page::{Page, PageResult},
         words::{count, money, percent, url},
     },
@@ -41,74 +42,122 @@ pub(in crate::console) async fn show(Extension(context): ContextExtension, query
     let now = now();
     let reach = reach(&context)?;
     let under = within_reach(&context, &under)?;
+    let (from, to, interval) = time_range(&period, now);
+    let filter = Filter { from, to, under: under.clone(), model: None };
+    let level = level_below(under.as_ref());
+
+    let owners = sums_by_owner(&tenants.store, &filter, level).await?;
+    let Breakdown { total, by_model, by_time } = breakdown(&tenants.store, &filter, interval).await?;
+    let keys = key_table(&context, under.as_ref()).await?;
+    let link = |path: &str| url("/console/usage", &[("under", path), ("period", &period)]);
+    let by_owner = tenants.read(|tree, spending| owner_table(tree, spending, under.as_ref(), owners, link));
+    let up_link = under.as_ref().filter(|path| Some(*path) != reach.as_ref()).map(|path| link_to_parent(path, link));
+    let (notices, by_label) = match &under {
+        Some(path) if path.level() > Level::Org => {
+            (budgets::notices(&context.hub, path), label_tables(&tenants.store, &filter).await?)
+        }
+        _ => (Vec::new(), Vec::new()),
+    };
+
+    let under = under.map(|path| path.to_string()).unwrap_or_default();
+    let title = if under.is_empty() { "Usage".to_owned() } else { format!("Usage of {under}") };
+    let fields = vec![Field::choice("period", "Period, in UTC", &period, PERIODS), Field::hidden("under", &under)];
+    let end = to.min(now + 1);
+    Ok(Page::new(&context, title)
+        .with_all(up_link)
+        .with_all(notices)
+        .with(stats(total))
+        .with(Form::filter(fields))
+        .with_all(estimate_note(total))
+        .with(by_owner)
+        .with_all(keys)
+        .with(Block::Charts(charts(&by_time, from, end, interval)))
+        .with(model_table(by_model))
+        .with_all(by_label)
+        .with(export::form(&under, level, from, end))
+        .send())
+}
+
+/// Returns the start and the end of one of [`PERIODS`], and the step of its charts.
+fn time_range(period: &str, now: Millis) -> (Millis, Millis, Interval) {
     let month = Period::Month.start(now);
-    let (from, to, interval) = match &*period {
+    match period {
         "today" => (Period::Day.start(now), Millis::MAX, Interval::Hour),
         "last" => (Period::Month.start(month - 1), month, Interval::Day),
         _ => (month, Millis::MAX, Interval::Day),
-    };
-    let filter = Filter { from, to, under: under.clone(), model: None };
-    let by = |interval, level, by_model| Grouping { interval, level, by_model };
-    let owners = tenants.store.sums(&filter, &by(None, Some(level_below(under.as_ref())), false)).await?;
-    let owners = owners.into_iter().map(|((_, owner, _), sums)| (owner, sums)).collect();
-    let mut total = Sums::default();
-    let mut models = BTreeMap::new();
-    let mut times = BTreeMap::new();
-    for ((at, _, model), sums) in tenants.store.sums(&filter, &by(Some(interval), None, true)).await? {
-        for sum in [&mut total, models.entry(model).or_default(), times.entry(at).or_default()] {
-            add_to(sum, sums);
-        }
     }
-    let scope = under.as_ref().and_then(|path| tenants.read(|tree, _| tree.find(path).map(|own| own.scope.clone())));
-    let keys = match scope.filter(|scope| scope.path.level() == Level::Project) {
-        Some(project) => {
-            let may_revoke = context.is_operator() || !context.sees_everything();
-            let last_uses = tenants.store.last_uses(Some(project.id)).await?;
-            Some(tenants.read(|tree, spending| keys::table(tree, spending, &project.path, &last_uses, may_revoke)))
-        }
-        None => None,
-    };
+}
 
-    let link = |path: &str| url("/console/usage", &[("under", path), ("period", &period)]);
-    let by_owner = tenants.read(|tree, spending| owner_table(tree, spending, under.as_ref(), owners, link));
-    let model_rows =
-        by_cost_descending(models).map(|(model, sums)| [Cell::text(model)].into_iter().chain(figures(sums)).collect());
-    let above = under.as_ref().filter(|path| Some(*path) != reach.as_ref()).map(|path| {
-        let parent = path.parent().filter(|parent| parent.level() > Level::Org).map(|parent| parent.to_string());
-        let target = link(parent.as_deref().unwrap_or_default());
-        Block::Links(vec![(format!("Up to {}", parent.as_deref().unwrap_or("all teams")), target)])
-    });
-    let level = level_below(under.as_ref());
-    let one_team = under.as_ref().filter(|path| path.level() > Level::Org);
-    let notices = one_team.map(|path| budgets::notices(&context.hub, path)).unwrap_or_default();
-    let by_label = if one_team.is_some() { label_tables(&tenants.store, &filter).await? } else { Vec::new() };
-    let under = under.map(|path| path.to_string()).unwrap_or_default();
-    let [requests, _, estimated, input, _, output, cost] = total;
+/// Sums the usage by the path of each team, project or key.
+async fn sums_by_owner(store: &Store, filter: &Filter, level: Level) -> Result<BTreeMap<String, Sums>, StoreError> {
+    let grouping = Grouping { interval: None, level: Some(level), by_model: false };
+    let groups = store.sums(filter, &grouping).await?;
+    Ok(groups.into_iter().map(|((_, owner, _), sums)| (owner, sums)).collect())
+}
+
+/// The same usage, summed in three ways.
+#[derive(Default)]
+struct Breakdown {
+    total: Sums,
+    by_model: BTreeMap<String, Sums>,
+    by_time: BTreeMap<Millis, Sums>,
+}
+
+async fn breakdown(store: &Store, filter: &Filter, interval: Interval) -> Result<Breakdown, StoreError> {
+    let grouping = Grouping { interval: Some(interval), level: None, by_model: true };
+    let mut breakdown = Breakdown::default();
+    for ((at, _, model), sums) in store.sums(filter, &grouping).await? {
+        add_to(&mut breakdown.total, sums);
+        add_to(breakdown.by_model.entry(model).or_default(), sums);
+        add_to(breakdown.by_time.entry(at).or_default(), sums);
+    }
+    Ok(breakdown)
+}
+
+/// Lists the keys of `under`, if that is a project.
+async fn key_table(context: &RequestContext, under: Option<&Path>) -> Result<Option<Table>, StoreError> {
+    let tenants = &context.hub.tenants;
+    let Some(path) = under.filter(|path| path.level() == Level::Project) else { return Ok(None) };
+    let Some(project) = tenants.read(|tree, _| tree.find(path).map(|entry| entry.scope.clone())) else {
+        return Ok(None);
+    };
+    let may_revoke = context.is_operator() || !context.sees_everything();
+    let last_uses = tenants.store.last_uses(Some(project.id)).await?;
+    Ok(Some(tenants.read(|tree, spending| keys::table(tree, spending, &project.path, &last_uses, may_revoke))))
+}
+
+/// Links to the level above `path`. The level above a team is the list of all teams.
+fn link_to_parent(path: &Path, link: impl Fn(&str) -> String) -> Block {
+    let parent = path.parent().filter(|parent| parent.level() > Level::Org).map(|parent| parent.to_string());
+    let text = format!("Up to {}", parent.as_deref().unwrap_or("all teams"));
+    let href = link(parent.as_deref().unwrap_or_default());
+    Block::Links(vec![(text, href)])
+}
+
+fn stats([requests, _, _, input, _, output, cost]: Sums) -> Block {
+    Block::Stats(vec![
+        ("Requests", count(requests)),
+        ("Input tokens", count(input)),
+        ("Output tokens", count(output)),
+        ("Cost", money(Amount(cost))),
+    ])
+}
+
+fn estimate_note([_, _, estimated, ..]: Sums) -> Option<Block> {
     let note = format!(
         "The tokens and the cost of {} of these requests are estimated, since their engines gave no final count.",
         count(estimated)
     );
-    Ok(Page::new(&context, if under.is_empty() { "Usage".into() } else { format!("Usage of {under}") })
-        .with_all(above)
-        .with_all(notices)
-        .with(Block::Stats(vec![
-            ("Requests", count(requests)),
-            ("Input tokens", count(input)),
-            ("Output tokens", count(output)),
-            ("Cost", money(Amount(cost))),
-        ]))
-        .with(Form::filter(vec![
-            Field::choice("period", "Period, in UTC", &period, PERIODS),
-            Field::hidden("under", &under),
-        ]))
-        .with_all((estimated > 0).then_some(Block::Note(note)))
-        .with(by_owner)
-        .with_all(keys)
-        .with(Block::Charts(charts(&times, from, to.min(now + 1), interval)))
-        .with(Table::new("By model", &[&["Model"][..], &FIGURES].concat(), model_rows, "No requests in this period."))
-        .with_all(by_label)
-        .with(export::form(&under, level, from, to.min(now + 1)))
-        .send())
+    (estimated > 0).then_some(Block::Note(note))
+}
+
+fn model_table(by_model: BTreeMap<String, Sums>) -> Table {
+    let headings = [&["Model"][..], &FIGURES].concat();
+    Table::new("By model", &headings, by_cost_descending(by_model).map(named_row), "No requests in this period.")
+}
+
+fn named_row((name, sums): (String, Sums)) -> Vec<Cell> {
+    [Cell::text(name)].into_iter().chain(figures(sums)).collect()
 }
 
 /// Tables of the end users and tags with the highest cost, if requests carry any.
@@ -124,9 +173,8 @@ async fn label_tables(store: &Store, filter: &Filter) -> Result<Vec<Block>, Stor
             sums => BTreeMap::from_iter(sums?.into_iter().map(|((_, user, tag), sums)| (user + &tag, sums))),
         };
         if sums.keys().any(|label| !label.is_empty()) {
-            let row = |(label, sums)| [Cell::text(label)].into_iter().chain(figures(sums)).collect();
             let headings = [&[heading][..], &FIGURES].concat();
-            let rows = by_cost_descending(sums).take(MAX_LABEL_ROWS).map(row);
+            let rows = by_cost_descending(sums).take(MAX_LABEL_ROWS).map(named_row);
             tables.push(Table::new(title, &headings, rows, "").into());
         }
     }

@@ -64,7 +64,7 @@ struct Written {
 
 impl Written {
     /// The object was deleted and made again, and the new one has nothing of this write.
-    fn is_of_another(&self, seen: Option<&Observed>) -> bool {
+    fn is_for_replaced_object(&self, seen: Option<&Observed>) -> bool {
         seen.zip(self.uid.as_ref()).is_some_and(|(seen, uid)| seen.object.uid != *uid)
     }
 }
@@ -94,13 +94,13 @@ impl Mirror {
             let began = Instant::now();
             // In a large fleet this takes long enough to hold up the streams.
             let shared_hub = hub.clone();
-            let (mut writes, same) = match spawn_blocking(move || (self.plan(&shared_hub), self)).await {
+            let (mut writes, mirror) = match spawn_blocking(move || (self.plan(&shared_hub), self)).await {
                 Ok(planned) => planned,
                 // A leader that went on would no longer save its state.
                 Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
                 Err(_) => return,
             };
-            self = same;
+            self = mirror;
             let cost = began.elapsed();
             let is_whole = writes.len() <= MAX_WRITES_A_PASS;
             writes.truncate(MAX_WRITES_A_PASS);
@@ -141,7 +141,7 @@ impl Mirror {
             if is_shown { digest != write.digest } else { write.at.elapsed() < WATCH_TIMEOUT }
         });
         let is_due = |key: &Key, seen: Option<&Observed>, digest: Option<u64>| match written.get(key) {
-            Some(write) => write.digest != digest || write.is_of_another(seen),
+            Some(write) => write.digest != digest || write.is_for_replaced_object(seen),
             None => seen.map(|seen| seen.digest) != digest,
         };
         let declared = self.declared.lock().clone();
@@ -155,7 +155,7 @@ impl Mirror {
                     body["data"][STATE_ENTRY].as_str().or(body["metadata"]["annotations"][STATE_ANNOTATION].as_str());
                 let digest = kind.digest(&body, state);
                 if is_due(&key, seen, Some(digest)) {
-                    date_conditions(&mut body, seen);
+                    set_transition_times(&mut body, seen);
                     let known = if kind.is_user_owned() {
                         seen.map(|seen| &seen.object.uid)
                     } else {
@@ -242,7 +242,7 @@ async fn send(client: &Client, (kind, key): &Key, body: Option<Value>) -> kube::
     }
 }
 
-fn date_conditions(body: &mut Value, seen: Option<&Observed>) {
+fn set_transition_times(body: &mut Value, seen: Option<&Observed>) {
     let before = seen.and_then(|seen| seen.conditions.as_array()).map_or(&[][..], Vec::as_slice);
     for condition in body.pointer_mut("/status/conditions").and_then(Value::as_array_mut).into_iter().flatten() {
         let same = before.iter().find(|old| old["type"] == condition["type"] && old["status"] == condition["status"]);

@@ -65,11 +65,11 @@ impl Planner {
 /// Names a group for each unplaced replica. Existing groups are kept, and those on a node that a replica has taken
 /// are dropped first.
 fn groups(prefix: &str, shortfall: &Unplaced, seen: &BTreeMap<String, Observed>) -> Vec<String> {
-    let own = || seen.values().filter(|pod| pod.group.starts_with(prefix));
+    let pods = || seen.values().filter(|pod| pod.group.starts_with(prefix));
     let is_in_the_way = |pod: &Observed| pod.node.as_ref().is_some_and(|node| shortfall.nodes_taken.contains(node));
-    let existing = BTreeSet::from_iter(own().map(|pod| pod.group.clone()));
+    let existing = BTreeSet::from_iter(pods().map(|pod| pod.group.clone()));
     let mut groups = Vec::from_iter(existing.iter().cloned());
-    groups.sort_by_cached_key(|group| own().any(|pod| pod.group == *group && is_in_the_way(pod)));
+    groups.sort_by_cached_key(|group| pods().any(|pod| pod.group == *group && is_in_the_way(pod)));
     let new = (0..u32::MAX).map(|number| format!("{prefix}-{number}")).filter(|group| !existing.contains(group));
     groups.into_iter().chain(new).take(shortfall.replicas as usize).collect()
 }

@@ -79,7 +79,7 @@ pub(super) async fn follow(client: Client, hub: &Hub) {
                 write_status(&api, seen, resource.as_ref().ok().map(|team| team.path.to_string()), problem).await;
             }
             deliveries.forget_all_but(&resources);
-            hub.troubles.set_all(Trouble::KeyDelivery, undelivered);
+            hub.task_failures.set_all(Trouble::KeyDelivery, undelivered);
         }
         let _ = timeout(TICK, watched.changed()).await;
     }

@@ -69,7 +69,7 @@ impl Deliveries {
     /// Syncs all of a Team's Secrets, unless that was done recently. Returns the first failure.
     pub(super) async fn sync(&mut self, hub: &Hub, team: &Team, uid: &str) -> Result<(), String> {
         let wanted = || {
-            let secrets_of = |key| hub.tenants.read(|tree, _| tree.find(key).map(|own| own.scope.secrets.clone()));
+            let secrets_of = |key| hub.tenants.read(|tree, _| tree.find(key).map(|entry| entry.scope.secrets.clone()));
             let keys = team.deliveries().map(|(key, secret)| (secret.clone(), secrets_of(key).unwrap_or_default()));
             (uid.to_owned(), keys.collect())
         };

@@ -62,9 +62,9 @@ impl TenantRegistry {
     /// Broadcasts the cache uses that are new.
     pub(crate) fn push_cache_uses(&self, mut cache_uses: Vec<ModelCacheUse>) {
         let known = &mut self.state.lock().cache_users;
-        cache_uses.retain(|own| {
-            let has_room = known.len() < MAX_CACHED_MODELS || known.contains_key(&own.model);
-            has_room && known.entry(own.model.clone()).or_default().add(own.into())
+        cache_uses.retain(|cache_use| {
+            let has_room = known.len() < MAX_CACHED_MODELS || known.contains_key(&cache_use.model);
+            has_room && known.entry(cache_use.model.clone()).or_default().add(cache_use.into())
         });
         if !cache_uses.is_empty() {
             let _ =
@@ -98,7 +98,10 @@ impl TenantRegistry {
         };
         let mut chunks = vec![TenantUpdate { begins_tree: true, ..TenantUpdate::default() }];
         chunks.extend(live.chunks(SCOPES_PER_UPDATE).map(chunk));
-        let uses = state.cache_users.iter().flat_map(|(model, users)| users.uses().map(|own| (model.as_str(), own)));
+        let uses = state
+            .cache_users
+            .iter()
+            .flat_map(|(model, users)| users.uses().map(|cache_use| (model.as_str(), cache_use)));
         chunks.push(TenantUpdate {
             ends_tree: true,
             version: Some(state.version.into()),

@@ -84,8 +84,10 @@ impl GatewayTracker {
             Vec::from_iter(gateways.views(revision, now()).into_iter().filter(|view| !view.has_confirmed))
         };
         let mut changes = self.gateways.subscribe();
-        let none_but_stopped = |gateways: &Gateways| lagging(gateways).iter().all(|own| own.state == Presence::Stopped);
-        let none_connected = |gateways: &Gateways| lagging(gateways).iter().all(|own| own.state != Presence::Connected);
+        let none_but_stopped =
+            |gateways: &Gateways| lagging(gateways).iter().all(|view| view.state == Presence::Stopped);
+        let none_connected =
+            |gateways: &Gateways| lagging(gateways).iter().all(|view| view.state != Presence::Connected);
         let _ = timeout(RECONNECT_TIMEOUT, changes.wait_for(none_but_stopped)).await;
         let _ = timeout(CONFIRM_TIMEOUT, changes.wait_for(none_connected)).await;
         lagging(&self.gateways.borrow())

@@ -327,6 +327,20 @@ impl TenantRegistry {
         Ok((result, edited))
     }
 
+    /// As [`Self::edit`], but a dry run changes nothing, and only returns the notes of the change.
+    pub(crate) async fn edit_or_dry_run<T>(
+        &self,
+        actor: &str,
+        dry_run: bool,
+        edit: impl FnOnce(&mut Editor<'_>) -> Result<T, TenancyError>,
+    ) -> Result<(T, EditOutcome), RegistryError> {
+        if !dry_run {
+            return self.edit(actor, edit).await;
+        }
+        let (result, change) = self.dry_run_edit(edit)?;
+        Ok((result, EditOutcome { notes: change.notes, ..EditOutcome::default() }))
+    }
+
     /// As [`Self::edit`], but does not wait for gateways to confirm. Background tasks use it.
     pub(crate) async fn edit_without_waiting<T>(
         &self,

@@ -12,7 +12,7 @@ use super::{READ_ALL_TIMEOUT, RegistryError, TenantRegistry, WRITE_TIMEOUT, now}
 use crate::store::history::{INIT, RECOVER, RESTORE, store_note};
 
 /// After a start of the controller, gateways have come back and offered their keys within this time.
-const TIME_TO_RETURN: Duration = Duration::from_secs(2);
+const GATEWAY_RECONNECT_GRACE: Duration = Duration::from_secs(2);
 /// The actor of what is learned from a gateway.
 const GATEWAY: &str = "gateway";
 
@@ -118,7 +118,7 @@ pub(crate) async fn restore(
 ) -> Result<RestoreOutcome, RegistryError> {
     tenants.await_load().await?;
     if tenants.is_lost() {
-        tokio::time::sleep_until(tenants.started + TIME_TO_RETURN).await;
+        tokio::time::sleep_until(tenants.started + GATEWAY_RECONNECT_GRACE).await;
     }
     let mut writer = tenants.lock_writer().await?;
     tenants.catch_up(&mut writer).await?;

@@ -6,11 +6,11 @@ use llmgw_controller_core::checkup::Trouble;
 use parking_lot::Mutex;
 use tracing::warn;
 
-/// By kind and subject.
+/// The reason for each current failure, by kind and subject.
 #[derive(Default)]
-pub(crate) struct Troubles(Mutex<BTreeMap<Trouble, BTreeMap<String, String>>>);
+pub(crate) struct TaskFailures(Mutex<BTreeMap<Trouble, BTreeMap<String, String>>>);
 
-impl Troubles {
+impl TaskFailures {
     /// Records a failure, or clears it if `reason` is `None`. A reason is logged when it is new.
     pub(crate) fn set(&self, kind: Trouble, subject: &str, reason: Option<String>) {
         let mut all = self.0.lock();
