@@ -161,7 +161,6 @@ async fn tokens_are_reserved_and_then_corrected(fixture: &Fixture) {
     fixture.reserve(&chain, 10, 0).await;
 }
 
-/// Field faults 24 and 29.
 async fn all_levels_are_charged_or_none(fixture: &Fixture) {
     let chain =
         fixture.chain([json!({"tpm": 1000}), json!({"concurrency": 1}), json!({"dailyBudget": 1}), json!({"rpm": 2})]);
@@ -186,7 +185,6 @@ async fn a_budget_is_reserved_and_settled(fixture: &Fixture) {
     assert!(verdict.waived && reservation.is_some());
 }
 
-/// Field fault 27.
 async fn spend_belongs_to_the_period_in_which_it_began(fixture: &Fixture) {
     let chain = fixture.chain([json!({"dailyBudget": "0.0001", "monthlyBudget": "0.00025"})]);
     fixture.advance(Period::Day.end(fixture.now()) - fixture.now() - 1000).await;
@@ -382,7 +380,6 @@ async fn both_limiters_give_the_same_verdicts_to_random_traffic() {
     assert_eq!(limit_kinds.len(), 8, "{limit_kinds:?}");
 }
 
-/// Field faults 22 and 23.
 #[tokio::test]
 async fn a_lease_lasts_as_long_as_its_request_and_no_longer_than_its_picker() {
     if !tools::are_installed(&["redis"]) {

@@ -12,7 +12,6 @@ fn send(site: &Site, gateway: usize, key: &str, body: Value) -> JoinHandle<llmgw
     open(&site.gateways[gateway].client, CHAT, &[("x-api-key", key)], body)
 }
 
-/// Field fault 25.
 #[tokio::test]
 async fn three_pickers_together_enforce_an_rpm_limit_and_a_budget_exactly() {
     if !tools::are_installed(&["redis"]) {
@@ -61,7 +60,6 @@ async fn three_pickers_together_enforce_an_rpm_limit_and_a_budget_exactly() {
     assert_eq!((redis.leases(), mock.has_received().await), (0, false));
 }
 
-/// Field faults 4, 6 and 26.
 #[tokio::test]
 async fn the_reservation_is_estimated_from_the_request_body() {
     let mock = Mock::start().await;
@@ -148,7 +146,6 @@ async fn cached_input_has_its_own_price_and_a_spent_budget_falls_back_on_a_free_
     );
 }
 
-/// Field faults 22, 23 and 24.
 #[tokio::test]
 async fn a_request_releases_its_limits_however_it_ends() {
     if !tools::are_installed(&["redis"]) {

@@ -50,7 +50,6 @@ async fn assert_budgets_enforced(site: &Site, keys: &Keys) {
     }
 }
 
-/// Field fault 28.
 #[tokio::test]
 async fn with_redis_frozen_each_picker_admits_its_share_of_a_limit_and_logs_the_outage_once() {
     if !tools::are_installed(&["redis"]) {
@@ -79,7 +78,7 @@ async fn with_redis_frozen_each_picker_admits_its_share_of_a_limit_and_logs_the_
     until("no lease is left", async || redis.leases() == 0).await;
 }
 
-/// Field fault 27: Redis runs a settlement whose reply nobody waits for any more, and is then sent it again.
+/// Redis runs a settlement whose reply nobody waits for any more, and is then sent it again.
 #[tokio::test]
 async fn a_lost_reply_does_not_charge_twice() {
     if !tools::are_installed(&["redis"]) {
@@ -132,7 +131,6 @@ async fn failing_closed_refuses_only_keys_that_have_limits() {
     assert_eq!(site.gateways[0].chat(&keys.large_budget, &chat(1, false)).await.status, 200);
 }
 
-/// Field fault 30.
 #[tokio::test]
 async fn spend_is_recovered_after_an_old_snapshot_a_flush_and_the_loss_of_all_but_the_store() {
     if !tools::are_installed(&["redis"]) {
@@ -197,7 +195,6 @@ async fn without_the_controller_budgets_hold_and_a_picker_restarts_with_its_keys
     assert_eq!(site.items("usage a/a").await[0]["completionTokens"], 1000);
 }
 
-/// Field fault 30.
 #[tokio::test]
 async fn pickers_follow_a_failover_and_leave_a_demoted_primary() {
     if !tools::are_installed(&["redis"]) {
