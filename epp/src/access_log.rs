@@ -55,9 +55,8 @@ impl AccessLog {
     /// arrive just after the stream ends.
     pub(crate) async fn engine_has_failed(&self, request_id: &str, engine: SocketAddr) -> bool {
         let has_cut = |(address, failure): &(_, _)| *address == engine && *failure != FailedAttempt::TurnedAway;
-        let verdict = |reports: &Reports| match reports.attempts.iter().any(has_cut) {
-            true => Some(true),
-            false => reports.client_left.then_some(false),
+        let verdict = |reports: &Reports| {
+            if reports.attempts.iter().any(has_cut) { Some(true) } else { reports.client_left.then_some(false) }
         };
         self.wait_for(request_id, verdict).await.unwrap_or(false)
     }
@@ -65,7 +64,8 @@ impl AccessLog {
     /// Whether at most one of a request's `earlier` attempts broke off after it was sent. Waits briefly for their reports.
     pub(crate) async fn allows_attempt(&self, request_id: &str, earlier: usize) -> bool {
         let verdict = |reports: &Reports| {
-            let breaks = reports.attempts.iter().filter(|(_, failure)| *failure == FailedAttempt::BrokeOff).count();
+            let breaks =
+                reports.attempts.iter().filter(|(_, failure)| *failure == FailedAttempt::ConnectionLost).count();
             let harmless = reports.attempts.len() - breaks;
             if harmless + 1 >= earlier {
                 Some(true)
@@ -175,7 +175,7 @@ fn failure_of(entry: &HttpAccessLogEntry) -> FailedAttempt {
     match status {
         Some(429 | 503) => FailedAttempt::TurnedAway,
         _ if flags.is_some_and(|flags| flags.upstream_connection_failure) => FailedAttempt::Unreachable,
-        _ => FailedAttempt::BrokeOff,
+        _ => FailedAttempt::ConnectionLost,
     }
 }
 

@@ -1,7 +1,7 @@
 //! Loads a LoRA adapter on an engine. Other requests and pickers may be loading the same one concurrently.
 
 use llmgw_epp_core::{
-    adapter::{Adapter, Listing},
+    adapter::{Adapter, ModelList},
     dispatch::ReplicaSpec,
 };
 use tokio::sync::Mutex;
@@ -48,7 +48,7 @@ pub(crate) async fn ensure(hub: &Hub, replica: &ReplicaSpec, adapter: &Adapter) 
 /// loaded meanwhile.
 async fn load(hub: &Hub, engine: &ReplicaSpec, adapter: &Adapter) -> Result<(), LoadError> {
     let fetch = |route, body| hub.engines.fetch(engine, route, body, hub.settings.routing.adapter_load_timeout);
-    let listing = Listing::read(&fetch(Listing::ROUTE, None).await?.1).ok_or(LoadError::Unlisted)?;
+    let listing = ModelList::read(&fetch(ModelList::ROUTE, None).await?.1).ok_or(LoadError::Unlisted)?;
     if listing.has(adapter) {
         return Ok(());
     }
@@ -57,6 +57,6 @@ async fn load(hub: &Hub, engine: &ReplicaSpec, adapter: &Adapter) -> Result<(), 
         let (status, response) = fetch(route, Some(body)).await?;
         last_response = format!("{status} on {route}: {:.MAX_REASON_CHARS$}", String::from_utf8_lossy(&response));
     }
-    let listing = Listing::read(&fetch(Listing::ROUTE, None).await?.1).ok_or(LoadError::Unlisted)?;
+    let listing = ModelList::read(&fetch(ModelList::ROUTE, None).await?.1).ok_or(LoadError::Unlisted)?;
     if listing.has(adapter) { Ok(()) } else { Err(LoadError::Refused(last_response)) }
 }

@@ -7,7 +7,7 @@ use std::{
 
 use llmgw_epp_core::{
     Api, Time,
-    dispatch::{Consideration, Ticket, Verdict, WaitReason},
+    dispatch::{ConsideredReplica, ReplicaVerdict, Ticket, WaitReason},
 };
 use llmgw_fleet::explanation::{Candidate, Explanation, QueueVisit};
 use llmgw_proto::v1::WaitingRequest;
@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 
 use crate::{hub::Hub, pipeline::RequestLog};
 
+/// The logs of recent requests, and of those that are queued now.
 pub(crate) struct History {
     records: Mutex<VecDeque<RequestLog>>,
     capacity: usize,
@@ -38,6 +39,7 @@ impl History {
     pub(crate) fn add(&self, record: RequestLog) {
         let mut records = self.records.lock();
         records.push_back(record);
+        // The evicted record is freed only after the lock has been released.
         let _oldest = (records.len() > self.capacity).then(|| records.pop_front());
         drop(records);
     }
@@ -47,7 +49,7 @@ impl History {
         Queued(self, ticket)
     }
 
-    /// By model.
+    /// Returns the request that has been queued longest for each model.
     pub(crate) fn longest_waits(&self, now: Time) -> BTreeMap<String, WaitingRequest> {
         let queued = self.queued.lock();
         let mut oldest = BTreeMap::<&str, &RequestLog>::new();
@@ -67,19 +69,19 @@ impl History {
 
 /// A stream is added when it begins and again when it ends, so the latest record counts.
 pub(crate) fn explain(hub: &Hub, request_id: &str) -> Option<Explanation> {
-    let is_meant = |record: &RequestLog| record.request_id == request_id;
+    let has_id = |record: &RequestLog| record.request_id == request_id;
     let queued = hub
         .history
         .queued
         .lock()
         .iter()
-        .find(|(_, record)| is_meant(record))
+        .find(|(_, record)| has_id(record))
         .map(|(ticket, record)| (*ticket, record.clone()));
     if let Some((ticket, mut record)) = queued {
         record.trace = hub.dispatch(|dispatcher, now| dispatcher.trace(ticket, now));
         return Some(explanation(&record));
     }
-    let record = hub.history.records.lock().iter().rev().find(|record| is_meant(record))?.clone();
+    let record = hub.history.records.lock().iter().rev().find(|record| has_id(record))?.clone();
     Some(explanation(&record))
 }
 
@@ -87,7 +89,7 @@ fn explanation(record: &RequestLog) -> Explanation {
     let millis = |duration: Duration| duration.as_millis() as u64;
     let grant = record.grant.as_ref();
     let trace = record.trace.as_ref();
-    let order = |entry: &Consideration| grant?.replicas.iter().position(|replica| *replica == entry.replica);
+    let order = |entry: &ConsideredReplica| grant?.replicas.iter().position(|replica| *replica == entry.replica);
     let candidates = trace.iter().flat_map(|trace| &trace.considered).map(|entry| candidate(entry, order(entry)));
     Explanation {
         request_id: record.request_id.clone(),
@@ -119,7 +121,7 @@ fn explanation(record: &RequestLog) -> Explanation {
 }
 
 /// `order` is the replica's index among those that the request may try.
-fn candidate(entry: &Consideration, order: Option<usize>) -> Candidate {
+fn candidate(entry: &ConsideredReplica, order: Option<usize>) -> Candidate {
     let rounded = |value: f64| (value * 1000.0).round() / 1000.0;
     let mut candidate = Candidate {
         replica: entry.replica.name.to_string(),
@@ -130,7 +132,7 @@ fn candidate(entry: &Consideration, order: Option<usize>) -> Candidate {
         sequences: entry.sequences,
         ..Candidate::default()
     };
-    if let Verdict::Scored { scores, match_ratio, wait_tokens } = entry.verdict {
+    if let ReplicaVerdict::Scored { scores, match_ratio, wait_tokens } = entry.verdict {
         candidate.match_ratio = Some(rounded(match_ratio.into()));
         candidate.wait_tokens = Some(wait_tokens);
         candidate.score = Some(rounded(scores.total));

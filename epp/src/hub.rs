@@ -9,7 +9,7 @@ use std::{
 use llmgw_config::Settings;
 use llmgw_epp_core::{
     Error, Time,
-    dispatch::{self, Event, Grant, OpenRequestId, Outcome, ReplicaId, Ticket, Trace},
+    dispatch::{self, DispatchTrace, Event, Grant, OpenRequestId, Outcome, ReplicaId, Ticket},
     request::Caller,
     response::Usage,
 };
@@ -31,7 +31,7 @@ use crate::{
     exports::Exports,
     insight::Insight,
     metrics::Metrics,
-    pipeline::{Mode, Takeovers, Tokenizing},
+    pipeline::{Mode, Takeovers, TokenizeLimiter},
     relay_memory::RelayMemory,
     routes::LatestRoutes,
     tenancy::Tenancy,
@@ -41,7 +41,7 @@ use crate::{
 /// The longest that a request waits for a probe which it has asked for.
 const PROBE_WAIT_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub(crate) type Decision = (Result<Grant, Error>, Trace);
+pub(crate) type Decision = (Result<Grant, Error>, DispatchTrace);
 pub(crate) type Waker = oneshot::Sender<Decision>;
 pub(crate) type Dispatcher = dispatch::Dispatcher<Waker>;
 
@@ -84,20 +84,20 @@ pub(crate) struct Hub {
     pub(crate) insight: Insight,
     pub(crate) relay_memory: Arc<RelayMemory>,
     pub(crate) adapter_locks: AdapterLocks,
-    pub(crate) tokenizing: Tokenizing,
+    pub(crate) tokenizing: TokenizeLimiter,
     /// Wakes the report to the controller.
     pub(crate) report_due: Notify,
     /// The epoch and the generation of the routes in use.
     pub(crate) applied: Mutex<(u64, u64)>,
     /// The band names from the settings, shared by request logs.
     pub(crate) bands: Vec<Arc<str>>,
-    core: Mutex<Core>,
-    alarm_changed: Notify,
+    core: Mutex<DispatcherState>,
+    wakeup_changed: Notify,
 }
 
-struct Core {
+struct DispatcherState {
     dispatcher: Dispatcher,
-    alarm: Option<Time>,
+    wakeup_at: Option<Time>,
 }
 
 impl Hub {
@@ -113,12 +113,12 @@ impl Hub {
         let clock = Clock::start();
         let seed = clock.started.subsec_nanos().into();
         Self {
-            core: Mutex::new(Core { dispatcher: Dispatcher::new(settings.clone(), seed), alarm: None }),
+            core: Mutex::new(DispatcherState { dispatcher: Dispatcher::new(settings.clone(), seed), wakeup_at: None }),
             history: History::new(settings.routing.explain_history),
             bands: settings.admission.bands.iter().map(|band| band.name.as_str().into()).collect(),
             metrics: Metrics::new(&settings),
             relay_memory: RelayMemory::new(settings.relay.max_total_bytes.0),
-            tokenizing: Tokenizing::new(settings.routing.prefix.precise.max_tokenizing),
+            tokenizing: TokenizeLimiter::new(settings.routing.prefix.precise.max_tokenizing),
             settings,
             mode,
             tenancy,
@@ -144,7 +144,7 @@ impl Hub {
             has_missed_controller: watch::Sender::new(false),
             report_due: Notify::new(),
             applied: Mutex::default(),
-            alarm_changed: Notify::new(),
+            wakeup_changed: Notify::new(),
         }
     }
 
@@ -162,9 +162,11 @@ impl Hub {
     pub(crate) fn dispatch<T>(&self, action: impl FnOnce(&mut Dispatcher, Time) -> T) -> T {
         let mut core = self.core.lock();
         let result = action(&mut core.dispatcher, self.clock.now());
-        if let Some(wakeup) = core.dispatcher.next_wakeup().filter(|at| core.alarm.is_none_or(|alarm| *at < alarm)) {
-            core.alarm = Some(wakeup);
-            self.alarm_changed.notify_one();
+        if let Some(wakeup) =
+            core.dispatcher.next_wakeup().filter(|at| core.wakeup_at.is_none_or(|wakeup_at| *at < wakeup_at))
+        {
+            core.wakeup_at = Some(wakeup);
+            self.wakeup_changed.notify_one();
         }
         let events = core.dispatcher.take_events();
         drop(core);
@@ -197,8 +199,8 @@ impl Hub {
             }
             Event::CanaryWanted(canary) => self.canaries.add(canary),
             Event::CacheUsed => self.cache_used.notify_one(),
-            Event::HealthChanged(replica, complaint) => {
-                match complaint {
+            Event::HealthChanged(replica, ejection_reason) => {
+                match ejection_reason {
                     Some(reason) => warn!(replica = &*replica.name, reason, "replica ejected"),
                     None => info!(replica = &*replica.name, "replica is back"),
                 }
@@ -210,13 +212,13 @@ impl Hub {
     /// Calls the dispatcher at the times that it asks for.
     pub(crate) async fn run_timer(self: Arc<Self>) {
         loop {
-            let alarm = self.core.lock().alarm;
-            let Some(alarm) = alarm else {
-                self.alarm_changed.notified().await;
+            let wakeup_at = self.core.lock().wakeup_at;
+            let Some(wakeup_at) = wakeup_at else {
+                self.wakeup_changed.notified().await;
                 continue;
             };
-            if tokio::time::timeout_at(self.clock.instant(alarm), self.alarm_changed.notified()).await.is_err() {
-                self.core.lock().alarm = None;
+            if tokio::time::timeout_at(self.clock.instant(wakeup_at), self.wakeup_changed.notified()).await.is_err() {
+                self.core.lock().wakeup_at = None;
                 self.dispatch(Dispatcher::tick);
             }
         }
@@ -259,7 +261,7 @@ impl Lease {
     }
 
     /// Where the request stands, if it is still queued.
-    pub(crate) fn place_in_queue(&self) -> Option<Trace> {
+    pub(crate) fn place_in_queue(&self) -> Option<DispatchTrace> {
         if !self.is_queued {
             return None;
         }
@@ -273,27 +275,28 @@ impl Drop for Lease {
     }
 }
 
-/// A request's part of `limits.maxConcurrentRequests`, and its body's of `limits.maxQueuedBytes`. Given up on drop.
+/// Counts a request against `limits.maxConcurrentRequests`, and its body against `limits.maxQueuedBytes`, until it is
+/// dropped.
 pub(crate) struct OpenRequest {
     hub: Arc<Hub>,
-    pub(crate) holding: OpenRequestId,
+    pub(crate) open_request_id: OpenRequestId,
 }
 
 impl OpenRequest {
     /// Also returns a receiver that completes if another request displaces this one during its upload.
     pub(crate) fn begin(hub: Arc<Hub>, caller: &Caller) -> Result<(Self, oneshot::Receiver<Decision>), Error> {
         let (waker, displaced) = oneshot::channel();
-        let holding = hub.dispatch(|dispatcher, now| dispatcher.open(caller, waker, now))?;
-        Ok((Self { hub, holding }, displaced))
+        let open_request_id = hub.dispatch(|dispatcher, now| dispatcher.open(caller, waker, now))?;
+        Ok((Self { hub, open_request_id }, displaced))
     }
 
     pub(crate) fn hold_bytes(&self, count: usize, is_last: bool) -> Result<(), Error> {
-        self.hub.dispatch(|dispatcher, now| dispatcher.hold_bytes(self.holding, count, is_last, now))
+        self.hub.dispatch(|dispatcher, now| dispatcher.hold_bytes(self.open_request_id, count, is_last, now))
     }
 }
 
 impl Drop for OpenRequest {
     fn drop(&mut self) {
-        self.hub.dispatch(|dispatcher, _| dispatcher.close(self.holding));
+        self.hub.dispatch(|dispatcher, _| dispatcher.close(self.open_request_id));
     }
 }

@@ -5,7 +5,7 @@ use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 use futures_util::StreamExt;
 use llmgw_epp_core::{
     dispatch::{ReplicaId, ReplicaSpec},
-    kv::{Batch, Malformed, NoSource, Source},
+    kv::{Batch, EventSource, EventSourceError, Malformed},
 };
 use tokio::time::{error::Elapsed, timeout};
 use tracing::{info, warn};
@@ -22,7 +22,7 @@ enum FeedError {
     #[error(transparent)]
     Call(#[from] EngineCallError),
     #[error(transparent)]
-    Source(#[from] NoSource),
+    EventSource(#[from] EventSourceError),
     #[error(transparent)]
     Malformed(#[from] Malformed),
     #[error(transparent)]
@@ -37,6 +37,7 @@ enum FeedError {
     Gone,
 }
 
+/// The subscription to one replica's KV events.
 struct Feed {
     hub: Arc<Hub>,
     id: ReplicaId,
@@ -46,13 +47,14 @@ struct Feed {
 }
 
 pub(crate) async fn follow(hub: Arc<Hub>, id: ReplicaId, spec: Arc<ReplicaSpec>) {
-    let Some(route) = Source::route(spec.engine) else { return };
+    let Some(route) = EventSource::route(spec.engine) else { return };
     let mut feed = Feed { hub, id, spec, last_error: None };
     loop {
         let Err(error) = feed.listen(route).await;
         feed.hub.dispatch(|dispatcher, _| dispatcher.follow_kv_events(id, false));
         let error = error.to_string();
-        if feed.last_error.replace(error.clone()).as_ref() != Some(&error) {
+        let previous_error = feed.last_error.replace(error.clone());
+        if previous_error.as_ref() != Some(&error) {
             warn!(replica = &*feed.spec.name, error, "no KV events; estimating what is cached");
         }
         tokio::time::sleep(feed.hub.settings.routing.scrape_interval).await;
@@ -62,7 +64,7 @@ pub(crate) async fn follow(hub: Arc<Hub>, id: ReplicaId, spec: Arc<ReplicaSpec>)
 impl Feed {
     async fn listen(&mut self, route: &str) -> Result<Infallible, FeedError> {
         let (_, response) = self.hub.engines.fetch(&self.spec, route, None, TIMEOUT).await?;
-        let source = Source::read(self.spec.engine, &response)?;
+        let source = EventSource::read(self.spec.engine, &response)?;
         let mut socket = SubSocket::new();
         let mut connections = socket.monitor();
         socket.subscribe("").await?;
@@ -95,7 +97,7 @@ impl Feed {
     }
 
     /// An engine drops a part of a long replay that is read too slowly, so it is asked again for as long as that helps.
-    async fn replay(&mut self, source: Source, mut next: u64) {
+    async fn replay(&mut self, source: EventSource, mut next: u64) {
         let Some(port) = source.replay_port else { return };
         for _ in 0..MAX_REPLAYS {
             let first = next;

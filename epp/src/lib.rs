@@ -204,8 +204,8 @@ impl Picker {
         move |request_id| explain::explain(&hub, request_id)
     }
 
-    /// Turns away new and queued requests, and waits for the others until the drain timeout or `hurry`.
-    pub async fn drain(&self, hurry: impl Future<Output = ()>) {
+    /// Turns away new and queued requests, and waits for the others until the drain timeout or `stop_waiting`.
+    pub async fn drain(&self, stop_waiting: impl Future<Output = ()>) {
         let requests = &self.hub.open_requests;
         requests.close();
         self.hub.ready.send_replace(false);
@@ -219,7 +219,7 @@ impl Picker {
         tokio::select! {
             () = requests.wait() => return,
             () = tokio::time::sleep(self.hub.settings.timeouts.drain) => {}
-            () = hurry => {}
+            () = stop_waiting => {}
         }
         warn!(open_requests = requests.len(), "ending the requests that are still open");
         self.hub.interrupt.lock().cancel();

@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use bytes::Bytes;
 use http::StatusCode;
 use llmgw_epp_core::{
-    adapter::Listing,
+    adapter::ModelList,
     dispatch::{Probe, ReplicaId, ReplicaSpec},
     scrape::{self, MissingMetric, NO_METRICS, Scrape},
 };
@@ -33,6 +33,7 @@ enum ProbeError {
     Contract(#[from] MissingMetric),
 }
 
+/// The tasks that probe replicas and follow their KV events.
 pub(crate) struct Probers {
     hub: Arc<Hub>,
     running: HashMap<ReplicaId, AbortOnDropHandle<()>>,
@@ -102,7 +103,7 @@ impl Prober {
                     self.record_metrics_error(scrape.as_ref().err());
                     match scrape {
                         Ok(Scrape { whole, ranks }) => (Probe::Read(whole), ranks),
-                        Err(_) => (if health.is_ok() { Probe::Blind } else { Probe::Silent }, Vec::new()),
+                        Err(_) => (if health.is_ok() { Probe::NoMetrics } else { Probe::TimedOut }, Vec::new()),
                     }
                 }
             };
@@ -134,8 +135,8 @@ impl Prober {
         }
     }
 
-    async fn list_models(&self) -> Option<Listing> {
-        Listing::read(&self.get(Listing::ROUTE).await.ok()?.1)
+    async fn list_models(&self) -> Option<ModelList> {
+        ModelList::read(&self.get(ModelList::ROUTE).await.ok()?.1)
     }
 
     fn record_metrics_error(&self, error: Option<&ProbeError>) {

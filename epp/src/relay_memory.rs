@@ -11,6 +11,7 @@ use std::{
 
 use parking_lot::Mutex;
 
+/// Counts the bytes that relayed requests hold, in total and for each tenant.
 pub(crate) struct RelayMemory {
     size: usize,
     /// The bytes of open requests.
@@ -71,8 +72,7 @@ impl MemoryReservation {
     /// Returns whether it fits.
     ///
     /// When memory is full, a reservation within an equal share still fits, up to twice the limit. So does any
-    /// reservation of a tenant
-    /// that is within an equal share of half the memory, whatever other tenants hold.
+    /// reservation of a tenant that is within an equal share of half the memory, whatever other tenants hold.
     pub(crate) fn grow_to(&mut self, bytes: usize) -> bool {
         let more = bytes.saturating_sub(self.bytes);
         if more == 0 {

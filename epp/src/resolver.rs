@@ -13,7 +13,7 @@ use llmgw_config::{EndpointUrl, Settings, is_public_address};
 use llmgw_epp_core::{
     adapter::Adapter,
     dispatch::{Access, LatencyLimits, ModelRoute, Provider, Proxy, ReplicaSpec, Role, RouteTable},
-    kv::Source,
+    kv::EventSource,
 };
 use llmgw_proto::v1::{self, Endpoint, RouteSnapshot};
 use llmgw_tenancy::Amount;
@@ -23,6 +23,7 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 const HTTP_PORT: u16 = 80;
 const CONCURRENT_LOOKUPS: usize = 64;
 
+/// Resolves and caches the host names in the routes.
 #[derive(Default)]
 pub(crate) struct Resolver {
     hosts: HashMap<String, Host>,
@@ -178,7 +179,7 @@ fn replica_at(socket: SocketAddr, endpoint: &Endpoint, access: Access, model: &v
         fabric: endpoint.fabric.as_str().into(),
         bootstrap_port: endpoint.bootstrap_port as u16,
         takes_adapters: endpoint.takes_adapters && !model.adapters.is_empty(),
-        has_kv_events: model.has_precise_index && Source::route(engine).is_some() && access.proxy.is_none(),
+        has_kv_events: model.has_precise_index && EventSource::route(engine).is_some() && access.proxy.is_none(),
         pool: endpoint.pool.as_str().into(),
         max_concurrency: Some(endpoint.max_concurrency).filter(|slots| *slots > 0),
         target_waiting: endpoint.target_waiting,

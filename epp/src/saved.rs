@@ -13,7 +13,7 @@ use tokio::task::spawn_blocking;
 use tracing::{info, warn};
 
 pub(crate) struct SnapshotFile {
-    /// What it holds, in the plural.
+    /// The file's contents as a plural noun, such as `routes`. It is used in the file's name and in logs.
     what: &'static str,
     path: PathBuf,
     pub(crate) is_failing: bool,
@@ -48,13 +48,13 @@ impl SnapshotFile {
         let path = self.path.clone();
         let header = self.header();
         let write = move || {
-            let draft = path.with_extension("tmp");
-            let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+            let temporary = path.with_extension("tmp");
+            let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&temporary)?;
             file.write_all(header.as_bytes())?;
             file.write_all(&encode())?;
             file.set_modified(confirmed_at)?;
             file.sync_data()?;
-            fs::rename(draft, path)
+            fs::rename(temporary, path)
         };
         let result = spawn_blocking(write).await.unwrap_or_else(|error| Err(io::Error::other(error)));
         let was_failing = std::mem::replace(&mut self.is_failing, result.is_err());

@@ -34,7 +34,8 @@ pub(crate) async fn run(hub: Arc<Hub>, own_id: u64) {
         let Err(error) = exchange(&hub, attempt, own_id, &mut logged).await;
         hub.dispatch(Dispatcher::forget_peers);
         let error = error.to_string();
-        if logged.replace(error.clone()).as_ref() != Some(&error) {
+        let previous_error = logged.replace(error.clone());
+        if previous_error.as_ref() != Some(&error) {
             warn!(error, "pickers cannot share; carrying on alone");
         }
         reconnect.back_off().await;
@@ -49,7 +50,7 @@ async fn exchange(
     logged: &mut Option<String>,
 ) -> Result<Infallible, RedisConnectionError> {
     let mut stream = PeerStream::open(&hub.settings.redis, attempt).await?;
-    // What tenants got while the pickers were apart is not held against them.
+    // This update is discarded, so that peers do not charge tenants for what they were served during the outage.
     hub.dispatch(Dispatcher::peer_update);
     let mut jitter = fastrand::Rng::with_seed(own_id);
     loop {

@@ -65,7 +65,7 @@ async fn receive(
     let channel = controller.connect(hub.settings.tls.as_ref()).await?;
     tokio::select! {
         biased;
-        never = insight::attend(hub, channel.clone()) => match never {},
+        never = insight::keep_reporting(hub, channel.clone()) => match never {},
         ended = watch_routes(hub, controller, channel, latest, epoch) => ended,
     }
 }
@@ -78,10 +78,8 @@ async fn watch_routes(
     epoch: &mut u64,
 ) -> Result<Infallible, WatchError> {
     let mut client = RoutesClient::new(channel).max_decoding_message_size(MAX_SNAPSHOT_BYTES);
-    let mut snapshots = client
-        .watch(tls::call(reports(hub.clone()), hub.settings.tls.as_ref()).await.map_err(ConnectError::from)?)
-        .await?
-        .into_inner();
+    let call = tls::call(reports(hub.clone()), hub.settings.tls.as_ref()).await.map_err(ConnectError::from)?;
+    let mut snapshots = client.watch(call).await?.into_inner();
     while let Some(snapshot) = snapshots.message().await? {
         if snapshot.epoch < *epoch {
             return Err(WatchError::Stale);

@@ -7,17 +7,18 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+/// A LoRA adapter that a Model declares.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Adapter {
     pub name: Arc<str>,
     source: String,
-    /// Changes with its source.
+    /// A hash of the name and the source, so it changes when the source does.
     pub(crate) id: u64,
 }
 
 /// What an engine's `/v1/models` says that it has loaded.
 #[derive(Debug, Default, Deserialize)]
-pub struct Listing {
+pub struct ModelList {
     data: Vec<ModelEntry>,
 }
 
@@ -45,7 +46,7 @@ impl ModelEntry {
 /// A route, and the body to post to it.
 pub type AdminRequest = (&'static str, Vec<u8>);
 
-impl Listing {
+impl ModelList {
     pub const ROUTE: &str = "/v1/models";
 
     pub fn read(response: &[u8]) -> Option<Self> {
@@ -100,7 +101,7 @@ impl Adapter {
         salt.unwrap_or(0) ^ self.id
     }
 
-    /// What an engine that serves `model` takes for it in a request.
+    /// The model name that selects this adapter in a request to an engine that serves `model`.
     pub(crate) fn name_at(&self, engine: EngineKind, model: &str) -> Arc<str> {
         if engine.traits().names_adapters_after_model {
             format!("{model}:{}", self.name).into()

@@ -46,8 +46,8 @@ impl Api {
 
     /// Finds the API at `path`. It also accepts paths without `/v1`, and Cohere's `/v2/rerank`.
     pub(crate) fn at(path: &str) -> Option<Self> {
-        let is_it = |api: &Self| api.path() == path || api.path().strip_prefix("/v1") == Some(path);
-        Self::ALL.into_iter().find(is_it).or((path == "/v2/rerank").then_some(Self::Rerank))
+        let matches_path = |api: &Self| api.path() == path || api.path().strip_prefix("/v1") == Some(path);
+        Self::ALL.into_iter().find(matches_path).or((path == "/v2/rerank").then_some(Self::Rerank))
     }
 
     /// The path at which engines serve this API.

@@ -31,8 +31,8 @@ impl<T: Default> LabelMap<T> {
         value
     }
 
-    pub fn forget_idle(&mut self, patience: Duration, now: Time) {
-        self.named.retain(|_, (_, used)| now.saturating_sub(*used) < patience);
+    pub fn forget_idle(&mut self, idle_timeout: Duration, now: Time) {
+        self.named.retain(|_, (_, used)| now.saturating_sub(*used) < idle_timeout);
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &T)> {

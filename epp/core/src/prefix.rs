@@ -1,4 +1,5 @@
-//! An estimate of what an engine has cached, from the prompts that were sent to it. It needs no tokenizer.
+//! The approximate prefix index. It estimates what an engine has cached from the prompts that were sent to it, and
+//! needs no tokenizer.
 
 use std::{fmt, sync::Arc};
 
@@ -22,7 +23,7 @@ fn block_size(index: usize) -> usize {
     block_end(index + 1) - block_end(index)
 }
 
-/// A name for each whole block of a prompt, together with all that precedes it.
+/// A chained hash for each whole block of a prompt's text.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Prefix {
     hashes: Arc<[u64]>,

@@ -30,6 +30,7 @@ const MAX_QUEUED: usize = 16_384;
 /// The memory that is counted for a request's record while it is queued.
 const RECORD_BYTES: usize = 4096;
 
+/// The destinations for exported content, and the memory budget that they share.
 #[derive(Default)]
 pub(crate) struct Exports {
     destinations: HashMap<String, Arc<Destination>>,

@@ -11,7 +11,7 @@ pub(super) async fn exchange(store: &mut Store, tenancy: &Tenancy) -> Result<(),
     let key = store.key("cut-off");
     if tenancy.is_connected() {
         for name in store.query::<Vec<String>>(redis::cmd("SPOP").arg(key).arg(NAMES_AT_ONCE)).await? {
-            tenancy::introduce(tenancy, name).await;
+            tenancy::report_disconnected_picker(tenancy, name).await;
         }
     } else if tenancy.keys().is_some() {
         store.query::<()>(redis::cmd("SADD").arg(&key).arg(&tenancy.name)).await?;

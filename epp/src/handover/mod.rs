@@ -72,6 +72,7 @@ impl Store {
     }
 }
 
+/// The background task that exchanges routes, keys and undelivered usage through Redis.
 pub(crate) struct Handover {
     hub: Arc<Hub>,
     controller: Address,

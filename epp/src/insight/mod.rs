@@ -33,6 +33,7 @@ use crate::{explain::explain, hub::Hub, report::picker_name, wall_clock, watch::
 const STATS_INTERVAL: Duration = Duration::from_secs(1);
 const RESPONSES_BUFFERED: usize = 16;
 
+/// The statistics and problems that are collected for the controller.
 #[derive(Default)]
 pub(crate) struct Insight {
     pub(crate) traffic: TrafficStats,
@@ -46,7 +47,7 @@ pub(crate) struct Insight {
 }
 
 /// Keeps the stream to the controller open. It retries forever, because routing does not depend on it.
-pub(crate) async fn attend(hub: &Arc<Hub>, controller: Channel) -> std::convert::Infallible {
+pub(crate) async fn keep_reporting(hub: &Arc<Hub>, controller: Channel) -> std::convert::Infallible {
     let mut reconnect = Reconnect::default();
     loop {
         if let Err(error) = run_stream(hub, controller.clone()).await {

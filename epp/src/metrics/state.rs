@@ -171,7 +171,11 @@ fn gauge<'a>(
     let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
     for (labels, value) in series {
         let mut metric = family.encode_family(&labels)?;
-        if value.fract() == 0.0 { metric.encode_gauge(&(value as i64)) } else { metric.encode_gauge(&value) }?;
+        if value.fract() == 0.0 {
+            metric.encode_gauge(&(value as i64))?;
+        } else {
+            metric.encode_gauge(&value)?;
+        }
     }
     Ok(())
 }

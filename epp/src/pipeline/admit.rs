@@ -6,7 +6,7 @@ use llmgw_epp_core::{
     Error, Time,
     dispatch::{Grant, Outcome, Ticket},
     request::{Caller, Head, Request},
-    response::{Expectation, Work},
+    response::{EngineWork, Expectation},
 };
 use tokio::sync::oneshot;
 use tracing::warn;
@@ -40,6 +40,7 @@ pub(super) async fn find_another(
     wait.for_replica().await
 }
 
+/// A request that is waiting for a replica, an adapter or a remote prefill.
 struct Wait<'a> {
     cx: &'a mut Context,
     model: &'a Arc<str>,
@@ -98,9 +99,9 @@ impl Wait<'_> {
         let demand = self.request.demand(caller);
         let (waker, decision) = oneshot::channel();
         self.cx.log.entered_queue(hub.clock.now());
-        let holding = self.cx.holding();
+        let open_request_id = self.cx.open_request_id();
         let ticket = hub.dispatch(|dispatcher, now| {
-            let bytes = dispatcher.take_bytes(holding);
+            let bytes = dispatcher.take_bytes(open_request_id);
             dispatcher
                 .submit(self.model.clone(), demand, bytes, waker, now)
                 .inspect_err(|_| dispatcher.release_bytes(bytes))
@@ -131,7 +132,7 @@ impl Wait<'_> {
         }
         let response = self.wait_with_keep_alives(call, None).await?;
         if is_first {
-            self.cx.observe(Work::default());
+            self.cx.observe(EngineWork::default());
         }
         if matches!(response, Err(Outcome::Fault | Outcome::TimedOut)) {
             grant.note_broken_prefill();

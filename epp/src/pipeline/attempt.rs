@@ -7,7 +7,7 @@ use llmgw_epp_core::{
     Time,
     dispatch::{Grant, LONG_RESPONSE_BYTES, ReplicaSpec, Ticket},
     request::{Request, Rewrite},
-    response::{Deadlines, Expectation, Opening, Reply, Step, Work},
+    response::{Deadlines, EngineWork, Expectation, Opening, Reply, Step},
     trace_context::{PARENT_HEADER, STATE_HEADER},
 };
 
@@ -16,12 +16,13 @@ use super::Context;
 /// An engine that has just begun a stream may be about to report an error, which should still get its own status.
 const FIRST_EVENT_GRACE: Duration = Duration::from_secs(1);
 
+/// The grant for one attempt, and the state of the engine's response to it.
 pub(super) struct Attempt {
     pub(super) ticket: Ticket,
     pub(super) grant: Grant,
     /// The index in the grant of the replica that responds.
     pub(super) served_by: usize,
-    pub(super) reply: Reply,
+    pub(super) reader: Reply,
     pub(super) engine_status: u16,
     /// The engine's response headers, if the picker has called the engine itself.
     pub(super) engine_headers: Option<HeaderMap>,
@@ -50,7 +51,7 @@ impl Attempt {
             ticket: cx.lease.as_ref().map(|lease| lease.ticket).unwrap_or_default(),
             grant,
             served_by: 0,
-            reply: Reply::new(expected, deadlines),
+            reader: Reply::new(expected, deadlines),
             engine_status: 0,
             engine_headers: None,
             is_stream: expected.stream,
@@ -72,7 +73,7 @@ impl Attempt {
     /// When [`Self::on_time`] must next be called.
     pub(super) fn next_wakeup(&self, cx: &Context) -> Time {
         let others = [self.keep_alive_due(cx), cx.progress.due()];
-        others.into_iter().flatten().fold(self.reply.next_wakeup(), Time::min)
+        others.into_iter().flatten().fold(self.reader.next_wakeup(), Time::min)
     }
 
     /// Ends a response that has timed out, or sends a keep-alive if one is due.
@@ -87,7 +88,7 @@ impl Attempt {
                 cx.hub.dispatch(|dispatcher, _| dispatcher.alive_until(self.ticket))
             }
         };
-        let step = self.reply.on_time(now, alive_until);
+        let step = self.reader.on_time(now, alive_until);
         if step == Step::default() && self.keep_alive_due(cx).is_some_and(|due| due <= now) {
             cx.writer.keep_alive(&mut cx.ext, &cx.request_id, &self.grant.served_model, Some(self), now);
         }
@@ -95,9 +96,9 @@ impl Attempt {
     }
 
     /// Tells the dispatcher of new tokens, and returns all the work so far.
-    pub(super) fn meter(&mut self, cx: &mut Context, now: Time) -> Work {
-        let work = self.reply.work();
-        let new_tokens = self.reply.streamed_tokens().saturating_sub(self.tokens_reported);
+    pub(super) fn meter(&mut self, cx: &mut Context, now: Time) -> EngineWork {
+        let work = self.reader.work();
+        let new_tokens = self.reader.streamed_tokens().saturating_sub(self.tokens_reported);
         if new_tokens > 0 {
             self.tokens_reported += new_tokens;
             cx.hub.dispatch(|dispatcher, now| dispatcher.progress(self.ticket, new_tokens, now));
@@ -112,7 +113,7 @@ impl Attempt {
         let was_short = self.bytes_sent < LONG_RESPONSE_BYTES;
         self.bytes_sent += step.body.len();
         if was_short && self.bytes_sent >= LONG_RESPONSE_BYTES {
-            cx.hub.dispatch(|dispatcher, _| dispatcher.mark_response_long(self.ticket, cx.holding()));
+            cx.hub.dispatch(|dispatcher, _| dispatcher.mark_response_long(self.ticket, cx.open_request_id()));
         }
         if step.opening == Some(Opening::Events) {
             cx.log.publish_start(&cx.hub);
@@ -122,7 +123,7 @@ impl Attempt {
 
     fn keep_alive_due(&self, cx: &Context) -> Option<Time> {
         let due = cx.writer.keep_alive_due().filter(|_| cx.ext.can_write_body())?;
-        if cx.writer.has_begun() { Some(due) } else { Some(due.max(self.reply.stream_began()? + FIRST_EVENT_GRACE)) }
+        if cx.writer.has_begun() { Some(due) } else { Some(due.max(self.reader.stream_began()? + FIRST_EVENT_GRACE)) }
     }
 }
 

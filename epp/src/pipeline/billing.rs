@@ -4,22 +4,23 @@ use std::sync::Arc;
 
 use llmgw_epp_core::{
     Api,
-    dispatch::{Forecast, Grant, Hidden},
+    dispatch::{Forecast, Grant, HiddenOutputStart},
     request::Request,
-    response::{Conclusion, Usage, Work},
+    response::{BillingOutcome, EngineWork, Usage},
     tenancy::{ActualUsage, Allowance, Cap, ModelCatalog},
 };
 use llmgw_tenancy::{Amount, Millis, Price, ScopeId};
 
 use crate::limiter::Reservation;
 
+/// One request's reservation, the work done for it so far, and its final bill.
 #[derive(Default)]
 pub(super) struct Billing {
     /// Set once its limits have admitted the request, which needs auth.
     account: Option<Account>,
     /// The price of the model that the request was last sent to.
     price: Option<Price>,
-    work: Work,
+    work: EngineWork,
     bill: Option<Bill>,
 }
 
@@ -73,7 +74,7 @@ impl Billing {
     }
 
     /// Replaces what was known of the work.
-    pub(super) fn observe(&mut self, work: Work) {
+    pub(super) fn observe(&mut self, work: EngineWork) {
         self.work = work;
     }
 
@@ -82,7 +83,7 @@ impl Billing {
     }
 
     /// Set if the bill is open, and the engine may have generated more than it has sent.
-    pub(super) fn hidden(&self) -> Option<Hidden> {
+    pub(super) fn hidden(&self) -> Option<HiddenOutputStart> {
         self.work.hidden.filter(|_| self.bill.is_none())
     }
 
@@ -93,7 +94,7 @@ impl Billing {
 
     /// The bill if the request ended now.
     pub(super) fn so_far(&self) -> Bill {
-        let usage = self.work.charge(Conclusion::Abandoned { hidden_tokens: 0 });
+        let usage = self.work.charge(BillingOutcome::Abandoned { hidden_tokens: 0 });
         let charge = self.account.as_ref().zip(self.price).map(|(account, price)| Charge {
             key_id: account.key_id,
             at: account.at,
@@ -103,11 +104,11 @@ impl Billing {
     }
 
     /// Settles the reservation and returns the bill. Later calls return the same bill.
-    pub(super) fn settle(&mut self, conclusion: Conclusion) -> Bill {
+    pub(super) fn settle(&mut self, billing_outcome: BillingOutcome) -> Bill {
         if let Some(bill) = self.bill {
             return bill;
         }
-        let usage = self.work.charge(conclusion);
+        let usage = self.work.charge(billing_outcome);
         let used = self.price.map(|price| ActualUsage::of(usage, price));
         let charge = self.account.take().map(|account| {
             // A request that no engine was given is refunded in full, by dropping its reservation.

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, sync::Arc};
 use llmgw_epp_core::{
     Api, Error, Time,
     dispatch::{OpenRequestId, Outcome},
-    response::{Conclusion, Ending, Opening, Step, Work},
+    response::{BillingOutcome, Ending, EngineWork, Opening, Step},
 };
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
@@ -61,7 +61,7 @@ impl Context {
     }
 
     /// Notes what has been done for the request so far, in case it ends here.
-    pub(super) fn observe(&mut self, work: Work) {
+    pub(super) fn observe(&mut self, work: EngineWork) {
         self.billing.observe(work);
         if let Some(lease) = &mut self.lease {
             lease.usage = work.usage;
@@ -87,9 +87,13 @@ impl Context {
         match ending {
             Ending::Complete => self.log.succeed(engine_status),
             Ending::EngineError { status, code } => self.log.fail_with(*status, code),
-            Ending::Failed(error) | Ending::Severed(error) => self.log.fail(error),
+            Ending::Failed(error) | Ending::Aborted(error) => self.log.fail(error),
         }
-        self.billing.settle(if *ending == Ending::Complete { Conclusion::Completed } else { Conclusion::Failed });
+        self.billing.settle(if *ending == Ending::Complete {
+            BillingOutcome::Completed
+        } else {
+            BillingOutcome::Failed
+        });
     }
 
     /// Sends the error or Envoy's local reply for a request that has left the pipeline early.
@@ -122,11 +126,11 @@ impl Context {
     fn release(&mut self) {
         self.open_request = None;
         self.end_lease();
-        self.billing.settle(Conclusion::Failed);
+        self.billing.settle(BillingOutcome::Failed);
     }
 
-    pub(super) fn holding(&self) -> OpenRequestId {
-        self.open_request.as_ref().map(|open| open.holding).unwrap_or_default()
+    pub(super) fn open_request_id(&self) -> OpenRequestId {
+        self.open_request.as_ref().map(|open| open.open_request_id).unwrap_or_default()
     }
 
     /// Releases the lease. If the request is still queued, its place in the queue is logged first.

@@ -21,16 +21,16 @@ pub(super) async fn run(cx: &mut Context, admitted: Box<Admitted>) -> Result<(),
         let now = cx.hub.clock.now();
         let step = match received {
             Received::Head(head) => on_head(cx, &mut attempt, &head),
-            Received::Chunk { bytes, is_last } => attempt.reply.on_body(bytes, is_last, now),
+            Received::Chunk { bytes, is_last } => attempt.reader.on_body(bytes, is_last, now),
             Received::Wakeup => attempt.on_time(cx),
-            Received::ShuttingDown => attempt.reply.interrupt(Error::ShuttingDown),
+            Received::ShuttingDown => attempt.reader.interrupt(Error::ShuttingDown),
             Received::Closed => return Err(EarlyExit::ClientLeft),
         };
-        let step = cx.writer.fit(step);
+        let step = cx.writer.reject_plain_after_keep_alive(step);
         let work = attempt.meter(cx, now);
         cx.observe(work);
         let is_over = step.ending.is_some();
-        if let Some(ending) = step.ending.clone().or_else(|| attempt.reply.ending_so_far()) {
+        if let Some(ending) = step.ending.clone().or_else(|| attempt.reader.ending_so_far()) {
             cx.conclude(&ending, attempt.engine_status, Outcome::of(&ending));
         }
         cx.journal_progress(now);
@@ -55,7 +55,7 @@ fn forward(cx: &mut Context, admitted: Box<Admitted>) -> Attempt {
     cx.log.released(&request, now);
     cx.log.grant = Some(grant.clone());
     let (attempt, body) = Attempt::begin(cx, request, grant, cap, deadlines);
-    cx.observe(attempt.reply.work());
+    cx.observe(attempt.reader.work());
 
     let mut edits = HeaderEdits::removing(head.withheld);
     edits.set("content-type", content_type);
@@ -64,7 +64,7 @@ fn forward(cx: &mut Context, admitted: Box<Admitted>) -> Attempt {
         edits.set(":authority", attempt.grant.replicas[0].host());
     }
     edits.set("content-length", body.len().to_string());
-    for (name, value) in attempt.grant.engine_headers(api, attempt.reply.asks_for_stream()) {
+    for (name, value) in attempt.grant.engine_headers(api, attempt.reader.asks_for_stream()) {
         edits.set(name, value);
     }
     if head.needs_engine_path {
@@ -83,7 +83,7 @@ fn forward(cx: &mut Context, admitted: Box<Admitted>) -> Attempt {
 fn on_head(cx: &mut Context, attempt: &mut Attempt, head: &ResponseHead) -> Step {
     // Another gateway may have fallen back on an engine of its own choice, which may run any model.
     let Some(served_by) = head.served_by(&attempt.grant.replicas) else {
-        return attempt.reply.interrupt(Error::EngineUnreachable);
+        return attempt.reader.interrupt(Error::EngineUnreachable);
     };
     attempt.served_by = served_by;
     attempt.engine_status = head.status();
@@ -92,5 +92,5 @@ fn on_head(cx: &mut Context, attempt: &mut Attempt, head: &ResponseHead) -> Step
     if served_by > 0 {
         cx.hub.dispatch(|dispatcher, now| dispatcher.served_by(attempt.ticket, served_by + 1, now));
     }
-    head.read(|engine_head| attempt.reply.on_head(engine_head, head.is_last(), cx.hub.clock.now()))
+    head.read(|engine_head| attempt.reader.on_head(engine_head, head.is_last(), cx.hub.clock.now()))
 }

@@ -25,10 +25,10 @@ pub(super) async fn identify(cx: &mut Context, head: &mut Head) -> Result<Option
         Some(tenancy) => tenancy.authenticate(&mut head.credentials).await.map(Some),
         None => Ok(None),
     };
-    let mut stamped = Ok(());
+    let mut applied = Ok(());
     if let Ok(Some(identity)) = &identity {
         cx.log.key = Some(identity.scope(Level::Key).path.text().clone());
-        stamped = identity.apply_to(&mut head.caller, &cx.hub.settings);
+        applied = identity.apply_to(&mut head.caller, &cx.hub.settings);
     } else if let Some(tenancy) = tenancy {
         // The holder of an expired key can then find its refusals.
         cx.log.key = tenancy.key_path(&head.credentials);
@@ -47,7 +47,7 @@ pub(super) async fn identify(cx: &mut Context, head: &mut Head) -> Result<Option
             Some(TraceParent { header: context.engine_header(), keeps_state: context.client_span.is_some() });
         cx.log.context = Some(context.into());
     }
-    stamped.and(identity)
+    applied.and(identity)
 }
 
 /// Labels a request's usage, and begins the export of its content if its team has opted in.

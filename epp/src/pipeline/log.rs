@@ -6,7 +6,7 @@ use std::{sync::Arc, time::Duration};
 
 use llmgw_epp_core::{
     Api, Error, Time,
-    dispatch::{Grant, LatencyLimits, ReplicaSpec, Trace},
+    dispatch::{DispatchTrace, Grant, LatencyLimits, ReplicaSpec},
     request::{Labels, Request},
     response::Usage,
     tenancy::Warnings,
@@ -27,6 +27,7 @@ const CLIENT_GONE: u16 = 499;
 const CLIENT_GONE_CODE: &str = "client_gone";
 const LONG_WAIT: Duration = Duration::from_secs(5);
 
+/// The record of one request, from which its log line, metrics, spans and usage are made.
 #[derive(Clone, Default)]
 pub(crate) struct RequestLog {
     pub(crate) request_id: String,
@@ -53,7 +54,7 @@ pub(crate) struct RequestLog {
     has_progress_record: bool,
     /// Load balancers make these all the time, so they are neither logged nor counted.
     pub(super) is_health_check: bool,
-    pub(crate) trace: Option<Trace>,
+    pub(crate) trace: Option<DispatchTrace>,
     pub(crate) grant: Option<Grant>,
     pub(crate) attempts: usize,
     /// How often the stream was resumed on another replica. `None` unless the request is relayed.
@@ -84,7 +85,7 @@ impl RequestLog {
         self.queued.get_or_insert(now);
     }
 
-    pub(super) fn left_queue(&mut self, trace: Trace) {
+    pub(super) fn left_queue(&mut self, trace: DispatchTrace) {
         if self.released.is_none() {
             self.trace = Some(trace);
         }

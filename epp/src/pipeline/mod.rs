@@ -41,7 +41,7 @@ use llmgw_proto::{
     envoy::{FILTER_METADATA, RETRY_GUARD, takeover},
 };
 pub(crate) use log::RequestLog;
-pub(crate) use tokenize::Tokenizing;
+pub(crate) use tokenize::TokenizeLimiter;
 
 use self::{
     context::Context,

@@ -25,8 +25,11 @@ pub(super) async fn read(cx: &mut Context, api: Api, head: &Head) -> Result<Requ
         Some(content_type) => Request::read_form(api, body, &content_type),
         None => Request::read(api, body, &settings.limits.allowed_media_hosts),
     };
-    let request =
-        if is_small { parse() } else { tokio::task::spawn_blocking(parse).await.unwrap_or(Err(Error::ShuttingDown)) }?;
+    let request = if is_small {
+        parse()?
+    } else {
+        tokio::task::spawn_blocking(parse).await.unwrap_or(Err(Error::ShuttingDown))?
+    };
     request.check_multipliers(&cx.hub.settings.limits)?;
     if request.stream && cx.ext.can_stream() {
         cx.writer.expect_stream(api, cx.ext.arrived());

@@ -8,7 +8,7 @@ use llmgw_epp_core::{
     Error, Time,
     dispatch::{FailedAttempt, Grant, Outcome},
     request::{Head, Request},
-    response::{Adjustments, Deadlines, Ending, EngineHead, Relay, Remedy, Retry, RetryPolicy, Step, Work},
+    response::{Adjustments, Deadlines, Ending, EngineHead, EngineWork, Relay, Remedy, Retry, RetryPolicy, Step},
 };
 
 use super::{
@@ -50,8 +50,10 @@ pub(super) async fn run(cx: &mut Context, admitted: Box<Admitted>) -> Result<(),
         // Boxed, so that a stream that never fails does not carry its state.
         let end = match Box::pin(relayed.retry(cx, *retry, &mut current)).await {
             Ok(()) => continue,
-            Err(EarlyExit::Refused(error @ Error::TotalTimeout(_))) => relayed.core.stop(error, &current.attempt.reply),
-            Err(EarlyExit::Refused(_)) => relayed.core.give_up(&current.attempt.reply),
+            Err(EarlyExit::Refused(error @ Error::TotalTimeout(_))) => {
+                relayed.core.stop(error, &current.attempt.reader)
+            }
+            Err(EarlyExit::Refused(_)) => relayed.core.give_up(&current.attempt.reader),
             Err(other) => return Err(other),
         };
         cx.end_lease();
@@ -115,10 +117,10 @@ impl RelayedRequest {
         let prefill = if is_concurrent { prefill::call(cx, &request, ticket, &grant, cap_left) } else { None };
         let (mut attempt, body) = Attempt::begin(cx, request, grant, cap_left, deadlines);
         attempt.engine_headers = Some(HeaderMap::new());
-        self.observe(cx, attempt.reply.work());
+        self.observe(cx, attempt.reader.work());
 
         let mut headers = engine_headers(cx, &self.head.passed);
-        let own = attempt.grant.engine_headers(api, attempt.reply.asks_for_stream());
+        let own = attempt.grant.engine_headers(api, attempt.reader.asks_for_stream());
         for (name, value) in own.chain([("content-type", content_type)]) {
             if let Ok(value) = value.try_into() {
                 headers.insert(name, value);
@@ -129,7 +131,7 @@ impl RelayedRequest {
     }
 
     /// The bill is for the whole response, and the lease for this attempt alone.
-    fn observe(&self, cx: &mut Context, work: Work) {
+    fn observe(&self, cx: &mut Context, work: EngineWork) {
         cx.observe(work);
         cx.billing.observe(self.core.work(work));
     }
@@ -140,25 +142,25 @@ impl RelayedRequest {
         if current.is_harmless {
             self.core.note_harmless();
         }
-        let (step, retry) = self.core.filter(step, &attempt.reply);
+        let (step, retry) = self.core.filter(step, &attempt.reader);
         if self.reservation.grow_to(self.core.size()) || step.ending.is_some() {
             return (step, retry);
         }
         if self.core.has_begun() {
             self.reservation.abandon_for(cx.hub.settings.timeouts.idle_wait());
         }
-        let end = self.core.stop(Error::Overloaded, &attempt.reply);
+        let end = self.core.stop(Error::Overloaded, &attempt.reader);
         (Step { opening: step.opening.or(end.opening), body: [step.body, end.body].concat(), ending: end.ending }, None)
     }
 
     /// Returns whether the response is over.
     fn deliver(&mut self, cx: &mut Context, step: Step, current: &mut RelayAttempt) -> bool {
         let now = cx.hub.clock.now();
-        let step = cx.writer.fit(step);
+        let step = cx.writer.reject_plain_after_keep_alive(step);
         let work = current.attempt.meter(cx, now);
         self.observe(cx, work);
         let is_over = step.ending.is_some();
-        let is_complete = || current.attempt.reply.ending_so_far().filter(|ending| *ending == Ending::Complete);
+        let is_complete = || current.attempt.reader.ending_so_far().filter(|ending| *ending == Ending::Complete);
         if let Some(ending) = step.ending.clone().or_else(is_complete) {
             let outcome = self.outcome_of(current).unwrap_or(Outcome::of(&ending));
             cx.conclude(&ending, current.attempt.engine_status, outcome);
@@ -187,7 +189,7 @@ impl RelayedRequest {
     async fn retry(&mut self, cx: &mut Context, retry: Retry, current: &mut RelayAttempt) -> Result<(), EarlyExit> {
         current.call = EngineCall::Closed;
         current.prefill = None;
-        let deadlines = current.attempt.reply.deadlines();
+        let deadlines = current.attempt.reader.deadlines();
         if let Some(remedy) = retry.remedy {
             let grant = current.attempt.grant.clone();
             if let Remedy::CountPrompt(refused) = remedy {
@@ -208,7 +210,8 @@ impl RelayedRequest {
         let failed = current.failed_prefill.unwrap_or(replica.address);
         self.core.policy.after_failure(failed, retry.made_progress, &mut self.head.caller);
         if self.core.has_begun() {
-            let model = RetryPolicy::confine_to(replica, &current.attempt.grant.served_model, &mut self.head.caller);
+            let model =
+                RetryPolicy::restrict_to_model(replica, &current.attempt.grant.served_model, &mut self.head.caller);
             self.model = model.ok_or(Error::Truncated)?;
         } else {
             self.core.adjustments = Adjustments::default();
@@ -254,14 +257,14 @@ impl RelayAttempt {
             Ok(Some(CallEvent::Engine(event))) => self.on_engine_event(cx, event, cx.hub.clock.now()),
             Ok(Some(CallEvent::Prefill(response))) => self.on_prefill(response.err()),
             Ok(None) => self.attempt.on_time(cx),
-            Err(EarlyExit::Refused(error)) => self.attempt.reply.interrupt(error),
+            Err(EarlyExit::Refused(error)) => self.attempt.reader.interrupt(error),
             Err(other) => return Err(other),
         })
     }
 
     fn on_engine_event(&mut self, cx: &Context, event: EngineEvent, now: Time) -> Step {
         match event {
-            EngineEvent::Chunk { bytes, is_last } => self.attempt.reply.on_body(bytes, is_last, now),
+            EngineEvent::Chunk { bytes, is_last } => self.attempt.reader.on_body(bytes, is_last, now),
             EngineEvent::Head(head) => self.on_head(*head, now),
             EngineEvent::NoResponse(error) => {
                 self.is_harmless = error.is_unreachable();
@@ -270,9 +273,9 @@ impl RelayAttempt {
                     cx.hub
                         .dispatch(|dispatcher, now| dispatcher.attempt_failed(engine, FailedAttempt::Unreachable, now));
                 }
-                self.attempt.reply.on_head(EngineHead::UNREACHABLE, true, now)
+                self.attempt.reader.on_head(EngineHead::UNREACHABLE, true, now)
             }
-            EngineEvent::BodyError => self.attempt.reply.interrupt(Error::Truncated),
+            EngineEvent::BodyError => self.attempt.reader.interrupt(Error::Truncated),
         }
     }
 
@@ -285,7 +288,7 @@ impl RelayAttempt {
             retry_after: &retry_after,
             ..EngineHead::new(head.status.as_u16(), &content_type)
         };
-        let step = self.attempt.reply.on_head(engine_head, false, now);
+        let step = self.attempt.reader.on_head(engine_head, false, now);
         self.attempt.engine_status = head.status.as_u16();
         self.attempt.engine_headers = Some(head.headers);
         step
@@ -299,7 +302,7 @@ impl RelayAttempt {
         }
         self.is_harmless = !matches!(failure, Some(Outcome::Fault | Outcome::TimedOut));
         self.failed_prefill = self.attempt.grant.handoff.as_ref().map(|handoff| handoff.replica.address);
-        self.attempt.reply.interrupt(Error::EngineUnreachable)
+        self.attempt.reader.interrupt(Error::EngineUnreachable)
     }
 }
 

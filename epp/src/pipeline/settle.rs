@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use llmgw_epp_core::{Error, dispatch::HiddenOutput, response::Conclusion};
+use llmgw_epp_core::{Error, dispatch::HiddenOutput, response::BillingOutcome};
 use tokio::runtime::Handle;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
@@ -27,38 +27,38 @@ pub(super) struct Settlement {
 impl Settlement {
     /// Most requests are done at once. The others wait for Envoy's access log or for a scrape, each at most a second.
     pub(super) fn finish(mut self, hub: &Arc<Hub>) {
-        // Whoever has cut a stream, what it has delivered is paid for.
+        // The output that was delivered is charged, whether the client or the engine cut the stream.
         if self.hidden.is_none() && self.billing.has_responded() {
-            self.billing.settle(Conclusion::Abandoned { hidden_tokens: 0 });
+            self.billing.settle(BillingOutcome::Abandoned { hidden_tokens: 0 });
         }
         let must_wait = self.hidden.is_some() || self.cut.is_some();
         let Some(runtime) = Handle::try_current().ok().filter(|_| must_wait) else {
-            return self.publish(hub, Conclusion::Abandoned { hidden_tokens: 0 });
+            return self.publish(hub, BillingOutcome::Abandoned { hidden_tokens: 0 });
         };
         let hub = hub.clone();
         let unsettled = hub.unsettled.token();
         runtime.spawn(async move {
-            let conclusion = self.determine_conclusion(&hub).await;
-            self.publish(&hub, conclusion);
+            let billing_outcome = self.determine_billing_outcome(&hub).await;
+            self.publish(&hub, billing_outcome);
             drop(unsettled);
         });
     }
 
-    async fn determine_conclusion(&mut self, hub: &Hub) -> Conclusion {
+    async fn determine_billing_outcome(&mut self, hub: &Hub) -> BillingOutcome {
         if let Some((request_id, engine)) = &self.cut
             && hub.access_log.engine_has_failed(request_id, *engine).await
         {
             self.log.fail(if self.has_begun { &Error::Truncated } else { &Error::EngineUnreachable });
-            return Conclusion::Failed;
+            return BillingOutcome::Failed;
         }
-        let Some(hidden) = self.hidden else { return Conclusion::Abandoned { hidden_tokens: 0 } };
+        let Some(hidden) = self.hidden else { return BillingOutcome::Abandoned { hidden_tokens: 0 } };
         hub.await_probes(|dispatcher, _| dispatcher.awaits_scrape(&hidden)).await;
-        Conclusion::Abandoned { hidden_tokens: hub.dispatch(|dispatcher, _| dispatcher.hidden_tokens(&hidden)) }
+        BillingOutcome::Abandoned { hidden_tokens: hub.dispatch(|dispatcher, _| dispatcher.hidden_tokens(&hidden)) }
     }
 
-    /// `conclusion` counts only if the bill is still open.
-    fn publish(mut self, hub: &Hub, conclusion: Conclusion) {
-        let bill = self.billing.settle(conclusion);
+    /// `billing_outcome` counts only if the bill is still open.
+    fn publish(mut self, hub: &Hub, billing_outcome: BillingOutcome) {
+        let bill = self.billing.settle(billing_outcome);
         self.log.publish(bill, self.capture, hub);
     }
 }

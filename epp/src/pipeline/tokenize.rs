@@ -7,7 +7,7 @@ use std::{
 
 use llmgw_epp_core::{
     Time,
-    dispatch::Tokenizer,
+    dispatch::TokenizeTarget,
     kv::Tokens,
     request::{Caller, Request, salt_text},
 };
@@ -23,14 +23,15 @@ const INLINE_BYTES: usize = 64 << 10;
 /// After a limit refuses a key, its prompts are not sent to be tokenized for this long.
 const PAUSE: Duration = Duration::from_secs(1);
 
-pub(crate) struct Tokenizing {
+/// Limits the calls to engines' `/tokenize`, in total and for keys that a limit has just refused.
+pub(crate) struct TokenizeLimiter {
     permits: Semaphore,
     /// The end of each key's pause, in milliseconds. Keys that share a slot are paused together, which costs only
     /// routing precision.
     paused: [AtomicU64; 1024],
 }
 
-impl Tokenizing {
+impl TokenizeLimiter {
     pub(crate) fn new(max_concurrent: usize) -> Self {
         Self { permits: Semaphore::new(max_concurrent), paused: std::array::from_fn(|_| AtomicU64::new(0)) }
     }
@@ -61,9 +62,9 @@ pub(super) async fn tokenize(hub: &Hub, model: &str, request: &mut Request, call
     }
 }
 
-async fn fetch_tokens(hub: &Hub, tokenizer: Tokenizer, request: &Request) -> Result<Tokens, &'static str> {
+async fn fetch_tokens(hub: &Hub, tokenizer: TokenizeTarget, request: &Request) -> Result<Tokens, &'static str> {
     let _permit = hub.tokenizing.permits.try_acquire().map_err(|_| "busy")?;
-    let Tokenizer { engine, model, block_sizes, adapter, salt } = tokenizer;
+    let TokenizeTarget { engine, model, block_sizes, adapter, salt } = tokenizer;
     let body = request.for_tokenizer(engine.name_for(&model)).ok_or("unsupported")?;
     let time_limit = hub.settings.routing.prefix.precise.tokenize_timeout;
     let (_, response) = hub.engines.fetch(&engine, "/tokenize", Some(body), time_limit).await.map_err(|_| "late")?;

@@ -21,6 +21,7 @@ const WITHHELD: [&str; 8] =
 const STREAM_HEADERS: [(&str, &str); 2] = [("x-accel-buffering", "no"), ("cache-control", "no-cache, no-transform")];
 const EVENT_STREAM: &str = "text/event-stream; charset=utf-8";
 
+/// Sends the client's headers, body and keep-alives, and tracks what has been sent.
 #[derive(Default)]
 pub(super) struct ResponseWriter {
     dialect: Dialect,
@@ -106,14 +107,14 @@ impl ResponseWriter {
             self.sent = Sent::KeepAlives;
         }
         let own_id = format!("resp_{}", request_id.replace('-', ""));
-        let response_id = attempt.and_then(|attempt| attempt.reply.response_id()).unwrap_or(&own_id);
+        let response_id = attempt.and_then(|attempt| attempt.reader.response_id()).unwrap_or(&own_id);
         if let Some(keep_alive) = &mut self.keep_alive {
             ext.write_body(keep_alive.next(response_id, model, now), false);
         }
     }
 
     /// A plain response cannot follow a keep-alive, which has promised the client a stream.
-    pub(super) fn fit(&self, step: Step) -> Step {
+    pub(super) fn reject_plain_after_keep_alive(&self, step: Step) -> Step {
         if self.has_begun() && step.opening == Some(Opening::Plain) { Step::refusal(Error::Truncated) } else { step }
     }
 
@@ -134,7 +135,7 @@ impl ResponseWriter {
         if let Some(capture) = &mut self.capture {
             capture.append_response(&body);
         }
-        if let Some(Ending::Severed(error)) = &ending {
+        if let Some(Ending::Aborted(error)) = &ending {
             return ext.abort(error.code());
         }
         if let Some(keep_alive) = self.keep_alive.as_mut().filter(|_| self.sent == Sent::Events) {
@@ -159,11 +160,11 @@ impl ResponseWriter {
 
     /// `length` is set if the whole body is at hand.
     fn begin_plain(&mut self, ext: &mut ExtProc, attempt: Option<&Attempt>, length: Option<usize>) {
-        let is_restated = attempt.is_some_and(|attempt| attempt.reply.is_restated());
-        let mut edits = self.response_header_edits(attempt, is_restated.then_some("application/json"));
+        let replaces_content_headers = attempt.is_some_and(|attempt| attempt.reader.replaces_content_headers());
+        let mut edits = self.response_header_edits(attempt, replaces_content_headers.then_some("application/json"));
         match length {
             Some(length) => edits.replace("content-length", length.to_string()),
-            None if is_restated => edits.remove("content-length"),
+            None if replaces_content_headers => edits.remove("content-length"),
             None => {}
         }
         ext.begin_response(attempt.map_or(200, |attempt| attempt.engine_status), edits);
@@ -171,8 +172,8 @@ impl ResponseWriter {
     }
 
     fn begin_events(&mut self, ext: &mut ExtProc, attempt: Option<&Attempt>) {
-        let is_restated = attempt.is_none_or(|attempt| attempt.reply.is_restated());
-        let mut edits = self.response_header_edits(attempt, is_restated.then_some(EVENT_STREAM));
+        let replaces_content_headers = attempt.is_none_or(|attempt| attempt.reader.replaces_content_headers());
+        let mut edits = self.response_header_edits(attempt, replaces_content_headers.then_some(EVENT_STREAM));
         edits.remove("content-length");
         for (name, value) in STREAM_HEADERS {
             edits.replace(name, value);

@@ -31,7 +31,7 @@ pub(super) async fn report_shutdown(tenancy: &Tenancy) {
 }
 
 /// Tells the controller of a picker that serves without reaching it, so that revocations wait for that one too.
-pub(crate) async fn introduce(tenancy: &Tenancy, other: String) {
+pub(crate) async fn report_disconnected_picker(tenancy: &Tenancy, other: String) {
     send(tenancy, Confirmation { gateway: other, revision: 0, stale_for_ms: None }).await;
 }
 

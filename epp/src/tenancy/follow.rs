@@ -19,11 +19,11 @@ struct Watcher<'a> {
     hub: &'a Hub,
     epoch: u64,
     /// A full snapshot of the tenant tree that has only partly arrived.
-    draft: Option<Directory>,
+    partial_snapshot: Option<Directory>,
 }
 
 pub(super) async fn run(tenancy: &Tenancy, hub: &Hub, controller: &Address) {
-    let mut watcher = Watcher { tenancy, hub, epoch: 0, draft: None };
+    let mut watcher = Watcher { tenancy, hub, epoch: 0, partial_snapshot: None };
     if let Some(cache) = &tenancy.cache
         && let Some(saved) = cache.lock().await.load(tenancy.settings.routing.endpoint_cache_max_age).await
         && tenancy.keys().is_none()
@@ -35,7 +35,7 @@ pub(super) async fn run(tenancy: &Tenancy, hub: &Hub, controller: &Address) {
 
 /// Applies a full snapshot that another picker received from the controller.
 pub(crate) fn adopt(tenancy: &Tenancy, hub: &Hub, tree: TenantUpdate) -> Result<(), WatchError> {
-    Watcher { tenancy, hub, epoch: 0, draft: None }.apply(tree)?;
+    Watcher { tenancy, hub, epoch: 0, partial_snapshot: None }.apply(tree)?;
     tenancy.confirmation_due.notify_one();
     Ok(())
 }
@@ -45,7 +45,7 @@ impl Watcher<'_> {
         let mut reconnect = Reconnect::default();
         loop {
             let Err(error) = self.receive(controller).await;
-            self.draft = None;
+            self.partial_snapshot = None;
             self.hub.dispatch(|dispatcher, _| dispatcher.shared_caches.disconnected());
             self.hub.mark_controller_unreachable();
             let was_connected = self.tenancy.controller.send_replace(None).is_some();
@@ -96,7 +96,7 @@ impl Watcher<'_> {
         }
         self.epoch = update.epoch;
         if update.begins_tree {
-            self.draft = Some(Directory::default());
+            self.partial_snapshot = Some(Directory::default());
         }
         let scopes = update.scopes.into_iter().map(TryInto::try_into).collect::<Result<Vec<_>, _>>()?;
         let changes_tree =
@@ -113,7 +113,7 @@ impl Watcher<'_> {
             self.hub.dispatch(|dispatcher, _| dispatcher.shared_caches.learn(&cache_use.model, cache_use.into()));
         }
         let mut current = tenancy.directory.write();
-        if let Some(directory) = self.draft.as_mut().or(current.as_mut()) {
+        if let Some(directory) = self.partial_snapshot.as_mut().or(current.as_mut()) {
             for scope in scopes {
                 directory.insert(scope);
             }
@@ -122,7 +122,7 @@ impl Watcher<'_> {
             }
         }
         // The old tree is freed only when requests can read the new one.
-        let _old = self.draft.take_if(|_| update.ends_tree).and_then(|whole| current.replace(whole));
+        let _old = self.partial_snapshot.take_if(|_| update.ends_tree).and_then(|whole| current.replace(whole));
         if update.ends_tree || update.version.is_some() {
             *tenancy.version.write() = update.version.map(Into::into);
         }

@@ -40,7 +40,7 @@ use tokio::{
 use tonic::{Code, Request, Status, transport::Channel};
 
 use self::{cache::KeyCache, notices::Notices, tokens::Tokens, usage::Outbox};
-pub(crate) use self::{confirm::introduce, follow::adopt, journal::Position};
+pub(crate) use self::{confirm::report_disconnected_picker, follow::adopt, journal::Position};
 use crate::{
     StartError,
     hub::Hub,

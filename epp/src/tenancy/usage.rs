@@ -36,6 +36,7 @@ const INTERVAL: Duration = Duration::from_millis(200);
 const MAX_UNWRITTEN: usize = 100_000;
 const RECORDS_PER_WRITE: usize = 2000;
 
+/// The usage records that the controller has not yet stored.
 pub(crate) struct Outbox {
     shared: Arc<Shared>,
     /// Held during a delivery, so that only one runs at a time.

@@ -52,8 +52,8 @@ impl Tracer {
 
     pub(crate) fn begin(&self, headers: &TraceHeaders) -> TraceContext {
         let trace_id = u128::from_be_bytes(RandomIdGenerator::default().new_trace_id().to_bytes()).max(1);
-        let draw = RandomIds { trace_id, server_span: span_id(), engine_span: span_id() };
-        TraceContext::new(headers, &self.settings.tracing, draw)
+        let ids = RandomIds { trace_id, server_span: span_id(), engine_span: span_id() };
+        TraceContext::new(headers, &self.settings.tracing, ids)
     }
 
     /// Queues a sampled request's trace for export, without blocking.

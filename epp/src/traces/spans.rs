@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc, time::SystemTime};
 
 use llmgw_epp_core::{
     Api, Time,
-    dispatch::{Grant, Trace},
+    dispatch::{DispatchTrace, Grant},
     trace_context::TraceContext,
 };
 use opentelemetry::{
@@ -22,10 +22,10 @@ pub(super) fn of(record: &RequestLog) -> Vec<SpanData> {
     let request = Request { record, context, api, ended: record.arrived + record.duration };
     let mut spans = vec![request.server()];
     let (Some(queued), Some(trace)) = (record.queued, &record.trace) else { return spans };
-    let its_turn = queued + trace.waited;
-    spans.push(request.queue(trace, queued..its_turn));
+    let dequeued = queued + trace.waited;
+    spans.push(request.queue(trace, queued..dequeued));
     if let (Some(grant), Some(released)) = (&record.grant, record.released) {
-        spans.extend([request.pick(trace, grant, its_turn..released), request.engine(grant, released)]);
+        spans.extend([request.pick(trace, grant, dequeued..released), request.engine(grant, released)]);
     }
     spans
 }
@@ -64,7 +64,7 @@ impl Request<'_> {
         }
     }
 
-    fn queue(&self, trace: &Trace, time: Range<Time>) -> SpanData {
+    fn queue(&self, trace: &DispatchTrace, time: Range<Time>) -> SpanData {
         let attributes = [
             text("llmgw.band", &self.record.band),
             text("llmgw.queue.model", &trace.queue),
@@ -74,7 +74,7 @@ impl Request<'_> {
         if self.record.grant.is_some() { span } else { self.with_ending(span, !self.record.client_left()) }
     }
 
-    fn pick(&self, trace: &Trace, grant: &Grant, time: Range<Time>) -> SpanData {
+    fn pick(&self, trace: &DispatchTrace, grant: &Grant, time: Range<Time>) -> SpanData {
         let attributes = [
             text("llmgw.pick.profile", &trace.profile),
             count("llmgw.pick.scored", trace.scored),

@@ -64,7 +64,8 @@ impl Assignment {
         let tokens = demand.tokens_for(&model.name);
         let stream = demand.stream && phase != Phase::Prefill;
         let matched_blocks = replica.index.matched(prefix, 0).max(replica.offload_index.matched(prefix, 0));
-        let cached = replica.cached(prefix, tokens, &mut matched_blocks.clone());
+        let mut guess = matched_blocks;
+        let cached = replica.cached(prefix, tokens, &mut guess);
         let uncached_tokens = (prompt_tokens as f64 * (1.0 - cached.share)) as u64;
         let prefill_cost = model.rates.prefill_cost(Prefill::of(prompt_tokens, cached)) as u64;
         let own_prefill = if phase == Phase::Decode { 0 } else { prefill_cost };

@@ -1,4 +1,4 @@
-//! A small request of our own, which tells whether a replica is broken or was only sent requests that break it.
+//! Canary requests, which show whether a failing replica is broken or was only sent bad requests.
 
 use std::sync::Arc;
 
@@ -15,9 +15,9 @@ const ROUTES: [Api; 5] = [Api::Completions, Api::Chat, Api::Embeddings, Api::Rer
 #[derive(Debug, Clone)]
 pub struct Canary {
     id: ReplicaId,
-    suspect: Recipient,
+    suspect: CanaryTarget,
     /// One half of an SGLang pair answers only if a replica of the other role gets the same request.
-    partner: Option<Recipient>,
+    partner: Option<CanaryTarget>,
     /// A route that is tried after [`ROUTES`], because clients use it on this replica.
     further_route: Option<Api>,
     started: Time,
@@ -25,7 +25,7 @@ pub struct Canary {
 }
 
 #[derive(Debug, Clone)]
-struct Recipient {
+struct CanaryTarget {
     replica: Arc<ReplicaSpec>,
     /// What the engine calls the model.
     model: Arc<str>,
@@ -40,7 +40,7 @@ pub struct CanaryRequest {
     pub to_partner: Option<(Arc<ReplicaSpec>, Vec<u8>)>,
 }
 
-impl Recipient {
+impl CanaryTarget {
     fn new(fleet: &Fleet, id: ReplicaId) -> Self {
         let replica = fleet.replicas[id].spec.clone();
         let own_name = &fleet.models[fleet.owners[id]].name;
@@ -56,13 +56,13 @@ impl Recipient {
 
 impl Canary {
     pub(super) fn new(fleet: &Fleet, id: ReplicaId, now: Time) -> Self {
-        let partner = partner_of(fleet, id, now).map(|partner| Recipient::new(fleet, partner));
+        let partner = partner_of(fleet, id, now).map(|partner| CanaryTarget::new(fleet, partner));
         let further_route = match fleet.replicas[id].last_api {
             Some(Api::Transcription | Api::Translation) => Some(Api::Transcription),
             Some(Api::Responses) => Some(Api::Responses),
             _ => None,
         };
-        Self { id, suspect: Recipient::new(fleet, id), partner, further_route, started: now, outcomes: Vec::new() }
+        Self { id, suspect: CanaryTarget::new(fleet, id), partner, further_route, started: now, outcomes: Vec::new() }
     }
 
     /// The next request to send, until enough is known. Each must be followed by [`Self::ended`].
@@ -119,7 +119,7 @@ impl Canary {
 /// A healthy replica that can be the other half of an SGLang pair.
 fn partner_of(fleet: &Fleet, id: ReplicaId, now: Time) -> Option<ReplicaId> {
     let own = fleet.owners[id];
-    let spec = Some(&fleet.replicas[id].spec).filter(|spec| spec.is_concurrent_half())?;
+    let spec = Some(&fleet.replicas[id].spec).filter(|spec| spec.needs_concurrent_partner())?;
     let other_halves = fleet.models.iter().filter_map(|(decode, model)| {
         let (prefill, _) = model.prefill?;
         if decode == own { Some(prefill) } else { (prefill == own).then_some(decode) }

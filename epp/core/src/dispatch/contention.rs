@@ -26,7 +26,7 @@ impl PeerContention {
     }
 
     /// Records that peers have dispatched `tokens` of uncached prompts since the last sync.
-    pub(super) fn heard(&mut self, tokens: u64) {
+    pub(super) fn record_peer_prefill(&mut self, tokens: u64) {
         let Some(left) = self.syncs_left.checked_sub(1) else { return };
         self.syncs_left = left;
         self.tokens = self.tokens.saturating_add(tokens);

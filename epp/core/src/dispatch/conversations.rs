@@ -67,7 +67,7 @@ pub(crate) struct Turn {
     pub(super) earlier: Option<Conversation>,
     /// The conversation's entry in a working set. It stays until the request is dispatched or the context is found to
     /// be evicted.
-    place: Option<WorkingSetEntry>,
+    working_set_entry: Option<WorkingSetEntry>,
     /// When the turn first arrived. For a retry, that is before this request arrived.
     pub(super) since: Time,
 }
@@ -137,8 +137,10 @@ impl Conversations {
     fn find(&self, demand: &Demand) -> Option<(u64, Conversation)> {
         let with_key = |key: &u64| Some((*key, *self.by_key.peek(key)?));
         // Short conversations behind one long system prompt have the same key.
-        let is_anothers = |found: &Conversation| found.session.zip(demand.conversation_id).is_some_and(|(a, b)| a != b);
-        let by_prefix = demand.prefix.hashes().iter().rev().filter_map(with_key).find(|(_, found)| !is_anothers(found));
+        let has_other_session =
+            |found: &Conversation| found.session.zip(demand.conversation_id).is_some_and(|(a, b)| a != b);
+        let by_prefix =
+            demand.prefix.hashes().iter().rev().filter_map(with_key).find(|(_, found)| !has_other_session(found));
         by_prefix.or_else(|| {
             let named = with_key(self.keys_by_session.peek(&demand.conversation_id?)?);
             named.filter(|(_, conversation)| demand.prompt_tokens >= conversation.tokens / SIDE_REQUEST_DIVISOR)
@@ -152,7 +154,7 @@ impl Conversations {
 }
 
 impl Conversation {
-    fn place(&self, key: u64) -> Option<WorkingSetEntry> {
+    fn working_set_entry(&self, key: u64) -> Option<WorkingSetEntry> {
         Some(WorkingSetEntry {
             replica: self.replica.filter(|_| self.waiting_since.is_none())?,
             key,
@@ -164,8 +166,11 @@ impl Conversation {
 impl Turn {
     /// The part of a replica's working set that is this turn's own conversation.
     pub(super) fn own_idle_tokens(&self, replica: &Replica) -> u64 {
-        let place = self.place.filter(|place| place.replica == replica.name_hash);
-        place.map_or(0, |place| replica.working_set.tokens_of(place.key, place.until))
+        let working_set_entry =
+            self.working_set_entry.filter(|working_set_entry| working_set_entry.replica == replica.name_hash);
+        working_set_entry.map_or(0, |working_set_entry| {
+            replica.working_set.tokens_of(working_set_entry.key, working_set_entry.until)
+        })
     }
 
     pub(super) fn is_tracked(&self) -> bool {
@@ -196,27 +201,28 @@ impl Fleet {
                 earlier.usual_pause = Some(usual.min(longest).mul_f64(PAUSE_DECAY) + pause.mul_f64(1.0 - PAUSE_DECAY));
             }
         }
-        turn.place = earlier.place(key);
+        turn.working_set_entry = earlier.working_set_entry(key);
         turn.earlier = Some(earlier);
         turn
     }
 
-    /// A new prompt counts only now, or a flood that is held back would make conversations seem a small part of the load.
+    /// Records that a turn has been dispatched. A new prompt is counted only now, because a flood of queued prompts
+    /// would otherwise make conversations seem a small part of the load.
     pub(super) fn dispatch_turn(&mut self, model: ModelId, demand: &mut Demand) {
-        self.vacate(model, &mut demand.turn);
+        self.release_working_set_entry(model, &mut demand.turn);
         if demand.turn.is_tracked() && demand.turn.earlier.is_none_or(|earlier| earlier.replica.is_none()) {
             self.publish(model, ConversationEvent::Began { tokens: demand.prompt_tokens });
         }
     }
 
     /// Removes the turn's conversation from its replica's working set.
-    pub(super) fn vacate(&mut self, model: ModelId, turn: &mut Turn) {
-        if let Some(place) = turn.place.take() {
-            self.publish(model, ConversationEvent::Vacated(place));
+    pub(super) fn release_working_set_entry(&mut self, model: ModelId, turn: &mut Turn) {
+        if let Some(working_set_entry) = turn.working_set_entry.take() {
+            self.publish(model, ConversationEvent::Vacated(working_set_entry));
         }
     }
 
-    /// No replica has processed the request, so its retry takes its place.
+    /// Records a turn that no replica has processed, so that a retry inherits its waiting time.
     pub(super) fn postpone_turn(&mut self, model: ModelId, demand: &Demand, now: Time) {
         let Some(key) = demand.turn.key else { return };
         let conversation = Conversation {
@@ -251,7 +257,8 @@ impl Fleet {
         self.publish(model, ConversationEvent::Left { key, conversation });
     }
 
-    /// Keeping a conversation cached for much longer than it takes to fill the cache anew cannot pay.
+    /// The longest pause for which a conversation is kept cached. Keeping it for much longer than it takes to refill
+    /// the whole cache would cost more than it saves.
     fn longest_expected_pause(&self, model: ModelId, conversation: &Conversation) -> Duration {
         let replica = conversation.replica.and_then(|hash| self.by_name_hash.get(&hash));
         let refill = replica.and_then(|id| self.time_to_refill(model, &self.replicas[*id], conversation.tokens));
@@ -303,25 +310,25 @@ impl Fleet {
                     conversations.count_prompt(returned.tokens, is_in_time);
                 }
             }
-            ConversationEvent::Vacated(place) => self.leave_working_set(place),
+            ConversationEvent::Vacated(working_set_entry) => self.leave_working_set(working_set_entry),
             ConversationEvent::Left { key, conversation } => {
                 let replaced = conversations.by_key.remove(&key);
                 conversations.by_key.insert(key, conversation);
                 if let Some(session) = conversation.session {
                     conversations.keys_by_session.insert(session, key);
                 }
-                if let Some(place) = replaced.and_then(|replaced| replaced.place(key)) {
-                    self.leave_working_set(place);
+                if let Some(working_set_entry) = replaced.and_then(|replaced| replaced.working_set_entry(key)) {
+                    self.leave_working_set(working_set_entry);
                 }
-                if let Some(place) = conversation.place(key) {
-                    self.join_working_set(place, &conversation);
+                if let Some(working_set_entry) = conversation.working_set_entry(key) {
+                    self.join_working_set(working_set_entry, &conversation);
                 }
             }
         }
     }
 
-    fn join_working_set(&mut self, place: WorkingSetEntry, conversation: &Conversation) {
-        let Some(&id) = self.by_name_hash.get(&place.replica) else { return };
+    fn join_working_set(&mut self, working_set_entry: WorkingSetEntry, conversation: &Conversation) {
+        let Some(&id) = self.by_name_hash.get(&working_set_entry.replica) else { return };
         let lowest_band = self.models[self.owners[id]].queues.len() - 1;
         let replica = &mut self.replicas[id];
         let capacity = replica.retained_tokens().unwrap_or(0);
@@ -329,16 +336,16 @@ impl Fleet {
         let tokens =
             conversation.tokens.saturating_sub(conversation.shared_tokens).min(capacity).max(MIN_TRACKED_TOKENS / 8);
         replica.working_set.add(
-            place.key,
-            place.until,
+            working_set_entry.key,
+            working_set_entry.until,
             IdleContext { tokens, band: conversation.band.min(lowest_band) },
             capacity,
         );
     }
 
-    fn leave_working_set(&mut self, place: WorkingSetEntry) {
-        if let Some(&id) = self.by_name_hash.get(&place.replica) {
-            self.replicas[id].working_set.remove(place.key, place.until);
+    fn leave_working_set(&mut self, working_set_entry: WorkingSetEntry) {
+        if let Some(&id) = self.by_name_hash.get(&working_set_entry.replica) {
+            self.replicas[id].working_set.remove(working_set_entry.key, working_set_entry.until);
         }
     }
 }

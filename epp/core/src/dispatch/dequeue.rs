@@ -5,21 +5,22 @@ use std::time::Duration;
 use super::{
     Demand, Dispatcher, ModelId, ReplicaId, State, Ticket,
     fair::Lane,
-    filter::Reach,
-    placement::{Blocked, Obstacle},
+    filter::PlacementScope,
+    placement::{BlockReason, Blocked},
     waiting::{FlowKey, Waiting},
 };
 use crate::{Error, Time};
 
 /// Pinned requests step aside while their replica is full. That is outside fair share, so a band has only this many.
 const MAX_PARKED: usize = 16;
-/// This many requests with [`Obstacle::Particular`] may be skipped. One more blocks its band.
+/// This many requests with [`BlockReason::RequestSpecific`] may be skipped. One more blocks its band.
 const MAX_SKIPPED: usize = 32;
 /// A request with this much uncached input lets its tenant's later ones pass for a third of `queueTtl`.
 const FULL_PENALTY_TOKENS: f64 = 100_000.0;
 
 impl<W> Dispatcher<W> {
-    /// By how much a request falls behind its tenant's later ones, for the part of its prompt that is not cached.
+    /// The delay that is added to a request's due time for its uncached tokens. The tenant's later, cheaper requests
+    /// can then pass it.
     pub(super) fn uncached_penalty(&self, model: ModelId, demand: &Demand) -> Duration {
         if self.fleet.models[model].queued().next().is_none() && !demand.turn.is_tracked() {
             return Duration::ZERO;
@@ -51,7 +52,7 @@ impl<W> Dispatcher<W> {
         self.retries.remove(&id);
         for band in 0..self.fleet.models.get(id).map_or(0, |model| model.queues.len()) {
             for ticket in self.parked_in(id, band).collect::<Vec<_>>() {
-                if let Err(blocked) = self.place(ticket, Reach::Anywhere, now) {
+                if let Err(blocked) = self.place(ticket, PlacementScope::Anywhere, now) {
                     self.await_room(id, blocked, now);
                 }
             }
@@ -66,9 +67,9 @@ impl<W> Dispatcher<W> {
 
     fn dispatch_long_lane(&mut self, id: ModelId, band: usize, now: Time) {
         while let Some(ticket) = self.fleet.models[id].queues[band].head(Lane::Long, &[]) {
-            let Err(blocked) = self.place(ticket, Reach::Anywhere, now) else { continue };
+            let Err(blocked) = self.place(ticket, PlacementScope::Anywhere, now) else { continue };
             self.await_room(id, blocked, now);
-            if blocked.obstacle != Obstacle::LongPrefill || blocked.by_pin_alone {
+            if blocked.block_reason != BlockReason::LongPrefill || blocked.by_pin_alone {
                 self.change_lane(ticket, Lane::Main);
             }
             return;
@@ -79,25 +80,25 @@ impl<W> Dispatcher<W> {
     fn dispatch_main_lane(&mut self, id: ModelId, band: usize, now: Time) -> Result<(), Blocked> {
         let mut skipped = Vec::new();
         while let Some(ticket) = self.fleet.models[id].queues[band].head(Lane::Main, &skipped) {
-            let Err(blocked) = self.place(ticket, Reach::Anywhere, now) else { continue };
-            if skipped.is_empty() || blocked.obstacle != Obstacle::Particular || blocked.until.is_some() {
+            let Err(blocked) = self.place(ticket, PlacementScope::Anywhere, now) else { continue };
+            if skipped.is_empty() || blocked.block_reason != BlockReason::RequestSpecific || blocked.until.is_some() {
                 self.await_room(id, blocked, now);
             }
-            match blocked.obstacle {
+            match blocked.block_reason {
                 _ if blocked.by_pin_alone => self.park(ticket, now),
-                Obstacle::LongPrefill => {
+                BlockReason::LongPrefill => {
                     self.change_lane(ticket, Lane::Long);
                     // The request was filtered as if it were behind the lane's head, but it may now be the head itself.
                     let queue = &self.fleet.models[id].queues[band];
                     if queue.long_len() > 1
                         && queue.head(Lane::Long, &[]) == Some(ticket)
-                        && let Err(blocked) = self.place(ticket, Reach::Anywhere, now)
+                        && let Err(blocked) = self.place(ticket, PlacementScope::Anywhere, now)
                     {
                         self.await_room(id, blocked, now);
                     }
                 }
-                Obstacle::Particular if skipped.len() < MAX_SKIPPED => skipped.push(ticket),
-                Obstacle::Particular | Obstacle::NoRoom => return Err(blocked),
+                BlockReason::RequestSpecific if skipped.len() < MAX_SKIPPED => skipped.push(ticket),
+                BlockReason::RequestSpecific | BlockReason::NoRoom => return Err(blocked),
             }
         }
         Ok(())
@@ -105,7 +106,7 @@ impl<W> Dispatcher<W> {
 
     fn change_lane(&mut self, ticket: Ticket, lane: Lane) {
         let Some(State::Waiting(Waiting { flow, rank, demand, .. })) = self.requests.get_mut(ticket) else { return };
-        self.fleet.vacate(flow.model, &mut demand.turn);
+        self.fleet.release_working_set_entry(flow.model, &mut demand.turn);
         if let Some(queue) = flow.queue(&mut self.fleet) {
             queue.change_lane(flow.tenant, rank, lane);
         }
@@ -116,25 +117,25 @@ impl<W> Dispatcher<W> {
         if self.fleet.models.get(id).is_none_or(|model| model.providers.is_empty()) {
             return;
         }
-        let patience = if is_full { Duration::ZERO } else { self.settings.admission.overflow_after() };
+        let wait_limit = if is_full { Duration::ZERO } else { self.settings.admission.overflow_after() };
         for band in 0..self.fleet.models[id].queues.len() {
             while let Some(ticket) =
-                self.fleet.models[id].queues[band].next_where(|ticket| self.may_overflow(ticket, patience, now))
+                self.fleet.models[id].queues[band].next_where(|ticket| self.may_overflow(ticket, wait_limit, now))
             {
-                if self.place(ticket, Reach::Providers, now).is_err() {
+                if self.place(ticket, PlacementScope::Providers, now).is_err() {
                     return;
                 }
             }
         }
     }
 
-    fn may_overflow(&self, ticket: Ticket, patience: Duration, now: Time) -> bool {
+    fn may_overflow(&self, ticket: Ticket, wait_limit: Duration, now: Time) -> bool {
         let Some(Waiting { demand, flow, .. }) = self.waiting(ticket) else { return false };
         let is_taken = |id: &ReplicaId| self.fleet.is_usable(flow.model, &self.fleet.replicas[*id], demand, now);
         demand.caller.allows_external
             && demand.caller.pin.is_none()
             && demand.adapter.is_none()
-            && now >= flow.since + patience
+            && now >= flow.since + wait_limit
             && self.fleet.models[flow.model].providers.iter().any(is_taken)
     }
 
@@ -152,7 +153,7 @@ impl<W> Dispatcher<W> {
     fn await_room(&mut self, model: ModelId, blocked: Blocked, now: Time) {
         let admission = &self.settings.admission;
         let pickers = self.fleet.uncoordinated_pickers();
-        let replicas = || self.fleet.options(model, true);
+        let replicas = || self.fleet.replicas_and_providers(model, true);
         let changes = replicas().filter_map(|(_, replica)| replica.health.next_change(now));
         if let Some(at) = changes.chain(blocked.until).chain(self.retries.get(&model).copied()).min() {
             self.retries.insert(model, at);

@@ -29,9 +29,9 @@ pub(super) enum Lane {
     Long,
 }
 
-/// A request's place among its tenant's.
+/// The sort key of a request within its tenant's queue.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Rank {
+pub(super) struct QueueRank {
     pub(super) lane: Lane,
     /// When the request's turn first arrived, plus a penalty for the uncached part of its prompt.
     pub(super) due: Time,
@@ -67,7 +67,7 @@ struct Tenant {
     /// The tokens charged at this picker since its last peer update.
     unsent: f64,
     /// The queued requests, each with the size of its body.
-    queue: BTreeMap<Rank, (Ticket, usize)>,
+    queue: BTreeMap<QueueRank, (Ticket, usize)>,
     queued_bytes: usize,
     /// Requests that are queued or in flight.
     open: u32,
@@ -75,7 +75,7 @@ struct Tenant {
 
 impl Tenant {
     fn in_lane(&self, lane: Lane) -> impl Iterator<Item = Ticket> {
-        let from_first = self.queue.range(Rank { lane, ..Rank::default() }..);
+        let from_first = self.queue.range(QueueRank { lane, ..QueueRank::default() }..);
         from_first.take_while(move |(rank, _)| rank.lane == lane).map(|(_, (ticket, _))| *ticket)
     }
 
@@ -95,7 +95,14 @@ impl BandQueue {
     }
 
     /// The tenant stays known until a matching [`Self::close`].
-    pub(super) fn push(&mut self, name: &Arc<str>, weight: f64, rank: Rank, ticket: Ticket, bytes: usize) -> TenantId {
+    pub(super) fn push(
+        &mut self,
+        name: &Arc<str>,
+        weight: f64,
+        rank: QueueRank,
+        ticket: Ticket,
+        bytes: usize,
+    ) -> TenantId {
         let id = self.by_name.get(name).copied().unwrap_or_else(|| self.register_tenant(name, weight));
         if self.tenants[id].queue.is_empty() {
             // The tenant starts level with the others, so time spent idle earns no credit.
@@ -115,10 +122,10 @@ impl BandQueue {
         self.backlogged.iter().flat_map(|id| self.tenants[*id].in_lane(Lane::Long))
     }
 
-    /// When the long prompt was due that has waited longest, here or at another picker.
+    /// The earliest due time of any long prompt that is queued here or at another picker.
     pub(super) fn earliest_long_prompt(&self) -> Option<Time> {
         let first_of = |id: &TenantId| {
-            Some(self.tenants[*id].queue.range(Rank { lane: Lane::Long, ..Rank::default() }..).next()?.0.due)
+            Some(self.tenants[*id].queue.range(QueueRank { lane: Lane::Long, ..QueueRank::default() }..).next()?.0.due)
         };
         let own = self.backlogged.iter().take_while(|_| self.long_len > 0).filter_map(first_of);
         own.chain(self.peer_long_heads.iter().map(|peer_head| peer_head.due)).min()
@@ -143,7 +150,7 @@ impl BandQueue {
         head.map(|(_, ticket)| ticket)
     }
 
-    pub(super) fn change_lane(&mut self, id: TenantId, rank: &mut Rank, lane: Lane) {
+    pub(super) fn change_lane(&mut self, id: TenantId, rank: &mut QueueRank, lane: Lane) {
         let Some(tenant) = self.tenants.get_mut(id) else { return };
         let Some(request) = tenant.queue.remove(rank) else { return };
         self.long_len = self.long_len + usize::from(lane == Lane::Long) - usize::from(rank.lane == Lane::Long);
@@ -174,7 +181,7 @@ impl BandQueue {
             .find(|ticket| eligible(*ticket))
     }
 
-    pub(super) fn remove(&mut self, id: TenantId, rank: Rank) {
+    pub(super) fn remove(&mut self, id: TenantId, rank: QueueRank) {
         let Some(tenant) = self.tenants.get_mut(id) else { return };
         let Some((_, bytes)) = tenant.queue.remove(&rank) else { return };
         self.long_len -= usize::from(rank.lane == Lane::Long);
@@ -254,7 +261,8 @@ impl BandQueue {
         }
     }
 
-    /// The newest request of the tenant with the most in the queue for its weight. Of equals, the one that came last.
+    /// The newest request of the tenant that has the most queued requests for its weight. Among equal tenants, the
+    /// latest arrival is chosen.
     pub(super) fn greediest_by_count(&self) -> Option<Ticket> {
         self.greediest(|tenant| tenant.queue.len()).map(|(_, ticket)| ticket)
     }

@@ -40,25 +40,27 @@ impl Fleet {
         let is_permitted =
             |id: &ModelId| caller.fallbacks.as_ref().is_none_or(|own| own.contains(&self.models[*id].name));
         let options = [own].into_iter().chain(fallbacks.iter().copied().filter(is_permitted));
-        let holding = options.clone().find(|id| self.models[*id].holds().is_some());
+        let starting_model = options.clone().find(|id| self.models[*id].cold_start_hold().is_some());
         let rank = |id| {
             let (avoided, health_status) = self.best_avoiding(id, demand, now)?;
             Some((avoided.len() < caller.avoided.len(), health_status, id))
         };
         let best =
             options.filter_map(rank).min_by_key(|(has_failed_it, health_status, _)| (*has_failed_it, *health_status));
-        // A replica that is ejected is a worse bet than one that is about to start.
-        let best = best.filter(|(_, health_status, _)| *health_status < HealthStatus::Ejected || holding.is_none());
-        best.map(|(.., id)| id).or(holding).ok_or_else(|| self.why_unserved(name, own, demand))
+        // A model that is about to start a replica is preferred to one that has only ejected replicas.
+        let best =
+            best.filter(|(_, health_status, _)| *health_status < HealthStatus::Ejected || starting_model.is_none());
+        best.map(|(.., id)| id).or(starting_model).ok_or_else(|| self.why_unserved(name, own, demand))
     }
 
     fn why_unserved(&self, name: &str, model: ModelId, demand: &Demand) -> Error {
         if !self.models[model].is_external {
             return Error::NoReplica(name.to_owned());
         }
-        let mut providers = self.options(model, true).filter_map(|(_, replica)| replica.spec.provider.as_ref());
-        match providers.find_map(|provider| provider.objection(name, demand)) {
-            Some(objection) => objection,
+        let mut providers =
+            self.replicas_and_providers(model, true).filter_map(|(_, replica)| replica.spec.provider.as_ref());
+        match providers.find_map(|provider| provider.rejection(name, demand)) {
+            Some(rejection) => rejection,
             None if demand.caller.allows_external => Error::NoReplica(name.to_owned()),
             None => Error::ExternalForbidden(name.to_owned()),
         }
@@ -74,7 +76,7 @@ impl Fleet {
     ) -> Option<(&'a [SocketAddr], HealthStatus)> {
         let failed = &demand.caller.avoided;
         (0..=failed.len()).map(|first| &failed[first..]).find_map(|avoided| {
-            let others = self.options(model, demand.caller.allows_external).map(|(_, other)| other);
+            let others = self.replicas_and_providers(model, demand.caller.allows_external).map(|(_, other)| other);
             let left = others
                 .filter(|other| !avoided.contains(&other.spec.address) && self.is_usable(model, other, demand, now));
             Some((avoided, best_of(left, now)?))
@@ -82,7 +84,7 @@ impl Fleet {
     }
 
     pub(super) fn best_health(&self, model: ModelId, allows_external: bool, now: Time) -> Option<HealthStatus> {
-        best_of(self.options(model, allows_external).map(|(_, replica)| replica), now)
+        best_of(self.replicas_and_providers(model, allows_external).map(|(_, replica)| replica), now)
     }
 
     /// Whether the replica could answer this request at all, as things stand.
@@ -90,7 +92,7 @@ impl Fleet {
         !replica.may_serve_other_model()
             && replica.spec.provider.as_ref().is_none_or(|provider| provider.accepts(demand))
             && demand.adapter.as_ref().is_none_or(|adapter| replica.can_serve(adapter, demand.api))
-            && (!replica.spec.is_concurrent_half()
+            && (!replica.spec.needs_concurrent_partner()
                 || self.partners(&self.models[model], replica, demand, now).next().is_some())
     }
 }

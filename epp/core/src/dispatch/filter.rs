@@ -13,18 +13,19 @@ use crate::{
     adapter::Adapter,
     kv::Tokens,
     rates::{Cached, Prefill, Rates},
-    replica::{Need, Replica},
+    replica::{CapacityNeed, Replica},
     schedule::Candidate,
 };
 
-/// After this share of its patience, a request no longer waits for room for the output of those before it.
+/// After this share of its wait limit, a request no longer requires KV cache room for the expected output of running
+/// requests.
 const OVERDUE_SHARE: f64 = 0.6;
 
 /// The eligibility of each of a model's replicas for one request.
 pub(super) struct FilterResult<'a> {
-    pub(super) entries: Vec<Entry<'a>>,
+    pub(super) entries: Vec<FilteredReplica<'a>>,
     /// What the request needs. Its token estimate is corrected by what the model's engines have counted before.
-    pub(super) need: Need,
+    pub(super) need: CapacityNeed,
     pub(super) turns: Option<QuietTurns>,
     pub(super) tokens: Option<&'a Tokens>,
     pub(super) demand: &'a Demand,
@@ -38,7 +39,7 @@ pub(super) struct FilterResult<'a> {
 
 /// Where a request may go this time.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Reach {
+pub(super) enum PlacementScope {
     Anywhere,
     /// Only providers, because the request is not next for the model's own replicas.
     Providers,
@@ -49,14 +50,15 @@ pub(super) enum Reach {
 pub(super) struct FilterOptions {
     /// The routing profile's `poolFirst` setting.
     pub(super) pool_first: bool,
-    pub(super) reach: Reach,
+    pub(super) scope: PlacementScope,
     /// A request at another picker has a better claim.
     pub(super) is_outranked: bool,
     /// Another long prompt comes before it, here or at another picker.
     pub(super) must_queue: bool,
 }
 
-pub(super) struct Entry<'a> {
+/// One replica, with the filters' result for the request.
+pub(super) struct FilteredReplica<'a> {
     pub(super) id: ReplicaId,
     pub(super) replica: &'a Replica,
     pub(super) state: Eligibility,
@@ -76,7 +78,7 @@ impl<'a> FilterResult<'a> {
         fleet: &'a Fleet,
         flow: FlowKey,
         demand: &'a Demand,
-        FilterOptions { pool_first, reach, is_outranked, must_queue }: FilterOptions,
+        FilterOptions { pool_first, scope, is_outranked, must_queue }: FilterOptions,
         settings: &'a Settings,
         now: Time,
     ) -> Option<Self> {
@@ -92,12 +94,12 @@ impl<'a> FilterResult<'a> {
         let protects_conversations = model.protects_conversations();
         // A conversation's turn keeps its place through a refusal, so it can afford to wait for its whole room.
         let is_held = protects_conversations && demand.turn.is_tracked();
-        let patience = if is_held { settings.admission.longest_hold() } else { settings.admission.queue_ttl };
-        let is_overdue = waited >= patience.mul_f64(OVERDUE_SHARE);
+        let wait_limit = if is_held { settings.admission.longest_hold() } else { settings.admission.queue_ttl };
+        let is_overdue = waited >= wait_limit.mul_f64(OVERDUE_SHARE);
         let mut filtered = Self {
             tokens,
             entries: Vec::with_capacity(model.replicas.len()),
-            need: Need {
+            need: CapacityNeed {
                 tokens: (demand.prompt_tokens as f64 * scale) as u64,
                 sequences: demand.sequences,
                 output_tokens: model.rates.likely_output_tokens(demand.output_cap) * u64::from(demand.sequences),
@@ -117,7 +119,7 @@ impl<'a> FilterResult<'a> {
         };
         let mut next_place = 0;
         let mut guess = 0;
-        for (id, replica) in fleet.options(flow.model, demand.caller.allows_external) {
+        for (id, replica) in fleet.replicas_and_providers(flow.model, demand.caller.allows_external) {
             let place = filtered
                 .turns
                 .as_ref()
@@ -125,13 +127,15 @@ impl<'a> FilterResult<'a> {
                 .and_then(|turns| turns.place_of(id, &mut next_place));
             let is_usable = fleet.is_usable(flow.model, replica, demand, now);
             let cached = replica.cached(&demand.prefix, tokens, &mut guess);
-            let mut entry = Entry { id, replica, state: Eligibility::Unable, cached, partner: None };
+            let mut entry = FilteredReplica { id, replica, state: Eligibility::Incompatible, cached, partner: None };
             if is_usable {
                 entry.state = filtered.eligibility(&entry, best, place, now);
             }
             filtered.entries.push(entry);
         }
-        filtered.exclude(Eligibility::Full, |replica| reach == Reach::Providers && replica.spec.provider.is_none());
+        filtered.exclude(Eligibility::Full, |replica| {
+            scope == PlacementScope::Providers && replica.spec.provider.is_none()
+        });
         if model.has_roles {
             filtered.pair_up(fleet, model, now);
         }
@@ -193,14 +197,15 @@ impl<'a> FilterResult<'a> {
         }
     }
 
-    /// The load above which a replica is so much busier than another that what it holds must not count.
+    /// The load above which a replica is so much busier than the least loaded one that its cached prefixes and adapters
+    /// are ignored.
     fn overload(&self) -> f64 {
         let tree = &self.settings.routing.prefix.approx_tree;
         let least = self.in_state(Eligibility::Open).map(|entry| load_of(entry.replica)).fold(f64::MAX, f64::min);
         (least + f64::from(tree.balance_abs_threshold)).max(least * tree.balance_rel_threshold)
     }
 
-    pub(super) fn in_state(&self, state: Eligibility) -> impl Iterator<Item = &Entry<'a>> {
+    pub(super) fn in_state(&self, state: Eligibility) -> impl Iterator<Item = &FilteredReplica<'a>> {
         self.entries.iter().filter(move |entry| entry.state == state)
     }
 
@@ -209,7 +214,7 @@ impl<'a> FilterResult<'a> {
     }
 
     /// Envoy sends a backup the body that was made for the `choice`, and loads no adapter for it.
-    pub(super) fn can_back_up(&self, choice: &Entry<'_>, backup: &Replica) -> bool {
+    pub(super) fn can_back_up(&self, choice: &FilteredReplica<'_>, backup: &Replica) -> bool {
         let is_split = choice.partner.is_some();
         let choice = choice.replica;
         // A backup also receives the rank header that was set for the chosen replica.
@@ -250,7 +255,7 @@ impl<'a> FilterResult<'a> {
             quiet.map_or(0.0, |_| self.rates.usual_uncached_tokens().unwrap_or(0.0).max(self.need.tokens as f64));
 
         let mut candidates = Vec::with_capacity(self.entries.len());
-        for &Entry { id, replica, cached, .. } in self.in_state(Eligibility::Open) {
+        for &FilteredReplica { id, replica, cached, .. } in self.in_state(Eligibility::Open) {
             let sequences = replica.sequences();
             let slot_wait = prefill_seconds
                 .map_or(0.0, |seconds| replica.slot_wait_seconds(sequences) * replica.capacity / seconds);
@@ -270,11 +275,17 @@ impl<'a> FilterResult<'a> {
     }
 
     /// `place` is the replica's position in the rotation of quiet turns, if the request must yield.
-    fn eligibility(&self, entry: &Entry<'_>, best: HealthStatus, place: Option<usize>, now: Time) -> Eligibility {
+    fn eligibility(
+        &self,
+        entry: &FilteredReplica<'_>,
+        best: HealthStatus,
+        place: Option<usize>,
+        now: Time,
+    ) -> Eligibility {
         let replica = entry.replica;
         // What a conversation has cached is idle, and so not yet counted as in use.
         let shared_share = if self.demand.turn.earlier.is_none() { entry.cached.share } else { 0.0 };
-        let need = Need { shared_tokens: (shared_share * self.need.tokens as f64) as u64, ..self.need };
+        let need = CapacityNeed { shared_tokens: (shared_share * self.need.tokens as f64) as u64, ..self.need };
         let is_pinned = self.demand.caller.pin.as_deref().map(|pin| pin == &*replica.spec.name);
         let is_closed =
             |(turns, place): (&QuietTurns, usize)| !turns.allows(place, replica, self.prefill_cost(entry.cached), now);

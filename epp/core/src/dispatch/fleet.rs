@@ -10,7 +10,7 @@ use slotmap::{SecondaryMap, SlotMap};
 
 use super::{
     ModelId, ReplicaId, ReplicaSpec, Ticket, contention::PeerContention, conversations::Conversations, fair::BandQueue,
-    load::LoadMeter, peers::PendingUpdate, quiet::Activity, recent_tenants::RecentTenants, silence::MISSED_SCRAPES,
+    load::LoadMeter, peers::PendingUpdate, quiet::BandActivity, recent_tenants::RecentTenants, silence::MISSED_SCRAPES,
 };
 use crate::{
     Error, Time,
@@ -21,6 +21,7 @@ use crate::{
     replica::Replica,
 };
 
+/// The controller's routes, with host names resolved to addresses.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct RouteTable {
     pub models: Vec<ModelRoute>,
@@ -28,6 +29,7 @@ pub struct RouteTable {
     pub pickers: u32,
 }
 
+/// One model's names, settings and replicas.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct ModelRoute {
     pub served_name: String,
@@ -75,7 +77,7 @@ pub(super) struct Model {
     pub(super) queues: Vec<BandQueue>,
     /// Requests whose turn has come, and that wait only for the replica to which they are pinned.
     pub(super) parked: Vec<Ticket>,
-    pub(super) activity: Activity,
+    pub(super) activity: BandActivity,
     pub(super) recent_tenants: RecentTenants,
     pub(super) load_meter: LoadMeter,
     pub(super) contention: PeerContention,
@@ -88,7 +90,7 @@ pub(super) struct Model {
     /// A request has needed the context length, so the engines are asked for it.
     pub(super) wants_context: bool,
     /// The round-robin picker's position.
-    pub(super) turn: f64,
+    pub(super) round_robin_position: f64,
     pub(super) fallbacks: Vec<ModelId>,
 }
 
@@ -117,7 +119,7 @@ impl Model {
     }
 
     /// How long requests are held, if the model has no replica and starts one on demand.
-    pub(super) fn holds(&self) -> Option<Duration> {
+    pub(super) fn cold_start_hold(&self) -> Option<Duration> {
         self.hold.filter(|_| self.replicas.is_empty())
     }
 
@@ -290,7 +292,11 @@ impl Fleet {
     }
 
     /// The model's own replicas, and then its providers if the request `allows_external`.
-    pub(super) fn options(&self, model: ModelId, allows_external: bool) -> impl Iterator<Item = (ReplicaId, &Replica)> {
+    pub(super) fn replicas_and_providers(
+        &self,
+        model: ModelId,
+        allows_external: bool,
+    ) -> impl Iterator<Item = (ReplicaId, &Replica)> {
         let providers = self.models.get(model).filter(|_| allows_external).map_or(&[][..], |model| &model.providers);
         self.replicas_of(model).chain(providers.iter().map(|id| (*id, &self.replicas[*id])))
     }

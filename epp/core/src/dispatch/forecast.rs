@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Demand, Dispatcher, HealthStatus, ModelId, ReplicaId, fleet::Model};
 use crate::{
     Time,
-    adapter::Listing,
+    adapter::ModelList,
     replica::{ContextLength, Replica},
     request::Caller,
     tenancy::ASSUMED_LONGEST_OUTPUT,
@@ -14,6 +14,7 @@ use crate::{
 /// An engine that did not tell its context length is asked again after this long.
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(60);
 
+/// What is expected of a request's replica before one has been chosen.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Forecast {
     /// The share of its prompt that the best replica is thought to have cached.
@@ -29,7 +30,7 @@ impl<W> Dispatcher<W> {
         let prefix = salted.as_ref().unwrap_or(&demand.prefix);
         let tokens = demand.tokens_for(&model.name);
         let mut guess = 0;
-        let replicas = self.fleet.options(id, demand.caller.allows_external);
+        let replicas = self.fleet.replicas_and_providers(id, demand.caller.allows_external);
         let best_match =
             replicas.map(|(_, replica)| replica.cached(prefix, tokens, &mut guess).share).fold(0.0, f64::max);
 
@@ -73,13 +74,13 @@ impl<W> Dispatcher<W> {
     }
 
     /// Records the context length from an engine's model list. `listing` is `None` if the engine returned no list.
-    pub fn context_listed(&mut self, id: ReplicaId, listing: Option<&Listing>, now: Time) {
+    pub fn context_listed(&mut self, id: ReplicaId, listing: Option<&ModelList>, now: Time) {
         let Some(&owner) = self.fleet.owners.get(id) else { return };
         let replica = &mut self.fleet.replicas[id];
         let name = replica.spec.name_for(&self.fleet.models[owner].name);
-        let is_own = |listing: &&Listing| replica.spec.listed_as.as_ref().is_none_or(|name| listing.has_model(name));
-        let told = listing.filter(is_own).and_then(|listing| listing.context_of(name));
-        let tokens = told.or(replica.context.and_then(|context| context.tokens));
+        let is_own = |listing: &&ModelList| replica.spec.listed_as.as_ref().is_none_or(|name| listing.has_model(name));
+        let listed_tokens = listing.filter(is_own).and_then(|listing| listing.context_of(name));
+        let tokens = listed_tokens.or(replica.context.and_then(|context| context.tokens));
         replica.context = Some(ContextLength { tokens, asked_at: now });
 
         let longest = self.fleet.replicas_of(owner).filter_map(|(_, replica)| replica.context?.tokens).max();

@@ -23,7 +23,7 @@ pub(super) struct LoadMeter {
     open: u64,
     changed_at: Time,
     /// The integral of `open` over time since the last report, in sequence-seconds.
-    area: f64,
+    sequence_seconds: f64,
     was_asked: bool,
     answers: u32,
     misses: u32,
@@ -63,7 +63,7 @@ impl LoadMeter {
     }
 
     fn advance(&mut self, now: Time) {
-        self.area += self.open as f64 * now.saturating_sub(self.changed_at).as_secs_f64();
+        self.sequence_seconds += self.open as f64 * now.saturating_sub(self.changed_at).as_secs_f64();
         self.changed_at = now;
     }
 }
@@ -79,13 +79,14 @@ impl<W> Dispatcher<W> {
             let load_meter = &mut model.load_meter;
             load_meter.advance(now);
             let was_asked = std::mem::take(&mut load_meter.was_asked);
-            if !was_asked && load_meter.open == 0 && load_meter.area == 0.0 {
+            if !was_asked && load_meter.open == 0 && load_meter.sequence_seconds == 0.0 {
                 continue;
             }
-            let area = std::mem::take(&mut load_meter.area);
+            let sequence_seconds = std::mem::take(&mut load_meter.sequence_seconds);
             let span = now.saturating_sub(began).as_secs_f64();
             // Requests that are held have only just begun to count.
-            let sequences = if model.replicas.is_empty() || span == 0.0 { load_meter.open as f64 } else { area / span };
+            let sequences =
+                if model.replicas.is_empty() || span == 0.0 { load_meter.open as f64 } else { sequence_seconds / span };
             let [answers, misses] = [&mut load_meter.answers, &mut load_meter.misses]
                 .map(|count| f64::from(std::mem::take(count)) / span.max(1e-3));
             let [streamed_tokens, streaming_seconds] =
@@ -115,7 +116,7 @@ impl<W> Dispatcher<W> {
     pub(super) fn note_asked(&mut self, model: ModelId) {
         let model = &mut self.fleet.models[model];
         let is_first = !std::mem::replace(&mut model.load_meter.was_asked, true);
-        if is_first && model.load_meter.open == 0 && model.holds().is_some() {
+        if is_first && model.load_meter.open == 0 && model.cold_start_hold().is_some() {
             self.events.push(Event::ReportDue);
         }
     }

@@ -51,13 +51,13 @@ use llmgw_config::Settings;
 pub use llmgw_fleet::{LatencyLimits, Load, Role, parameters::Parameters};
 pub use outcome::Outcome;
 pub use peer_update::PeerUpdate;
-pub use precise::Tokenizer;
+pub use precise::TokenizeTarget;
 pub use probes::{FailedAttempt, Probe};
 pub use shared_cache::SharedCaches;
-pub use silence::{Hidden, HiddenOutput};
+pub use silence::{HiddenOutput, HiddenOutputStart};
 use slotmap::{SecondaryMap, SlotMap, new_key_type};
 pub use status::{CacheStatus, PoolStatus, QueueStatus, ReplicaStatus};
-pub use trace::{CacheDecision, Consideration, Eligibility, Trace, Verdict, WaitReason};
+pub use trace::{CacheDecision, ConsideredReplica, DispatchTrace, Eligibility, ReplicaVerdict, WaitReason};
 pub use unread::LONG_RESPONSE_BYTES;
 
 use self::{
@@ -182,11 +182,12 @@ impl Grant {
     }
 }
 
+/// Something that the dispatcher's caller must act on.
 #[derive(Debug)]
 #[allow(clippy::large_enum_variant, reason = "nearly every event is the large one, and a box would cost each request")]
 pub enum Event<W> {
     /// A request's wait is over.
-    Decided(W, Result<Grant, Error>, Trace),
+    Decided(W, Result<Grant, Error>, DispatchTrace),
     /// [`Dispatcher::active_bands`] has grown, or a model without replicas is asked for.
     ReportDue,
     /// The replica should be probed ahead of its turn.
@@ -278,6 +279,7 @@ impl<W> Dispatcher<W> {
             }
         }
         self.fleet.apply(self.ranks.expand(table), &self.settings, now);
+        // This call also forgets the withdrawn replicas that no request uses.
         self.lingering();
         for ticket in self.arrivals.values().copied().collect::<Vec<_>>() {
             self.retarget(ticket, now);

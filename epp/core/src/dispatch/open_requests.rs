@@ -30,6 +30,7 @@ pub(super) enum Resource {
     Bytes,
 }
 
+/// All the requests that are open at this picker, with totals for each tenant.
 #[derive(Debug)]
 pub(super) struct OpenRequests<W> {
     requests: SlotMap<OpenRequestId, OpenRequest<W>>,
@@ -56,6 +57,7 @@ struct Upload<W> {
     last_activity_at: Time,
 }
 
+/// What one tenant's open requests hold.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Totals {
     pub(super) requests: usize,
@@ -177,18 +179,18 @@ impl<W> OpenRequests<W> {
         Closed { held_bytes, waker: request.upload.map(|upload| upload.waker) }
     }
 
-    /// The upload that should give way to `asker`, which needs `more` of a resource of which there is `limit` in all.
+    /// Chooses the upload to displace for `claimant`, which needs more of a resource whose total is `limit`.
     ///
     /// This is the longest idle upload of the tenant with the most in uploads, or else an upload that has paused. A
-    /// tenant that holds less than the asker, and little in uploads, loses none.
+    /// tenant that holds less than the claimant, and little in uploads, loses none.
     pub(super) fn upload_to_displace(
         &self,
         resource: Resource,
         limit: usize,
-        asker: Claimant<'_>,
+        claimant: Claimant<'_>,
         now: Time,
     ) -> Option<OpenRequestId> {
-        let own = self.totals(asker.tenant);
+        let own = self.totals(claimant.tenant);
         let gives_way = |other: Totals| {
             other.in_all(resource) >= own.in_all(resource) || other.in_uploads(resource) > limit / UPLOAD_SHARE_DIVISOR
         };
@@ -196,18 +198,18 @@ impl<W> OpenRequests<W> {
             .tenants
             .iter()
             .filter(|(_, other)| {
-                gives_way(**other) && other.in_uploads(resource) > own.in_uploads(resource) + asker.more
+                gives_way(**other) && other.in_uploads(resource) > own.in_uploads(resource) + claimant.more
             })
             .max_by_key(|(name, other)| (other.in_uploads(resource), *name));
         if let Some((larger, _)) = larger {
-            return self.quietest(resource, |tenant| tenant == &**larger, None).map(|(id, _)| id);
+            return self.longest_idle_upload(resource, |tenant| tenant == &**larger, None).map(|(id, _)| id);
         }
         let (id, last_activity_at) =
-            self.quietest(resource, |tenant| gives_way(self.totals(tenant)), asker.open_request)?;
+            self.longest_idle_upload(resource, |tenant| gives_way(self.totals(tenant)), claimant.open_request)?;
         (now >= last_activity_at + PAUSED_AFTER).then_some(id)
     }
 
-    fn quietest(
+    fn longest_idle_upload(
         &self,
         resource: Resource,
         is_tenant: impl Fn(&str) -> bool,

@@ -16,7 +16,7 @@ pub enum Outcome {
     TurnedAway,
     /// The engine answered 500.
     InternalError,
-    /// The engine answered another 5xx, broke off, or spoiled its stream.
+    /// The engine answered with another 5xx, closed the connection early, or sent a corrupt stream.
     Fault,
     /// This counts as a fault only if the replica made no progress on any request meanwhile.
     TimedOut,
@@ -31,7 +31,7 @@ impl Outcome {
             // Not a fault, since it may only be an adapter that another picker is reloading.
             Ending::EngineError { code: LACKS_MODEL, .. } => Self::TurnedAway,
             Ending::EngineError { status, .. } => Self::of_error_status(*status),
-            Ending::Failed(error) | Ending::Severed(error) => match error {
+            Ending::Failed(error) | Ending::Aborted(error) => match error {
                 Error::EngineUnreachable | Error::Truncated | Error::UnreadableAnswer => Self::Fault,
                 Error::FirstTokenTimeout(_) | Error::IdleTimeout(_) | Error::TotalTimeout(_) => Self::TimedOut,
                 _ => Self::NoVerdict,
@@ -45,7 +45,7 @@ impl Outcome {
             // llama.cpp's answer to a route that its model does not have.
             501 => Self::NoVerdict,
             500 => Self::InternalError,
-            // The last three refuse our own key.
+            // 401, 403 and 407 mean that the engine rejects the gateway's own credential.
             502.. | 401 | 403 | 407 => Self::Fault,
             _ => Self::NoVerdict,
         }

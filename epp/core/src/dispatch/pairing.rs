@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use super::{
     Demand, Eligibility, HealthStatus, ReplicaId,
-    filter::{Entry, FilterResult},
+    filter::{FilterResult, FilteredReplica},
     fleet::{Fleet, Model},
 };
 use crate::{Time, replica::Replica};
@@ -19,10 +19,10 @@ impl Fleet {
         now: Time,
     ) -> impl Iterator<Item = (ReplicaId, &'a Replica)> + use<'a> {
         // SGLang's halves need Relay, which another gateway cannot offer, and no adapter is loaded for a prefill.
-        let is_barred = decode.spec.is_concurrent_half() && demand.caller.max_attempts.is_some();
+        let is_barred = decode.spec.needs_concurrent_partner() && demand.caller.max_attempts.is_some();
         let prefill = model.prefill.filter(|_| demand.can_be_split && demand.adapter.is_none() && !is_barred);
         // A decode replica that can prefill by itself need not try a partner that has just refused a request.
-        let worst = if decode.spec.is_concurrent_half() { HealthStatus::Busy } else { HealthStatus::Healthy };
+        let worst = if decode.spec.needs_concurrent_partner() { HealthStatus::Busy } else { HealthStatus::Healthy };
         prefill.into_iter().flat_map(|(id, _)| self.replicas_of(id)).filter(move |(_, other)| {
             decode.spec.pairs_with(&other.spec)
                 && other.health.status(now) <= worst
@@ -40,12 +40,12 @@ impl<'a> FilterResult<'a> {
         // One search serves all the replicas of a fabric.
         let mut found: Vec<(&Replica, Option<ReplicaId>)> = Vec::new();
         for index in 0..self.entries.len() {
-            let Entry { id, replica, state: Eligibility::Open, .. } = self.entries[index] else { continue };
+            let FilteredReplica { id, replica, state: Eligibility::Open, .. } = self.entries[index] else { continue };
             if replica.spec.provider.is_some() {
                 continue;
             }
             let is_long = self.uncached_tokens(replica) >= least;
-            let must_pair = replica.spec.is_concurrent_half();
+            let must_pair = replica.spec.needs_concurrent_partner();
             let mut partner = None;
             if replica.spec.role.is_some() && (is_long || must_pair) {
                 let known =

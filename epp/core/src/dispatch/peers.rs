@@ -23,10 +23,11 @@ const HEARTBEAT_INTERVALS: u32 = 10;
 /// A peer is forgotten after this many intervals without an update.
 const PEER_TIMEOUT_INTERVALS: u32 = 50;
 
+/// The state of the exchange of updates with other pickers.
 #[derive(Debug, Default)]
 pub(super) struct Peers {
     /// Each peer's latest update, without the parts that have been applied, and when it arrived.
-    heard: BTreeMap<u64, (PeerUpdate, Time)>,
+    latest_updates: BTreeMap<u64, (PeerUpdate, Time)>,
     last_sent: (Vec<(u64, Load)>, Time),
     had_queues: bool,
     last_sync: Time,
@@ -69,25 +70,25 @@ impl<W> Dispatcher<W> {
     pub fn apply_peer_updates(&mut self, updates: impl IntoIterator<Item = (u64, PeerUpdate)>, now: Time) {
         for (sender, mut update) in updates {
             self.apply_update_events(&mut update, now);
-            if self.peers.heard.len() < MAX_PEERS || self.peers.heard.contains_key(&sender) {
-                self.peers.heard.insert(sender, (update, now));
+            if self.peers.latest_updates.len() < MAX_PEERS || self.peers.latest_updates.contains_key(&sender) {
+                self.peers.latest_updates.insert(sender, (update, now));
             }
         }
         self.peers.last_sync = now;
         let timeout = self.settings.sharing.interval * PEER_TIMEOUT_INTERVALS;
-        self.peers.heard.retain(|_, (_, at)| now < *at + timeout);
+        self.peers.latest_updates.retain(|_, (_, at)| now < *at + timeout);
         self.apply_peer_state(now);
     }
 
     /// Forgets all peers. Call this when updates can no longer arrive.
     pub fn forget_peers(&mut self, now: Time) {
-        self.peers.heard.clear();
+        self.peers.latest_updates.clear();
         self.apply_peer_state(now);
     }
 
     /// The number of peers from which an update has arrived recently.
     pub fn peers(&self) -> usize {
-        self.peers.heard.len()
+        self.peers.latest_updates.len()
     }
 
     /// Builds the next update for peers. Returns `None` if nothing has changed and the last update is recent.
@@ -183,7 +184,7 @@ impl<W> Dispatcher<W> {
     /// Applies the peers' loads and queue heads. While any picker that the controller counts is missing, all pickers
     /// rely on the engines' metrics, as they do without Redis.
     fn apply_peer_state(&mut self, now: Time) {
-        let picker_count = self.peers.heard.len() as u32 + 1;
+        let picker_count = self.peers.latest_updates.len() as u32 + 1;
         let has_all_peers = picker_count > 1 && picker_count >= self.fleet.pickers;
         let had_all_peers = std::mem::replace(&mut self.fleet.has_all_peers, has_all_peers);
         if !had_all_peers && !has_all_peers {
@@ -191,7 +192,7 @@ impl<W> Dispatcher<W> {
         }
         let mut loads = FxHashMap::<u64, Load>::default();
         let mut peer_heads = Vec::new();
-        for (update, _) in self.peers.heard.values().filter(|_| has_all_peers) {
+        for (update, _) in self.peers.latest_updates.values().filter(|_| has_all_peers) {
             for (replica, load) in &update.loads {
                 let sum = loads.entry(*replica).or_default();
                 *sum = sum.plus(*load);
@@ -209,10 +210,10 @@ impl<W> Dispatcher<W> {
             for id in model.replicas.iter().chain(&model.providers) {
                 let replica = &mut self.fleet.replicas[*id];
                 let load = loads.get(&replica.name_hash).copied().unwrap_or_default();
-                let heard = has_all_peers.then_some((picker_count, load));
-                added = added.saturating_add(replica.set_peer_load(heard, model.rates.prefill_seconds(), now));
+                let reported = has_all_peers.then_some((picker_count, load));
+                added = added.saturating_add(replica.set_peer_load(reported, model.rates.prefill_seconds(), now));
             }
-            model.contention.heard(added);
+            model.contention.record_peer_prefill(added);
         }
         for ((model, band), head, long_head) in peer_heads {
             let queue = &mut self.fleet.models[model].queues[band];

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use llmgw_config::PriorityOrder;
 
 use super::{
-    CacheDecision, Consideration, Dispatcher, Eligibility, Event, Grant, HealthStatus, ModelId, ReplicaId, ReplicaSpec,
-    Scores, State, Ticket, Trace, Verdict, WaitReason,
-    filter::{Entry, FilterOptions, FilterResult, Reach},
+    CacheDecision, ConsideredReplica, DispatchTrace, Dispatcher, Eligibility, Event, Grant, HealthStatus, ModelId,
+    ReplicaId, ReplicaSpec, ReplicaVerdict, Scores, State, Ticket, WaitReason,
+    filter::{FilterOptions, FilterResult, FilteredReplica, PlacementScope},
     in_flight::InFlightRequest,
     trace::MAX_CONSIDERED,
     waiting::Waiting,
@@ -16,7 +16,7 @@ use super::{
 use crate::{
     Time,
     prefix::Prefix,
-    replica::Need,
+    replica::CapacityNeed,
     request::{Handoff, PromptCache},
     schedule::{Candidate, Profile, ScoringContext},
 };
@@ -24,14 +24,14 @@ use crate::{
 /// No replica can take the request now.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Blocked {
-    pub(super) need: Need,
+    pub(super) need: CapacityNeed,
     /// When a replica that has room ends its quiet turn.
     pub(super) until: Option<Time>,
     /// Other replicas have room, but the request is pinned.
     pub(super) by_pin_alone: bool,
     /// A replica has room, and must not begin its prefill yet.
     pub(super) is_deferred: bool,
-    pub(super) obstacle: Obstacle,
+    pub(super) block_reason: BlockReason,
 }
 
 impl Blocked {
@@ -44,26 +44,26 @@ impl Blocked {
         let end_of_quiet = turns
             .map(|turns| turns.next_opening(filtered.in_state(Eligibility::Quiet).map(|entry| entry.replica), now));
         let until = end_of_quiet.into_iter().chain(filtered.next_prefill_opening(now)).min();
-        Self { need: filtered.need, until, by_pin_alone, is_deferred, obstacle: filtered.obstacle() }
+        Self { need: filtered.need, until, by_pin_alone, is_deferred, block_reason: filtered.block_reason() }
     }
 }
 
 /// What stands in the way of a blocked request, which decides whether later requests may pass it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Obstacle {
+pub(super) enum BlockReason {
     /// No replica has room, so the requests behind it wait too.
     #[default]
     NoRoom,
     /// The request's prefill is long, and must wait where a shorter one need not.
     LongPrefill,
     /// The request waits for the replica that has it cached, or for far more room than others need. Others may pass it.
-    Particular,
+    RequestSpecific,
 }
 
 /// The replicas that were picked for a request.
 struct Selection<'a> {
     /// The filters' entry for the first replica.
-    chosen: &'a Entry<'a>,
+    chosen: &'a FilteredReplica<'a>,
     /// The same replica, as the scorers saw it.
     choice: &'a Candidate<'a>,
     candidates: &'a [Candidate<'a>],
@@ -73,10 +73,10 @@ struct Selection<'a> {
 
 impl<W> Dispatcher<W> {
     /// Picks a replica and its backups for a queued request, and counts the request as in flight there.
-    pub(super) fn place(&mut self, ticket: Ticket, reach: Reach, now: Time) -> Result<(), Blocked> {
+    pub(super) fn place(&mut self, ticket: Ticket, scope: PlacementScope, now: Time) -> Result<(), Blocked> {
         let mut rng = self.rng.fork();
         let (waiting, (profile_name, profile), filtered) =
-            self.run_filters(ticket, reach, now).ok_or_else(Blocked::default)?;
+            self.run_filters(ticket, scope, now).ok_or_else(Blocked::default)?;
         let candidates = filtered.candidates(now);
         if candidates.is_empty() {
             return Err(Blocked::without_candidates(&filtered, now));
@@ -109,26 +109,26 @@ impl<W> Dispatcher<W> {
         let choice = &candidates[picked[0]];
         let chosen = filtered.in_state(Eligibility::Open).nth(picked[0]).ok_or_else(Blocked::default)?;
         order.retain(|id| *id == chosen.id || filtered.can_back_up(chosen, &self.fleet.replicas[*id]));
-        add_lesser_backups(&mut order, chosen, attempts, &filtered, now);
+        add_remaining_backups(&mut order, chosen, attempts, &filtered, now);
         let partner = chosen.partner;
 
         let team_salt = self.team_salt(waiting);
         let selection = Selection { chosen, choice, candidates: &candidates, order: &order };
         let grant = self.build_grant(waiting, &filtered, selection, rng.u64(..), now);
-        let trace = Trace {
+        let trace = DispatchTrace {
             considered: considerations(&filtered, &candidates, &scores, &picked),
             scored: candidates.len(),
             filtered: filtered.entries.len() - candidates.len(),
             ..self.base_trace(waiting, profile_name, now)
         };
 
-        let takes_turns = profile.takes_turns();
+        let is_round_robin = profile.is_round_robin();
         for (id, scores) in ids.into_iter().zip(scores) {
             self.fleet.replicas[id].scores = scores;
         }
         let mut waiting = self.dequeue(ticket).ok_or_else(Blocked::default)?;
         self.fleet.dispatch_turn(waiting.flow.model, &mut waiting.demand);
-        if takes_turns {
+        if is_round_robin {
             self.advance_round_robin(waiting.flow.model, order[0]);
         }
         if team_salt.is_some_and(|salt| self.shared_caches.note(&self.fleet, &order, salt, now)) {
@@ -202,17 +202,18 @@ impl<W> Dispatcher<W> {
 
     /// Moves a replica back in the round-robin order. One with more capacity comes round again sooner.
     fn advance_round_robin(&mut self, model: ModelId, replica: ReplicaId) {
-        let turn = &mut self.fleet.models[model].turn;
+        let position = &mut self.fleet.models[model].round_robin_position;
         let replica = &mut self.fleet.replicas[replica];
-        *turn = turn.max(replica.next_turn);
-        replica.next_turn = *turn + 1.0 / replica.capacity;
+        *position = position.max(replica.round_robin_position);
+        replica.round_robin_position = *position + 1.0 / replica.capacity;
     }
 
     /// Explains why a request is still queued.
-    pub fn trace(&self, ticket: Ticket, now: Time) -> Option<Trace> {
-        let Some((waiting, (profile_name, _), filtered)) = self.run_filters(ticket, Reach::Anywhere, now) else {
+    pub fn trace(&self, ticket: Ticket, now: Time) -> Option<DispatchTrace> {
+        let Some((waiting, (profile_name, _), filtered)) = self.run_filters(ticket, PlacementScope::Anywhere, now)
+        else {
             let waiting = self.waiting(ticket).filter(|waiting| self.fleet.models.contains_key(waiting.flow.model))?;
-            return Some(Trace {
+            return Some(DispatchTrace {
                 wait_reason: Some(WaitReason::NoReplica),
                 ..self.base_trace(waiting, &Arc::default(), now)
             });
@@ -225,7 +226,7 @@ impl<W> Dispatcher<W> {
             (Eligibility::Quiet, WaitReason::Quiet),
         ];
         let reason = reasons.into_iter().find(|(state, _)| filtered.in_state(*state).next().is_some());
-        Some(Trace {
+        Some(DispatchTrace {
             considered: filtered.entries.iter().take(MAX_CONSIDERED).map(unscored).collect(),
             filtered: filtered.entries.len(),
             wait_reason: Some(reason.map_or(WaitReason::Full, |(_, reason)| reason)),
@@ -233,15 +234,15 @@ impl<W> Dispatcher<W> {
         })
     }
 
-    fn base_trace(&self, waiting: &Waiting<W>, profile: &Arc<str>, now: Time) -> Trace {
-        Trace {
+    fn base_trace(&self, waiting: &Waiting<W>, profile: &Arc<str>, now: Time) -> DispatchTrace {
+        DispatchTrace {
             queue: self.fleet.models[waiting.flow.model].name.clone(),
             found_waiting: waiting.found_waiting,
             waited: now.saturating_sub(waiting.flow.since),
             waited_before: waiting.flow.since.saturating_sub(waiting.demand.turn.since),
             slo: self.fleet.models[waiting.flow.model].slo,
             profile: profile.clone(),
-            ..Trace::default()
+            ..DispatchTrace::default()
         }
     }
 
@@ -250,7 +251,7 @@ impl<W> Dispatcher<W> {
     fn run_filters(
         &self,
         ticket: Ticket,
-        reach: Reach,
+        scope: PlacementScope,
         now: Time,
     ) -> Option<(&Waiting<W>, NamedProfile<'_>, FilterResult<'_>)> {
         let waiting = self.waiting(ticket)?;
@@ -260,7 +261,7 @@ impl<W> Dispatcher<W> {
         let profile = names.find_map(|name| self.profiles.get_key_value(name.as_str()))?;
         let options = FilterOptions {
             pool_first: profile.1.pool_first,
-            reach,
+            scope,
             is_outranked: self.is_outranked(waiting.flow, now),
             must_queue: self.follows_long_prompt(waiting),
         };
@@ -268,7 +269,8 @@ impl<W> Dispatcher<W> {
         Some((waiting, profile, filtered))
     }
 
-    /// Every attempt carries the same body, so all its replicas must read `priority` alike.
+    /// The `priority` to send for a band. Every attempt has the same body, so it is set only if all the replicas
+    /// interpret it in the same way.
     fn engine_priority(&self, band: usize, replicas: &[Arc<ReplicaSpec>]) -> Option<i32> {
         let mut orders = replicas.iter().map(|replica| self.settings.priority_order_of(replica.engine));
         let order = orders.next().filter(|first| orders.all(|order| order == *first))?;
@@ -315,9 +317,9 @@ impl<W> Dispatcher<W> {
 type NamedProfile<'a> = (&'a Arc<str>, &'a Profile);
 
 /// Fills `order` up to `attempts` with replicas that were not picked, the most suitable first.
-fn add_lesser_backups(
+fn add_remaining_backups(
     order: &mut Vec<ReplicaId>,
-    choice: &Entry<'_>,
+    choice: &FilteredReplica<'_>,
     attempts: usize,
     filtered: &FilterResult<'_>,
     now: Time,
@@ -332,7 +334,8 @@ fn add_lesser_backups(
     let with_room = [Eligibility::WrongRole, Eligibility::LowerPool, Eligibility::Quiet, Eligibility::CacheFull]
         .into_iter()
         .flat_map(suitable);
-    // A replica that fails at once always has room, and draws the queue. Overfilling another is better than failing it.
+    // A replica that fails requests at once always has room, so it attracts the queue. Overfilling a healthy replica is
+    // better than failing those requests.
     let full = suitable(Eligibility::Full).filter(|entry| entry.replica.health.status(now) == HealthStatus::Healthy);
     let least_full = full.min_by_key(|entry| entry.replica.sequences());
     let busy = suitable(Eligibility::Busy).filter(|entry| filtered.has_room(entry.replica));
@@ -348,23 +351,23 @@ fn considerations(
     candidates: &[Candidate<'_>],
     scores: &[Scores],
     picked: &[usize],
-) -> Vec<Consideration> {
+) -> Vec<ConsideredReplica> {
     let others = (0..candidates.len()).filter(|index| !picked.contains(index));
     let scored = picked.iter().copied().chain(others).map(|index| scored(&candidates[index], scores[index]));
     let unscored = filtered.entries.iter().filter(|entry| entry.state != Eligibility::Open).map(unscored);
     scored.chain(unscored).take(MAX_CONSIDERED).collect()
 }
 
-fn scored(candidate: &Candidate<'_>, scores: Scores) -> Consideration {
+fn scored(candidate: &Candidate<'_>, scores: Scores) -> ConsideredReplica {
     let match_ratio = candidate.match_ratio as f32;
-    let verdict = Verdict::Scored { scores, match_ratio, wait_tokens: candidate.wait as u32 };
-    Consideration { replica: candidate.replica.spec.clone(), sequences: candidate.sequences, verdict }
+    let verdict = ReplicaVerdict::Scored { scores, match_ratio, wait_tokens: candidate.wait as u32 };
+    ConsideredReplica { replica: candidate.replica.spec.clone(), sequences: candidate.sequences, verdict }
 }
 
-fn unscored(entry: &Entry<'_>) -> Consideration {
-    Consideration {
+fn unscored(entry: &FilteredReplica<'_>) -> ConsideredReplica {
+    ConsideredReplica {
         replica: entry.replica.spec.clone(),
         sequences: entry.replica.sequences(),
-        verdict: Verdict::Unscored(entry.state),
+        verdict: ReplicaVerdict::Unscored(entry.state),
     }
 }

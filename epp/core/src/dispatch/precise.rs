@@ -10,7 +10,7 @@ use crate::{
 
 /// How to get the tokens of a model's prompt.
 #[derive(Debug)]
-pub struct Tokenizer {
+pub struct TokenizeTarget {
     pub engine: Arc<ReplicaSpec>,
     /// The model's served name.
     pub model: Arc<str>,
@@ -21,7 +21,7 @@ pub struct Tokenizer {
 
 impl<W> Dispatcher<W> {
     /// `None` unless the model has a precise index, and a healthy replica that can tokenize.
-    pub fn tokenizer(&mut self, name: &str, salt: Option<u64>, now: Time) -> Option<Tokenizer> {
+    pub fn tokenizer(&mut self, name: &str, salt: Option<u64>, now: Time) -> Option<TokenizeTarget> {
         let (id, model) = self.fleet.find(name).ok().filter(|(_, model)| model.has_precise_index)?;
         let able = self.fleet.replicas_of(id).map(|(_, replica)| replica).filter(|own| own.spec.has_kv_events);
         let able: Vec<_> = able.filter(|replica| replica.health.status(now) == HealthStatus::Healthy).collect();
@@ -29,7 +29,7 @@ impl<W> Dispatcher<W> {
         block_sizes.sort_unstable();
         block_sizes.dedup();
         let adapter = model.adapters.get(name);
-        Some(Tokenizer {
+        Some(TokenizeTarget {
             engine: self.rng.choice(&able)?.spec.clone(),
             model: model.name.clone(),
             block_sizes,

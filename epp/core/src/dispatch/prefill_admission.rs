@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use super::{
     Eligibility,
-    filter::{Entry, FilterResult},
-    placement::Obstacle,
+    filter::{FilterResult, FilteredReplica},
+    placement::BlockReason,
 };
 use crate::{Time, rates::Cached, replica::SHORT_PREFILL};
 
@@ -78,29 +78,30 @@ impl FilterResult<'_> {
     }
 
     /// Classifies why no replica is open to the request.
-    pub(super) fn obstacle(&self) -> Obstacle {
-        let is_long =
-            |entry: &Entry<'_>| entry.state == Eligibility::CacheFull || !(self.is_short(entry) || self.is_warm(entry));
+    pub(super) fn block_reason(&self) -> BlockReason {
+        let is_long = |entry: &FilteredReplica<'_>| {
+            entry.state == Eligibility::CacheFull || !(self.is_short(entry) || self.is_warm(entry))
+        };
         let is_deferred =
             self.in_state(Eligibility::Prefilling).chain(self.in_state(Eligibility::CacheFull)).any(is_long);
-        let is_too_large = |entry: &Entry<'_>| entry.replica.is_large_for(self.need) && !self.need.is_overdue;
+        let is_too_large = |entry: &FilteredReplica<'_>| entry.replica.is_large_for(self.need) && !self.need.is_overdue;
         let mut unavailable = self
             .in_state(Eligibility::Full)
             .chain(self.in_state(Eligibility::Quiet))
             .chain(self.in_state(Eligibility::Prefilling));
         if is_deferred && unavailable.all(is_long) {
-            Obstacle::LongPrefill
+            BlockReason::LongPrefill
         } else if is_deferred
             || self.in_state(Eligibility::LacksPrefix).next().is_some()
             || self.in_state(Eligibility::Full).any(is_too_large)
         {
-            Obstacle::Particular
+            BlockReason::RequestSpecific
         } else {
-            Obstacle::NoRoom
+            BlockReason::NoRoom
         }
     }
 
-    fn close(&mut self, state: Eligibility, applies: impl Fn(&Self, &Entry<'_>) -> bool) {
+    fn close(&mut self, state: Eligibility, applies: impl Fn(&Self, &FilteredReplica<'_>) -> bool) {
         for index in 0..self.entries.len() {
             if self.entries[index].state == Eligibility::Open && applies(self, &self.entries[index]) {
                 self.entries[index].state = state;
@@ -108,7 +109,8 @@ impl FilterResult<'_> {
         }
     }
 
-    /// A turn whose replica is full waits for it for as long as another would take to compute its prompt anew.
+    /// The time until which a turn waits for the full replica that has it cached. The wait is as long as the prefill
+    /// that the cache hit saves.
     fn worth_waiting_for_own_replica(&self) -> Option<Time> {
         let caller = &self.demand.caller;
         let is_free_to_choose = caller.pin.is_none() && caller.subset.is_none();
@@ -120,7 +122,7 @@ impl FilterResult<'_> {
 
     /// When the first of the replicas that are busy with other prompts should be ready for this one.
     pub(super) fn next_prefill_opening(&self, now: Time) -> Option<Time> {
-        let wait = |entry: &Entry<'_>| {
+        let wait = |entry: &FilteredReplica<'_>| {
             let excess = self.excess_prefill(entry, now);
             entry.replica.time_to_prefill(excess, self.rates.prefill_seconds()).filter(|_| excess > 0.0)
         };
@@ -128,27 +130,27 @@ impl FilterResult<'_> {
         Some(now + soonest.max(Duration::from_millis(10)))
     }
 
-    fn is_warm(&self, entry: &Entry<'_>) -> bool {
+    fn is_warm(&self, entry: &FilteredReplica<'_>) -> bool {
         self.demand.turn.earlier.is_some() && entry.cached.share >= WARM_SHARE
     }
 
-    fn is_short(&self, entry: &Entry<'_>) -> bool {
+    fn is_short(&self, entry: &FilteredReplica<'_>) -> bool {
         self.prefill_cost(entry.cached) <= SHORT_PREFILL
     }
 
-    fn can_begin(&self, entry: &Entry<'_>, options: PrefillOptions, now: Time) -> bool {
+    fn can_begin(&self, entry: &FilteredReplica<'_>, options: PrefillOptions, now: Time) -> bool {
         let prefills_elsewhere = entry.partner.is_some() || entry.replica.spec.provider.is_some();
         let has_turn = !options.must_queue || self.is_short(entry);
         prefills_elsewhere || self.is_warm(entry) || (has_turn && self.excess_prefill(entry, now) == 0.0)
     }
 
-    fn excess_prefill(&self, entry: &Entry<'_>, now: Time) -> f64 {
+    fn excess_prefill(&self, entry: &FilteredReplica<'_>, now: Time) -> f64 {
         entry.replica.excess_prefill(self.is_short(entry), self.need.ceiling, self.rates.prefill_seconds(), now)
     }
 
     /// Whether the replica's KV cache has room for the prompt. Only conversations in the request's band and in higher
     /// bands are protected from it.
-    fn cache_admits(&self, entry: &Entry<'_>, options: PrefillOptions, now: Time) -> bool {
+    fn cache_admits(&self, entry: &FilteredReplica<'_>, options: PrefillOptions, now: Time) -> bool {
         let replica = entry.replica;
         let working_set = &entry.replica.working_set;
         // An engine refuses a prompt that it could never hold, and evicts nothing for it.
@@ -172,7 +174,7 @@ impl FilterResult<'_> {
     }
 
     /// Just above what the caches hold, a few quick prefills cost less than holding their turns would.
-    fn is_cheaper_than_holding(&self, entry: &Entry<'_>, options: PrefillOptions, now: Time) -> bool {
+    fn is_cheaper_than_holding(&self, entry: &FilteredReplica<'_>, options: PrefillOptions, now: Time) -> bool {
         let brief = self.settings.admission.longest_hold().mul_f64(BRIEF_SHARE_OF_HOLD);
         let cost = self.prefill_cost(entry.cached);
         let takes = entry.replica.time_to_prefill(cost, Some(self.rates.likely_prefill_seconds()));
@@ -181,12 +183,12 @@ impl FilterResult<'_> {
             && entry.replica.working_set.prefill_share(now) < FORCED_PREFILL_SHARE
     }
 
-    fn is_intact(&self, entry: &Entry<'_>) -> bool {
+    fn is_intact(&self, entry: &FilteredReplica<'_>) -> bool {
         let last_prompt = self.demand.turn.earlier.map_or(0, |earlier| earlier.tokens).min(self.need.tokens);
         entry.cached.share * self.need.tokens as f64 >= INTACT_SHARE * last_prompt as f64
     }
 }
 
-fn is_forced_in(entry: &Entry<'_>, options: PrefillOptions, now: Time) -> bool {
+fn is_forced_in(entry: &FilteredReplica<'_>, options: PrefillOptions, now: Time) -> bool {
     entry.replica.working_set.prefill_share(now) < FORCED_PREFILL_SHARE * options.urgency.min(1.0)
 }

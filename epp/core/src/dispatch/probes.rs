@@ -7,21 +7,22 @@ use llmgw_config::settings::Routing;
 use super::{Canary, Dispatcher, Event, ReplicaId, Role, State};
 use crate::{
     Time,
-    adapter::Listing,
+    adapter::ModelList,
     replica::{EngineIdentity, Replica},
     scrape::EngineStats,
 };
 
 /// A busy engine may be slow to answer a probe now and then.
-const SILENT_PROBES_TO_EJECT: u32 = 3;
+const PROBE_TIMEOUTS_TO_EJECT: u32 = 3;
 
+/// The result of one health check and metrics scrape.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Probe {
     Read(EngineStats),
     /// The engine's metrics cannot be read, but it answers its health check.
-    Blind,
+    NoMetrics,
     /// Neither the metrics nor the health check answered in time.
-    Silent,
+    TimedOut,
     /// It refuses connections, or says that it is not healthy.
     Down,
 }
@@ -34,7 +35,7 @@ pub enum FailedAttempt {
     /// The engine answered 429 or 503.
     TurnedAway,
     /// The connection broke after the request was sent.
-    BrokeOff,
+    ConnectionLost,
 }
 
 impl Probe {
@@ -57,29 +58,29 @@ impl<W> Dispatcher<W> {
         self.update_health(id, now, |replica, routing| {
             replica.probe_requested = false;
             replica.working_set.expire(now);
-            replica.failed_probes = if probe == Probe::Silent { replica.failed_probes.saturating_add(1) } else { 0 };
+            replica.failed_probes = if probe == Probe::TimedOut { replica.failed_probes.saturating_add(1) } else { 0 };
             replica.stale = true;
             if let Probe::Read(stats) = probe {
                 replica.observe(stats, bands_compete, now);
             }
             silence = replica.silence(now);
             match probe {
-                Probe::Read(_) | Probe::Blind => replica.health.probed(true),
+                Probe::Read(_) | Probe::NoMetrics => replica.health.probed(true),
                 Probe::Down => {
                     replica.health.probed(false);
                     // Not every engine shows a restart in its metrics.
                     replica.forget_contents();
                 }
-                Probe::Silent
-                    if replica.failed_probes >= SILENT_PROBES_TO_EJECT
+                Probe::TimedOut
+                    if replica.failed_probes >= PROBE_TIMEOUTS_TO_EJECT
                         && !replica.has_progressed_since(now.saturating_sub(routing.scrape_interval)) =>
                 {
                     replica.health.probed(false);
                 }
-                Probe::Silent => {}
+                Probe::TimedOut => {}
             }
             if replica.health.is_stalled() && replica.load.requests == 0 && !replica.reports_requests() {
-                replica.health.stall_emptied(routing, now);
+                replica.health.open_breaker_after_stall(routing, now);
                 replica.forget_silence();
                 silence = Duration::ZERO;
             }
@@ -101,12 +102,12 @@ impl<W> Dispatcher<W> {
         let Some(Replica { spec, health, .. }) = self.fleet.replicas.get(id) else { return false };
         let is_known =
             probe.start_time().is_some_and(|start_time| health.identity == EngineIdentity::Own { start_time });
-        let may_be_new = probe != Probe::Silent && !is_known;
+        let may_be_new = probe != Probe::TimedOut && !is_known;
         probe != Probe::Down && (spec.takes_adapters || may_be_new || self.lacks_context(id, now))
     }
 
     /// In place of [`Self::probed`], if the engine has also listed its models.
-    pub fn listed(&mut self, id: ReplicaId, probe: Probe, listing: &Listing, now: Time) {
+    pub fn listed(&mut self, id: ReplicaId, probe: Probe, listing: &ModelList, now: Time) {
         let Some(&model) = self.fleet.owners.get(id) else { return };
         self.fleet.replicas[id].is_llamacpp = listing.is_of_llamacpp();
         let serves_other_model = self.serves_other_model(id, listing);
@@ -133,7 +134,7 @@ impl<W> Dispatcher<W> {
             self.update_health(id, now, |replica, routing| match failure {
                 FailedAttempt::Unreachable => replica.health.unreachable(routing, now),
                 FailedAttempt::TurnedAway => replica.health.turned_away(now),
-                FailedAttempt::BrokeOff => replica.health.suspect(routing),
+                FailedAttempt::ConnectionLost => replica.health.suspect(routing),
             });
             self.request_probe(id);
             self.retarget_and_dispatch(self.fleet.owners[id], now);
@@ -141,7 +142,7 @@ impl<W> Dispatcher<W> {
     }
 
     /// Whether the engine at a replica's address serves another model than the replica's.
-    fn serves_other_model(&mut self, id: ReplicaId, listing: &Listing) -> bool {
+    fn serves_other_model(&mut self, id: ReplicaId, listing: &ModelList) -> bool {
         let model = self.fleet.owners[id];
         let spec = self.fleet.replicas[id].spec.clone();
         if let Some(name) = &spec.listed_as {

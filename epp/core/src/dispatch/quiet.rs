@@ -18,13 +18,13 @@ const GUARD_DIVISOR: u32 = 8;
 
 /// The bands in which a model has been asked for lately.
 #[derive(Debug, Default)]
-pub(super) struct Activity {
+pub(super) struct BandActivity {
     last_seen: Vec<Option<Time>>,
     /// One bit for each band, from all pickers by way of the controller.
     reported: u32,
 }
 
-impl Activity {
+impl BandActivity {
     /// Returns whether the band was idle until now.
     pub(super) fn note(&mut self, band: usize, now: Time) -> bool {
         self.last_seen.resize(self.last_seen.len().max(band + 1), None);
@@ -40,7 +40,8 @@ impl Activity {
         bands.filter(move |(_, last)| last.is_some_and(|last| last + ACTIVE_WINDOW > now)).map(|(band, _)| band)
     }
 
-    /// The highest band that must make way: it keeps a reserve, and a band above it is active. All below it must too.
+    /// The highest band that must yield: its saturation ceiling is below 1, and a band above it is active. All lower
+    /// bands must yield too.
     pub(super) fn first_to_yield(&self, admission: &Admission, now: Time) -> Option<usize> {
         let active = self.own(now).fold(self.reported, |bits, band| bits | 1 << band);
         let mut below_highest = active.trailing_zeros() as usize + 1..admission.bands.len();

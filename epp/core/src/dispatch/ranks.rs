@@ -41,11 +41,11 @@ impl Ranks {
 impl Fleet {
     /// An engine is probed under the id of its first rank.
     pub(super) fn first_rank(&self, id: ReplicaId) -> ReplicaId {
-        self.ranks_beside(id).next().unwrap_or(id)
+        self.ranks_of_engine(id).next().unwrap_or(id)
     }
 
     /// All the ranks of a replica's engine, in order.
-    pub(super) fn ranks_beside(&self, id: ReplicaId) -> impl Iterator<Item = ReplicaId> {
+    pub(super) fn ranks_of_engine(&self, id: ReplicaId) -> impl Iterator<Item = ReplicaId> {
         let spec = self.replicas.get(id).map(|replica| &replica.spec);
         let rank = spec.and_then(|spec| spec.rank);
         let hashes = spec.into_iter().flat_map(move |spec| {
@@ -58,7 +58,7 @@ impl Fleet {
 impl<W> Dispatcher<W> {
     /// The replicas that stand for the engine which is probed as `id`.
     pub fn ranks(&self, id: ReplicaId) -> Vec<ReplicaId> {
-        self.fleet.ranks_beside(id).collect()
+        self.fleet.ranks_of_engine(id).collect()
     }
 
     /// The engine's metrics have shown `count` ranks. The halves of a pair choose their ranks themselves.

@@ -18,6 +18,7 @@ const LEASE: Duration = Duration::from_secs(10);
 /// After an outage of the controller, the other pickers have this long to say whom they have served meanwhile.
 const RECONNECT_GRACE: Duration = Duration::from_secs(3);
 
+/// Which teams have used each prompt cache that takes no salt.
 #[derive(Debug, Default)]
 pub struct SharedCaches {
     /// The users of each cache, keyed by every name from [`cache_names`].

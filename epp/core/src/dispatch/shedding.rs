@@ -1,7 +1,7 @@
 //! Load shedding for the limits that all queues share: bytes and open requests.
 
 use super::{
-    Dispatcher, Event, OpenRequestId, Ticket, Trace,
+    DispatchTrace, Dispatcher, Event, OpenRequestId, Ticket,
     open_requests::{Claimant, Resource, UPLOAD_SHARE_DIVISOR},
 };
 use crate::{Error, Time, request::Caller};
@@ -62,12 +62,13 @@ impl<W> Dispatcher<W> {
     /// Displaces one request that ranks below the claimant. Returns whether there was one.
     fn displace(&mut self, resource: Resource, limit: usize, claimant: Claimant<'_>, so_far: usize, now: Time) -> bool {
         let Claimant { tenant, band, .. } = claimant;
-        // No limit of a key counts an upload, and no band earns room for one, so uploads go first.
+        // Uploads are displaced first, because they count against no key's limits and their band gives them no
+        // priority.
         if let Some(id) = self.open_requests.upload_to_displace(resource, limit, claimant, now) {
             let closed = self.open_requests.close(id);
             self.held_bytes -= closed.held_bytes;
             if let Some(waker) = closed.waker {
-                self.events.push(Event::Decided(waker, Err(Error::Displaced), Trace::default()));
+                self.events.push(Event::Decided(waker, Err(Error::Displaced), DispatchTrace::default()));
             }
             return true;
         }
@@ -75,7 +76,7 @@ impl<W> Dispatcher<W> {
         if in_other_uploads > limit / UPLOAD_SHARE_DIVISOR {
             return false;
         }
-        let queued = self.lowest_below(band).or_else(|| self.greediest_beside(resource, claimant, so_far));
+        let queued = self.lowest_below(band).or_else(|| self.greediest_in_band(resource, claimant, so_far));
         let Some(ticket) = queued else { return false };
         self.refuse(ticket, Error::Displaced, now);
         true
@@ -91,7 +92,7 @@ impl<W> Dispatcher<W> {
     }
 
     /// A request in the claimant's own band, of a tenant that holds more.
-    fn greediest_beside(&self, resource: Resource, claimant: Claimant<'_>, so_far: usize) -> Option<Ticket> {
+    fn greediest_in_band(&self, resource: Resource, claimant: Claimant<'_>, so_far: usize) -> Option<Ticket> {
         let Claimant { tenant, band, more, .. } = claimant;
         let mut queues = self.fleet.models.values().filter_map(|model| model.queues.get(band));
         if resource == Resource::Bytes {

@@ -15,7 +15,7 @@ const LONGEST_ORDINARY_GAP: Duration = Duration::from_secs(5);
 
 /// The time since which an engine may have generated output that it has not sent.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Hidden {
+pub enum HiddenOutputStart {
     /// The response is not a stream.
     AfterPrefill,
     /// The stream's latest event arrived at this time.
@@ -48,27 +48,29 @@ impl<W> Dispatcher<W> {
             return Time::MAX;
         }
         let routing = &self.settings.routing;
-        let patience = routing.stall_timeout.max(routing.scrape_interval * MISSED_SCRAPES);
-        let by_progress = replica.last_progress() + patience;
+        let grace = routing.stall_timeout.max(routing.scrape_interval * MISSED_SCRAPES);
+        let by_progress = replica.last_progress() + grace;
         if in_flight.generated > 0 {
             return by_progress;
         }
         // Some engines show no progress during a prefill.
         let slowest = Duration::from_secs(assignment.uncached_tokens) / routing.min_prefill_rate;
         let measured = in_flight.expected_prefill(&self.fleet).map(|time| time.saturating_mul(PREFILL_TOLERANCE));
-        by_progress.max(in_flight.started + patience + slowest.min(measured.unwrap_or(slowest)))
+        by_progress.max(in_flight.started + grace + slowest.min(measured.unwrap_or(slowest)))
     }
 
     /// Call this before the ticket is finished. The replica is then scraped, to see what it has done until now.
-    pub fn hidden_output(&mut self, ticket: Ticket, hidden: Hidden, now: Time) -> Option<HiddenOutput> {
+    pub fn hidden_output(&mut self, ticket: Ticket, hidden: HiddenOutputStart, now: Time) -> Option<HiddenOutput> {
         let Some(State::InFlight(in_flight)) = self.requests.get(ticket) else { return None };
         let prefill = in_flight.expected_prefill(&self.fleet).unwrap_or_default();
         let (since, prefill) = match hidden {
-            Hidden::Since(moment) if now <= moment + LONGEST_ORDINARY_GAP => return None,
-            Hidden::Since(moment) => (moment, Duration::ZERO),
+            HiddenOutputStart::Since(moment) if now <= moment + LONGEST_ORDINARY_GAP => return None,
+            HiddenOutputStart::Since(moment) => (moment, Duration::ZERO),
             // The counter also moves for other requests during this one's prefill.
-            Hidden::AfterPrefill if in_flight.assignment.found_busy => (in_flight.started + prefill, Duration::ZERO),
-            Hidden::AfterPrefill => (in_flight.started, prefill),
+            HiddenOutputStart::AfterPrefill if in_flight.assignment.found_busy => {
+                (in_flight.started + prefill, Duration::ZERO)
+            }
+            HiddenOutputStart::AfterPrefill => (in_flight.started, prefill),
         };
         let id = in_flight.assignment.replica;
         let replica = self.fleet.replicas.get_mut(id)?;
@@ -79,7 +81,7 @@ impl<W> Dispatcher<W> {
             start: end - now.saturating_sub(since).as_secs_f64(),
             end,
             prefill_seconds: prefill.as_secs_f64(),
-            is_likely: hidden == Hidden::AfterPrefill
+            is_likely: hidden == HiddenOutputStart::AfterPrefill
                 || replica.spec.provider.is_some()
                 || replica.has_progressed_since(since),
         };

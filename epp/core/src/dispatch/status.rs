@@ -64,7 +64,7 @@ impl<W> Dispatcher<W> {
     pub fn replicas(&self, now: Time) -> Vec<ReplicaStatus> {
         let engines = self.fleet.replicas.iter().filter(|(_, replica)| replica.spec.rank_index() == 0);
         let statuses = engines.map(|(id, first)| {
-            let ranks = || self.fleet.ranks_beside(id).map(|id| &self.fleet.replicas[id]);
+            let ranks = || self.fleet.ranks_of_engine(id).map(|id| &self.fleet.replicas[id]);
             ReplicaStatus {
                 id,
                 spec: first.spec.clone(),
@@ -147,7 +147,7 @@ impl<W> Dispatcher<W> {
         self.fleet
             .models
             .iter()
-            .map(|(id, model)| (model.name.clone(), has_replica(id) || model.holds().is_some()))
+            .map(|(id, model)| (model.name.clone(), has_replica(id) || model.cold_start_hold().is_some()))
             .collect()
     }
 

@@ -7,8 +7,9 @@ use super::{LatencyLimits, ReplicaSpec, Scores};
 /// No more replicas are described for one request.
 pub(super) const MAX_CONSIDERED: usize = 16;
 
+/// The record of a request's wait and pick, for logs, spans and `llmgw ctl explain`.
 #[derive(Debug, Clone, Default)]
-pub struct Trace {
+pub struct DispatchTrace {
     /// The model in whose queue it waited last.
     pub queue: Arc<str>,
     /// Requests of its own and higher bands that were in that queue when it came.
@@ -22,7 +23,7 @@ pub struct Trace {
     pub slo: Option<LatencyLimits>,
     pub profile: Arc<str>,
     /// The replicas as they stood at the end of its wait: its choice and backups first.
-    pub considered: Vec<Consideration>,
+    pub considered: Vec<ConsideredReplica>,
     pub scored: usize,
     pub filtered: usize,
 }
@@ -54,15 +55,16 @@ impl WaitReason {
     }
 }
 
+/// A replica as it was filtered or scored for one request.
 #[derive(Debug, Clone)]
-pub struct Consideration {
+pub struct ConsideredReplica {
     pub replica: Arc<ReplicaSpec>,
     pub sequences: u32,
-    pub verdict: Verdict,
+    pub verdict: ReplicaVerdict,
 }
 
 #[derive(Debug, Clone, Copy)]
-pub enum Verdict {
+pub enum ReplicaVerdict {
     Scored { scores: Scores, match_ratio: f32, wait_tokens: u32 },
     Unscored(Eligibility),
 }
@@ -91,14 +93,14 @@ pub enum Eligibility {
     /// The request is pinned to another, or kept to others.
     NotPinned,
     /// It serves another model, cannot serve the adapter, or needs a prefill replica and has none.
-    Unable,
+    Incompatible,
     /// It has already failed the request.
     Tried,
     Busy,
     Ejected,
 }
 
-impl Verdict {
+impl ReplicaVerdict {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Scored { .. } => "scored",
@@ -120,7 +122,7 @@ impl Eligibility {
             Self::LacksAdapter => "lacks_adapter",
             Self::WrongRole => "wrong_role",
             Self::NotPinned => "not_pinned",
-            Self::Unable => "unable",
+            Self::Incompatible => "unable",
             Self::Tried => "tried",
             Self::Busy => "busy",
             Self::Ejected => "ejected",

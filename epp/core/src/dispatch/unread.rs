@@ -1,4 +1,4 @@
-//! Responses that an engine has finished, and that only wait for their clients to read them.
+//! Frees the slots of responses that an engine has finished, but that a slow client has not yet read.
 
 use std::time::Duration;
 

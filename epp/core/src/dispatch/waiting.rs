@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{
     Demand, Dispatcher, Event, HealthStatus, ModelId, State, TenantId, Ticket,
-    fair::{BandQueue, Lane, Rank},
+    fair::{BandQueue, Lane, QueueRank},
     fleet::Fleet,
 };
 use crate::{Error, Time, request::PROFILE_HEADER};
@@ -19,7 +19,7 @@ pub(super) struct Waiting<W> {
     pub(super) waker: W,
     pub(super) flow: FlowKey,
     pub(super) found_waiting: usize,
-    pub(super) rank: Rank,
+    pub(super) rank: QueueRank,
     deadline: Time,
     pub(super) asked_for: Arc<str>,
     bytes: usize,
@@ -92,7 +92,8 @@ impl<W> Dispatcher<W> {
         demand.caller.band = band;
         demand.turn = self.fleet.begin_turn(target, &demand, now);
         let arrival = self.next_arrival;
-        let rank = Rank { lane: Lane::Main, due: demand.turn.since + self.uncached_penalty(target, &demand), arrival };
+        let rank =
+            QueueRank { lane: Lane::Main, due: demand.turn.since + self.uncached_penalty(target, &demand), arrival };
         self.next_arrival += 1;
         let flow = FlowKey {
             model: ModelId::default(),
@@ -127,7 +128,7 @@ impl<W> Dispatcher<W> {
     /// Whether a request is waiting for its model to start, or has outlasted an ordinary wait and may wait on.
     pub fn is_waiting_long(&self, ticket: Ticket, now: Time) -> bool {
         let Some(waiting) = self.waiting(ticket) else { return false };
-        let is_held = self.fleet.models.get(waiting.flow.model).is_some_and(|model| model.holds().is_some());
+        let is_held = self.fleet.models.get(waiting.flow.model).is_some_and(|model| model.cold_start_hold().is_some());
         let ordinary_end = waiting.flow.since + ORDINARY_WAIT;
         waiting.deadline > ordinary_end && (is_held || now >= ordinary_end)
     }
@@ -224,7 +225,7 @@ impl<W> Dispatcher<W> {
         let Some(waiting) = self.waiting(ticket) else { return };
         let waited = waiting.deadline - waiting.flow.since;
         let target = self.fleet.models.get(waiting.flow.model);
-        let error = match target.filter(|model| model.holds().is_some()) {
+        let error = match target.filter(|model| model.cold_start_hold().is_some()) {
             Some(model) => Error::StillStarting(model.name.to_string(), waited),
             None => Error::QueueTimeout(waited),
         };
@@ -234,7 +235,7 @@ impl<W> Dispatcher<W> {
     /// While its model has no replica, a request waits by the model's limit instead of the queue's.
     fn hold(&mut self, ticket: Ticket) {
         let Some(State::Waiting(waiting)) = self.requests.get_mut(ticket) else { return };
-        let Some(hold) = self.fleet.models[waiting.flow.model].holds() else { return };
+        let Some(hold) = self.fleet.models[waiting.flow.model].cold_start_hold() else { return };
         self.deadlines.remove(&(waiting.deadline, ticket));
         // Envoy's timeouts follow from the setting.
         waiting.deadline = waiting.flow.since + hold.min(self.settings.admission.hold_timeout);
@@ -259,7 +260,7 @@ impl<W> Dispatcher<W> {
         self.hold(ticket);
     }
 
-    pub(super) fn remove_from_queue(&mut self, ticket: Ticket, flow: FlowKey, rank: Rank) {
+    pub(super) fn remove_from_queue(&mut self, ticket: Ticket, flow: FlowKey, rank: QueueRank) {
         if let Some(model) = self.fleet.models.get_mut(flow.model) {
             model.queues[flow.band].remove(flow.tenant, rank);
             model.parked.retain(|other| *other != ticket);

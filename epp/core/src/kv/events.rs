@@ -17,6 +17,7 @@ const REMOVED_FIELDS: &[&str] = &["block_hashes", "medium"];
 #[error("a batch of KV events cannot be read: {0}")]
 pub struct Malformed(&'static str);
 
+/// The KV events of one message from an engine.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Batch(pub(super) Vec<Event>);
 
@@ -26,20 +27,20 @@ pub(super) enum Event {
     Removed(Vec<u64>),
     Cleared,
     /// The engine reuses a prompt in some other way than block by block from its start.
-    Foreign,
+    Unsupported,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Stored {
     pub(super) parent: Parent,
     pub(super) block_size: usize,
-    /// The engine's hash of each, and ours of its tokens alone.
+    /// For each block, the engine's hash and the picker's hash of that block's tokens.
     pub(super) blocks: Vec<(u64, u64)>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Parent {
-    /// Our name for the start of a prompt.
+    /// The prefix hash at the start of a prompt, which depends on the adapter and the salt.
     Root(u64),
     /// The engine's hash.
     Block(u64),
@@ -61,7 +62,7 @@ impl Batch {
 #[derive(Clone, Copy)]
 struct Fields<'a> {
     value: &'a ValueRef<'a>,
-    /// Of a list's items after the first.
+    /// The field names of a list's items, from the second item on.
     order: &'static [&'static str],
 }
 
@@ -89,7 +90,7 @@ impl<'a> Fields<'a> {
     }
 }
 
-/// `None` for one that says nothing of the accelerator's own cache.
+/// Parses one event. Returns `None` for an event that does not concern the GPU's KV cache.
 fn read_event(value: &ValueRef<'_>) -> Result<Option<Event>, Malformed> {
     let kind = Fields { value, order: &[] }.text("type").ok_or(Malformed("an event has no type"))?;
     let fields = Fields { value, order: if kind == "BlockStored" { STORED_FIELDS } else { REMOVED_FIELDS } };
@@ -97,7 +98,7 @@ fn read_event(value: &ValueRef<'_>) -> Result<Option<Event>, Malformed> {
     Ok(match kind {
         "AllBlocksCleared" => Some(Event::Cleared),
         _ if is_elsewhere => None,
-        "BlockStored" => Some(read_stored(fields)?.map_or(Event::Foreign, Event::Stored)),
+        "BlockStored" => Some(read_stored(fields)?.map_or(Event::Unsupported, Event::Stored)),
         "BlockRemoved" => Some(Event::Removed(fields.hashes()?)),
         _ => None,
     })
@@ -110,7 +111,7 @@ fn read_stored(fields: Fields<'_>) -> Result<Option<Stored>, Malformed> {
     let block_size = fields.get("block_size").and_then(ValueRef::as_u64).filter(|size| (1..=1 << 20).contains(size));
     let block_size = block_size.ok_or(Malformed("an event has no block size"))? as usize;
     let is_plain = matches!(fields.text("kv_cache_spec_kind"), None | Some("full_attention" | "mla_attention"));
-    // SGLang stands numbers of any size in for media, and pairs for tokens under speculative decoding.
+    // SGLang sends numbers of any size as placeholders for media, and pairs for tokens under speculative decoding.
     let ids: Option<Vec<u32>> = ids.iter().map(|id| hash(id).map(|id| id as u32)).collect();
     let Some(ids) = ids.filter(|ids| is_plain && ids.len() == hashes.len() * block_size) else { return Ok(None) };
 
@@ -132,7 +133,7 @@ fn read_stored(fields: Fields<'_>) -> Result<Option<Stored>, Malformed> {
     Ok(Some(Stored {
         parent: parent.map_or_else(|| Parent::Root(tokens::root(adapter, salt)), Parent::Block),
         block_size,
-        blocks: hashes.into_iter().zip(tokens::contents(&ids, block_size)).enumerate().map(block).collect(),
+        blocks: hashes.into_iter().zip(tokens::content_hashes(&ids, block_size)).enumerate().map(block).collect(),
     }))
 }
 

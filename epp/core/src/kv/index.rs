@@ -7,38 +7,39 @@ use rustc_hash::FxHashMap;
 use super::{
     Batch, Tokens,
     events::{Event, Parent, Stored},
-    tokens::{Chain, name},
+    tokens::{Chain, prefix_hash},
 };
 
-/// Each search goes through every prompt that is under way.
-const MAX_ADOPTIONS_PER_BATCH: usize = 16;
+/// Limits the calls of `recover_parent`, each of which searches all in-flight prompts.
+const MAX_RECOVERIES_PER_BATCH: usize = 16;
 
+/// The blocks in one replica's KV cache.
 #[derive(Debug, Default)]
 pub(crate) struct PreciseIndex {
     /// The number of the batch that should come next.
     pub(crate) next_batch: u64,
     /// 0 until a block has been stored.
     block_size: usize,
-    /// By the engine's hash: our name, and how many copies there are.
+    /// Maps the engine's block hash to the block's prefix hash and its number of copies.
     blocks: FxHashMap<u64, (u64, u32)>,
-    /// How many of the engine's blocks vouch for each of our names.
-    names: FxHashMap<u64, u32>,
-    /// For a block from before a loss, the names of all that precedes it.
+    /// A reference count for each prefix hash that is cached.
+    prefix_hashes: FxHashMap<u64, u32>,
+    /// For each block that was recovered after events were lost, the prefix hashes of the blocks before it.
     ancestors: FxHashMap<u64, Box<[u64]>>,
     /// The prompts in flight on the replica, whose events may be still to come.
     in_flight: Vec<Chain>,
     /// After events were lost, the tokens that must be stored before every missed block is either evicted or in use.
     tokens_to_relearn: u64,
-    is_foreign: bool,
+    is_unsupported: bool,
 }
 
 impl PreciseIndex {
     pub(crate) fn len(&self) -> usize {
-        self.names.len()
+        self.prefix_hashes.len()
     }
 
     pub(crate) fn block_size(&self) -> Option<usize> {
-        Some(self.block_size).filter(|size| *size > 0 && !self.is_foreign)
+        Some(self.block_size).filter(|size| *size > 0 && !self.is_unsupported)
     }
 
     pub(crate) fn is_trusted(&self) -> bool {
@@ -50,9 +51,9 @@ impl PreciseIndex {
         let chain = tokens.chain(self.block_size).filter(|_| self.is_trusted())?;
         // The last token is always computed, since that is what yields the next one.
         let chain = &chain[..(tokens.count as usize - 1) / self.block_size];
-        let mut matched = chain.partition_point(|name| self.names.contains_key(name));
+        let mut matched = chain.partition_point(|prefix_hash| self.prefix_hashes.contains_key(prefix_hash));
         for other in &self.in_flight {
-            while chain.get(matched).is_some_and(|name| other.get(matched) == Some(name)) {
+            while chain.get(matched).is_some_and(|prefix_hash| other.get(matched) == Some(prefix_hash)) {
                 matched += 1;
             }
         }
@@ -81,21 +82,21 @@ impl PreciseIndex {
         if has_gap {
             self.clear(cache_tokens);
         }
-        let mut adoptions = 0..MAX_ADOPTIONS_PER_BATCH;
+        let mut recoveries = 0..MAX_RECOVERIES_PER_BATCH;
         for event in batch.0 {
             match event {
-                Event::Stored(stored) => self.store(stored, &mut adoptions),
+                Event::Stored(stored) => self.store(stored, &mut recoveries),
                 Event::Removed(hashes) => {
                     for hash in hashes {
                         self.remove(hash);
                     }
                 }
                 Event::Cleared => self.clear(0),
-                Event::Foreign => self.is_foreign = true,
+                Event::Unsupported => self.is_unsupported = true,
             }
         }
-        let is_overfull = self.blocks.len().max(self.names.len()) > max_blocks;
-        if is_overfull || self.is_foreign {
+        let is_overfull = self.blocks.len().max(self.prefix_hashes.len()) > max_blocks;
+        if is_overfull || self.is_unsupported {
             self.clear(cache_tokens);
         }
         has_gap || is_overfull
@@ -103,12 +104,12 @@ impl PreciseIndex {
 
     fn clear(&mut self, tokens_to_relearn: u64) {
         self.blocks = FxHashMap::default();
-        self.names = FxHashMap::default();
+        self.prefix_hashes = FxHashMap::default();
         self.ancestors = FxHashMap::default();
         self.tokens_to_relearn = tokens_to_relearn;
     }
 
-    fn store(&mut self, Stored { parent, block_size, blocks }: Stored, adoptions: &mut impl Iterator) {
+    fn store(&mut self, Stored { parent, block_size, blocks }: Stored, recoveries: &mut impl Iterator) {
         if block_size > self.block_size {
             self.block_size = block_size;
             self.in_flight = Vec::new();
@@ -116,22 +117,24 @@ impl PreciseIndex {
         let parent = match (parent, blocks.first()) {
             (Parent::Root(root), _) => Some(root),
             (Parent::Block(hash), _) if self.blocks.contains_key(&hash) => Some(self.blocks[&hash].0),
-            (Parent::Block(hash), first) => adoptions.next().and(first).and_then(|(_, child)| self.adopt(hash, *child)),
+            (Parent::Block(hash), first) => {
+                recoveries.next().and(first).and_then(|(_, child)| self.recover_parent(hash, *child))
+            }
         };
         let Some(mut parent) = parent else { return };
         self.tokens_to_relearn = self.tokens_to_relearn.saturating_sub((blocks.len() * block_size) as u64);
         for (hash, content) in blocks {
-            parent = name(parent, content);
+            parent = prefix_hash(parent, content);
             self.add(hash, parent);
         }
     }
 
-    /// Names a block from before a loss, by the prompt under way that goes on with `child`.
+    /// Recovers the prefix hash of a block whose event was lost, from an in-flight prompt that continues with `child`.
     ///
     /// Without this, a system prompt that is never evicted would hide every conversation that begins with it.
-    fn adopt(&mut self, hash: u64, child: u64) -> Option<u64> {
+    fn recover_parent(&mut self, hash: u64, child: u64) -> Option<u64> {
         let mut places = self.in_flight.iter().filter_map(|chain| {
-            let place = chain.windows(2).position(|pair| name(pair[0], child) == pair[1])?;
+            let place = chain.windows(2).position(|pair| prefix_hash(pair[0], child) == pair[1])?;
             Some((chain[place], &chain[..place]))
         });
         let (own, earlier) = places.next()?;
@@ -139,19 +142,19 @@ impl PreciseIndex {
             return None;
         }
         let earlier: Box<[u64]> = earlier.into();
-        for name in &earlier {
-            *self.names.entry(*name).or_default() += 1;
+        for prefix_hash in &earlier {
+            *self.prefix_hashes.entry(*prefix_hash).or_default() += 1;
         }
         self.ancestors.insert(hash, earlier);
         self.add(hash, own);
         Some(own)
     }
 
-    fn add(&mut self, hash: u64, name: u64) {
-        let (_, copies) = self.blocks.entry(hash).or_insert((name, 0));
+    fn add(&mut self, hash: u64, prefix_hash: u64) {
+        let (_, copies) = self.blocks.entry(hash).or_insert((prefix_hash, 0));
         *copies = copies.saturating_add(1);
         if *copies == 1 {
-            *self.names.entry(name).or_default() += 1;
+            *self.prefix_hashes.entry(prefix_hash).or_default() += 1;
         }
     }
 
@@ -161,8 +164,8 @@ impl PreciseIndex {
         if block.get().1 > 0 {
             return;
         }
-        for name in self.ancestors.remove(&hash).into_iter().flatten().chain([block.remove().0]) {
-            if let Entry::Occupied(mut count) = self.names.entry(name) {
+        for prefix_hash in self.ancestors.remove(&hash).into_iter().flatten().chain([block.remove().0]) {
+            if let Entry::Occupied(mut count) = self.prefix_hashes.entry(prefix_hash) {
                 *count.get_mut() -= 1;
                 if *count.get() == 0 {
                     count.remove();

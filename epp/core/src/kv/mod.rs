@@ -1,4 +1,6 @@
-//! What an engine has cached, from its own reports. Blocks are named by our hash of their tokens, not by the engine's.
+//! The precise prefix index, which is built from engines' KV cache events.
+//!
+//! A block is identified by its prefix hash: the picker's own hash of its tokens and of all the tokens before it.
 
 mod events;
 mod index;
@@ -9,5 +11,5 @@ mod tokens;
 
 pub use events::{Batch, Malformed};
 pub(crate) use index::PreciseIndex;
-pub use source::{NoSource, Source};
+pub use source::{EventSource, EventSourceError};
 pub use tokens::Tokens;

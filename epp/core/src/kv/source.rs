@@ -1,24 +1,25 @@
-//! Where an engine says that it publishes. Only the ports are believed: the host is always the replica's own.
+//! Finds where an engine publishes its KV events. Only the ports are trusted: the host is always the replica's own.
 
 use llmgw_config::EngineKind;
 use llmgw_config::engine_traits::KvEventsRoute;
 use serde_json::Value;
 
+/// The ZeroMQ ports on which an engine publishes and replays its KV events.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Source {
+pub struct EventSource {
     pub port: u16,
     pub replay_port: Option<u16>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-pub enum NoSource {
+pub enum EventSourceError {
     #[error("the engine names no publisher on a TCP port; start it with --kv-events-config")]
     Unnamed,
     #[error("the engine has several data-parallel ranks, each with a cache of its own")]
     SeveralRanks,
 }
 
-impl Source {
+impl EventSource {
     /// The route that describes it. `None` for an engine that has no events.
     pub fn route(engine: EngineKind) -> Option<&'static str> {
         engine.traits().kv_events.map(|route| match route {
@@ -27,7 +28,7 @@ impl Source {
         })
     }
 
-    pub fn read(engine: EngineKind, response: &[u8]) -> Result<Self, NoSource> {
+    pub fn read(engine: EngineKind, response: &[u8]) -> Result<Self, EventSourceError> {
         let response: Value = serde_json::from_slice(response).unwrap_or_default();
         let (has_several, [port, replay_port]) = if engine.traits().kv_events == Some(KvEventsRoute::ServerInfo) {
             let events = &response["kv_events"];
@@ -39,9 +40,9 @@ impl Source {
             (!response["1"].is_null(), ["endpoint", "replay_endpoint"].map(port))
         };
         if has_several {
-            Err(NoSource::SeveralRanks)
+            Err(EventSourceError::SeveralRanks)
         } else {
-            Ok(Self { port: port.ok_or(NoSource::Unnamed)?, replay_port })
+            Ok(Self { port: port.ok_or(EventSourceError::Unnamed)?, replay_port })
         }
     }
 }

@@ -128,20 +128,20 @@ fn media_other_attention_and_too_many_blocks_are_never_taken_for_a_match() {
     assert_eq!(cached(&index, 0..9), Some(2));
     assert!(index.apply(1, batch(json!([stored(20, 101, None)])), CACHE_TOKENS, 100));
     assert_eq!((cached(&index, 0..9), index.len()), (None, 0));
-    assert_eq!(batch(json!([window])).0, [Event::Foreign]);
+    assert_eq!(batch(json!([window])).0, [Event::Unsupported]);
     feed(&mut index, json!([window, {"type": "AllBlocksCleared"}, stored(0, 2, None)]));
     assert_eq!(cached(&index, 0..9), None);
 }
 
 #[test]
 fn a_source_is_read_from_either_engine() {
-    let read = |engine, response: Value| Source::read(engine, response.to_string().as_bytes());
+    let read = |engine, response: Value| EventSource::read(engine, response.to_string().as_bytes());
     let rank = json!({"endpoint": "tcp://*:5557", "replay_endpoint": "tcp://[::1]:5558"});
-    assert_eq!(read(EngineKind::Vllm, json!({"0": rank})), Ok(Source { port: 5557, replay_port: Some(5558) }));
-    assert_eq!(read(EngineKind::Vllm, json!({"0": rank, "1": rank})), Err(NoSource::SeveralRanks));
-    assert_eq!(read(EngineKind::Vllm, json!({"0": {"endpoint": "ipc://x:1"}})), Err(NoSource::Unnamed));
+    assert_eq!(read(EngineKind::Vllm, json!({"0": rank})), Ok(EventSource { port: 5557, replay_port: Some(5558) }));
+    assert_eq!(read(EngineKind::Vllm, json!({"0": rank, "1": rank})), Err(EventSourceError::SeveralRanks));
+    assert_eq!(read(EngineKind::Vllm, json!({"0": {"endpoint": "ipc://x:1"}})), Err(EventSourceError::Unnamed));
     let info = json!({"kv_events": {"endpoint_port_base": 5557, "dp_size": 1}});
-    assert_eq!(read(EngineKind::Sglang, info), Ok(Source { port: 5557, replay_port: None }));
+    assert_eq!(read(EngineKind::Sglang, info), Ok(EventSource { port: 5557, replay_port: None }));
 }
 
 proptest! {

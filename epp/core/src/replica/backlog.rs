@@ -9,11 +9,11 @@ use crate::{Time, rates::USUAL_PREFILL_SECONDS};
 
 /// A prefill of up to this cost may pass longer ones in the picker, and may follow one into an engine.
 pub(crate) const SHORT_PREFILL: f64 = 16_384.0;
-/// An engine is sent more prompts while it has no more than this ahead of it. It is the budget of one step of vLLM's.
-const LEAD: f64 = 8192.0;
-/// The lead in seconds, for an engine so fast that it would finish [`LEAD`] before the next prompt arrives.
-const LEAD_SECONDS: f64 = 0.1;
-const LONG_LEAD_DIVISOR: f64 = 8.0;
+/// An engine is sent more prompts while its pending prefill is at most this. It is vLLM's token budget for one step.
+const LOOKAHEAD: f64 = 8192.0;
+/// The lookahead in seconds, for an engine so fast that it would finish [`LOOKAHEAD`] before the next prompt arrives.
+const LOOKAHEAD_SECONDS: f64 = 0.1;
+const LONG_LOOKAHEAD_DIVISOR: f64 = 8.0;
 /// A stream that is still silent is taken to have this share of its prefill left, however late it is.
 const LATE_SHARE: f64 = 0.125;
 
@@ -51,30 +51,34 @@ impl Replica {
         self.backlog.tokens - now.saturating_sub(self.backlog.at).as_secs_f64() * self.capacity / prefill_seconds
     }
 
-    /// By how much its backlog is too long to take another prompt. `ceiling` is the request's band's.
+    /// The pending prefill that must drain before the replica takes another prompt. `ceiling` is the saturation ceiling
+    /// of the request's band.
     ///
     /// Unlike [`Self::pending_prefill`], this goes by the engine's own queue, since a stream may be silent long after its
     /// prefill.
     pub(crate) fn excess_prefill(&self, is_short: bool, ceiling: f64, prefill_seconds: Option<f64>, now: Time) -> f64 {
         let load = self.known_load();
         let Some(stats) = self.stats().filter(|_| load.prefill() > 0) else { return 0.0 };
-        let unbegun = (load.share_of_queued(load.prefill(), stats.waiting) + self.backlog.since_scrape) as f64;
+        let not_started = (load.share_of_queued(load.prefill(), stats.waiting) + self.backlog.since_scrape) as f64;
         let streamed = load.streamed_prefill as f64;
-        let (ahead, lead) = match prefill_seconds {
+        let (ahead, lookahead) = match prefill_seconds {
             Some(seconds) => {
-                let if_slower = unbegun.min(streamed) * if stats.waiting > 0 { 1.0 } else { LATE_SHARE };
-                (self.undrained(seconds, now).max(if_slower), LEAD.max(LEAD_SECONDS * self.capacity / seconds))
+                let if_slower = not_started.min(streamed) * if stats.waiting > 0 { 1.0 } else { LATE_SHARE };
+                (
+                    self.undrained(seconds, now).max(if_slower),
+                    LOOKAHEAD.max(LOOKAHEAD_SECONDS * self.capacity / seconds),
+                )
             }
-            None => (self.undrained(USUAL_PREFILL_SECONDS, now).min(streamed).max(unbegun), 2.0 * LEAD),
+            None => (self.undrained(USUAL_PREFILL_SECONDS, now).min(streamed).max(not_started), 2.0 * LOOKAHEAD),
         };
-        let lead = lead * ceiling.max(1.0);
+        let lookahead = lookahead * ceiling.max(1.0);
         let of_short = ahead.min(load.short_prefill as f64);
         if is_short {
-            return (of_short - lead).max(0.0);
+            return (of_short - lookahead).max(0.0);
         }
         // Whoever comes next would wait for both, so a long prompt follows another only at its very end.
         let of_long = ahead.min(load.prefill().saturating_sub(load.short_prefill) as f64);
-        (of_short - lead).max(of_long - lead / LONG_LEAD_DIVISOR).max(0.0)
+        (of_short - lookahead).max(of_long - lookahead / LONG_LOOKAHEAD_DIVISOR).max(0.0)
     }
 
     /// `None` while the model's speed is unknown.

@@ -34,7 +34,7 @@ struct Scrape {
     busy_seconds: f64,
     sequence_seconds: f64,
     /// Running sequences that were not ours.
-    foreign: u32,
+    unknown_sequences: u32,
     /// The share of the engine's requests that were running and not waiting.
     running_share: f64,
 }
@@ -66,7 +66,7 @@ impl DecodeRate {
             decoded,
             busy_seconds: self.busy_seconds,
             sequence_seconds: self.sequence_seconds,
-            foreign: stats.running.saturating_sub(sequences),
+            unknown_sequences: stats.running.saturating_sub(sequences),
             running_share: if stats.waiting == 0 { 1.0 } else { f64::from(stats.running) / f64::from(held) },
         });
         let previous = std::mem::replace(&mut self.scrape, latest);
@@ -121,13 +121,13 @@ impl Scrape {
         let ours = (self.sequence_seconds - previous.sequence_seconds) / busy_seconds;
         let each = match (previous.decoded, self.decoded) {
             (Decoded::Tokens(old), Decoded::Tokens(new)) => {
-                new.saturating_sub(old) as f64 / (ours + f64::from(previous.foreign))
+                new.saturating_sub(old) as f64 / (ours + f64::from(previous.unknown_sequences))
             }
             (Decoded::Batches(old), Decoded::Batches(new)) => new.saturating_sub(old) as f64 * previous.running_share,
             _ => 0.0,
         };
         // Others kept the engine at work while we had nothing there.
         let seconds = self.at.saturating_sub(previous.at).as_secs_f64();
-        if previous.foreign > 0 { each * (busy_seconds / seconds).min(1.0) } else { each }
+        if previous.unknown_sequences > 0 { each * (busy_seconds / seconds).min(1.0) } else { each }
     }
 }

@@ -31,6 +31,7 @@ pub(crate) enum EngineIdentity {
     OtherModel,
 }
 
+/// Everything that decides a replica's [`HealthStatus`].
 #[derive(Debug, Default)]
 pub(crate) struct Health {
     pub(crate) identity: EngineIdentity,
@@ -213,7 +214,7 @@ impl Health {
     }
 
     /// Opens the breaker of a stalled replica that has no requests left, since only a trial can show whether it works.
-    pub(crate) fn stall_emptied(&mut self, routing: &Routing, now: Time) {
+    pub(crate) fn open_breaker_after_stall(&mut self, routing: &Routing, now: Time) {
         self.stalled = false;
         self.faults_in_a_row = self.faults_in_a_row.max(routing.breaker_faults);
         self.open_breaker(routing, now);

@@ -21,7 +21,7 @@ pub(crate) use health::EngineIdentity;
 pub use health::HealthStatus;
 pub(crate) use load::Load;
 pub use provider::Provider;
-pub(crate) use room::Need;
+pub(crate) use room::CapacityNeed;
 pub use spec::{DataParallelRank, ReplicaSpec};
 pub(crate) use working_set::{IdleContext, WorkingSet};
 
@@ -52,10 +52,10 @@ const MIN_SAMPLE_CONTEXT: u64 = 4096;
 #[derive(Debug)]
 pub(crate) struct Replica {
     pub(crate) spec: Arc<ReplicaSpec>,
-    /// Its weight over 100.
+    /// The replica's relative capacity, where 1 is a whole engine of weight 100.
     pub(crate) capacity: f64,
     pub(crate) priority: u32,
-    /// The same on every picker.
+    /// Identifies the replica in peer updates. It is the same on every picker.
     pub(crate) name_hash: u64,
     pub(crate) health: Health,
     /// The model that its engine listed first, if no agent runs that.
@@ -79,12 +79,12 @@ pub(crate) struct Replica {
     /// `None` until the engine has been asked.
     pub(crate) context: Option<ContextLength>,
     /// Its place in the round-robin order.
-    pub(crate) next_turn: f64,
+    pub(crate) round_robin_position: f64,
     backlog: Backlog,
     pub(crate) working_set: WorkingSet,
     pub(crate) load: Load,
     peer_load: Option<PeerLoad>,
-    /// From the latest pick in which it took part.
+    /// The replica's scores from the latest pick in which it was a candidate.
     pub(crate) scores: Scores,
     /// Its metrics could not be read last time.
     pub(crate) stale: bool,
@@ -96,7 +96,7 @@ pub(crate) struct Replica {
     snapshot: Option<ScrapeSnapshot>,
     /// Sequences that ended during the current scrape. The engine may still have counted them.
     ended_while_scraping: u32,
-    activity: Activity,
+    activity: ProgressTracker,
 }
 
 /// What an engine's list of models said of the longest sequence that it takes.
@@ -126,7 +126,7 @@ impl ScrapeSnapshot {
 
 /// What happened between two scrapes.
 #[derive(Debug, Default)]
-struct Activity {
+struct ProgressTracker {
     checked_at: Time,
     progress_at: Time,
     progressed: bool,
@@ -151,7 +151,7 @@ impl Replica {
             completions: Throughput::default(),
             decode_rate: DecodeRate::default(),
             context: None,
-            next_turn: 0.0,
+            round_robin_position: 0.0,
             backlog: Backlog::default(),
             working_set: WorkingSet::default(),
             inferred_cache_tokens: None,
@@ -169,7 +169,7 @@ impl Replica {
             failed_probes: 0,
             snapshot: None,
             ended_while_scraping: 0,
-            activity: Activity { checked_at: now, ..Activity::default() },
+            activity: ProgressTracker { checked_at: now, ..ProgressTracker::default() },
         }
     }
 

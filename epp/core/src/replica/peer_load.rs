@@ -28,19 +28,24 @@ impl Replica {
         self.peer_load.map_or(self.load, |peer_load| self.load.plus(peer_load.load))
     }
 
-    /// `heard` is the number of pickers, and the load of all but this one. Returns the prefill cost that peers have
+    /// `reported` is the number of pickers, and the load of all but this one. Returns the prefill cost that peers have
     /// added.
-    pub(crate) fn set_peer_load(&mut self, heard: Option<(u32, Load)>, prefill_seconds: Option<f64>, now: Time) -> u64 {
+    pub(crate) fn set_peer_load(
+        &mut self,
+        reported: Option<(u32, Load)>,
+        prefill_seconds: Option<f64>,
+        now: Time,
+    ) -> u64 {
         let before = self.known_load();
         let pending = self.pending_prefill(prefill_seconds, now);
         let had_peer_load = self.peer_load.is_some();
         let idle_before = self.peer_load.map_or(0, |peer_load| peer_load.idle_syncs);
-        self.peer_load = heard.map(|(pickers, load)| {
+        self.peer_load = reported.map(|(pickers, load)| {
             let idle_syncs = if self.load.plus(load).requests == 0 { idle_before.saturating_add(1) } else { 0 };
             PeerLoad { pickers, load, ours: self.load.sequences, idle_syncs }
         });
         let after = self.known_load();
-        if had_peer_load != heard.is_some() {
+        if had_peer_load != reported.is_some() {
             // The last scrape included the peers' load either way. What changes is whether that load counts as known.
             if let Some(snapshot) = &mut self.snapshot {
                 snapshot.recount(before, after);

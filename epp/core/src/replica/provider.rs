@@ -35,11 +35,11 @@ impl Provider {
     }
 
     pub(crate) fn accepts(&self, demand: &Demand) -> bool {
-        self.objection("", demand).is_none()
+        self.rejection("", demand).is_none()
     }
 
     /// Why it cannot be sent this request for `model`.
-    pub(crate) fn objection(&self, model: &str, demand: &Demand) -> Option<Error> {
+    pub(crate) fn rejection(&self, model: &str, demand: &Demand) -> Option<Error> {
         if let Some(api) = demand.api.filter(|api| !self.serves(*api)) {
             return Some(Error::ProviderLacksApi { model: model.into(), path: api.path() });
         }

@@ -6,7 +6,7 @@ use super::{Replica, ScrapeSnapshot};
 
 /// What a request needs of a replica.
 #[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct Need {
+pub(crate) struct CapacityNeed {
     pub(crate) tokens: u64,
     pub(crate) sequences: u32,
     /// The output that is expected of all its sequences.
@@ -25,41 +25,41 @@ pub(crate) struct Need {
 
 /// An outranked request leaves this part of a replica's slots free. It cannot leave all: the other picker may never
 /// take it.
-const SPARED_DIVISOR: u32 = 8;
+const SPARE_SLOTS_DIVISOR: u32 = 8;
 /// An outranked request leaves an empty replica alone for only this many peer syncs, for the same reason.
-const SPARED_SYNCS: u32 = 5;
+const MAX_YIELD_SYNCS: u32 = 5;
 /// No request asks for more than this part of a KV cache, so an outranked one leaves as much.
-const LARGEST_ASK_DIVISOR: u64 = 4;
+const MAX_KV_SHARE_DIVISOR: u64 = 4;
 
 impl Replica {
-    pub(crate) fn has_room(&self, need: Need, admission: &Admission, pickers: u32) -> bool {
+    pub(crate) fn has_room(&self, need: CapacityNeed, admission: &Admission, pickers: u32) -> bool {
         // Whatever its gauges say, and however large the request is, one request can always be tried.
-        let is_spared =
-            need.is_outranked && self.peer_load.is_some_and(|peer_load| peer_load.idle_syncs < SPARED_SYNCS);
-        if self.known_load().requests == 0 && !is_spared {
+        let yields_to_peer =
+            need.is_outranked && self.peer_load.is_some_and(|peer_load| peer_load.idle_syncs < MAX_YIELD_SYNCS);
+        if self.known_load().requests == 0 && !yields_to_peer {
             return true;
         }
         // A very large request asks for only part of its room. Waiting for all of it would idle the pool behind it.
         let mut limit = self.limit(need.ceiling, admission);
         let mut kv_limit = admission.kv_ceiling * need.ceiling;
         if need.is_outranked {
-            limit -= (limit / SPARED_DIVISOR).max(1);
-            kv_limit -= 1.0 / LARGEST_ASK_DIVISOR as f64;
+            limit -= (limit / SPARE_SLOTS_DIVISOR).max(1);
+            kv_limit -= 1.0 / MAX_KV_SHARE_DIVISOR as f64;
         }
         let allowance = self.allowance(limit, pickers);
         let sequences = need.sequences.min(allowance / 2).max(1);
         // A request's sequences all end together, so a replica that is full of such requests seldom has a slot come
         // free.
-        let left_free = if need.shares_model { (sequences - 1).min(allowance / SPARED_DIVISOR) } else { 0 };
+        let left_free = if need.shares_model { (sequences - 1).min(allowance / SPARE_SLOTS_DIVISOR) } else { 0 };
         let tokens =
-            self.cache_tokens().map_or(need.tokens, |capacity| need.tokens.min(capacity / LARGEST_ASK_DIVISOR));
+            self.cache_tokens().map_or(need.tokens, |capacity| need.tokens.min(capacity / MAX_KV_SHARE_DIVISOR));
         self.load.sequences + sequences + left_free <= allowance
             && self.kv_usage(tokens, pickers).is_none_or(|usage| usage <= kv_limit)
             && (need.is_overdue || self.can_finish(need, pickers))
     }
 
     /// Whether its KV cache holds the whole prompt, and all the output that is expected there.
-    fn can_finish(&self, need: Need, pickers: u32) -> bool {
+    fn can_finish(&self, need: CapacityNeed, pickers: u32) -> bool {
         let tokens = need.tokens.saturating_sub(need.shared_tokens)
             + self.output_to_reserve(need.output_tokens)
             + self.known_load().future_tokens * u64::from(pickers);
@@ -68,13 +68,13 @@ impl Replica {
             || self.kv_usage(tokens, pickers).is_none_or(|usage| usage <= need.ceiling.max(1.0))
     }
 
-    pub(crate) fn is_large_for(&self, need: Need) -> bool {
-        self.cache_tokens().is_some_and(|capacity| need.tokens + need.output_tokens > capacity / LARGEST_ASK_DIVISOR)
+    pub(crate) fn is_large_for(&self, need: CapacityNeed) -> bool {
+        self.cache_tokens().is_some_and(|capacity| need.tokens + need.output_tokens > capacity / MAX_KV_SHARE_DIVISOR)
     }
 
     /// One request for many choices must not close the replica to all others.
     pub(crate) fn output_to_reserve(&self, expected_tokens: u64) -> u64 {
-        self.cache_tokens().map_or(expected_tokens, |capacity| expected_tokens.min(capacity / LARGEST_ASK_DIVISOR))
+        self.cache_tokens().map_or(expected_tokens, |capacity| expected_tokens.min(capacity / MAX_KV_SHARE_DIVISOR))
     }
 
     /// The tokens of its KV cache that requests hold, or will as soon as the engine has taken them up.
@@ -105,7 +105,7 @@ impl Replica {
 
     /// The known sequences, plus those that other senders had on the engine at the last scrape.
     pub(crate) fn sequences(&self) -> u32 {
-        self.known_load().sequences + self.foreign()
+        self.known_load().sequences + self.unknown_sequences()
     }
 
     /// How long one more sequence would wait for a slot, behind this many.
@@ -116,7 +116,7 @@ impl Replica {
 
     /// Tokens of context in its batch: ours, and the rest of its KV use if others send to it.
     pub(crate) fn context_tokens(&self) -> u64 {
-        let others = self.fresh().filter(|_| self.foreign() > 0).and_then(|snapshot| {
+        let others = self.fresh_snapshot().filter(|_| self.unknown_sequences() > 0).and_then(|snapshot| {
             let used = snapshot.stats.kv_usage? * self.cache_tokens()? as f64;
             Some((used as u64).saturating_sub(snapshot.our_tokens))
         });
@@ -129,16 +129,17 @@ impl Replica {
 
     /// Requests in the engine's own queue.
     pub(crate) fn waiting(&self) -> u32 {
-        let scraped = self.fresh().map_or(0, |snapshot| snapshot.stats.waiting);
-        let ended_since =
-            self.fresh().map_or(0, |snapshot| snapshot.our_sequences.saturating_sub(self.known_load().sequences));
+        let scraped = self.fresh_snapshot().map_or(0, |snapshot| snapshot.stats.waiting);
+        let ended_since = self
+            .fresh_snapshot()
+            .map_or(0, |snapshot| snapshot.our_sequences.saturating_sub(self.known_load().sequences));
         let beyond_slots = self.slots.known().map_or(0, |slots| self.sequences().saturating_sub(slots));
         scraped.saturating_sub(ended_since).max(beyond_slots)
     }
 
     /// The share of its KV cache that would be in use with `extra_tokens` more.
     pub(crate) fn kv_usage(&self, extra_tokens: u64, pickers: u32) -> Option<f64> {
-        let snapshot = self.fresh()?;
+        let snapshot = self.fresh_snapshot()?;
         let change = self.known_load().context_tokens as f64 - snapshot.our_tokens as f64;
         // The other pickers have probably added as much as we have.
         let change = if change > 0.0 { change * f64::from(pickers) } else { change } + extra_tokens as f64;
@@ -163,17 +164,17 @@ impl Replica {
     /// headroom.
     fn allowance(&self, limit: u32, pickers: u32) -> u32 {
         if let Some(peer_load) = self.peer_load {
-            return peer_load.allowance(limit.saturating_sub(peer_load.load.sequences + self.foreign()));
+            return peer_load.allowance(limit.saturating_sub(peer_load.load.sequences + self.unknown_sequences()));
         }
         // Rounded up, the shares together would take the reserve.
         let share = (limit / pickers).max(1);
-        let Some(snapshot) = self.fresh() else { return share };
+        let Some(snapshot) = self.fresh_snapshot() else { return share };
         if pickers == 1 {
-            return limit.saturating_sub(self.foreign());
+            return limit.saturating_sub(self.unknown_sequences());
         }
         let total = snapshot.stats.running + snapshot.stats.waiting;
         let ours = snapshot.our_sequences.min(total);
-        // A picker below its share edges in, and those above theirs give way, so that none is shut out.
+        // A picker below its share grows gradually, and those above theirs shrink, so that none is starved.
         let claim = share.min(ours + 1 + share / 16);
         match limit.checked_sub(total) {
             Some(headroom) => (ours + headroom / pickers).max(claim),
@@ -182,13 +183,13 @@ impl Replica {
     }
 
     /// Sequences that the engine counts beyond those that we know of.
-    fn foreign(&self) -> u32 {
-        self.fresh().map_or(0, |snapshot| {
+    fn unknown_sequences(&self) -> u32 {
+        self.fresh_snapshot().map_or(0, |snapshot| {
             (snapshot.stats.running + snapshot.stats.waiting).saturating_sub(snapshot.our_sequences)
         })
     }
 
-    fn fresh(&self) -> Option<&ScrapeSnapshot> {
+    fn fresh_snapshot(&self) -> Option<&ScrapeSnapshot> {
         self.snapshot.as_ref().filter(|snapshot| !self.stale && !snapshot.frozen)
     }
 }

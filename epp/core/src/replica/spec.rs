@@ -8,6 +8,7 @@ use llmgw_fleet::Role;
 
 use super::{Access, Provider, access::placeholder_address};
 
+/// A replica's address, engine and limits.
 #[derive(Debug, Clone, PartialEq)]
 pub struct ReplicaSpec {
     pub name: Arc<str>,
@@ -30,7 +31,7 @@ pub struct ReplicaSpec {
     pub role: Option<Role>,
     /// Only replicas on the same fabric are paired.
     pub fabric: Arc<str>,
-    /// Where SGLang's prefill waits for its decode.
+    /// The port of SGLang's bootstrap server, on a prefill replica.
     pub bootstrap_port: u16,
     /// Set if it is a service outside the organisation.
     pub provider: Option<Provider>,
@@ -83,13 +84,13 @@ impl ReplicaSpec {
     }
 
     /// Whether the replica answers only together with a replica of the other role, as in SGLang's disaggregation.
-    pub(crate) fn is_concurrent_half(&self) -> bool {
+    pub(crate) fn needs_concurrent_partner(&self) -> bool {
         self.role.is_some() && self.engine.traits().disaggregation == Some(Disaggregation::Concurrent)
     }
 
     /// Envoy has no keys or authorities, and could not be called back if a concurrent prefill failed.
     pub fn needs_relay(&self) -> bool {
-        self.provider.is_some() || self.access.proxy.is_some() || self.is_concurrent_half()
+        self.provider.is_some() || self.access.proxy.is_some() || self.needs_concurrent_partner()
     }
 
     pub(crate) fn takes_same_request_as(&self, other: &Self) -> bool {

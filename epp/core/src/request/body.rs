@@ -76,7 +76,7 @@ pub struct Request {
 /// The position of a top-level member of the JSON body.
 #[derive(Debug, Clone)]
 pub(super) struct Field {
-    pub(super) role: Role,
+    pub(super) role: FieldRole,
     /// From the key's opening quote to the end of the value.
     pub(super) span: Range<usize>,
     pub(super) value_start: usize,
@@ -85,7 +85,7 @@ pub(super) struct Field {
 
 /// What a top-level field means to the code that rewrites the body.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Role {
+pub(super) enum FieldRole {
     Model,
     Stream,
     StreamOptions,
@@ -325,17 +325,17 @@ impl Request {
     }
 }
 
-fn role_of(name: &str, api: Api) -> Role {
+fn role_of(name: &str, api: Api) -> FieldRole {
     match name {
-        "model" => Role::Model,
-        "stream" => Role::Stream,
-        "stream_options" => Role::StreamOptions,
-        "timings_per_token" => Role::Timings,
-        "min_tokens" => Role::MinTokens,
-        "thinking" if api == Api::Messages => Role::Thinking,
-        _ if CAP_FIELDS.contains(&name) => Role::Cap { is_own: is_own_field(name, api) },
-        _ if is_steering_field(name) => Role::Steering,
-        _ => Role::Other,
+        "model" => FieldRole::Model,
+        "stream" => FieldRole::Stream,
+        "stream_options" => FieldRole::StreamOptions,
+        "timings_per_token" => FieldRole::Timings,
+        "min_tokens" => FieldRole::MinTokens,
+        "thinking" if api == Api::Messages => FieldRole::Thinking,
+        _ if CAP_FIELDS.contains(&name) => FieldRole::Cap { is_own: is_own_field(name, api) },
+        _ if is_steering_field(name) => FieldRole::Steering,
+        _ => FieldRole::Other,
     }
 }
 

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Request, Rewrite, UsageReports, body::Role};
+use super::{Request, Rewrite, UsageReports, body::FieldRole};
 use crate::dispatch::ReplicaSpec;
 
 const FOR_PREFILL: &str =
@@ -42,7 +42,7 @@ impl Handoff {
     }
 
     pub fn is_concurrent(&self) -> bool {
-        self.replica.is_concurrent_half()
+        self.replica.needs_concurrent_partner()
     }
 
     /// Builds the body for the prefill engine. `rewrite` holds the changes for the decode engine.
@@ -52,7 +52,7 @@ impl Handoff {
             let dropped = NOT_FOR_PREFILL.map(|name| xxh3_64(name.as_bytes()));
             for field in &mut request.fields {
                 if dropped.contains(&field.name_hash) {
-                    field.role = Role::Steering;
+                    field.role = FieldRole::Steering;
                 }
             }
             rewrite = Rewrite { usage: UsageReports::Unasked, output_cap: None, more: FOR_PREFILL, ..rewrite };

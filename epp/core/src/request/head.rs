@@ -65,7 +65,7 @@ impl Head {
         let mut withheld = Vec::new();
         let mut passed = Vec::new();
         let mut trace = TraceHeaders::default();
-        let mut fault = None;
+        let mut invalid_header = None;
         let mut content_length = None;
         let mut credentials = Credentials::default();
         let mut labels = Labels::default();
@@ -81,12 +81,12 @@ impl Head {
                 "x-request-id" => request_id = value[..value.floor_char_boundary(MAX_ID_BYTES)].into(),
                 "content-type" => content_type = value,
                 "content-encoding" if !value.is_empty() && !value.eq_ignore_ascii_case("identity") => {
-                    fault = Some(Error::ContentEncoding(excerpt(&value)));
+                    invalid_header = Some(Error::ContentEncoding(excerpt(&value)));
                 }
                 "content-length" => {
                     content_length = value.parse().ok();
                     if content_length > Some(max_body.0) {
-                        fault = Some(Error::TooLarge(max_body));
+                        invalid_header = Some(Error::TooLarge(max_body));
                     }
                 }
                 "authorization" | "x-api-key" if settings.auth.enabled => {
@@ -95,7 +95,7 @@ impl Head {
                 }
                 "x-llmgw-user" | "x-llmgw-tags" => {
                     if let Err(error) = labels.read_header(&name, &value) {
-                        fault = Some(error);
+                        invalid_header = Some(error);
                     }
                     withheld.push(name);
                 }
@@ -119,7 +119,7 @@ impl Head {
                 ":scheme" | "x-forwarded-proto" => {}
                 _ => {
                     if let Err(error) = caller.read_header(&name, &value, settings) {
-                        fault = Some(error);
+                        invalid_header = Some(error);
                     }
                     withheld.push(name);
                 }
@@ -129,7 +129,7 @@ impl Head {
         let call = if is_websocket { Err(Error::WebSocket) } else { parse_call(&method, &target) };
         let api = if let Ok(Call::Infer(api)) = call { Some(api) } else { None };
         // Invalid headers fail only inference requests.
-        let header_error = api.and_then(|api| fault.or_else(|| content_type_error(api, &content_type)));
+        let header_error = api.and_then(|api| invalid_header.or_else(|| content_type_error(api, &content_type)));
         let call = match header_error {
             Some(error) => Err(error),
             None => call,

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::{
     Additions,
-    body::{Field, Request, Role, count_of, is_true},
+    body::{Field, FieldRole, Request, count_of, is_true},
     isolation::{PromptCache, kwargs_without_text, salt_text, salted_media_id, salted_system},
     output_cap::{cap_of, lower_thinking, own_field},
 };
@@ -135,7 +135,7 @@ impl Request {
         }
         let mut changes = Changes::default();
         if self.model != rewrite.model {
-            self.set(&mut changes, Role::Model, "model", Value::from(rewrite.model).to_string());
+            self.set(&mut changes, FieldRole::Model, "model", Value::from(rewrite.model).to_string());
         }
         if !self.api.runs_model() {
             return (self.splice(&changes), Withheld::default());
@@ -173,7 +173,7 @@ impl Request {
             return Additions::default();
         }
         let is_counted_stream = self.stream && matches!(self.api, Api::Chat | Api::Completions);
-        let lacks_cap = self.api == Api::Chat && self.text_of(Role::Cap { is_own: true }).is_none();
+        let lacks_cap = self.api == Api::Chat && self.text_of(FieldRole::Cap { is_own: true }).is_none();
         // The Responses API stores unless it is told not to.
         let is_stored = self.api == Api::Responses && self.field("store").is_none_or(|store| store == "null");
         let lacks_default = rewrite.parameters.is_some_and(|own| self.missing_defaults(own).next().is_some());
@@ -255,19 +255,19 @@ impl Request {
         let withheld = Withheld {
             final_usage: !options.include_usage,
             running_usage: reports == UsageReports::Running && !options.continuous_usage,
-            timings: reports == UsageReports::Timings && self.text_of(Role::Timings) != Some("true"),
+            timings: reports == UsageReports::Timings && self.text_of(FieldRole::Timings) != Some("true"),
             stream: needs_stream,
         };
         if withheld.stream {
-            self.set(changes, Role::Stream, "stream", "true".into());
+            self.set(changes, FieldRole::Stream, "stream", "true".into());
         }
         if withheld.final_usage || withheld.running_usage {
             let running = if reports == UsageReports::Running { r#","continuous_usage_stats":true"# } else { "" };
             let value = format!(r#"{{{}"include_usage":true{running}}}"#, options.others);
-            self.set(changes, Role::StreamOptions, "stream_options", value);
+            self.set(changes, FieldRole::StreamOptions, "stream_options", value);
         }
         if withheld.timings {
-            self.set(changes, Role::Timings, "timings_per_token", "true".into());
+            self.set(changes, FieldRole::Timings, "timings_per_token", "true".into());
         }
         withheld
     }
@@ -276,35 +276,35 @@ impl Request {
         for (index, field) in self.fields.iter().enumerate() {
             let count = || count_of(self.value_of(field));
             let must_change = match field.role {
-                Role::Cap { is_own: false } if self.value_of(field) == "null" => false,
-                Role::Cap { .. } => cap_of(self.value_of(field), self.api).is_none_or(|own| own > cap),
-                Role::MinTokens => count().is_some_and(|least| least > cap),
+                FieldRole::Cap { is_own: false } if self.value_of(field) == "null" => false,
+                FieldRole::Cap { .. } => cap_of(self.value_of(field), self.api).is_none_or(|own| own > cap),
+                FieldRole::MinTokens => count().is_some_and(|least| least > cap),
                 _ => false,
             };
             if must_change {
                 changes.replaced.push((index, cap.to_string()));
-            } else if field.role == Role::Thinking
+            } else if field.role == FieldRole::Thinking
                 && let Some(value) = lower_thinking(self.value_of(field), cap)
             {
                 changes.replaced.push((index, value));
             }
         }
-        if self.text_of(Role::Cap { is_own: true }).is_none() {
+        if self.text_of(FieldRole::Cap { is_own: true }).is_none() {
             changes.append(if is_completion_cap { "max_completion_tokens" } else { own_field(self.api) }, cap);
         }
     }
 
-    fn set(&self, changes: &mut Changes, role: Role, name: &str, value: String) {
+    fn set(&self, changes: &mut Changes, role: FieldRole, name: &str, value: String) {
         changes.set(self.fields.iter().position(|field| field.role == role), name, value);
     }
 
-    fn text_of(&self, role: Role) -> Option<&str> {
+    fn text_of(&self, role: FieldRole) -> Option<&str> {
         self.fields.iter().find(|field| field.role == role).map(|field| self.value_of(field))
     }
 
     /// Returns `None` if `stream_options` has a type that the engine should reject.
     fn stream_options(&self) -> Option<StreamOptions> {
-        match self.text_of(Role::StreamOptions) {
+        match self.text_of(FieldRole::StreamOptions) {
             None | Some("null") => Some(StreamOptions::default()),
             Some(text) => StreamOptions::read(text),
         }
@@ -313,14 +313,14 @@ impl Request {
     /// Applies `changes` to the body, and removes the steering fields.
     fn splice(self, changes: &Changes) -> Vec<u8> {
         let (Some(first), Some(last)) = (self.fields.first(), self.fields.last()) else { return self.bytes };
-        let has_steering = self.fields.iter().any(|field| field.role == Role::Steering);
+        let has_steering = self.fields.iter().any(|field| field.role == FieldRole::Steering);
         if !has_steering && changes.replaced.is_empty() && changes.appended.is_empty() {
             return self.bytes;
         }
 
         // The largest field, which is the prompt, stays in its buffer. What stands around it is written anew.
         let is_kept =
-            |(index, field): &(usize, &Field)| field.role == Role::Other && changes.replacement(*index).is_none();
+            |(index, field): &(usize, &Field)| field.role == FieldRole::Other && changes.replacement(*index).is_none();
         let kept = self.fields.iter().enumerate().filter(is_kept);
         let largest = kept.map(|(_, field)| field.span.clone()).max_by_key(Range::len).unwrap_or_default();
         let mut before_largest = Vec::new();
@@ -331,7 +331,7 @@ impl Request {
         for (index, field) in self.fields.iter().enumerate() {
             let separator = &self.bytes[previous_end..field.span.start];
             previous_end = field.span.end;
-            if field.role == Role::Steering {
+            if field.role == FieldRole::Steering {
                 continue;
             }
             if kept_any {

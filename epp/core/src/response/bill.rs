@@ -1,6 +1,6 @@
 //! What a request is charged for. A team pays for the work that an engine did for it.
 
-use crate::dispatch::Hidden;
+use crate::dispatch::HiddenOutputStart;
 
 /// The tokens that one request used.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -18,19 +18,19 @@ pub struct Usage {
 
 /// What an engine has done for a request so far.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Work {
+pub struct EngineWork {
     pub usage: Usage,
     /// The client has been sent output that it can use.
     pub has_responded: bool,
     /// Set if the engine may have generated more than it has sent.
-    pub hidden: Option<Hidden>,
+    pub hidden: Option<HiddenOutputStart>,
     /// What the request's caps and the context allow in all.
     pub max_output: u64,
 }
 
 /// How a request ended, as far as its bill is concerned.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Conclusion {
+pub enum BillingOutcome {
     Completed,
     /// The client left, when the engine had generated this much that it had not sent.
     Abandoned {
@@ -40,12 +40,12 @@ pub enum Conclusion {
     Failed,
 }
 
-impl Work {
-    pub fn charge(self, conclusion: Conclusion) -> Usage {
-        match conclusion {
-            Conclusion::Failed if !self.has_responded => Usage::default(),
-            Conclusion::Completed | Conclusion::Failed => self.usage,
-            Conclusion::Abandoned { hidden_tokens } => {
+impl EngineWork {
+    pub fn charge(self, billing_outcome: BillingOutcome) -> Usage {
+        match billing_outcome {
+            BillingOutcome::Failed if !self.has_responded => Usage::default(),
+            BillingOutcome::Completed | BillingOutcome::Failed => self.usage,
+            BillingOutcome::Abandoned { hidden_tokens } => {
                 let room = self.max_output.saturating_sub(self.usage.completion);
                 Usage { completion: self.usage.completion + hidden_tokens.min(room), ..self.usage }
             }

@@ -12,7 +12,7 @@ pub(crate) const LACKS_MODEL: &str = "engine_lacks_model";
 const REFUSED_KEY: &str = "engine_refused_key";
 
 /// The status that an error inside a 200 would have had on its own.
-pub(super) fn status_within(data: &[u8]) -> u16 {
+pub(super) fn embedded_error_status(data: &[u8]) -> u16 {
     let json: Value = serde_json::from_slice(data).unwrap_or_default();
     let fields = fields_of(&json);
     let number = |value: &Value| value.as_u64().or_else(|| value.as_str()?.parse().ok());

@@ -17,20 +17,20 @@ pub struct KeepAlive {
     has_sent_event: bool,
     /// An event that is too long to be held has been sent in part.
     is_inside_event: bool,
-    announced: Option<Box<Announced>>,
+    early_created: Option<Box<EarlyCreatedEvent>>,
 }
 
 /// A `response.created` event that the gateway sent before any engine did. OpenAI's SDKs require that event first, and
 /// the response must keep its id.
 #[derive(Debug)]
-struct Announced {
+struct EarlyCreatedEvent {
     id: String,
     splitter: Splitter,
 }
 
 impl KeepAlive {
     pub fn new(api: Api, arrived: Time) -> Self {
-        Self { api, last_event: arrived, has_sent_event: false, is_inside_event: false, announced: None }
+        Self { api, last_event: arrived, has_sent_event: false, is_inside_event: false, early_created: None }
     }
 
     pub fn due(&self) -> Time {
@@ -45,7 +45,7 @@ impl KeepAlive {
             Api::Messages => b"event: ping\ndata: {\"type\":\"ping\"}\n\n".into(),
             // Only an event resets Codex's idle timer.
             Api::Responses if self.has_sent_event => b"event: keepalive\ndata: {\"type\":\"keepalive\"}\n\n".into(),
-            Api::Responses => self.announce(response_id, model, now),
+            Api::Responses => self.created_event(response_id, model, now),
             // Any event would reach the client's code as a chunk without choices.
             _ => b": keep-alive\n\n".into(),
         }
@@ -61,44 +61,44 @@ impl KeepAlive {
                 self.has_sent_event = true;
             }
         }
-        match &mut self.announced {
-            Some(announced) => announced.continue_with(events, is_last),
+        match &mut self.early_created {
+            Some(early_created) => early_created.continue_with(events, is_last),
             None => events,
         }
     }
 
     /// The error event for a stream that has sent nothing but keep-alives.
     pub fn error_event(&self, error: &ErrorReply) -> Vec<u8> {
-        let response_id = self.announced.as_ref().map(|announced| announced.id.as_str());
+        let response_id = self.early_created.as_ref().map(|early_created| early_created.id.as_str());
         error.event(self.api, StreamPosition { response_id, sequence_number: response_id.is_some().into() })
     }
 
-    fn announce(&mut self, id: &str, model: &str, now: Time) -> Vec<u8> {
+    fn created_event(&mut self, id: &str, model: &str, now: Time) -> Vec<u8> {
         self.has_sent_event = true;
-        self.announced = Some(Announced { id: id.into(), splitter: Splitter::default() }.into());
+        self.early_created = Some(EarlyCreatedEvent { id: id.into(), splitter: Splitter::default() }.into());
         let response = json!({"id": id, "object": "response", "created_at": now.as_secs(), "model": model, "status": "in_progress", "output": []});
         let event = json!({"type": "response.created", "sequence_number": 0, "response": response});
         format!("event: response.created\ndata: {event}\n\n").into_bytes()
     }
 }
 
-impl Announced {
+impl EarlyCreatedEvent {
     fn continue_with(&mut self, events: Vec<u8>, is_last: bool) -> Vec<u8> {
         let mut out = Vec::with_capacity(events.len());
         self.splitter.feed(events, |piece| match piece {
-            Piece::Event(event) => restate(event, &self.id, &mut out),
+            Piece::Event(event) => rewrite_response_id(event, &self.id, &mut out),
             Piece::Oversized { bytes, .. } => out.extend_from_slice(bytes),
             Piece::LineFeed => out.push(b'\n'),
         });
         if is_last {
-            restate(&self.splitter.take_rest(), &self.id, &mut out);
+            rewrite_response_id(&self.splitter.take_rest(), &self.id, &mut out);
         }
         out
     }
 }
 
-/// Leaves out the engine's own announcement, and gives its later events our `id`.
-fn restate(event: &[u8], id: &str, out: &mut Vec<u8>) {
+/// Drops the engine's own `response.created` event, and puts the gateway's `id` into its later events.
+fn rewrite_response_id(event: &[u8], id: &str, out: &mut Vec<u8>) {
     let data = sse::data_of(event).filter(|data| memchr::memmem::find(data, b"\"response\"").is_some());
     let mut json: Value = data.and_then(|data| serde_json::from_slice(&data).ok()).unwrap_or_default();
     if json["type"] == "response.created" {

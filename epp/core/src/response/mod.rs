@@ -1,6 +1,6 @@
 //! Meters an engine's response on its way to the client, and ends it cleanly when the engine does not.
 //!
-//! Begin with [`Reply`], which reads one engine's response. [`Relay`] joins the responses of several, and [`Work`] says
+//! Begin with [`Reply`], which reads one engine's response. [`Relay`] joins the responses of several, and [`EngineWork`] says
 //! what is charged for them.
 
 mod adjustments;
@@ -17,8 +17,8 @@ mod meter;
 mod output;
 mod overflow;
 mod plain;
+mod reader;
 mod relay;
-mod reply;
 mod retry;
 mod scanner;
 mod sse;
@@ -30,12 +30,12 @@ mod withholding;
 
 pub use adjustments::{Adjustments, RefusedCap, Remedy};
 pub(crate) use assembler::Assembler;
-pub use bill::{Conclusion, Usage, Work};
+pub use bill::{BillingOutcome, EngineWork, Usage};
 pub use deadlines::Deadlines;
 pub(crate) use engine_error::LACKS_MODEL;
 pub use head::EngineHead;
 pub use keep_alive::KeepAlive;
+pub use reader::{Ending, Expectation, Opening, Reply, Step};
 pub use relay::{Relay, Retry};
-pub use reply::{Ending, Expectation, Opening, Reply, Step};
 pub use retry::RetryPolicy;
 pub(crate) use sse::data_of_events;

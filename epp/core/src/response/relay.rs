@@ -1,11 +1,12 @@
-//! Makes one response out of the attempts of several engines.
+//! Joins the attempts of a relayed request, on one engine or several, into one response.
 
 use std::sync::Arc;
 
 use llmgw_config::Settings;
 
 use super::{
-    Adjustments, Ending, Opening, Remedy, Reply, RetryPolicy, Step, Usage, Work, retry::Failure, transcript::Transcript,
+    Adjustments, Ending, EngineWork, Opening, Remedy, Reply, RetryPolicy, Step, Usage, retry::Failure,
+    transcript::Transcript,
 };
 use crate::{
     Error, ErrorReply,
@@ -90,7 +91,7 @@ impl Relay {
     /// An engine is about to be called, under this `cap` on the whole response. Returns what is left of it for that
     /// engine.
     pub fn begin_attempt(&mut self, cap: Option<Cap>) -> Option<u64> {
-        if self.delivered.completion > self.transcript.history.carried {
+        if self.delivered.completion > self.transcript.history.carried_tokens {
             self.policy.note_resume();
         }
         self.transcript.begin_attempt(self.delivered.completion);
@@ -109,18 +110,19 @@ impl Relay {
         self.is_harmless = true;
     }
 
-    /// Takes what the current attempt's `reply` would send, and returns what the client gets of it.
-    pub fn filter(&mut self, step: Step, reply: &Reply) -> (Step, Option<Box<Retry>>) {
+    /// Takes a step from the current attempt's `reader`. Returns what to send to the client, and the retry if one is
+    /// due.
+    pub fn filter(&mut self, step: Step, reader: &Reply) -> (Step, Option<Box<Retry>>) {
         self.size += step.body.len();
         let limit = self.settings.relay.max_response_bytes;
         if self.size > limit.0 {
-            return (self.stop(Error::ResponseTooLarge(limit), reply), None);
+            return (self.stop(Error::ResponseTooLarge(limit), reader), None);
         }
         let mut sent = Step::default();
         let mut refusal = None;
         match (step.opening, &self.mode) {
             (Some(Opening::Error(error)), _) => refusal = Some(error),
-            (Some(Opening::Plain), ResponseMode::Stream) => return (self.stop(Error::Truncated, reply), None),
+            (Some(Opening::Plain), ResponseMode::Stream) => return (self.stop(Error::Truncated, reader), None),
             (Some(Opening::Plain), _) => self.mode = ResponseMode::Whole(Vec::new()),
             (Some(Opening::Events), ResponseMode::Unknown) => {
                 self.mode = ResponseMode::Stream;
@@ -133,22 +135,23 @@ impl Relay {
             ResponseMode::Whole(held) => held.extend(step.body),
             _ => sent.body = self.transcript.pass(step.body, step.ending.is_some()),
         }
-        let ending = step.ending.or_else(|| self.transcript.history.error.as_ref().and_then(|_| reply.ending_so_far()));
+        let ending =
+            step.ending.or_else(|| self.transcript.history.error.as_ref().and_then(|_| reader.ending_so_far()));
         let Some(ending) = ending else { return (sent, None) };
 
-        let end = match self.end_attempt(ending, refusal, reply) {
+        let end = match self.end_attempt(ending, refusal, reader) {
             NextAction::Retry(retry) => return (sent, Some(retry)),
-            NextAction::Complete => self.complete(reply),
-            NextAction::GiveUp => self.give_up(reply),
+            NextAction::Complete => self.complete(reader),
+            NextAction::GiveUp => self.give_up(reader),
         };
         let body = if sent.body.is_empty() { end.body } else { [sent.body, end.body].concat() };
         (Step { opening: sent.opening.or(end.opening), body, ending: end.ending }, None)
     }
 
-    fn end_attempt(&mut self, ending: Ending, refusal: Option<Box<ErrorReply>>, reply: &Reply) -> NextAction {
-        let made_progress = self.has_begun() && reply.has_responded();
+    fn end_attempt(&mut self, ending: Ending, refusal: Option<Box<ErrorReply>>, reader: &Reply) -> NextAction {
+        let made_progress = self.has_begun() && reader.has_responded();
         if made_progress {
-            self.delivered = self.usage(reply.usage());
+            self.delivered = self.usage(reader.usage());
         }
         let is_whole = ending == Ending::Complete || self.transcript.history.finished_choices >= self.request.sequences;
         let fixable = refusal.as_deref().filter(|_| !self.has_begun());
@@ -194,7 +197,7 @@ impl Relay {
     fn continuation(&self) -> Option<Continuation> {
         let tokens = self.delivered.completion;
         let history = &self.transcript.history;
-        if history.is_mixed || tokens == 0 {
+        if history.has_non_text || tokens == 0 {
             return None;
         }
         let continuation = self.request.continuation(&history.text.concat(), tokens)?;
@@ -202,64 +205,69 @@ impl Relay {
     }
 
     /// Tells the client how the last attempt failed.
-    pub fn give_up(&mut self, reply: &Reply) -> Step {
+    pub fn give_up(&mut self, reader: &Reply) -> Step {
         let (ending, refusal) = self.failure.take().unwrap_or((Ending::Failed(Error::Truncated), None));
         match (&self.mode, self.transcript.history.error.take(), refusal, ending) {
             (ResponseMode::Stream, Some(event), _, ending) => Step { opening: None, body: event, ending: Some(ending) },
             (ResponseMode::Unknown, _, Some(refusal), ending) => {
                 Step { opening: Some(Opening::Error(refusal)), body: Vec::new(), ending: Some(ending) }
             }
-            (.., Ending::Failed(error) | Ending::Severed(error)) => self.stop(error, reply),
-            _ => self.stop(Error::Truncated, reply),
+            (.., Ending::Failed(error) | Ending::Aborted(error)) => self.stop(error, reader),
+            _ => self.stop(Error::Truncated, reader),
         }
     }
 
     /// Ends the response now, with this error.
-    pub fn stop(&self, error: Error, reply: &Reply) -> Step {
+    pub fn stop(&self, error: Error, reader: &Reply) -> Step {
         if !self.has_begun() {
             return Step::refusal(error);
         }
-        let body = [self.transcript.end_of_event(), &reply.error_event(&error.reply())].concat();
+        let body = [self.transcript.end_of_event(), &reader.error_event(&error.reply())].concat();
         Step { opening: None, body, ending: Some(Ending::Failed(error)) }
     }
 
-    fn complete(&mut self, reply: &Reply) -> Step {
+    fn complete(&mut self, reader: &Reply) -> Step {
         let ending = Some(Ending::Complete);
         if let ResponseMode::Whole(held) = &mut self.mode {
             return Step { opening: Some(Opening::Plain), body: std::mem::take(held), ending };
         }
-        let usage = self.request.asks_for_usage().then(|| self.usage(reply.usage()));
+        let usage = self.request.asks_for_usage().then(|| self.usage(reader.usage()));
         Step { opening: None, body: self.transcript.closing(self.request.api, usage), ending }
     }
 
     /// Returns the usage of the whole response, given that of the current attempt. The prompt is charged once, however
     /// often it was prefilled.
     pub fn usage(&self, attempt: Usage) -> Usage {
-        let carried = self.transcript.history.carried;
-        if carried == 0 {
+        let carried_tokens = self.transcript.history.carried_tokens;
+        if carried_tokens == 0 {
             return attempt;
         }
         let estimated = attempt.estimated || attempt == Usage::default();
         let prompt = if estimated {
             self.transcript.history.prompt.unwrap_or(self.delivered.prompt)
         } else {
-            attempt.prompt.saturating_sub(carried)
+            attempt.prompt.saturating_sub(carried_tokens)
         };
         // That the next replica had to process the prompt again is no fault of the client's.
         let cached = self.delivered.cached.map(|cached| cached.min(prompt));
-        Usage { prompt, cached, completion: carried + attempt.completion, estimated, ..attempt }
+        Usage { prompt, cached, completion: carried_tokens + attempt.completion, estimated, ..attempt }
     }
 
     /// Returns the work done for the whole response, given that of the current attempt.
-    pub fn work(&self, attempt: Work) -> Work {
-        let carried = self.transcript.history.carried;
-        let has_responded = carried > 0 || (attempt.has_responded && self.has_begun());
+    pub fn work(&self, attempt: EngineWork) -> EngineWork {
+        let carried_tokens = self.transcript.history.carried_tokens;
+        let has_responded = carried_tokens > 0 || (attempt.has_responded && self.has_begun());
         // An attempt that failed without any response costs nothing, even if the client then leaves.
         if !self.has_begun() && self.outcome.is_some_and(|outcome| outcome != Outcome::Completed) {
-            return Work::default();
+            return EngineWork::default();
         }
         let hidden = attempt.hidden.filter(|_| self.outcome.is_none());
-        Work { usage: self.usage(attempt.usage), has_responded, hidden, max_output: carried + attempt.max_output }
+        EngineWork {
+            usage: self.usage(attempt.usage),
+            has_responded,
+            hidden,
+            max_output: carried_tokens + attempt.max_output,
+        }
     }
 
     /// Bytes that the picker holds for it, or that may be waiting in Envoy.

@@ -52,7 +52,7 @@ impl RetryPolicy {
             Ending::EngineError { status, .. } => {
                 matches!(status, 429 | 502..) || (*status == 500 && failure.has_begun)
             }
-            Ending::Failed(error) | Ending::Severed(error) => matches!(
+            Ending::Failed(error) | Ending::Aborted(error) => matches!(
                 error,
                 Error::EngineUnreachable
                     | Error::Truncated
@@ -111,7 +111,7 @@ impl RetryPolicy {
 
     /// Restricts a resumed request to the model that began it, since no other model can continue its text. Returns the
     /// model to queue for, or `None` after a provider, whose model may differ.
-    pub fn confine_to(replica: &ReplicaSpec, served_model: &Arc<str>, caller: &mut Caller) -> Option<Arc<str>> {
+    pub fn restrict_to_model(replica: &ReplicaSpec, served_model: &Arc<str>, caller: &mut Caller) -> Option<Arc<str>> {
         caller.allows_external = false;
         caller.fallbacks = Some(Vec::new());
         replica.provider.is_none().then(|| served_model.clone())

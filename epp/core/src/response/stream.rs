@@ -19,7 +19,7 @@ const MAX_ID_BYTES: usize = 256;
 #[derive(Debug)]
 pub(super) struct EventStream {
     splitter: Splitter,
-    reader: Reader,
+    processor: EventProcessor,
 }
 
 /// What is known about a stream from its events so far.
@@ -36,12 +36,12 @@ pub(super) struct StreamState {
     /// The error event has a form that the API's clients cannot parse, so it was not forwarded.
     pub(super) error_was_dropped: bool,
     /// The latest event could not be read, so it may have been the closing one.
-    pub(super) lost_track: bool,
+    pub(super) last_event_unparsed: bool,
     pub(super) response_id: Option<Box<str>>,
 }
 
 #[derive(Debug)]
-struct Reader {
+struct EventProcessor {
     api: Api,
     sequences: u32,
     state: StreamState,
@@ -52,32 +52,32 @@ struct Reader {
 
 impl EventStream {
     pub(super) fn new(expected: &Expectation) -> Self {
-        let reader = Reader {
+        let processor = EventProcessor {
             api: expected.api,
             sequences: expected.sequences,
             state: StreamState::default(),
             withholding: Withholding::new(expected.withheld),
             assembler: expected.withheld.stream.then(Box::default),
         };
-        Self { splitter: Splitter::default(), reader }
+        Self { splitter: Splitter::default(), processor }
     }
 
     pub(super) fn state(&self) -> &StreamState {
-        &self.reader.state
+        &self.processor.state
     }
 
     /// Returns what the client gets.
     pub(super) fn feed(&mut self, chunk: Vec<u8>, is_last: bool, meter: &mut Meter, now: Time) -> Vec<u8> {
         let mut out = Vec::with_capacity(chunk.len());
-        self.splitter.feed(chunk, |piece| self.reader.take(piece, meter, &mut out, now));
+        self.splitter.feed(chunk, |piece| self.processor.take(piece, meter, &mut out, now));
         if is_last {
             // A last event may lack its blank line. If it was cut short instead, it would spoil the error after it.
             let rest = self.splitter.take_rest();
             let is_whole = sse::data_of(&rest).map_or_else(|| self.is_whole(meter), |data| sse::is_whole_data(&data));
             if is_whole {
-                self.reader.take(Piece::Event(&rest), meter, &mut out, now);
+                self.processor.take(Piece::Event(&rest), meter, &mut out, now);
             }
-            self.reader.withholding.release(&mut out);
+            self.processor.withholding.release(&mut out);
             if is_whole && !self.is_whole(meter) {
                 out.extend_from_slice(b"\n\n");
             }
@@ -88,7 +88,10 @@ impl EventStream {
     /// Whether the stream lacks nothing, if it ends here.
     pub(super) fn is_whole(&self, meter: &Meter) -> bool {
         let state = self.state();
-        state.is_closed || state.error.is_some() || state.lost_track || meter.finished() >= self.reader.sequences
+        state.is_closed
+            || state.error.is_some()
+            || state.last_event_unparsed
+            || meter.finished() >= self.processor.sequences
     }
 
     pub(super) fn is_inside_sent_event(&self) -> bool {
@@ -97,17 +100,17 @@ impl EventStream {
 
     /// When an event that is held back must be let go.
     pub(super) fn release_due(&self) -> Option<Time> {
-        self.reader.withholding.due()
+        self.processor.withholding.due()
     }
 
     pub(super) fn release(&mut self) -> Vec<u8> {
         let mut out = Vec::new();
-        self.reader.withholding.release(&mut out);
+        self.processor.withholding.release(&mut out);
         out
     }
 
     pub(super) fn assembler(&self) -> Option<&Assembler> {
-        self.reader.assembler.as_deref()
+        self.processor.assembler.as_deref()
     }
 
     /// The event that ends the stream with `error`.
@@ -115,11 +118,11 @@ impl EventStream {
         let state = self.state();
         let position = StreamPosition { response_id: state.response_id.as_deref(), sequence_number: state.events };
         let unfinished_event: &[u8] = if self.is_inside_sent_event() { b"\n\n" } else { b"" };
-        [unfinished_event, &error.event(self.reader.api, position)].concat()
+        [unfinished_event, &error.event(self.processor.api, position)].concat()
     }
 }
 
-impl Reader {
+impl EventProcessor {
     fn take(&mut self, piece: Piece<'_>, meter: &mut Meter, out: &mut Vec<u8>, now: Time) {
         if self.state.error_was_dropped {
             return;
@@ -130,7 +133,7 @@ impl Reader {
             Piece::Oversized { bytes, is_end } => {
                 if is_end {
                     self.state.events += 1;
-                    self.state.lost_track = true;
+                    self.state.last_event_unparsed = true;
                     meter.saw_output(0, Output::piece(1));
                 }
                 self.withholding.pass(bytes, out);
@@ -143,7 +146,7 @@ impl Reader {
             return self.withholding.pass(event, out);
         };
         self.state.events += 1;
-        self.state.lost_track = false;
+        self.state.last_event_unparsed = false;
         if data.trim_ascii() == b"[DONE]" {
             self.state.is_closed = true;
             return self.withholding.pass(event, out);

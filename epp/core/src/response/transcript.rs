@@ -16,6 +16,7 @@ use crate::{
 
 const PIECE_BYTES: usize = 16 << 10;
 
+/// Passes a relayed stream's events to the client, and records them for a resume.
 #[derive(Debug, Default)]
 pub(super) struct Transcript {
     splitter: Splitter,
@@ -29,9 +30,9 @@ pub(super) struct StreamHistory {
     /// its size.
     pub(super) text: Vec<String>,
     /// The tokens that earlier engines wrote, and that are in this one's prompt.
-    pub(super) carried: u64,
+    pub(super) carried_tokens: u64,
     /// There has been more than text: a tool call, reasoning, or what could not be read.
-    pub(super) is_mixed: bool,
+    pub(super) has_non_text: bool,
     pub(super) finished_choices: u32,
     /// An error event, which is kept back. What follows it is dropped.
     pub(super) error: Option<Vec<u8>>,
@@ -50,7 +51,7 @@ struct Chunk<'a> {
     usage: Option<Range<usize>>,
     text: &'a str,
     has_role: bool,
-    is_mixed: bool,
+    has_non_text: bool,
     is_error: bool,
     finished_choices: u32,
 }
@@ -72,9 +73,9 @@ impl Transcript {
         if self.splitter.is_inside_sent_event() { b"\n\n" } else { b"" }
     }
 
-    pub(super) fn begin_attempt(&mut self, carried: u64) {
+    pub(super) fn begin_attempt(&mut self, carried_tokens: u64) {
         self.splitter = Splitter::default();
-        self.history.carried = carried;
+        self.history.carried_tokens = carried_tokens;
         self.history.error = None;
     }
 
@@ -109,7 +110,7 @@ impl StreamHistory {
             Piece::Event(event) => event,
             Piece::LineFeed => return out.push(b'\n'),
             Piece::Oversized { bytes, .. } => {
-                self.is_mixed = true;
+                self.has_non_text = true;
                 return out.extend_from_slice(bytes);
             }
         };
@@ -127,12 +128,12 @@ impl StreamHistory {
             return;
         }
         if !is_read {
-            self.is_mixed = true;
+            self.has_non_text = true;
             return out.extend_from_slice(event);
         }
         self.note(&chunk, data);
-        let is_opening = chunk.has_role && chunk.text.is_empty() && chunk.finished_choices == 0 && !chunk.is_mixed;
-        if self.carried == 0 {
+        let is_opening = chunk.has_role && chunk.text.is_empty() && chunk.finished_choices == 0 && !chunk.has_non_text;
+        if self.carried_tokens == 0 {
             out.extend_from_slice(event);
         } else if !is_opening {
             out.extend_from_slice(self.rewrite_resumed_event(&chunk, data).as_bytes());
@@ -153,13 +154,13 @@ impl StreamHistory {
             Some(piece) => *piece += chunk.text,
             None => self.text.push(chunk.text.into()),
         }
-        self.is_mixed |= chunk.is_mixed;
+        self.has_non_text |= chunk.has_non_text;
         self.finished_choices = self.finished_choices.saturating_add(chunk.finished_choices);
         if let Some(usage) = chunk.usage.clone().filter(|_| self.finished_choices > 0) {
             let read =
                 serde_json::from_str::<Value>(&data[usage]).ok().and_then(|usage| usage["prompt_tokens"].as_u64());
             self.has_usage = true;
-            self.prompt = read.map(|read| read.saturating_sub(self.carried));
+            self.prompt = read.map(|read| read.saturating_sub(self.carried_tokens));
         }
         for (own, place) in self.identity.iter_mut().zip(&chunk.identity).filter(|(own, _)| own.is_none()) {
             *own = place.clone().map(|place| data[place].into());
@@ -189,9 +190,9 @@ impl StreamHistory {
         let Some((prompt, output)) = usage["prompt_tokens"].as_u64().zip(usage["completion_tokens"].as_u64()) else {
             return usage.to_string();
         };
-        let own_prompt = prompt.saturating_sub(self.carried);
+        let own_prompt = prompt.saturating_sub(self.carried_tokens);
         usage["prompt_tokens"] = own_prompt.into();
-        usage["completion_tokens"] = output.saturating_add(self.carried).into();
+        usage["completion_tokens"] = output.saturating_add(self.carried_tokens).into();
         if let Some(cached) = usage.pointer_mut("/prompt_tokens_details/cached_tokens") {
             *cached = cached.as_u64().map(|cached| cached.min(own_prompt)).into();
         }
@@ -229,7 +230,7 @@ impl<'a> Chunk<'a> {
                     match (key.raw, cursor.peek()) {
                         ("content", Kind::String) => self.text = cursor.string()?.raw,
                         ("role", _) => self.has_role = is_set(cursor.raw_value()?),
-                        _ => self.is_mixed |= is_set(cursor.raw_value()?),
+                        _ => self.has_non_text |= is_set(cursor.raw_value()?),
                     }
                     Ok(())
                 })?,

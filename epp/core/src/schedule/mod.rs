@@ -53,7 +53,7 @@ impl Profile {
         Self { weights, picker: profile.picker, pool_first: profile.pool_first }
     }
 
-    pub(crate) fn takes_turns(&self) -> bool {
+    pub(crate) fn is_round_robin(&self) -> bool {
         self.picker.kind == PickerKind::RoundRobin
     }
 

@@ -28,9 +28,9 @@ pub(super) fn pick(
             let noisy = all().map(|index| (index, scores[index].total / picker.temperature - (-rng.f64().ln()).ln()));
             noisy.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(index, _)| index)
         }
-        PickerKind::RoundRobin => {
-            (0..size).min_by(|a, b| candidates[*a].replica.next_turn.total_cmp(&candidates[*b].replica.next_turn))
-        }
+        PickerKind::RoundRobin => (0..size).min_by(|a, b| {
+            candidates[*a].replica.round_robin_position.total_cmp(&candidates[*b].replica.round_robin_position)
+        }),
         PickerKind::MaxScore | PickerKind::P2c | PickerKind::Softmax => None,
     };
     let mut order = Vec::with_capacity(count + 1);

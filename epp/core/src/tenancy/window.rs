@@ -71,7 +71,7 @@ impl Window {
         }
     }
 
-    /// Undoes [`Self::owe`]. Returns whether the debt was that request's.
+    /// Undoes [`Self::add_debt`]. Returns whether the debt was that request's.
     pub(super) fn cancel_debt(&mut self, began: i64, tokens: u64, tpm: Option<u64>) -> bool {
         let is_its_own = Debt::of(began, tokens, tpm) == Some(self.debt);
         if is_its_own {

@@ -73,8 +73,8 @@ impl Issuers {
 
     /// Returns false if the settings have no such issuer. Keys that cannot verify a signature are left out.
     pub fn set_keys(&mut self, name: &str, url: &str, jwks: &str) -> bool {
-        let is_meant = |issuer: &&mut Issuer| issuer.settings.url.as_deref().is_none_or(|own| own == url);
-        let Some(issuer) = self.0.get_mut(name).filter(is_meant) else { return false };
+        let matches_url = |issuer: &&mut Issuer| issuer.settings.url.as_deref().is_none_or(|own| own == url);
+        let Some(issuer) = self.0.get_mut(name).filter(matches_url) else { return false };
         let mut set: Value = serde_json::from_str(jwks).unwrap_or_default();
         let listed = set.get_mut("keys").and_then(Value::as_array_mut).map(std::mem::take).unwrap_or_default();
         let for_signing = listed

@@ -13,7 +13,7 @@ use crate::redis_connection::RedisConnection;
 const SOURCE: &str = include_str!("limits.lua");
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
 /// The limits in the order in which the script numbers them, from 1.
-const BOUNDS: [LimitKind; 7] = [
+const LIMIT_KINDS: [LimitKind; 7] = [
     LimitKind::Requests,
     LimitKind::Tokens,
     LimitKind::Concurrency,
@@ -54,7 +54,7 @@ struct Argument {
     reserved: Option<i64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     used: Option<Charge>,
-    levels: Vec<Terms>,
+    levels: Vec<LevelLimits>,
 }
 
 #[derive(Serialize)]
@@ -65,7 +65,7 @@ struct Charge {
 
 /// Lua takes JSON's null for a value, so what is not set is left out.
 #[derive(Default, Serialize)]
-struct Terms {
+struct LevelLimits {
     #[serde(skip_serializing_if = "Option::is_none")]
     rpm: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -80,10 +80,10 @@ struct Terms {
     floors: Option<[i64; 2]>,
 }
 
-pub(super) struct Reply {
+pub(super) struct ScriptReply {
     refusal: Option<Refusal>,
     /// A reservation was waived, or a settlement was charged.
-    pub(super) flag: bool,
+    pub(super) is_waived_or_charged: bool,
     reserved: Amount,
     levels: Vec<[i64; 8]>,
 }
@@ -95,11 +95,11 @@ impl CallBuilder {
 
     pub(super) fn reserve(&self, id: u64, claim: &QuotaClaim, ledger: &Ledger) -> Call {
         let mut argument = self.argument("reserve", id, claim, claim.at);
-        for (terms, scope) in argument.levels.iter_mut().zip(&claim.scopes) {
+        for (level, scope) in argument.levels.iter_mut().zip(&claim.scopes) {
             let limits = &scope.limits;
             let spend = ledger.spend(scope.id);
             let floor = |period: Period| spend.during(period, argument.began).0;
-            *terms = Terms {
+            *level = LevelLimits {
                 rpm: limits.rpm,
                 tpm: limits.tpm,
                 concurrency: limits.concurrency,
@@ -130,7 +130,7 @@ impl CallBuilder {
 
     /// A test write to the shard of `org`. It fails on a read-only replica, a full server or a dead cluster shard.
     pub(super) fn probe(&self, org: ScopeId) -> Call {
-        let argument = Argument { step: "settle", levels: vec![Terms::default()], ..Argument::default() };
+        let argument = Argument { step: "settle", levels: vec![LevelLimits::default()], ..Argument::default() };
         Call { keys: self.keys(org, 0).into(), argument: serde_json::to_vec(&argument).unwrap_or_default() }
     }
 
@@ -148,7 +148,11 @@ impl CallBuilder {
             may_waive: claim.may_waive,
             reserved: None,
             used: None,
-            levels: claim.scopes.iter().map(|scope| Terms { tpm: scope.limits.tpm, ..Terms::default() }).collect(),
+            levels: claim
+                .scopes
+                .iter()
+                .map(|scope| LevelLimits { tpm: scope.limits.tpm, ..LevelLimits::default() })
+                .collect(),
         }
     }
 
@@ -164,7 +168,7 @@ impl CallBuilder {
 }
 
 impl Call {
-    pub(super) async fn make(&self, connection: &mut RedisConnection) -> RedisResult<Reply> {
+    pub(super) async fn make(&self, connection: &mut RedisConnection) -> RedisResult<ScriptReply> {
         let command = |name, script: &str| {
             let mut command = redis::cmd(name);
             command.arg(script).arg(self.keys.len()).arg(&self.keys).arg(&self.argument);
@@ -177,14 +181,19 @@ impl Call {
             }
             result => result,
         };
-        let ([bound, scope, wait_seconds], flag, reserved, levels): ([i64; 3], bool, i64, Vec<[i64; 8]>) = result?;
-        let bound = usize::try_from(bound - 1).ok().and_then(|index| BOUNDS.get(index));
+        let ([bound, scope, wait_seconds], is_waived_or_charged, reserved, levels): (
+            [i64; 3],
+            bool,
+            i64,
+            Vec<[i64; 8]>,
+        ) = result?;
+        let bound = usize::try_from(bound - 1).ok().and_then(|index| LIMIT_KINDS.get(index));
         let refusal = bound.map(|bound| Refusal { scope: (scope - 1) as usize, bound: *bound, wait_seconds });
-        Ok(Reply { refusal, flag, reserved: Amount(reserved), levels })
+        Ok(ScriptReply { refusal, is_waived_or_charged, reserved: Amount(reserved), levels })
     }
 }
 
-impl Reply {
+impl ScriptReply {
     pub(super) fn verdict(&self) -> Verdict {
         let reading = |&[requests, tokens, open_requests, reset_seconds, ..]: &[i64; 8]| LimitReading {
             requests: requests.max(0) as u64,
@@ -194,7 +203,7 @@ impl Reply {
         };
         Verdict {
             refusal: self.refusal,
-            waived: self.flag,
+            waived: self.is_waived_or_charged,
             reserved: self.reserved,
             readings: self.levels.iter().map(reading).collect(),
         }

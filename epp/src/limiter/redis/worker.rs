@@ -22,7 +22,7 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use super::script::{Call, CallBuilder, Reply};
+use super::script::{Call, CallBuilder, ScriptReply};
 use crate::{
     limiter::{Clock, Decision, Reservation, SharedLedger},
     redis_connection::{Connector, RedisConnection},
@@ -74,11 +74,12 @@ enum Operation {
 }
 
 enum Completion {
-    Call { step: Operation, org: ScopeId, connection_id: usize, reply: Result<Reply, String> },
+    Call { step: Operation, org: ScopeId, connection_id: usize, reply: Result<ScriptReply, String> },
     Connect(Result<(Option<Millis>, RedisConnection), String>),
     Skew(Option<Millis>),
 }
 
+/// The state of the thread that makes all of the limiter's Redis calls.
 pub(super) struct Worker {
     settings: Arc<Redis>,
     ledger: SharedLedger,
@@ -177,12 +178,12 @@ impl Worker {
     fn send_decision(
         &mut self,
         id: u64,
-        hold: OpenReservation,
+        open_reservation: OpenReservation,
         verdict: Verdict,
         Requester { decision_sender, settlement }: Requester,
     ) {
         let reservation = if verdict.refusal.is_none() {
-            self.reservations.insert(id, hold);
+            self.reservations.insert(id, open_reservation);
             let clock = self.clock.clone();
             Some(Reservation::new(move |used| drop(settlement.send(Job::Settle { id, used, ended: clock() }))))
         } else {
@@ -289,7 +290,7 @@ impl Worker {
                 self.decide_locally(self.next_id, claim, requester);
             }
             (Operation::Settle(mut settlement), Some(reply)) => {
-                if !reply.flag {
+                if !reply.is_waived_or_charged {
                     self.charge_locally(&mut settlement);
                 }
                 reply.update_ledger(&settlement.claim, &mut self.ledger.lock(), now);
@@ -322,10 +323,11 @@ impl Worker {
         }
         // A clock may also have stepped back.
         let is_due = |leased_at: Millis| (now - leased_at).abs() >= millis(self.settings.lease_ttl) / 3;
-        let renewals = self.reservations.iter_mut().filter(|(_, hold)| hold.leased_at.is_none_or(is_due));
-        let renewals = renewals.take(UPKEEP_PER_TICK).map(|(id, hold)| {
-            hold.leased_at = Some(now);
-            (self.calls.renew(*id, &hold.claim, hold.reserved, now), hold.claim.org)
+        let renewals =
+            self.reservations.iter_mut().filter(|(_, open_reservation)| open_reservation.leased_at.is_none_or(is_due));
+        let renewals = renewals.take(UPKEEP_PER_TICK).map(|(id, open_reservation)| {
+            open_reservation.leased_at = Some(now);
+            (self.calls.renew(*id, &open_reservation.claim, open_reservation.reserved, now), open_reservation.claim.org)
         });
         for (call, org) in Vec::from_iter(renewals) {
             self.send(call, org, Operation::Upkeep);
@@ -359,9 +361,9 @@ impl Worker {
                 self.connection = Some(connection);
                 self.has_logged_outage = false;
                 // Redis may have lost the leases, so all of them are due for renewal.
-                for hold in self.reservations.values_mut() {
-                    if hold.leased_at.is_some() {
-                        hold.leased_at = Some(0);
+                for open_reservation in self.reservations.values_mut() {
+                    if open_reservation.leased_at.is_some() {
+                        open_reservation.leased_at = Some(0);
                     }
                 }
                 self.on_tick();

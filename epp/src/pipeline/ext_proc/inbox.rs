@@ -22,7 +22,7 @@ pub(super) struct Inbox {
     put_back: Option<Next>,
     /// Another gateway may want a reply to a message before the pipeline has one.
     outbox: Outbox,
-    alarm: Pin<Box<Sleep>>,
+    timer: Pin<Box<Sleep>>,
     interrupt: Pin<Box<WaitForCancellationFutureOwned>>,
 }
 
@@ -40,16 +40,16 @@ impl Inbox {
         interrupt: CancellationToken,
         first_wakeup: Instant,
     ) -> Self {
-        let alarm = Box::pin(tokio::time::sleep_until(first_wakeup));
-        Self { messages, put_back: None, outbox, alarm, interrupt: Box::pin(interrupt.cancelled_owned()) }
+        let timer = Box::pin(tokio::time::sleep_until(first_wakeup));
+        Self { messages, put_back: None, outbox, timer, interrupt: Box::pin(interrupt.cancelled_owned()) }
     }
 
     /// Waits for the next message until `wakeup`. This is cancel-safe.
     pub(super) fn next(&mut self, wakeup: Instant) -> impl Future<Output = Next> {
         // Each token postpones the wakeup. The timer is moved later only when it fires, which saves an update per
         // token.
-        if wakeup < self.alarm.deadline() {
-            self.alarm.as_mut().reset(wakeup);
+        if wakeup < self.timer.deadline() {
+            self.timer.as_mut().reset(wakeup);
         }
         poll_fn(move |task| {
             if let Poll::Ready(mut next) = self.poll_message(task) {
@@ -59,11 +59,11 @@ impl Inbox {
             if self.interrupt.as_mut().poll(task).is_ready() {
                 return Poll::Ready(Next::ShuttingDown);
             }
-            while self.alarm.as_mut().poll(task).is_ready() {
-                if self.alarm.deadline() >= wakeup {
+            while self.timer.as_mut().poll(task).is_ready() {
+                if self.timer.deadline() >= wakeup {
                     return Poll::Ready(Next::Wakeup);
                 }
-                self.alarm.as_mut().reset(wakeup);
+                self.timer.as_mut().reset(wakeup);
             }
             Poll::Pending
         })

@@ -220,7 +220,7 @@ impl Envoy {
                 self.hub.access_log.attempt_failed(
                     self.request_id.clone(),
                     ([10, 0, 0, 0], 80).into(),
-                    FailedAttempt::BrokeOff,
+                    FailedAttempt::ConnectionLost,
                 );
                 self.hub.access_log.end_batch();
                 return false;

@@ -13,7 +13,7 @@ use std::{sync::Arc, time::Duration};
 use llmgw_config::Settings;
 use llmgw_epp_core::{
     Api, SCORER_NAMES,
-    adapter::Listing,
+    adapter::ModelList,
     dispatch::{ModelRoute, Probe, ReplicaSpec, RouteTable},
     scrape::{Decoded, EngineStats},
     tenancy::Directory,
@@ -90,7 +90,7 @@ impl Fixture {
     }
 
     fn set_context_length(&self, tokens: u64) {
-        let listing = Listing::read(json!({"data": [{"id": "m", "max_model_len": tokens}]}).to_string().as_bytes());
+        let listing = ModelList::read(json!({"data": [{"id": "m", "max_model_len": tokens}]}).to_string().as_bytes());
         self.hub.dispatch(|dispatcher, now| {
             dispatcher.context_listed(dispatcher.replicas(now)[0].id, listing.as_ref(), now)
         });

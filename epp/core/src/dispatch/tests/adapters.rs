@@ -1,7 +1,7 @@
 use serde_json::json;
 
 use super::*;
-use crate::adapter::Listing;
+use crate::adapter::ModelList;
 
 fn tuned(engines: [EngineKind; 2]) -> Rig {
     let mut route = model("m", &["a", "b"], Some(100));
@@ -19,7 +19,7 @@ fn list(rig: &mut Rig, replica: &str, source: &str) {
     rig.dispatcher.listed(
         rig.status(replica).id,
         Probe::Read(stats(0, 0, 0)),
-        &Listing::read(listing.as_bytes()).unwrap(),
+        &ModelList::read(listing.as_bytes()).unwrap(),
         rig.now,
     );
 }

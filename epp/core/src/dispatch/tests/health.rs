@@ -62,7 +62,7 @@ fn requests_that_break_a_healthy_engine_never_eject_it() {
     let mut canaries = 0;
     for outcome in [Outcome::InternalError, Outcome::Fault].repeat(15) {
         let request = rig.send();
-        rig.dispatcher.attempt_failed(replica("a", None).address, FailedAttempt::BrokeOff, rig.now);
+        rig.dispatcher.attempt_failed(replica("a", None).address, FailedAttempt::ConnectionLost, rig.now);
         rig.finish(request, outcome);
         assert_eq!(rig.try_route(), ["a"], "also while its canary is under way");
         canaries += rig.respond_to_canaries(engine);
@@ -201,7 +201,7 @@ fn slow_probes_eject_only_a_replica_that_also_does_no_work() {
             if works {
                 rig.token(request);
             }
-            rig.probe("a", Probe::Silent);
+            rig.probe("a", Probe::TimedOut);
         }
         assert_eq!(rig.status("a").health_status, expected);
     }
@@ -218,8 +218,8 @@ fn a_fallback_takes_over_the_queue_and_hands_back() {
     rig.probe("z", Probe::Down);
     rig.finish(sent[0], Outcome::NoVerdict);
     assert_eq!(rig.try_route(), ["a"], "an ejected fallback is no better");
-    rig.probe("z", Probe::Blind);
-    rig.probe("a", Probe::Blind);
+    rig.probe("z", Probe::NoMetrics);
+    rig.probe("a", Probe::NoMetrics);
     assert_eq!(rig.try_route(), ["a"]);
 }
 

@@ -24,7 +24,7 @@ struct Rig {
     now: Time,
     tickets: Vec<Ticket>,
     decisions: HashMap<usize, Result<Grant, Error>>,
-    traces: HashMap<usize, Trace>,
+    traces: HashMap<usize, DispatchTrace>,
     canaries: Vec<Canary>,
 }
 

@@ -1,5 +1,5 @@
 use super::{scheduling::with, *};
-use crate::adapter::Listing;
+use crate::adapter::ModelList;
 
 fn managed(replicas: &[&str]) -> ModelRoute {
     let replicas = replicas.iter().map(|name| ReplicaSpec { listed_as: Some("m".into()), ..replica(name, Some(1)) });
@@ -15,7 +15,7 @@ fn visit(rig: &mut Rig, probe: Probe, serves: &str) -> bool {
     let id = rig.status("a").id;
     let is_asked = rig.dispatcher.wants_listing(id, probe, rig.now);
     if is_asked {
-        let listing = Listing::read(format!(r#"{{"data":[{{"id":"{serves}"}}]}}"#).as_bytes()).unwrap();
+        let listing = ModelList::read(format!(r#"{{"data":[{{"id":"{serves}"}}]}}"#).as_bytes()).unwrap();
         rig.dispatcher.listed(id, probe, &listing, rig.now);
     } else {
         rig.probe("a", probe);
@@ -26,7 +26,7 @@ fn visit(rig: &mut Rig, probe: Probe, serves: &str) -> bool {
 #[test]
 fn an_engine_is_asked_for_its_models_only_when_it_may_be_a_new_one() {
     let mut rig = Rig::new("", vec![managed(&["a"])]);
-    let probes = [started_at(1), started_at(1), Probe::Silent, Probe::Down, started_at(2), started_at(2)];
+    let probes = [started_at(1), started_at(1), Probe::TimedOut, Probe::Down, started_at(2), started_at(2)];
     assert_eq!(probes.map(|probe| visit(&mut rig, probe, "m")), [true, false, false, false, true, false]);
     assert_eq!([Probe::Read(stats(0, 0, 0)); 2].map(|timeless| visit(&mut rig, timeless, "m")), [true, true]);
     assert_eq!(rig.status("a").health_status, HealthStatus::Healthy);
@@ -36,7 +36,7 @@ fn an_engine_is_asked_for_its_models_only_when_it_may_be_a_new_one() {
 fn an_endpoint_may_call_its_model_anything_but_must_keep_to_that() {
     let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
     let standings = ["one.gguf", "one.gguf", "two.gguf", "one.gguf", "two.gguf", "m", "one.gguf"].map(|name| {
-        visit(&mut rig, Probe::Blind, name);
+        visit(&mut rig, Probe::NoMetrics, name);
         rig.status("a").health_status == HealthStatus::Healthy
     });
     assert_eq!(standings, [true, true, false, true, false, true, false]);
@@ -48,7 +48,7 @@ fn an_endpoint_that_lists_another_model_is_recognised_at_the_first_probe() {
         let replicas = vec![ReplicaSpec { engine: EngineKind::Llamacpp, ..replica("a", None) }];
         let own = ModelRoute { replicas, ..model("m", &[], None) };
         let mut rig = Rig::new("", vec![own, model("other", &[others_replica], None)]);
-        visit(&mut rig, Probe::Blind, "other");
+        visit(&mut rig, Probe::NoMetrics, "other");
         assert_eq!(rig.status("a").health_status, expected, "unless both Models name its address");
     }
 }
@@ -68,7 +68,7 @@ fn a_queue_is_not_handed_to_another_models_engine() {
     let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0}", vec![managed(&["a", "b"])]);
     visit(&mut rig, Probe::Down, "m");
     let sent = rig.send_many(2);
-    visit(&mut rig, Probe::Blind, "other");
+    visit(&mut rig, Probe::NoMetrics, "other");
     assert_eq!((rig.route(sent[1]).len(), rig.queued()), (0, 1));
 }
 
@@ -89,7 +89,7 @@ fn a_model_whose_only_address_is_taken_has_no_replica_until_its_own_engine_is_ba
 fn a_request_that_can_go_only_to_a_taken_address_is_refused_and_not_left_waiting() {
     let pinned = with(stream(10), |caller| caller.pin = Some("a".into()));
     let kept = with(stream(10), |caller| caller.subset = Some(vec![(replica("a", None).address.ip(), None)]));
-    for (demand, sibling) in [(pinned, Probe::Blind), (kept, Probe::Down)] {
+    for (demand, sibling) in [(pinned, Probe::NoMetrics), (kept, Probe::Down)] {
         let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0}", vec![managed(&["a", "b"])]);
         rig.probe("b", sibling);
         let [_, queued] = [0; 2].map(|_| rig.submit("m", demand.clone()));
@@ -105,6 +105,6 @@ fn a_dead_llama_cpp_is_no_last_resort_until_whatever_follows_it_has_listed_its_m
     let mut rig = Rig::new("", vec![ModelRoute { replicas, ..model("m", &[], None) }]);
     visit(&mut rig, Probe::Down, "m");
     assert_eq!(rig.dispatcher.submit("m".into(), stream(10), 0, 0, rig.now), Err(Error::NoReplica("m".into())));
-    visit(&mut rig, Probe::Blind, "m");
+    visit(&mut rig, Probe::NoMetrics, "m");
     assert_eq!(rig.try_route(), ["a"]);
 }

@@ -158,7 +158,7 @@ fn a_frozen_gauge_does_not_block_an_idle_replica() {
 fn a_stale_replica_neither_attracts_nor_repels_all_traffic() {
     let mut rig = Rig::new("", vec![model("m", &["a", "b"], None)]);
     rig.scrape("a", stats(0, 0, 1));
-    rig.probe("a", Probe::Blind);
+    rig.probe("a", Probe::NoMetrics);
     rig.scrape("b", EngineStats { kv_usage: Some(0.7), ..stats(0, 0, 1) });
     rig.send_many(40);
     assert!((15..=20).contains(&rig.inflight("a")), "{}", rig.inflight("a"));
@@ -168,7 +168,7 @@ fn a_stale_replica_neither_attracts_nor_repels_all_traffic() {
 fn a_pool_without_metrics_serves_up_to_a_cap() {
     let mut rig = Rig::new("admission: {staleMaxInflight: 5}", vec![model("m", &["a", "b"], None)]);
     for name in ["a", "b"] {
-        rig.probe(name, Probe::Blind);
+        rig.probe(name, Probe::NoMetrics);
     }
     rig.send_many(30);
     assert_eq!((rig.inflight("a"), rig.inflight("b"), rig.status("a").stale), (5, 5, true));
@@ -201,7 +201,7 @@ proptest! {
             match action {
                 0..=3 => drop(rig.submit("m", Demand { sequences: 1 + number as u32 % 3, stream: number % 2 == 0, ..from(number % 4, ["x", "y", "z"][number % 3], 10) })),
                 4 => rig.wait(number as f64 / 4.0),
-                5 => rig.probe("a", [Probe::Down, Probe::Blind, Probe::Silent, Probe::Read(stats(2, 1, number as u64))][number % 4]),
+                5 => rig.probe("a", [Probe::Down, Probe::NoMetrics, Probe::TimedOut, Probe::Read(stats(2, 1, number as u64))][number % 4]),
                 6 => rig.apply(routes(&["a", "b", "c"][..1 + number % 3]), 1 + number as u32 % 2),
                 7 => rig.dispatcher.attempt_failed(replica("a", None).address, FailedAttempt::Unreachable, rig.now),
                 _ if rig.tickets.is_empty() => {}

@@ -111,7 +111,7 @@ fn the_decision_says_when_there_is_no_index_or_no_metrics() {
     let mut rig = Rig::new("routing: {prefix: {approxTree: {enabled: false}}}", vec![model("m", &["a"], None)]);
     assert_eq!([0; 2].map(|_| complete(&mut rig, prompt(4096, 0, 0)).1), [CacheDecision::NoTree; 2]);
     let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
-    rig.probe("a", Probe::Blind);
+    rig.probe("a", Probe::NoMetrics);
     assert_eq!(complete(&mut rig, prompt(4096, 0, 0)).1, CacheDecision::Stale);
 }
 

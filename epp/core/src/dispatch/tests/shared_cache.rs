@@ -82,7 +82,7 @@ fn an_engine_that_takes_a_salt_always_uses_its_cache() {
 fn a_llama_cpp_that_is_declared_as_another_engine_is_known_by_its_list_of_models() {
     let mut rig = Rig::new("auth: {enabled: true}", vec![model("m", &["a"], Some(100))]);
     rig.dispatcher.shared_caches.connected(rig.now);
-    let listing = crate::adapter::Listing::read(br#"{"data": [{"id": "m", "owned_by": "llamacpp"}]}"#).unwrap();
-    rig.dispatcher.listed(rig.status("a").id, Probe::Blind, &listing, rig.now);
+    let listing = crate::adapter::ModelList::read(br#"{"data": [{"id": "m", "owned_by": "llamacpp"}]}"#).unwrap();
+    rig.dispatcher.listed(rig.status("a").id, Probe::NoMetrics, &listing, rig.now);
     assert_eq!([Some(1), Some(2)].map(|salt| may_use_cache(&mut rig, salt)), [true, false]);
 }

@@ -68,15 +68,15 @@ fn relay_with(
         relay.begin_attempt(None);
         let withheld = Withheld { running_usage: true, ..Withheld::default() };
         let expected = Expectation { prompt_tokens: 1, withheld, ..Expectation::of(&request) };
-        let mut reply = Reply::new(expected, Deadlines::new(&settings.timeouts, true, Time::ZERO));
-        reply.on_head(EngineHead::new(200, "text/event-stream"), false, Time::ZERO);
+        let mut reader = Reply::new(expected, Deadlines::new(&settings.timeouts, true, Time::ZERO));
+        reader.on_head(EngineHead::new(200, "text/event-stream"), false, Time::ZERO);
         let bytes = engine(&serde_json::from_slice(request.bytes()).unwrap(), attempt);
         for chunk in bytes.chunks(piece).map(Some).chain([None]) {
             let step = match chunk {
-                Some(chunk) => reply.on_body(chunk.into(), false, Time::ZERO),
-                None => reply.interrupt(Error::Truncated),
+                Some(chunk) => reader.on_body(chunk.into(), false, Time::ZERO),
+                None => reader.interrupt(Error::Truncated),
             };
-            let (step, retry) = relay.filter(step, &reply);
+            let (step, retry) = relay.filter(step, &reader);
             openings += usize::from(step.opening.is_some());
             sent.extend(step.body);
             if let Some(ending) = step.ending {
@@ -85,7 +85,7 @@ fn relay_with(
                 let data = text.split_terminator("\n\n").map(|event| event.strip_prefix("data: ").unwrap());
                 let events =
                     data.filter(|data| *data != "[DONE]").map(|data| serde_json::from_str(data).unwrap()).collect();
-                return Received { events, text, ending, usage: relay.usage(reply.usage()), attempts: attempt + 1 };
+                return Received { events, text, ending, usage: relay.usage(reader.usage()), attempts: attempt + 1 };
             }
             if let Some(retry) = retry {
                 let replica = ([10, 0, 0, attempt as u8], 80).into();

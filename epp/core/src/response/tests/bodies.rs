@@ -12,16 +12,16 @@ use crate::{Dialect, ErrorReply};
 
 /// Returns the last step, with the bodies and the opening of all.
 fn read(head: EngineHead<'_>, body: &[u8], piece: usize) -> (Step, Reply) {
-    let mut reply = awaiting(expecting(Api::Chat), &Timeouts::default());
-    let mut all = reply.on_head(head, false, Time::ZERO);
+    let mut reader = awaiting(expecting(Api::Chat), &Timeouts::default());
+    let mut all = reader.on_head(head, false, Time::ZERO);
     for chunk in body.chunks(piece).map(Some).chain([None]) {
-        let step = reply.on_body(chunk.unwrap_or_default().into(), chunk.is_none(), Time::ZERO);
+        let step = reader.on_body(chunk.unwrap_or_default().into(), chunk.is_none(), Time::ZERO);
         all = Step { opening: all.opening.or(step.opening), body: [all.body, step.body].concat(), ending: step.ending };
         if all.ending.is_some() {
             break;
         }
     }
-    (all, reply)
+    (all, reader)
 }
 
 fn error_of(step: Step) -> ErrorReply {
@@ -49,9 +49,9 @@ fn a_200_that_holds_only_an_error_is_a_failure() {
         (r#"{"error":{"message":"upstream failed","code":401}}"#, 502),
     ] {
         for (content_type, piece) in [(JSON, 1), (JSON, 999), (EVENTS, 5)] {
-            let (step, reply) = read(EngineHead::new(200, content_type), body.as_bytes(), piece);
+            let (step, reader) = read(EngineHead::new(200, content_type), body.as_bytes(), piece);
             let error = error_of(step);
-            assert_eq!((error.status, &*error.message, reply.usage()), (status, "upstream failed", Usage::default()));
+            assert_eq!((error.status, &*error.message, reader.usage()), (status, "upstream failed", Usage::default()));
         }
     }
     for body in [
@@ -73,9 +73,12 @@ fn a_compressed_response_is_read_and_passed_on_plain() {
         [("gzip", gzip(&stream)), ("identity, X-GZIP", members), ("deflate", zlib.finish().unwrap())]
     {
         for piece in [1, 999] {
-            let (step, reply) =
+            let (step, reader) =
                 read(EngineHead { content_encoding: encoding, ..EngineHead::new(200, EVENTS) }, &bytes, piece);
-            assert_eq!((step.body, reply.usage().prompt, reply.is_restated()), (stream.clone().into(), 7, true));
+            assert_eq!(
+                (step.body, reader.usage().prompt, reader.replaces_content_headers()),
+                (stream.clone().into(), 7, true)
+            );
         }
     }
     let refusal = EngineHead { content_encoding: "gzip", ..EngineHead::new(400, JSON) };
@@ -89,8 +92,8 @@ fn a_compressed_response_is_read_and_passed_on_plain() {
 fn a_stream_is_known_by_its_body_whatever_its_type_says() {
     let stream = token(0, Some("stop")) + USAGE_ONLY + DONE;
     for (content_type, mark) in [("", ""), (JSON, ""), (" Text/Event-Stream ;a=b", ""), (EVENTS, "\u{feff}")] {
-        let (step, reply) = read(EngineHead::new(200, content_type), format!("{mark}{stream}").as_bytes(), 1);
-        assert_eq!((step.opening, step.body, reply.usage().prompt), (Some(Opening::Events), stream.clone().into(), 7));
+        let (step, reader) = read(EngineHead::new(200, content_type), format!("{mark}{stream}").as_bytes(), 1);
+        assert_eq!((step.opening, step.body, reader.usage().prompt), (Some(Opening::Events), stream.clone().into(), 7));
     }
 }
 

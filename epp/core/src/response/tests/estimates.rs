@@ -58,15 +58,15 @@ fn a_plain_response_without_usage_is_estimated_from_its_text() {
 
 #[test]
 fn a_failure_costs_nothing_until_there_is_a_response_and_unseen_output_stays_within_the_cap() {
-    let (mut reply, _) = begin(Expectation { max_output: 50, ..expecting(Api::Chat) }, 200, EVENTS);
-    assert_eq!(reply.work().charge(Conclusion::Failed), Usage::default());
-    assert_eq!(reply.work().charge(Conclusion::Abandoned { hidden_tokens: 0 }).prompt, 99);
-    reply.on_body(token(0, None).into(), false, Time::ZERO);
+    let (mut reader, _) = begin(Expectation { max_output: 50, ..expecting(Api::Chat) }, 200, EVENTS);
+    assert_eq!(reader.work().charge(BillingOutcome::Failed), Usage::default());
+    assert_eq!(reader.work().charge(BillingOutcome::Abandoned { hidden_tokens: 0 }).prompt, 99);
+    reader.on_body(token(0, None).into(), false, Time::ZERO);
     assert_eq!(
-        reply.work().charge(Conclusion::Failed),
+        reader.work().charge(BillingOutcome::Failed),
         Usage { prompt: 99, cached: None, completion: 1, estimated: true, ..Usage::default() }
     );
-    assert_eq!(reply.work().charge(Conclusion::Abandoned { hidden_tokens: 500 }).completion, 50);
+    assert_eq!(reader.work().charge(BillingOutcome::Abandoned { hidden_tokens: 500 }).completion, 50);
 }
 
 #[test]

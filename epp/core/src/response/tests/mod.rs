@@ -69,9 +69,9 @@ fn awaiting(expected: Expectation, timeouts: &Timeouts) -> Reply {
 }
 
 fn begin(expected: Expectation, status: u16, content_type: &str) -> (Reply, Step) {
-    let mut reply = awaiting(expected, &Timeouts::default());
-    let step = reply.on_head(EngineHead::new(status, content_type), false, Time::ZERO);
-    (reply, step)
+    let mut reader = awaiting(expected, &Timeouts::default());
+    let step = reader.on_head(EngineHead::new(status, content_type), false, Time::ZERO);
+    (reader, step)
 }
 
 fn event(data: Value) -> String {
@@ -80,9 +80,9 @@ fn event(data: Value) -> String {
 
 /// What a stream has come to when its client leaves.
 fn usage_after(expected: Expectation, events: &str) -> Usage {
-    let (mut reply, _) = begin(expected, 200, EVENTS);
-    reply.on_body(events.into(), false, Time::ZERO);
-    reply.usage()
+    let (mut reader, _) = begin(expected, 200, EVENTS);
+    reader.on_body(events.into(), false, Time::ZERO);
+    reader.usage()
 }
 
 #[derive(Debug, PartialEq)]
@@ -93,16 +93,16 @@ struct Delivered {
 }
 
 fn deliver(expected: Expectation, content_type: &str, body: &str, cuts: &[usize]) -> Delivered {
-    let (mut reply, _) = begin(expected, 200, content_type);
+    let (mut reader, _) = begin(expected, 200, content_type);
     let mut out = Vec::new();
     let mut start = 0;
     for &cut in cuts {
-        out.extend(reply.on_body(body.as_bytes()[start..cut].to_vec(), false, Time::ZERO).body);
+        out.extend(reader.on_body(body.as_bytes()[start..cut].to_vec(), false, Time::ZERO).body);
         start = cut;
     }
-    let last = reply.on_body(body.as_bytes()[start..].to_vec(), true, Time::ZERO);
+    let last = reader.on_body(body.as_bytes()[start..].to_vec(), true, Time::ZERO);
     out.extend(last.body);
-    Delivered { body: String::from_utf8(out).unwrap(), ending: last.ending.unwrap(), usage: reply.usage() }
+    Delivered { body: String::from_utf8(out).unwrap(), ending: last.ending.unwrap(), usage: reader.usage() }
 }
 
 fn type_of(name: &str) -> &'static str {
@@ -200,10 +200,13 @@ fn a_stream_with_several_choices_runs_past_the_first_finish() {
 
 #[test]
 fn an_abandoned_stream_is_charged_for_what_it_used() {
-    let (mut reply, _) = begin(expecting(Api::Chat), 200, EVENTS);
-    reply.on_body(token(0, None).repeat(200).into(), false, Time::ZERO);
-    assert_eq!(reply.ending_so_far(), None);
-    assert_eq!(reply.usage(), Usage { prompt: 99, cached: None, completion: 200, estimated: true, ..Usage::default() });
+    let (mut reader, _) = begin(expecting(Api::Chat), 200, EVENTS);
+    reader.on_body(token(0, None).repeat(200).into(), false, Time::ZERO);
+    assert_eq!(reader.ending_so_far(), None);
+    assert_eq!(
+        reader.usage(),
+        Usage { prompt: 99, cached: None, completion: 200, estimated: true, ..Usage::default() }
+    );
 }
 
 #[test]
@@ -232,58 +235,58 @@ fn an_error_event_makes_the_stream_a_failure() {
 
 #[test]
 fn an_error_event_before_the_first_token_becomes_the_status() {
-    let (mut reply, _) = begin(expecting(Api::Chat), 200, EVENTS);
-    let step = reply.on_body("data: {\"error\":{\"message\":\"bad\",\"code\":400}}\n\n".into(), false, Time::ZERO);
+    let (mut reader, _) = begin(expecting(Api::Chat), 200, EVENTS);
+    let step = reader.on_body("data: {\"error\":{\"message\":\"bad\",\"code\":400}}\n\n".into(), false, Time::ZERO);
     assert!(matches!(step.opening, Some(Opening::Error(error)) if error.status == 400));
     assert_eq!(step.ending, Some(Ending::EngineError { status: 400, code: "engine_rejected" }));
 }
 
 #[test]
 fn an_endless_event_is_passed_on_instead_of_held() {
-    let (mut reply, _) = begin(expecting(Api::Chat), 200, EVENTS);
+    let (mut reader, _) = begin(expecting(Api::Chat), 200, EVENTS);
     let passed: usize =
-        (0..6).map(|_| reply.on_body(vec![b'x'; MAX_EVENT_BYTES / 4], false, Time::ZERO).body.len()).sum();
+        (0..6).map(|_| reader.on_body(vec![b'x'; MAX_EVENT_BYTES / 4], false, Time::ZERO).body.len()).sum();
     assert_eq!(passed, MAX_EVENT_BYTES / 4 * 6);
-    assert!(reply.interrupt(Error::ShuttingDown).body.starts_with(b"\n\ndata: "));
+    assert!(reader.interrupt(Error::ShuttingDown).body.starts_with(b"\n\ndata: "));
 }
 
 #[test]
 fn headers_wait_for_the_first_token() {
-    let (mut reply, step) = begin(expecting(Api::Chat), 200, EVENTS);
+    let (mut reader, step) = begin(expecting(Api::Chat), 200, EVENTS);
     let preamble = ": ping\n\ndata: {\"choices\":[{\"delta\":{\"role\":\"assistant\",\"content\":\"\"}}]}\n\n";
-    assert_eq!((step, reply.on_body(preamble.into(), false, Time::from_secs(5))), (Step::default(), Step::default()));
-    assert_eq!(reply.next_wakeup(), Time::from_secs(120));
-    let step = reply.on_body(token(0, None).into(), false, Time::from_secs(6));
+    assert_eq!((step, reader.on_body(preamble.into(), false, Time::from_secs(5))), (Step::default(), Step::default()));
+    assert_eq!(reader.next_wakeup(), Time::from_secs(120));
+    let step = reader.on_body(token(0, None).into(), false, Time::from_secs(6));
     assert_eq!((step.opening, step.body), (Some(Opening::Events), (preamble.to_owned() + &token(0, None)).into()));
 }
 
 #[test]
 fn comments_do_not_put_off_the_idle_timeout() {
-    let (mut reply, _) = begin(expecting(Api::Messages), 200, EVENTS);
-    reply.on_body("data: {\"type\":\"content_block_delta\"}\n\n".into(), false, Time::from_secs(1));
-    reply.on_body(": ping\n\n".into(), false, Time::from_secs(50));
-    assert_eq!(reply.next_wakeup(), Time::from_secs(61));
-    let event = String::from_utf8(reply.on_time(Time::from_secs(61), || Time::ZERO).body).unwrap();
+    let (mut reader, _) = begin(expecting(Api::Messages), 200, EVENTS);
+    reader.on_body("data: {\"type\":\"content_block_delta\"}\n\n".into(), false, Time::from_secs(1));
+    reader.on_body(": ping\n\n".into(), false, Time::from_secs(50));
+    assert_eq!(reader.next_wakeup(), Time::from_secs(61));
+    let event = String::from_utf8(reader.on_time(Time::from_secs(61), || Time::ZERO).body).unwrap();
     assert!(event.starts_with("event: error\n"));
     assert_eq!(last_event(&event)["error"]["code"], "idle_timeout");
 }
 
 #[test]
 fn only_the_total_timeout_applies_without_a_stream() {
-    let mut reply = awaiting(Expectation { stream: false, ..expecting(Api::Chat) }, &Timeouts::default());
+    let mut reader = awaiting(Expectation { stream: false, ..expecting(Api::Chat) }, &Timeouts::default());
     let hour = Duration::from_secs(3600);
-    assert_eq!(reply.next_wakeup(), hour);
-    assert_eq!(reply.on_time(hour, || Time::MAX), Step::refusal(Error::TotalTimeout(hour)));
+    assert_eq!(reader.next_wakeup(), hour);
+    assert_eq!(reader.on_time(hour, || Time::MAX), Step::refusal(Error::TotalTimeout(hour)));
 }
 
 #[test]
 fn engine_errors_take_the_shape_of_the_api_that_was_called() {
     let restated = |api, status, body: &str| {
-        let (mut reply, _) = begin(expecting(api), status, "text/plain");
-        let Some(Opening::Error(error)) = reply.on_body(body.into(), true, Time::ZERO).opening else {
+        let (mut reader, _) = begin(expecting(api), status, "text/plain");
+        let Some(Opening::Error(error)) = reader.on_body(body.into(), true, Time::ZERO).opening else {
             panic!("not restated")
         };
-        assert_eq!((error.status, reply.usage()), (status, Usage::default()));
+        assert_eq!((error.status, reader.usage()), (status, Usage::default()));
         serde_json::from_slice::<Value>(&error.body(Api::dialect(api))).unwrap()
     };
     for engine in ["vllm", "llamacpp"] {
@@ -306,9 +309,9 @@ fn engine_errors_take_the_shape_of_the_api_that_was_called() {
 
 #[test]
 fn an_engine_that_lacks_the_model_is_at_fault_and_not_the_client() {
-    let (mut reply, _) = begin(expecting(Api::Chat), 404, "application/json");
+    let (mut reader, _) = begin(expecting(Api::Chat), 404, "application/json");
     let refusal = json!({"error": {"message": "The model `m` does not exist.", "param": "model", "code": 404}});
-    let ending = reply.on_body(refusal.to_string().into(), true, Time::ZERO).ending.unwrap();
+    let ending = reader.on_body(refusal.to_string().into(), true, Time::ZERO).ending.unwrap();
     assert_eq!(ending, Ending::EngineError { status: 502, code: "engine_lacks_model" });
     assert_eq!(crate::dispatch::Outcome::of(&ending), crate::dispatch::Outcome::TurnedAway);
 }

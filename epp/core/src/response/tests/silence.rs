@@ -4,12 +4,12 @@ use super::*;
 
 /// When and how a stream ends if its replica makes progress until `alive_until`.
 fn end_of(timeouts: &Timeouts, events: &str, alive_until: u64) -> (u64, &'static str) {
-    let mut reply = awaiting(expecting(Api::Chat), timeouts);
-    reply.on_head(EngineHead::new(200, EVENTS), false, Time::ZERO);
-    reply.on_body(events.into(), false, Time::ZERO);
+    let mut reader = awaiting(expecting(Api::Chat), timeouts);
+    reader.on_head(EngineHead::new(200, EVENTS), false, Time::ZERO);
+    reader.on_body(events.into(), false, Time::ZERO);
     loop {
-        let now = reply.next_wakeup();
-        if let Some(Ending::Failed(error)) = reply.on_time(now, || Time::from_secs(alive_until)).ending {
+        let now = reader.next_wakeup();
+        if let Some(Ending::Failed(error)) = reader.on_time(now, || Time::from_secs(alive_until)).ending {
             return (now.as_secs(), error.code());
         }
     }

@@ -48,13 +48,13 @@ fn running_timings_go_and_the_last_ones_stay() {
 
 #[test]
 fn a_last_choice_does_not_wait_long_for_a_usage_event() {
-    let (mut reply, _) = begin(withholding_usage(Api::Chat), 200, EVENTS);
-    assert!(reply.on_body(token(0, Some("stop")).into(), false, Time::ZERO).body.is_empty());
-    assert_eq!(reply.next_wakeup(), Duration::from_millis(200));
-    assert_eq!(reply.on_time(reply.next_wakeup(), || Time::ZERO).body, token(0, Some("stop")).as_bytes());
+    let (mut reader, _) = begin(withholding_usage(Api::Chat), 200, EVENTS);
+    assert!(reader.on_body(token(0, Some("stop")).into(), false, Time::ZERO).body.is_empty());
+    assert_eq!(reader.next_wakeup(), Duration::from_millis(200));
+    assert_eq!(reader.on_time(reader.next_wakeup(), || Time::ZERO).body, token(0, Some("stop")).as_bytes());
     let late = event(json!({"choices": [], "usage": {"prompt_tokens": 1}, "citations": ["a"]}));
     assert_eq!(
-        reply.on_body(late.into(), false, Time::from_secs(1)).body,
+        reader.on_body(late.into(), false, Time::from_secs(1)).body,
         event(json!({"choices": [], "citations": ["a"]})).as_bytes()
     );
 }

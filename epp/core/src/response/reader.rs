@@ -3,7 +3,7 @@
 use llmgw_config::ByteSize;
 
 use super::{
-    Deadlines, EngineHead, Usage, Work,
+    Deadlines, EngineHead, EngineWork, Usage,
     encoding::Decoder,
     engine_error::{self, MAX_BODY_BYTES},
     meter::Meter,
@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     Api, Error, ErrorReply, Time,
-    dispatch::{Grant, Hidden},
+    dispatch::{Grant, HiddenOutputStart},
     error::StreamPosition,
     request::{Request, Withheld},
     tenancy::longest_output,
@@ -78,8 +78,8 @@ impl Expectation {
     }
 
     /// The work of an engine that has been given the prompt, and has shown nothing yet.
-    pub fn prefill(&self) -> Work {
-        Work { usage: Meter::new(self).usage(self, false), ..Work::default() }
+    pub fn prefill(&self) -> EngineWork {
+        EngineWork { usage: Meter::new(self).usage(self, false), ..EngineWork::default() }
     }
 }
 
@@ -123,7 +123,7 @@ pub enum Ending {
     /// The client has been told of this error.
     Failed(Error),
     /// The body has no place for this error, so the connection must be reset.
-    Severed(Error),
+    Aborted(Error),
 }
 
 /// The state machine for one engine's response. It takes headers, chunks and timer ticks, and returns a [`Step`] for
@@ -140,7 +140,7 @@ pub struct Reply {
     stream_began: Option<Time>,
     last_event: Time,
     /// The engine's headers do not describe the body that the client gets.
-    is_restated: bool,
+    replaces_content_headers: bool,
     is_opened: bool,
     is_complete: bool,
 }
@@ -174,7 +174,7 @@ impl Reply {
             retry_after: None,
             stream_began: None,
             last_event: Time::ZERO,
-            is_restated: false,
+            replaces_content_headers: false,
             is_opened: false,
             is_complete: false,
         }
@@ -182,7 +182,7 @@ impl Reply {
 
     pub fn on_head(&mut self, head: EngineHead<'_>, is_last: bool, now: Time) -> Step {
         self.decoder = Decoder::of(head.content_encoding).map(Box::new);
-        self.is_restated = self.decoder.is_some();
+        self.replaces_content_headers = self.decoder.is_some();
         self.retry_after = head.retry_after_seconds(now);
         self.body = match head.status {
             _ if !head.from_engine => Body::Unreachable,
@@ -231,7 +231,7 @@ impl Reply {
             return Step::refusal(error);
         }
         let Body::Events { stream, .. } = &mut self.body else {
-            return Step { ending: Some(Ending::Severed(error)), ..Step::default() };
+            return Step { ending: Some(Ending::Aborted(error)), ..Step::default() };
         };
         let mut body = stream.release();
         if let Some(ending) = self.ending_so_far() {
@@ -245,9 +245,10 @@ impl Reply {
     pub fn ending_so_far(&self) -> Option<Ending> {
         let state = self.stream().filter(|_| self.is_opened)?.state();
         match &state.error {
-            Some(data) => {
-                Some(Ending::EngineError { status: engine_error::status_within(data), code: "engine_stream_error" })
-            }
+            Some(data) => Some(Ending::EngineError {
+                status: engine_error::embedded_error_status(data),
+                code: "engine_stream_error",
+            }),
             None => state.is_closed.then_some(Ending::Complete),
         }
     }
@@ -281,8 +282,8 @@ impl Reply {
     }
 
     /// Whether the engine's `Content-Type` and `Content-Encoding` are wrong for what the client gets.
-    pub fn is_restated(&self) -> bool {
-        self.is_restated
+    pub fn replaces_content_headers(&self) -> bool {
+        self.replaces_content_headers
     }
 
     /// The engine's counts, as far as they have come. An engine that refused the request or never saw it did no work.
@@ -293,16 +294,20 @@ impl Reply {
         }
     }
 
-    pub fn work(&self) -> Work {
+    pub fn work(&self) -> EngineWork {
         let hidden = match &self.body {
             _ if self.is_complete || !self.expected.api.generates() => None,
             Body::EngineError { .. } | Body::Unreachable => None,
-            Body::Events { stream, .. } => {
-                (stream.state().is_decoding && !stream.is_whole(&self.meter)).then_some(Hidden::Since(self.last_event))
-            }
-            _ => (!self.expected.stream).then_some(Hidden::AfterPrefill),
+            Body::Events { stream, .. } => (stream.state().is_decoding && !stream.is_whole(&self.meter))
+                .then_some(HiddenOutputStart::Since(self.last_event)),
+            _ => (!self.expected.stream).then_some(HiddenOutputStart::AfterPrefill),
         };
-        Work { usage: self.usage(), has_responded: self.has_responded(), hidden, max_output: self.expected.max_output }
+        EngineWork {
+            usage: self.usage(),
+            has_responded: self.has_responded(),
+            hidden,
+            max_output: self.expected.max_output,
+        }
     }
 
     /// The output of a stream so far.
@@ -362,7 +367,8 @@ impl Reply {
         if has_mark {
             start.drain(..BYTE_ORDER_MARK.len());
         }
-        self.is_restated |= has_mark || is_stream != is_labelled_stream || (is_stream && self.expected.withheld.stream);
+        self.replaces_content_headers |=
+            has_mark || is_stream != is_labelled_stream || (is_stream && self.expected.withheld.stream);
         self.body = if is_stream {
             self.stream_began.get_or_insert(now);
             Body::Events { stream: EventStream::new(&self.expected), held: Vec::new() }
@@ -383,7 +389,7 @@ impl Reply {
                 return Step::default();
             }
             let bytes = response.take_held();
-            return self.fail_within(bytes, now);
+            return self.fail_with_embedded_error(bytes, now);
         };
         self.deadlines.record_event(now);
         let opening = (!self.is_opened).then_some(Opening::Plain);
@@ -401,9 +407,9 @@ impl Reply {
         Step { opening, body, ending }
     }
 
-    /// An error inside a 200 becomes the status, while the client has been sent nothing.
-    fn fail_within(&mut self, bytes: Vec<u8>, now: Time) -> Step {
-        self.body = Body::EngineError { status: engine_error::status_within(&bytes), bytes };
+    /// Turns an error in the body of a 200 response into an error status. The client must not have been sent anything.
+    fn fail_with_embedded_error(&mut self, bytes: Vec<u8>, now: Time) -> Step {
+        self.body = Body::EngineError { status: engine_error::embedded_error_status(&bytes), bytes };
         self.read(Vec::new(), true, now)
     }
 
@@ -421,7 +427,7 @@ impl Reply {
 
         let is_assembled = stream.assembler().is_some();
         if let Some(error) = error.filter(|_| !self.is_opened && (is_assembled || !self.meter.has_output())).cloned() {
-            return self.fail_within(error, now);
+            return self.fail_with_embedded_error(error, now);
         }
         if is_assembled {
             return self.assemble(is_last);
@@ -450,7 +456,7 @@ impl Reply {
     fn end_events(&mut self, is_last: bool, is_whole: bool) -> Step {
         let dropped_error = self.stream().map(EventStream::state).filter(|state| state.error_was_dropped);
         if let Some(data) = dropped_error.and_then(|state| state.error.as_ref()) {
-            let (error, _) = engine_error::normalise(engine_error::status_within(data), data);
+            let (error, _) = engine_error::normalise(engine_error::embedded_error_status(data), data);
             return Step { opening: None, body: self.error_event(&error), ending: self.ending_so_far() };
         }
         match (is_last, is_whole) {
