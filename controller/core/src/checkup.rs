@@ -22,7 +22,7 @@ const MAX_NAMED: usize = 5;
 #[derive(Debug, Default)]
 pub struct Facts {
     pub version: String,
-    /// The controller has just started, and agents or pickers may still be on their way to it.
+    /// The controller has just started, and agents or pickers may not have connected yet.
     pub is_catching_up: bool,
     pub has_auth: bool,
     pub is_store_up: bool,
@@ -52,6 +52,7 @@ pub enum Trouble {
     Webhook,
     Issuer,
     Provider,
+    /// Some accounts have no refresh token, so their groups cannot be checked again.
     Unchecked,
     Account,
 }
@@ -92,6 +93,7 @@ pub struct Finding {
     pub causes: Vec<Cause>,
 }
 
+/// A Model or a node that a finding is about, to which the console can link.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Cause {
     Model(String),
@@ -99,18 +101,18 @@ pub enum Cause {
 }
 
 /// One of the things that a finding is about.
-struct Mention {
+struct FindingSubject {
     text: String,
     cause: Option<Cause>,
 }
 
-impl<T: Into<String>> From<T> for Mention {
+impl<T: Into<String>> From<T> for FindingSubject {
     fn from(text: T) -> Self {
         Self { text: text.into(), cause: None }
     }
 }
 
-impl Mention {
+impl FindingSubject {
     fn node(node: &NodeView, why: impl Display) -> Self {
         Self { text: format!("{} ({why})", node.name), cause: Some(Cause::Node(node.name.clone())) }
     }
@@ -137,11 +139,11 @@ impl Check {
         mut self,
         verdict: Verdict,
         what: &str,
-        subjects: impl IntoIterator<Item = impl Into<Mention>>,
+        subjects: impl IntoIterator<Item = impl Into<FindingSubject>>,
         advice: &'static str,
     ) -> Self {
         let mut subjects = subjects.into_iter();
-        let named: Vec<Mention> = subjects.by_ref().take(MAX_NAMED).map(Into::into).collect();
+        let named: Vec<FindingSubject> = subjects.by_ref().take(MAX_NAMED).map(Into::into).collect();
         if named.is_empty() {
             return self;
         }
@@ -172,6 +174,7 @@ impl Check {
 }
 
 impl Facts {
+    /// Runs every check. Each one yields at least one finding.
     pub fn examine(&self, now: Time) -> Vec<Finding> {
         let checks = [
             self.versions(),
@@ -331,16 +334,16 @@ impl Facts {
     fn agents(&self) -> Vec<Finding> {
         let nodes = || self.nodes.iter();
         let mismatches = nodes().flat_map(|node| {
-            node.fabric_mismatches.iter().map(|(fabric, why)| Mention {
+            node.fabric_mismatches.iter().map(|(fabric, why)| FindingSubject {
                 text: format!("{} on {fabric} ({why})", node.name),
-                ..Mention::node(node, "")
+                ..FindingSubject::node(node, "")
             })
         });
         let faulty_gpus = nodes().flat_map(|node| {
             node.gpus.iter().filter_map(|gpu| {
-                Some(Mention {
+                Some(FindingSubject {
                     text: format!("{} GPU {} ({})", node.name, gpu.gpu.index, gpu.fault()?),
-                    ..Mention::node(node, "")
+                    ..FindingSubject::node(node, "")
                 })
             })
         });
@@ -350,13 +353,13 @@ impl Facts {
                 "not connected",
                 nodes()
                     .filter(|node| !matches!(node.state, NodeState::Ready | NodeState::Unknown))
-                    .map(|node| Mention::node(node, node.state.name())),
+                    .map(|node| FindingSubject::node(node, node.state.name())),
                 "Read the agent's log. For a node that will not come back, run `llmgw ctl delete-node NODE`.",
             )
             .flag(
                 Verdict::Failure,
                 "GPUs cannot be read",
-                nodes().filter_map(|node| Some(Mention::node(node, node.probe_error.as_ref()?))),
+                nodes().filter_map(|node| Some(FindingSubject::node(node, node.probe_error.as_ref()?))),
                 "Run `llmgw agent discover` there, and check the driver.",
             )
             .flag(
@@ -382,7 +385,7 @@ impl Facts {
                 "not heard from yet",
                 nodes()
                     .filter(|node| node.state == NodeState::Unknown)
-                    .map(|node| Mention::node(node, node.state.name())),
+                    .map(|node| FindingSubject::node(node, node.state.name())),
                 "Wait a moment. Their engines serve meanwhile.",
             )
             .or_ok(match nodes().filter(|node| node.has_inferred_gpus).count() {
@@ -398,7 +401,7 @@ impl Facts {
         let lacks_room = |model: &&ModelView| model.status == ModelStatus::Unschedulable;
         let models_with = |health| {
             let found = self.models.iter().filter(move |model| model.health == health && !lacks_room(model));
-            found.map(Mention::model)
+            found.map(FindingSubject::model)
         };
         let remedy = "If replicas fail, read `llmgw ctl logs MODEL --previous`, mend the cause, and run `llmgw ctl retry \
                       MODEL`. If an engine is out of rotation, check that the gateway can reach it.";
@@ -413,7 +416,7 @@ impl Facts {
             .flag(
                 Verdict::Failure,
                 "without room",
-                self.models.iter().filter(lacks_room).map(Mention::model),
+                self.models.iter().filter(lacks_room).map(FindingSubject::model),
                 "`llmgw ctl explain-placement MODEL` says why each pool is rejected.",
             )
             .flag(Verdict::Failure, "degraded", models_with(Health::Degraded), remedy)
@@ -432,7 +435,7 @@ impl Facts {
             .or_ok(format!("models without a fault: {}", self.models.len()))
     }
 
-    fn troubles_with(&self, kind: Trouble) -> impl Iterator<Item = &String> {
+    fn problems_of(&self, kind: Trouble) -> impl Iterator<Item = &String> {
         self.troubles.iter().filter(move |(own, _)| *own == kind).map(|(_, text)| text)
     }
 
@@ -441,25 +444,25 @@ impl Facts {
             .flag(
                 Verdict::Failure,
                 "a Team is not applied",
-                self.troubles_with(Trouble::TeamRefused),
+                self.problems_of(Trouble::TeamRefused),
                 "Mend what the message names. Until then, only what it takes away is in force.",
             )
             .flag(
                 Verdict::Warning,
                 "suspended, since its Team resource is missing",
-                self.troubles_with(Trouble::TeamMissing),
+                self.problems_of(Trouble::TeamMissing),
                 "Apply the resource again, or end the team with `llmgw ctl teams delete --recursive ORG/TEAM`.",
             )
             .flag(
                 Verdict::Failure,
                 "a key is not delivered",
-                self.troubles_with(Trouble::KeyDelivery),
+                self.problems_of(Trouble::KeyDelivery),
                 "Mend what the message names. The controller keeps trying.",
             )
             .flag(
                 Verdict::Warning,
                 "the webhook takes no budget warnings",
-                self.troubles_with(Trouble::Webhook),
+                self.problems_of(Trouble::Webhook),
                 "Check the URL in `budgets.webhookUrlFile`. Each warning is tried until its day or month is over.",
             )
             .or_ok("nothing waits to be applied or delivered")
@@ -470,25 +473,25 @@ impl Facts {
             .flag(
                 Verdict::Warning,
                 "an issuer's keys cannot be fetched",
-                self.troubles_with(Trouble::Issuer),
+                self.problems_of(Trouble::Issuer),
                 "Check `auth.issuers`, and that the controller reaches it. The keys that were fetched before stay in use.",
             )
             .flag(
                 Verdict::Failure,
                 "the OpenID provider cannot be used",
-                self.troubles_with(Trouble::Provider),
+                self.problems_of(Trouble::Provider),
                 "Check `console.oidc`. People keep their access for `maxUnconfirmed`, and the admin token still works.",
             )
             .flag(
                 Verdict::Warning,
                 "some people's groups cannot be checked",
-                self.troubles_with(Trouble::Unchecked),
+                self.problems_of(Trouble::Unchecked),
                 "Have them sign in, and allow the client refresh tokens. Until then, their access ends after `maxUnconfirmed`.",
             )
             .flag(
                 Verdict::Warning,
                 "an account cannot follow its groups",
-                self.troubles_with(Trouble::Account),
+                self.problems_of(Trouble::Account),
                 "Delete what the message names. Until then, the account has no access.",
             )
             .or_ok("no issuer or provider is failing")

@@ -1,4 +1,4 @@
-//! CSV in which a spreadsheet finds only text and numbers.
+//! Writes CSV that is safe to open in a spreadsheet: no cell can be taken for a formula.
 
 use serde::Serialize;
 use serde_json::{Value, json};

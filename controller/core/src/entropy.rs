@@ -1,4 +1,4 @@
-//! Random words that cannot be guessed from one another.
+//! A seeded generator of unpredictable ids and secrets: SHA-256 over the seed and a counter.
 
 use sha2::{Digest, Sha256};
 
@@ -21,7 +21,7 @@ impl Entropy {
         Sha256::new().chain_update(self.seed).chain_update(self.drawn.to_le_bytes()).finalize().into()
     }
 
-    /// Of at most 32 characters.
+    /// Returns a random string of `length` characters, and of at most 32.
     pub(crate) fn word(&mut self, length: usize) -> String {
         self.bytes().iter().take(length).map(|byte| char::from(ALPHABET[usize::from(byte % 32)])).collect()
     }

@@ -19,8 +19,8 @@ pub mod throttle;
 pub mod traffic;
 
 pub use fleet::{
-    AdminError, BenchTarget, Checkpoint, CheckpointPart, DrainPreview, Event, Fate, Fleet, Health,
-    OBSERVATION_LIFETIME, Observation, Outcomes, PickerReport, Readiness, Refusal, ReplicaFate, Route, Runner, Subject,
+    AdminError, BenchTarget, Checkpoint, CheckpointPart, ConnectError, DrainPreview, Event, Fate, Fleet, Health,
+    OBSERVATION_LIFETIME, Observation, Outcomes, PickerReport, Readiness, ReplicaFate, Route, Runner, Subject,
     Unplaced, views,
 };
 pub use node::{ClusterNode, Cordon, GpuLabels};

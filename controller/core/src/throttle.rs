@@ -17,7 +17,8 @@ struct RateLimit {
     interval: Millis,
 }
 
-/// Slower than [`GUESSES_AT_ACCOUNT`], so that one address cannot lock an account's holder out.
+/// Password guesses at one account from one address. This limit is stricter than [`GUESSES_AT_ACCOUNT`], so that one
+/// address cannot lock a user out.
 const GUESSES_OF_PAIR: RateLimit = RateLimit { burst: 5, interval: 60_000 };
 const GUESSES_AT_ACCOUNT: RateLimit = RateLimit { burst: 30, interval: 30_000 };
 const GUESSES_FROM_ADDRESS: RateLimit = RateLimit { burst: 60, interval: 2000 };
@@ -26,7 +27,8 @@ const CHANGES: RateLimit = RateLimit { burst: 100, interval: 10_000 };
 
 #[derive(Debug, Clone, Copy)]
 pub enum Attempt<'a> {
-    /// At the password of this name. A new password should have a new name, so that a reset ends a lockout.
+    /// A login attempt. The string identifies the stored password, and should change with it, so that a reset ends a
+    /// lockout.
     Guess(&'a str, Option<IpAddr>),
     Signup(Option<IpAddr>),
     Change(AccountId),
@@ -47,7 +49,7 @@ impl Throttle {
     pub fn admit(&mut self, attempt: Attempt<'_>, now: Millis) -> Result<(), Duration> {
         let mut wait = 0;
         let mut counted = Vec::new();
-        for (key, limit) in self.allowances(attempt) {
+        for (key, limit) in self.buckets(attempt) {
             let full_at = self.full_at.get(&key).map_or(now, |at| now.max(*at)) + limit.interval;
             wait = wait.max(full_at - now - limit.burst * limit.interval);
             counted.push((key, full_at));
@@ -63,23 +65,23 @@ impl Throttle {
 
     /// Takes back an attempt that was admitted, such as a guess that was right.
     pub fn forgive(&mut self, attempt: Attempt<'_>) {
-        for (key, limit) in self.allowances(attempt) {
+        for (key, limit) in self.buckets(attempt) {
             if let Some(full_at) = self.full_at.get(&key) {
                 *full_at -= limit.interval;
             }
         }
     }
 
-    fn allowances(&self, attempt: Attempt<'_>) -> Vec<(u64, RateLimit)> {
-        let allowance = |name: String, limit| (xxh3_64_with_seed(name.as_bytes(), self.seed), limit);
+    fn buckets(&self, attempt: Attempt<'_>) -> Vec<(u64, RateLimit)> {
+        let bucket = |name: String, limit| (xxh3_64_with_seed(name.as_bytes(), self.seed), limit);
         match attempt {
             Attempt::Guess(password, address) => vec![
-                allowance(format!("pair {password} {}", network(address)), GUESSES_OF_PAIR),
-                allowance(format!("account {password}"), GUESSES_AT_ACCOUNT),
-                allowance(format!("address {}", network(address)), GUESSES_FROM_ADDRESS),
+                bucket(format!("pair {password} {}", network(address)), GUESSES_OF_PAIR),
+                bucket(format!("account {password}"), GUESSES_AT_ACCOUNT),
+                bucket(format!("address {}", network(address)), GUESSES_FROM_ADDRESS),
             ],
-            Attempt::Signup(address) => vec![allowance(format!("signup {}", network(address)), SIGNUPS)],
-            Attempt::Change(account) => vec![allowance(format!("change {account}"), CHANGES)],
+            Attempt::Signup(address) => vec![bucket(format!("signup {}", network(address)), SIGNUPS)],
+            Attempt::Change(account) => vec![bucket(format!("change {account}"), CHANGES)],
         }
     }
 }

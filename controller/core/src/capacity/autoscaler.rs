@@ -6,18 +6,19 @@ use llmgw_fleet::{Load, Time};
 
 use super::{
     demand::{Advice, Demand, ThroughputCurve},
-    steps::{Counts, Options, total, weighted_sum},
+    steps::{Counts, MixOptions, total, weighted_sum},
 };
 use crate::Scaling;
 
 /// A queue overstates the shortage, so a model grows to at most twice its serving replicas, or by this many.
-const LEAST_GROWTH: u32 = 4;
-/// The mean time for each token is kept to this share of its limit, since nearly all answers must be below that.
+const MIN_GROWTH_LIMIT: u32 = 4;
+/// The mean time per output token (TPOT) is kept to this share of the SLO, since the SLO is a 99th percentile.
 const TPOT_LIMIT_SHARE: f64 = 0.7;
-/// Streams that are slow on replicas with hardly any sequences are not slowed by one another.
-const MOST_SLOWING: f64 = 4.0;
-/// A limit on the time for each token that is hardly above an idle engine's would otherwise ask for any number.
-const LEAST_BUSY_SHARE: f64 = 0.2;
+/// Caps the load that is inferred from slow streams at this multiple of the open sequences. Streams that are slow on a
+/// nearly empty replica are not slowed by batching.
+const MAX_INFERRED_LOAD: f64 = 4.0;
+/// Without this floor, a TPOT limit that is barely above an idle engine's TPOT would ask for unlimited replicas.
+const MIN_BUSY_SHARE: f64 = 0.2;
 
 /// What the autoscaler knows about one model. All counts are by profile.
 pub(crate) struct Inputs<'a> {
@@ -26,28 +27,28 @@ pub(crate) struct Inputs<'a> {
     pub(crate) curves: Vec<ThroughputCurve>,
     pub(crate) is_measured: bool,
     pub(crate) tpot_limit: Option<Duration>,
-    /// What was last decided.
+    /// The autoscaler's previous decision.
     pub(crate) wanted: Counts,
     pub(crate) placed: Counts,
     /// Ready, and in some picker's rotation.
     pub(crate) serving: Counts,
     /// Ready, but ejected by every picker.
     pub(crate) ejected: Counts,
-    /// Beyond what the model's own endpoints take. `None` if that is nothing.
+    /// The load that the model's external endpoints cannot take, or `None` if there is none.
     pub(crate) load: Option<Load>,
     /// The model's first replica is starting.
     pub(crate) is_starting: bool,
     /// Some of the load may be unreported, or come from a benchmark.
     pub(crate) is_load_uncertain: bool,
-    pub(crate) has_trouble: bool,
+    pub(crate) is_unstable: bool,
     /// [`Hardware`] may be asked for a better mix.
     pub(crate) may_search: bool,
 }
 
-/// Each call goes through every node, so it is made only when the mix may change.
+/// The autoscaler's view of the free hardware. Each call scans every node, so it is made only when the mix may change.
 pub(crate) trait Hardware {
     /// `work` is that of one replica of each profile.
-    fn options(&self, work: &[f64], need: f64) -> Options;
+    fn options(&self, work: &[f64], need: f64) -> MixOptions;
     /// Whether `more` replicas fit in addition to those that the model has.
     fn has_room_for(&self, more: &Counts) -> bool;
 }
@@ -59,6 +60,7 @@ pub(crate) struct Decision {
     pub(crate) reason: Option<String>,
 }
 
+/// Records the current load in `demand`, and returns the number of replicas that each profile should have.
 pub(crate) fn decide(inputs: &Inputs<'_>, hardware: &impl Hardware, demand: &mut Demand, now: Time) -> Decision {
     let Inputs { scaling, placed, serving, load, .. } = inputs;
     let work = Vec::from_iter(inputs.curves.iter().map(|curve| curve.work_at(1.0)));
@@ -67,11 +69,11 @@ pub(crate) fn decide(inputs: &Inputs<'_>, hardware: &impl Hardware, demand: &mut
     let mut mix = inputs.wanted.clone();
     let unchanged = |mix| Decision { mix, reason: None };
     let before = total(&mix);
-    let fewest = scaling.min.max(u32::from(load.is_some() || before > 0));
+    let min_replicas = scaling.min.max(u32::from(load.is_some() || before > 0));
     let smallest = work.iter().copied().fold(f64::INFINITY, f64::min);
     let out_of_rotation = weighted_sum(&inputs.ejected, &work);
     let advice = demand.advise((weighted_sum(&mix, &work) - out_of_rotation).max(0.0), scaling, now);
-    let allowed = if advice == Advice::Idle { scaling.min } else { before.clamp(fewest, scaling.max) };
+    let allowed = if advice == Advice::Idle { scaling.min } else { before.clamp(min_replicas, scaling.max) };
     match advice {
         _ if allowed != before => {
             hardware.options(&work, smallest * f64::from(allowed)).resize(&mut mix, placed, allowed);
@@ -81,21 +83,23 @@ pub(crate) fn decide(inputs: &Inputs<'_>, hardware: &impl Hardware, demand: &mut
         Advice::Grow(need) => {
             // Pickers that can reach no replica at all would eject every new one too.
             let replacements = total(&inputs.ejected).min(total(serving));
-            let most = total(serving) + total(serving).max(LEAST_GROWTH) + replacements;
+            let max_replicas = total(serving) + total(serving).max(MIN_GROWTH_LIMIT) + replacements;
             let need = need + out_of_rotation;
-            hardware.options(&work, need).grow(&mut mix, need, most.min(scaling.max));
+            hardware.options(&work, need).grow(&mut mix, need, max_replicas.min(scaling.max));
         }
         Advice::Shrink(need) => {
             let need = need + out_of_rotation;
-            let may_swap = mix == *serving && !inputs.has_trouble && demand.is_time_to_review(scaling, now);
-            if !may_swap && (before == fewest || weighted_sum(&mix, &work) - need < smallest) {
+            let may_swap = mix == *serving && !inputs.is_unstable && demand.is_time_to_review(scaling, now);
+            if !may_swap && (before == min_replicas || weighted_sum(&mix, &work) - need < smallest) {
                 return unchanged(mix);
             }
             let options = hardware.options(&work, need);
-            options.shrink(&mut mix, placed, need, fewest);
-            let additions = options.swap(&mix, need, fewest).filter(|_| may_swap && total(&mix) == before);
-            if let Some(more) =
-                additions.filter(|more| before + total(more) <= scaling.max && hardware.has_room_for(more))
+            options.shrink(&mut mix, placed, need, min_replicas);
+            if may_swap
+                && total(&mix) == before
+                && let Some(more) = options.swap(&mix, need, min_replicas)
+                && before + total(&more) <= scaling.max
+                && hardware.has_room_for(&more)
             {
                 for (count, more) in mix.iter_mut().zip(more) {
                     *count += more;
@@ -126,16 +130,21 @@ fn observe(inputs: &Inputs<'_>, work: &[f64], demand: &mut Demand, now: Time) ->
     demand.calibrate(load, capacity, scaling, now);
 
     let mut for_requests = work_of(load.sequences, &inputs.curves, &inputs.serving);
-    if let Some(token_latency) = demand.token_latency().filter(|_| !inputs.is_measured && inputs.load.is_some()) {
+    if !inputs.is_measured
+        && inputs.load.is_some()
+        && let Some(token_latency) = demand.token_latency()
+    {
         // A replica is slowed in proportion to its requests, where its open sequences rise much faster. So this is the
         // part of the load that would not shrink on more replicas.
         let busy_share = 1.0 - token_latency.unloaded / token_latency.mean;
         let busy = busy_share * capacity * scaling.target_utilization;
-        for_requests = for_requests * (1.0 - busy_share) + busy.min(for_requests * MOST_SLOWING);
-        if let Some(limit) = inputs.tpot_limit.filter(|_| load.sequences > f64::from(total(&inputs.serving))) {
-            let most_busy =
-                (1.0 - token_latency.unloaded / (TPOT_LIMIT_SHARE * limit.as_secs_f64())).max(LEAST_BUSY_SHARE);
-            for_requests = for_requests.max(busy_share / most_busy * capacity);
+        for_requests = for_requests * (1.0 - busy_share) + busy.min(for_requests * MAX_INFERRED_LOAD);
+        if let Some(limit) = inputs.tpot_limit
+            && load.sequences > f64::from(total(&inputs.serving))
+        {
+            let max_busy_share =
+                (1.0 - token_latency.unloaded / (TPOT_LIMIT_SHARE * limit.as_secs_f64())).max(MIN_BUSY_SHARE);
+            for_requests = for_requests.max(busy_share / max_busy_share * capacity);
         }
     }
     let for_caches = load.kv_replicas * capacity / f64::from(total(&inputs.serving).max(1));
@@ -165,8 +174,8 @@ mod tests {
     struct OneProfile;
 
     impl Hardware for OneProfile {
-        fn options(&self, work: &[f64], _: f64) -> Options {
-            Options { work: work.into(), cost: vec![1.0], ideal: vec![0] }
+        fn options(&self, work: &[f64], _: f64) -> MixOptions {
+            MixOptions { work: work.into(), cost: vec![1.0], ideal: vec![0] }
         }
 
         fn has_room_for(&self, _: &Counts) -> bool {
@@ -192,7 +201,7 @@ mod tests {
             load: Some(load),
             is_starting: false,
             is_load_uncertain: false,
-            has_trouble: false,
+            is_unstable: false,
             may_search: true,
         }
     }

@@ -22,10 +22,10 @@ const ADDED_HEADROOM_HALF_LIFE: Duration = Duration::from_secs(12 * 3600);
 const MAX_MARGIN: f64 = 1.5;
 /// The margin moves by the share of misses above or below its target in this time. Faster, it would outrun the replicas.
 const MARGIN_TIME: Duration = Duration::from_secs(600);
-/// A burst of misses counts for no more than this share.
+/// Caps how far the SLO miss rate counts as above its target, so that a burst of misses has a bounded effect.
 const MAX_EXCESS: f64 = 0.2;
-/// Streams that seem slowed by more than this have been compared with a pace that no engine has.
-const MOST_SLOWDOWN: f64 = 5.0;
+/// Caps the ratio of the observed time per token to an idle engine's. A higher ratio means that the baseline is wrong.
+const MAX_SLOWDOWN: f64 = 5.0;
 const MAX_PEAKS: u32 = 256;
 
 /// The work that a replica does at each load.
@@ -46,14 +46,18 @@ impl ThroughputCurve {
     /// The work at a fraction `fill` of saturation. Above 1, the sequences that must queue count in full.
     pub(crate) fn work_at(&self, fill: f64) -> f64 {
         let sequences = fill.min(1.0) * self.full;
-        let mut before = (0.0, 0.0);
+        let overload = fill.max(1.0);
+        let mut previous_load = 0.0_f64;
+        let mut previous_work = 0.0_f64;
         for &(load, work) in &self.curve {
             if load >= sequences {
-                return (before.1 + (work - before.1) * (sequences - before.0) / (load - before.0)) * fill.max(1.0);
+                let increase = (work - previous_work) * (sequences - previous_load) / (load - previous_load);
+                return (previous_work + increase) * overload;
             }
-            before = (load, work);
+            previous_load = load;
+            previous_work = work;
         }
-        before.1 * fill.max(1.0)
+        previous_work * overload
     }
 }
 
@@ -88,7 +92,7 @@ pub(crate) struct Demand {
     recent: Load,
     seen_at: Time,
     calibrated_at: Time,
-    asked_at: Time,
+    last_request_at: Time,
     grown_at: Option<Time>,
     /// The time of the last scale-down, unless the model has scaled up since.
     shrunk_at: Option<Time>,
@@ -107,7 +111,7 @@ impl Demand {
             recent: Load::default(),
             seen_at: now,
             calibrated_at: now,
-            asked_at: now,
+            last_request_at: now,
             grown_at: None,
             shrunk_at: None,
             added_headroom: 0.0,
@@ -117,12 +121,13 @@ impl Demand {
     }
 
     pub(crate) fn note_requests(&mut self, now: Time) {
-        self.asked_at = now;
+        self.last_request_at = now;
     }
 
     pub(crate) fn note_grown(&mut self, scaling: &Scaling, now: Time) {
         self.grown_at = Some(now);
-        if self.shrunk_at.take().is_some_and(|at| now < at + scaling.scale_down_cooldown * COOLDOWNS_TO_STAY_GONE) {
+        let shrunk_at = self.shrunk_at.take();
+        if shrunk_at.is_some_and(|at| now < at + scaling.scale_down_cooldown * COOLDOWNS_TO_STAY_GONE) {
             self.added_headroom = (self.added_headroom + HEADROOM_STEP).min(MAX_ADDED_HEADROOM);
         }
     }
@@ -143,10 +148,10 @@ impl Demand {
     /// Restarts the cooldown, because some of the load may not have been reported.
     pub(crate) fn note_uncertain_load(&mut self, now: Time) {
         self.watched_since = now;
-        self.asked_at = now;
+        self.last_request_at = now;
     }
 
-    /// `work` is what is asked for now.
+    /// Adds the current load, `work`, to the moving average and to the peaks.
     pub(crate) fn observe(&mut self, work: f64, scaling: &Scaling, now: Time) {
         let elapsed = now.saturating_sub(self.seen_at);
         self.seen_at = now;
@@ -160,7 +165,7 @@ impl Demand {
         while self.peaks.pop_front_if(|(at, _)| now > *at + scaling.scale_down_cooldown).is_some() {}
     }
 
-    /// `capacity` is that of the replicas that are ready.
+    /// Adjusts the margin to the recent SLO miss rate. `capacity` is that of the ready replicas.
     pub(crate) fn calibrate(&mut self, load: Load, capacity: f64, scaling: &Scaling, now: Time) {
         let elapsed = now.saturating_sub(self.calibrated_at);
         self.calibrated_at = now;
@@ -187,7 +192,7 @@ impl Demand {
         let Load { streamed_tokens, streaming_seconds, unloaded_seconds, .. } = self.recent;
         (streamed_tokens >= 1.0 && streaming_seconds > 0.0).then(|| TokenLatency {
             mean: streaming_seconds / streamed_tokens,
-            unloaded: unloaded_seconds.max(streaming_seconds / MOST_SLOWDOWN).min(streaming_seconds) / streamed_tokens,
+            unloaded: unloaded_seconds.max(streaming_seconds / MAX_SLOWDOWN).min(streaming_seconds) / streamed_tokens,
         })
     }
 
@@ -195,7 +200,7 @@ impl Demand {
     pub(crate) fn advise(&self, capacity: f64, scaling: &Scaling, now: Time) -> Advice {
         let has_cooled = |cooldown| self.grown_at.is_none_or(|at| now >= at + cooldown);
         let cooldown = scaling.scale_down_cooldown;
-        if now >= self.asked_at + scaling.idle_timeout.unwrap_or(cooldown) {
+        if now >= self.last_request_at + scaling.idle_timeout.unwrap_or(cooldown) {
             Advice::Idle
         } else if self.need > capacity {
             if has_cooled(scaling.scale_up_cooldown) { Advice::Grow(self.need) } else { Advice::Stay }

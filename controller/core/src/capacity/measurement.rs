@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::Slo;
 
-/// A larger batch that adds less throughput than this only adds latency.
+/// The knee of a ramp is the first step that reaches this share of the best throughput. Larger batches only add
+/// latency.
 const KNEE: f64 = 0.95;
 /// The search ends when the capacity is known to one part in this many.
 const PRECISION: u32 = 16;
@@ -133,7 +134,7 @@ impl Step {
 impl Ramp {
     /// The concurrency of the next step. It doubles until the SLO is missed, and then bisects. `None` when the ramp is
     /// complete.
-    pub fn next_concurrency(&self, slo: &Slo, most: u32) -> Option<u32> {
+    pub fn next_concurrency(&self, slo: &Slo, max_concurrency: u32) -> Option<u32> {
         let passed = self.within(slo);
         let good = passed.last().map_or(0, |step| step.concurrency);
         if let Some(bad) = self.steps.get(passed.len()).map(|step| step.concurrency) {
@@ -142,16 +143,16 @@ impl Ramp {
         // Without a limit on the first token, the engine's queue could grow for ever.
         let is_flat =
             matches!(passed, [.., early, _, late] if late.requests_per_second * KNEE < early.requests_per_second);
-        (good < most && !(is_flat && slo.ttft_p99.is_none())).then(|| (good * 2).clamp(1, most))
+        (good < max_concurrency && !(is_flat && slo.ttft_p99.is_none())).then(|| (good * 2).clamp(1, max_concurrency))
     }
 
     /// An estimate of the most steps that remain.
-    pub fn steps_left(&self, slo: &Slo, most: u32) -> u32 {
+    pub fn steps_left(&self, slo: &Slo, max_concurrency: u32) -> u32 {
         let passed = self.within(slo);
         let good = passed.last().map_or(1, |step| step.concurrency);
         match self.steps.get(passed.len()) {
             Some(bad) => ((bad.concurrency - good) / (good / PRECISION).max(1)).max(2).ilog2(),
-            None => (most / good).max(1).ilog2() + PRECISION.ilog2(),
+            None => (max_concurrency / good).max(1).ilog2() + PRECISION.ilog2(),
         }
     }
 
@@ -159,6 +160,7 @@ impl Ramp {
         self.steps.insert(self.steps.partition_point(|other| other.concurrency < step.concurrency), step);
     }
 
+    /// The steps before the first one that misses the SLO.
     fn within(&self, slo: &Slo) -> &[Step] {
         &self.steps[..self.steps.iter().take_while(|step| step.meets(slo)).count()]
     }

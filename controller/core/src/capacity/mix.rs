@@ -4,13 +4,13 @@ use std::cmp::Reverse;
 
 use crate::placement::{Footprint, pack};
 
-/// Bounds the time of a search. What it has found by then is returned.
-const EFFORT: usize = 2_000_000;
+/// Bounds the work of a search. When it is used up, the best mix so far is returned.
+const SEARCH_BUDGET: usize = 2_000_000;
 const EPSILON: f64 = 1e-9;
 
 /// One profile in one pool.
 #[derive(Debug, Clone)]
-pub(crate) struct Kind {
+pub(crate) struct ReplicaKind {
     pub(crate) work: f64,
     pub(crate) cost: f64,
     pub(crate) footprint: Footprint,
@@ -26,8 +26,8 @@ pub(crate) struct Mix {
     pub(crate) is_proven: bool,
 }
 
-/// `free` is what each bin has.
-pub(crate) fn cheapest(kinds: &[Kind], free: &[u32], work: f64, most_replicas: u32) -> Mix {
+/// Finds the cheapest mix that does `work`. `free` is the size of each bin, such as a node's free GPUs of one kind.
+pub(crate) fn cheapest(kinds: &[ReplicaKind], free: &[u32], work: f64, max_replicas: u32) -> Mix {
     let mut order = Vec::from_iter(0..kinds.len());
     let price = |index: usize| kinds[index].cost / kinds[index].work;
     order.sort_by(|a, b| price(*a).total_cmp(&price(*b)).then(kinds[*b].work.total_cmp(&kinds[*a].work)));
@@ -36,42 +36,54 @@ pub(crate) fn cheapest(kinds: &[Kind], free: &[u32], work: f64, most_replicas: u
         free,
         alone: kinds.iter().map(|kind| kind.footprint.room(free)).collect(),
         counts: vec![0; kinds.len()],
-        best: (work, f64::INFINITY, vec![0; kinds.len()]),
-        effort: EFFORT,
+        best: BestMix { lacking: work, cost: f64::INFINITY, counts: vec![0; kinds.len()] },
+        budget_left: SEARCH_BUDGET,
     };
-    search.descend(&order, work, 0.0, most_replicas);
-    Mix { is_enough: search.best.0 <= EPSILON, counts: search.best.2, is_proven: search.effort > 0 }
+    search.descend(&order, work, 0.0, max_replicas);
+    Mix { is_enough: search.best.lacking <= EPSILON, counts: search.best.counts, is_proven: search.budget_left > 0 }
 }
 
 struct Search<'a> {
-    kinds: &'a [Kind],
+    kinds: &'a [ReplicaKind],
     free: &'a [u32],
     /// How many of each kind would fit if there were no other.
     alone: Vec<u32>,
     counts: Vec<u32>,
-    /// The best mix so far: the work that it lacks, its cost, and its counts.
-    best: (f64, f64, Vec<u32>),
-    effort: usize,
+    best: BestMix,
+    budget_left: usize,
+}
+
+/// The best mix that a search has found so far.
+struct BestMix {
+    /// The work that the mix leaves undone.
+    lacking: f64,
+    cost: f64,
+    counts: Vec<u32>,
 }
 
 impl Search<'_> {
+    /// Tries each count for the first kind in `rest`, and recurses into the others.
     fn descend(&mut self, rest: &[usize], lacking: f64, cost: f64, replicas_left: u32) {
         if self.improves(lacking, cost) {
-            self.best = (lacking.max(0.0), cost, self.counts.clone());
+            self.best = BestMix { lacking: lacking.max(0.0), cost, counts: self.counts.clone() };
         }
-        let Some((&index, others)) = rest.split_first().filter(|_| lacking > EPSILON) else { return };
+        let needs_more = lacking > EPSILON;
+        if !needs_more {
+            return;
+        }
+        let Some((&index, others)) = rest.split_first() else { return };
         let (least_lacking, least_cost) = self.bound(rest, lacking, replicas_left);
         if !self.improves(least_lacking, cost + least_cost) {
             return;
         }
-        let Kind { work, cost: each, .. } = self.kinds[index];
+        let ReplicaKind { work, cost: each, .. } = self.kinds[index];
         let useful = ((lacking - EPSILON) / work).ceil().min(replicas_left.into()) as u32;
-        for count in (0..=self.most_beside_the_chosen(index, useful)).rev() {
+        for count in (0..=self.max_that_fit(index, useful)).rev() {
             self.counts[index] = count;
             let share = f64::from(count);
             self.descend(others, lacking - share * work, cost + share * each, replicas_left - count);
-            self.effort = self.effort.saturating_sub(rest.len());
-            if self.effort == 0 {
+            self.budget_left = self.budget_left.saturating_sub(rest.len());
+            if self.budget_left == 0 {
                 break;
             }
         }
@@ -80,7 +92,7 @@ impl Search<'_> {
 
     /// Doing the work comes first. Cost tells apart only mixes that do all of it.
     fn improves(&self, lacking: f64, cost: f64) -> bool {
-        let (best_lacking, best_cost, _) = self.best;
+        let BestMix { lacking: best_lacking, cost: best_cost, .. } = self.best;
         if best_lacking > EPSILON {
             lacking < best_lacking - EPSILON || lacking <= EPSILON
         } else {
@@ -102,7 +114,8 @@ impl Search<'_> {
         (left.max(lacking - largest * f64::from(replicas_left)), cost)
     }
 
-    fn most_beside_the_chosen(&mut self, index: usize, useful: u32) -> u32 {
+    /// Finds by bisection how many replicas of kind `index`, up to `useful`, fit beside those that are already chosen.
+    fn max_that_fit(&mut self, index: usize, useful: u32) -> u32 {
         let mut fits = 0;
         let mut too_many = useful.min(self.alone[index]) + 1;
         if self.counts.iter().all(|count| *count == 0) {
@@ -120,7 +133,7 @@ impl Search<'_> {
             } else {
                 too_many = candidate
             }
-            self.effort = self.effort.saturating_sub(self.free.len());
+            self.budget_left = self.budget_left.saturating_sub(self.free.len());
             candidate = fits.midpoint(too_many);
         }
         fits

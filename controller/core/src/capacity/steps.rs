@@ -7,7 +7,7 @@ const MIN_SWAP_SAVING: f64 = 0.2;
 pub(crate) type Counts = Vec<u32>;
 
 /// What the hardware offers a model. Each field is indexed by profile.
-pub(crate) struct Options {
+pub(crate) struct MixOptions {
     pub(crate) work: Vec<f64>,
     /// Infinite where there is no room.
     pub(crate) cost: Vec<f64>,
@@ -15,23 +15,41 @@ pub(crate) struct Options {
     pub(crate) ideal: Counts,
 }
 
-impl Options {
-    pub(crate) fn grow(&self, mix: &mut Counts, need: f64, most: u32) {
-        while total(mix) < most && weighted_sum(mix, &self.work) < need && self.add(mix) {}
+impl MixOptions {
+    pub(crate) fn grow(&self, mix: &mut Counts, need: f64, max_replicas: u32) {
+        while total(mix) < max_replicas && weighted_sum(mix, &self.work) < need {
+            if !self.add(mix) {
+                break;
+            }
+        }
     }
 
-    pub(crate) fn shrink(&self, mix: &mut Counts, placed: &Counts, need: f64, fewest: u32) {
-        while total(mix) > fewest && self.remove(mix, placed, weighted_sum(mix, &self.work) - need) {}
+    pub(crate) fn shrink(&self, mix: &mut Counts, placed: &Counts, need: f64, min_replicas: u32) {
+        while total(mix) > min_replicas {
+            let spare = weighted_sum(mix, &self.work) - need;
+            if !self.remove(mix, placed, spare) {
+                break;
+            }
+        }
     }
 
     pub(crate) fn resize(&self, mix: &mut Counts, placed: &Counts, count: u32) {
-        while total(mix) < count && self.add(mix) {}
-        while total(mix) > count && self.remove(mix, placed, f64::INFINITY) {}
+        while total(mix) < count {
+            if !self.add(mix) {
+                break;
+            }
+        }
+        while total(mix) > count {
+            if !self.remove(mix, placed, f64::INFINITY) {
+                break;
+            }
+        }
     }
 
-    /// What to add, if the ideal mix is much cheaper. What that replaces goes after the next cooldown.
-    pub(crate) fn swap(&self, mix: &Counts, need: f64, fewest: u32) -> Option<Counts> {
-        let is_allowed = total(&self.ideal) >= fewest && weighted_sum(&self.ideal, &self.work) >= need;
+    /// Returns the replicas to add if the ideal mix is much cheaper. Those that they replace are removed after the next
+    /// cooldown.
+    pub(crate) fn swap(&self, mix: &Counts, need: f64, min_replicas: u32) -> Option<Counts> {
+        let is_allowed = total(&self.ideal) >= min_replicas && weighted_sum(&self.ideal, &self.work) >= need;
         let saves = weighted_sum(&self.ideal, &self.cost) < weighted_sum(mix, &self.cost) * (1.0 - MIN_SWAP_SAVING);
         (is_allowed && saves)
             .then(|| self.ideal.iter().zip(mix).map(|(ideal, own)| ideal.saturating_sub(*own)).collect())

@@ -10,12 +10,13 @@ use super::{
     replica::{Phase, Presence, Replica},
     replicas::Replicas,
 };
-use crate::node::Link;
+use crate::node::AgentLink;
 
 const MAX_NODES: usize = 10_000;
 
+/// Why an agent's connection is refused.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
+pub enum ConnectError {
     #[error("another agent is connected as `{0}`; give each its own agent.nodeName")]
     NameInUse(String),
     #[error("the fleet is at its limit of {MAX_NODES} nodes")]
@@ -23,23 +24,23 @@ pub enum Refusal {
 }
 
 /// The parts of the fleet that agents' streams change.
-pub(super) struct Agents<'a> {
+pub(super) struct AgentHandler<'a> {
     pub(super) nodes: &'a mut Nodes,
     pub(super) replicas: &'a mut Replicas,
     pub(super) outbox: &'a mut Outbox,
 }
 
-impl Agents<'_> {
-    pub(super) fn connected(&mut self, report: NodeReport, now: Time) -> Result<(), Refusal> {
+impl AgentHandler<'_> {
+    pub(super) fn connected(&mut self, report: NodeReport, now: Time) -> Result<(), ConnectError> {
         let name = report.node.name.clone();
         if self.nodes.by_name.len() >= MAX_NODES && self.nodes.get(&name).is_none() {
-            return Err(Refusal::Full);
+            return Err(ConnectError::Full);
         }
         let node = self.nodes.get_or_add(&name, now);
         if node.is_connected() && node.info.as_ref().is_some_and(|info| info.instance != report.node.instance) {
-            return Err(Refusal::NameInUse(name));
+            return Err(ConnectError::NameInUse(name));
         }
-        node.link = Link::Connected { commands_sent: 0 };
+        node.link = AgentLink::Connected { commands_sent: 0 };
         node.record.is_lost = false;
         node.ping_targets = None;
         for allocation in &node.allocations {
@@ -54,6 +55,7 @@ impl Agents<'_> {
         Ok(())
     }
 
+    /// Applies an agent's report. Returns whether it changes anything besides the GPUs' readings.
     pub(super) fn reported(&mut self, report: NodeReport, now: Time) -> bool {
         let NodeReport { node: info, hardware, probe_error, shards, cached_weights, pings, commands_handled } = report;
         let name = info.name.clone();
@@ -61,7 +63,9 @@ impl Agents<'_> {
             self.adopt(&shard.replica, &name, now);
         }
         let Some(node) = self.nodes.by_name.get_mut(&name) else { return false };
-        if let Some(error) = probe_error.as_ref().filter(|_| node.probe_error.is_none()) {
+        if let Some(error) = &probe_error
+            && node.probe_error.is_none()
+        {
             self.outbox.warn("hardware probe failed", Subject::node(&name), error);
         }
         self.nodes.fabrics_have_changed |= node.pings != pings || node.info.as_ref() != Some(&info);
@@ -104,12 +108,13 @@ impl Agents<'_> {
 
     pub(super) fn disconnected(&mut self, name: &str, now: Time) {
         if let Some(node) = self.nodes.get_mut(name).filter(|node| node.is_connected()) {
-            node.link = Link::Silent { since: now };
+            node.link = AgentLink::Silent { since: now };
             self.nodes.fabrics_have_changed = true;
             self.outbox.warn("agent unreachable", Subject::node(name), "its engines keep their routes");
         }
     }
 
+    /// Starts to track a replica that an agent reports, unless it is already known.
     fn adopt(&mut self, spec: &Arc<ReplicaSpec>, reporter: &str, now: Time) {
         if let Some(known) = self.replicas.get(&spec.id) {
             // The node may have been deleted, and have come back.
@@ -121,8 +126,8 @@ impl Agents<'_> {
             return;
         }
         let unknown_nodes = spec.shards.iter().filter(|shard| self.nodes.get(&shard.node).is_none()).count();
-        let is_sound = spec.shards.len() == spec.workload.nodes as usize && spec.rank_of(reporter).is_some();
-        if !is_sound || self.nodes.by_name.len() + unknown_nodes > MAX_NODES {
+        let is_valid = spec.shards.len() == spec.workload.nodes as usize && spec.rank_of(reporter).is_some();
+        if !is_valid || self.nodes.by_name.len() + unknown_nodes > MAX_NODES {
             return;
         }
         // Another agent that is connected would have reported its shard, and the replica would be known.
@@ -140,18 +145,22 @@ impl Agents<'_> {
     pub(super) fn issue_commands(&mut self) {
         for replica in self.replicas.iter_mut() {
             for rank in 0..replica.members.len() {
-                let order = replica.next_command(rank, &self.nodes.by_name);
-                let sent = &mut replica.members[rank].sent;
-                *sent = sent.filter(|(sent, _)| Some(*sent) == order);
-                let Some(order) = order.filter(|_| sent.is_none()) else { continue };
+                let next = replica.next_command(rank, &self.nodes.by_name);
+                let member = &mut replica.members[rank];
+                let is_already_sent = member.sent.is_some_and(|(sent, _)| Some(sent) == next);
+                if is_already_sent {
+                    continue;
+                }
+                member.sent = None;
+                let Some(shard_command) = next else { continue };
                 let name = &replica.spec.shards[rank].node;
-                let Some(Link::Connected { commands_sent }) = self.nodes.get_mut(name).map(|node| &mut node.link)
+                let Some(AgentLink::Connected { commands_sent }) = self.nodes.get_mut(name).map(|node| &mut node.link)
                 else {
                     continue;
                 };
                 *commands_sent += 1;
-                self.outbox.commands.push((name.clone(), replica.command(order)));
-                replica.members[rank].sent = Some((order, *commands_sent));
+                self.outbox.commands.push((name.clone(), replica.command(shard_command)));
+                replica.members[rank].sent = Some((shard_command, *commands_sent));
             }
         }
     }

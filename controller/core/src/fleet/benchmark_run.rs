@@ -7,13 +7,13 @@ use llmgw_fleet::{Time, Workload};
 
 use super::{
     AdminError,
+    live_replicas::Displacement,
     model::ModelState,
     replica::Replica,
     replicas::Replicas,
     rollout::Shortfall,
-    roster::Displacement,
     snapshot::{NONE_LEAVING, Snapshot},
-    views::progress_words,
+    views::describe_download,
 };
 use crate::{Endpoint, Slo, capacity::Shape, placement::Placement};
 
@@ -27,6 +27,7 @@ pub(super) struct BenchmarkRun {
     pub(super) failure: Option<String>,
 }
 
+/// What the load generator needs to know about the replica or endpoint that it measures.
 #[derive(Debug, Clone)]
 pub struct BenchTarget {
     pub replica: String,
@@ -37,6 +38,7 @@ pub struct BenchTarget {
     pub runner: Runner,
 }
 
+/// The engine that a benchmark measures.
 #[derive(Debug, Clone)]
 pub enum Runner {
     Fleet {
@@ -58,6 +60,7 @@ pub enum Readiness {
     },
 }
 
+/// Whether a benchmark uses an existing replica or endpoint, or starts a new replica.
 pub(super) enum Choice {
     Existing(String),
     New(Box<Placement>),
@@ -97,7 +100,7 @@ impl BenchmarkRun {
                 let engine_version = replica.engine_version().map(Into::into);
                 Readiness::Ready { address, engine_version, had_traffic: self.had_traffic }
             }
-            None => Readiness::Starting(download.map_or("starting".into(), progress_words)),
+            None => Readiness::Starting(download.map_or("starting".into(), describe_download)),
         })
     }
 }
@@ -114,8 +117,8 @@ pub(super) fn choose(
     if state.benchmark_run.is_some() {
         return Err(AdminError::BenchRunning(model.name.clone()));
     }
-    let is_meant = |endpoint: &&Endpoint| named.map_or(model.profiles.is_empty(), |name| name == endpoint.name);
-    if let Some(endpoint) = model.endpoints.iter().find(is_meant) {
+    let is_selected = |endpoint: &&Endpoint| named.map_or(model.profiles.is_empty(), |name| name == endpoint.name);
+    if let Some(endpoint) = model.endpoints.iter().find(is_selected) {
         return Ok((Choice::Existing(endpoint.name.clone()), Runner::External(endpoint.clone())));
     }
     let mut live = fleet.replicas.of_model(&model.name).filter(|replica| replica.is_live());

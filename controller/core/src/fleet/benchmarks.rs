@@ -10,7 +10,7 @@ use crate::{
     capacity::{Capacity, Measurement, Shape},
 };
 
-/// By profile.
+/// A model's benchmark results, by profile.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub(super) struct Benchmarks(pub(super) BTreeMap<String, Results>);
@@ -71,10 +71,10 @@ impl Benchmarks {
                     .map_or(Validity::MissesSlo, Validity::Valid)
             }
         };
-        let judged = found.into_iter().map(|(profile, measurement, staleness)| {
+        let evaluated = found.into_iter().map(|(profile, measurement, staleness)| {
             (profile, measurement, staleness.map_or_else(|| validity(profile, measurement), Validity::Stale))
         });
-        judged.collect()
+        evaluated.collect()
     }
 
     pub(super) fn latest_shape(&self) -> Option<Shape> {
@@ -92,9 +92,9 @@ impl Benchmarks {
 
     /// Puts the profile's latest measurement in force, if that still holds.
     pub(super) fn apply(&mut self, model: &Model, profile: &str) -> Result<(), AdminError> {
-        let judged = self.evaluate(model, |results| Some(&results.latest));
+        let evaluated = self.evaluate(model, |results| Some(&results.latest));
         let validity =
-            judged.into_iter().find(|(own, ..)| own.workload.profile == profile).map(|(.., validity)| validity);
+            evaluated.into_iter().find(|(own, ..)| own.workload.profile == profile).map(|(.., validity)| validity);
         let Some((validity, results)) = validity.zip(self.0.get_mut(profile)) else {
             return Err(AdminError::NotMeasured(profile.into()));
         };

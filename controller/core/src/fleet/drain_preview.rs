@@ -68,7 +68,7 @@ impl DrainPreview {
 
 struct DrainSimulation<'a> {
     fleet: Snapshot<'a>,
-    /// With the node closed, and with the replacements so far.
+    /// A copy of the nodes, with the cordon applied and with the replacements that have been placed so far.
     nodes: ByName<Node>,
     cordon: Cordon,
     /// By Model, the replicas that serve throughout.
@@ -80,7 +80,7 @@ impl<'a> DrainSimulation<'a> {
     fn drain(&mut self, state: &'a ModelState, replica: &Replica) -> ReplicaFate {
         let fleet = self.fleet;
         let model = &state.model;
-        let serving_now = || fleet.roster(state, self.now).count(|entry| fleet.is_serving(entry.replica));
+        let serving_now = || fleet.live_replicas(state, self.now).count(|entry| fleet.is_serving(entry.replica));
         let serving = *self.serving.entry(state.name()).or_insert_with(serving_now);
         let is_serving = fleet.is_serving(replica);
         let may_stop = !is_serving || serving > model.replicas.saturating_sub(model.rollout.max_unavailable);
@@ -111,7 +111,8 @@ impl<'a> DrainSimulation<'a> {
         ReplicaFate { name: replica.spec.id.clone(), model: model.name.clone(), fate, message }
     }
 
-    /// Takes room for a replacement, and returns its nodes. One on several nodes frees some of them if it `has_stopped`.
+    /// Places a replacement on the copied nodes, and returns their names. If `has_stopped`, the old replica's GPUs on
+    /// its other nodes count as free.
     fn replace(&mut self, state: &ModelState, replica: &Replica, has_stopped: bool) -> Option<String> {
         let leaving = BTreeSet::from_iter(has_stopped.then_some(&*replica.spec.id));
         let withheld = self.fleet.withheld_from(&state.model);
@@ -135,7 +136,7 @@ impl<'a> DrainSimulation<'a> {
     fn preemption_note(&self, state: &ModelState) -> &'static str {
         let can_yield = |other: &ModelState| {
             let model = &other.model;
-            model.priority < state.model.priority && model.scaling.is_some() && model.replicas > model.fewest_replicas()
+            model.priority < state.model.priority && model.scaling.is_some() && model.replicas > model.min_replicas()
         };
         if self.fleet.models.iter().any(can_yield) { "; its Model may then preempt one of lower priority" } else { "" }
     }

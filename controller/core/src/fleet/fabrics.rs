@@ -9,10 +9,19 @@ use super::{
     nodes::Nodes,
 };
 use crate::node::{
-    Link, Rails,
+    AgentLink, Rails,
     fabrics::{self, Claimant},
 };
 
+/// The result of the fabric checks for one node.
+#[derive(Default)]
+struct NodeResult {
+    /// Why the node does not seem to be on a fabric, by fabric.
+    mismatches: BTreeMap<String, String>,
+    targets: Vec<PingTarget>,
+}
+
+/// Updates each node's fabric mismatches, and tells its agent which nodes to ping.
 pub(super) fn verify(nodes: &mut Nodes, outbox: &mut Outbox) {
     if !std::mem::take(&mut nodes.fabrics_have_changed) {
         return;
@@ -26,17 +35,17 @@ pub(super) fn verify(nodes: &mut Nodes, outbox: &mut Outbox) {
             groups.entry((&attachment.fabric, &attachment.rails)).or_default().push(claimant);
         }
     }
-    let mut findings = BTreeMap::<String, (BTreeMap<String, String>, Vec<PingTarget>)>::new();
+    let mut findings = BTreeMap::<String, NodeResult>::new();
     for ((fabric, _), claimants) in groups {
         for (node, why) in fabrics::mismatches(fabric, &claimants) {
-            findings.entry(node.into()).or_default().0.insert(fabric.into(), why);
+            findings.entry(node.into()).or_default().mismatches.insert(fabric.into(), why);
         }
         for (node, target) in fabrics::targets(fabric, &claimants) {
-            findings.entry(node.into()).or_default().1.push(target);
+            findings.entry(node.into()).or_default().targets.push(target);
         }
     }
     for (name, node) in &mut nodes.by_name {
-        let (mismatches, targets) = findings.remove(name).unwrap_or_default();
+        let NodeResult { mismatches, targets } = findings.remove(name).unwrap_or_default();
         for (fabric, why) in mismatches.iter().filter(|(fabric, _)| !node.mismatches.contains_key(*fabric)) {
             outbox.warn("fabric mismatch", Subject::node(name), format!("{fabric}: {why}"));
         }
@@ -44,7 +53,7 @@ pub(super) fn verify(nodes: &mut Nodes, outbox: &mut Outbox) {
             outbox.note("fabric mismatch over", Subject::node(name), fabric);
         }
         node.mismatches = mismatches;
-        if let Link::Connected { commands_sent } = &mut node.link
+        if let AgentLink::Connected { commands_sent } = &mut node.link
             && node.pings.is_some()
             && node.ping_targets.as_ref() != Some(&targets)
         {

@@ -1,4 +1,4 @@
-//! Finding the replicas that are broken, and learning from them. One broken shard breaks its whole replica.
+//! Finds broken replicas, stops them and records their failures. One broken shard breaks its whole replica.
 
 use llmgw_config::settings::Controller;
 use llmgw_fleet::{Cause, Failure, ReplicaSpec, ShardSpec, ShardState, Time};
@@ -14,17 +14,20 @@ use super::{
 };
 use crate::node::{Node, Strike};
 
-enum Finding {
+/// Why a replica must change its phase.
+enum ReplicaProblem {
     Failed {
         rank: usize,
         failure: Failure,
     },
     /// An earlier controller began to remove the replica, or never finished placing it.
     Abandoned,
+    /// An agent reports a shard as draining, although this controller has the replica as live.
     FoundDraining,
 }
 
-pub(super) struct Failures<'a> {
+/// The parts of the fleet that failure handling reads and changes.
+pub(super) struct FailureHandler<'a> {
     pub(super) settings: &'a Controller,
     /// When this controller started.
     pub(super) started: Time,
@@ -36,19 +39,19 @@ pub(super) struct Failures<'a> {
     pub(super) now: Time,
 }
 
-impl Failures<'_> {
+impl FailureHandler<'_> {
     pub(super) fn stop_broken_replicas(&mut self) {
         let may_give_up = !self.nodes.are_in_outage(self.settings);
         let running = self.replicas.iter().filter(|replica| replica.phase != Phase::Stopping);
-        let findings: Vec<_> = running
-            .filter_map(|replica| Some((replica.spec.id.clone(), self.examine(replica, may_give_up)?)))
+        let problems: Vec<_> = running
+            .filter_map(|replica| Some((replica.spec.id.clone(), self.find_problem(replica, may_give_up)?)))
             .collect();
-        for (id, finding) in findings {
-            let phase = match finding {
-                Finding::FoundDraining => Phase::Draining { since: self.now, withdrawn: None },
-                Finding::Abandoned => Phase::Stopping,
+        for (id, problem) in problems {
+            let phase = match problem {
+                ReplicaProblem::FoundDraining => Phase::Draining { since: self.now, withdrawn: None },
+                ReplicaProblem::Abandoned => Phase::Stopping,
                 // Draining would not help: only stopping the replica ends the requests that hang on it.
-                Finding::Failed { rank, failure } => {
+                ReplicaProblem::Failed { rank, failure } => {
                     self.record_failure(&id, rank, failure);
                     Phase::Stopping
                 }
@@ -59,11 +62,12 @@ impl Failures<'_> {
         }
     }
 
-    fn examine(&self, replica: &Replica, may_give_up: bool) -> Option<Finding> {
+    fn find_problem(&self, replica: &Replica, may_give_up: bool) -> Option<ReplicaProblem> {
         let members = || replica.members.iter().enumerate();
-        let disruption = |rank, message| Finding::Failed { rank, failure: Failure::new(Cause::Disruption, message) };
+        let disruption =
+            |rank, message| ReplicaProblem::Failed { rank, failure: Failure::new(Cause::Disruption, message) };
         if let Some((rank, failure)) = members().find_map(|(rank, member)| Some((rank, member.failure()?.clone()))) {
-            return Some(Finding::Failed { rank, failure });
+            return Some(ReplicaProblem::Failed { rank, failure });
         }
         if let Some((rank, _)) = members().find(|(_, member)| member.presence == Presence::Absent) {
             let is_ours = replica.ready_since.is_some() || replica.spec.created >= self.started;
@@ -71,14 +75,14 @@ impl Failures<'_> {
             return Some(if has_failed {
                 disruption(rank, "its agent does not have the shard")
             } else {
-                Finding::Abandoned
+                ReplicaProblem::Abandoned
             });
         }
         let furthest = replica.members.iter().filter_map(|member| member.state()).max();
         if furthest >= Some(ShardState::Stopping) {
-            return Some(Finding::Abandoned);
+            return Some(ReplicaProblem::Abandoned);
         } else if furthest == Some(ShardState::Draining) && replica.is_live() {
-            return Some(Finding::FoundDraining);
+            return Some(ReplicaProblem::FoundDraining);
         }
         let lost = replica.spec.shards.iter().position(|shard| self.nodes.is_lost(&shard.node))?;
         let is_unready = self.nodes.get(&replica.spec.shards[lost].node).is_some_and(Node::is_unready);
@@ -92,9 +96,9 @@ impl Failures<'_> {
         let node = spec.shards[rank].node.clone();
         let detail = format!("on {node}: {}", failure.message);
         self.outbox.warn("replica failed", Subject::replica(&spec), &detail);
-        let state = self.models.get_mut(&spec.model);
-        if let Some(benchmark_run) =
-            state.and_then(|state| state.benchmark_run.as_mut()).filter(|benchmark_run| benchmark_run.replica == id)
+        if let Some(state) = self.models.get_mut(&spec.model)
+            && let Some(benchmark_run) = &mut state.benchmark_run
+            && benchmark_run.replica == id
         {
             benchmark_run.failure = Some(detail);
         }
@@ -114,6 +118,7 @@ impl Failures<'_> {
         }
     }
 
+    /// Counts an engine's failure against the shard's GPUs, which are quarantined after too many.
     fn blame_gpus(&mut self, spec: &ReplicaSpec, shard: &ShardSpec) {
         let Some(node) = self.nodes.get_mut(&shard.node) else { return };
         // A replica that is waiting for a restart may have loaded older files than the current ones.

@@ -6,7 +6,7 @@ use llmgw_fleet::Time;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{model::ModelState, observations::RequestTrouble, snapshot::Snapshot, views::ModelStatus};
+use super::{model::ModelState, observations::RequestProblem, snapshot::Snapshot, views::ModelStatus};
 
 const MAX_NAMED: usize = 3;
 
@@ -64,25 +64,26 @@ impl HealthProblem {
         if !ejected.is_empty() && !has_replica && !has_outside_engine {
             return problem(Health::Failing, format!("no engine can be used: {}", listed(&ejected)));
         }
-        let trouble = |name: &str| fleet.pickers.observations.trouble(name, now);
+        let request_problem = |name: &str| fleet.pickers.observations.request_problem(name, now);
         let is_served = has_replica || has_outside_engine;
-        match trouble(&model.served_name) {
+        match request_problem(&model.served_name) {
             Some(_) if !is_served && model.scaling.is_some_and(|scaling| scaling.min == 0) => None,
             Some(_) if !is_served => problem(Health::Failing, "it has no ready replica, and requests fail".into()),
-            Some(RequestTrouble::MostFail(code)) => problem(Health::Failing, format!("most requests fail with {code}")),
+            Some(RequestProblem::MostFail(code)) => problem(Health::Failing, format!("most requests fail with {code}")),
             _ if !ejected.is_empty() => problem(Health::Degraded, format!("out of rotation: {}", listed(&ejected))),
-            Some(RequestTrouble::SomeFail(code)) => {
+            Some(RequestProblem::SomeFail(code)) => {
                 problem(Health::Degraded, format!("some requests fail with {code}"))
             }
-            Some(RequestTrouble::Overloaded(code)) => {
+            Some(RequestProblem::Overloaded(code)) => {
                 problem(Health::Degraded, format!("it is overloaded, and refuses requests with {code}"))
             }
-            Some(RequestTrouble::NoReplica) if !has_replica && model.endpoints.is_empty() => problem(
+            Some(RequestProblem::NoReplica) if !has_replica && model.endpoints.is_empty() => problem(
                 Health::Degraded,
                 "it has no ready replica for requests that may not go to its providers".into(),
             ),
-            Some(RequestTrouble::NoReplica) | None => model.adapters.iter().find_map(|adapter| {
-                let (RequestTrouble::MostFail(code) | RequestTrouble::SomeFail(code)) = trouble(&adapter.name)? else {
+            Some(RequestProblem::NoReplica) | None => model.adapters.iter().find_map(|adapter| {
+                let (RequestProblem::MostFail(code) | RequestProblem::SomeFail(code)) = request_problem(&adapter.name)?
+                else {
                     return None;
                 };
                 problem(Health::Degraded, format!("requests for the adapter {} fail with {code}", adapter.name))
@@ -150,7 +151,7 @@ impl Assessment {
             (Some(problem), _) => Some(problem.cause),
             (None, message) => message,
         };
-        // These two name the cause, and need another remedy than `Failing` does.
+        // `Halted` and `Unschedulable` are kept, because they say more about the cause than `Failing` does.
         let status = match health {
             _ if matches!(status, Halted | Unschedulable) => status,
             Health::Failing => Failing,

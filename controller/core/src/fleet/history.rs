@@ -16,8 +16,8 @@ use crate::{
     placement::{AVOID_AFTER_FAILURES, PlacementHistory},
 };
 
-/// Failures in a row after which a rollout gives back the room that it took.
-const ATTEMPTS: u32 = 3;
+/// After this many consecutive failures, a rollout is abandoned or a model counts as crash-looping.
+const MAX_ATTEMPTS: u32 = 3;
 const FAILURE_LIFETIME: Duration = Duration::from_secs(1800);
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -48,6 +48,7 @@ pub(super) struct History {
     restart_annotation: Option<String>,
 }
 
+/// An exponential backoff between attempts to start a replica.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Backoff {
@@ -70,7 +71,7 @@ impl Backoff {
         self.failed_at + self.delay
     }
 
-    /// Replicas that were started together and fail together count once. Returns whether this one counted.
+    /// Doubles the delay, and returns whether it did. Replicas that were started together and fail together count once.
     fn extend(&mut self, replica: &ReplicaSpec, settings: &Controller, now: Time) -> bool {
         let was_quiet = now > self.ends() + settings.max_restart_backoff + replica.startup_timeout;
         if !was_quiet && replica.created < self.failed_at && now < self.ends() {
@@ -135,7 +136,7 @@ impl History {
         self.last_good.iter().any(|profile| profile.workload == *workload)
     }
 
-    pub(super) fn has_no_trouble(&self) -> bool {
+    pub(super) fn is_stable(&self) -> bool {
         self.failures_in_a_row == 0 && self.setbacks.is_empty() && self.vacated.is_empty()
     }
 
@@ -146,12 +147,12 @@ impl History {
     /// Whether the model has failed so often and so recently that no request should wait for it, and no replica be
     /// preempted for it.
     pub(super) fn is_crash_looping(&self, now: Time) -> bool {
-        self.failures_in_a_row >= ATTEMPTS && !self.is_rolling() && now < self.backoff.failed_at + FAILURE_LIFETIME
+        self.failures_in_a_row >= MAX_ATTEMPTS && !self.is_rolling() && now < self.backoff.failed_at + FAILURE_LIFETIME
     }
 
     /// Whether the new revision, or a restart, has failed so often that it may only use spare capacity.
     pub(super) fn is_abandoned(&self) -> bool {
-        (self.is_rolling() || !self.restarting.is_empty()) && self.failures_in_a_row >= ATTEMPTS
+        (self.is_rolling() || !self.restarting.is_empty()) && self.failures_in_a_row >= MAX_ATTEMPTS
     }
 
     pub(super) fn record(&mut self, replica: &Replica, failure: FailureView, settings: &Controller, now: Time) {
@@ -171,8 +172,8 @@ impl History {
             let profile = replica.workload.profile.clone();
             let node = failure.node.clone();
             // Missing weights will still be missing next time, while a crash may be chance.
-            let count = self.recent_failures(&profile, &node)
-                + if failure.cause == Cause::Prerequisite { AVOID_AFTER_FAILURES } else { 1 };
+            let weight = if failure.cause == Cause::Prerequisite { AVOID_AFTER_FAILURES } else { 1 };
+            let count = self.recent_failures(&profile, &node) + weight;
             self.setbacks.retain(|other| (&other.profile, &other.node) != (&profile, &node));
             self.setbacks.push(NodeFailures { profile, node, count, at: now });
         }

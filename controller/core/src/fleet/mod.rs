@@ -15,6 +15,7 @@ mod fabrics;
 mod failures;
 mod health;
 mod history;
+mod live_replicas;
 mod model;
 mod models;
 mod nodes;
@@ -28,7 +29,6 @@ mod reconcile;
 mod replica;
 mod replicas;
 mod rollout;
-mod roster;
 mod routes;
 mod scaling;
 mod snapshot;
@@ -37,7 +37,7 @@ pub mod views;
 
 use std::collections::BTreeMap;
 
-pub use agents::Refusal;
+pub use agents::ConnectError;
 pub use benchmark_run::{BenchTarget, Readiness, Runner};
 pub use checkpoint::{Checkpoint, CheckpointPart};
 pub use drain_preview::{DrainPreview, Fate, ReplicaFate};
@@ -52,10 +52,10 @@ pub use routes::Route;
 pub use unplaced::Unplaced;
 
 use self::{
-    agents::Agents,
+    agents::AgentHandler,
     benchmark_run::{BenchmarkRun, Choice},
     event::Outbox,
-    failures::Failures,
+    failures::FailureHandler,
     health::HealthProblem,
     models::Models,
     nodes::Nodes,
@@ -94,7 +94,7 @@ struct Settling {
 }
 
 impl Fleet {
-    /// Replicas' secrets follow from `seed`, so it must be secret too.
+    /// Replicas' secrets are derived from `seed`, so it must be secret too.
     pub fn new(
         settings: Controller,
         catalog: Catalog,
@@ -144,7 +144,7 @@ impl Fleet {
 
     /// Whether the controller has just started, so that agents or pickers may not have connected yet.
     pub fn is_catching_up(&self, now: Time) -> bool {
-        !self.has_settled() || (!self.pickers.are_watching() && now < self.started + pickers::TIME_TO_RETURN)
+        !self.has_settled() || (!self.pickers.are_watching() && now < self.started + pickers::RECONNECT_GRACE)
     }
 
     // Inputs from the catalog, Kubernetes, agents and pickers.
@@ -175,7 +175,7 @@ impl Fleet {
     }
 
     /// Handles the first report on an agent's stream. The stream replaces any earlier one from the same agent.
-    pub fn agent_connected(&mut self, report: NodeReport, now: Time) -> Result<(), Refusal> {
+    pub fn agent_connected(&mut self, report: NodeReport, now: Time) -> Result<(), ConnectError> {
         self.agents().connected(report, now)
     }
 
@@ -219,10 +219,14 @@ impl Fleet {
 
     // Reconciliation and its outputs.
 
+    /// Handles failures, scales and places replicas, updates the routes, and queues commands for the agents.
     pub fn reconcile(&mut self, now: Time) {
         let has_heard_all = self.nodes.have_all_reported();
-        self.settling =
-            self.settling.filter(|settling| now < settling.until && (settling.lacks_checkpoint || !has_heard_all));
+        if let Some(settling) = self.settling
+            && (now >= settling.until || (has_heard_all && !settling.lacks_checkpoint))
+        {
+            self.settling = None;
+        }
         self.replicas.note_ready(&mut self.outbox, now);
         self.pickers.note_requests(now);
         if !self.has_settled() {
@@ -474,13 +478,13 @@ impl Fleet {
         Snapshot { models, nodes, replicas, pickers, is_settling: !self.has_settled() }
     }
 
-    fn agents(&mut self) -> Agents<'_> {
-        Agents { nodes: &mut self.nodes, replicas: &mut self.replicas, outbox: &mut self.outbox }
+    fn agents(&mut self) -> AgentHandler<'_> {
+        AgentHandler { nodes: &mut self.nodes, replicas: &mut self.replicas, outbox: &mut self.outbox }
     }
 
-    fn failures(&mut self, now: Time) -> Failures<'_> {
+    fn failures(&mut self, now: Time) -> FailureHandler<'_> {
         let Self { settings, started, models, nodes, replicas, pickers, outbox, .. } = self;
-        Failures { settings, started: *started, models, nodes, replicas, pickers, outbox, now }
+        FailureHandler { settings, started: *started, models, nodes, replicas, pickers, outbox, now }
     }
 
     fn pass(&mut self, now: Time) -> Pass<'_> {

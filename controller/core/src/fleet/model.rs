@@ -41,7 +41,7 @@ pub(super) struct ModelState {
     pub(super) replica_failures: u64,
     pub(super) preemptions: u64,
     /// The capacity of each profile, according to its applied benchmark.
-    pub(super) tuning: BTreeMap<String, Capacity>,
+    pub(super) measured_capacity: BTreeMap<String, Capacity>,
     /// The load history, if the Model is autoscaled.
     pub(super) demand: Option<Demand>,
     pub(super) next_search: Time,
@@ -71,7 +71,7 @@ impl ModelState {
             schedule_failures: BTreeMap::new(),
             replica_failures: 0,
             preemptions: 0,
-            tuning: BTreeMap::new(),
+            measured_capacity: BTreeMap::new(),
             demand: None,
             next_search: Time::ZERO,
             next_preemption: Time::ZERO,
@@ -117,13 +117,14 @@ impl ModelState {
         outbox.note("model restarting", Subject::model(self.name()), detail);
     }
 
-    /// Ends its backoff, and lets a halted rollout try again. Weights that keep failing are looked up afresh.
+    /// Ends the Model's backoff, and lets a halted rollout try again. The revision of weights that keep failing is
+    /// resolved again.
     pub(super) fn retry(&mut self, replicas: &Replicas) {
         let live = replicas.of_model(&self.model.name).filter(|replica| replica.is_live());
         let history = &mut self.history;
         if history.failures_in_a_row > 0 {
             history.pins.retain(|source, _| {
-                // A commit can always be had again, unlike a bucket's old objects.
+                // A Hugging Face commit can always be downloaded again, unlike an S3 bucket's old objects.
                 let is_proven =
                     source.starts_with("hf://") && history.last_good.iter().any(|good| good.workload.source == *source);
                 is_proven || live.clone().any(|replica| replica.spec.workload.source == *source)
@@ -145,11 +146,11 @@ impl ModelState {
 
     /// Returns whether the problem differs from the previous one. Emits an event when a problem starts or ends.
     pub(super) fn note_problem(&mut self, problem: Option<HealthProblem>, outbox: &mut Outbox) -> bool {
-        let trouble = |problem: &Option<HealthProblem>| {
+        let bad_health = |problem: &Option<HealthProblem>| {
             problem.as_ref().map(|problem| problem.health).filter(|health| *health < Health::Unknown)
         };
         let subject = || Subject::model(self.name());
-        match (&problem, trouble(&self.problem), trouble(&problem)) {
+        match (&problem, bad_health(&self.problem), bad_health(&problem)) {
             (Some(new), before, Some(health)) if before != Some(health) => {
                 let what = if health == Health::Failing { "model failing" } else { "model degraded" };
                 outbox.warn(what, subject(), &*new.cause);
@@ -178,7 +179,7 @@ impl ModelState {
     /// The routing weight of a profile. Measured profiles are weighted by throughput, and the first of them keeps its
     /// declared weight.
     pub(super) fn weight_of(&self, profile: &Profile) -> u32 {
-        let rate = |profile: &Profile| Some(self.tuning.get(&profile.workload.profile)?.requests_per_second);
+        let rate = |profile: &Profile| Some(self.measured_capacity.get(&profile.workload.profile)?.requests_per_second);
         let unit = self.model.profiles.iter().find_map(|first| Some(f64::from(first.weight) / rate(first)?));
         rate(profile).zip(unit).map_or(profile.weight, |(rate, unit)| ((rate * unit).round() as u32).max(1))
     }
@@ -226,27 +227,27 @@ impl ModelState {
 
     /// Must follow every change to the Model or its measurements.
     fn review_benchmarks(&mut self, outbox: &mut Outbox) {
-        let mut tuning = BTreeMap::new();
+        let mut measured_capacity = BTreeMap::new();
         for (profile, _, validity) in self.history.benchmarks.evaluate(&self.model, |results| results.applied.as_ref())
         {
             let profile = &profile.workload.profile;
             let why = match validity {
                 Validity::Valid(capacity) => {
-                    tuning.insert(profile.clone(), capacity);
+                    measured_capacity.insert(profile.clone(), capacity);
                     continue;
                 }
                 Validity::Stale(why) => why,
                 Validity::MissesSlo => "even one request misses the SLO".into(),
             };
-            if self.tuning.contains_key(profile) {
+            if self.measured_capacity.contains_key(profile) {
                 let detail = format!(
                     "profile {profile}: {why}; the Model's own values apply until the next `ctl bench --apply`"
                 );
                 outbox.warn("benchmark stale", Subject::model(self.name()), detail);
             }
         }
-        if tuning != self.tuning {
-            self.tuning = tuning;
+        if measured_capacity != self.measured_capacity {
+            self.measured_capacity = measured_capacity;
             // The demand's averages were in another unit of work.
             self.demand = None;
         }

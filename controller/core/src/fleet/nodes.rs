@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     ByName, ClusterNode, Cordon, Pool,
-    node::{Link, Node},
+    node::{AgentLink, Node},
 };
 
 /// After this a lost node is forgotten, unless it is cordoned.
@@ -116,8 +116,8 @@ impl Nodes {
         self.by_name.retain(|name, node| {
             node.record.expire(now, settings);
             let is_excused = is_in_outage && node.is_expected();
-            let Link::Silent { since } = &mut node.link else { return true };
-            // Agents come back one by one, and the last of them must not be taken for lost.
+            let AgentLink::Silent { since } = &mut node.link else { return true };
+            // After an outage agents reconnect one by one, and the last of them must not be marked as lost.
             if is_excused {
                 *since = now;
             }

@@ -11,12 +11,12 @@ use crate::traffic::{ENGINE_BUSY, ErrorClass};
 
 /// Pickers report every second. An observation that is older than this is dropped.
 pub const OBSERVATION_LIFETIME: Duration = Duration::from_secs(8);
-/// A Model is judged by the requests of this time, and by older ones while these are too few.
+/// A Model's health is judged by the requests in this window, and by older ones if these are too few.
 const WINDOW: Duration = Duration::from_secs(10);
-const LONGEST_WINDOW: Duration = Duration::from_secs(60);
+const MAX_WINDOW: Duration = Duration::from_secs(60);
 const ENOUGH_REQUESTS: u64 = 5;
 /// A single error is ignored, and so is an error rate below one in twenty.
-const FEWEST_ERRORS: u64 = 2;
+const MIN_ERRORS: u64 = 2;
 const DEGRADED_AT_ONE_IN: u64 = 20;
 const MAX_MODELS: usize = 10_000;
 
@@ -42,26 +42,28 @@ pub struct Outcomes {
 
 /// What is wrong with a Model's requests.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(super) enum RequestTrouble {
-    /// With the commonest code.
+pub(super) enum RequestProblem {
+    /// This variant and the next two hold the most common error code.
     MostFail(String),
     SomeFail(String),
     Overloaded(String),
     NoReplica,
 }
 
+/// Each picker's latest observation, and the last minute of request outcomes.
 #[derive(Debug, Default)]
 pub(super) struct Observations {
     /// By stream, with the time at which each came.
     latest: BTreeMap<u64, (Observation, Time)>,
     /// By served name, oldest first.
-    seconds: BTreeMap<String, VecDeque<Second>>,
+    seconds: BTreeMap<String, VecDeque<OutcomeBucket>>,
     /// There has been a picker, for this controller or for an earlier one.
     pub(super) has_had_any: bool,
 }
 
+/// The outcomes of the requests for one served name during one second.
 #[derive(Debug, Default)]
-struct Second {
+struct OutcomeBucket {
     at: Time,
     answered: u64,
     errors: BTreeMap<(ErrorClass, String), u64>,
@@ -84,7 +86,7 @@ impl Observations {
         }
         let seconds = self.seconds.entry(model).or_default();
         if seconds.back().is_none_or(|last| now >= last.at + Duration::from_secs(1)) {
-            seconds.push_back(Second { at: now, ..Second::default() });
+            seconds.push_back(OutcomeBucket { at: now, ..OutcomeBucket::default() });
         }
         let Some(second) = seconds.back_mut() else { return };
         second.answered = second.answered.saturating_add(answered);
@@ -102,7 +104,7 @@ impl Observations {
     pub(super) fn expire(&mut self, now: Time) {
         self.latest.retain(|_, (_, at)| now < *at + OBSERVATION_LIFETIME);
         self.seconds.retain(|_, seconds| {
-            seconds.retain(|second| now < second.at + LONGEST_WINDOW);
+            seconds.retain(|second| now < second.at + MAX_WINDOW);
             !seconds.is_empty()
         });
     }
@@ -111,7 +113,7 @@ impl Observations {
         self.latest.values().map(|(observation, _)| observation)
     }
 
-    pub(super) fn trouble(&self, served_name: &str, now: Time) -> Option<RequestTrouble> {
+    pub(super) fn request_problem(&self, served_name: &str, now: Time) -> Option<RequestProblem> {
         let mut answered = 0_u64;
         let mut errors = BTreeMap::<&(ErrorClass, String), u64>::new();
         let mut has_served_team = false;
@@ -133,15 +135,15 @@ impl Observations {
             let own = || errors.iter().filter(move |((own, _), _)| *own == class);
             let count = own().map(|(_, count)| *count).fold(0, u64::saturating_add);
             let ((_, code), _) = own().max_by_key(|(_, count)| **count)?;
-            (count >= FEWEST_ERRORS && count >= requests / DEGRADED_AT_ONE_IN).then(|| (code.clone(), count))
+            (count >= MIN_ERRORS && count >= requests / DEGRADED_AT_ONE_IN).then(|| (code.clone(), count))
         };
         match (common(ErrorClass::Failed), common(ErrorClass::Overloaded)) {
-            (Some((code, count)), _) if count > answered && !has_served_team => Some(RequestTrouble::MostFail(code)),
-            (Some((code, _)), _) => Some(RequestTrouble::SomeFail(code)),
+            (Some((code, count)), _) if count > answered && !has_served_team => Some(RequestProblem::MostFail(code)),
+            (Some((code, _)), _) => Some(RequestProblem::SomeFail(code)),
             // Where a queue is full, long answers may be under way. An engine that only refuses has none.
-            (None, Some((code, _))) if code == ENGINE_BUSY && answered == 0 => Some(RequestTrouble::MostFail(code)),
-            (None, Some((code, _))) => Some(RequestTrouble::Overloaded(code)),
-            (None, None) => common(ErrorClass::NoReplica).map(|_| RequestTrouble::NoReplica),
+            (None, Some((code, _))) if code == ENGINE_BUSY && answered == 0 => Some(RequestProblem::MostFail(code)),
+            (None, Some((code, _))) => Some(RequestProblem::Overloaded(code)),
+            (None, None) => common(ErrorClass::NoReplica).map(|_| RequestProblem::NoReplica),
         }
     }
 }
@@ -168,11 +170,11 @@ mod tests {
         }
     }
 
-    fn trouble_after_a_good_minute(step: usize, teams: &[(u64, u64, ErrorClass)]) -> Option<RequestTrouble> {
+    fn trouble_after_a_good_minute(step: usize, teams: &[(u64, u64, ErrorClass)]) -> Option<RequestProblem> {
         let mut observations = Observations::default();
         run(&mut observations, 0..60, step, &[(teams[0].0 + teams[0].1, 0, ErrorClass::Failed)]);
         run(&mut observations, 60..72, step, teams);
-        observations.trouble("m", Time::from_secs(72))
+        observations.request_problem("m", Time::from_secs(72))
     }
 
     #[test]
@@ -180,12 +182,12 @@ mod tests {
         use ErrorClass::*;
         let code = || "code".to_owned();
         let cases = [
-            (1, vec![(0, 100, Failed)], Some(RequestTrouble::MostFail(code()))),
-            (5, vec![(0, 1, Failed)], Some(RequestTrouble::SomeFail(code()))),
-            (1, vec![(90, 10, Failed)], Some(RequestTrouble::SomeFail(code()))),
+            (1, vec![(0, 100, Failed)], Some(RequestProblem::MostFail(code()))),
+            (5, vec![(0, 1, Failed)], Some(RequestProblem::SomeFail(code()))),
+            (1, vec![(90, 10, Failed)], Some(RequestProblem::SomeFail(code()))),
             (1, vec![(99, 1, Failed)], None),
-            (1, vec![(0, 1000, Failed), (1, 0, Failed)], Some(RequestTrouble::SomeFail(code()))),
-            (1, vec![(0, 100, Overloaded)], Some(RequestTrouble::Overloaded(code()))),
+            (1, vec![(0, 1000, Failed), (1, 0, Failed)], Some(RequestProblem::SomeFail(code()))),
+            (1, vec![(0, 100, Overloaded)], Some(RequestProblem::Overloaded(code()))),
             (1, vec![(0, 100, Limited), (0, 100, Invalid)], None),
         ];
         for (step, teams, expected) in cases {
@@ -198,11 +200,11 @@ mod tests {
         let mut observations = Observations::default();
         run(&mut observations, 0..10, 1, &[(0, 10, ErrorClass::Failed)]);
         observations.expire(Time::from_secs(60));
-        assert!(observations.trouble("m", Time::from_secs(60)).is_some());
+        assert!(observations.request_problem("m", Time::from_secs(60)).is_some());
         observations.expire(Time::from_secs(70));
-        assert_eq!(observations.trouble("m", Time::from_secs(70)), None);
+        assert_eq!(observations.request_problem("m", Time::from_secs(70)), None);
         run(&mut observations, 70..80, 1, &[(0, 10, ErrorClass::Failed)]);
         run(&mut observations, 80..90, 1, &[(10, 0, ErrorClass::Failed)]);
-        assert_eq!(observations.trouble("m", Time::from_secs(90)), None);
+        assert_eq!(observations.request_problem("m", Time::from_secs(90)), None);
     }
 }

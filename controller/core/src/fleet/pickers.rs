@@ -10,7 +10,7 @@ use llmgw_fleet::{Load, Time};
 use super::observations::Observations;
 
 /// A picker whose stream broke is back within this time, if it is alive and can reach the controller.
-pub(super) const TIME_TO_RETURN: Duration = Duration::from_secs(5);
+pub(super) const RECONNECT_GRACE: Duration = Duration::from_secs(5);
 const TIME_TO_IDLE: Duration = Duration::from_secs(300);
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -26,6 +26,7 @@ pub struct PickerReport {
     pub loads: BTreeMap<String, Load>,
 }
 
+/// The latest report of each picker.
 #[derive(Debug)]
 pub(super) struct Pickers {
     pub(super) observations: Observations,
@@ -36,7 +37,7 @@ pub(super) struct Pickers {
     /// Until this time, there may be a running picker that has not connected yet.
     incomplete_until: Time,
     /// The time of the last request, by served name, for the models that are not idle.
-    asked_at: BTreeMap<String, Time>,
+    last_request_at: BTreeMap<String, Time>,
 }
 
 impl Pickers {
@@ -45,8 +46,8 @@ impl Pickers {
             observations: Observations::default(),
             reports: BTreeMap::new(),
             cut_off: BTreeMap::new(),
-            incomplete_until: now + TIME_TO_RETURN,
-            asked_at: BTreeMap::new(),
+            incomplete_until: now + RECONNECT_GRACE,
+            last_request_at: BTreeMap::new(),
         }
     }
 
@@ -63,7 +64,7 @@ impl Pickers {
     }
 
     pub(super) fn record_disconnect(&mut self, stream: u64, now: Time) {
-        self.incomplete_until = now + TIME_TO_RETURN;
+        self.incomplete_until = now + RECONNECT_GRACE;
         let Some(last) = self.reports.remove(&stream) else { return };
         let is_back = self.reports.values().any(|report| report.serving_as == last.serving_as);
         if let Some(name) = last.serving_as.clone().filter(|_| !is_back) {
@@ -71,6 +72,7 @@ impl Pickers {
         }
     }
 
+    /// Whether every picker has applied the routes of generation `withdrawn`, and has no request left on the replica.
     pub(super) fn have_left(&self, replica: &str, withdrawn: u64, now: Time) -> bool {
         let has_left = |report: &PickerReport| report.generation >= withdrawn && !report.lingering.contains(replica);
         let cut_off = self.cut_off.values().map(|(report, _)| report);
@@ -96,18 +98,18 @@ impl Pickers {
 
     pub(super) fn note_requests(&mut self, now: Time) {
         for name in self.reports.values().flat_map(|report| report.loads.keys()) {
-            match self.asked_at.get_mut(name) {
+            match self.last_request_at.get_mut(name) {
                 Some(at) => *at = now,
                 None => {
-                    self.asked_at.insert(name.clone(), now);
+                    self.last_request_at.insert(name.clone(), now);
                 }
             }
         }
-        self.asked_at.retain(|_, at| now < *at + TIME_TO_IDLE);
+        self.last_request_at.retain(|_, at| now < *at + TIME_TO_IDLE);
     }
 
     pub(super) fn is_idle(&self, served_name: &str, now: Time) -> bool {
-        self.are_complete(now) && !self.asked_at.contains_key(served_name)
+        self.are_complete(now) && !self.last_request_at.contains_key(served_name)
     }
 
     /// Whether the connected pickers are likely to be all the pickers that there are.

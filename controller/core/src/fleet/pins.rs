@@ -10,17 +10,18 @@ use super::{
 };
 use crate::placement::PlacementHistory;
 
+/// Sets the revision of each live replica that downloads weights, and records it in its Model's history.
 pub(super) fn pin_weights(models: &mut Models, replicas: &mut Replicas, outbox: &mut Outbox) {
-    let is_unsure = |replica: &Replica| {
+    let needs_pin = |replica: &Replica| {
         let spec = &replica.spec;
         let is_known =
             || models.get(&spec.model).is_some_and(|state| state.history.pins.contains_key(&spec.workload.source));
         replica.is_live() && spec.download.is_some() && (replica.pin.is_none() || !is_known())
     };
-    let mut unsure = Vec::from_iter(replicas.iter_mut().filter(|replica| is_unsure(replica)));
+    let mut unpinned = Vec::from_iter(replicas.iter_mut().filter(|replica| needs_pin(replica)));
     // A controller without a checkpoint learns the revision from the replicas that run it.
-    unsure.sort_by_key(|replica| replica.spec.created);
-    for replica in unsure {
+    unpinned.sort_by_key(|replica| replica.spec.created);
+    for replica in unpinned {
         let Some(history) = models.get_mut(&replica.spec.model).map(|state| &mut state.history) else { continue };
         let reports = replica.members.iter().filter_map(|member| match &member.presence {
             Presence::Reported { revision: Some(revision), state, .. } => {
@@ -29,10 +30,13 @@ pub(super) fn pin_weights(models: &mut Models, replicas: &mut Replicas, outbox: 
             _ => None,
         });
         let workload = &replica.spec.workload;
-        let revision = match reports.max_by_key(|(is_in_use, _)| *is_in_use) {
-            _ if replica.pin.is_some() => replica.pin.clone(),
-            Some((true, revision)) => Some(revision.clone()),
-            found => history.revision(workload).or(found.map(|(_, revision)| revision.clone())),
+        let revision = if replica.pin.is_some() {
+            replica.pin.clone()
+        } else {
+            match reports.max_by_key(|(is_in_use, _)| *is_in_use) {
+                Some((true, revision)) => Some(revision.clone()),
+                found => history.revision(workload).or(found.map(|(_, revision)| revision.clone())),
+            }
         };
         let Some(revision) = revision else { continue };
         if !history.pins.contains_key(&workload.source) {

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     Profile,
-    capacity::mix::{self, Kind, Mix},
+    capacity::mix::{self, Mix, ReplicaKind},
     placement::FreeCapacity,
 };
 
@@ -26,7 +26,7 @@ pub(super) fn cheapest_mix<T>(
     let own = BTreeSet::from_iter(fleet.replicas.of_model(state.name()).map(|replica| replica.spec.id.as_str()));
     let withheld = fleet.withheld_from(&state.model);
     let free_capacity = fleet.request(state, profiles, &own, &withheld).free_capacity();
-    let kinds = free_capacity.pool_capacities.iter().map(|pool_capacity| Kind {
+    let kinds = free_capacity.pool_capacities.iter().map(|pool_capacity| ReplicaKind {
         work: work[pool_capacity.profile],
         cost: pool_capacity.cost,
         footprint: pool_capacity.footprint.clone(),
@@ -38,7 +38,7 @@ pub(super) fn cheapest_mix<T>(
 pub(super) fn plan(fleet: Snapshot<'_>, state: &ModelState, target_rps: f64) -> PlanView {
     let ModelState { model, history, .. } = state;
     let name = state.name();
-    let judged = history.benchmarks.evaluate(model, |results| Some(&results.latest));
+    let evaluated = history.benchmarks.evaluate(model, |results| Some(&results.latest));
     let mut profiles = Vec::new();
     let mut work = Vec::new();
     let mut notes = Vec::new();
@@ -46,7 +46,7 @@ pub(super) fn plan(fleet: Snapshot<'_>, state: &ModelState, target_rps: f64) -> 
     for profile in &model.profiles {
         let own = &profile.workload.profile;
         let again = format!("run `ctl bench {name} --profile {own}`");
-        match judged.iter().find(|(other, ..)| *other == profile) {
+        match evaluated.iter().find(|(other, ..)| *other == profile) {
             Some((_, measurement, Validity::Valid(capacity))) => {
                 profiles.push(profile.clone());
                 work.push(capacity.requests_per_second);

@@ -34,7 +34,7 @@ pub(super) fn replicas_missing(fleet: Snapshot<'_>, state: &ModelState, now: Tim
     if state.history.is_crash_looping(now) {
         return 0;
     }
-    let staying = fleet.roster(state, now).count(|entry| entry.displacement.is_none());
+    let staying = fleet.live_replicas(state, now).count(|entry| entry.displacement.is_none());
     state.model.replicas.saturating_sub(staying)
 }
 
@@ -112,7 +112,7 @@ fn preemptible_replicas(fleet: Snapshot<'_>, priority: u32) -> (Vec<Victim<'_>>,
         let live = fleet.replicas.of_model(&model.name).filter(|replica| replica.is_live());
         let victim = |replica| Victim { replica, priority: model.priority, is_ready: fleet.is_serving(replica) };
         let own = Vec::from_iter(live.map(victim));
-        let spare = |count: usize| (count as u32).saturating_sub(model.fewest_replicas());
+        let spare = |count: usize| (count as u32).saturating_sub(model.min_replicas());
         if model.scaling.is_some() && spare(own.len()) > 0 {
             budgets.insert(&model.name, (spare(own.len()), spare(own.iter().filter(|own| own.is_ready).count())));
             candidates.extend(own.into_iter().filter(|own| own.replica.spec.workload.gpu_class.is_some()));

@@ -4,13 +4,14 @@ use llmgw_fleet::Time;
 
 use super::{
     event::{Outbox, Subject},
+    live_replicas::LiveReplica,
     model::ModelState,
     replica::Replica,
-    roster::Entry,
     snapshot::Snapshot,
 };
 use crate::Profile;
 
+/// What a model's available replicas show about its recovery and its rollout.
 #[derive(Default)]
 pub(super) struct Progress {
     /// A replica that was started since the last failure works.
@@ -31,21 +32,19 @@ impl Progress {
         }
         let has_nothing_to_show =
             history.last_good.is_empty() && !fleet.replicas.of_model(&model.name).any(Replica::is_ready);
-        if model.replicas > 0
-            && history.has_no_trouble()
-            && (has_nothing_to_show || history.last_good == model.profiles)
-        {
+        if model.replicas > 0 && history.is_stable() && (has_nothing_to_show || history.last_good == model.profiles) {
             return None;
         }
-        let roster = fleet.roster(state, now);
-        let works = |entry: &Entry<'_>| entry.is_current && entry.is_available;
+        let live_replicas = fleet.live_replicas(state, now);
+        let works = |entry: &LiveReplica<'_>| entry.is_current && entry.is_available;
         let has_recovered =
-            roster.count(|entry| works(entry) && entry.replica.spec.created >= history.backoff.failed_at) > 0;
-        let is_complete = roster.count(works) >= model.replicas;
-        let outdated: Vec<&Entry<'_>> = roster.stale().filter(|entry| !entry.is_current).collect();
+            live_replicas.count(|entry| works(entry) && entry.replica.spec.created >= history.backoff.failed_at) > 0;
+        let is_complete = live_replicas.count(works) >= model.replicas;
+        let outdated: Vec<&LiveReplica<'_>> = live_replicas.stale().filter(|entry| !entry.is_current).collect();
         // A replica of a profile that has not changed says nothing about one that has.
-        let is_proof = |entry: &Entry<'_>| works(entry) && !history.is_last_good(&entry.replica.spec.workload);
-        let is_proven = roster.count(works) > 0 && (is_complete || roster.count(is_proof) > 0 || !history.is_rolling());
+        let is_proof = |entry: &LiveReplica<'_>| works(entry) && !history.is_last_good(&entry.replica.spec.workload);
+        let is_proven = live_replicas.count(works) > 0
+            && (is_complete || live_replicas.count(is_proof) > 0 || !history.is_rolling());
         let last_good = if model.replicas == 0 {
             Some(Vec::new())
         } else if history.last_good.is_empty() && !outdated.is_empty() {

@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// Bounds how long a pass takes, and how many commands it leaves.
-const MAX_STEPS_A_MODEL: usize = 64;
+const MAX_STEPS_PER_MODEL: usize = 64;
 /// In a large fleet, this leaves the rest of a burst of placements to later passes.
 const MAX_NODES_SEARCHED: usize = 6000;
 /// Leaves room for the suffixes of ids and pods within a 63-byte label.
@@ -58,12 +58,13 @@ impl Pass<'_> {
         let mut searches_left = (MAX_NODES_SEARCHED / self.nodes.by_name.len().max(1)).max(1);
         for name in self.models.by_urgency() {
             self.note_progress(&name);
-            // A first decode replica chooses the fabric, and prefill takes its part before the others fill it.
+            // The first decode replica determines the fabric. Its prefill replicas are placed next, before further
+            // decode replicas fill that fabric.
             if let Some(prefill) = self.prefill_of_first_replica(&name) {
                 self.take_steps(&name, 1, &mut searches_left);
-                self.take_steps(&prefill, MAX_STEPS_A_MODEL, &mut searches_left);
+                self.take_steps(&prefill, MAX_STEPS_PER_MODEL, &mut searches_left);
             }
-            self.take_steps(&name, MAX_STEPS_A_MODEL, &mut searches_left);
+            self.take_steps(&name, MAX_STEPS_PER_MODEL, &mut searches_left);
             if searches_left == 0 {
                 return;
             }
@@ -115,7 +116,10 @@ impl Pass<'_> {
 
     fn take_steps(&mut self, name: &str, most: usize, searches_left: &mut usize) {
         for _ in 0..most {
-            let Some(state) = self.models.get(name).filter(|_| *searches_left > 0) else { return };
+            if *searches_left == 0 {
+                return;
+            }
+            let Some(state) = self.models.get(name) else { return };
             let step = Planner::new(self.snapshot(), state, self.now).next_step();
             let has_searched = !matches!(step, Step::Retire(..) | Step::Wait(None));
             if has_searched {

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{ByName, node::Node};
 
+/// A replica's spec, its phase, and the state of its shards.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Replica {
@@ -48,6 +49,7 @@ pub(super) struct Member {
     pub(super) download: Option<Progress>,
 }
 
+/// What the controller knows about a shard from its agent.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) enum Presence {
@@ -77,7 +79,11 @@ pub(super) enum Presence {
 pub(super) enum ShardCommand {
     Prepare,
     Pin,
-    Start { leader_port: u16, leader_address: Option<IpAddr> },
+    Start {
+        leader_port: u16,
+        leader_address: Option<IpAddr>,
+    },
+    /// Tells the leader's agent that a worker's agent is disconnected, so that the worker may have died.
     Doubt,
     Drain,
     Stop,
@@ -182,9 +188,9 @@ impl Replica {
         }
     }
 
-    pub(super) fn command(&self, order: ShardCommand) -> Command {
+    pub(super) fn command(&self, shard_command: ShardCommand) -> Command {
         let replica = self.spec.id.clone();
-        match order {
+        match shard_command {
             ShardCommand::Prepare => Command::Prepare(self.spec.clone()),
             ShardCommand::Pin => Command::Pin { replica, revision: self.pin.clone().unwrap_or_default() },
             ShardCommand::Start { leader_port, leader_address } => {

@@ -6,8 +6,8 @@ use llmgw_fleet::{Time, Workload};
 
 use super::{
     history::History,
+    live_replicas::{Displacement, LiveReplica, LiveReplicas},
     model::ModelState,
-    roster::{Displacement, Entry, Roster},
     snapshot::Snapshot,
 };
 use crate::{
@@ -42,13 +42,20 @@ pub(super) struct Planner<'a> {
     state: &'a ModelState,
     model: &'a Model,
     history: &'a History,
-    roster: Roster<'a>,
+    live_replicas: LiveReplicas<'a>,
     now: Time,
 }
 
 impl<'a> Planner<'a> {
     pub(super) fn new(fleet: Snapshot<'a>, state: &'a ModelState, now: Time) -> Self {
-        Self { fleet, state, model: &state.model, history: &state.history, roster: fleet.roster(state, now), now }
+        Self {
+            fleet,
+            state,
+            model: &state.model,
+            history: &state.history,
+            live_replicas: fleet.live_replicas(state, now),
+            now,
+        }
     }
 
     pub(super) fn next_step(&self) -> Step {
@@ -57,17 +64,17 @@ impl<'a> Planner<'a> {
 
     /// Retires one replica that the model can do without.
     fn retire_surplus(&self) -> Option<Step> {
-        let roster = &self.roster;
+        let live_replicas = &self.live_replicas;
         let wanted = self.model.replicas;
-        let retire = |entry: &Entry<'_>, why| Step::Retire(vec![entry.id().into()], why);
-        if let Some(entry) = roster.stale().find(|entry| entry.displacement == Some(Displacement::Forced)) {
+        let retire = |entry: &LiveReplica<'_>, why| Step::Retire(vec![entry.id().into()], why);
+        if let Some(entry) = live_replicas.stale().find(|entry| entry.displacement == Some(Displacement::Forced)) {
             return Some(retire(entry, "its node is drained by force"));
         }
-        if let Some(entry) = roster.stale().find(|entry| !entry.replica.is_ready() && !self.is_fallback(entry)) {
+        if let Some(entry) = live_replicas.stale().find(|entry| !entry.replica.is_ready() && !self.is_fallback(entry)) {
             return Some(retire(entry, "it is no longer wanted, and was not yet ready"));
         }
-        if roster.count(Entry::should_stay) > wanted {
-            let staying = roster.0.iter().filter(|entry| entry.should_stay());
+        if live_replicas.count(LiveReplica::should_stay) > wanted {
+            let staying = live_replicas.0.iter().filter(|entry| entry.should_stay());
             let least = staying.min_by_key(|entry| {
                 let workload = &entry.replica.spec.workload;
                 let preference = self.model.profiles.iter().position(|profile| profile.workload == *workload);
@@ -81,16 +88,17 @@ impl<'a> Planner<'a> {
             });
             return least.map(|entry| retire(entry, "the model has more than it asks for"));
         }
-        let available = roster.available();
-        let spare = roster.stale().filter(|entry| available >= wanted + u32::from(entry.is_available));
+        let available = live_replicas.available();
+        let spare = live_replicas.stale().filter(|entry| available >= wanted + u32::from(entry.is_available));
         spare.max_by_key(|entry| (!entry.is_available, entry.displacement)).map(|entry| retire(entry, "it is replaced"))
     }
 
     /// How many more replicas of a profile the autoscaler wants than there are. 0 for a model that does not scale.
     fn lack_of(&self, workload: &Workload) -> i64 {
         let Some(mix) = &self.history.mix else { return 0 };
-        let kept =
-            self.roster.count(|entry| entry.should_stay() && entry.replica.spec.workload.profile == workload.profile);
+        let kept = self
+            .live_replicas
+            .count(|entry| entry.should_stay() && entry.replica.spec.workload.profile == workload.profile);
         i64::from(mix.get(&workload.profile).copied().unwrap_or(0)) - i64::from(kept)
     }
 
@@ -107,7 +115,7 @@ impl<'a> Planner<'a> {
         self.history.is_rolling() && self.history.failures_in_a_row > 0
     }
 
-    fn is_fallback(&self, entry: &Entry<'_>) -> bool {
+    fn is_fallback(&self, entry: &LiveReplica<'_>) -> bool {
         self.is_halted() && entry.displacement.is_none() && self.history.is_last_good(&entry.replica.spec.workload)
     }
 
@@ -115,7 +123,7 @@ impl<'a> Planner<'a> {
     fn fall_back(&self) -> Option<Step> {
         let allowed_gap = if self.history.is_abandoned() { 0 } else { self.model.rollout.max_unavailable };
         let sound =
-            self.roster.count(|entry| entry.displacement.is_none() && (!entry.is_current || entry.is_available));
+            self.live_replicas.count(|entry| entry.displacement.is_none() && (!entry.is_current || entry.is_available));
         let is_due = self.is_halted() && self.now >= self.history.last_good_backoff.ends();
         if !is_due || sound >= self.model.replicas.saturating_sub(allowed_gap) {
             return None;
@@ -130,19 +138,21 @@ impl<'a> Planner<'a> {
         Some(Step::Create(self.place(&old, &[]).ok()?.into()))
     }
 
+    /// Creates a missing replica if the backoff and `maxSurge` allow it, or else tries to make room for one.
     fn grow(&self) -> Step {
-        let roster = &self.roster;
+        let live_replicas = &self.live_replicas;
         let history = self.history;
         let wanted = self.model.replicas;
-        let is_unproven = |entry: &Entry<'_>| {
+        let is_unproven = |entry: &LiveReplica<'_>| {
             entry.should_stay() && !entry.is_available && entry.replica.spec.created >= history.backoff.failed_at
         };
         let tries_one_at_a_time = self.is_halted() || history.failures_in_a_row > 1;
-        let must_wait = self.now < history.backoff.ends() || (tries_one_at_a_time && roster.count(is_unproven) > 0);
-        if must_wait || roster.count(Entry::should_stay) >= wanted {
+        let must_wait =
+            self.now < history.backoff.ends() || (tries_one_at_a_time && live_replicas.count(is_unproven) > 0);
+        if must_wait || live_replicas.count(LiveReplica::should_stay) >= wanted {
             return Step::Wait(None);
         }
-        let staying = roster.count(|entry| entry.displacement.is_none());
+        let staying = live_replicas.count(|entry| entry.displacement.is_none());
         let leaving = self.leaving();
         let mut rejections = Vec::new();
         if staying < wanted || staying + leaving < wanted.saturating_add(self.model.rollout.max_surge) {
@@ -151,8 +161,8 @@ impl<'a> Planner<'a> {
                 Err(found) => rejections = found,
             }
         }
-        let is_starting = |entry: &Entry<'_>| entry.should_stay() && !entry.is_available;
-        if (staying > wanted && roster.count(is_starting) > 0) || leaving > 0 {
+        let is_starting = |entry: &LiveReplica<'_>| entry.should_stay() && !entry.is_available;
+        if (staying > wanted && live_replicas.count(is_starting) > 0) || leaving > 0 {
             return Step::Wait(None);
         }
         self.make_room(rejections)
@@ -172,35 +182,41 @@ impl<'a> Planner<'a> {
     /// Stops replicas before their replacements are there, within `maxUnavailable`.
     fn make_room(&self, rejections: Vec<Rejection>) -> Step {
         let floor = self.model.replicas.saturating_sub(self.model.rollout.max_unavailable);
-        let budget = self.roster.available().saturating_sub(floor) as usize;
+        let budget = self.live_replicas.available().saturating_sub(floor) as usize;
         let is_affordable =
-            |victims: &[&Entry<'_>]| victims.iter().filter(|entry| entry.is_available).count() <= budget;
-        let evicted = self.roster.stale().filter(|entry| entry.displacement == Some(Displacement::Evicted));
-        let evict: fn(_) -> _ = |ids| Step::Retire(ids, "it must leave its node, and there is no room elsewhere");
-        let vacate: fn(_) -> _ = Step::Vacate;
-        let options = evicted.map(|entry| (vec![entry], evict)).chain(self.victims().map(|victims| (victims, vacate)));
+            |victims: &[&LiveReplica<'_>]| victims.iter().filter(|entry| entry.is_available).count() <= budget;
+        let ids =
+            |victims: &[&LiveReplica<'_>]| -> Vec<String> { victims.iter().map(|entry| entry.id().into()).collect() };
         let mut is_over_budget = false;
-        for (victims, step) in options {
+        for entry in self.live_replicas.stale().filter(|entry| entry.displacement == Some(Displacement::Evicted)) {
+            if is_affordable(&[entry]) {
+                return Step::Retire(ids(&[entry]), "it must leave its node, and there is no room elsewhere");
+            }
+            is_over_budget = true;
+        }
+        if let Some(victims) = self.victims() {
             if is_affordable(&victims) {
-                return step(victims.iter().map(|entry| entry.id().into()).collect());
+                return Step::Vacate(ids(&victims));
             }
             is_over_budget = true;
         }
         // A replica that is starting will raise the budget.
-        let is_stuck = !is_over_budget || self.roster.count(|entry| entry.should_stay() && !entry.is_available) == 0;
+        let is_stuck =
+            !is_over_budget || self.live_replicas.count(|entry| entry.should_stay() && !entry.is_available) == 0;
         Step::Wait(is_stuck.then_some(Shortfall { rejections, is_over_budget }))
     }
 
     /// The smallest set of outdated replicas that must stop before a new one can be placed.
-    fn victims(&self) -> Option<Vec<&Entry<'a>>> {
-        let mut outdated: Vec<&Entry<'a>> = self.roster.stale().filter(|entry| entry.displacement.is_none()).collect();
+    fn victims(&self) -> Option<Vec<&LiveReplica<'a>>> {
+        let mut outdated: Vec<&LiveReplica<'a>> =
+            self.live_replicas.stale().filter(|entry| entry.displacement.is_none()).collect();
         if outdated.is_empty() || self.history.is_abandoned() {
             return None;
         }
         outdated.sort_by_key(|entry| entry.is_available);
         let all: Vec<&str> = outdated.iter().map(|entry| entry.id()).collect();
         let placement = self.place(&self.model.profiles, &all).ok()?;
-        let is_enough = |entry: &&&Entry<'_>| self.place(&self.model.profiles, &[entry.id()]).is_ok();
+        let is_enough = |entry: &&&LiveReplica<'_>| self.place(&self.model.profiles, &[entry.id()]).is_ok();
         if let Some(entry) = outdated.iter().take(MAX_TRIES).find(is_enough) {
             return Some(vec![entry]);
         }

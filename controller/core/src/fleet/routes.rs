@@ -9,6 +9,7 @@ use llmgw_tenancy::{Amount, Price};
 use super::{model::ModelState, models::Models, replica::Replica, snapshot::Snapshot};
 use crate::{Endpoint, Model, Prefill, Profile, Provider, resources::WeightedAlias};
 
+/// Everything that a picker needs to route the requests for one Model.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Route {
     /// The Model's `metadata.name`.
@@ -120,8 +121,10 @@ fn endpoint_of(fleet: Snapshot<'_>, replica: &Replica, state: &ModelState, is_in
     let spec = &replica.spec;
     let address = replica.address()?;
     let profile = state.model.profile(&spec.workload.profile);
-    let measured =
-        state.tuning.get(&spec.workload.profile).filter(|_| profile.is_some_and(|own| own.workload == spec.workload));
+    let measured = state
+        .measured_capacity
+        .get(&spec.workload.profile)
+        .filter(|_| profile.is_some_and(|own| own.workload == spec.workload));
     let routing = |profile: &Profile| (profile.priority, state.weight_of(profile));
     let (priority, weight) = profile.map_or_else(|| routing(&Profile::of(spec)), routing);
     let is_suspect = replica.has_silent_worker(&fleet.nodes.by_name) && !is_in_outage && !fleet.is_settling;

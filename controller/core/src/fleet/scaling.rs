@@ -7,9 +7,9 @@ use llmgw_fleet::{Load, Time};
 use super::{
     event::{Outbox, Subject},
     history::History,
+    live_replicas::LiveReplica,
     model::ModelState,
     plan,
-    roster::Entry,
     snapshot::{NONE_LEAVING, Snapshot},
 };
 use crate::{
@@ -17,12 +17,12 @@ use crate::{
     capacity::{
         autoscaler::{self, Decision, Hardware, Inputs},
         demand::{Demand, ThroughputCurve},
-        steps::{Counts, Options, total},
+        steps::{Counts, MixOptions, total},
     },
 };
 
 /// The concurrency that is assumed for an engine whose limit is unknown.
-const USUAL_CONCURRENCY: u32 = 32;
+const DEFAULT_CONCURRENCY: u32 = 32;
 /// The search for a mix goes through every node.
 const SEARCH_INTERVAL: Duration = Duration::from_secs(15);
 
@@ -49,9 +49,10 @@ pub(super) fn apply(Decision { mix, reason }: Decision, state: &mut ModelState, 
 
 fn inputs<'a>(fleet: Snapshot<'_>, state: &ModelState, scaling: &'a Scaling, now: Time) -> Inputs<'a> {
     let ModelState { model, history, .. } = state;
-    let roster = fleet.roster(state, now);
-    let by_profile = |predicate: &dyn Fn(&Entry<'_>) -> bool| -> Counts {
-        let count = |name: &str| roster.count(|entry| predicate(entry) && entry.replica.spec.workload.profile == name);
+    let live_replicas = fleet.live_replicas(state, now);
+    let by_profile = |predicate: &dyn Fn(&LiveReplica<'_>) -> bool| -> Counts {
+        let count =
+            |name: &str| live_replicas.count(|entry| predicate(entry) && entry.replica.spec.workload.profile == name);
         model.profiles.iter().map(|profile| count(&profile.workload.profile)).collect()
     };
     let placed = by_profile(&|_| true);
@@ -62,11 +63,11 @@ fn inputs<'a>(fleet: Snapshot<'_>, state: &ModelState, scaling: &'a Scaling, now
         curves: curves(state, scaling),
         is_measured: is_measured(state),
         tpot_limit: model.slo.and_then(|slo| slo.tpot_p99).filter(|_| scaling.target_attainment > 0.0),
-        wanted: wanted_mix(model, history, &placed, roster.stale().count() == 0),
+        wanted: wanted_mix(model, history, &placed, live_replicas.stale().count() == 0),
         load: load_beyond_endpoints(fleet, model, scaling),
         is_starting: total(&serving) + total(&ejected) == 0 && total(&placed) > 0 && history.failures_in_a_row == 0,
         is_load_uncertain: !fleet.pickers.are_complete(now) || state.benchmark_run.is_some(),
-        has_trouble: !history.has_no_trouble(),
+        is_unstable: !history.is_stable(),
         may_search: now >= state.next_search,
         placed,
         serving,
@@ -75,20 +76,21 @@ fn inputs<'a>(fleet: Snapshot<'_>, state: &ModelState, scaling: &'a Scaling, now
 }
 
 fn is_measured(state: &ModelState) -> bool {
-    state.tuning.len() == state.model.profiles.len()
+    state.measured_capacity.len() == state.model.profiles.len()
 }
 
 /// One curve for each profile. Work is in requests a second if all profiles are measured, and otherwise in sequences.
 fn curves(state: &ModelState, scaling: &Scaling) -> Vec<ThroughputCurve> {
-    let curves = state.model.profiles.iter().map(|profile| match state.tuning.get(&profile.workload.profile) {
-        Some(capacity) if is_measured(state) => {
-            ThroughputCurve { full: (capacity.batch + capacity.waiting).into(), curve: capacity.curve.clone() }
-        }
-        Some(capacity) => ThroughputCurve::direct(capacity.batch.into()),
-        None => ThroughputCurve::direct(
-            scaling.target_concurrency.or(profile.workload.slots()).unwrap_or(USUAL_CONCURRENCY).into(),
-        ),
-    });
+    let curves =
+        state.model.profiles.iter().map(|profile| match state.measured_capacity.get(&profile.workload.profile) {
+            Some(capacity) if is_measured(state) => {
+                ThroughputCurve { full: (capacity.batch + capacity.waiting).into(), curve: capacity.curve.clone() }
+            }
+            Some(capacity) => ThroughputCurve::direct(capacity.batch.into()),
+            None => ThroughputCurve::direct(
+                scaling.target_concurrency.or(profile.workload.slots()).unwrap_or(DEFAULT_CONCURRENCY).into(),
+            ),
+        });
     curves.collect()
 }
 
@@ -96,7 +98,7 @@ fn curves(state: &ModelState, scaling: &Scaling) -> Vec<ThroughputCurve> {
 fn load_beyond_endpoints(fleet: Snapshot<'_>, model: &Model, scaling: &Scaling) -> Option<Load> {
     let mut load = fleet.load_of(model)?;
     for endpoint in model.endpoints.iter().filter(|endpoint| !fleet.pickers.have_all_ejected(&endpoint.name)) {
-        let slots = endpoint.max_concurrency.or(scaling.target_concurrency).unwrap_or(USUAL_CONCURRENCY);
+        let slots = endpoint.max_concurrency.or(scaling.target_concurrency).unwrap_or(DEFAULT_CONCURRENCY);
         load.sequences -= f64::from(slots) * scaling.target_utilization;
         load.kv_replicas -= scaling.target_utilization;
     }
@@ -111,7 +113,7 @@ struct HardwareFor<'a> {
 }
 
 impl Hardware for HardwareFor<'_> {
-    fn options(&self, work: &[f64], need: f64) -> Options {
+    fn options(&self, work: &[f64], need: f64) -> MixOptions {
         let mut ideal = vec![0; work.len()];
         let mut cost = vec![f64::INFINITY; work.len()];
         // One profile leaves nothing to choose.
@@ -123,7 +125,7 @@ impl Hardware for HardwareFor<'_> {
                 }
             });
         }
-        Options { work: work.into(), ideal, cost }
+        MixOptions { work: work.into(), ideal, cost }
     }
 
     /// Counts only free GPUs, because a cheaper mix does not justify preemption.

@@ -5,13 +5,13 @@ use std::collections::BTreeSet;
 use llmgw_fleet::{Load, Role, ShardSpec, Time};
 
 use super::{
+    live_replicas::{Displacement, LiveReplica, LiveReplicas},
     model::ModelState,
     models::Models,
     nodes::Nodes,
     pickers::Pickers,
     replica::Replica,
     replicas::Replicas,
-    roster::{Displacement, Entry, Roster},
 };
 use crate::{Cordon, Model, Profile, node::Membership, placement::Request};
 
@@ -34,9 +34,9 @@ impl<'a> Snapshot<'a> {
         replica.is_ready() && !self.pickers.have_all_ejected(&replica.spec.id)
     }
 
-    pub(super) fn roster(self, state: &ModelState, now: Time) -> Roster<'a> {
+    pub(super) fn live_replicas(self, state: &ModelState, now: Time) -> LiveReplicas<'a> {
         let entry = |replica| {
-            let mut entry = Entry {
+            let mut entry = LiveReplica {
                 replica,
                 is_current: state.history.is_up_to_date(&replica.spec),
                 displacement: self.displacement(replica),
@@ -46,9 +46,10 @@ impl<'a> Snapshot<'a> {
             entry.is_available = self.is_serving(replica) && (has_settled || !entry.should_stay());
             entry
         };
-        Roster(self.replicas.of_model(state.name()).filter(|replica| replica.is_live()).map(entry).collect())
+        LiveReplicas(self.replicas.of_model(state.name()).filter(|replica| replica.is_live()).map(entry).collect())
     }
 
+    /// The strongest reason why the replica should move to other nodes, if there is one.
     pub(super) fn displacement(self, replica: &Replica) -> Option<Displacement> {
         let spec = &replica.spec;
         let is_home = |pool: &Membership| {
@@ -63,7 +64,7 @@ impl<'a> Snapshot<'a> {
                 _ if node.is_unready() && node.is_connected() => Some(Displacement::Unhealthy),
                 _ if node.info.is_none() || node.probe_error.is_some() => None,
                 _ if !spec.counts_gpus() && !shard.gpus.is_empty() && node.has_inferred_gpus() => None,
-                _ if !spec.counts_gpus() && !node.is_sound_for(spec) => Some(Displacement::Unhealthy),
+                _ if !spec.counts_gpus() && !node.has_healthy_gpus_for(spec) => Some(Displacement::Unhealthy),
                 _ if self.nodes.rejected_pools.contains(&spec.pool) => None,
                 _ => (!node.memberships.iter().any(is_home)).then_some(Displacement::Evicted),
             }

@@ -1,4 +1,4 @@
-//! The replicas that have no place, as a node autoscaler is to be told of them.
+//! The replicas that cannot be placed, for which a node autoscaler should add nodes.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +7,7 @@ use llmgw_fleet::{
     pod::{GpuAllocation, UNSCHEDULABLE},
 };
 
-use super::{model::ModelState, roster::Entry, snapshot::Snapshot};
+use super::{live_replicas::LiveReplica, model::ModelState, snapshot::Snapshot};
 use crate::{Pool, placement::PlacementHistory};
 
 /// The most shards that are requested for one Model at a time. The rest follow as nodes arrive.
@@ -33,17 +33,17 @@ impl Unplaced {
         if shortfall.is_none() && !was_refused {
             return None;
         }
-        let roster = fleet.roster(state, now);
+        let live_replicas = fleet.live_replicas(state, now);
         // Such a replica is only retrying a node that has already refused it.
-        let is_retry = |entry: &Entry<'_>| {
+        let is_retry = |entry: &LiveReplica<'_>| {
             let spec = &entry.replica.spec;
             spec.shards.iter().zip(&entry.replica.members).any(|(shard, member)| {
                 member.may_lack_pod() && history.recent_failures(&spec.workload.profile, &shard.node) > 0
             })
         };
-        let placed = roster.count(|entry| entry.should_stay() && !(was_refused && is_retry(entry)));
+        let placed = live_replicas.count(|entry| entry.should_stay() && !(was_refused && is_retry(entry)));
         // The replicas that a rollout replaces leave their own room behind.
-        let staying = roster.count(|entry| entry.displacement.is_none());
+        let staying = live_replicas.count(|entry| entry.displacement.is_none());
         let surge = model.replicas.saturating_add(model.rollout.max_surge).saturating_sub(staying).max(1);
         let missing = model.replicas.saturating_sub(placed).min(surge);
 
@@ -52,7 +52,7 @@ impl Unplaced {
             let pools = fleet.nodes.pools.iter().filter(|pool| could_grow_for(pool, workload));
             Some((workload, pools.min_by(|a, b| a.relative_cost.total_cmp(&b.relative_cost))?))
         })?;
-        let starting = roster.0.iter().filter(|entry| !entry.replica.is_ready());
+        let starting = live_replicas.0.iter().filter(|entry| !entry.replica.is_ready());
         (missing > 0).then(|| Self {
             model: model.name.clone(),
             workload: workload.clone(),

@@ -93,7 +93,8 @@ impl Converter {
         let name = entry.take_text("model_name", &self.variables).unwrap_or_default();
         if !is_model_name(&name) || name.matches('*').count() > 1 {
             let why = "its `model_name` must be ASCII without spaces, and have at most one `*`";
-            return self.notes.push(format!("{place} is left out: {why}"));
+            self.notes.push(format!("{place} is left out: {why}"));
+            return;
         }
         let place = format!("{place} ({name})");
         let mut params = Fields::of(entry.take("litellm_params"));
@@ -104,7 +105,10 @@ impl Converter {
         }
         let deployment = match Deployment::read(&mut params, &self.variables) {
             Ok(deployment) => deployment,
-            Err(why) => return self.notes.push(format!("{place} is left out: {why}")),
+            Err(why) => {
+                self.notes.push(format!("{place} is left out: {why}"));
+                return;
+            }
         };
         let mut spec = self.spec_of(&name).take();
         let mut info = Fields::of(entry.take("model_info"));
@@ -175,7 +179,8 @@ impl Converter {
         let endpoints = list_in(spec, "endpoints");
         let same_url = Vec::from_iter(endpoints.iter().filter(|other| other["url"] == entry["url"]));
         if same_url.iter().any(|other| other["model"] == entry["model"]) {
-            return self.notes.push(format!("{place} is left out: an earlier entry has the same engine and model"));
+            self.notes.push(format!("{place} is left out: an earlier entry has the same engine and model"));
+            return;
         }
         if !same_url.is_empty() {
             entry["name"] = format!("endpoint-{}", endpoints.len() + 1).into();
@@ -306,10 +311,13 @@ impl Converter {
     }
 
     fn spec_of(&mut self, name: &str) -> &mut Value {
-        let index = self.specs.iter().position(|(model, _)| model == name).unwrap_or_else(|| {
-            self.specs.push((name.into(), json!({})));
-            self.specs.len() - 1
-        });
+        let index = match self.specs.iter().position(|(model, _)| model == name) {
+            Some(index) => index,
+            None => {
+                self.specs.push((name.into(), json!({})));
+                self.specs.len() - 1
+            }
+        };
         &mut self.specs[index].1
     }
 

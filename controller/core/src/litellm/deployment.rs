@@ -78,7 +78,10 @@ impl Fields {
 
 pub(super) fn text_of(value: &Value, variables: &Variables) -> Option<String> {
     match value {
-        Value::String(text) => variable_in(text).map_or(Some(text), |name| variables.get(name)).cloned(),
+        Value::String(text) => match variable_in(text) {
+            Some(name) => variables.get(name).cloned(),
+            None => Some(text.clone()),
+        },
         Value::Number(number) => Some(number.to_string()),
         _ => None,
     }

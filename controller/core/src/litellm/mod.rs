@@ -1,4 +1,4 @@
-//! Reads what LiteLLM knows, for those who move from it: its `config.yaml`, and its exports of teams and keys.
+//! Migration from LiteLLM: converts its `config.yaml`, and its exports of teams and keys.
 
 mod config;
 mod deployment;

@@ -67,14 +67,14 @@ impl Node {
         self.cluster.as_ref().is_some_and(|cluster| !cluster.exists)
     }
 
-    /// The pod terms of the node's oldest GPU pool. `None` outside Kubernetes.
-    fn gpu_terms(&self) -> Option<&PodOptions> {
+    /// The pod options of the node's oldest GPU pool. `None` outside Kubernetes.
+    fn gpu_pod_options(&self) -> Option<&PodOptions> {
         self.memberships.iter().find(|pool| pool.gpu_class.is_some())?.terms.as_deref()
     }
 
     /// Whether the kubelet chooses the GPUs, so that only their number matters and not their UUIDs.
     pub(crate) fn counts_gpus(&self) -> bool {
-        self.gpu_terms().is_some_and(|terms| terms.gpu_allocation == GpuAllocation::DevicePlugin)
+        self.gpu_pod_options().is_some_and(|terms| terms.gpu_allocation == GpuAllocation::DevicePlugin)
     }
 
     /// How many more GPUs an engine could get, once the replicas in `leaving` have gone.
@@ -97,7 +97,7 @@ impl Node {
     }
 
     fn preemptible_gpus(&self) -> usize {
-        let Some((cluster, terms)) = self.cluster.as_ref().zip(self.gpu_terms()) else { return 0 };
+        let Some((cluster, terms)) = self.cluster.as_ref().zip(self.gpu_pod_options()) else { return 0 };
         cluster.preemptible_gpus.get(&terms.priority_class_name).map_or(0, |gpus| *gpus as usize)
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use llmgw_fleet::{LinkLayer, Ping, PingTarget, Port};
 use xxhash_rust::xxh3::xxh3_64;
 
-/// Every node pings these, so that a few strangers cannot split the rest.
+/// Every node pings this many common nodes, so that a few miscabled nodes cannot split the ring.
 const ANCHORS: usize = 3;
 
 /// A node that claims to be on a fabric.
@@ -98,7 +98,8 @@ fn by_lid<'a>(claimants: &[&Claimant<'a>]) -> BTreeMap<&'a str, String> {
     found
 }
 
-/// Those that cannot reach the largest group of nodes that reach each other, and the members of that group.
+/// Groups the nodes by successful pings. Returns the nodes that cannot reach the largest group, each with the reason,
+/// and the members of that group.
 fn by_ping<'a>(fabric: &str, claimants: &[&Claimant<'a>]) -> (BTreeMap<&'a str, String>, BTreeSet<&'a str>) {
     let pings = |own: &Claimant<'a>| own.pings.into_iter().flatten().filter(|ping| ping.fabric == fabric);
     // Until a node has had its own turn, others' failures to reach it may be theirs.
@@ -128,6 +129,7 @@ fn by_ping<'a>(fabric: &str, claimants: &[&Claimant<'a>]) -> (BTreeMap<&'a str, 
     (found, (0..tested.len()).filter(is_linked).map(|place| tested[place].node).collect())
 }
 
+/// Finds a node's group in a union-find forest, and shortens the path to it.
 fn root(parents: &mut [usize], mut place: usize) -> usize {
     while parents[place] != place {
         parents[place] = parents[parents[place]];

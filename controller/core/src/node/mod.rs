@@ -23,6 +23,7 @@ const MAX_STRIKES: usize = 128;
 /// Further cards of a node are not used.
 const MAX_GPUS: usize = u64::BITS as usize;
 
+/// A node's hardware, its agent's connection, its pools, and the shards that are placed on it.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Node {
     /// `None` until its agent has reported to this controller.
@@ -36,7 +37,7 @@ pub(crate) struct Node {
     pub(crate) cluster: Option<ClusterNode>,
     /// The replicas that Kubernetes has tried to evict since it closed the node.
     pub(crate) evictions: BTreeSet<String>,
-    pub(crate) link: Link,
+    pub(crate) link: AgentLink,
     pub(crate) record: NodeRecord,
     pub(crate) attachments: Vec<Attachment>,
     /// Why it does not seem to be on a fabric that it claims, by fabric.
@@ -51,13 +52,14 @@ pub(crate) struct Node {
     pub(crate) allocations: Vec<Allocation>,
 }
 
+/// The state of the stream to a node's agent.
 #[derive(Debug, Clone, Copy)]
-pub(crate) enum Link {
+pub(crate) enum AgentLink {
     Connected { commands_sent: u64 },
     Silent { since: Time },
 }
 
-impl Default for Link {
+impl Default for AgentLink {
     fn default() -> Self {
         Self::Silent { since: Time::ZERO }
     }
@@ -88,6 +90,7 @@ pub enum Cordon {
     Forced,
 }
 
+/// An engine failure that is counted against a GPU.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Strike {
@@ -111,6 +114,7 @@ pub(crate) struct Allocation {
 }
 
 impl Allocation {
+    /// Computes `gpu_mask` for this hardware.
     fn locate(&mut self, hardware: &Hardware) {
         let own = hardware.gpus.iter().take(MAX_GPUS).enumerate().filter(|(_, gpu)| self.gpus().contains(&gpu.uuid));
         self.gpu_mask = own.map(|(place, _)| 1 << place).sum();
@@ -123,7 +127,7 @@ impl Allocation {
 
 impl Node {
     pub(crate) fn silent_since(since: Time) -> Self {
-        Self { link: Link::Silent { since }, ..Self::default() }
+        Self { link: AgentLink::Silent { since }, ..Self::default() }
     }
 
     pub(crate) fn set_hardware(&mut self, hardware: Hardware) {
@@ -142,7 +146,7 @@ impl Node {
     }
 
     pub(crate) fn is_connected(&self) -> bool {
-        matches!(self.link, Link::Connected { .. })
+        matches!(self.link, AgentLink::Connected { .. })
     }
 
     /// Whether the node's agent should be connected. A drained node may well have been switched off.
@@ -171,19 +175,21 @@ impl Node {
     /// The GPUs that a new replica could use once the replicas in `leaving` have stopped.
     pub(crate) fn free_gpus(&self, leaving: &BTreeSet<&str>) -> Vec<&Gpu> {
         let is_counted = self.counts_gpus();
-        let mut held = 0;
-        let mut kept = 0;
+        let mut held_now = 0_u64;
+        let mut held_afterwards = 0_u64;
         for allocation in self.allocations.iter().filter(|allocation| allocation.holds_gpus) {
-            held |= allocation.gpu_mask;
-            kept |= if leaving.contains(&*allocation.replica.id) { 0 } else { allocation.gpu_mask };
+            held_now |= allocation.gpu_mask;
+            if !leaving.contains(&*allocation.replica.id) {
+                held_afterwards |= allocation.gpu_mask;
+            }
         }
-        let is_free = |(place, gpu): &(usize, &Gpu)| {
+        let is_free = |(index, gpu): &(usize, &Gpu)| {
             let is_usable = if is_counted {
                 gpu.class != UNKNOWN_CLASS
             } else {
-                gpu.schedulable && (!gpu.busy || held >> place & 1 == 1)
+                gpu.schedulable && (!gpu.busy || has_bit(held_now, *index))
             };
-            kept >> place & 1 == 0 && is_usable && !self.record.quarantined.contains_key(&gpu.uuid)
+            !has_bit(held_afterwards, *index) && is_usable && !self.record.quarantined.contains_key(&gpu.uuid)
         };
         let mut free = Vec::with_capacity(self.hardware.gpus.len());
         let cards = self.hardware.gpus.iter().take(MAX_GPUS).enumerate();
@@ -192,15 +198,10 @@ impl Node {
     }
 
     /// Whether the GPUs that a replica has here are all still there, and schedulable.
-    pub(crate) fn is_sound_for(&self, replica: &Arc<ReplicaSpec>) -> bool {
+    pub(crate) fn has_healthy_gpus_for(&self, replica: &Arc<ReplicaSpec>) -> bool {
         self.allocations.iter().filter(|allocation| Arc::ptr_eq(&allocation.replica, replica)).all(|allocation| {
-            let own = self
-                .hardware
-                .gpus
-                .iter()
-                .take(MAX_GPUS)
-                .enumerate()
-                .filter(|(place, _)| allocation.gpu_mask >> place & 1 == 1);
+            let gpus = self.hardware.gpus.iter().take(MAX_GPUS).enumerate();
+            let own = gpus.filter(|(index, _)| has_bit(allocation.gpu_mask, *index));
             own.filter(|(_, gpu)| gpu.schedulable).count() == allocation.gpus().len()
         })
     }
@@ -213,6 +214,10 @@ impl Node {
     pub(crate) fn attachment(&self, fabric: &str) -> Option<&Attachment> {
         self.attachments.iter().find(|attachment| attachment.fabric == fabric)
     }
+}
+
+fn has_bit(mask: u64, index: usize) -> bool {
+    (mask >> index) & 1 == 1
 }
 
 impl NodeRecord {

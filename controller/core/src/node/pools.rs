@@ -10,7 +10,7 @@ use llmgw_fleet::{LinkLayer, Port, UNKNOWN_CLASS, pod::PodOptions};
 use super::Node;
 use crate::Pool;
 
-const USUAL_COST: f64 = 1.0;
+const DEFAULT_COST: f64 = 1.0;
 
 /// A node's ports on one fabric.
 #[derive(Debug, Clone, PartialEq)]
@@ -20,7 +20,8 @@ pub(crate) struct Attachment {
     pub(crate) active: Vec<Port>,
 }
 
-/// Nodes can share a replica only if these are equal: NCCL hangs when its ranks' devices differ.
+/// The link layer and the speeds of a node's ports on a fabric. Nodes can share a replica only if these are equal,
+/// because NCCL hangs when its ranks' devices differ.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Rails {
     link_layer: LinkLayer,
@@ -28,6 +29,7 @@ pub(crate) struct Rails {
     rates: Vec<Option<u64>>,
 }
 
+/// A node's membership in one pool.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Membership {
     pub(crate) pool: String,
@@ -47,7 +49,7 @@ impl Node {
         let selecting: Vec<&Pool> = pools.iter().filter(|pool| pool.selects(labels)).collect();
         let described = self.hardware.gpus.iter().filter(|gpu| gpu.class != UNKNOWN_CLASS);
         let classes: BTreeSet<Option<&str>> = described.map(|gpu| Some(gpu.class.as_str())).chain([None]).collect();
-        // A Pool speaks only of nodes that have its class: others may have the same device names on another fabric.
+        // A Pool applies only to nodes that have its class: others may have the same device names on another fabric.
         let own: Vec<&Pool> =
             selecting.into_iter().filter(|pool| classes.contains(&pool.gpu_class.as_deref())).collect();
         self.attachments = attachments(&self.hardware.ports, &own);
@@ -58,12 +60,12 @@ impl Node {
             let is_same =
                 |older: &Membership| older.gpu_class == pool.gpu_class && older.fabric.as_deref() == pool.fabric_name();
             // The kubelet would hand out a card that is pinned.
-            let is_at_odds = |older: &Membership| {
+            let conflicts = |older: &Membership| {
                 let differs =
                     older.terms.as_ref().is_some_and(|terms| terms.gpu_allocation != pool.terms.gpu_allocation);
                 differs && older.gpu_class.is_some() && pool.gpu_class.is_some()
             };
-            if !memberships.iter().any(|older| is_same(older) || is_at_odds(older)) {
+            if !memberships.iter().any(|older| is_same(older) || conflicts(older)) {
                 let terms = self.cluster.as_ref().map(|_| pool.terms.clone());
                 memberships.push(Membership { terms, ..Membership::declared(pool) });
             }
@@ -104,7 +106,7 @@ impl Membership {
             pool,
             gpu_class: class.map(Into::into),
             fabric: fabric.map(Into::into),
-            cost: USUAL_COST,
+            cost: DEFAULT_COST,
             is_implicit: true,
             terms: None,
         }

@@ -1,4 +1,4 @@
-//! What keeps a pod off a node. The scheduler has the last word, and these spare it the pods that it would refuse.
+//! Checks whether Kubernetes could run a shard's pod on a node, so that no pod is created that it would refuse.
 
 use llmgw_fleet::pod::GpuAllocation;
 

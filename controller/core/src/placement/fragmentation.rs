@@ -1,4 +1,4 @@
-//! The room that is kept whole for Models with larger shards, while smaller ones spread.
+//! Keeps small shards from fragmenting the free GPUs that Models with larger shards need.
 
 use std::collections::BTreeMap;
 
@@ -38,8 +38,12 @@ impl Scarcity {
         for (&size, wanted) in sizes.range(workload.gpus_per_node + 1..) {
             let open = nodes.values().filter(|node| node.is_open()).filter(has_class);
             let room: u32 = open.map(|node| node.unheld_gpus() / size).sum();
-            scarcity.now.0.extend((room <= wanted.now).then_some(size));
-            scarcity.later.0.extend((room <= wanted.later).then_some(size));
+            if room <= wanted.now {
+                scarcity.now.0.push(size);
+            }
+            if room <= wanted.later {
+                scarcity.later.0.push(size);
+            }
         }
         scarcity
     }

@@ -27,6 +27,7 @@ pub(crate) struct PoolCapacity {
     pub(crate) footprint: Footprint,
 }
 
+/// The room that one replica needs, and the bins that it may use.
 #[derive(Debug, Clone)]
 pub(crate) struct Footprint {
     /// What a shard takes of a bin.
@@ -51,12 +52,12 @@ impl Footprint {
 /// Whether so many of each fit together, when they are placed in this order.
 pub(crate) fn pack(replicas: &[(&Footprint, u32)], free: &[u32]) -> bool {
     let mut free = free.to_vec();
-    replicas.iter().all(|&(footprint, count)| {
+    for &(footprint, count) in replicas {
         let mut bins = footprint.bins.clone();
         if footprint.nodes == 1 {
-            bins.sort_by_key(|bin| free[*bin])
+            bins.sort_by_key(|bin| free[*bin]);
         } else {
-            bins.sort_by_key(|bin| Reverse(free[*bin]))
+            bins.sort_by_key(|bin| Reverse(free[*bin]));
         }
         let mut left = count * footprint.nodes;
         for bin in bins {
@@ -64,8 +65,11 @@ pub(crate) fn pack(replicas: &[(&Footprint, u32)], free: &[u32]) -> bool {
             free[bin] -= shards * footprint.size;
             left -= shards;
         }
-        left == 0
-    })
+        if left > 0 {
+            return false;
+        }
+    }
+    true
 }
 
 impl FreeCapacity<'_> {

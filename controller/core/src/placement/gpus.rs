@@ -76,7 +76,14 @@ pub(super) fn choose<'a>(
     best
 }
 
+/// The distance from a GPU to a port: 0 for one of its nearest HCAs, 1 on the same NUMA node, and otherwise 2.
 fn hops(gpu: &Gpu, port: &Port) -> u32 {
     let shares_numa = gpu.numa_node.is_some() && gpu.numa_node == port.numa_node;
-    if gpu.nearest_hcas.contains(&port.hca) { 0 } else { 2 - u32::from(shares_numa) }
+    if gpu.nearest_hcas.contains(&port.hca) {
+        0
+    } else if shares_numa {
+        1
+    } else {
+        2
+    }
 }

@@ -64,7 +64,7 @@ pub(crate) struct Placement {
 }
 
 /// What one pool can do for one profile.
-pub(crate) type Verdict = Result<Placement, Rejection>;
+pub(crate) type PoolResult = Result<Placement, Rejection>;
 
 impl<'a> Request<'a> {
     pub(crate) fn place(&self) -> Result<Placement, Vec<Rejection>> {
@@ -91,11 +91,11 @@ impl<'a> Request<'a> {
     }
 
     /// Every pool's verdict on every profile.
-    pub(crate) fn explain(&self) -> Vec<Verdict> {
+    pub(crate) fn explain(&self) -> Vec<PoolResult> {
         self.profiles.iter().flat_map(|profile| self.verdicts(profile, false)).collect()
     }
 
-    fn verdicts(&self, profile: &'a Profile, avoids_failing_nodes: bool) -> Vec<Verdict> {
+    fn verdicts(&self, profile: &'a Profile, avoids_failing_nodes: bool) -> Vec<PoolResult> {
         match self.candidates(profile, avoids_failing_nodes) {
             Ok(pools) => pools.into_iter().map(|candidates| candidates.verdict(profile)).collect(),
             Err(rejection) => vec![Err(rejection)],
@@ -158,7 +158,7 @@ impl<'a> PoolCandidates<'a> {
         self.offers.entry((card, offer.attachment.map(|attachment| &attachment.rails))).or_default().push(offer);
     }
 
-    fn verdict(mut self, profile: &Profile) -> Verdict {
+    fn verdict(mut self, profile: &Profile) -> PoolResult {
         let workload: &Workload = &profile.workload;
         let total = |offers: &[Offer<'_>]| offers.iter().map(|offer| offer.score).sum::<Score>();
         let groups = self.offers.values_mut().filter_map(|offers| {

@@ -15,6 +15,7 @@ pub struct ResourceFile {
     pub bytes: Vec<u8>,
 }
 
+/// All valid Models, Pools and Teams, checked against one another.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Catalog {
     pub models: Vec<Model>,
@@ -51,13 +52,20 @@ impl Catalog {
                 }
             };
             for document in documents {
-                let outcome = kind_of(&document).map_err(Problems::from).and_then(|kind| match kind {
-                    Kind::Model => Model::read(&document).map(|model| read.push((document, model))),
-                    Kind::Pool => Pool::read(&document).and_then(|pool| add_pool(&mut pools, pool, &document)),
-                    Kind::Team => {
+                let outcome = match kind_of(&document) {
+                    Ok(Kind::Model) => match Model::read(&document) {
+                        Ok(model) => {
+                            read.push((document, model));
+                            Ok(())
+                        }
+                        Err(found) => Err(found),
+                    },
+                    Ok(Kind::Pool) => Pool::read(&document).and_then(|pool| add_pool(&mut pools, pool, &document)),
+                    Ok(Kind::Team) => {
                         Team::read(&document, settings).and_then(|team| add_team(&mut teams, team, &document))
                     }
-                });
+                    Err(problem) => Err(Problems::from(problem)),
+                };
                 if let Err(Problems(found)) = outcome {
                     problems.extend(found);
                 }
@@ -222,9 +230,9 @@ mod tests {
     #[test]
     fn roles_must_make_a_pair() {
         let with = |profiles: &str, rest: &str| format!("  source: /w\n  profiles: [{profiles}]\n  {rest}");
-        let reader = model("p", &with("{role: Prefill}", ""));
+        let prefill = model("p", &with("{role: Prefill}", ""));
         let paired = "prefill: {model: p}";
-        assert!(catalog(&(reader.clone() + &model("m", &with("{role: Decode}, {name: whole}", paired)))).is_ok());
+        assert!(catalog(&(prefill.clone() + &model("m", &with("{role: Decode}, {name: whole}", paired)))).is_ok());
         for (spec, expected) in [
             (with("{role: Decode}", ""), "spec.prefill: is required"),
             (with("{}", paired), "spec.prefill: needs a profile"),
@@ -234,7 +242,7 @@ mod tests {
             (with("{role: Decode, engine: llamacpp}", paired), "role: needs vLLM or SGLang"),
             (with("{}", "fallbacks: [p]"), "fallbacks[0]: names a Model that only reads"),
         ] {
-            let message = catalog(&(reader.clone() + &model("m", &spec))).unwrap_err();
+            let message = catalog(&(prefill.clone() + &model("m", &spec))).unwrap_err();
             assert!(message.contains(expected), "{message}");
         }
     }

@@ -31,6 +31,7 @@ pub struct Rejected {
     pub message: String,
 }
 
+/// Whether one generation of a resource was accepted, for its status.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Verdict {
     pub generation: u64,
@@ -38,6 +39,7 @@ pub struct Verdict {
     pub outcome: Result<Option<String>, Rejected>,
 }
 
+/// The Models and Pools from Kubernetes, each with its latest version and its last accepted one.
 #[derive(Debug, Clone, Default)]
 pub struct Declared {
     models: BTreeMap<String, Entry<Model>>,
@@ -140,7 +142,9 @@ impl Declared {
         let mut entries = oldest_first(&mut self.models);
         let mut name_owners = NameOwners::default();
         for entry in &mut entries {
-            entry.accepted.take_if(|(_, old)| name_owners.conflict(old).is_some());
+            if entry.accepted.as_ref().is_some_and(|(_, old)| name_owners.conflict(old).is_some()) {
+                entry.accepted = None;
+            }
             if let Some((_, old)) = &entry.accepted {
                 name_owners.claim(old);
             }

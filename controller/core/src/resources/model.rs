@@ -244,7 +244,7 @@ impl Model {
     }
 
     /// The number of replicas that preemption must leave.
-    pub(crate) fn fewest_replicas(&self) -> u32 {
+    pub(crate) fn min_replicas(&self) -> u32 {
         self.scaling.map_or(self.replicas, |scaling| scaling.min)
     }
 

@@ -23,13 +23,15 @@ pub type AccountId = i64;
 #[serde(try_from = "String")]
 pub struct Email(String);
 
+/// Whether an account is waiting for approval, active or suspended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Standing {
     Pending,
     Active,
-    /// By a team admin, who can undo it.
+    /// Suspended by a team admin, who can undo it.
     SuspendedByTeam,
+    /// Only an operator can undo this suspension.
     Suspended,
 }
 
@@ -51,6 +53,7 @@ pub struct Account {
     pub created_at: Millis,
 }
 
+/// An account's identity at the OpenID provider.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Identity {
@@ -92,8 +95,8 @@ impl Accounts {
     }
 
     pub fn with_identity(&self, issuer: &str, subject: &str) -> Option<&Account> {
-        let is_it = |identity: &Identity| identity.subject == subject && identity.issuer == issuer;
-        self.by_id.values().find(|account| account.identity.as_ref().is_some_and(is_it))
+        let is_match = |identity: &Identity| identity.subject == subject && identity.issuer == issuer;
+        self.by_id.values().find(|account| account.identity.as_ref().is_some_and(is_match))
     }
 
     /// Returns all accounts, in order of email address.
@@ -101,11 +104,12 @@ impl Accounts {
         self.ids.values().filter_map(|id| self.get(*id))
     }
 
+    /// Returns the active account that has an unexpired session with this token.
     pub fn logged_in(&self, token: &str, now: Millis) -> Option<&Account> {
         let account = self.get(id_in(token)?)?;
         let hash = secret::hash(token);
-        let has_it = account.sessions.iter().any(|session| session.token_hash == hash && now < session.expires_at);
-        (has_it && account.check_active().is_ok()).then_some(account)
+        let has_session = account.sessions.iter().any(|session| session.token_hash == hash && now < session.expires_at);
+        (has_session && account.check_active().is_ok()).then_some(account)
     }
 }
 
@@ -122,7 +126,7 @@ impl Tree {
     }
 
     /// The team that `account` is an admin of.
-    pub fn team_led_by(&self, account: &Account) -> Option<&Entry> {
+    pub fn team_administered_by(&self, account: &Account) -> Option<&Entry> {
         self.team_of(account).filter(|_| account.role == Role::TeamAdmin && account.check_active().is_ok())
     }
 
@@ -131,12 +135,13 @@ impl Tree {
         if account.role.sees_everything() {
             return Ok(None);
         }
-        let top = self.team_led_by(account).or(self.project_of(account));
+        let top = self.team_administered_by(account).or(self.project_of(account));
         Ok(Some(&top.ok_or(AccountError::Forbidden("you are in no team"))?.scope.path))
     }
 
+    /// Whether the holder of the account `to` may see `account`.
     pub fn shows(&self, account: &Account, to: &Account) -> bool {
-        let own = self.team_led_by(to).map(|team| team.scope.id);
+        let own = self.team_administered_by(to).map(|team| team.scope.id);
         to.role.sees_everything() || own.is_some_and(|own| self.team_of(account).is_some_and(|of| of.scope.id == own))
     }
 }

@@ -74,9 +74,13 @@ impl Gateways {
         }
     }
 
-    /// Returns false unless there was such a gateway, and it was not connected.
+    /// Removes a disconnected gateway. Returns false if the gateway is unknown or connected.
     pub fn forget(&mut self, name: &str) -> bool {
-        self.0.get(name).is_some_and(|gateway| gateway.connections == 0) && self.0.remove(name).is_some()
+        let is_disconnected = self.0.get(name).is_some_and(|gateway| gateway.connections == 0);
+        if is_disconnected {
+            self.0.remove(name);
+        }
+        is_disconnected
     }
 
     pub fn prune(&mut self, now: Millis) {

@@ -118,7 +118,7 @@ pub fn read_manifest(files: &[ResourceFile]) -> Result<Vec<Declaration>, Problem
     }
     let declaration = |(path, node): (Path, Declared)| {
         let stated = node.limits.map(|(limits, _)| limits);
-        Declaration { path, limits: if node.leads_to_others { stated } else { Some(stated.unwrap_or_default()) } }
+        Declaration { path, limits: if node.lists_children { stated } else { Some(stated.unwrap_or_default()) } }
     };
     Problems(reader.problems).or(reader.declared.into_iter().map(declaration).collect())
 }
@@ -142,7 +142,7 @@ struct Declared {
     limits: Option<(Limits, String)>,
     /// Whether the scope has a list of children, even an empty one. This is always true of an org, since every team's
     /// file names it.
-    leads_to_others: bool,
+    lists_children: bool,
 }
 
 impl Reader {
@@ -153,19 +153,19 @@ impl Reader {
             let path = match Path::below(parent, &name) {
                 Ok(path) => path,
                 Err(why) => {
-                    self.complain(document, &field, why);
+                    self.report(document, &field, why);
                     continue;
                 }
             };
             if let Some((limit, why)) = limits.as_ref().and_then(Limits::mistake) {
-                self.complain(document, &format!("{field}.limits.{limit}"), why);
+                self.report(document, &format!("{field}.limits.{limit}"), why);
             }
             let declared = self.declared.entry(path.clone()).or_default();
-            declared.leads_to_others |= children.is_some() || parent.is_none();
+            declared.lists_children |= children.is_some() || parent.is_none();
             match (&declared.limits, limits) {
                 (Some((first, first_file)), Some(second)) if *first != second => {
                     let why = format!("is declared twice, and differs from that in {first_file}");
-                    self.complain(document, &format!("{field}.limits"), why);
+                    self.report(document, &format!("{field}.limits"), why);
                 }
                 (None, Some(limits)) => declared.limits = Some((limits, file.into())),
                 _ => {}
@@ -175,7 +175,7 @@ impl Reader {
     }
 
     /// Records a problem, up to a limit, since finding each one's line takes a pass over the file.
-    fn complain(&mut self, document: &Document, field: &str, why: String) {
+    fn report(&mut self, document: &Document, field: &str, why: String) {
         if self.problems.len() < MAX_PROBLEMS {
             self.problems.push(document.problem(field, why));
         }

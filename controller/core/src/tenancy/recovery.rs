@@ -177,7 +177,7 @@ impl<'a> Recovery<'a> {
         }
     }
 
-    /// Keeps an account with its current password, sessions, role and standing.
+    /// Keeps an account with its current password, sessions, role and status.
     fn keep_account(&mut self, old: &Account, new: &Account, newer: &Tree) {
         let mut account = new.clone();
         match newer.project_of(new) {

@@ -28,7 +28,10 @@ impl Spending {
 
     /// Adds a cost to the key and to all its ancestors, even those that have since been deleted.
     pub fn add(&mut self, tree: &Tree, key: ScopeId, at: Millis, cost: Amount, now: Millis) {
-        for id in tree.lineage(key).map(|entry| entry.scope.id).filter(|_| cost.0 != 0) {
+        if cost.0 == 0 {
+            return;
+        }
+        for id in tree.lineage(key).map(|entry| entry.scope.id) {
             let history = self.by_scope.entry(id).or_default();
             for period in Period::BOTH {
                 history.add(period, at, cost, now);

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{AccountChange, Accounts, Change};
 
+/// An org, team, project or key, with the state that only the controller needs.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Entry {
     pub scope: Scope,

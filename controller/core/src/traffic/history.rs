@@ -11,15 +11,16 @@ const HOUR: Millis = 60 * MINUTE;
 /// Finest first.
 pub const RESOLUTIONS: [Resolution; 2] =
     [Resolution { step: MINUTE, kept_for: 26 * HOUR }, Resolution { step: 15 * MINUTE, kept_for: 8 * 24 * HOUR }];
-/// As a team or a model, the sum over all of them. No name has a control character.
+/// The team or model name of a row that sums over all of them. No real name has a control character.
 pub const ALL: &str = "\u{1}";
 /// The teams or the models that have no row of their own.
 pub const OTHER: &str = "(other)";
-/// Of one step. Further teams have one row for all their models, and beyond twice as many they share one.
+/// The most rows by team and model in one time step. Beyond it, each team gets one row for its other models. Beyond
+/// twice as many, further teams share one row.
 const MAX_DETAILED_ROWS: usize = 1000;
 /// The steps whose rows are remembered, so that they can be counted.
 const OPEN_STEPS: usize = 32;
-/// Reached only while the store is away.
+/// This limit is reached only while the store is unavailable.
 const MAX_UNSTORED_ROWS: usize = 50_000;
 /// The upper bounds of a histogram's buckets, in milliseconds. The last bucket has all that is longer too.
 const BOUNDS: [u32; BUCKETS] = [
@@ -174,7 +175,8 @@ impl Recorder {
         }
     }
 
-    /// A gateway was reporting at this time, so that no traffic means none, and not that it is unknown.
+    /// Records that a gateway was reporting at this time, so that an absence of traffic is shown as zero and not as
+    /// unknown.
     pub fn mark_watched(&mut self, at: Millis) {
         for Resolution { step, .. } in RESOLUTIONS {
             let series = Series { team: ALL.into(), band: String::new(), model: ALL.into() };

@@ -21,7 +21,7 @@ pub const OVERLOAD_CODES: [&str; 6] =
     ["queue_full", "displaced", "gateway_overloaded", "queue_timeout", ENGINE_BUSY, "client_gone"];
 pub const NO_REPLICA_CODES: [&str; 4] = ["no_replica", "model_starting", "not_ready", "shutting_down"];
 
-/// Why a request got no answer, as far as that says whose trouble it is.
+/// Why a request failed, in classes that tell whether the service or the caller is at fault.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ErrorClass {
     /// An engine or the gateway failed.
@@ -84,6 +84,7 @@ pub struct Rates {
     pub ttft_p95_ms: Option<u32>,
 }
 
+/// The request counts of the last minute, by model, in slices of a few seconds.
 #[derive(Debug)]
 pub struct Traffic {
     began: Time,
@@ -109,7 +110,7 @@ impl Traffic {
         }
     }
 
-    /// Over about the last `span`, of one model or of all.
+    /// Returns the rates over about the last `span`, for one model or for all.
     pub fn lately(&self, model: Option<&str>, span: Duration, now: Time) -> Rates {
         let first = slice_at(now.saturating_sub(span));
         self.rates(model, first..slice_at(now) + 1, now).unwrap_or_default()

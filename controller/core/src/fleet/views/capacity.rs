@@ -129,7 +129,7 @@ impl BenchmarkView {
         for (profile, latest, validity) in benchmarks.evaluate(model, |results| Some(&results.latest)) {
             let name = &profile.workload.profile;
             let chosen = benchmarks.0.get(name).and_then(|results| results.applied.as_ref());
-            let applied = state.tuning.get(name).zip(chosen).map(|(capacity, chosen)| AppliedView {
+            let applied = state.measured_capacity.get(name).zip(chosen).map(|(capacity, chosen)| AppliedView {
                 measured_at: chosen.measured_at,
                 weight: state.weight_of(profile),
                 max_concurrency: capacity.batch,

@@ -14,7 +14,7 @@ use std::{
 pub use capacity::{AppliedView, BenchmarkView, CapacityView, PlanLine, PlanView, SloView};
 use llmgw_config::EngineKind;
 use llmgw_fleet::{Cause, Gpu, Port, ShardState, remote::Progress};
-pub(super) use models::progress_words;
+pub(super) use models::describe_download;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use states::{CordonState, NodeState, PoolVerdict, ReplicaState};

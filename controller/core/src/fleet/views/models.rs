@@ -14,7 +14,7 @@ use crate::{
         replica::{Phase, Replica},
         snapshot::{NONE_LEAVING, Snapshot},
     },
-    placement::{Placement, Verdict},
+    placement::{Placement, PoolResult},
 };
 
 const NO_TOOL_PARSER: &str = "no parser is known for its tool calls; name one with --tool-call-parser in `args`";
@@ -32,17 +32,17 @@ struct ReplicaCounts {
 impl ModelView {
     pub(in crate::fleet) fn of(fleet: Snapshot<'_>, state: &ModelState, now: Time) -> Self {
         let ModelState { model, history, .. } = state;
-        let roster = fleet.roster(state, now);
-        let ready = roster.count(|entry| fleet.is_serving(entry.replica));
+        let live_replicas = fleet.live_replicas(state, now);
+        let ready = live_replicas.count(|entry| fleet.is_serving(entry.replica));
         let counts = ReplicaCounts {
-            live: roster.count(|_| true),
-            up_to_date: roster.count(|entry| entry.is_current && fleet.is_serving(entry.replica)),
-            ejected: roster.count(|entry| entry.replica.is_ready()) - ready,
+            live: live_replicas.count(|_| true),
+            up_to_date: live_replicas.count(|entry| entry.is_current && fleet.is_serving(entry.replica)),
+            ejected: live_replicas.count(|entry| entry.replica.is_ready()) - ready,
         };
-        let downloads = downloads_of(roster.0.iter().map(|entry| entry.replica));
+        let downloads = downloads_of(live_replicas.0.iter().map(|entry| entry.replica));
 
         let (status, mut message) = replica_status(fleet, state, &counts, &downloads);
-        if status == ModelStatus::Ready && roster.count(|entry| entry.replica.lacks_tool_parser()) > 0 {
+        if status == ModelStatus::Ready && live_replicas.count(|entry| entry.replica.lacks_tool_parser()) > 0 {
             message = Some(NO_TOOL_PARSER.into());
         }
         let endpoints = model.endpoints.len() + model.providers.len();
@@ -135,7 +135,7 @@ fn replica_status(
     let has_all_replicas = counts.up_to_date >= model.replicas && !is_rolling;
     let shortfall = state.shortfall.as_ref().map(ToString::to_string);
     let slowest = downloads.iter().min_by_key(|download| download.progress.done_bytes);
-    let download = slowest.map(|slowest| format!("on {}: {}", slowest.node, progress_words(slowest.progress)));
+    let download = slowest.map(|slowest| format!("on {}: {}", slowest.node, describe_download(slowest.progress)));
     match (failure, shortfall) {
         (Some(failure), _) if is_rolling => (ModelStatus::Halted, Some(failure)),
         (None, None) | (Some(_), _) if has_all_replicas => (ModelStatus::Ready, None),
@@ -218,7 +218,7 @@ impl PlacementView {
         let withheld = fleet.withheld_from(&state.model);
         let request = fleet.request(state, &state.model.profiles, NONE_LEAVING, &withheld);
         let chosen = request.place().ok();
-        let view = |verdict: Verdict| match verdict {
+        let view = |verdict: PoolResult| match verdict {
             Ok(placement) => {
                 let is_same_placement =
                     |chosen: &&Placement| (&chosen.profile, &chosen.pool) == (&placement.profile, &placement.pool);
@@ -246,7 +246,7 @@ impl PlacementView {
     }
 }
 
-pub(in crate::fleet) fn progress_words(Progress { done_bytes, total_bytes }: Progress) -> String {
+pub(in crate::fleet) fn describe_download(Progress { done_bytes, total_bytes }: Progress) -> String {
     match (done_bytes.saturating_mul(100)).checked_div(total_bytes) {
         Some(percent) => format!("downloading the weights: {percent}% of {}", ByteSize::rounded(total_bytes)),
         None => "listing the weights' files".into(),

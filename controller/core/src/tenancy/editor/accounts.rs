@@ -76,17 +76,17 @@ impl Editor<'_> {
             return Err(AccountError::Full.into());
         }
         let wanted = team.trim().to_lowercase();
-        let is_meant = |entry: &&Entry| {
+        let is_selected = |entry: &&Entry| {
             let path = &entry.scope.path;
             [&**path.text(), path.name()].iter().any(|text| text.to_lowercase() == wanted)
         };
-        let teams = Vec::from_iter(self.tree.teams().filter(is_meant));
-        let unfit = |why| Err(AccountError::Unfit(format!("{why}; write ORG/TEAM, or leave it empty")).into());
+        let teams = Vec::from_iter(self.tree.teams().filter(is_selected));
+        let invalid_change = |why| Err(AccountError::Unfit(format!("{why}; write ORG/TEAM, or leave it empty")).into());
         let asked = match teams[..] {
             _ if wanted.is_empty() => None,
             [only] => Some(&only.scope),
-            [] => return unfit("no team has that name"),
-            _ => return unfit("several teams have that name"),
+            [] => return invalid_change("no team has that name"),
+            _ => return invalid_change("several teams have that name"),
         };
         let account = Account { asked_team: asked.map(|team| team.id), ..self.new_account(email, password_hash)? };
         self.stage_account(account, "signup", json!({"team": asked.map(|team| &team.path)}));
@@ -102,7 +102,8 @@ impl Editor<'_> {
         role: Role,
     ) -> Result<(), TenancyError> {
         let account = Account { standing: Standing::Active, ..self.new_account(email, password_hash)? };
-        self.assign(account, team, role, "create").map(drop)
+        self.assign(account, team, role, "create")?;
+        Ok(())
     }
 
     /// `by` is `None` for whoever holds the admin token.
@@ -112,31 +113,32 @@ impl Editor<'_> {
         if let Some(by) = &by {
             self.tree.may_amend(by, &account, &amendment)?;
         }
-        let unfit = |why: &str| Err(AccountError::Unfit(format!("`{email}` {why}")).into());
+        let invalid_change = |why: &str| Err(AccountError::Unfit(format!("`{email}` {why}")).into());
         let own_team = self.tree.team_of(&account).map(|team| team.scope.path.clone());
         match (amendment, account.standing) {
             (Amendment::Approve { team, role }, Standing::Pending) => {
                 account.standing = Standing::Active;
                 account.asked_team = None;
-                self.assign(account, team.or(own_team).as_ref(), role.unwrap_or_default(), "approve").map(drop)
+                self.assign(account, team.or(own_team).as_ref(), role.unwrap_or_default(), "approve")?;
+                Ok(())
             }
-            (Amendment::Approve { .. }, _) => unfit("has been approved already"),
+            (Amendment::Approve { .. }, _) => invalid_change("has been approved already"),
             (Amendment::Delete, _) => {
                 self.leave_team(&mut account);
                 self.note(Note::new("account.delete", email, json!({})));
                 self.accounts.push(AccountChange::Remove(account.id));
                 Ok(())
             }
-            (_, Standing::Pending) => unfit("is waiting for approval; approve it or delete it"),
+            (_, Standing::Pending) => invalid_change("is waiting for approval; approve it or delete it"),
             (Amendment::Link { subject }, _) => {
                 let Some(issuer) = &self.settings.console.oidc.issuer else {
-                    return unfit("cannot be linked while `console.oidc` is not set");
+                    return invalid_change("cannot be linked while `console.oidc` is not set");
                 };
                 match self.tree.accounts.with_identity(issuer, subject.trim()) {
                     _ if !(1..=MAX_SUBJECT_BYTES).contains(&subject.trim().len()) => {
-                        unfit("needs the subject that its holder is shown")
+                        invalid_change("needs the subject that its holder is shown")
                     }
-                    Some(other) => unfit(&format!("cannot be linked to a subject that `{}` has", other.email)),
+                    Some(other) => invalid_change(&format!("cannot be linked to a subject that `{}` has", other.email)),
                     None => {
                         sign_on::link(self, account, issuer, subject.trim());
                         Ok(())
@@ -144,23 +146,24 @@ impl Editor<'_> {
                 }
             }
             (Amendment::Assign { .. }, _) if account.identity.is_some() => {
-                unfit("gets its team and its role from its groups; change those at the provider")
+                invalid_change("gets its team and its role from its groups; change those at the provider")
             }
             (Amendment::Assign { team, role }, _) => {
                 let role = role.unwrap_or(account.role);
-                self.assign(account, team.or(own_team).as_ref(), role, "assign").map(drop)
+                self.assign(account, team.or(own_team).as_ref(), role, "assign")?;
+                Ok(())
             }
             (Amendment::MonthlyBudget(budget), _) => match self.tree.project_of(&account) {
                 Some(own) => self.patch(&own.scope.path, Map::from_iter([("monthlyBudget".into(), json!(budget))])),
-                None => unfit("is in no team"),
+                None => invalid_change("is in no team"),
             },
             (Amendment::Suspend, _) => {
                 let is_by_team = by.is_some_and(|by| by.role != Role::Operator);
-                self.set_standing(account, if is_by_team { Standing::SuspendedByTeam } else { Standing::Suspended });
+                self.set_status(account, if is_by_team { Standing::SuspendedByTeam } else { Standing::Suspended });
                 Ok(())
             }
             (Amendment::Reinstate, _) => {
-                self.set_standing(account, Standing::Active);
+                self.set_status(account, Standing::Active);
                 Ok(())
             }
         }
@@ -220,7 +223,8 @@ impl Editor<'_> {
 
     pub(super) fn active(&self, id: AccountId) -> Result<Account, AccountError> {
         let account = self.tree.accounts.get(id).ok_or(AccountError::Forbidden("your account has been deleted"))?;
-        account.check_active().map(|()| account.clone())
+        account.check_active()?;
+        Ok(account.clone())
     }
 
     /// Ends the access of the members of deleted teams at or below `top`. Operators and viewers keep their role.
@@ -246,10 +250,12 @@ impl Editor<'_> {
         role: Role,
         verb: &str,
     ) -> Result<Account, TenancyError> {
-        let unfit = |why| Err(AccountError::Unfit(why).into());
+        let invalid_change = |why| Err(AccountError::Unfit(why).into());
         match team {
-            Some(path) if path.level() != Level::Team => return unfit(format!("`{path}` is not of the form ORG/TEAM")),
-            None if !role.sees_everything() => return unfit(format!("`{}` needs a team", account.email)),
+            Some(path) if path.level() != Level::Team => {
+                return invalid_change(format!("`{path}` is not of the form ORG/TEAM"));
+            }
+            None if !role.sees_everything() => return invalid_change(format!("`{}` needs a team", account.email)),
             Some(path) if self.tree.project_of(&account).is_none_or(|own| !own.scope.path.is_within(path)) => {
                 self.find(path)?;
                 let path = Path::below(Some(path), account.email.text()).map_err(AccountError::Unfit)?;
@@ -275,7 +281,7 @@ impl Editor<'_> {
         account.project = None;
     }
 
-    fn set_standing(&mut self, account: Account, standing: Standing) {
+    fn set_status(&mut self, account: Account, standing: Standing) {
         if account.standing == standing {
             return;
         }
@@ -337,7 +343,7 @@ impl Tree {
         if !self.shows(account, by) {
             return Err(AccountError::NotFound(account.email.clone()));
         }
-        let is_own_team = |path: &Path| self.team_led_by(by).is_some_and(|team| team.scope.path == *path);
+        let is_own_team = |path: &Path| self.team_administered_by(by).is_some_and(|team| team.scope.path == *path);
         let refusal = match (by.role, amendment) {
             (Role::Viewer, _) => "your role can only read",
             // This keeps the last operator from locking everyone out.

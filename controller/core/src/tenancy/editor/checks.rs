@@ -7,8 +7,8 @@ use llmgw_tenancy::{Limits, TokenRule};
 pub(crate) fn limits_mistake(limits: &Limits, old: &Limits, settings: &Settings) -> Option<(&'static str, String)> {
     let unknown = |field, new: &Option<String>, old: &Option<String>, known: &dyn Fn() -> Vec<String>| {
         let name = new.as_ref().filter(|_| new != old)?;
-        let is_it = |known: &String| known == name || (field == "band" && known.eq_ignore_ascii_case(name));
-        (!known().iter().any(is_it)).then(|| (field, not_among(name, &known())))
+        let is_match = |known: &String| known == name || (field == "band" && known.eq_ignore_ascii_case(name));
+        (!known().iter().any(is_match)).then(|| (field, not_among(name, &known())))
     };
     let bands = || settings.admission.bands.iter().map(|band| band.name.clone()).collect();
     let profiles = || settings.routing.profiles().into_keys().collect();

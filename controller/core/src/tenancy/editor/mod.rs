@@ -80,6 +80,7 @@ pub enum Issued {
     InSecret(SecretName),
 }
 
+/// The edits that an [`Editor`] has staged, with their entries for the audit log.
 #[derive(Debug, Clone, Default)]
 pub struct Change {
     /// Parents first.
@@ -260,7 +261,8 @@ impl<'a> Editor<'a> {
 
     pub fn end_top_ups(&mut self, path: &Path) -> Result<(), TenancyError> {
         let mut entry = self.find(path)?.clone();
-        if std::mem::take(&mut entry.scope.top_ups).iter().any(|top_up| self.now < top_up.until) {
+        let ended = std::mem::take(&mut entry.scope.top_ups);
+        if ended.iter().any(|top_up| self.now < top_up.until) {
             self.stage(entry, "end-top-ups", json!({}));
         }
         Ok(())
@@ -324,7 +326,8 @@ impl<'a> Editor<'a> {
         let entry = id_in(token).and_then(|id| self.tree.get(id)).ok_or(TenancyError::UnknownLink)?;
         let link =
             entry.link.as_ref().filter(|link| link.token_hash == secret::hash(token) && self.now < link.expires_at);
-        Ok(self.add_secret(entry.clone(), link.ok_or(TenancyError::UnknownLink)?.overlap, "claim"))
+        let overlap = link.ok_or(TenancyError::UnknownLink)?.overlap;
+        Ok(self.add_secret(entry.clone(), overlap, "claim"))
     }
 
     fn set_limits(&mut self, path: &Path, limits: Limits) -> Result<(), TenancyError> {

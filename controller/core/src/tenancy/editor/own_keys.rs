@@ -50,7 +50,7 @@ impl Editor<'_> {
     /// A member or a viewer reaches their own keys, a team admin the team's, and an operator all.
     pub fn revoke_as(&mut self, by: AccountId, key: &Path) -> Result<(), TenancyError> {
         let by = self.active(by)?;
-        let reach = self.tree.team_led_by(&by).or_else(|| self.tree.project_of(&by));
+        let reach = self.tree.team_administered_by(&by).or_else(|| self.tree.project_of(&by));
         let is_reached = by.role == Role::Operator || reach.is_some_and(|top| key.is_within(&top.scope.path));
         if key.level() != Level::Key || !is_reached {
             return Err(AccountError::Forbidden("that is not a key of yours to revoke").into());

@@ -70,7 +70,8 @@ pub fn choose_team(editor: &mut Editor<'_>, id: AccountId, groups: &[String], te
             AccountError::Forbidden("you have limits of your own in this team; ask its admin to lift them").into()
         );
     }
-    follow(editor, account, &access, Some(team)).map(drop)
+    follow(editor, account, &access, Some(team))?;
+    Ok(())
 }
 
 /// Links an account to an OpenID subject. Its password and sessions end, since they would bypass the provider.
@@ -93,7 +94,7 @@ fn create(editor: &mut Editor<'_>, person: &Person) -> Result<Account, AccountEr
     Ok(account)
 }
 
-/// Changes nothing if it fails.
+/// Gives the account the team and the role that `access` grants. Changes nothing if it fails.
 fn follow(
     editor: &mut Editor<'_>,
     account: Account,

@@ -144,7 +144,8 @@ fn set_credentials(editor: &mut Editor<'_>, declared: &TeamScope) -> Result<(), 
 
 fn set_groups_and_resume(editor: &mut Editor<'_>, team: &Team) -> Result<(), TenancyError> {
     let mut entry = editor.find(&team.path)?.clone();
-    if std::mem::take(&mut entry.scope.is_suspended) {
+    if entry.scope.is_suspended {
+        entry.scope.is_suspended = false;
         editor.stage(entry.clone(), "resume", json!({}));
     }
     if entry.groups != team.groups {

@@ -1,4 +1,4 @@
-//! A model's live replicas, each with all that a rollout asks about it.
+//! A model's live replicas, each with the state that a rollout depends on.
 
 use super::replica::Replica;
 
@@ -10,11 +10,12 @@ pub(super) enum Displacement {
     Unhealthy,
     /// Its node is draining or has left its pool.
     Evicted,
+    /// Its node is drained by force, so it stops regardless of `maxUnavailable`.
     Forced,
 }
 
-/// One live replica in a [`Roster`].
-pub(super) struct Entry<'a> {
+/// One live replica in a [`LiveReplicas`].
+pub(super) struct LiveReplica<'a> {
     pub(super) replica: &'a Replica,
     /// Its workload is one of the model's, and no restart is to replace it.
     pub(super) is_current: bool,
@@ -23,7 +24,7 @@ pub(super) struct Entry<'a> {
     pub(super) is_available: bool,
 }
 
-impl Entry<'_> {
+impl LiveReplica<'_> {
     pub(super) fn id(&self) -> &str {
         &self.replica.spec.id
     }
@@ -35,10 +36,10 @@ impl Entry<'_> {
 }
 
 /// The live replicas of one model.
-pub(super) struct Roster<'a>(pub(super) Vec<Entry<'a>>);
+pub(super) struct LiveReplicas<'a>(pub(super) Vec<LiveReplica<'a>>);
 
-impl<'a> Roster<'a> {
-    pub(super) fn count(&self, predicate: impl Fn(&Entry<'a>) -> bool) -> u32 {
+impl<'a> LiveReplicas<'a> {
+    pub(super) fn count(&self, predicate: impl Fn(&LiveReplica<'a>) -> bool) -> u32 {
         self.0.iter().filter(|entry| predicate(entry)).count() as u32
     }
 
@@ -47,7 +48,7 @@ impl<'a> Roster<'a> {
     }
 
     /// The replicas that are to be replaced.
-    pub(super) fn stale(&self) -> impl Iterator<Item = &Entry<'a>> {
+    pub(super) fn stale(&self) -> impl Iterator<Item = &LiveReplica<'a>> {
         self.0.iter().filter(|entry| !entry.should_stay())
     }
 }
