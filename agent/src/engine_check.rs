@@ -25,7 +25,8 @@ pub struct Finding {
     pub error: Option<String>,
 }
 
-/// Checks all that llmgw can pass to `engines`, and exactly what it would for `workloads`. `recorded` stands for any help.
+/// Checks every flag that llmgw can pass to `engines`, and the flags that it would pass for `workloads`. If `recorded` is
+/// given, it is used as each program's help text.
 pub async fn check_engines(
     engines: &[(EngineKind, LaunchMode)],
     mut workloads: Vec<Workload>,

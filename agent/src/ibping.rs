@@ -42,7 +42,10 @@ impl Pinger {
         let is_usable =
             |port: &&Port| port.active && port.link_layer == LinkLayer::InfiniBand && port.excluded.is_none();
         let names = ports.iter().filter(is_usable).filter_map(|port| Some((port.name(), port.guid.clone()?))).collect();
-        self.ports.send_if_modified(|old| std::mem::replace(old, names) != *old);
+        self.ports.send_if_modified(|current| {
+            let previous = std::mem::replace(current, names);
+            previous != *current
+        });
     }
 
     pub(crate) async fn run(&self) {

@@ -14,7 +14,7 @@ use tokio::net::{UdpSocket, lookup_host};
 
 use crate::AgentError;
 
-/// From the settings, or else from an agent's certificate, or else the host name.
+/// Returns the node's name from the settings, or else from the agent's certificate, or else the host name.
 pub async fn node_name(settings: &Settings) -> Result<String, AgentError> {
     let holder = match &settings.tls {
         Some(files) => Credentials::read(files).await?.holder().filter(|holder| holder.role == Role::Agent),

@@ -5,21 +5,21 @@ use crate::{EngineMetrics, PriorityOrder};
 /// The capabilities and quirks of one kind of engine.
 #[derive(Debug)]
 pub struct EngineTraits {
-    /// As resources and settings spell it.
+    /// The engine's name, as resources and settings spell it.
     pub name: &'static str,
 
     // Running it.
-    /// It is part of llmgw's own binary, and so needs no image.
+    /// The engine is part of llmgw's own binary, and so needs no image.
     pub is_built_in: bool,
     pub weights: WeightsFormat,
     pub runs_on_several_nodes: bool,
-    /// It takes the beginning of a flag's name for the whole name, as Python's argparse does.
+    /// The engine accepts a prefix of a flag's name, as Python's argparse does.
     pub accepts_abbreviated_flags: bool,
     /// The spellings of the flag that sets its batch size. llmgw uses the first.
     pub slot_flags: &'static [&'static str],
-    /// That flag holds for each data-parallel rank, and not for all of them together.
+    /// The batch size applies to each data-parallel rank, and not to all of them together.
     pub has_slots_per_rank: bool,
-    /// Whose names it takes for the parsers of tool calls and reasoning. `None` if it needs none.
+    /// Which names the engine uses for its tool call and reasoning parsers, or `None` if it needs no parsers.
     pub parser_names: Option<ParserNames>,
 
     // Watching it.
@@ -28,12 +28,12 @@ pub struct EngineTraits {
     pub version_paths: &'static [&'static str],
     pub version_field: &'static str,
     pub metrics: fn() -> EngineMetrics,
-    /// `None` if it publishes no KV events.
+    /// The route that gives the ports of the engine's KV events, or `None` if it publishes none.
     pub kv_events: Option<KvEventsRoute>,
 
     // Sending it requests.
     pub priority_order: PriorityOrder,
-    /// For Messages requests, whose `priority` field it drops.
+    /// The header for the priority of a Messages request, whose `priority` field the engine drops.
     pub priority_header: &'static str,
     pub cache_salt: CacheSalt,
     pub running_usage: RunningUsage,
@@ -42,7 +42,7 @@ pub struct EngineTraits {
     pub names_adapters_after_model: bool,
     /// On the Responses and rerank routes it takes an adapter's name, and answers with the base model.
     pub ignores_adapters_on_some_routes: bool,
-    /// `None` if it cannot hand a prefill over to another replica.
+    /// How prefill and decode replicas are called, or `None` if the engine does not support disaggregation.
     pub disaggregation: Option<Disaggregation>,
 
     // Reading its responses.
@@ -52,7 +52,7 @@ pub struct EngineTraits {
     pub closes_after_stream: bool,
     /// It also answers 500 to a request that it does not understand.
     pub refuses_with_500: bool,
-    /// It reports usage for each sequence apart, each time with the prompt.
+    /// The engine reports usage separately for each sequence, and counts the prompt each time.
     pub counts_each_sequence: bool,
     /// It takes any `max_tokens`, and stops at the end of its context.
     pub accepts_any_output_cap: bool,
@@ -86,7 +86,7 @@ pub enum KvEventsRoute {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum CacheSalt {
     Unsupported,
-    /// Not embeddings or rerank.
+    /// The salt applies to generation requests, but not to embeddings or rerank.
     Generation,
     AllRoutes,
 }

@@ -50,13 +50,13 @@ impl FabricLabel {
         for (index, _) in self.hcas.iter().enumerate().filter(|(_, entry)| !is_hca(entry)) {
             mistakes.push((format!("hcas[{index}]"), "must be one device, such as mlx5_0, or one port, as mlx5_0:1"));
         }
-        let prefix_mistake = match self.gid_prefix.as_deref().map(subnet_prefix) {
+        let prefix_error = match self.gid_prefix.as_deref().map(subnet_prefix) {
             Some(None) => Some("must be a subnet prefix, such as fec0:0000:0000:000a"),
             Some(Some(DEFAULT_SUBNET_PREFIX)) => Some("is every fabric's default, so it names none; list `hcas`"),
             Some(Some(_)) if !self.hcas.is_empty() => Some("cannot stand beside `hcas`"),
             _ => None,
         };
-        if let Some(message) = prefix_mistake {
+        if let Some(message) = prefix_error {
             mistakes.push(("gidPrefix".into(), message));
         }
         mistakes

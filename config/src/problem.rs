@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-/// One mistake in a file, with its place.
+/// One error in a file, with its location.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Problem {
     pub file: String,
-    /// Counted from 1. Absent when the whole file is at fault.
+    /// The line number, counted from 1. It is absent when the whole file is at fault.
     pub line: Option<usize>,
     /// A path such as `spec.endpoints[0].url`. Empty when no field is at fault.
     pub field: String,
@@ -49,7 +49,7 @@ fn write_printable(f: &mut fmt::Formatter<'_>, text: &str) -> fmt::Result {
     Ok(())
 }
 
-/// Every mistake that was found, one to a line.
+/// Every error that was found. They are displayed one to a line.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Problems(pub Vec<Problem>);
 

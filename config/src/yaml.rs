@@ -1,4 +1,4 @@
-//! Turns a file's bytes into documents whose mistakes have a line and a field.
+//! Turns a file's bytes into documents whose errors have a line and a field.
 
 use std::{fmt, fs::File, io::Read, path::Path, sync::Arc};
 
@@ -62,7 +62,7 @@ impl Document {
         serde_saphyr::from_str(&self.text).map_err(|error| self.explain(error.without_snippet()))
     }
 
-    /// A mistake in `field`, placed at that field or else at its nearest parent in the file.
+    /// An error in `field`, located at that field or else at its nearest parent in the file.
     pub fn problem(&self, field: &str, message: impl fmt::Display) -> Problem {
         let mut nearest: Option<(usize, &str)> = None;
         for (index, node) in self.nodes.iter().enumerate() {
@@ -263,7 +263,7 @@ mod tests {
         documents("f", bytes).unwrap().iter().map(|document| document.parse::<Shelf>().unwrap().name).collect()
     }
 
-    fn mistake(text: &str) -> String {
+    fn error_of(text: &str) -> String {
         let parsed = documents("f", text.as_bytes());
         let problem = parsed.and_then(|all| all.iter().try_for_each(|document| document.parse::<Shelf>().map(drop)));
         problem.unwrap_err().to_string()
@@ -287,16 +287,16 @@ mod tests {
     }
 
     #[test]
-    fn a_mistake_names_line_and_field() {
+    fn an_error_names_line_and_field() {
         let second = "name: a\n---\nname: b\nbooks:\n  - title: x\n  - title: y\n";
-        assert!(mistake(&format!("{second}    pages: many\n")).starts_with("f:7: books[1].pages: "));
-        assert!(mistake(&format!("{second}    colour: red\n")).starts_with("f:7: books[1].colour: unknown field"));
-        assert_eq!(mistake(&format!("{second}  - pages: 3\n")), "f:7: books[2].title: is required");
-        assert_eq!(mistake(&format!("{second}  - {{}}\n")), "f:7: books[2].title: is required");
-        assert_eq!(mistake("books:\n  - title: x\n"), "f:1: name: is required");
-        assert!(mistake("name: a\nname: b\n").starts_with("f:2: name: duplicate"));
-        assert!(mistake("books: []\nname:\u{a0}a\n").starts_with("f:2: has a non-breaking space"));
-        assert!(mistake("name: a\nbooks: [\n").contains("not valid YAML"));
+        assert!(error_of(&format!("{second}    pages: many\n")).starts_with("f:7: books[1].pages: "));
+        assert!(error_of(&format!("{second}    colour: red\n")).starts_with("f:7: books[1].colour: unknown field"));
+        assert_eq!(error_of(&format!("{second}  - pages: 3\n")), "f:7: books[2].title: is required");
+        assert_eq!(error_of(&format!("{second}  - {{}}\n")), "f:7: books[2].title: is required");
+        assert_eq!(error_of("books:\n  - title: x\n"), "f:1: name: is required");
+        assert!(error_of("name: a\nname: b\n").starts_with("f:2: name: duplicate"));
+        assert!(error_of("books: []\nname:\u{a0}a\n").starts_with("f:2: has a non-breaking space"));
+        assert!(error_of("name: a\nbooks: [\n").contains("not valid YAML"));
     }
 
     #[test]
@@ -314,6 +314,6 @@ mod tests {
 
     #[test]
     fn deep_nesting_is_refused() {
-        assert!(mistake(&format!("{}x", "- ".repeat(100_000))).contains("nested"));
+        assert!(error_of(&format!("{}x", "- ".repeat(100_000))).contains("nested"));
     }
 }

@@ -14,7 +14,8 @@ pub const NO_SOURCE: &str = "none";
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Hardware {
-    /// Where the GPUs' description came from: `nvml`, `nvidia-smi`, `simulated` or `none`, and on Kubernetes also `labels` or `pool`.
+    /// Where the GPUs' description came from: `nvml`, `nvidia-smi`, `simulated` or `none`. On Kubernetes it may also be
+    /// `labels` or `pool`.
     pub source: String,
     pub driver_version: Option<String>,
     pub cuda_version: Option<String>,
@@ -164,7 +165,8 @@ impl Port {
         format!("{}:{}", self.hca, self.port)
     }
 
-    /// The fabric that it already has, or else the first label that names it, or else the first with its prefix.
+    /// Returns the port's fabric: the one that it already has, or else that of the first label that names the port, or
+    /// else that of the first label with its GID prefix. An excluded port has none.
     pub fn fabric_among<'a>(&'a self, labels: impl Iterator<Item = &'a FabricLabel> + Clone) -> Option<&'a str> {
         let named = || labels.clone().find(|label| label.names_port(&self.hca, self.port));
         let prefixed =

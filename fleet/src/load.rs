@@ -15,13 +15,13 @@ pub struct LatencyLimits {
 pub struct Load {
     /// The requests that are queued or running at engines.
     pub sequences: f64,
-    /// Completed responses per second, if the model has latency limits.
+    /// The completed responses per second, which are counted only if the model has latency limits.
     pub answers: f64,
-    /// Responses per second that missed a limit.
+    /// The responses per second that missed a latency limit.
     pub misses: f64,
     /// How many replicas' KV caches the model's requests and conversations would fill, including held conversations.
     pub kv_replicas: f64,
-    /// Tokens per second of the streams that have ended, not counting the first token of each.
+    /// The tokens per second of the streams that have ended, not counting the first token of each.
     pub streamed_tokens: f64,
     /// How long those tokens took, and how long they would have taken at the rate of the fastest stream.
     pub streaming_seconds: f64,
@@ -34,14 +34,14 @@ impl LatencyLimits {
 
     /// Whether a response met the limits. `ttft` is `None` if it was not streamed, and then only its total time counts.
     pub fn are_met(&self, ttft: Option<Duration>, total: Duration, tokens: u64) -> bool {
-        let for_the_rest =
-            self.tpot.map(|each| each.saturating_mul(tokens.saturating_sub(1).try_into().unwrap_or(u32::MAX)));
+        let decoded_tokens = u32::try_from(tokens.saturating_sub(1)).unwrap_or(u32::MAX);
+        let decode_limit = self.tpot.map(|tpot| tpot.saturating_mul(decoded_tokens));
         match ttft {
             Some(ttft) => {
                 self.ttft.is_none_or(|most| ttft <= most)
-                    && for_the_rest.is_none_or(|most| total.saturating_sub(ttft) <= most)
+                    && decode_limit.is_none_or(|most| total.saturating_sub(ttft) <= most)
             }
-            None => self.ttft.zip(for_the_rest).is_none_or(|(first, rest)| total <= first.saturating_add(rest)),
+            None => self.ttft.zip(decode_limit).is_none_or(|(first, rest)| total <= first.saturating_add(rest)),
         }
     }
 }

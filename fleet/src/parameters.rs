@@ -84,21 +84,21 @@ impl Parameters {
         CAP_FIELDS.iter().filter_map(|name| self.maximums.get(*name)).map(|tokens| *tokens as u64).min()
     }
 
-    /// Validates the parameters. Each mistake names its field as a Model does.
+    /// Validates the parameters. Each error names its field as a Model does.
     pub fn mistakes(&self) -> Vec<Mistake> {
         if self.defaults.len().max(self.maximums.len()) > MAX_FIELDS {
             return vec![("spec.parameters".into(), format!("must have at most {MAX_FIELDS} fields of each kind"))];
         }
         let of_defaults = self.defaults.iter().filter_map(|(name, value)| {
-            Some((format!("spec.parameters.defaults.{name}"), self.default_mistake(name, value)?.into()))
+            Some((format!("spec.parameters.defaults.{name}"), self.default_value_error(name, value)?.into()))
         });
         let of_maximums = self.maximums.iter().filter_map(|(name, value)| {
-            Some((format!("spec.parameters.maximums.{name}"), maximum_mistake(name, *value)?.into()))
+            Some((format!("spec.parameters.maximums.{name}"), maximum_error(name, *value)?.into()))
         });
         of_defaults.chain(of_maximums).collect()
     }
 
-    fn default_mistake(&self, name: &str, value: &Value) -> Option<&'static str> {
+    fn default_value_error(&self, name: &str, value: &Value) -> Option<&'static str> {
         let is_cap = CAP_FIELDS.contains(&name);
         let maximum = if is_cap { self.maximum_cap().map(|cap| cap as f64) } else { self.maximums.get(name).copied() };
         if CHOICE_FIELDS.contains(&name) {
@@ -110,23 +110,23 @@ impl Parameters {
         } else if maximum.is_some_and(|maximum| value.as_f64().is_none_or(|value| value > maximum)) {
             Some("must be a number that is at most its maximum")
         } else {
-            name_mistake(name)
+            name_error(name)
         }
     }
 }
 
-fn maximum_mistake(name: &str, value: f64) -> Option<&'static str> {
+fn maximum_error(name: &str, value: f64) -> Option<&'static str> {
     let is_count = CAP_FIELDS.contains(&name) || CHOICE_FIELDS.contains(&name);
     if !value.is_finite() {
         Some("must be a number")
     } else if is_count && (value < 1.0 || value.fract() != 0.0) {
         Some("must be a whole number of at least 1")
     } else {
-        name_mistake(name)
+        name_error(name)
     }
 }
 
-fn name_mistake(name: &str) -> Option<&'static str> {
+fn name_error(name: &str) -> Option<&'static str> {
     let is_word = name.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'_');
     if !is_word || !(1..=63).contains(&name.len()) {
         Some("must be named as in a request, such as `max_tokens` or `top_p`")

@@ -15,11 +15,11 @@ pub enum Remote {
     S3 { bucket: String, path: String },
 }
 
-/// What a replica needs for its download, beside the source.
+/// What a replica needs in order to download its weights, apart from their source.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Download {
-    /// `None` until a shard has resolved the revision. No shard downloads before the controller has pinned one.
+    /// The revision is `None` until a shard has resolved it. No shard downloads before the controller has pinned one.
     pub revision: Option<String>,
     /// The Secret that has the credentials.
     pub secret: Option<String>,
@@ -102,7 +102,7 @@ impl Remote {
         self.path().rsplit('/').next().filter(|name| name.ends_with(".gguf"))
     }
 
-    /// Set if the source itself names a commit.
+    /// Returns the commit, if the source itself names one.
     pub fn commit(&self) -> Option<&str> {
         if let Self::Hub { revision, .. } = self { Some(&**revision).filter(|name| is_revision(name)) } else { None }
     }

@@ -19,10 +19,10 @@ use crate::{
 pub struct Workload {
     pub profile: String,
     pub served_name: String,
-    /// The weights' path on the node, or a [`Remote`]. Empty for the simulator.
+    /// The weights' path on the node, or a [`Remote`]. It is empty for the simulator.
     pub source: String,
     pub engine: EngineKind,
-    /// A key of the agent's `engines` setting.
+    /// The name of an entry in the agent's `engines` setting.
     pub install: String,
     pub image: Option<String>,
     pub launch_mode: LaunchMode,
@@ -40,7 +40,7 @@ pub struct Workload {
     /// Whether the engine publishes KV cache events.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub kv_events: bool,
-    /// Set if the engine serves LoRA adapters. It lists those that are loaded at startup, and pickers load the others.
+    /// The LoRA adapters to load at startup, or `None` if the engine serves no adapters. Pickers load the others.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adapters: Option<Vec<Adapter>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -119,7 +119,7 @@ impl Workload {
         Some(if self.engine.traits().has_slots_per_rank { slots.saturating_mul(self.data_parallel()) } else { slots })
     }
 
-    /// Copies of the model that the engine itself runs, each on [`Self::workers`] GPUs.
+    /// The number of copies of the model that the engine itself runs, each on [`Self::workers`] GPUs.
     pub fn data_parallel(&self) -> u32 {
         self.size_in(&["--data-parallel-size", "-dp", "--dp-size"])
     }
@@ -159,16 +159,16 @@ pub struct ReplicaSpec {
     pub model: String,
     pub workload: Workload,
     pub pool: String,
-    /// Set when the replica has several shards, or a prefill or decode role.
+    /// The fabric is set when the replica has several shards, or a prefill or decode role.
     pub fabric: Option<String>,
     pub startup_timeout: Duration,
     pub created: Time,
     /// A secret that only the replica's shards know, for engines that use one to authenticate each other.
     pub secret: String,
-    /// Set on Kubernetes, where each shard is a pod.
+    /// The Pool's pod options. They are set on Kubernetes, where each shard is a pod.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pod: Option<PodOptions>,
-    /// Set if the source is remote.
+    /// How to download the weights. This is set only if their source is remote.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub download: Option<Download>,
     /// Whether the replica exists only for a benchmark, and so gets no route.
@@ -185,9 +185,9 @@ pub struct ShardSpec {
     pub node: String,
     /// The node's address. A pod gets its own address when it starts.
     pub address: IpAddr,
-    /// UUIDs, since indices change when a card is added or lost.
+    /// The GPUs' UUIDs. Indices are not used, because they change when a card is added or lost.
     pub gpus: Vec<String>,
-    /// Ports on the replica's fabric, as `mlx5_0:1`.
+    /// The RDMA ports on the replica's fabric, such as `mlx5_0:1`.
     pub hcas: Vec<String>,
 }
 
@@ -197,7 +197,7 @@ impl ReplicaSpec {
         self.pod.as_ref().is_some_and(|options| options.gpu_allocation == GpuAllocation::DevicePlugin)
     }
 
-    /// Where a shard is, given what its agent has reported.
+    /// Returns a shard's address: the one that its agent has reported for a pod, and otherwise its node's.
     pub fn address_of(&self, rank: usize, reported: Option<IpAddr>) -> Option<IpAddr> {
         if self.pod.is_some() { reported } else { Some(self.shards.get(rank)?.address) }
     }

@@ -36,12 +36,12 @@ pub enum Command {
     Ping(Vec<PingTarget>),
 }
 
-/// Another node on a fabric that this one claims.
+/// A node to ping, which is configured to be on the same fabric as this one.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct PingTarget {
     pub fabric: String,
     pub node: String,
-    /// For each rail: this node's port, as `mlx5_0:1`, and the GUID of the other's.
+    /// Each rail is a pair of this node's port, such as `mlx5_0:1`, and the GUID of the other node's port.
     pub rails: Vec<(String, String)>,
 }
 
@@ -64,7 +64,7 @@ pub struct NodeReport {
     pub shards: Vec<ShardStatus>,
     /// The entries in the node's weights cache, including those being downloaded.
     pub cached_weights: Vec<String>,
-    /// `None` unless it runs `ibping` on its active ports.
+    /// The ping results, which are `None` unless the agent runs `ibping` on its active ports.
     pub pings: Option<Vec<Ping>>,
     /// How many of this stream's commands the report reflects.
     pub commands_handled: u64,
@@ -91,18 +91,18 @@ pub struct ShardStatus {
     /// The address of the shard's pod, once it has one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub address: Option<IpAddr>,
-    /// Set as soon as it fails, while its processes may still be stopping.
+    /// The failure is set as soon as the shard fails, while its processes may still be stopping.
     pub failure: Option<Failure>,
     /// The revision of remote weights: the one that the shard resolved, until the controller pins one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub revision: Option<String>,
-    /// Set while it waits for a download.
+    /// The download's progress, which is set while the shard waits for its weights.
     #[serde(skip)]
     pub download: Option<Progress>,
     /// The version that the engine reports, once it is ready.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub engine_version: Option<String>,
-    /// Its model can chat, and no parser is known for its tool calls.
+    /// Whether the model can chat, and no parser is known for its tool calls.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub lacks_tool_parser: bool,
 }

@@ -54,15 +54,17 @@ const REFUSED_FLAGS: [(Option<EngineKind>, &[&str], &str); 20] = [
     (Some(EngineKind::Llamacpp), &["--tools", "--props", "--slot-save-path", "--media-path"], OPENS_THE_NODE),
 ];
 
-/// A profile's field, and what is wrong with it.
+/// A validation error: the path of a field, and a message that says what is wrong with it.
 pub type Mistake = (String, String);
 
-/// What is wrong with a workload on any hardware.
+/// Validates a workload, and returns the errors that do not depend on the hardware.
 pub fn mistakes(workload: &Workload) -> Vec<Mistake> {
-    let mut mistakes: Vec<Mistake> =
-        shape_mistake(workload).map(|(field, why)| (field.into(), why)).into_iter().collect();
+    let mut mistakes: Vec<Mistake> = Vec::new();
+    if let Some((field, why)) = topology_error(workload) {
+        mistakes.push((field.into(), why));
+    }
     for (index, arg) in workload.args.iter().enumerate() {
-        if let Some(why) = arg_mistake(workload, arg) {
+        if let Some(why) = arg_error(workload, arg) {
             mistakes.push((format!("args[{index}]"), why));
         }
     }
@@ -90,7 +92,7 @@ pub(crate) fn is_reserved_variable(name: &str) -> bool {
     RESERVED_VARIABLES.contains(&name) || name.starts_with("LLMGW_")
 }
 
-fn shape_mistake(workload: &Workload) -> Option<(&'static str, String)> {
+fn topology_error(workload: &Workload) -> Option<(&'static str, String)> {
     let Workload { engine, pp, nodes, gpus_per_node, .. } = *workload;
     let has_gpus = workload.gpu_class.is_some();
     let ranks = workload.workers();
@@ -127,7 +129,7 @@ fn shape_mistake(workload: &Workload) -> Option<(&'static str, String)> {
     Some((field, why.into()))
 }
 
-fn arg_mistake(workload: &Workload, arg: &str) -> Option<String> {
+fn arg_error(workload: &Workload, arg: &str) -> Option<String> {
     if arg.contains('\0') {
         return Some("must not hold a NUL character".into());
     }
@@ -187,7 +189,7 @@ mod tests {
                 gpus_per_node: 2,
                 ..Workload::default()
             };
-            shape_mistake(&workload).map(|(field, _)| field)
+            topology_error(&workload).map(|(field, _)| field)
         };
         assert_eq!(field_at_fault("qwen", "--attn-dp-size=1"), None);
         assert_eq!(field_at_fault("qwen:32b", "--attn-dp-size=1"), Some("engine"));
@@ -207,7 +209,7 @@ mod tests {
                 gpus_per_node: 8 / nodes,
                 ..Workload::default()
             };
-            shape_mistake(&workload).map(|(field, _)| field)
+            topology_error(&workload).map(|(field, _)| field)
         };
         assert_eq!([field_at_fault(4, 1), field_at_fault(8, 2), field_at_fault(4, 2)], [None, None, Some("nodes")]);
     }

@@ -14,16 +14,16 @@ const START_TIME: &str = "process_start_time_seconds";
 pub struct EngineStats {
     pub running: u32,
     pub waiting: u32,
-    /// From 0 to 1: the mean over ranks, since the engine spreads its requests over them.
+    /// The KV cache usage, from 0 to 1. It is the mean over ranks, since the engine spreads its requests over them.
     pub kv_usage: Option<f64>,
     pub kv_capacity_tokens: Option<u64>,
-    /// The size of its KV cache in CPU memory.
+    /// The size of the engine's KV cache in CPU memory.
     pub offload_capacity_tokens: Option<u64>,
     /// The sum of the engine's counters of work. Only its changes mean anything.
     pub work_done: Option<u64>,
     /// Whether `work_done` moves during a request, and not only at its end.
     pub counts_live: bool,
-    /// `None` if the engine does not count output while it generates it.
+    /// The output so far, or `None` if the engine does not count output while it decodes.
     pub decoded: Option<Decoded>,
     pub start_time: Option<u64>,
 }
@@ -33,7 +33,7 @@ pub struct EngineStats {
 pub enum Decoded {
     /// The tokens of all sequences.
     Tokens(u64),
-    /// Batches, in each of which every running sequence got a token.
+    /// The number of decode steps, in each of which every running sequence got a token.
     Batches(u64),
 }
 
@@ -62,7 +62,7 @@ struct Total {
     series: u32,
 }
 
-/// One for each metric that is wanted, in the order of [`wanted`].
+/// The total of each metric that is wanted, in the order of [`wanted`].
 type Totals = [Total; 9];
 /// The indices of the two cache capacities. Every worker of a rank may report them, so they are not summed.
 const CAPACITIES: [usize; 2] = [3, 4];
@@ -125,8 +125,10 @@ pub fn parse_ranks(text: &str, names: &EngineMetrics) -> Result<Scrape, MissingM
     // Some engine routes ignore the requested rank, so work on any rank counts as progress for all of them.
     let stats_of_rank =
         |rank| stats_of(added(&common, rank), names).map(|own| EngineStats { work_done: whole.work_done, ..own });
-    let ranks = by_rank.values().map(stats_of_rank).collect::<Result<_, _>>();
-    Ok(Scrape { whole, ranks: ranks.ok().filter(|_| is_complete && common[0].series == 0).unwrap_or_default() })
+    let ranks = by_rank.values().map(stats_of_rank).collect::<Result<Vec<_>, _>>();
+    let has_unranked_requests = common[0].series > 0;
+    let ranks = if is_complete && !has_unranked_requests { ranks.unwrap_or_default() } else { Vec::new() };
+    Ok(Scrape { whole, ranks })
 }
 
 fn stats_of(totals: Totals, names: &EngineMetrics) -> Result<EngineStats, MissingMetric> {
@@ -154,7 +156,8 @@ fn stats_of(totals: Totals, names: &EngineMetrics) -> Result<EngineStats, Missin
     })
 }
 
-/// One series' data-parallel rank, and what it adds to its metric. `None` for one that repeats another, or that makes no sense.
+/// Parses one series into its data-parallel rank and its value. Returns `None` if the series duplicates another or is
+/// invalid.
 fn read_sample(after_name: &str, is_counter: bool) -> Option<(Option<u8>, f64)> {
     let mut cache_tokens = None;
     let mut block_size = None;

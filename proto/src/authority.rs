@@ -50,7 +50,7 @@ impl Authority {
         Ok(Self(issuer))
     }
 
-    /// `hosts` are all the names and addresses that clients dial.
+    /// Issues a server certificate. `hosts` are all the names and addresses that clients dial.
     pub fn issue_server(&self, hosts: Vec<String>, lifetime: Duration) -> Result<Issued, AuthorityError> {
         self.sign(params("llmgw controller", hosts, lifetime)?, ExtendedKeyUsagePurpose::ServerAuth)
     }

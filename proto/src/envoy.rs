@@ -4,13 +4,13 @@
 pub const METADATA_NAMESPACE: &str = "envoy.lb";
 /// Attempt N goes to the address under key N.
 pub const ENDPOINT_KEYS: [&str; 4] = ["ep0", "ep1", "ep2", "ep3"];
-/// Stops Envoy at the end of the picker's list.
+/// The header that stops Envoy from retrying past the end of the picker's list.
 pub const MAX_RETRIES_HEADER: &str = "x-envoy-max-retries";
 /// Marks a reply as the picker's, so that Envoy leaves its body alone.
 pub const REPLY_DETAILS: &str = "llmgw";
-/// Which attempt answered, counted from 1.
+/// The attribute that says which attempt got the response, counted from 1.
 pub const ATTEMPT_ATTRIBUTE: &str = "upstream.request_attempt_count";
-/// Tells an engine's answer from one that Envoy made up.
+/// The attribute that distinguishes an engine's response from one of Envoy's local replies.
 pub const DETAILS_ATTRIBUTE: &str = "response.code_details";
 /// The value of [`DETAILS_ATTRIBUTE`] on an engine's answer.
 pub const FROM_ENGINE: &str = "via_upstream";
@@ -40,7 +40,7 @@ pub mod takeover {
     pub const MARK_HEADER: &str = "x-llmgw-takeover";
     /// The response header that tells the writer whose body it is to write.
     pub const ID_HEADER: &str = "x-llmgw-takeover-id";
-    /// The usual filter, of an Envoy that has the other two.
+    /// The name of the main ext_proc filter, in an Envoy that also has the primer and the writer.
     pub const MAIN: &str = "main";
     pub const PRIMER: &str = "primer";
     pub const WRITER: &str = "writer";
@@ -55,7 +55,7 @@ pub mod tcp_keepalive {
     pub const PROBES: u32 = 3;
 }
 
-/// Tells the console a browser's address.
+/// The header that gives the console a browser's address.
 pub const CLIENT_HEADER: &str = "x-llmgw-client";
 /// Marks a request as the playground's, and proves that one of the console's pages made it.
 pub const CSRF_HEADER: &str = "x-llmgw-csrf";

@@ -1,4 +1,4 @@
-//! Work without which a process must not go on.
+//! Exits the process when a critical task or thread panics.
 //!
 //! A panic ends only its own task or thread. The process would stay ready, with keys that no longer change or requests that
 //! nobody answers, so it is ended instead, and whatever supervises it starts it again.

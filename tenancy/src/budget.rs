@@ -19,11 +19,11 @@ pub struct BudgetUse {
     /// The budget, including top-ups.
     pub budget: Amount,
     pub spent: Amount,
-    /// False for one that is only observed.
+    /// This is false for a budget that is only observed.
     pub is_enforced: bool,
 }
 
-/// A budget in one day or month. A top-up or a new amount makes it another one, which warns afresh.
+/// Identifies a budget in one day or month. A top-up or a new amount changes the id, so warnings are sent again.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct BudgetId {
     pub scope: ScopeId,

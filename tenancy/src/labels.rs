@@ -3,7 +3,7 @@
 pub const TAG_RULE: &str = "there can be 8 tags, each of 1 to 63 letters, digits and `-_.:=/@`";
 /// Stands for the end users or the tags that a team has beyond its share. No tag can have this name.
 pub const OTHER: &str = "(other)";
-/// Between the tags of one request, where they are stored.
+/// Separates the tags of one request in storage.
 pub const TAG_SEPARATOR: &str = ",";
 const MAX_TAGS: usize = 8;
 const MAX_TAG_CHARS: usize = 63;

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Amount, BudgetUse, Limits, Millis, Path, Period, TokenRule, TopUp, secret::Hash};
 
-/// Random, positive and never used again, so a scope that is deleted and made anew starts afresh.
+/// A scope's id is random, positive and never reused, so a scope that is deleted and recreated has no history.
 pub type ScopeId = i64;
 
 /// An org, a team, a project or a key.
@@ -17,14 +17,15 @@ pub struct Scope {
     pub path: Path,
     pub limits: Limits,
     pub expires_at: Option<Millis>,
-    /// A key's, newest last. There are two while a rotation overlaps, and none until its link is claimed.
+    /// A key's secrets, newest last. There are two while a rotation overlaps, and none until its link is claimed.
     pub secrets: Vec<Secret>,
     /// A key has either a token rule or secrets.
     pub token_rule: Option<Box<TokenRule>>,
     pub top_ups: Vec<TopUp>,
-    /// `None` for what was made by hand. Gateways keep it, so that a lost store gets it back.
+    /// The owner is `None` for a scope that was made by hand. Gateways keep it, so that a lost store gets it back.
     pub owner: Option<Owner>,
-    /// No key below it works. Set on the project of an account without access, and on a team whose resource is missing.
+    /// If true, no key in or below this scope works. It is set on the project of an account without access, and on a
+    /// team whose resource is missing.
     pub is_suspended: bool,
 }
 

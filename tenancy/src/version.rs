@@ -2,10 +2,10 @@
 
 use crate::Millis;
 
-/// One state of one store. It is read from the audit log, which is never pruned and which backups keep.
+/// Identifies a store and its revision. It is read from the audit log, which is never pruned and which backups keep.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct StoreVersion {
-    /// The time of its first change. 0 for a store that has had none.
+    /// The time of the store's first change. It is 0 for a store that has had none.
     pub store_id: Millis,
     pub revision: i64,
     /// The time of the change that made this revision.

@@ -12,6 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use futures_util::{AsyncReadExt, StreamExt};
 use k8s_openapi::api::core::v1::{Event, Pod, ServiceAccount};
 use kube::{
@@ -42,6 +43,9 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 const POLL: Duration = Duration::from_millis(250);
 /// How long API calls are retried. The controller may not have written the Replica yet, or the API server may be busy.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(45);
+const MAX_RETRY_PAUSE: Duration = Duration::from_secs(2);
+/// The longest pause between two checks that a deleted pod is gone.
+const MAX_DELETION_POLL: Duration = Duration::from_secs(5);
 /// How long a registry or a storage driver has to recover from a fault, and the scheduler has to find room.
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 /// How often the events of a pod that is not starting are read.
@@ -180,13 +184,17 @@ impl PodRuntime {
         call: impl Fn() -> F,
     ) -> Result<T, CallError> {
         let deadline = Instant::now() + RETRY_TIMEOUT;
-        let mut pause = POLL / 4;
+        let mut pauses = ExponentialBuilder::new()
+            .with_min_delay(POLL / 4)
+            .with_max_delay(MAX_RETRY_PAUSE)
+            .without_max_times()
+            .build();
         loop {
+            let pause = pauses.next().unwrap_or(MAX_RETRY_PAUSE);
             match self.call(call()) {
                 Err(error) if should_retry(&error) && Instant::now() + pause < deadline => thread::sleep(pause),
                 result => return result,
             }
-            pause = (pause * 2).min(POLL * 8);
         }
     }
 
@@ -331,12 +339,16 @@ impl Runtime for PodRuntime {
     fn stop(&self, replica: &str) {
         let Some(name) = self.pod_of(replica) else { return };
         while self.call(self.pods.delete(&name, &DeleteParams::default())).is_err_and(|error| !error.is(404)) {
-            thread::sleep(POLL * 8);
+            thread::sleep(MAX_RETRY_PAUSE);
         }
-        let mut pause = POLL;
+        let mut pauses = ExponentialBuilder::new()
+            .with_min_delay(POLL)
+            .with_factor(1.2)
+            .with_max_delay(MAX_DELETION_POLL)
+            .without_max_times()
+            .build();
         while !self.call(self.pods.get_metadata(&name)).is_err_and(|error| error.is(404)) {
-            thread::sleep(pause);
-            pause = pause.mul_f32(1.2).min(POLL * 20);
+            thread::sleep(pauses.next().unwrap_or(MAX_DELETION_POLL));
         }
         self.with_shard(replica, |shard| shard.has_pod = false);
     }

@@ -12,7 +12,7 @@ const FATAL_WAIT_REASONS: [&str; 3] = ["ErrImageNeverPull", "InvalidImageName", 
 /// These may be transient, so they count as failures only in a pod that is overdue.
 const TRANSIENT_WAIT_REASONS: [&str; 3] = ["ErrImagePull", "ImagePullBackOff", "CreateContainerConfigError"];
 const FATAL_MOUNT_ERRORS: [&str; 2] = ["not found", "type check failed"];
-/// Aborting, as opposed to being killed from outside.
+/// The exit status of a process that has aborted, as opposed to one that was killed from outside.
 const ABORT_STATUS: i32 = 134;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

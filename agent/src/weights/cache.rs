@@ -116,10 +116,10 @@ impl Cache {
         let path = self.settings.directory().join(&entry);
         // Someone may have deleted it, or copied it here.
         let cache = self.clone();
-        let own = entry.clone();
+        let entry_name = entry.clone();
         let layout = wanted.layout;
         let is_there = blocking(move || {
-            cache.cache_dir().map(|cache_dir| cache_dir::touch(&path) && !cache_dir.lacks(&own, layout))
+            cache.cache_dir().map(|cache_dir| cache_dir::touch(&path) && !cache_dir.lacks(&entry_name, layout))
         })
         .await
         .map_err(|error| describe(&wanted, &error))?;
@@ -189,17 +189,18 @@ impl Cache {
             Transfer { origin: &origin, revision, retry_for: self.settings.retry_for, done_bytes, cancellation };
         let mut files = weights::select(&wanted.remote, transfer.unless_cancelled(origin.list(revision)).await?)?;
         let cache = self.clone();
-        let own = entry.clone();
+        let entry_name = entry.clone();
         let layout = wanted.layout;
-        let is_addition = blocking(move || cache.cache_dir().map(|cache_dir| cache_dir.lacks(&own, layout))).await?;
+        let is_addition =
+            blocking(move || cache.cache_dir().map(|cache_dir| cache_dir.lacks(&entry_name, layout))).await?;
         let left_out = weights::keep_one_layout(&mut files, layout);
         if is_addition {
             weights::keep_only(&mut files, layout);
         }
         let bytes = files.iter().map(|(_, file)| file.size).fold(0, u64::saturating_add);
         let cache = self.clone();
-        let own = entry.clone();
-        let cache_dir = blocking(move || cache.reserve(&own, bytes)).await?;
+        let entry_name = entry.clone();
+        let cache_dir = blocking(move || cache.reserve(&entry_name, bytes)).await?;
         info!(source = %wanted.remote, revision, bytes, "downloading weights");
 
         let partial_path = cache_dir.partial_path(&entry);

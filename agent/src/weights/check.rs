@@ -23,7 +23,7 @@ pub struct Weights {
     pub is_any_format: bool,
 }
 
-/// Each continues the sentence "the weights at PATH".
+/// Each message continues the sentence "the weights at PATH".
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum WeightsError {
     #[error("cannot be read: {0}")]
@@ -65,7 +65,8 @@ impl Weights {
         let files = entries.flatten().map(|entry| entry.path());
         let files: Vec<_> = files.filter(|file| is_weights(file) && !file.ends_with("training_args.bin")).collect();
         if !files.iter().any(|file| check_file(file).is_ok()) {
-            return files.first().map_or(Err(WeightsError::NoFile), |file| check_file(file));
+            let first = files.first().ok_or(WeightsError::NoFile)?;
+            return check_file(first);
         }
         let parts = indexed_parts(path);
         match parts.iter().find(|part| check_file(&path.join(part)).is_err()) {

@@ -6,7 +6,7 @@ use http::StatusCode;
 use llmgw_agent_core::weights::{ListingError, MAX_FILES, NoSpace};
 use llmgw_proto::transport::root_cause;
 
-/// Each continues the sentence "cannot download SOURCE:".
+/// Each message continues the sentence "cannot download SOURCE:".
 #[derive(Debug, thiserror::Error)]
 pub(super) enum FetchError {
     #[error("{0}")]
@@ -57,7 +57,7 @@ impl FetchError {
     }
 }
 
-/// Without its URL, which may be signed.
+/// The message leaves out the URL, which may be signed.
 impl From<reqwest::Error> for FetchError {
     fn from(error: reqwest::Error) -> Self {
         let host = error.url().and_then(|url| url.host_str()).map(|host| format!("{host}: ")).unwrap_or_default();

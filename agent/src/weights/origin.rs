@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use http::{StatusCode, header::RANGE};
 use llmgw_agent_core::{supervisor::DownloadRequest, weights::File};
 use llmgw_config::settings::WeightCache;
@@ -121,7 +122,7 @@ impl Session {
         Ok(Self { client: client.map_err(|error| FetchError::Setup(FetchError::from(error).to_string()))?, hint })
     }
 
-    /// Only a success is returned.
+    /// Sends a request, and converts any status other than a success into an error.
     pub(super) async fn send(&self, request: RequestBuilder) -> Result<Response, FetchError> {
         let response = request.send().await?;
         let status = response.status();
@@ -175,23 +176,24 @@ impl Session {
 /// Exponential backoff between attempts that make no progress, with a limit on the total wait.
 pub(super) struct Backoff {
     left: Duration,
-    pause: Duration,
+    pauses: ExponentialBackoff,
 }
 
 impl Backoff {
     pub(super) fn new(left: Duration) -> Self {
-        Self { left, pause: FIRST_PAUSE }
+        let pauses =
+            ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_delay(LONGEST_PAUSE).without_max_times();
+        Self { left, pauses: pauses.build() }
     }
 
     /// Waits before the next attempt. Returns the error instead if it is permanent or the time limit is used up.
     pub(super) async fn pause_after(&mut self, error: FetchError) -> Result<(), FetchError> {
         let asked = if let FetchError::Refused { retry_after, .. } = error { retry_after } else { Duration::ZERO };
-        let pause = self.pause.max(asked);
+        let pause = self.pauses.next().unwrap_or(LONGEST_PAUSE).max(asked);
         match self.left.checked_sub(pause) {
             Some(left) if error.is_transient() => self.left = left,
             _ => return Err(error),
         }
-        self.pause = (self.pause * 2).min(LONGEST_PAUSE);
         tokio::time::sleep(pause).await;
         Ok(())
     }

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::driver::blocking;
 
-/// Written and hashed in one go, on another thread.
+/// This many bytes are written and hashed at a time, on a blocking thread.
 const BATCH_BYTES: usize = 4 << 20;
 
 /// One entry's download. It is ended by its token and never dropped, so that no write outlives it.

@@ -212,7 +212,7 @@ fn is_label(name: &str) -> bool {
     (1..=63).contains(&name.len()) && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-' || b == b'_')
 }
 
-/// Collects the mistakes that types alone cannot catch.
+/// Collects the validation errors that types alone cannot catch.
 struct Check<'a> {
     document: &'a Document,
     scorers: &'a [&'a str],
@@ -261,7 +261,7 @@ mod tests {
     }
 
     #[test]
-    fn mistakes_name_line_and_field() {
+    fn errors_name_line_and_field() {
         for (text, expected) in [
             ("admission:\n  queueTtl: 30\n", "s.yaml:2: admission.queueTtl: `30` is not a duration"),
             ("admission:\n  kvCeiling: 1\n  queueTtl: soon\n", "s.yaml:3: admission.queueTtl: `soon` is not"),

@@ -67,14 +67,14 @@ pub(super) fn check(providers: &BTreeMap<String, Provider>, check: &mut Check<'_
         if !is_label(name) {
             check.fail(&format!("providers.{name}"), "must be named with 1 to 63 letters, digits, `-` and `_`");
         }
-        if let Some(why) = url_mistake(&provider.url) {
+        if let Some(why) = url_error(&provider.url) {
             check.fail(&format!("providers.{name}.url"), why);
         }
         if !provider.key_header.as_deref().is_none_or(is_label) {
             check.fail(&format!("providers.{name}.keyHeader"), "must be a header's name");
         }
         for (header, value) in &provider.headers {
-            if let Some(why) = header_mistake(header, value) {
+            if let Some(why) = header_error(header, value) {
                 check.fail(&format!("providers.{name}.headers.{header}"), why);
             }
         }
@@ -84,7 +84,7 @@ pub(super) fn check(providers: &BTreeMap<String, Provider>, check: &mut Check<'_
     }
 }
 
-fn header_mistake(name: &str, value: &str) -> Option<&'static str> {
+fn header_error(name: &str, value: &str) -> Option<&'static str> {
     if !is_label(name) {
         Some("must be a header's name")
     } else if RESERVED_HEADERS.iter().any(|reserved| name.eq_ignore_ascii_case(reserved)) {
@@ -94,7 +94,7 @@ fn header_mistake(name: &str, value: &str) -> Option<&'static str> {
     }
 }
 
-fn url_mistake(url: &str) -> Option<&'static str> {
+fn url_error(url: &str) -> Option<&'static str> {
     let uri = url.parse::<Uri>().unwrap_or_default();
     let Some(authority) = uri.authority() else { return Some("must be a URL such as https://api.example.com/v1") };
     let is_loopback = authority.host().trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback());

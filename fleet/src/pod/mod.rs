@@ -13,7 +13,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
 pub const GPU_RESOURCE: &str = "nvidia.com/gpu";
-/// Where an engine serves, unless it is on its node's network.
+/// The port on which an engine serves, unless its pod uses the host network.
 pub const HTTP_PORT: u16 = 8000;
 
 pub const GROUP: &str = "llmgw.dev";
@@ -23,7 +23,7 @@ pub const MODEL_LABEL: &str = "llmgw.dev/model";
 pub const REPLICA_LABEL: &str = "llmgw.dev/replica";
 /// The label with a shard's rank. Rank 0 serves HTTP.
 pub const RANK_LABEL: &str = "llmgw.dev/rank";
-/// Lets an agent find its pods before the scheduler has bound them.
+/// This label lets an agent find its pods before the scheduler has bound them.
 pub const NODE_LABEL: &str = "llmgw.dev/node";
 /// This label has the same value on all placeholder pods of one replica.
 pub const PLACEHOLDER_LABEL: &str = "llmgw.dev/placeholder";

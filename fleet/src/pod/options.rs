@@ -72,7 +72,7 @@ pub struct Taint {
 }
 
 impl PodOptions {
-    /// Managed clusters put this taint on every GPU node, and let any pod that asks for a GPU pass.
+    /// Managed clusters put this taint on every GPU node, and let any pod that requests a GPU tolerate it.
     pub fn tolerate_gpu_taint(&mut self) {
         let key = Some(GPU_RESOURCE.into());
         let operator = Some(Operator::Exists);

@@ -1,4 +1,4 @@
-//! What a shard asks of the scheduler. An engine's pod and the placeholder that stands for it ask the same.
+//! The resources that a shard requests from the scheduler. An engine's pod and its placeholder pod request the same.
 
 use serde_json::{Value, json};
 

@@ -83,7 +83,7 @@ impl From<ReplicaSpec> for v1::ReplicaSpec {
             pool: spec.pool,
             fabric: spec.fabric,
             secret: spec.secret,
-            pod: spec.pod.and_then(|terms| serde_json::to_string(&terms).ok()),
+            pod: spec.pod.and_then(|pod_options| serde_json::to_string(&pod_options).ok()),
             download: spec
                 .download
                 .map(|Download { revision, secret }| v1::replica_spec::Download { revision, secret }),

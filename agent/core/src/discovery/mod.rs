@@ -27,12 +27,12 @@ pub struct GpuInventory {
 pub struct Card {
     /// The fields that the driver gives. [`assemble`] derives the others.
     pub gpu: Gpu,
-    /// Why the driver cannot tell what it is, as after it has fallen off the bus.
+    /// Why the driver cannot identify the GPU, such as after it has fallen off the bus.
     pub unreadable: Option<String>,
-    /// It has no memory of its own, like a GB10.
+    /// Whether the GPU has no memory of its own, like a GB10.
     pub uses_system_memory: bool,
     pub is_mig: bool,
-    /// `Some` on an NVSwitch system that tells: whether Fabric Manager has set the card up.
+    /// Whether Fabric Manager has set the GPU up. Only some NVSwitch systems report this.
     pub has_joined_fabric: Option<bool>,
     pub links_to_switch: bool,
     /// The bus ids at the other end of its NVLinks.
@@ -113,7 +113,7 @@ fn in_bus_order(cards: Vec<Card>) -> Vec<Card> {
 }
 
 impl Card {
-    /// `known` is as much as is known of it.
+    /// A GPU that the driver cannot read. `known` has the fields that are still known.
     pub fn unreadable(known: Gpu, why: &str) -> Self {
         Self { gpu: known, unreadable: Some(why.into()), ..Self::default() }
     }

@@ -8,7 +8,7 @@ use roxmltree::{Document, Node, ParsingOptions};
 use super::{Card, GpuInventory, bus_id};
 
 pub const SOURCE: &str = "nvidia-smi";
-/// For `--query-gpu`, when the XML cannot be had. Old drivers lack the later ones, and refuse a list that has any.
+/// The columns for `--query-gpu`, the fallback for the XML. Old drivers reject a list that has any of the later ones.
 pub const COLUMNS: [&str; 16] = [
     "uuid",
     "name",
@@ -40,7 +40,7 @@ pub enum SmiError {
     Empty,
 }
 
-/// From `nvidia-smi -q -x`.
+/// Parses the output of `nvidia-smi -q -x`.
 pub fn from_xml(text: &str) -> Result<GpuInventory, SmiError> {
     // The DOCTYPE names a file, which is never read.
     let options = ParsingOptions { allow_dtd: true, ..ParsingOptions::default() };
@@ -63,7 +63,7 @@ pub fn from_xml(text: &str) -> Result<GpuInventory, SmiError> {
     inventory(cards, text_at(root, "driver_version"), text_at(root, "cuda_version"))
 }
 
-/// From `--query-gpu` and `--query-compute-apps`, with `--format=csv`.
+/// Parses the output of `--query-gpu` and `--query-compute-apps`, with `--format=csv`.
 pub fn from_csv(gpus: &str, processes: &str) -> Result<GpuInventory, SmiError> {
     let read = |row: Row<'_>| {
         let mut card = card_from(|column, _| row.cell(column));
@@ -76,7 +76,7 @@ pub fn from_csv(gpus: &str, processes: &str) -> Result<GpuInventory, SmiError> {
     inventory(rows(gpus).map(read).collect(), driver_version, None)
 }
 
-/// From `--query-gpu=pci.bus_id,compute_cap --format=csv`. The XML lacks it.
+/// Adds the output of `--query-gpu=pci.bus_id,compute_cap --format=csv`, since the XML lacks compute capabilities.
 pub fn add_capabilities(inventory: &mut GpuInventory, text: &str) {
     for card in &mut inventory.cards {
         let own = rows(text).find(|row| row.get("pci.bus_id").is_some_and(|id| bus_id(id) == card.gpu.bus_id));

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "camelCase")]
 pub struct XidHistory {
     boot_id: String,
-    /// By UUID.
+    /// Each GPU's errors, by its UUID.
     cards: BTreeMap<String, CardErrors>,
 }
 
@@ -16,12 +16,12 @@ pub struct XidHistory {
 #[serde(rename_all = "camelCase")]
 struct CardErrors {
     xids: BTreeSet<u32>,
-    /// The card's energy counter at its latest error, or when it could next be read. It starts again from zero when the driver is loaded anew.
+    /// The card's energy counter at its latest error, or when it could next be read. Reloading the driver resets it.
     energy_millijoules: Option<u64>,
 }
 
 impl XidHistory {
-    /// What was `saved`, unless the node has booted since.
+    /// Continues the `saved` history, unless the node has rebooted since.
     pub fn resume(saved: Option<Self>, boot_id: String) -> Self {
         saved.filter(|saved| saved.boot_id == boot_id).unwrap_or(Self { boot_id, cards: BTreeMap::new() })
     }

@@ -195,11 +195,14 @@ fn command(steps: &[Step]) -> Vec<String> {
     let mut script = String::new();
     let mut numbers = 1..;
     for (index, step) in steps.iter().enumerate() {
-        let is_last = index + 1 == steps.len();
-        script += if is_last { "exec" } else { "" };
+        if index > 0 {
+            script += " && ";
+        }
+        if index + 1 == steps.len() {
+            script += "exec";
+        }
         let own = numbers.by_ref().take(step.program.len() + step.args.len());
         script.extend(own.map(|number| format!(" \"${{{number}}}\"")));
-        script += if is_last { "" } else { " && " };
     }
     ["sh".into(), "-c".into(), script, "sh".into()].into_iter().chain(words).collect()
 }

@@ -14,13 +14,13 @@ const WEIGHTS: &str = "llmgw-weights";
 
 pub(super) struct Storage {
     pub(super) volumes: Vec<Value>,
-    /// For every container.
+    /// The volume mounts of every container.
     pub(super) mounts: Vec<Value>,
-    /// For the engine alone. A download is published by a rename, so nothing may mount it before it has ended.
+    /// The mount of downloaded weights, for the engine only. They appear by a rename, so must not be mounted earlier.
     pub(super) download: Option<Value>,
     /// The whole cache directory, for the init container, which sees the download appear in it.
     pub(super) cache: Option<Value>,
-    /// One of `mounts` has the weights.
+    /// Whether one of `mounts` has the weights.
     pub(super) holds_weights: bool,
 }
 

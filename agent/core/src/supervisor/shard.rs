@@ -24,13 +24,13 @@ const MEMORY_POLL: Duration = Duration::from_secs(1);
 pub(super) struct Shard {
     record: Record,
     saved: Option<Record>,
-    /// Set after a save has failed.
+    /// When to retry a save that has failed.
     save_again_at: Option<Time>,
     rank: usize,
     /// When it entered its state. Starting and Loading count as one.
     since: Time,
     processes: Processes,
-    /// Set if its weights are remote.
+    /// The download of the shard's weights, if their source is remote.
     download: Option<Download>,
     /// A failure that is reported once the log's tail has been read, and whether the log will show its cause.
     undiagnosed: Option<(Failure, bool)>,
@@ -61,7 +61,7 @@ impl Processes {
         matches!(self, Self::NotStarted | Self::Unscheduled | Self::Reserved)
     }
 
-    /// There may be something to observe, and to stop.
+    /// Whether there may be a process or a pod to observe and to stop.
     fn may_exist(self) -> bool {
         matches!(self, Self::Unscheduled | Self::Reserved | Self::Possible)
     }

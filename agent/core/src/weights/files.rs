@@ -15,7 +15,7 @@ const PICKLES: [&str; 3] = ["bin", "pt", "pth"];
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct File {
-    /// In the repository or the bucket.
+    /// The file's path in the repository or the bucket.
     pub path: String,
     pub size: u64,
     pub checksum: Checksum,
