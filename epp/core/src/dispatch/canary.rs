@@ -136,7 +136,7 @@ impl<W> Dispatcher<W> {
         let Some(&model) = self.fleet.owners.get(canary.id) else { return };
         let longest_request = self.settings.timeouts.total;
         self.update_health(canary.id, now, |replica, routing| {
-            // Behind our other requests, a canary may wait for as long as they take without a sign of progress.
+            // A canary that is queued behind this picker's other requests may see no progress for as long as they run.
             let since = if replica.load.requests > 0 { now.saturating_sub(longest_request) } else { canary.started };
             let has_failed = canary.has_failed(replica.has_progressed_since(since.min(canary.started)));
             replica.health.canary_ended(has_failed, routing, now);

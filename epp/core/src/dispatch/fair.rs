@@ -228,7 +228,8 @@ impl BandQueue {
         self.tenants[id].served += if tokens.abs() < MAX_COUNT { tokens / weight } else { 0.0 };
     }
 
-    /// Another picker's clock passes ours only while it does not know what waits here. That time earns no credit.
+    /// Advances the virtual clock to a peer's. A peer's clock gets ahead only while the peer does not know what is
+    /// queued here, and the queued tenants earn no credit for that time.
     pub(super) fn catch_up(&mut self, clock: f64) {
         if clock > self.clock && clock < MAX_COUNT {
             self.clock = clock;

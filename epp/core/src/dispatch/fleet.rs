@@ -73,7 +73,7 @@ pub(super) struct Model {
     /// External providers, which serve only callers whose requests may leave the organisation.
     pub(super) providers: Vec<ReplicaId>,
     pub(super) is_external: bool,
-    /// One for each band, highest first.
+    /// One queue for each band, highest band first.
     pub(super) queues: Vec<BandQueue>,
     /// Requests whose turn has come, and that wait only for the replica to which they are pinned.
     pub(super) parked: Vec<Ticket>,

@@ -49,7 +49,7 @@ impl LoadMeter {
         self.misses = self.misses.saturating_add((!is_in_time).into());
     }
 
-    /// A stream has had `tokens` after its first, in so many `chunks`.
+    /// Records a stream that produced `tokens` after its first token, in `chunks` chunks.
     pub(super) fn streamed(&mut self, tokens: u64, chunks: u64, took: Duration) {
         if tokens.min(chunks) < MIN_TIMED_TOKENS || took.is_zero() {
             return;
@@ -100,7 +100,8 @@ impl<W> Dispatcher<W> {
         loads
     }
 
-    /// The controller adds up all pickers' reports, so each reports its share of what all of them see.
+    /// The number of replicas that this picker's share of the KV cache load would fill. The controller adds up all
+    /// pickers' reports, so load that every picker sees is divided among them.
     fn kv_replicas(&self, model: ModelId, now: Time) -> f64 {
         let cache = self.cache_status(model, now);
         if cache.capacity_tokens == 0 {

@@ -157,7 +157,7 @@ pub struct Grant {
 }
 
 impl Grant {
-    /// The request may be what breaks engines, so its choice is the last one to get it.
+    /// Records a broken prefill. The request may be what crashes engines, so it is not sent to any backup.
     pub fn note_broken_prefill(&mut self) {
         self.has_broken_prefill = true;
         self.replicas.truncate(1);

@@ -9,7 +9,7 @@ use crate::Time;
 
 /// An upload that has sent nothing for this long gives way even to its own tenant.
 const PAUSED_AFTER: Duration = Duration::from_secs(2);
-/// A tenant with more than this part of a resource in uploads is taken to hoard it.
+/// A tenant is hoarding a resource if its uploads hold more than the limit divided by this number.
 pub(super) const UPLOAD_SHARE_DIVISOR: usize = 4;
 /// What Envoy may buffer for a client that does not read.
 const UNREAD_RESPONSE_BYTES: usize = 2 << 20;
@@ -34,7 +34,7 @@ pub(super) enum Resource {
 #[derive(Debug)]
 pub(super) struct OpenRequests<W> {
     requests: SlotMap<OpenRequestId, OpenRequest<W>>,
-    /// Only those with an open request.
+    /// The totals of each tenant that has an open request.
     tenants: HashMap<Arc<str>, Totals>,
 }
 

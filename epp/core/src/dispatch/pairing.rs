@@ -18,7 +18,8 @@ impl Fleet {
         demand: &'a Demand,
         now: Time,
     ) -> impl Iterator<Item = (ReplicaId, &'a Replica)> + use<'a> {
-        // SGLang's halves need Relay, which another gateway cannot offer, and no adapter is loaded for a prefill.
+        // SGLang's disaggregation needs Relay, which a request from another gateway cannot use. Requests for an adapter
+        // are not split either, because adapters are not loaded on prefill replicas.
         let is_barred = decode.spec.needs_concurrent_partner() && demand.caller.max_attempts.is_some();
         let prefill = model.prefill.filter(|_| demand.can_be_split && demand.adapter.is_none() && !is_barred);
         // A decode replica that can prefill by itself need not try a partner that has just refused a request.
@@ -32,7 +33,8 @@ impl Fleet {
 }
 
 impl<'a> FilterResult<'a> {
-    /// Gives open replicas their partners, and keeps to those that suit the prompt if there are any.
+    /// Assigns prefill replicas to the open replicas. If any open replica suits the prompt's length, the others are
+    /// excluded.
     pub(super) fn pair_up(&mut self, fleet: &'a Fleet, model: &Model, now: Time) {
         let least = model.prefill.map_or(f64::MAX, |(_, least)| least as f64);
         let mut unsuited = Vec::new();

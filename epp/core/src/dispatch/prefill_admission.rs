@@ -15,7 +15,7 @@ use crate::{Time, rates::Cached, replica::SHORT_PREFILL};
 
 /// A conversation's turn counts as cached if its replica has this share of it.
 pub(super) const WARM_SHARE: f64 = 0.5;
-/// With less than this share of its last prompt, it is being evicted.
+/// A conversation is being evicted if its replica has less than this share of its last prompt cached.
 const INTACT_SHARE: f64 = 0.9;
 /// A prompt that has waited for the longest hold is forced in while long prefills take less than this share of a
 /// replica's time. Much more, and those that are forced in would push out all the rest.
@@ -36,17 +36,18 @@ pub(super) struct PrefillOptions {
 }
 
 impl FilterResult<'_> {
-    /// Closes the open replicas on which the prompt would cost a conversation its cache, be it another or its own.
+    /// Excludes the open replicas on which this prompt would evict other conversations, or miss its own cached prefix.
     pub(super) fn protect_caches(&mut self, options: PrefillOptions, now: Time) {
         if self.is_retry() {
             return;
         }
-        // A band that may overfill a replica is one that must not wait.
+        // A band whose ceiling is above 1 must not be kept waiting, so this check does not apply to it.
         if options.protects_conversations && self.need.ceiling <= 1.0 {
             self.close(Eligibility::CacheFull, |filtered, entry| !filtered.cache_admits(entry, options, now));
         }
         if let Some(until) = self.worth_waiting_for_own_replica() {
-            // After that it may move, but like any cold prompt it must not take much of a busy fleet's time.
+            // After `until`, the request may move to another replica. Like any uncached prompt, it is then still
+            // limited to a small share of a busy replica's time.
             self.close(Eligibility::LacksPrefix, |filtered, entry| {
                 let is_busy = options.protects_conversations && !is_forced_in(entry, options, now);
                 !filtered.is_warm(entry) && !filtered.is_short(entry) && (now < until || is_busy)
@@ -173,7 +174,8 @@ impl FilterResult<'_> {
             || (!has_higher_band && self.is_cheaper_than_holding(entry, options, now))
     }
 
-    /// Just above what the caches hold, a few quick prefills cost less than holding their turns would.
+    /// Whether to prefill now instead of holding the request. When the load only just exceeds the KV caches, a few
+    /// quick prefills cost less than holding those requests would.
     fn is_cheaper_than_holding(&self, entry: &FilteredReplica<'_>, options: PrefillOptions, now: Time) -> bool {
         let brief = self.settings.admission.longest_hold().mul_f64(BRIEF_SHARE_OF_HOLD);
         let cost = self.prefill_cost(entry.cached);

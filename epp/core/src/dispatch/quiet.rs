@@ -13,7 +13,8 @@ use crate::{Time, replica::Replica};
 
 /// A band counts as active for this long after its last request.
 const ACTIVE_WINDOW: Duration = Duration::from_secs(120);
-/// A replica stays closed for this part of a turn more, for the request that chose it at the last moment.
+/// A replica stays closed after its quiet turn for the turn's length divided by this number, to protect a request that
+/// chose the replica at the last moment.
 const GUARD_DIVISOR: u32 = 8;
 
 /// The bands in which a model has been asked for lately.

@@ -61,7 +61,8 @@ impl<W> Dispatcher<W> {
         self.fleet.ranks_of_engine(id).collect()
     }
 
-    /// The engine's metrics have shown `count` ranks. The halves of a pair choose their ranks themselves.
+    /// Records that the engine's metrics show `count` ranks. Disaggregated prefill and decode engines are not split by
+    /// rank, because they choose their ranks themselves.
     pub fn count_ranks(&mut self, id: ReplicaId, count: usize, now: Time) {
         let Some(spec) = self.fleet.replicas.get(id).map(|replica| &replica.spec) else { return };
         let count = Some(count as u32).filter(|count| *count > 1 && spec.role.is_none());

@@ -6,7 +6,8 @@ use super::{
 };
 use crate::{Error, Time, request::Caller};
 
-/// This part of `limits.maxConcurrentRequests` is added for small tenants, when nothing of the others' can be displaced.
+/// When no request can be displaced, small tenants may exceed `limits.maxConcurrentRequests` by the limit divided by
+/// this number.
 const OVERFLOW_DIVISOR: usize = 4;
 
 impl<W> Dispatcher<W> {
@@ -29,7 +30,7 @@ impl<W> Dispatcher<W> {
     pub fn hold_bytes(&mut self, id: OpenRequestId, bytes: usize, is_last: bool, now: Time) -> Result<(), Error> {
         let (tenant, band, so_far) = self.open_requests.describe(id).ok_or(Error::Displaced)?;
         let limits = &self.settings.limits;
-        // Envoy refuses everyone when its heap is full.
+        // One tenant's bytes in Envoy are limited, because Envoy refuses all requests when its heap is full.
         let tenants_part = (limits.max_envoy_bytes.0 / 2).max(limits.max_request_bytes.0);
         if self.settings.auth.enabled && self.open_requests.totals(&tenant).bytes_in_envoy() + bytes > tenants_part {
             return Err(Error::Overloaded);
@@ -46,7 +47,7 @@ impl<W> Dispatcher<W> {
         Ok(())
     }
 
-    /// Returns the bytes that it holds, for [`Self::submit`]. If that fails, they must be released.
+    /// Takes the request's held bytes, to pass to [`Self::submit`]. If that call fails, the caller must release them.
     pub fn take_bytes(&mut self, id: OpenRequestId) -> usize {
         self.open_requests.take_bytes(id)
     }
@@ -82,7 +83,8 @@ impl<W> Dispatcher<W> {
         true
     }
 
-    /// A newest request in the lowest band, since it has invested the least waiting.
+    /// Picks a request to displace from the lowest non-empty band below `band`. A tenant's newest request is chosen,
+    /// because it has waited least.
     fn lowest_below(&self, band: usize) -> Option<Ticket> {
         (band + 1..self.settings.admission.bands.len()).rev().find_map(|lower| {
             let longest =
@@ -91,7 +93,7 @@ impl<W> Dispatcher<W> {
         })
     }
 
-    /// A request in the claimant's own band, of a tenant that holds more.
+    /// Picks a request to displace from the claimant's own band, of a tenant that holds more than the claimant.
     fn greediest_in_band(&self, resource: Resource, claimant: Claimant<'_>, so_far: usize) -> Option<Ticket> {
         let Claimant { tenant, band, more, .. } = claimant;
         let mut queues = self.fleet.models.values().filter_map(|model| model.queues.get(band));

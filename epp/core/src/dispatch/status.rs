@@ -14,7 +14,7 @@ pub struct ReplicaStatus {
     pub ejection_reason: Option<&'static str>,
     pub inflight: u32,
     pub stale: bool,
-    /// Declared, or learned by seeing it full.
+    /// The number of sequences that the engine runs at once, as declared or as learned by seeing the engine full.
     pub slots: Option<u32>,
     pub scores: Scores,
     /// Prompt blocks that it is thought to have cached.
@@ -35,7 +35,7 @@ pub struct QueueStatus {
 pub struct PoolStatus {
     pub model: Arc<str>,
     pub pool: Arc<str>,
-    /// The mean over its replicas, by capacity. An ejected one counts as full.
+    /// The mean saturation of the model's replicas, weighted by capacity. An ejected replica counts as full.
     pub saturation: f64,
 }
 
@@ -60,7 +60,7 @@ impl CacheStatus {
 }
 
 impl<W> Dispatcher<W> {
-    /// One for each engine, over all its data-parallel ranks.
+    /// Returns one status for each engine, which covers all its data-parallel ranks.
     pub fn replicas(&self, now: Time) -> Vec<ReplicaStatus> {
         let engines = self.fleet.replicas.iter().filter(|(_, replica)| replica.spec.rank_index() == 0);
         let statuses = engines.map(|(id, first)| {

@@ -74,27 +74,27 @@ pub enum ReplicaVerdict {
 pub enum Eligibility {
     /// It can take the request. In a trace, this means that the request's turn had not come.
     Open,
-    /// It has no room for the request's band.
+    /// The replica has no room for the request's band.
     Full,
     /// It has other prompts to prefill first, or another long prompt is next.
     Prefilling,
     /// The prompt would push conversations out of its KV cache that are about to return.
     CacheFull,
-    /// Kept free of this band's prompts for the moment.
+    /// The replica is in a quiet turn, and takes no prompts of this band for now.
     Quiet,
     /// A pool of higher priority had room.
     LowerPool,
-    /// Another has the conversation cached, and is worth the wait.
+    /// Another replica has the conversation cached, and is worth waiting for.
     LacksPrefix,
-    /// Another has the adapter loaded.
+    /// Another replica has the adapter loaded.
     LacksAdapter,
     /// Another suits the prompt's length better: it has a prefill replica for a long one, or needs none for a short one.
     WrongRole,
-    /// The request is pinned to another, or kept to others.
+    /// The request is pinned or restricted to other replicas.
     NotPinned,
     /// It serves another model, cannot serve the adapter, or needs a prefill replica and has none.
     Incompatible,
-    /// It has already failed the request.
+    /// The replica has already failed this request.
     Tried,
     Busy,
     Ejected,

@@ -190,7 +190,7 @@ impl<W> Dispatcher<W> {
             waiting.flow.close(&mut self.fleet, now);
             self.fleet.postpone_turn(waiting.flow.model, &waiting.demand, now);
             self.events.push(Event::Decided(waiting.waker, Err(error), trace));
-            // It may have been all that held up the ones behind it.
+            // The refused request may have been blocking the requests behind it, so the queue is tried again.
             self.retries.insert(waiting.flow.model, now);
         }
     }
@@ -237,7 +237,7 @@ impl<W> Dispatcher<W> {
         let Some(State::Waiting(waiting)) = self.requests.get_mut(ticket) else { return };
         let Some(hold) = self.fleet.models[waiting.flow.model].cold_start_hold() else { return };
         self.deadlines.remove(&(waiting.deadline, ticket));
-        // Envoy's timeouts follow from the setting.
+        // The wait is capped at `hold_timeout`, because Envoy's timeouts are derived from that setting.
         waiting.deadline = waiting.flow.since + hold.min(self.settings.admission.hold_timeout);
         self.deadlines.insert((waiting.deadline, ticket));
     }

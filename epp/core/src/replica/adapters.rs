@@ -10,9 +10,9 @@ use crate::{Api, adapter::Adapter};
 
 #[derive(Debug, Default)]
 pub(crate) struct Adapters {
-    /// The id that each name stands for there.
+    /// The id of each adapter that is loaded on the replica, by the adapter's name.
     pub(crate) loaded: FxHashMap<Arc<str>, u64>,
-    /// An id for each request that is having one loaded.
+    /// The ids of the adapters being loaded, with one entry for each request that waits for a load.
     loading: Vec<u64>,
 }
 

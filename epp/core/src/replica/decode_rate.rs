@@ -115,7 +115,7 @@ impl DecodeRate {
 }
 
 impl Scrape {
-    /// What each of our sequences got since the `previous` scrape.
+    /// The tokens generated for each of this picker's sequences since the `previous` scrape.
     fn tokens_since(self, previous: Self) -> f64 {
         let busy_seconds = self.busy_seconds - previous.busy_seconds;
         let ours = (self.sequence_seconds - previous.sequence_seconds) / busy_seconds;
@@ -126,7 +126,7 @@ impl Scrape {
             (Decoded::Batches(old), Decoded::Batches(new)) => new.saturating_sub(old) as f64 * previous.running_share,
             _ => 0.0,
         };
-        // Others kept the engine at work while we had nothing there.
+        // Other senders' tokens from the time when this picker had no request on the engine are left out.
         let seconds = self.at.saturating_sub(previous.at).as_secs_f64();
         if previous.unknown_sequences > 0 { each * (busy_seconds / seconds).min(1.0) } else { each }
     }

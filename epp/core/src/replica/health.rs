@@ -13,9 +13,9 @@ const MAX_BACKOFF: Duration = Duration::from_secs(4);
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum HealthStatus {
     Healthy,
-    /// It has just turned a request away.
+    /// The replica has just refused a request.
     Busy,
-    /// It gets requests only when there is nothing else.
+    /// The replica gets requests only when no other replica is available.
     Ejected,
 }
 
@@ -35,7 +35,7 @@ pub(crate) enum EngineIdentity {
 #[derive(Debug, Default)]
 pub(crate) struct Health {
     pub(crate) identity: EngineIdentity,
-    /// Its probe fails.
+    /// The replica's probe is failing.
     down: bool,
     /// The engine has requests but makes no progress.
     stalled: bool,
@@ -44,7 +44,7 @@ pub(crate) struct Health {
     breaker: Option<OpenBreaker>,
     backoff: Duration,
     busy_until: Time,
-    /// A request has been sent to see whether it still turns them away.
+    /// A trial request has been sent to see whether the replica still refuses requests.
     busy_trial: bool,
 }
 
@@ -132,14 +132,15 @@ impl Health {
         }
     }
 
-    /// A request has failed there, and may itself be the cause. Enough of these call for a canary, which decides.
+    /// Records a failure that the request itself may have caused. Enough such failures trigger a canary, which decides
+    /// whether the replica is broken.
     pub(crate) fn suspect(&mut self, routing: &Routing) {
         if self.count_fault(routing) && self.canary == CanaryState::Unneeded {
             self.canary = CanaryState::Wanted;
         }
     }
 
-    /// No connection to it could be made.
+    /// Records that no connection to the replica could be made.
     pub(crate) fn unreachable(&mut self, routing: &Routing, now: Time) {
         self.turned_away(now);
         if self.count_fault(routing) {

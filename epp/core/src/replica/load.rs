@@ -72,7 +72,8 @@ impl Load {
         self.streamed_prefill + self.unstreamed_prefill
     }
 
-    /// The part of `amount` that falls to `queued` of the requests that have shown no token.
+    /// The part of `amount` that belongs to `queued` requests, if it is divided evenly among the requests that have
+    /// produced no token.
     pub(super) fn share_of_queued(self, amount: u64, queued: u32) -> u64 {
         let unstarted = self.requests.saturating_sub(self.live_streams).max(1);
         amount / u64::from(unstarted) * u64::from(queued.min(unstarted))

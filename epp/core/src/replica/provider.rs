@@ -10,9 +10,9 @@ use crate::{Api, Error, dispatch::Demand};
 pub struct Provider {
     /// A key of the setting `providers`.
     pub name: Arc<str>,
-    /// What it calls the model.
+    /// The provider's name for the model.
     pub model: Arc<str>,
-    /// `None` for all.
+    /// The APIs that the provider accepts. `None` means all of them.
     apis: Option<Vec<ProviderApi>>,
     allowed_unpriced: Vec<String>,
     pub(crate) may_store: bool,
@@ -38,7 +38,7 @@ impl Provider {
         self.rejection("", demand).is_none()
     }
 
-    /// Why it cannot be sent this request for `model`.
+    /// Returns the reason why the provider cannot take this request for `model`, if there is one.
     pub(crate) fn rejection(&self, model: &str, demand: &Demand) -> Option<Error> {
         if let Some(api) = demand.api.filter(|api| !self.serves(*api)) {
             return Some(Error::ProviderLacksApi { model: model.into(), path: api.path() });

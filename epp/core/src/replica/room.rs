@@ -23,17 +23,18 @@ pub(crate) struct CapacityNeed {
     pub(crate) shares_model: bool,
 }
 
-/// An outranked request leaves this part of a replica's slots free. It cannot leave all: the other picker may never
-/// take it.
+/// An outranked request leaves a replica's slots divided by this number free for the peer's request. It does not leave
+/// them all, because the peer may never use them.
 const SPARE_SLOTS_DIVISOR: u32 = 8;
 /// An outranked request leaves an empty replica alone for only this many peer syncs, for the same reason.
 const MAX_YIELD_SYNCS: u32 = 5;
-/// No request asks for more than this part of a KV cache, so an outranked one leaves as much.
+/// A request needs at most the KV cache's size divided by this number, so an outranked request leaves that much free.
 const MAX_KV_SHARE_DIVISOR: u64 = 4;
 
 impl Replica {
     pub(crate) fn has_room(&self, need: CapacityNeed, admission: &Admission, pickers: u32) -> bool {
-        // Whatever its gauges say, and however large the request is, one request can always be tried.
+        // An idle replica accepts one request, whatever its gauges say and however large the request is, unless it is
+        // being left for a peer.
         let yields_to_peer =
             need.is_outranked && self.peer_load.is_some_and(|peer_load| peer_load.idle_syncs < MAX_YIELD_SYNCS);
         if self.known_load().requests == 0 && !yields_to_peer {
@@ -58,7 +59,7 @@ impl Replica {
             && (need.is_overdue || self.can_finish(need, pickers))
     }
 
-    /// Whether its KV cache holds the whole prompt, and all the output that is expected there.
+    /// Whether the replica's KV cache can hold the whole prompt, and the expected output of all its requests.
     fn can_finish(&self, need: CapacityNeed, pickers: u32) -> bool {
         let tokens = need.tokens.saturating_sub(need.shared_tokens)
             + self.output_to_reserve(need.output_tokens)
@@ -72,7 +73,7 @@ impl Replica {
         self.cache_tokens().is_some_and(|capacity| need.tokens + need.output_tokens > capacity / MAX_KV_SHARE_DIVISOR)
     }
 
-    /// One request for many choices must not close the replica to all others.
+    /// Caps the KV cache reserved for a request's output, so that a request for many choices cannot block all others.
     pub(crate) fn output_to_reserve(&self, expected_tokens: u64) -> u64 {
         self.cache_tokens().map_or(expected_tokens, |capacity| expected_tokens.min(capacity / MAX_KV_SHARE_DIVISOR))
     }
@@ -83,7 +84,8 @@ impl Replica {
         used.map_or(self.known_load().context_tokens, |(usage, capacity)| (usage * capacity as f64) as u64)
     }
 
-    /// A request counts for no more than its band may hold, or it would shut higher bands out until all of it had run.
+    /// Caps the sequences counted for a request at its band's limit. Otherwise the request would shut out higher bands
+    /// until all its sequences had run.
     pub(crate) fn sequences_to_count(&self, sequences: u32, ceiling: f64, admission: &Admission) -> u32 {
         if ceiling < 1.0 { sequences.min(self.limit(ceiling, admission)) } else { sequences }
     }
@@ -96,7 +98,7 @@ impl Replica {
                 || pickers > 1)
     }
 
-    /// 1 when its slots or its KV ceiling are full.
+    /// The replica's saturation, which is 1 when its slots are full or its KV cache use is at the ceiling.
     pub(crate) fn saturation(&self, admission: &Admission, pickers: u32) -> f64 {
         let slots = self.slots.known().unwrap_or_else(|| self.limit(1.0, admission)).max(1);
         let kv = self.kv_usage(0, pickers).unwrap_or(0.0) / admission.kv_ceiling;
@@ -154,7 +156,7 @@ impl Replica {
             Some(slots) if ceiling < 1.0 => (slots, ceiling),
             Some(slots) => (slots.saturating_add(waiting), ceiling),
             None if self.stale => (admission.stale_max_inflight, ceiling),
-            // The size cannot be learned without reaching it, so there is no reserve yet.
+            // The slot count can be learned only by filling the engine, so no slots are reserved for higher bands yet.
             None => (self.slots.guess(waiting), ceiling.max(1.0)),
         };
         ((f64::from(whole) * share + 1e-9) as u32).max(1)
@@ -166,7 +168,7 @@ impl Replica {
         if let Some(peer_load) = self.peer_load {
             return peer_load.allowance(limit.saturating_sub(peer_load.load.sequences + self.unknown_sequences()));
         }
-        // Rounded up, the shares together would take the reserve.
+        // The share is rounded down, or the pickers together would use the slots reserved for higher bands.
         let share = (limit / pickers).max(1);
         let Some(snapshot) = self.fresh_snapshot() else { return share };
         if pickers == 1 {

@@ -51,7 +51,7 @@ impl Slots {
         self.declared.or(self.was_ever_full.then_some(self.most_running))
     }
 
-    /// How many to allow while the number is unknown.
+    /// The number of sequences to allow while the slot count is unknown.
     pub(crate) fn guess(&self, target_waiting: u32) -> u32 {
         let proven = self.most_running.max(self.unqueued);
         if self.queues_now || self.was_ever_full {

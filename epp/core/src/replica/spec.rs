@@ -61,7 +61,7 @@ impl ReplicaSpec {
         }
     }
 
-    /// The same on every picker.
+    /// A hash that identifies the replica, and is the same on every picker.
     pub(crate) fn name_hash(name: &str, rank_index: u32) -> u64 {
         xxhash_rust::xxh3::xxh3_64_with_seed(name.as_bytes(), rank_index.into())
     }
@@ -88,7 +88,8 @@ impl ReplicaSpec {
         self.role.is_some() && self.engine.traits().disaggregation == Some(Disaggregation::Concurrent)
     }
 
-    /// Envoy has no keys or authorities, and could not be called back if a concurrent prefill failed.
+    /// Whether requests must go through Relay. Envoy has no API keys or CA certificates for the replica, and its
+    /// request could not be cancelled if a concurrent prefill failed.
     pub fn needs_relay(&self) -> bool {
         self.provider.is_some() || self.access.proxy.is_some() || self.needs_concurrent_partner()
     }

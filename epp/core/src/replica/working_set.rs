@@ -23,7 +23,7 @@ pub(crate) struct IdleContext {
 }
 
 impl WorkingSet {
-    /// A cache of `capacity` tokens holds no more than that, so this keeps no more.
+    /// Adds an idle conversation, and then drops entries until the working set fits into `capacity` tokens.
     pub(crate) fn add(&mut self, conversation: u64, until: Time, context: IdleContext, capacity: u64) {
         self.remove(conversation, until);
         self.tokens_by_band.resize(self.tokens_by_band.len().max(context.band + 1), 0);

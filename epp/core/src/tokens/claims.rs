@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 use super::TokenError;
 
 const MAX_VALUES: usize = 1024;
-/// A long name is repeated for each value of its list.
+/// Limits the size of the flattened claims, in which a list's name is repeated for each of its values.
 const MAX_BYTES: usize = 128 << 10;
 
 /// Names and values. A nested claim is named `outer/inner`, and a list has a pair for each of its values.
