@@ -86,11 +86,7 @@ def helm_values(schema: dict[str, Any], prefix: str = "") -> Iterator[str]:
 
 def routes() -> Iterator[str]:
     yield from (f"route {route.strip()}" for route in GATEWAY_ROUTES.split(","))
-    admin_api = json.loads((version.ROOT / "docs/reference/admin-api.json").read_text())
-    for path, methods in admin_api["paths"].items():
-        # Only the gateway serves the login.
-        if path != "/admin/v1/login":
-            yield from (f"admin-route {method.upper()} {path.replace('{name}', 'NAME')}" for method in methods)
+    yield from (f"admin-route {route.strip()}" for route in HEALTH_ROUTES.split(","))
     admin_api = json.loads((version.ROOT / "docs/reference/admin-api.json").read_text())
     for path, methods in admin_api["paths"].items():
         # Only the gateway serves the login.
@@ -105,8 +101,10 @@ def headers() -> Iterator[str]:
 
 def errors() -> Iterator[str]:
     """With its status, where a code always has the same one."""
-    tables = read("epp/core/src/error.rs") + read("envoy/src/local_reply.rs")
+    tables = read("epp/core/src/error/mod.rs") + read("envoy/src/local_reply.rs")
     statuses = {code: status for status, code in re.findall(r'(\d{3}), "(\w+)"', tables)}
+    # This code can also carry the engine's own status.
+    del statuses["engine_error"]
     section = read("docs/api.md").split("\n## Errors")[1].split("\n## ")[0]
     for code in re.findall(r"`([a-z_]+)`", section):
         if code in statuses:
