@@ -19,6 +19,21 @@ const STREAMS: usize = 250;
 const IDLE_STREAMS: usize = 1000;
 const COLUMNS: [&str; 6] = ["1 KB: latency p50", "p99", "CPU", "400 KB: CPU", "CPU a chunk", "Memory a stream"];
 
+/// What one build costs in one round. CPU is that of Envoy, the picker and the controller together.
+struct Cost {
+    p50_ms: f64,
+    p99_ms: f64,
+    small_cpu_us: f64,
+    large_cpu_us: f64,
+    chunk_cpu_us: f64,
+    stream_kb: f64,
+}
+
+struct Round {
+    baseline: Cost,
+    current: Cost,
+}
+
 pub(crate) async fn run() {
     let baseline = PathBuf::from(std::env::var_os("BASELINE").expect("BASELINE must name an earlier llmgw binary"));
     let builds = [Some(baseline), None];
@@ -34,23 +49,38 @@ pub(crate) async fn run() {
         let chunk = side_by_side(&paths, async |path| loads::chunk_cpu(path, STREAMS).await).await;
         eprintln!("{delivery:?}: µs of Envoy, picker and controller: {small:.0?} {large:.0?} {chunk:.1?}");
 
-        let mut rows = Vec::new();
-        for (index, build) in builds.iter().enumerate() {
-            tools::use_llmgw(build.clone());
+        let cost_of = async |index: usize| {
+            tools::use_llmgw(builds[index].clone());
             let stream_kb = stream_memory(delivery, IDLE_STREAMS, 1000).await * 1024.0 / IDLE_STREAMS as f64;
             let Latency { p50_ms, p99_ms } = latency[index];
-            let [small, large, chunk] = [&small, &large, &chunk].map(|cpu| cpu[index].iter().sum::<f64>());
-            rows.push([p50_ms, p99_ms, small, large, chunk, stream_kb]);
-        }
-        rows
+            Cost {
+                p50_ms,
+                p99_ms,
+                small_cpu_us: small[index].iter().sum(),
+                large_cpu_us: large[index].iter().sum(),
+                chunk_cpu_us: chunk[index].iter().sum(),
+                stream_kb,
+            }
+        };
+        Round { baseline: cost_of(0).await, current: cost_of(1).await }
     })
     .await;
 
     print_header("This build over the baseline", &[&["Delivery"][..], &COLUMNS].concat());
     for (rounds, delivery) in samples.iter().zip(deliveries) {
-        let cell =
-            |column: usize| format!("{:.2}x", median(rounds.iter().map(|rows| rows[1][column] / rows[0][column])));
-        println!("| {delivery:?} | {} |", Vec::from_iter((0..COLUMNS.len()).map(cell)).join(" | "));
+        let ratio = |value: fn(&Cost) -> f64| {
+            let ratios = rounds.iter().map(|round| value(&round.current) / value(&round.baseline));
+            format!("{:.2}x", median(ratios))
+        };
+        let cells = [
+            ratio(|cost| cost.p50_ms),
+            ratio(|cost| cost.p99_ms),
+            ratio(|cost| cost.small_cpu_us),
+            ratio(|cost| cost.large_cpu_us),
+            ratio(|cost| cost.chunk_cpu_us),
+            ratio(|cost| cost.stream_kb),
+        ];
+        println!("| {delivery:?} | {} |", cells.join(" | "));
     }
 }
 

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
+    path::Path,
     sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
@@ -52,12 +53,42 @@ struct RouteDelays {
     delays: Vec<f64>,
 }
 
+/// Measures the controller's process in one phase after another.
+struct PhaseMeter {
+    pid: u32,
+    route_delays: Arc<Mutex<RouteDelays>>,
+    began: Instant,
+    cpu_before: f64,
+}
+
+impl PhaseMeter {
+    fn start(pid: u32, route_delays: Arc<Mutex<RouteDelays>>) -> Self {
+        Self { pid, route_delays, began: Instant::now(), cpu_before: cpu_seconds(&[pid]) }
+    }
+
+    /// Prints the row of the phase that has just ended, and begins the next.
+    fn report(&mut self, phase: &str) {
+        let began = std::mem::replace(&mut self.began, Instant::now());
+        let cpu_now = cpu_seconds(&[self.pid]);
+        let cpu_used = cpu_now - self.cpu_before;
+        self.cpu_before = cpu_now;
+        let seconds = began.elapsed().as_secs_f64();
+        let delays = std::mem::take(&mut self.route_delays.lock().delays);
+        let [median, p99, slowest] = [0.5, 0.99, 1.0].map(|share| {
+            if delays.is_empty() { String::new() } else { format!("{:.0}", quantile(delays.clone(), share)) }
+        });
+        let load = cpu_used / seconds * 100.0;
+        let peak = peak_mebibytes(&[self.pid]);
+        println!(
+            "| {phase} | {seconds:.0} | {load:.1} | {peak:.0} | {} | {median} | {p99} | {slowest} |",
+            delays.len()
+        );
+    }
+}
+
 pub(crate) async fn run() {
     let Some(kubeconfig) = tools::variable("LLMGW_BENCH_KUBECONFIG") else { return };
-    let config = kube::config::Kubeconfig::read_from(&kubeconfig).unwrap();
-    let client =
-        kube::Client::try_from(kube::Config::from_custom_kubeconfig(config, &Default::default()).await.unwrap())
-            .unwrap();
+    let client = connect(Path::new(&kubeconfig)).await;
     let mut tasks = JoinSet::new();
     set_up(&client, &mut tasks).await;
 
@@ -85,25 +116,7 @@ pub(crate) async fn run() {
     let columns =
         ["Phase", "Seconds", "% of a core", "Peak MiB", "Replicas routed", "Delay p50, ms", "p99, ms", "Slowest, ms"];
     print_header(&format!("A controller with {NODES} agents and {MODELS} Models of {REPLICAS} replicas"), &columns);
-    let mut phase_began = Instant::now();
-    let mut cpu_before = cpu_seconds(&[controller.id()]);
-    let mut report = |phase: &str| {
-        let began = std::mem::replace(&mut phase_began, Instant::now());
-        let cpu_now = cpu_seconds(&[controller.id()]);
-        let cpu_used = cpu_now - cpu_before;
-        cpu_before = cpu_now;
-        let seconds = began.elapsed().as_secs_f64();
-        let delays = std::mem::take(&mut route_delays.lock().delays);
-        let [median, p99, slowest] = [0.5, 0.99, 1.0].map(|share| {
-            if delays.is_empty() { String::new() } else { format!("{:.0}", quantile(delays.clone(), share)) }
-        });
-        let load = cpu_used / seconds * 100.0;
-        let peak = peak_mebibytes(&[controller.id()]);
-        println!(
-            "| {phase} | {seconds:.0} | {load:.1} | {peak:.0} | {} | {median} | {p99} | {slowest} |",
-            delays.len()
-        );
-    };
+    let mut phases = PhaseMeter::start(controller.id(), route_delays.clone());
 
     tasks.spawn(picker(address.clone(), credentials(Role::Picker, "picker"), route_delays.clone()));
     for name in (0..NODES).map(node_name) {
@@ -112,17 +125,23 @@ pub(crate) async fn run() {
     }
     apply_all(&client, (0..MODELS).map(|number| model(number, "first"))).await;
     until("every replica is routed", async || route_delays.lock().routed == MODELS * REPLICAS).await;
-    report("all agents and Models come at once");
+    phases.report("all agents and Models come at once");
     sleep(PHASE / 2).await;
-    report("the controller writes its objects");
+    phases.report("the controller writes its objects");
     sleep(PHASE).await;
-    report("settled");
+    phases.report("settled");
     for number in 0..12 {
         apply_all(&client, [model(number, "second")]).await;
         sleep(PHASE / 12).await;
     }
-    report("a rollout begins every 5 s");
+    phases.report("a rollout begins every 5 s");
     assert!(tasks.try_join_next().is_none(), "an agent or the picker has lost its stream");
+}
+
+async fn connect(kubeconfig: &Path) -> kube::Client {
+    let kubeconfig = kube::config::Kubeconfig::read_from(kubeconfig).unwrap();
+    let config = kube::Config::from_custom_kubeconfig(kubeconfig, &Default::default()).await.unwrap();
+    kube::Client::try_from(config).unwrap()
 }
 
 fn node_name(number: usize) -> String {

@@ -16,6 +16,20 @@ use crate::{
 
 const IDLE_FOR: Duration = Duration::from_secs(6);
 
+/// The picker's growth for each delivery, with small (1 KB) and large (400 KB) prompts.
+struct OpenStreamsMib {
+    direct_small: f64,
+    relay_small: f64,
+    direct_large: f64,
+    relay_large: f64,
+}
+
+struct PickerCost {
+    /// For one request.
+    cpu_us: f64,
+    peak_mib: f64,
+}
+
 pub(crate) async fn run() {
     let instant = loads::engine("0s").await;
     let paced = loads::engine("50ms").await;
@@ -24,44 +38,48 @@ pub(crate) async fn run() {
     let sizes = [100, 1000];
     let samples = measure::interleaved("streams", &sizes, async |&streams| {
         let shares = loads::chunk_cpu(&Path::Llmgw(Delivery::Direct).start(paced.address).await, streams).await;
-        vec![shares.iter().sum::<f64>() * streams as f64 / 1000.0]
-    });
-    rows.extend(compare(&["Streams: CPU for one chunk of every stream, ms"], sizes, samples.await));
+        shares.iter().sum::<f64>() * streams as f64 / 1000.0
+    })
+    .await;
+    rows.push(row("Streams: CPU for one chunk of every stream, ms", sizes, &samples, |cost| *cost));
 
     let sizes = [200, 2000];
-    let samples = measure::interleaved("open streams", &sizes, async |&streams| {
-        let memory = async |delivery, prompt_bytes| stream_memory(delivery, streams, prompt_bytes).await;
-        let mut growth = Vec::new();
-        for prompt_bytes in [1000, 400_000] {
-            growth.extend([memory(Delivery::Direct, prompt_bytes).await, memory(Delivery::Relay, prompt_bytes).await]);
-        }
-        growth
-    });
-    let names = ["Direct, 1 KB", "Relay, 1 KB", "Direct, 400 KB", "Relay, 400 KB"];
-    let names = names.map(|kind| format!("Open streams, {kind} prompts: picker's growth, MiB"));
-    rows.extend(compare(&names.each_ref().map(String::as_str), sizes, samples.await));
+    let samples = measure::interleaved("open streams", &sizes, async |&streams| OpenStreamsMib {
+        direct_small: stream_memory(Delivery::Direct, streams, 1000).await,
+        relay_small: stream_memory(Delivery::Relay, streams, 1000).await,
+        direct_large: stream_memory(Delivery::Direct, streams, 400_000).await,
+        relay_large: stream_memory(Delivery::Relay, streams, 400_000).await,
+    })
+    .await;
+    let name = |kind: &str| format!("Open streams, {kind} prompts: picker's growth, MiB");
+    rows.push(row(&name("Direct, 1 KB"), sizes, &samples, |mib| mib.direct_small));
+    rows.push(row(&name("Relay, 1 KB"), sizes, &samples, |mib| mib.relay_small));
+    rows.push(row(&name("Direct, 400 KB"), sizes, &samples, |mib| mib.direct_large));
+    rows.push(row(&name("Relay, 400 KB"), sizes, &samples, |mib| mib.relay_large));
 
     if let Some(recordings) = tools::data("engines") {
         let page = fs::read_to_string(recordings.join("vllm-0.32.0/metrics-load.txt")).unwrap();
         let sizes = [10, 100];
         let samples =
-            measure::interleaved("scrapes", &sizes, async |&engines| vec![idle_cpu_percent(&page, engines).await]);
-        rows.extend(compare(&["Endpoints: an idle picker, % of a core"], sizes, samples.await));
+            measure::interleaved("scrapes", &sizes, async |&engines| idle_cpu_percent(&page, engines).await).await;
+        rows.push(row("Endpoints: an idle picker, % of a core", sizes, &samples, |cost| *cost));
     }
 
     let sizes = [100, 1000];
-    let samples = measure::interleaved("picks", &sizes, async |&replicas| {
-        vec![median(picks::pick_times(replicas as u16, false))]
-    });
-    rows.extend(compare(&["Endpoints: a pick, µs"], sizes, samples.await));
+    let samples =
+        measure::interleaved("picks", &sizes, async |&replicas| median(picks::pick_times(replicas as u16, false)))
+            .await;
+    rows.push(row("Endpoints: a pick, µs", sizes, &samples, |cost| *cost));
 
     let sizes = [10_000, 100_000];
-    let samples = measure::interleaved("keys", &sizes, async |&keys| with_keys(instant.address, keys as i64).await);
-    rows.extend(compare(&["Keys: picker's CPU a request, µs", "Keys: picker, MiB"], sizes, samples.await));
+    let samples =
+        measure::interleaved("keys", &sizes, async |&keys| with_keys(instant.address, keys as i64).await).await;
+    rows.push(row("Keys: picker's CPU a request, µs", sizes, &samples, |cost| cost.cpu_us));
+    rows.push(row("Keys: picker, MiB", sizes, &samples, |cost| cost.peak_mib));
 
     let sizes = [2000, 20_000];
-    let samples = measure::interleaved("queues", &sizes, async |&depth| vec![picks::queue_time(depth as u64) / 1000.0]);
-    rows.extend(compare(&["Queue depth: time to fill and empty the queue, ms"], sizes, samples.await));
+    let samples = measure::interleaved("queues", &sizes, async |&depth| picks::queue_time(depth as u64) / 1000.0).await;
+    rows.push(row("Queue depth: time to fill and empty the queue, ms", sizes, &samples, |cost| *cost));
 
     print_header("Growth (target: 10x)", &["Measure", "Smaller size", "Cost", "Larger size", "Cost", "Ratio"]);
     for row in &rows {
@@ -69,19 +87,13 @@ pub(crate) async fn run() {
     }
 }
 
-/// Formats a row for each of `names`. `samples` is indexed by size, then by round, and then like `names`.
-fn compare(names: &[&str], sizes: [usize; 2], samples: Vec<Vec<Vec<f64>>>) -> Vec<String> {
+/// Formats a row that compares the median `cost` at two sizes. `samples` has the rounds of each size.
+fn row<S>(name: &str, sizes: [usize; 2], samples: &[Vec<S>], cost: impl Fn(&S) -> f64) -> String {
     let [small_size, large_size] = sizes;
-    let mut rows = Vec::new();
-    for (index, name) in names.iter().enumerate() {
-        let small = median(samples[0].iter().map(|round| round[index]));
-        let large = median(samples[1].iter().map(|round| round[index]));
-        rows.push(format!(
-            "| {name} | {small_size} | {small:.1} | {large_size} | {large:.1} | {:.1}x |",
-            large / small
-        ));
-    }
-    rows
+    let [small_rounds, large_rounds] = samples else { unreachable!() };
+    let small = median(small_rounds.iter().map(&cost));
+    let large = median(large_rounds.iter().map(&cost));
+    format!("| {name} | {small_size} | {small:.1} | {large_size} | {large:.1} | {:.1}x |", large / small)
 }
 
 /// Returns how many MiB the picker grows by, from having served one request to holding `streams` open streams that have
@@ -124,8 +136,8 @@ async fn idle_cpu_percent(page: &str, engines: usize) -> f64 {
     used / IDLE_FOR.as_secs_f64() * 100.0
 }
 
-/// Returns the picker's CPU microseconds a request, and its peak MiB. Each request has a random key.
-async fn with_keys(engine: SocketAddr, keys: i64) -> Vec<f64> {
+/// Measures a picker that holds this many keys. Each request has a random key.
+async fn with_keys(engine: SocketAddr, keys: i64) -> PickerCost {
     const CLIENTS: u64 = 32;
     const PER_CLIENT: u64 = 150;
     let site = Site::start(&model("sim", &[engine], json!({"each": {"maxConcurrency": loads::SLOTS}})), "", 1).await;
@@ -143,5 +155,5 @@ async fn with_keys(engine: SocketAddr, keys: i64) -> Vec<f64> {
     let picker = gateway.picker.id();
     let work = join_all((0..CLIENTS).map(client));
     let cpu_us = loads::cpu_per_item(&[picker], (CLIENTS * PER_CLIENT) as usize, work).await;
-    vec![cpu_us[0], mebibytes(picker, "VmHWM")]
+    PickerCost { cpu_us: cpu_us[0], peak_mib: mebibytes(picker, "VmHWM") }
 }

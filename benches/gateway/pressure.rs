@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    net::SocketAddr,
     time::{Duration, Instant},
 };
 
@@ -31,6 +32,11 @@ const SETTINGS: &str = "relay: {maxTotalBytes: 256MiB}\nadmission: {queueTtl: 5s
 const KEPT_BYTES: usize = 4096;
 const OPEN: &str = "llmgw_requests_open";
 
+struct ClientResult {
+    outcome: String,
+    took: Duration,
+}
+
 pub(crate) async fn run() {
     let Some(cap) = MemoryCap::new(CAP_MIB) else {
         return eprintln!("\n*** SKIPPED pressure: it needs the right to make a memory cgroup ***\n");
@@ -41,21 +47,7 @@ pub(crate) async fn run() {
     for scenario in pressure_scenarios::all().into_iter().filter(|scenario| scenario.name.contains(&only)) {
         let mock = Mock::start().await;
         let steady = loads::engine("100ms").await;
-        let mock_model = |name, slots: u32, delivery| {
-            model(name, &[mock.address], json!({"delivery": delivery, "each": {"maxConcurrency": slots}}))
-        };
-        let models = [("quick", 8192), ("slow", 8192), ("narrow", 1), ("loud", 8192), ("endless", 8192)]
-            .map(|(name, slots)| mock_model(name, slots, "Direct"));
-        let models =
-            models.concat() + &mock_model("relayed", 8192, "Relay") + &model("sim", &[steady.address], json!({}));
-        let timeouts = match scenario.behaviour {
-            ClientBehaviour::Plain | ClientBehaviour::Chunked | ClientBehaviour::Multiplexed => "",
-            ClientBehaviour::Trickles(_) => "timeouts: {upload: 5s}",
-            ClientBehaviour::NeverReads => "timeouts: {idle: 5s}",
-        };
-        let site =
-            Site::start(&models, &format!("limits: {{{LIMITS}, {}}}\n{SETTINGS}\n{timeouts}", scenario.limits), 1)
-                .await;
+        let site = start_site(&scenario, mock.address, steady.address).await;
         let gateway = &site.gateways[0];
         let bystander_key = site.key("bystanders/t/p/k").await;
         let pids = [gateway.envoy.id(), gateway.picker.id()];
@@ -67,16 +59,9 @@ pub(crate) async fn run() {
         let mut bystander =
             gateway.client.open(Method::POST, CHAT, &headers, loads::body(1, 100_000, true)).await.unwrap();
 
-        let Scenario { headers, body, .. } = &scenario;
-        let head = format!("POST {CHAT} HTTP/1.1\r\nhost: a\r\nconnection: close\r\nx-api-key: {key}\r\n{headers}");
-        let request = match scenario.behaviour {
-            ClientBehaviour::Chunked => {
-                format!("{head}transfer-encoding: chunked\r\n\r\n{:x}\r\n{body}\r\n0\r\n\r\n", body.len())
-            }
-            _ => format!("{head}content-length: {}\r\n\r\n{body}", body.len()),
-        };
+        let request = raw_request(&scenario, &key);
         let http2_client = Client::http2(gateway.address);
-        let body = Bytes::from(body.clone());
+        let body = Bytes::from(scenario.body.clone());
         // Clients that never read wait until the picker has ended every request but the bystander's.
         let may_read = async {
             if let ClientBehaviour::NeverReads = scenario.behaviour {
@@ -98,7 +83,8 @@ pub(crate) async fn run() {
                 exchange_over_tcp(stream, request.as_bytes(), scenario.behaviour, may_read.clone()).await
             };
             let began = Instant::now();
-            (tokio::time::timeout(WAIT_TIMEOUT, exchange).await.unwrap_or("hung".into()), began.elapsed())
+            let outcome = tokio::time::timeout(WAIT_TIMEOUT, exchange).await.unwrap_or("hung".into());
+            ClientResult { outcome, took: began.elapsed() }
         };
         let results = tokio::select! {
             results = join_all((0..scenario.clients).map(client)) => results,
@@ -106,25 +92,58 @@ pub(crate) async fn run() {
             () = async { while bystander.read_more().await.unwrap() {} } => panic!("the bystander's stream ended"),
         };
 
-        let mut outcomes = BTreeMap::<&str, usize>::new();
-        for (outcome, _) in &results {
-            *outcomes.entry(outcome).or_default() += 1;
-        }
-        let summary = Vec::from_iter(outcomes.iter().map(|(outcome, count)| format!("{count} {outcome}"))).join(", ");
-        let slowest = results.iter().map(|(_, took)| *took).max().unwrap();
-        let [envoy, picker] = pids.map(|id| mebibytes(id, "VmHWM"));
-        println!(
-            "| {} | {} | {summary} | {:.1} | {envoy:.0} | {picker:.0} |",
-            scenario.clients,
-            scenario.name,
-            slowest.as_secs_f64()
-        );
-        assert!(outcomes.contains_key(scenario.outcomes[0]));
-        assert!(outcomes.keys().all(|outcome| scenario.outcomes.contains(outcome)));
+        report_and_check(&scenario, &results, pids);
         gateway.admin.until_metric(OPEN, &[], 1.0).await;
         assert!(bystander.read_more().await.unwrap() && !bystander.text().contains("error"));
         until("the gateway serves", async || gateway.get(&bystander_key, "/me").await.status == 200).await;
     }
+}
+
+/// Starts a gateway with the crowd's models on `mock`, and the bystander's model on `steady`.
+async fn start_site(scenario: &Scenario, mock: SocketAddr, steady: SocketAddr) -> Site {
+    let mock_model = |name, slots: u32, delivery| {
+        model(name, &[mock], json!({"delivery": delivery, "each": {"maxConcurrency": slots}}))
+    };
+    let models = [("quick", 8192), ("slow", 8192), ("narrow", 1), ("loud", 8192), ("endless", 8192)]
+        .map(|(name, slots)| mock_model(name, slots, "Direct"));
+    let models = models.concat() + &mock_model("relayed", 8192, "Relay") + &model("sim", &[steady], json!({}));
+    let timeouts = match scenario.behaviour {
+        ClientBehaviour::Plain | ClientBehaviour::Chunked | ClientBehaviour::Multiplexed => "",
+        ClientBehaviour::Trickles(_) => "timeouts: {upload: 5s}",
+        ClientBehaviour::NeverReads => "timeouts: {idle: 5s}",
+    };
+    Site::start(&models, &format!("limits: {{{LIMITS}, {}}}\n{SETTINGS}\n{timeouts}", scenario.limits), 1).await
+}
+
+/// Returns the scenario's request as HTTP/1.1 text.
+fn raw_request(scenario: &Scenario, key: &str) -> String {
+    let Scenario { headers, body, .. } = scenario;
+    let head = format!("POST {CHAT} HTTP/1.1\r\nhost: a\r\nconnection: close\r\nx-api-key: {key}\r\n{headers}");
+    match scenario.behaviour {
+        ClientBehaviour::Chunked => {
+            format!("{head}transfer-encoding: chunked\r\n\r\n{:x}\r\n{body}\r\n0\r\n\r\n", body.len())
+        }
+        _ => format!("{head}content-length: {}\r\n\r\n{body}", body.len()),
+    }
+}
+
+/// Prints the scenario's row, and asserts that its outcomes are allowed. `pids` are Envoy's and the picker's.
+fn report_and_check(scenario: &Scenario, results: &[ClientResult], pids: [u32; 2]) {
+    let mut outcomes = BTreeMap::<&str, usize>::new();
+    for result in results {
+        *outcomes.entry(&result.outcome).or_default() += 1;
+    }
+    let summary = Vec::from_iter(outcomes.iter().map(|(outcome, count)| format!("{count} {outcome}"))).join(", ");
+    let slowest = results.iter().map(|result| result.took).max().unwrap();
+    let [envoy, picker] = pids.map(|id| mebibytes(id, "VmHWM"));
+    println!(
+        "| {} | {} | {summary} | {:.1} | {envoy:.0} | {picker:.0} |",
+        scenario.clients,
+        scenario.name,
+        slowest.as_secs_f64()
+    );
+    assert!(outcomes.contains_key(scenario.outcomes[0]));
+    assert!(outcomes.keys().all(|outcome| scenario.outcomes.contains(outcome)));
 }
 
 /// Plays the engine. The model's name in each request chooses how it responds.

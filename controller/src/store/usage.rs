@@ -51,16 +51,8 @@ impl Store {
         let mut stored = Stored { had_repeats: fresh.len() < batches.len(), ..Stored::default() };
         let mut hours = Hours::new();
 
-        // A record from a clock that is ahead is stored under another time, where a later one would not find it.
-        let records = fresh
-            .iter()
-            .flat_map(|batch| batch.progress.iter().filter(|record| record.at <= now).chain(&batch.records));
-        let (followed, mut records): (Vec<_>, Vec<_>) =
-            records.partition(|record| record.replaces_progress || record.status == UNFINISHED_STATUS);
-        // Behind another gateway two requests can share an id, and both are charged.
-        records.extend(followed.iter().filter(|record| record.status != UNFINISHED_STATUS));
-        let latest = HashMap::<_, _>::from_iter(followed.into_iter().map(|record| (key_of(record), record)));
-        for (request, record) in latest {
+        let SortedRecords { mut records, latest_progress } = sort_records(&fresh, now);
+        for (request, record) in latest_progress {
             if record.replaces_progress {
                 remove_progress(&mut transaction, &request, &mut hours).await?;
             }
@@ -70,7 +62,7 @@ impl Store {
         }
 
         let mut requests = Vec::new();
-        let mut uses = BTreeMap::new();
+        let mut last_used = BTreeMap::new();
         let mut labelled = LabelledUsage::default();
         for record in records {
             // A picker whose clock is ahead must not begin the next period for everyone.
@@ -79,21 +71,12 @@ impl Store {
             requests.extend(request_row(record, at, &sums));
             add_to_hour(&mut hours, at, record.key_id, record.served_model.clone(), sums);
             labelled.add(record, at, sums);
-            uses.entry(record.key_id).and_modify(|last: &mut Millis| *last = at.max(*last)).or_insert(at);
+            last_used.entry(record.key_id).and_modify(|last: &mut Millis| *last = at.max(*last)).or_insert(at);
             stored.records += usize::from(record.status != UNFINISHED_STATUS);
         }
         REQUESTS.insert(&mut transaction, requests, "").await?;
-        let rows = hours.iter().flat_map(|((at, key, model), sums)| {
-            [(*at).into(), (*key).into(), model.as_str().into()].into_iter().chain(sums.map(Cell::from))
-        });
-        let add =
-            Vec::from_iter(SUMS.iter().map(|sum| format!("{sum} = usage_hourly.{sum} + excluded.{sum}"))).join(", ");
-        let on_conflict = format!("ON CONFLICT (at, key_id, served_model) DO UPDATE SET {add}");
-        HOURLY.insert(&mut transaction, rows.collect(), &on_conflict).await?;
-        let each_minute = "ON CONFLICT (key_id) DO UPDATE SET last_used_at = excluded.last_used_at \
-                           WHERE excluded.last_used_at > key_use.last_used_at + 60000";
-        let use_cells: Vec<Cell> = uses.into_iter().flat_map(|(key, at)| [key.into(), at.into()]).collect();
-        KEY_USE.insert(&mut transaction, use_cells, each_minute).await?;
+        add_hourly_sums(&mut transaction, &hours).await?;
+        update_last_used(&mut transaction, last_used).await?;
         labelled.write(&mut transaction, max_label_sets).await?;
         transaction.commit().await?;
         stored.charges = hours.into_iter().map(|((at, key, _), [.., cost])| (key, at, Amount(cost))).collect();
@@ -161,6 +144,50 @@ impl Store {
         }
         Ok(deleted > 0)
     }
+}
+
+/// The records of some batches, sorted by how they are stored.
+struct SortedRecords<'a> {
+    /// The final records, all of which are stored.
+    records: Vec<&'a UsageRecord>,
+    /// The latest record of each request that has reported progress.
+    latest_progress: HashMap<RequestKey, &'a UsageRecord>,
+}
+
+fn sort_records<'a>(batches: &[&'a UsageBatch], now: Millis) -> SortedRecords<'a> {
+    // A record from a clock that is ahead is stored under another time, where a later one would not find it.
+    let all = batches
+        .iter()
+        .copied()
+        .flat_map(|batch| batch.progress.iter().filter(move |record| record.at <= now).chain(&batch.records));
+    let (with_progress, mut records): (Vec<&UsageRecord>, Vec<&UsageRecord>) =
+        all.partition(|record| record.replaces_progress || record.status == UNFINISHED_STATUS);
+    // Behind another gateway two requests can share an id, and both are charged.
+    records.extend(with_progress.iter().copied().filter(|record| record.status != UNFINISHED_STATUS));
+    let latest_progress = with_progress.into_iter().map(|record| (key_of(record), record)).collect();
+    SortedRecords { records, latest_progress }
+}
+
+async fn add_hourly_sums(connection: &mut AnyConnection, hours: &Hours) -> Result<(), StoreError> {
+    let rows = hours.iter().flat_map(|((at, key, model), sums)| {
+        [(*at).into(), (*key).into(), model.as_str().into()].into_iter().chain(sums.map(Cell::from))
+    });
+    let add = Vec::from_iter(SUMS.iter().map(|sum| format!("{sum} = usage_hourly.{sum} + excluded.{sum}"))).join(", ");
+    let on_conflict = format!("ON CONFLICT (at, key_id, served_model) DO UPDATE SET {add}");
+    HOURLY.insert(connection, rows.collect(), &on_conflict).await?;
+    Ok(())
+}
+
+/// Stores when each key was last used, to within a minute.
+async fn update_last_used(
+    connection: &mut AnyConnection,
+    last_used: BTreeMap<ScopeId, Millis>,
+) -> Result<(), StoreError> {
+    let each_minute = "ON CONFLICT (key_id) DO UPDATE SET last_used_at = excluded.last_used_at \
+                           WHERE excluded.last_used_at > key_use.last_used_at + 60000";
+    let use_cells: Vec<Cell> = last_used.into_iter().flat_map(|(key, at)| [key.into(), at.into()]).collect();
+    KEY_USE.insert(connection, use_cells, each_minute).await?;
+    Ok(())
 }
 
 /// Returns the batches that are new, and advances each writer's sequence number past them.

@@ -129,56 +129,81 @@ impl Mirror {
     }
 
     fn plan(&mut self, hub: &Hub) -> Vec<Write> {
+        self.forget_settled_writes();
         let mut writes = Vec::new();
-        let mut keys = BTreeSet::new();
+        let mut wanted_keys = BTreeSet::new();
+        let declared = self.declared.lock().clone();
+        wanted::each(hub, &self.objects, &declared, |kind, name, body| {
+            let key = (kind, name);
+            if let Some(body) = body {
+                writes.extend(self.plan_apply(&key, body));
+            }
+            wanted_keys.insert(key);
+        });
+        writes.extend(self.plan_deletions(&wanted_keys));
+        self.replicas.retain(|key, _| wanted_keys.contains(&(Kind::Replica, key.clone())));
+        writes.sort_by_key(|write| write.key.0);
+        writes
+    }
+
+    /// Forgets the writes that the watch has shown as they were written, or has not shown in time.
+    fn forget_settled_writes(&mut self) {
         let objects = &self.objects;
-        let written = &mut self.written;
-        written.retain(|(kind, key), write| {
+        self.written.retain(|(kind, key), write| {
             let all = objects.kinds[kind].borrow();
             let (version, digest) = all.get(key).map(|seen| (&seen.version, seen.digest)).unzip();
             let is_shown = version.is_some() && version == write.version.as_ref();
             // A field of someone else's makes it differ for good, and writing again would not help.
             if is_shown { digest != write.digest } else { write.at.elapsed() < WATCH_TIMEOUT }
         });
-        let is_due = |key: &Key, seen: Option<&Observed>, digest: Option<u64>| match written.get(key) {
+    }
+
+    /// Whether a write is needed to give the object this digest. `None` means that it should not exist.
+    fn needs_write(&self, key: &Key, seen: Option<&Observed>, digest: Option<u64>) -> bool {
+        match self.written.get(key) {
             Some(write) => write.digest != digest || write.is_for_replaced_object(seen),
             None => seen.map(|seen| seen.digest) != digest,
+        }
+    }
+
+    /// Returns the write that gives an object this body, unless it has it already.
+    fn plan_apply(&self, key: &Key, mut body: Value) -> Option<Write> {
+        let (kind, name) = key;
+        let all = self.objects.kinds[kind].borrow();
+        let seen = all.get(name);
+        drop_nulls(&mut body);
+        let state = body["data"][STATE_ENTRY].as_str().or(body["metadata"]["annotations"][STATE_ANNOTATION].as_str());
+        let digest = kind.digest(&body, state);
+        if !self.needs_write(key, seen, Some(digest)) {
+            return None;
+        }
+        set_transition_times(&mut body, seen);
+        // With a uid, the write cannot create again an object that has been deleted.
+        let uid = if kind.is_user_owned() {
+            seen.map(|seen| &seen.object.uid)
+        } else if *kind == Kind::Replica {
+            self.replicas.get(name)
+        } else {
+            None
         };
-        let declared = self.declared.lock().clone();
-        wanted::each(hub, objects, &declared, |kind, key, body| {
-            let all = objects.kinds[&kind].borrow();
-            let key = (kind, key);
-            let seen = all.get(&key.1);
-            if let Some(mut body) = body {
-                drop_nulls(&mut body);
-                let state =
-                    body["data"][STATE_ENTRY].as_str().or(body["metadata"]["annotations"][STATE_ANNOTATION].as_str());
-                let digest = kind.digest(&body, state);
-                if is_due(&key, seen, Some(digest)) {
-                    set_transition_times(&mut body, seen);
-                    let known = if kind.is_user_owned() {
-                        seen.map(|seen| &seen.object.uid)
-                    } else {
-                        self.replicas.get(&key.1)
-                    };
-                    if let Some(uid) = known.filter(|_| kind.is_user_owned() || kind == Kind::Replica) {
-                        body["metadata"]["uid"] = uid.as_str().into();
-                    }
-                    writes.push(Write { key: key.clone(), body: Some((body, digest)) });
-                }
-            }
-            keys.insert(key);
-        });
-        for (kind, all) in objects.kinds.iter().filter(|(kind, _)| !kind.is_user_owned()) {
-            for (key, seen) in all.borrow().iter().map(|(key, seen)| ((*kind, key.clone()), seen)) {
-                if !keys.contains(&key) && is_due(&key, Some(seen), None) {
-                    writes.push(Write { key, body: None });
+        if let Some(uid) = uid {
+            body["metadata"]["uid"] = uid.as_str().into();
+        }
+        Some(Write { key: key.clone(), body: Some((body, digest)) })
+    }
+
+    /// Returns a deletion for each of the controller's own objects that is no longer wanted.
+    fn plan_deletions(&self, wanted_keys: &BTreeSet<Key>) -> Vec<Write> {
+        let mut deletions = Vec::new();
+        for (kind, all) in self.objects.kinds.iter().filter(|(kind, _)| !kind.is_user_owned()) {
+            for (name, seen) in all.borrow().iter() {
+                let key = (*kind, name.clone());
+                if !wanted_keys.contains(&key) && self.needs_write(&key, Some(seen), None) {
+                    deletions.push(Write { key, body: None });
                 }
             }
         }
-        self.replicas.retain(|key, _| keys.contains(&(Kind::Replica, key.clone())));
-        writes.sort_by_key(|write| write.key.0);
-        writes
+        deletions
     }
 
     /// Returns the first failure.
