@@ -40,7 +40,7 @@ fn recorded_responses_are_parsed_on_every_api_whole_streamed_and_truncated() {
 }
 
 #[test]
-fn a_tool_call_and_its_result_look_alike_on_every_api_and_pictures_stay_out() {
+fn tool_calls_and_results_are_exported_alike_on_every_api_and_images_are_omitted() {
     let picture = json!({"type": "image", "source": {"data": "AAAA"}});
     let chat = json!({"messages": [
         {"role": "user", "content": [{"type": "text", "text": "Hi"}, picture]},
@@ -71,7 +71,7 @@ fn a_tool_call_and_its_result_look_alike_on_every_api_and_pictures_stay_out() {
 }
 
 #[test]
-fn a_long_prompt_keeps_its_latest_turns_within_the_room() {
+fn a_long_prompt_is_truncated_to_its_latest_turns() {
     let turns = Vec::from_iter(
         (0..500).map(|number| json!({"role": "user", "content": format!("{number} {}", "é".repeat(99))})),
     );

@@ -1,3 +1,5 @@
+//! Tests of parsing KV cache events and indexing their blocks.
+
 use llmgw_config::EngineKind;
 use proptest::prelude::*;
 use serde_json::{Value, json};
@@ -65,7 +67,7 @@ fn recorded_events_match_their_own_prompts_and_no_other_adapter_or_salt() {
 }
 
 #[test]
-fn lists_maps_and_sglangs_salt_are_all_read() {
+fn list_and_map_encodings_and_sglang_salts_are_parsed() {
     let expected = batch(json!([stored(0, 1, None), removed(7), {"type": "AllBlocksCleared"}]));
     let lists = json!([["BlockStored", [100], null, [0, 1], 2, null], ["BlockRemoved", [7]], ["AllBlocksCleared"]]);
     assert_eq!(batch(lists.clone()), expected);
@@ -91,7 +93,7 @@ fn a_block_stays_until_its_last_copy_goes_and_the_last_token_is_never_cached() {
 }
 
 #[test]
-fn a_prompt_under_way_counts_before_its_events_come() {
+fn an_in_flight_prompt_counts_as_cached_before_its_events_arrive() {
     let mut index = PreciseIndex::default();
     let sent = tokens(0..9, 2, None, None);
     feed(&mut index, json!([stored(0, 1, None)]));
@@ -102,7 +104,7 @@ fn a_prompt_under_way_counts_before_its_events_come() {
 }
 
 #[test]
-fn after_a_loss_it_is_trusted_once_the_cache_has_turned_over_and_learns_the_blocks_that_stayed() {
+fn after_lost_events_the_index_is_trusted_once_the_cache_turns_over_and_relearns_surviving_blocks() {
     let mut index = PreciseIndex::default();
     feed(&mut index, json!([stored(0, 3, None)]));
     assert!(index.apply(5, batch(json!([stored(50, 1, None)])), CACHE_TOKENS, 100));

@@ -41,7 +41,7 @@ fn nulls_and_odd_types_are_left_to_the_engine() {
 }
 
 #[test]
-fn whatever_an_engine_takes_for_true_is_a_stream() {
+fn any_stream_value_that_an_engine_treats_as_true_enables_streaming() {
     let is_stream = |value| read(Api::Chat, json!({"model": "m", "stream": value})).unwrap().stream;
     assert_eq!([json!(true), json!(1.0), json!("Yes")].map(is_stream), [true; 3]);
     assert_eq!([json!(null), json!(0), json!("false")].map(is_stream), [false; 3]);
@@ -130,7 +130,7 @@ fn a_plain_text_document_is_text_however_it_starts() {
 }
 
 #[test]
-fn bad_bodies_are_named() {
+fn invalid_bodies_get_specific_errors() {
     for (body, expected) in [
         ("", "invalid_json"),
         (r#"{"model":"m""#, "invalid_json"),
@@ -358,7 +358,7 @@ fn each_engine_is_asked_for_the_running_usage_that_it_offers() {
 }
 
 #[test]
-fn a_cap_outranks_every_field_with_which_an_engine_could_pass_it() {
+fn an_output_cap_overrides_every_field_that_could_exceed_it() {
     for (api, asked, expected) in [
         (Api::Chat, json!({}), json!({"max_tokens": 100})),
         (Api::Chat, json!({"max_completion_tokens": 900}), json!({"max_completion_tokens": 100})),
@@ -428,7 +428,7 @@ fn engine_body(api: Api, body: &Value, rewrite: Rewrite<'_>) -> Value {
 }
 
 #[test]
-fn a_media_uuid_is_a_teams_own_and_no_other_uuid_changes() {
+fn media_uuids_are_scoped_to_the_team_and_other_uuids_are_unchanged() {
     let parts = json!([
         {"uuid": "a", "type": "image_url", "image_url": {"url": "data:,"}},
         {"type": "input_image", "uuid": "a"},

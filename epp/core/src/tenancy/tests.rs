@@ -1,4 +1,4 @@
-//! What the limiters' common suite does not reach: shares, and the bound on any minute.
+//! Tenancy tests beyond the limiters' common suite, such as pickers' shares and the limit on any one-minute window.
 
 use std::sync::Arc;
 
@@ -75,7 +75,7 @@ proptest! {
 }
 
 #[test]
-fn a_key_needs_its_whole_chain_and_ends_at_its_expiry() {
+fn a_key_is_valid_only_with_all_its_ancestors_and_until_it_expires() {
     let mut directory = Directory::default();
     let hash = secret::hash("k");
     for (id, path) in (1..).zip(["o", "o/t", "o/t/p"]) {

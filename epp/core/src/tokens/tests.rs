@@ -109,7 +109,7 @@ fn a_verified_token_lasts_until_it_expires_or_its_key_is_withdrawn() {
 }
 
 #[test]
-fn the_most_specific_rule_of_the_tokens_issuer_gets_it() {
+fn a_token_matches_the_most_specific_rule_of_its_issuer() {
     let rules = [
         ("namespace", TokenRule::of_service_account("ci", "search", None)),
         ("account", TokenRule::of_service_account("ci", "search", Some("web"))),
@@ -147,7 +147,7 @@ fn the_most_specific_rule_of_the_tokens_issuer_gets_it() {
 }
 
 #[test]
-fn the_cache_keeps_the_tokens_in_use_within_its_bytes() {
+fn the_cache_keeps_tokens_in_use_within_its_size_limit() {
     let signer = Signer::new("a");
     let large = Arc::new(
         verify(&issuers_with(json!([signer.jwk()])), signer.sign(json!({"note": "x".repeat(10_000)}))).unwrap(),

@@ -65,14 +65,14 @@ async fn a_cap_stays_within_the_context_and_is_dropped_if_the_engine_finds_less_
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_cap_does_not_lengthen_a_completion_that_names_none() {
+async fn a_cap_does_not_lengthen_a_completion_without_max_tokens() {
     let mut fixture = Fixture::new(false, json!({"dailyBudget": "0.1"})).await;
     let _client = fixture.send(Api::Completions, json!({}));
     assert_eq!(cap_of(&fixture.call().await), Some(16));
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_spent_budget_gives_no_agent_a_reason_to_try_again() {
+async fn a_spent_budget_does_not_make_coding_agents_retry() {
     let fixture = Fixture::new(false, json!({"monthlyBudget": 0})).await;
     fixture.set_context_length(1000);
     for (api, status) in [(Api::Chat, "402"), (Api::Messages, "402"), (Api::Responses, "400")] {

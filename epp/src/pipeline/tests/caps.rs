@@ -45,7 +45,7 @@ async fn the_engines_count_decides_between_a_lower_cap_and_an_overflow() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_refusal_that_counts_the_prompt_needs_no_other_count() {
+async fn a_refusal_that_states_the_prompt_length_needs_no_separate_token_count() {
     let mut fixture = fixture(true).await;
     let client = fixture.send(Api::Responses, capped(Api::Responses, true));
     let refusal = "This model's maximum context length is 16384 tokens on this server. You requested a total of 33000 \

@@ -1,4 +1,4 @@
-//! Engines whose every response a test writes.
+//! Mock engines whose responses are scripted by the test.
 
 use std::{io, sync::Arc};
 

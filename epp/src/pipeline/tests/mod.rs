@@ -165,7 +165,7 @@ fn one_key(limits: Value) -> Directory {
     directory
 }
 
-/// Lets everything happen that needs no time.
+/// Runs all tasks that are ready.
 async fn run_until_idle() {
     sleep(Duration::from_millis(1)).await;
 }

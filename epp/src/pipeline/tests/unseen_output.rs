@@ -27,7 +27,7 @@ async fn an_abandoned_plain_response_is_charged_by_the_engines_counter() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn requests_that_run_side_by_side_share_what_the_counter_shows() {
+async fn concurrent_requests_share_the_tokens_that_the_counter_shows() {
     let mut fixture = Fixture::new(false, json!({})).await;
     fixture.scrape(0, 0);
     let clients = [(); 2].map(|()| fixture.send(Api::Chat, json!({})));

@@ -1,3 +1,5 @@
+//! Tests of routing requests for LoRA adapters.
+
 use serde_json::json;
 
 use super::*;
@@ -58,7 +60,7 @@ fn an_adapter_from_another_source_or_before_a_restart_is_loaded_again() {
 }
 
 #[test]
-fn an_idle_replica_that_cannot_serve_it_neither_shortens_the_queue_nor_holds_up_a_retry() {
+fn an_idle_replica_that_cannot_serve_the_adapter_neither_shortens_the_queue_nor_delays_a_retry() {
     let mut rig = tuned([EngineKind::Vllm, EngineKind::Llamacpp]);
     let mut retry = stream(10);
     retry.caller.avoided.push(replica("a", None).address);
@@ -69,7 +71,7 @@ fn an_idle_replica_that_cannot_serve_it_neither_shortens_the_queue_nor_holds_up_
 }
 
 #[test]
-fn sglang_serves_what_it_lists_and_no_fallback_stands_in() {
+fn sglang_serves_the_adapters_it_lists_and_no_fallback_is_used() {
     let mut rig = tuned([EngineKind::Sglang, EngineKind::Llamacpp]);
     let refusal = rig.dispatcher.submit("tuned".into(), stream(10), 0, 0, rig.now);
     assert_eq!(refusal, Err(Error::NoReplica("tuned".into())));

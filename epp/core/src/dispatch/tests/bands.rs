@@ -1,3 +1,5 @@
+//! Tests of priority bands, fair share between tenants and quiet turns.
+
 use super::*;
 
 const TIGHT: &str = "admission: {targetWaitingPerReplica: 0, quietTurn: 0s, queueCapacityPerBand: 4}\n\
@@ -52,7 +54,7 @@ fn a_low_band_leaves_a_reserve_of_slots_and_of_kv() {
 }
 
 #[test]
-fn tenants_take_turns_by_tokens_both_in_and_out() {
+fn fair_share_counts_input_and_output_tokens() {
     let settings = "admission: {targetWaitingPerReplica: 0, tenantWeights: {heavy: 2}}";
     for (tenant, prompt, output, expected) in
         [("long", 1000, 1, 1), ("wordy", 10, 991, 1), ("equal", 100, 1, 10), ("heavy", 100, 1, 20)]
@@ -163,7 +165,7 @@ fn one_tenant_cannot_keep_others_out_of_a_full_queue() {
 }
 
 #[test]
-fn bytes_go_to_higher_bands_and_then_to_lighter_tenants() {
+fn buffer_memory_goes_to_higher_bands_and_then_to_lighter_tenants() {
     let mut rig = occupied(&TIGHT.replace("limits: {", "limits: {maxConcurrentRequests: 5, "));
     let bronze = [0; 3].map(|_| rig.upload_and_submit(from(BRONZE, "flood", 10), 1000).unwrap());
     assert_eq!(rig.upload_and_submit(from(BRONZE, "flood", 10), 1000), Err(Error::Overloaded));
@@ -244,7 +246,7 @@ fn a_queue_wakes_when_a_quiet_turn_ends() {
 }
 
 #[test]
-fn pickers_share_the_headroom_and_none_is_shut_out() {
+fn pickers_share_the_headroom_and_none_starves() {
     let mut rig = Rig::new(TIGHT.replace("Band: 4", "Band: 999").as_str(), vec![]);
     rig.apply(vec![model("m", &["a"], Some(90))], 3);
     rig.scrape("a", stats(0, 0, 1));

@@ -1,3 +1,5 @@
+//! Tests of admission that keeps active conversations in the KV cache.
+
 use super::*;
 
 const CACHE_TOKENS: u64 = 300_000;
@@ -79,7 +81,7 @@ fn quick_prefills_are_not_held_until_they_take_much_of_a_replicas_time() {
 }
 
 #[test]
-fn a_turn_that_is_refused_and_sent_again_keeps_its_place_and_is_forced_in_at_last() {
+fn a_refused_turn_keeps_its_place_on_retry_and_is_eventually_admitted() {
     let mut rig = two_conversations();
     let first_came = rig.now;
     let mut early = rig.submit("m", turn(3, 100_000));
@@ -99,7 +101,7 @@ fn a_turn_that_is_refused_and_sent_again_keeps_its_place_and_is_forced_in_at_las
 }
 
 #[test]
-fn a_lower_bands_conversations_hold_no_higher_band_back() {
+fn conversations_in_a_lower_band_do_not_delay_a_higher_band() {
     let mut rig = two_conversations();
     let mut demand = turn(3, 100_000);
     demand.caller.band = PLATINUM;
@@ -107,7 +109,7 @@ fn a_lower_bands_conversations_hold_no_higher_band_back() {
 }
 
 #[test]
-fn prompts_that_never_return_hold_nothing_back() {
+fn single_turn_prompts_do_not_delay_other_requests() {
     let mut rig = Rig::new("", vec![model("m", &["a"], Some(100))]);
     scrape(&mut rig);
     for number in 0..20 {
@@ -168,7 +170,7 @@ fn a_cache_whose_size_is_not_stated_is_measured_by_its_use() {
 }
 
 #[test]
-fn what_is_remembered_of_conversations_is_bounded() {
+fn conversation_state_is_bounded() {
     let mut rig = Rig::new("", vec![model("m", &["a"], Some(100))]);
     scrape(&mut rig);
     for number in 0..40_000 {

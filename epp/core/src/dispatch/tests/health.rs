@@ -1,3 +1,5 @@
+//! Tests of ejecting replicas, canary requests and recovery.
+
 use super::*;
 
 fn pair() -> Rig {
@@ -33,7 +35,7 @@ fn scrape_for(rig: &mut Rig, seconds: u64, stats: impl Fn(u64) -> EngineStats) {
 }
 
 #[test]
-fn faults_in_a_row_eject_for_a_cooldown_that_doubles() {
+fn consecutive_failures_eject_for_a_cooldown_that_doubles() {
     let mut rig = pair();
     fail(&mut rig, "a", Outcome::Fault, 2);
     fail(&mut rig, "a", Outcome::Completed, 1);
@@ -100,7 +102,7 @@ fn a_request_that_breaks_the_engine_does_not_fail_its_trial() {
 }
 
 #[test]
-fn clients_mistakes_and_departures_never_eject() {
+fn client_errors_and_disconnects_never_eject() {
     let mut rig = pair();
     for status in [400, 404, 422, 501] {
         fail(&mut rig, "a", Outcome::of_error_status(status), 50);
@@ -134,7 +136,7 @@ fn a_stream_that_its_client_stopped_reading_is_not_held_against_an_idle_engine()
 }
 
 #[test]
-fn a_queue_does_not_drain_into_a_replica_that_turns_requests_away() {
+fn a_queue_does_not_drain_into_a_replica_that_rejects_requests() {
     let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0}", vec![model("m", &["a", "b"], Some(4))]);
     fail(&mut rig, "a", Outcome::TurnedAway, 1);
     let sent = rig.send_many(10);
@@ -154,7 +156,7 @@ fn a_busy_engine_is_avoided_but_not_ejected() {
 }
 
 #[test]
-fn a_timeout_counts_only_if_the_replica_did_nothing_for_anyone() {
+fn a_timeout_counts_only_if_the_replica_made_no_progress_on_any_request() {
     for (others_advance, expected) in [(true, HealthStatus::Healthy), (false, HealthStatus::Ejected)] {
         let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
         let sent = rig.send_many(4);
@@ -208,7 +210,7 @@ fn slow_probes_eject_only_a_replica_that_also_does_no_work() {
 }
 
 #[test]
-fn a_fallback_takes_over_the_queue_and_hands_back() {
+fn a_fallback_serves_the_queue_until_the_model_recovers() {
     let main = ModelRoute { fallbacks: vec!["gone".into(), "f".into()], ..model("m", &["a"], Some(1)) };
     let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0}", vec![main, model("f", &["z"], None)]);
     let sent = rig.send_many(2);
@@ -234,7 +236,7 @@ fn a_queue_wakes_when_a_cooldown_ends() {
 }
 
 #[test]
-fn work_without_progress_ejects_until_the_engine_moves_again() {
+fn a_stalled_engine_is_ejected_until_it_makes_progress() {
     for demand in [stream(10), Demand { stream: false, ..stream(10) }] {
         let mut rig = pair();
         rig.scrape("a", EngineStats { kv_usage: Some(0.0), ..stats(0, 0, 5) });
@@ -251,7 +253,7 @@ fn work_without_progress_ejects_until_the_engine_moves_again() {
 }
 
 #[test]
-fn a_hang_is_found_though_each_client_gives_up_early() {
+fn a_hang_is_detected_even_if_each_client_disconnects_early() {
     let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
     let mut standings = Vec::new();
     for _ in 0..10 {

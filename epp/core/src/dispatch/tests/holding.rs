@@ -43,7 +43,7 @@ fn a_fallback_responds_at_once_and_the_model_is_still_woken() {
 }
 
 #[test]
-fn load_is_the_mean_of_what_is_queued_and_what_is_at_engines() {
+fn load_is_the_mean_of_queued_and_in_flight_requests() {
     let tight = ReplicaSpec { target_waiting: Some(0), ..replica("a", Some(1)) };
     let mut rig = Rig::new("", vec![ModelRoute { replicas: vec![tight], ..model("m", &[], None) }]);
     let requests = rig.send_many(3);

@@ -1,3 +1,5 @@
+//! Tests of the dispatcher, and the fixture that the submodules share.
+
 mod adapters;
 mod bands;
 mod conversations;

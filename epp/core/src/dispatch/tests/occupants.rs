@@ -1,3 +1,5 @@
+//! Tests of detecting that the engine at a replica's address serves another model.
+
 use super::{scheduling::with, *};
 use crate::adapter::ModelList;
 
@@ -11,7 +13,7 @@ fn started_at(time: u64) -> Probe {
 }
 
 /// Probes `a` as a prober does, and returns whether the engine there was asked for its models.
-fn visit(rig: &mut Rig, probe: Probe, serves: &str) -> bool {
+fn probe_and_list(rig: &mut Rig, probe: Probe, serves: &str) -> bool {
     let id = rig.status("a").id;
     let is_asked = rig.dispatcher.wants_listing(id, probe, rig.now);
     if is_asked {
@@ -27,19 +29,22 @@ fn visit(rig: &mut Rig, probe: Probe, serves: &str) -> bool {
 fn an_engine_is_asked_for_its_models_only_when_it_may_be_a_new_one() {
     let mut rig = Rig::new("", vec![managed(&["a"])]);
     let probes = [started_at(1), started_at(1), Probe::TimedOut, Probe::Down, started_at(2), started_at(2)];
-    assert_eq!(probes.map(|probe| visit(&mut rig, probe, "m")), [true, false, false, false, true, false]);
-    assert_eq!([Probe::Read(stats(0, 0, 0)); 2].map(|timeless| visit(&mut rig, timeless, "m")), [true, true]);
+    assert_eq!(probes.map(|probe| probe_and_list(&mut rig, probe, "m")), [true, false, false, false, true, false]);
+    assert_eq!(
+        [Probe::Read(stats(0, 0, 0)); 2].map(|without_start_time| probe_and_list(&mut rig, without_start_time, "m")),
+        [true, true]
+    );
     assert_eq!(rig.status("a").health_status, HealthStatus::Healthy);
 }
 
 #[test]
-fn an_endpoint_may_call_its_model_anything_but_must_keep_to_that() {
+fn an_endpoint_may_list_any_model_name_but_is_unhealthy_if_it_changes() {
     let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
-    let standings = ["one.gguf", "one.gguf", "two.gguf", "one.gguf", "two.gguf", "m", "one.gguf"].map(|name| {
-        visit(&mut rig, Probe::NoMetrics, name);
+    let is_healthy = ["one.gguf", "one.gguf", "two.gguf", "one.gguf", "two.gguf", "m", "one.gguf"].map(|name| {
+        probe_and_list(&mut rig, Probe::NoMetrics, name);
         rig.status("a").health_status == HealthStatus::Healthy
     });
-    assert_eq!(standings, [true, true, false, true, false, true, false]);
+    assert_eq!(is_healthy, [true, true, false, true, false, true, false]);
 }
 
 #[test]
@@ -48,16 +53,16 @@ fn an_endpoint_that_lists_another_model_is_recognised_at_the_first_probe() {
         let replicas = vec![ReplicaSpec { engine: EngineKind::Llamacpp, ..replica("a", None) }];
         let own = ModelRoute { replicas, ..model("m", &[], None) };
         let mut rig = Rig::new("", vec![own, model("other", &[others_replica], None)]);
-        visit(&mut rig, Probe::NoMetrics, "other");
+        probe_and_list(&mut rig, Probe::NoMetrics, "other");
         assert_eq!(rig.status("a").health_status, expected, "unless both Models name its address");
     }
 }
 
 #[test]
-fn another_models_engine_is_no_choice_and_no_backup() {
+fn an_engine_serving_another_model_is_never_selected_even_as_a_backup() {
     let mut rig = Rig::new("", vec![managed(&["a", "b"])]);
-    visit(&mut rig, started_at(1), "m");
-    visit(&mut rig, started_at(2), "other");
+    probe_and_list(&mut rig, started_at(1), "m");
+    probe_and_list(&mut rig, started_at(2), "other");
     assert_eq!((rig.status("a").health_status, rig.try_route()), (HealthStatus::Ejected, vec!["b".to_owned()]));
     rig.probe("b", Probe::Down);
     assert_eq!(rig.try_route(), ["b"], "not even when all are ejected");
@@ -66,22 +71,22 @@ fn another_models_engine_is_no_choice_and_no_backup() {
 #[test]
 fn a_queue_is_not_handed_to_another_models_engine() {
     let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0}", vec![managed(&["a", "b"])]);
-    visit(&mut rig, Probe::Down, "m");
+    probe_and_list(&mut rig, Probe::Down, "m");
     let sent = rig.send_many(2);
-    visit(&mut rig, Probe::NoMetrics, "other");
+    probe_and_list(&mut rig, Probe::NoMetrics, "other");
     assert_eq!((rig.route(sent[1]).len(), rig.queued()), (0, 1));
 }
 
 #[test]
 fn a_model_whose_only_address_is_taken_has_no_replica_until_its_own_engine_is_back() {
     let mut rig = Rig::new("", vec![managed(&["a"])]);
-    visit(&mut rig, started_at(1), "other");
+    probe_and_list(&mut rig, started_at(1), "other");
     for probe in [Probe::Down, started_at(2)] {
         rig.probe("a", probe);
         let refusal = rig.dispatcher.submit("m".into(), stream(10), 0, 0, rig.now);
         assert_eq!(refusal, Err(Error::NoReplica("m".into())));
     }
-    visit(&mut rig, started_at(2), "m");
+    probe_and_list(&mut rig, started_at(2), "m");
     assert_eq!(rig.try_route(), ["a"]);
 }
 
@@ -94,17 +99,17 @@ fn a_request_that_can_go_only_to_a_taken_address_is_refused_and_not_left_waiting
         rig.probe("b", sibling);
         let [_, queued] = [0; 2].map(|_| rig.submit("m", demand.clone()));
         assert_eq!(rig.queued(), 1);
-        visit(&mut rig, started_at(1), "other");
+        probe_and_list(&mut rig, started_at(1), "other");
         assert_eq!(rig.error(queued), Some(Error::NoReplica("m".into())));
     }
 }
 
 #[test]
-fn a_dead_llama_cpp_is_no_last_resort_until_whatever_follows_it_has_listed_its_model() {
+fn a_dead_llama_cpp_gets_no_requests_until_its_address_lists_the_model_again() {
     let replicas = vec![ReplicaSpec { engine: EngineKind::Llamacpp, ..replica("a", None) }];
     let mut rig = Rig::new("", vec![ModelRoute { replicas, ..model("m", &[], None) }]);
-    visit(&mut rig, Probe::Down, "m");
+    probe_and_list(&mut rig, Probe::Down, "m");
     assert_eq!(rig.dispatcher.submit("m".into(), stream(10), 0, 0, rig.now), Err(Error::NoReplica("m".into())));
-    visit(&mut rig, Probe::NoMetrics, "m");
+    probe_and_list(&mut rig, Probe::NoMetrics, "m");
     assert_eq!(rig.try_route(), ["a"]);
 }

@@ -1,3 +1,5 @@
+//! Tests of disaggregated prefill and decode.
+
 use super::*;
 
 fn paired(engine: EngineKind, change: impl FnOnce(&mut ModelRoute)) -> Rig {
@@ -64,7 +66,7 @@ fn a_decode_is_not_blamed_for_the_time_that_its_prefill_takes() {
 }
 
 #[test]
-fn sglangs_decode_keeps_short_prompts_from_a_provider_and_gives_way_to_a_fallback_without_its_prefill() {
+fn sglang_decode_is_preferred_to_a_provider_for_short_prompts_and_falls_back_when_prefill_is_down() {
     let provider = ReplicaSpec::external("outside", Provider::new("p", "x", None), 9, 10);
     let mut rig = paired(EngineKind::Sglang, |route| {
         route.fallbacks.push("other".into());

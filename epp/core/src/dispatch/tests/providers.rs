@@ -1,3 +1,5 @@
+//! Tests of routing to external providers.
+
 use super::*;
 
 fn with_provider(name: &str, own: &[&str]) -> ModelRoute {

@@ -1,3 +1,5 @@
+//! Tests of queueing and of tracking replica capacity.
+
 use proptest::prelude::*;
 
 use super::*;
@@ -48,7 +50,7 @@ fn a_request_with_four_choices_loads_a_replica_four_times() {
 }
 
 #[test]
-fn the_count_moves_to_the_replica_that_served() {
+fn the_in_flight_count_moves_to_the_replica_that_served() {
     let mut rig = Rig::new("", vec![model("m", &["a", "b", "c", "d", "e"], None)]);
     let request = rig.send();
     let route = rig.route(request);
@@ -58,7 +60,7 @@ fn the_count_moves_to_the_replica_that_served() {
 }
 
 #[test]
-fn an_unknown_size_is_found_by_doubling_and_settles_when_the_engine_is_full() {
+fn an_unknown_slot_count_is_found_by_doubling_until_the_engine_is_full() {
     let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
     let sent = rig.send_many(300);
     for (running, waiting, allowed) in [(32, 0, 64), (64, 0, 128), (100, 28, 128), (100, 28, 128)] {
@@ -97,7 +99,7 @@ fn a_size_estimate_skewed_by_long_prompts_is_corrected_for_a_low_band() {
 }
 
 #[test]
-fn work_from_other_senders_takes_room() {
+fn load_from_other_senders_reduces_free_capacity() {
     let mut rig = Rig::new("", vec![model("m", &["a"], Some(10))]);
     rig.scrape("a", stats(9, 0, 1));
     rig.send_many(20);

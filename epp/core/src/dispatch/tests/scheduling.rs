@@ -1,3 +1,5 @@
+//! Tests of scoring and choosing replicas.
+
 use super::*;
 
 /// A prompt of `shared` common tokens, and then `own` that depend on `text`.

@@ -1,3 +1,5 @@
+//! Tests of isolating teams on engines whose prefix cache takes no salt.
+
 use llmgw_tenancy::{CacheUse, millis};
 
 use super::*;
@@ -20,7 +22,7 @@ fn may_use_cache(rig: &mut Rig, salt: Option<u64>) -> bool {
 }
 
 #[test]
-fn a_cache_is_used_until_a_second_team_comes_and_again_once_its_engine_has_restarted() {
+fn a_second_team_disables_the_cache_until_the_engine_restarts() {
     let mut rig = llama_cpp();
     let allowed = [Some(1), Some(1), Some(2), Some(1), Some(2), None].map(|salt| may_use_cache(&mut rig, salt));
     assert_eq!(allowed, [true, true, false, false, false, false]);
@@ -54,7 +56,7 @@ fn media_ids_are_rewritten_also_for_a_team_that_shares_its_cache() {
 }
 
 #[test]
-fn teams_that_have_chosen_to_share_do_so() {
+fn teams_that_opt_in_share_the_cache() {
     let mut rig = llama_cpp();
     assert_eq!([None, None, Some(1), None].map(|salt| may_use_cache(&mut rig, salt)), [true, true, false, false]);
 }

@@ -1,4 +1,4 @@
-//! What one tenant can take of what all share.
+//! Tests of the limits on how much of the shared memory and slots one tenant can take.
 
 use super::*;
 
@@ -10,7 +10,7 @@ fn one_replica(settings: &str, slots: u32) -> Rig {
 }
 
 #[test]
-fn paused_uploads_give_way_to_other_tenants_whatever_their_band() {
+fn paused_uploads_are_evicted_for_other_tenants_in_any_band() {
     for (count, bytes) in [(4, 1000), (8, 0)] {
         let mut rig = one_replica(SMALL, 100);
         let hog = from(PLATINUM, "hog", 10);
@@ -23,7 +23,7 @@ fn paused_uploads_give_way_to_other_tenants_whatever_their_band() {
 }
 
 #[test]
-fn a_paused_upload_gives_way_to_its_own_tenant_too() {
+fn a_paused_upload_is_also_evicted_for_its_own_tenant() {
     let mut rig = one_replica(SMALL, 100);
     let (first, holding) = rig.upload(&stream(10), 1000, false).unwrap();
     rig.wait(2.0);

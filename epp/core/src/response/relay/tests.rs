@@ -190,7 +190,7 @@ fn a_cap_that_the_engine_has_passed_does_not_end_the_response() {
 }
 
 #[test]
-fn a_stream_is_resumed_only_so_often() {
+fn the_number_of_resumes_is_limited() {
     let received = relay(Api::Chat, &chat(json!({"max_tokens": 50})), 1000, |request, attempt| {
         String::from_iter(String::from_utf8(stream_for(request, attempt)).unwrap().split_inclusive("\n\n").take(2))
             .into()
@@ -202,7 +202,7 @@ fn a_stream_is_resumed_only_so_often() {
 }
 
 #[test]
-fn by_default_a_request_on_which_engines_break_off_is_sent_to_two() {
+fn by_default_a_request_on_which_engines_disconnect_is_sent_to_two_engines() {
     for events_before_break in [[0, 2], [2, 0], [2, 2]] {
         let received = relay_with("", Api::Chat, &chat(json!({})), 1000, |request, attempt| {
             let whole = String::from_utf8(stream_for(request, attempt)).unwrap();

@@ -64,7 +64,7 @@ fn a_200_that_holds_only_an_error_is_a_failure() {
 }
 
 #[test]
-fn a_compressed_response_is_read_and_passed_on_plain() {
+fn a_compressed_response_is_parsed_and_forwarded_decompressed() {
     let stream = token(0, Some("stop")) + USAGE_ONLY + DONE;
     let mut zlib = ZlibEncoder::new(Vec::new(), Compression::default());
     zlib.write_all(stream.as_bytes()).unwrap();
@@ -89,7 +89,7 @@ fn a_compressed_response_is_read_and_passed_on_plain() {
 }
 
 #[test]
-fn a_stream_is_known_by_its_body_whatever_its_type_says() {
+fn a_stream_is_detected_from_its_body_regardless_of_content_type() {
     let stream = token(0, Some("stop")) + USAGE_ONLY + DONE;
     for (content_type, mark) in [("", ""), (JSON, ""), (" Text/Event-Stream ;a=b", ""), (EVENTS, "\u{feff}")] {
         let (step, reader) = read(EngineHead::new(200, content_type), format!("{mark}{stream}").as_bytes(), 1);
@@ -124,7 +124,7 @@ fn a_responses_stream_that_fails_ends_with_response_failed() {
 }
 
 #[test]
-fn an_overflow_is_worded_as_each_agent_knows_it() {
+fn a_context_overflow_uses_the_wording_that_each_coding_agent_recognises() {
     let overflow = error_of(read(EngineHead::new(400, JSON), br#"{"message":"maximum context length is 8"}"#, 99).0);
     let told = |api| last_event(str::from_utf8(&overflow.event(api, Default::default())).unwrap());
     assert_eq!(told(Api::Responses)["response"]["error"]["code"], "context_length_exceeded");

@@ -58,7 +58,7 @@ fn usage_is_found_where_providers_put_it() {
 }
 
 #[test]
-fn provisional_counts_give_way_to_later_ones_and_to_what_was_streamed() {
+fn provisional_counts_are_replaced_by_later_counts_and_by_streamed_output() {
     let of = |start: Value, end: Value| {
         let events = [
             event(json!({"type": "message_start", "message": {"usage": start}})),

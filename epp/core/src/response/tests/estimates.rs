@@ -1,4 +1,4 @@
-//! What is charged where an engine's final count never comes.
+//! Tests of estimating usage when the engine never reports its final counts.
 
 use super::*;
 
@@ -31,7 +31,7 @@ fn one_token_in_a_chunk_counts_as_one_whatever_it_looks_like() {
 }
 
 #[test]
-fn a_running_count_outranks_the_text() {
+fn running_usage_overrides_the_estimate_from_text() {
     let usage = json!({"prompt_tokens": 50, "completion_tokens": 400});
     let vllm = event(json!({"choices": [{"delta": {"content": "a"}}], "usage": usage}));
     let timings = json!({"cache_n": 49, "prompt_n": 1, "predicted_n": 400});
@@ -70,7 +70,7 @@ fn a_failure_costs_nothing_until_there_is_a_response_and_unseen_output_stays_wit
 }
 
 #[test]
-fn an_echoed_prompt_is_no_output() {
+fn an_echoed_prompt_is_not_counted_as_output() {
     let response =
         json!({"choices": [{"text": "word ".repeat(800)}], "usage": {"prompt_tokens": 800, "completion_tokens": 0}});
     let usage =

@@ -261,7 +261,7 @@ fn headers_wait_for_the_first_token() {
 }
 
 #[test]
-fn comments_do_not_put_off_the_idle_timeout() {
+fn sse_comments_do_not_reset_the_idle_timeout() {
     let (mut reader, _) = begin(expecting(Api::Messages), 200, EVENTS);
     reader.on_body("data: {\"type\":\"content_block_delta\"}\n\n".into(), false, Time::from_secs(1));
     reader.on_body(": ping\n\n".into(), false, Time::from_secs(50));

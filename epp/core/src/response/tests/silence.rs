@@ -1,4 +1,4 @@
-//! When a silent stream ends.
+//! Tests of the timeouts and keep-alives of a silent stream.
 
 use super::*;
 
@@ -23,7 +23,7 @@ fn by_default_a_silent_stream_lasts_as_long_as_its_replica_works() {
 }
 
 #[test]
-fn a_timeout_that_is_set_holds_whatever_the_replica_does() {
+fn a_configured_timeout_applies_regardless_of_replica_progress() {
     let timeouts = Timeouts { idle: Some(Duration::from_secs(60)), ..Timeouts::default() };
     assert_eq!(end_of(&timeouts, &token(0, None), 500), (60, "idle_timeout"));
     assert_eq!(end_of(&timeouts, "", 500), (500, "first_token_timeout"));

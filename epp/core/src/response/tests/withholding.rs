@@ -1,8 +1,8 @@
-//! A client gets what the engine would have sent it, had we asked for nothing.
+//! Tests that usage which the gateway requested for itself is stripped from the response.
 
 use super::*;
 
-/// Without what differs between two recordings of one response.
+/// Removes the fields that differ between two recordings of one response.
 fn shape_of(stream: &str) -> Vec<Value> {
     let events = stream.split("data: ").filter_map(|data| serde_json::from_str::<Value>(data).ok());
     let shape = |event: Value| {
@@ -14,7 +14,7 @@ fn shape_of(stream: &str) -> Vec<Value> {
 }
 
 #[test]
-fn a_stream_without_our_usage_is_the_one_that_the_engine_sends_unasked() {
+fn stripping_injected_usage_gives_the_stream_that_the_engine_sends_by_default() {
     let withheld = Withheld { final_usage: true, running_usage: true, ..Withheld::default() };
     for (asked, unasked) in [
         ("vllm/chat-stream-continuous-usage.sse", "vllm/chat-stream.sse"),
@@ -37,7 +37,7 @@ fn a_client_that_asked_for_usage_gets_it_once() {
 }
 
 #[test]
-fn running_timings_go_and_the_last_ones_stay() {
+fn running_timings_are_removed_and_final_timings_are_kept() {
     let expected =
         Expectation { withheld: Withheld { timings: true, ..Withheld::default() }, ..expecting(Api::Completions) };
     let last = event(json!({"choices": [{"finish_reason": "stop"}], "timings": {"predicted_n": 2}}));
