@@ -23,7 +23,7 @@ use crate::{
     engine_call::{BrokenBody, EngineCallError, MAX_RESPONSE_BYTES, ResponseBodyStream},
 };
 
-/// A connection keeps its buffer, which would otherwise grow to 400 KB. It also bounds a response's head.
+/// Limits each connection's read buffer, which would otherwise grow to 400 KB, and so the size of response headers.
 const READ_BUFFER_BYTES: usize = 64 << 10;
 
 type PlainClient = Client<HttpConnector, Full<Bytes>>;

@@ -22,7 +22,7 @@ pub(crate) struct History {
     queued: Mutex<HashMap<Ticket, RequestLog>>,
 }
 
-/// A request is listed as queued for as long as this is held.
+/// A guard that keeps a request listed as queued until the guard is dropped.
 pub(crate) struct Queued<'a>(&'a History, Ticket);
 
 impl Drop for Queued<'_> {

@@ -75,7 +75,7 @@ pub(crate) struct Hub {
     /// Notified when any probe has ended.
     pub(crate) probe_ended: Notify,
     pub(crate) canaries: Canaries,
-    /// Wakes the announcement of which teams use which caches.
+    /// Wakes the task that tells the controller which teams use which caches.
     pub(crate) cache_used: Notify,
     pub(crate) routes: watch::Sender<LatestRoutes>,
     /// Set once an attempt to watch the controller has failed.

@@ -120,7 +120,7 @@ pub struct Picker {
     hub: Arc<Hub>,
     server: Server,
     traces: Option<Export>,
-    /// Set with Redis.
+    /// Set if Redis is configured.
     handover: Option<Arc<Handover>>,
     tasks: JoinSet<()>,
 }
@@ -210,7 +210,8 @@ impl Picker {
         requests.close();
         self.hub.ready.send_replace(false);
         if self.hub.mode != Mode::OwnEnvoy {
-            // Another gateway sends to us for as long as its connections last, and would pass a refusal on.
+            // A third-party gateway keeps sending requests while its connections last, and would pass a refusal to its
+            // client.
             self.server.stop_accepting();
         } else {
             self.hub.dispatch(|dispatcher, now| dispatcher.drain(now));

@@ -37,7 +37,7 @@ struct ProviderClient {
 }
 
 impl Providers {
-    /// The error comes with the provider's name.
+    /// Sets up the providers' clients. An error is returned with the name of the provider that caused it.
     pub(crate) async fn open(settings: &Settings) -> Result<Self, (String, CredentialError)> {
         let mut clients = HashMap::new();
         for (name, provider) in &settings.providers {
@@ -103,7 +103,8 @@ impl ProviderClient {
         Ok(url)
     }
 
-    /// Of the `offered` headers, only those pass that say how to read the body.
+    /// Builds the provider's headers. Of the `offered` headers, only those that say how to parse the body are
+    /// forwarded.
     fn headers(&self, api: Api, offered: &HeaderMap) -> HeaderMap {
         let mut headers = HeaderMap::new();
         headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
@@ -122,7 +123,7 @@ impl ProviderClient {
         headers
     }
 
-    /// Without its beta, the Messages API refuses a field that belongs to one.
+    /// Returns the beta flags to forward. The Messages API rejects a beta feature's field unless its flag is sent.
     fn betas(&self, offered: &HeaderMap) -> Option<HeaderValue> {
         let allows_long_context = self.settings.allow_unpriced.iter().any(|name| name == LONG_CONTEXT_BETA);
         let lists = offered.get_all(BETA_HEADER).into_iter().filter_map(|value| value.to_str().ok());

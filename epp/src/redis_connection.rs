@@ -17,7 +17,7 @@ use tokio::time::{error::Elapsed, timeout};
 use crate::limiter::RedisSetupError;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-/// For the files, the sentinels and the server together.
+/// The total time limit for reading the files, querying the sentinels and connecting to the server.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]

@@ -69,7 +69,7 @@ impl RelayMemory {
 }
 
 impl MemoryReservation {
-    /// Returns whether it fits.
+    /// Grows the reservation to `bytes`, and returns whether that size fits.
     ///
     /// When memory is full, a reservation within an equal share still fits, up to twice the limit. So does any
     /// reservation of a tenant that is within an equal share of half the memory, whatever other tenants hold.

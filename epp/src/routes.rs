@@ -64,7 +64,7 @@ pub(crate) async fn apply(hub: Arc<Hub>) {
     }
 }
 
-/// Starts from the saved routes if no others have come, and then saves those that do. Nothing waits for this.
+/// Loads the saved routes if none have arrived yet, and then saves each update. No other task waits for this one.
 pub(crate) async fn keep_saved(hub: &Hub, mut file: SnapshotFile) {
     let routing = &hub.settings.routing;
     if let Some((saved, _)) = file.load(routing.endpoint_cache_max_age).await {

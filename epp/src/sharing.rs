@@ -12,9 +12,9 @@ use crate::{
     redis_connection::{RedisConnection, RedisConnectionError},
 };
 
-/// Enough for a reader that is several intervals late.
+/// The length limit of the Redis stream, which is enough for a reader that is several intervals late.
 const MAX_STREAM_ENTRIES: usize = 256;
-/// A picker that has no peer looks for one only this seldom.
+/// A picker without peers checks for new peers only once in this many intervals.
 const INTERVALS_WHILE_ALONE: u32 = 10;
 
 /// A stream entry's id and fields. A picker writes one field, which maps its own id to a peer update.
@@ -36,7 +36,7 @@ pub(crate) async fn run(hub: Arc<Hub>, own_id: u64) {
         let error = error.to_string();
         let previous_error = logged.replace(error.clone());
         if previous_error.as_ref() != Some(&error) {
-            warn!(error, "pickers cannot share; carrying on alone");
+            warn!(error, "peer updates cannot be exchanged; continuing without them");
         }
         reconnect.back_off().await;
     }

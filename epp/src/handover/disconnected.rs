@@ -1,4 +1,4 @@
-//! A picker that has started from Redis may never have reached the controller. The others tell the controller of it.
+//! Lets other pickers report a picker that started from Redis and may never have reached the controller.
 
 use super::{HandoverError, Store};
 use crate::tenancy::{self, Tenancy};

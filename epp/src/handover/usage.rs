@@ -20,7 +20,8 @@ const EMPTY_LIFETIME_SECONDS: u32 = 60;
 /// The most reports that are delivered from each copy in one round.
 const REPORTS_AT_A_TIME: usize = 16;
 
-/// Takes where the copy should end, where it will end, a report and a lifetime. Returns 0 if it does not end there.
+/// A Lua script that appends a report to a copy. Its arguments are the copy's expected end position, the new end
+/// position, the report and a lifetime. It returns 0 if the copy does not end at the expected position.
 const APPEND: &str = "
 if ARGV[1] == '' then
   redis.call('DEL', KEYS[1])
@@ -32,7 +33,7 @@ redis.call('RPUSH', KEYS[1], ARGV[3])
 redis.call('EXPIRE', KEYS[1], ARGV[4])
 return 1";
 
-/// Takes a report that has been delivered, and the lifetime of a copy that has no other.
+/// A Lua script that removes a delivered report. Its arguments are the report and the lifetime of an emptied copy.
 const REMOVE: &str = "
 if redis.call('LINDEX', KEYS[1], 1) == ARGV[1] then redis.call('LREM', KEYS[1], 1, ARGV[1]) end
 if redis.call('LLEN', KEYS[1]) == 1 then redis.call('EXPIRE', KEYS[1], ARGV[2]) end
@@ -100,7 +101,7 @@ pub(super) async fn deliver_others(store: &mut Store, tenancy: &Tenancy) -> Resu
         let key = key_of(store, writer);
         for _ in 0..REPORTS_AT_A_TIME {
             let Some(bytes) = store.query::<Option<Vec<u8>>>(cmd("LINDEX").arg(&key).arg(1)).await? else { break };
-            // The picker's own deliveries log why the controller takes none.
+            // The error is not logged here, because the delivery of this picker's own usage already logs it.
             if tenancy.report(UsageReport::decode(&bytes[..]).unwrap_or_default()).await.is_err() {
                 return Ok(());
             }

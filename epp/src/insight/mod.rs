@@ -51,7 +51,7 @@ pub(crate) async fn keep_reporting(hub: &Arc<Hub>, controller: Channel) -> std::
     let mut reconnect = Reconnect::default();
     loop {
         if let Err(error) = run_stream(hub, controller.clone()).await {
-            debug!(%error, "the controller takes no pulse");
+            debug!(%error, "statistics cannot be sent to the controller");
         }
         reconnect.back_off().await;
     }

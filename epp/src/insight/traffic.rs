@@ -10,7 +10,7 @@ use crate::pipeline::RequestLog;
 
 const KEPT_BITS: u32 = 4;
 const MINUTE: Millis = 60_000;
-/// Beyond this the oldest are dropped.
+/// The limit on buffered series. Beyond it, the oldest series are dropped.
 const MAX_SERIES: usize = 20_000;
 const MAX_LATE_PER_REPORT: usize = 2000;
 

@@ -28,7 +28,7 @@ struct Team {
     cached_tokens: u64,
     cost_micros: u64,
     ttft: Histogram,
-    /// By the name of the limit.
+    /// The number of requests that exceeded an observed limit, by the limit's name.
     over_observed: BTreeMap<&'static str, u64>,
     /// The spent shares of the daily and the monthly budget at the team's latest request, and the time of that request.
     budget_shares: ([Option<f64>; 2], Millis),
@@ -98,7 +98,7 @@ impl Teams {
                     *team.over_observed.entry(limit).or_default() += 1;
                 }
             }
-            // It has passed its limits, and none of them was a budget of the team's.
+            // The request passed its limits, and none of those limits was a team budget.
             None if record.cost().is_some() => team.budget_shares = Default::default(),
             None => {}
         }

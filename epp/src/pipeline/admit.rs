@@ -154,7 +154,7 @@ impl Wait<'_> {
     ) -> Result<T, EarlyExit> {
         let hub = self.cx.hub.clone();
         let timeouts = &hub.settings.timeouts;
-        // The dispatcher ends a first wait in its queue.
+        // The dispatcher times out the first wait in its queue, so this deadline allows for the longest such wait.
         let queue_time = queued.map(|_| hub.settings.admission.longest_wait()).unwrap_or_default();
         let deadline = self.deadline.unwrap_or(hub.clock.now() + queue_time + timeouts.total);
         let mut work = pin!(work);
@@ -179,7 +179,8 @@ impl Wait<'_> {
         }
     }
 
-    /// A keep-alive commits the status 200, and Relay delivery. A refusal from an ordinary queue keeps its status.
+    /// Whether a keep-alive may be sent before any engine responds. A keep-alive commits to the status 200 and to Relay
+    /// delivery, so none is sent during an ordinary queue wait, whose refusal should keep its own status.
     fn may_respond_early(&self, queued: Option<Ticket>) -> bool {
         let hub = &self.cx.hub;
         let can_relay = self.cx.ext.mode() == Mode::OwnEnvoy

@@ -34,7 +34,7 @@ pub(super) struct Attempt {
 }
 
 impl Attempt {
-    /// Also returns the body for the engine.
+    /// Starts an attempt, and returns it with the request body for the engine.
     pub(super) fn begin(
         cx: &mut Context,
         mut request: Request,

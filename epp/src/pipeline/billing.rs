@@ -39,7 +39,7 @@ pub(super) struct Account {
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Bill {
     pub(super) usage: Usage,
-    /// Set if it goes on a key's account.
+    /// Set if the request is charged to an API key.
     pub(super) charge: Option<Charge>,
 }
 
@@ -62,7 +62,7 @@ impl Billing {
         Cap::of(request, grant, self.account.as_ref().and_then(priced))
     }
 
-    /// The same for a request that is still queued for `model`.
+    /// Like [`Self::cap_for`], but for a request that is still queued for `model`.
     pub(super) fn likely_cap(&self, request: &Request, model: &str) -> Option<Cap> {
         let account = self.account.as_ref()?;
         account.allowance?.cap(request, account.catalog.price(model), account.forecast.context_tokens)

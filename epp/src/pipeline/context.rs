@@ -23,9 +23,9 @@ pub(super) struct Context {
     pub(super) billing: Billing,
     pub(super) log: RequestLog,
     pub(super) progress: ProgressSchedule,
-    /// Set once its upload has begun.
+    /// Set once the request's upload has begun.
     pub(super) open_request: Option<OpenRequest>,
-    /// Its place in a queue or on a replica.
+    /// The request's place in a queue or on a replica.
     pub(super) lease: Option<Lease>,
     /// Envoy's id for the request.
     pub(super) request_id: String,
@@ -38,7 +38,7 @@ pub(super) struct Context {
 
 pub(super) struct TraceParent {
     pub(super) header: String,
-    /// Without a valid parent of the client's, its `tracestate` describes no trace.
+    /// Whether the client's `tracestate` is kept. Without a valid `traceparent` from the client, it describes no trace.
     pub(super) keeps_state: bool,
 }
 

@@ -52,14 +52,14 @@ pub(crate) struct RequestLog {
     charge: Option<Charge>,
     /// A record of its usage so far has been journalled.
     has_progress_record: bool,
-    /// Load balancers make these all the time, so they are neither logged nor counted.
+    /// Health checks are neither logged nor counted, because load balancers send them constantly.
     pub(super) is_health_check: bool,
     pub(crate) trace: Option<DispatchTrace>,
     pub(crate) grant: Option<Grant>,
     pub(crate) attempts: usize,
     /// How often the stream was resumed on another replica. `None` unless the request is relayed.
     pub(crate) resumes: Option<u32>,
-    /// How it ended. For a stream that broke, this is not the 200 that it began with.
+    /// The request's final status. For a stream that failed, this differs from the 200 that the client received.
     pub(crate) status: u16,
     pub(crate) code: Option<&'static str>,
     /// Our own error. It may quote the client, so it is not logged.
@@ -170,7 +170,7 @@ impl RequestLog {
         self.client_left() && self.queued.is_some() && self.grant.is_none() && self.duration >= LONG_WAIT
     }
 
-    /// Whether it was answered whole and within its model's SLO, counting the attempts that were refused before it.
+    /// Whether the request completed within its model's SLO, counting the attempts that were refused before it.
     pub(crate) fn is_goodput(&self) -> bool {
         let Some(trace) = self.trace.as_ref().filter(|_| self.code.is_none() && self.api.is_none_or(Api::runs_model))
         else {
@@ -185,7 +185,7 @@ impl RequestLog {
         matches!(self.refusal, Some(Error::Limited(_)))
     }
 
-    /// Why it never left the queue.
+    /// Returns the reason why the request never left the queue.
     pub(crate) fn rejection(&self) -> Option<&'static str> {
         match self.code.filter(|_| self.grant.is_none())? {
             "queue_full" | "gateway_overloaded" => Some("full"),

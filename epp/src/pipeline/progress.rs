@@ -5,7 +5,7 @@ use std::time::Duration;
 use llmgw_epp_core::Time;
 
 const INTERVAL: Duration = Duration::from_secs(3);
-/// A record that has not changed is still repeated this often, since the controller takes a silent one for final.
+/// An unchanged record is repeated this often, because the controller treats a record without updates as final.
 const REPEAT_AFTER: Duration = Duration::from_secs(9);
 
 #[derive(Default)]

@@ -12,7 +12,7 @@ use crate::hub::OpenRequest;
 const INLINE_BYTES: usize = 1 << 20;
 /// A client can claim any `Content-Length`, so the buffer grows to at most this multiple of the bytes received.
 const MAX_GROWTH_FACTOR: usize = 2;
-/// For the fields that are added for the engine.
+/// Spare buffer capacity for the fields that the gateway adds for the engine.
 const SPARE_BYTES: usize = 256;
 
 pub(super) async fn read(cx: &mut Context, api: Api, head: &Head) -> Result<Request, EarlyExit> {

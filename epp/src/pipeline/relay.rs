@@ -21,7 +21,7 @@ use crate::{
     relay_memory::MemoryReservation,
 };
 
-/// For an engine to count the tokens of a prompt.
+/// The time limit for an engine to count a prompt's tokens.
 const COUNT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) fn is_chosen(cx: &Context, Admitted { request, head, grant, .. }: &Admitted) -> bool {
@@ -75,7 +75,7 @@ struct RelayedRequest {
 struct RelayAttempt {
     attempt: Attempt,
     call: EngineCall,
-    /// Runs beside `call`, which waits for it.
+    /// The concurrent prefill call. It runs alongside `call`, whose decode engine waits for the prefill.
     prefill: Option<PrefillCall>,
     /// The prefill replica, if its failure ended the attempt.
     failed_prefill: Option<SocketAddr>,

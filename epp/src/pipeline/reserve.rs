@@ -43,7 +43,7 @@ pub(super) fn resolve(cx: &mut Context, request: &Request, head: &mut Head) -> R
     };
     // The key is looked up again after each wait, since it may have been revoked meanwhile.
     let identity = tenancy.identify(&head.credentials)?;
-    // The queue would refuse it, and this picker might be gone before it had settled.
+    // A draining picker's queue would refuse the request, and the picker might exit before settling its reservation.
     if cx.hub.open_requests.is_closed() && cx.ext.mode() == Mode::OwnEnvoy {
         return Err(Error::ShuttingDown);
     }

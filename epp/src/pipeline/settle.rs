@@ -25,7 +25,8 @@ pub(super) struct Settlement {
 }
 
 impl Settlement {
-    /// Most requests are done at once. The others wait for Envoy's access log or for a scrape, each at most a second.
+    /// Settles most requests at once. The others wait for Envoy's access log or a metrics scrape, at most a second
+    /// each.
     pub(super) fn finish(mut self, hub: &Arc<Hub>) {
         // The output that was delivered is charged, whether the client or the engine cut the stream.
         if self.hidden.is_none() && self.billing.has_responded() {

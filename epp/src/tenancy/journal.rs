@@ -147,7 +147,7 @@ impl Journal {
         if self.is_failing { self.max_bytes.max(MIN_MEMORY_BYTES) } else { MIN_MEMORY_BYTES }
     }
 
-    /// Also returns whether the bytes reach to the file's end.
+    /// Reads the file from `start`, and also returns whether the bytes reach the end of the file.
     fn read_file(&self, start: Position) -> io::Result<(Vec<u8>, bool)> {
         let left = self.file_end - start;
         let mut bytes = vec![0; left.min((SEGMENT_BYTES + MAX_FRAME_BYTES) as u64) as usize];
@@ -177,7 +177,8 @@ impl Journal {
 
     /// Moves batches from memory into the file, for as long as they fit.
     pub(super) fn write_out(&mut self) {
-        // The file shrinks only when all of it is delivered, so a part is kept for what comes while that goes on.
+        // The file shrinks only once it is fully delivered, so some space is kept for batches that arrive during
+        // delivery.
         let limit = if self.head == self.file_start { self.max_bytes - self.max_bytes / 8 } else { self.max_bytes };
         while let Some(length) = self.in_memory.front().map(|frames| frames.len() as u64) {
             let offset = HEADER_BYTES + self.file_end - self.file_start;

@@ -32,7 +32,7 @@ use crate::StartError;
 
 /// How long a record may stay in memory before it is written to the journal.
 const INTERVAL: Duration = Duration::from_millis(200);
-/// Reached only while the disk hangs.
+/// The limit on records that are not yet in the journal. It is reached only while the disk hangs.
 const MAX_UNWRITTEN: usize = 100_000;
 const RECORDS_PER_WRITE: usize = 2000;
 

@@ -23,7 +23,7 @@ use tracing::{info, warn};
 use super::{ExportStats, spans};
 use crate::pipeline::RequestLog;
 
-/// Far below the 4 MiB that collectors take by default.
+/// The most traces in one batch, which keeps a batch far below the 4 MiB that collectors accept by default.
 const BATCH_TRACES: usize = 128;
 /// For how long a trace waits for others to join its batch.
 const LINGER: Duration = Duration::from_secs(1);
@@ -152,7 +152,7 @@ impl Sender {
         Some(batch)
     }
 
-    /// `None` once it is closing and the queue is empty.
+    /// Returns the next request log, or `None` once the exporter is closing and the queue is empty.
     async fn next_record(&mut self) -> Option<RequestLog> {
         tokio::select! {
             record = self.records.recv() => record,

@@ -33,7 +33,7 @@ pub(crate) struct ExportStats {
 }
 
 impl ExportStats {
-    /// By outcome.
+    /// Returns the count for each outcome.
     pub(crate) fn counts(&self) -> [(&'static str, u64); 3] {
         [("exported", &self.exported), ("queue_full", &self.overflowed), ("failed", &self.failed)]
             .map(|(outcome, count)| (outcome, count.load(Ordering::Relaxed)))

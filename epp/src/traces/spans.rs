@@ -143,7 +143,7 @@ impl Request<'_> {
         }
     }
 
-    /// Only the code is told, since an error's message may quote the client.
+    /// Records how the request ended. Only the error code is exported, because an error message may quote the client.
     fn with_ending(&self, mut span: SpanData, counts_as_error: bool) -> SpanData {
         let Some(code) = self.record.code else { return span };
         span.attributes.push(text("llmgw.code", code));

@@ -6,7 +6,7 @@ use crate::{Api, Dialect};
 
 pub(crate) const CONTEXT_OVERFLOW: &str = "context_length_exceeded";
 const BUDGET_SPENT: &str = "budget_exceeded";
-/// Claude Code gives up on a longer wait.
+/// The upper bound on `Retry-After`. Claude Code gives up if it is told to wait longer.
 const MAX_RETRY_AFTER_SECONDS: u64 = 60;
 
 /// An error response that can be rendered in any API's dialect.
@@ -24,7 +24,7 @@ pub struct ErrorReply {
 #[derive(Debug, Clone, Copy, Default)]
 pub struct StreamPosition<'a> {
     pub response_id: Option<&'a str>,
-    /// The number of events before it.
+    /// The number of events that the stream has sent before the error event.
     pub sequence_number: u64,
 }
 
@@ -64,7 +64,7 @@ impl ErrorReply {
         let events = match api {
             Api::Responses => self.failed_response(json["error"].take(), position),
             Api::Messages => {
-                // On any other type, Claude Code asks again without streaming.
+                // With any other error type, Claude Code repeats the request without streaming.
                 if self.status >= 500 && position.sequence_number == 0 {
                     json["error"]["type"] = "overloaded_error".into();
                 }
@@ -129,7 +129,7 @@ impl ErrorReply {
                 json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
             }
             Dialect::Anthropic => {
-                // Claude Code knows an overflow by these words.
+                // Claude Code recognises a context overflow by the start of the error message.
                 let needs_them = self.code == CONTEXT_OVERFLOW && !self.message.starts_with("prompt is too long");
                 let lead = if needs_them { "prompt is too long: " } else { "" };
                 let message = format!("{lead}{}", self.message);

@@ -125,7 +125,7 @@ fn unused_boundary(body: &[u8]) -> String {
     boundary
 }
 
-/// Only the extension matters to an engine.
+/// Returns a plain file name to send to the engine, which needs only the extension.
 fn plain_file_name(name: &str) -> String {
     let extension = name.rsplit_once('.').map(|(_, extension)| extension);
     let is_plain =

@@ -26,7 +26,7 @@ use crate::{
 
 const MAX_FIELDS: usize = 256;
 const MAX_SEQUENCES: u64 = 4096;
-/// An engine tokenizes whatever it is sent, and goes on when its caller has left.
+/// The size limit for `/tokenize` calls. An engine tokenizes all that it is sent, even after the caller disconnects.
 const MAX_TOKENIZED_BYTES: usize = 1 << 20;
 const PROMPT_FIELDS: [&str; 11] = [
     "messages",
@@ -41,7 +41,7 @@ const PROMPT_FIELDS: [&str; 11] = [
     "documents",
     "functions",
 ];
-/// No chat template adds more to a prompt.
+/// An upper bound on the tokens that a chat template adds to a prompt.
 const MAX_TEMPLATE_TOKENS: u64 = 512;
 /// Engines work through audio in windows of 30 s.
 const AUDIO_WINDOW_TOKENS: u64 = 30 * AUDIO_TOKENS_PER_SECOND;
@@ -53,9 +53,9 @@ pub struct Request {
     pub api: Api,
     pub model: String,
     pub stream: bool,
-    /// An estimate, except for token ids.
+    /// The prompt's length in tokens. It is an estimate unless the prompt consists of token ids.
     pub prompt_tokens: u64,
-    /// Sequences that the engine will run for it: prompts times `n`.
+    /// The number of sequences that the engine will run for the request: prompts times `n`.
     pub sequences: u32,
     pub(super) multipliers: Multipliers,
     pub(crate) output_cap: OutputCap,
@@ -227,7 +227,7 @@ impl Request {
         str::from_utf8(&self.bytes[field.value_start..field.span.end]).unwrap_or_default()
     }
 
-    /// The fields and tools in it that a provider would charge for, beyond its tokens.
+    /// Returns the request's fields and tools for which a provider would charge in addition to tokens.
     fn unpriced(&self) -> Vec<String> {
         let is_used =
             |(name, free): &&(&str, &[&str])| self.field(name).is_some_and(|own| !unpriced::is_free(own, free));
@@ -344,7 +344,7 @@ struct BodyParser<'a> {
     api: Api,
     prompt: Prompt<'a>,
     model: Option<String>,
-    /// From `prompt_cache_key`, and from the user's id.
+    /// The session hashes from `prompt_cache_key` and from the user's id.
     sessions: [Option<u64>; 2],
     stream: bool,
     prompts: u64,

@@ -16,7 +16,7 @@ pub(crate) const PROFILE_HEADER: &str = "x-llmgw-profile";
 pub(crate) const PIN_HEADER: &str = "x-llmgw-replica";
 /// The headers in which coding agents name their session: Claude Code's, Codex's and OpenCode's.
 const SESSION_HEADERS: [&str; 4] = ["x-claude-code-session-id", "session-id", "x-session-affinity", "x-session-id"];
-/// A subagent shares its session's id and not its context, so these count as well.
+/// The headers that name a subagent. A subagent shares its session's id but not its context, so they are hashed too.
 const SUBAGENT_HEADERS: [&str; 2] = ["x-claude-code-agent-id", "thread-id"];
 const MAX_TENANT_BYTES: usize = 128;
 
@@ -31,7 +31,7 @@ pub struct Caller {
     pub key_profile: Option<String>,
     /// The only replica that may answer.
     pub pin: Option<String>,
-    /// A hash of the ids of its session and its subagent.
+    /// A hash of the request's session id and subagent id.
     pub session: Option<u64>,
     /// The only endpoints that another gateway will send the request to. An entry without a port allows any port.
     pub subset: Option<Vec<(IpAddr, Option<u16>)>>,

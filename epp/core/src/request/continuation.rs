@@ -5,7 +5,8 @@ use serde_json::Value;
 use super::{Request, body::count_of};
 use crate::{Api, json::Cursor};
 
-/// With one of these an engine follows a grammar from its start, repeats the prompt, or chooses among whole responses.
+/// The fields that make a resume unsafe. With any of them, an engine follows a grammar from its start, repeats the
+/// prompt, or chooses among whole responses.
 const UNSAFE_FIELDS: &[&str] = &[
     "response_format",
     "structured_outputs",
@@ -34,7 +35,7 @@ pub(crate) enum Continuation {
 impl Request {
     /// `text` is the output so far, still JSON-escaped. Returns `None` if it is not safe to resume from it.
     pub(crate) fn continuation(&self, text: &str, tokens: u64) -> Option<Continuation> {
-        // Engines differ on the length of a completion that names none.
+        // Engines have different default lengths for a completion that has no output cap.
         let is_plain = self.api == Api::Chat || (self.api == Api::Completions && self.output_cap.binding().is_some());
         if !is_plain || self.sequences != 1 {
             return None;

@@ -10,23 +10,23 @@ use crate::{
     trace_context::{PARENT_HEADER, STATE_HEADER, TraceHeaders},
 };
 
-/// Behind another gateway, the client may have chosen the id.
+/// The length limit for a request id. Behind another gateway, the client may have chosen the id.
 const MAX_ID_BYTES: usize = 128;
 
 /// What a request's method and path ask for.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Call {
     Infer(Api),
-    /// For load balancers.
+    /// A health check from a load balancer.
     Health,
     ListModels,
     GetModel(String),
     Me,
-    /// Opening a claim link spends nothing, since chat programs open links for their previews.
+    /// Shows a claim link's page without redeeming the link, because chat programs open links to preview them.
     ShowClaim,
     Claim {
         token: String,
-        /// Set if the page's form has sent it, and not a program.
+        /// Set if the request came from the claim page's form rather than from a program.
         form_id: Option<String>,
     },
 }
@@ -162,7 +162,7 @@ struct BrowserOrigin {
     origin: Option<String>,
     /// The host that the request is sent to.
     host: String,
-    /// The browser's own verdict, which also holds behind a proxy that changes the host.
+    /// Whether the browser reports a same-origin request. This holds even behind a proxy that changes the host.
     is_same_origin: bool,
 }
 

@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::Request;
 use crate::{Api, Error};
 
-/// Longer than this, a field is not a user's name, and is not worth parsing.
+/// A field that is longer than this cannot be a user's name, so it is not parsed.
 const MAX_FIELD_BYTES: usize = 4096;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 
 use crate::{Error, json::RawString};
 
-/// An engine fetches these from inside the cluster, so anything but inline data needs an allowed host.
+/// Checks a media reference. Engines fetch URLs from inside the cluster, so all but inline data needs an allowed host.
 pub(super) fn check(reference: RawString<'_>, allowed_hosts: &[String]) -> Result<(), Error> {
     if reference.raw.starts_with("data:") {
         return Ok(());
@@ -19,7 +19,7 @@ pub(super) fn check(reference: RawString<'_>, allowed_hosts: &[String]) -> Resul
     if allowed_hosts.iter().any(allows) { Ok(()) } else { Err(Error::MediaUrl) }
 }
 
-/// Accepts only the plain form, on which every URL parser agrees.
+/// Returns a URL's host. Only plain URLs, on which every URL parser agrees, are accepted.
 fn host_of(url: &str) -> Option<&str> {
     let rest = url.strip_prefix("https://").or_else(|| url.strip_prefix("http://"))?;
     let authority = rest.split(['/', '?']).next()?;

@@ -9,7 +9,7 @@ use crate::{
     json::{Cursor, Kind},
 };
 
-/// Each makes an engine rank, decode and send that many alternatives for every token. A list counts by its length.
+/// The fields that make an engine rank, decode and send alternatives for every token. A list counts by its length.
 const LOGPROB_FIELDS: [&str; 7] = [
     "top_logprobs",
     "logprobs",

@@ -13,7 +13,7 @@ pub(crate) struct OutputCap {
     largest: u64,
     /// The cap is in a field of the request's own API, which every engine obeys.
     is_named: bool,
-    /// Some engines take a negative number for no limit.
+    /// Whether the client has lifted the cap with a negative number, which some engines treat as no limit.
     is_lifted: bool,
 }
 

@@ -12,13 +12,13 @@ use crate::{
     prefix::{self, BYTES_PER_TOKEN, Prefix},
 };
 
-/// A picture costs about this much, however large its file is.
+/// The estimated tokens of one image or other media part, regardless of its file size.
 pub(super) const TOKENS_PER_MEDIA_PART: u64 = 1000;
 
-/// A longer string is counted wherever it stands, since a chat template may print it.
+/// A string longer than this counts as prompt text in any field, because a chat template may print it.
 const MAX_LABEL_BYTES: usize = 128;
 
-/// A string of this size is hashed where it stands. Shorter ones are copied together.
+/// Strings of at least this size are hashed in place. Shorter strings are copied into a shared buffer.
 const LEAST_BORROWED_BYTES: usize = 256;
 
 /// Claude Code begins its system prompt with a line that changes, and that vLLM removes.

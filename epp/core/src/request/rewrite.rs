@@ -195,7 +195,7 @@ impl Request {
             let Some(value) = self.field(name).filter(|value| !matches!(*value, "null" | "true" | "false")) else {
                 continue;
             };
-            // An engine may find a number in text where we find none.
+            // An engine may parse a number from text that the gateway cannot parse.
             let is_within = value.trim_matches('"').trim().parse().is_ok_and(|number: f64| number <= *maximum);
             if !is_within {
                 changes.set(self.index_of(name), name, maximum.to_string());
@@ -207,10 +207,10 @@ impl Request {
     /// updated.
     fn salt_media_ids(&mut self, salt: u64) {
         let mut bytes = Vec::with_capacity(self.bytes.len());
-        // Where each id ended, before and after.
+        // Each pair is the offset at which a media id ends in the old body and in the new body.
         let mut ends = vec![(0, 0)];
         let mut copied = 0;
-        // An id that lies inside another goes with that one.
+        // An id that is nested inside another id is replaced along with the outer id.
         for id in std::mem::take(&mut self.media_ids) {
             if id.start >= copied {
                 bytes.extend_from_slice(&self.bytes[copied..id.start]);

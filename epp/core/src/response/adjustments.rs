@@ -12,9 +12,9 @@ use crate::{
     tenancy::Cap,
 };
 
-/// With less room than this, or than an eighth of a small context, a client had better shorten its prompt.
+/// If less output than this (or than an eighth of a small context) fits, the client should shorten its prompt.
 const USEFUL_OUTPUT_TOKENS: u64 = 1024;
-/// Enough to halve the largest cap down to a useful one.
+/// The limit on resends, which is enough to halve the largest output cap down to a useful size.
 const MAX_RESENDS: u32 = 12;
 
 /// The changes that earlier rejections have shown a request to need.

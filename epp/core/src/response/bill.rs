@@ -5,7 +5,7 @@ use crate::dispatch::HiddenOutputStart;
 /// The tokens that one request used.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Usage {
-    /// Cached tokens included.
+    /// The prompt's tokens, including cached tokens.
     pub prompt: u64,
     /// `None` when the engine does not say.
     pub cached: Option<u64>,
@@ -32,7 +32,7 @@ pub struct EngineWork {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum BillingOutcome {
     Completed,
-    /// The client left, when the engine had generated this much that it had not sent.
+    /// The client disconnected while the engine had generated output that it had not yet sent.
     Abandoned {
         hidden_tokens: u64,
     },

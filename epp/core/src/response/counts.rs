@@ -87,7 +87,7 @@ impl Counts {
         self == Self::default()
     }
 
-    /// Whether it says anything of the output.
+    /// Whether these counts include a nonzero output or total count.
     pub(super) fn covers_output(self) -> bool {
         self.output.or(self.total).is_some_and(|count| count > 0)
     }
@@ -131,7 +131,7 @@ impl Counts {
             [self.prompt, self.input, self.output, self.total, self.cached, self.cache_read, self.cache_written]
                 .map(|figure| u64::from(figure.unwrap_or(0)));
         let beside = read + written;
-        // A name says whether the cache is included, unless the numbers show otherwise.
+        // The field's name says whether cached tokens are included, unless the numbers show otherwise.
         let whole = |stated: u64, is_named_whole: bool| {
             let adds_up_apart = total == stated + beside + output;
             let adds_up_within = total == stated + output;

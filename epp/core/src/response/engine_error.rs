@@ -1,11 +1,11 @@
-//! Each engine has its own error format. Clients get the one of the API that they called.
+//! Converts each engine's own error format to the format of the API that the client called.
 
 use serde_json::Value;
 
 use super::overflow::{BATCH_OVERFLOW, is_overflow};
 use crate::{ErrorReply, error::CONTEXT_OVERFLOW};
 
-/// No more of an error's body is kept.
+/// At most this many bytes of an engine's error body are kept.
 pub(super) const MAX_BODY_BYTES: usize = 64 << 10;
 const MAX_MESSAGE_BYTES: usize = 4096;
 pub(crate) const LACKS_MODEL: &str = "engine_lacks_model";

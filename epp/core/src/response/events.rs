@@ -156,7 +156,7 @@ fn read_delta(cursor: &mut Cursor<'_>) -> Result<Option<u64>, Error> {
     cursor.object(|cursor, key, _| {
         match key.raw {
             "role" => cursor.skip()?,
-            // Some send the same reasoning under several names.
+            // Some upstreams send the same reasoning text under several field names.
             name if name.starts_with("reasoning") => reasoning = reasoning.max(text_tokens(cursor)?),
             _ => other += text_tokens(cursor)?,
         }

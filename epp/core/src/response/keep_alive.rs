@@ -1,4 +1,4 @@
-//! Keeps a silent stream's connection open, with what its API allows. Load balancers cut one after 30 to 60 s.
+//! Sends keep-alives on a silent stream, because load balancers close idle connections after 30 to 60 s.
 
 use std::time::Duration;
 

@@ -14,16 +14,16 @@ const OVERFLOW_WORDINGS: [&str; 10] = [
     "exceeds the max_model_len",
     // SGLang, when the KV cache is smaller than the context.
     "tokens) exceeds the maximum allowed length",
-    // llama.cpp's two.
+    // These two wordings are llama.cpp's.
     "context size",
     BATCH_OVERFLOW,
     // OpenAI's Responses API.
     "context window",
-    // Anthropic's two.
+    // These two wordings are Anthropic's.
     "prompt is too long",
     "exceed context limit",
 ];
-/// The cap is more than the model ever generates. Each is followed by the most that it does.
+/// Wordings which say that the cap exceeds the model's output limit. In a message, the limit follows the wording.
 const OUTPUT_LIMIT_WORDINGS: [&str; 4] =
     ["supports at most ", "must be less than or equal to `", "valid range of max_tokens is [1, ", "max_tokens: * > "];
 /// Other errors about the cap, from which no limit can be parsed.

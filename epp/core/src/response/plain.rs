@@ -59,7 +59,7 @@ impl PlainResponse {
             meter.report(None, Counts::of_audio(seconds));
         }
         let is_list = self.scanner.responses > 1;
-        // Usage outranks timings.
+        // Usage is reported last, so that it overrides llama.cpp's timings.
         for wanted in [Captured::Timings, Captured::Usage] {
             for (response_index, _, json) in self.scanner.captured.iter().filter(|(_, kind, _)| *kind == wanted) {
                 let text = sse::text_of(json);
@@ -70,7 +70,7 @@ impl PlainResponse {
                 if wanted == Captured::Timings || is_list {
                     meter.expect_count_for_each_sequence();
                 }
-                // llama.cpp gives only the first sequence's.
+                // llama.cpp reports the counts of only the first sequence.
                 let sequence = meter.counts_each_sequence().then_some(*response_index);
                 meter.report(sequence, counts);
             }

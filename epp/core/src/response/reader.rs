@@ -34,7 +34,7 @@ pub struct Expectation {
     pub stream: bool,
     pub sequences: u32,
     pub prompts: u64,
-    /// These two are estimates, for what the engine does not report.
+    /// `prompt_tokens` and `cached_share` are estimates, which are used if the engine does not report them.
     pub prompt_tokens: u64,
     pub cached_share: f64,
     /// The cached tokens of the prefill engine, if another engine ran the prefill.
@@ -199,7 +199,7 @@ impl Reply {
         let chunk = match self.decoder.as_mut().map(|decoder| decoder.decode(&chunk)) {
             None => chunk,
             Some(Ok(decoded)) => decoded,
-            // Its status still says what went wrong.
+            // The engine's status still says what went wrong, even if its error body cannot be decoded.
             Some(Err(_)) if matches!(self.body, Body::EngineError { .. }) => Vec::new(),
             Some(Err(_)) => return self.interrupt(Error::UnreadableAnswer),
         };

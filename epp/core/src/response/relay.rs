@@ -43,7 +43,7 @@ enum ResponseMode {
     Unknown,
     /// The client has been sent its first events.
     Stream,
-    /// Held until it is complete, so that a cut can still be retried.
+    /// A non-streaming response is buffered until it is complete, so that the request can be retried if it is cut off.
     Whole(Vec<u8>),
 }
 
@@ -270,7 +270,7 @@ impl Relay {
         }
     }
 
-    /// Bytes that the picker holds for it, or that may be waiting in Envoy.
+    /// The bytes that the picker holds for this request, or that may be buffered in Envoy.
     pub fn size(&self) -> usize {
         self.request.bytes().len() + self.size
     }

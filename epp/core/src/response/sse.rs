@@ -98,7 +98,7 @@ pub(crate) fn data_of_events(stream: Vec<u8>) -> Vec<String> {
     found
 }
 
-/// As `String::from_utf8_lossy`, which is slow to find that nothing is wrong.
+/// Equivalent to `String::from_utf8_lossy`, but faster for valid UTF-8.
 pub(super) fn text_of(data: &[u8]) -> Cow<'_, str> {
     simdutf8::basic::from_utf8(data).map_or_else(|_| String::from_utf8_lossy(data), Cow::Borrowed)
 }

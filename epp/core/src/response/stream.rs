@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{Api, ErrorReply, Time, error::StreamPosition};
 
-/// No engine's id for a response is longer.
+/// An upper bound on the length of an engine's response id.
 const MAX_ID_BYTES: usize = 256;
 
 /// Splits a streaming response into events, meters them and filters them for the client.

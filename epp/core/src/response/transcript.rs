@@ -29,7 +29,7 @@ pub(super) struct StreamHistory {
     /// The output text, still JSON-escaped. It is stored in pieces, because one growing string would take several times
     /// its size.
     pub(super) text: Vec<String>,
-    /// The tokens that earlier engines wrote, and that are in this one's prompt.
+    /// The tokens that earlier engines generated, which are part of the current engine's prompt.
     pub(super) carried_tokens: u64,
     /// There has been more than text: a tool call, reasoning, or what could not be read.
     pub(super) has_non_text: bool,

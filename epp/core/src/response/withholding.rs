@@ -8,9 +8,9 @@ use super::{
 };
 use crate::{Time, json::Cursor, request::Withheld};
 
-/// A usage event follows the last choice at once. If it does not, that choice is let go after this long.
+/// The longest time for which a finishing event is held back while waiting for the usage event that should follow.
 const LONGEST_HOLD: Duration = Duration::from_millis(200);
-/// Every chunk repeats these, so a usage event adds nothing with them.
+/// The members that every chunk repeats. They carry no new information in a usage event.
 const ENVELOPE: [&str; 8] = ["id", "object", "created", "model", "choices", "usage", "service_tier", "obfuscation"];
 
 /// Filters events so that the client gets the stream that its own request would have produced.
@@ -86,7 +86,7 @@ impl Withholding {
     fn member_to_remove(&mut self, parsed: &ParsedEvent<'_>) -> Option<Range<usize>> {
         parsed.choice?;
         if let Some(timings) = &parsed.timings_member {
-            // The last ones are always sent, and so is the usage beside them.
+            // The final timings are always sent to the client, and so is the usage in the same event.
             return (self.withheld.timings && !parsed.finishes_choice).then(|| timings.clone());
         }
         let usage = parsed.usage_member.clone().filter(|_| self.withheld.running_usage)?;

@@ -6,7 +6,7 @@ use crate::{Api, dispatch::Grant, request::Request};
 
 /// Used when a model does not report its context length. No provider generates a longer response.
 pub(crate) const ASSUMED_LONGEST_OUTPUT: u64 = 128 << 10;
-/// No model has a longer context.
+/// An upper bound on the output tokens, which exceeds every model's context length.
 const MAX_OUTPUT_TOKENS: u64 = 1 << 32;
 /// All engines but llama.cpp stop a completion here if it has no cap.
 const DEFAULT_COMPLETION_CAP: u64 = 16;
@@ -35,7 +35,7 @@ impl Cap {
         let mut tokens = lowest.filter(|_| request.api.generates())?;
         let stops_early = grant.replicas[0].engine.traits().has_default_completion_cap;
         if request.api == Api::Completions && request.output_cap.is_absent() && default.is_none() && stops_early {
-            // A limit must not make a response longer.
+            // The gateway's cap must not make a response longer than the engine's default would.
             tokens = tokens.min(DEFAULT_COMPLETION_CAP);
         }
         Some(Self::within(request, tokens, grant.context_tokens))

@@ -23,7 +23,7 @@ pub struct QuotaClaim {
     pub tokens: u64,
     /// What every budget must cover: the prompt, and the shortest response worth giving. Zero is exempt from budgets.
     pub cost: Amount,
-    /// What its longest response costs beyond that. The budgets grant as much of it as they can spare.
+    /// The additional cost of the longest possible response. The budgets grant as much of it as they can spare.
     pub extra_cost: Amount,
     /// If a budget does not cover the request, a free fallback model may serve it.
     pub may_waive: bool,

@@ -115,7 +115,7 @@ impl Ledger {
         }
     }
 
-    /// Takes a day's and a month's figure from the store or from Redis, where they are higher.
+    /// Raises a scope's daily and monthly spend to the figures from the store or Redis, if those are higher.
     pub fn learn(&mut self, scope: ScopeId, figures: [Spend; 2], now: Millis) {
         self.accounts.entry(scope).or_default().spend.learn(figures, now);
     }
@@ -149,7 +149,7 @@ impl Ledger {
         claim.scopes.iter().filter_map(|scope| Some((&**scope, self.accounts.get(&scope.id)?)))
     }
 
-    /// A spent budget comes first, and then the longest wait.
+    /// Returns the refusal to report. A spent budget takes precedence, followed by the refusal with the longest wait.
     fn worst_refusal(&self, claim: &QuotaClaim, check: Check) -> Option<Refusal> {
         let refusals = self.accounts_of(claim).enumerate().filter_map(|(index, (scope, account))| {
             let (bound, wait_seconds) = check(account, scope, claim, self.other_pickers)?;

@@ -16,7 +16,7 @@ pub(super) struct SpendCounter {
 }
 
 impl SpendCounter {
-    /// A figure that was learned after the request `ended` may include it, so it is not added to that.
+    /// Adds a request's cost, except to a figure that was learned after the request `ended` and may already include it.
     pub(super) fn charge(&mut self, began: Millis, cost: Amount, ended: Millis) {
         for period in Period::BOTH.into_iter().filter(|period| self.raised_at[*period as usize] <= ended) {
             self.history.add(period, began, cost, ended);

@@ -15,7 +15,7 @@ pub struct Verdict {
     pub waived: bool,
     /// What the request holds of every budget.
     pub reserved: Amount,
-    /// One for each of the claim's scopes, this request included if it was admitted.
+    /// One reading for each of the claim's scopes. The readings include this request if it was admitted.
     pub readings: Vec<LimitReading>,
 }
 
@@ -118,7 +118,8 @@ fn describe(bound: LimitKind, Scope { path, limits, .. }: &Scope, claim: &QuotaC
         LimitKind::Concurrency => {
             format!("The {owner} has reached its limit of {} open requests.", count(limits.concurrency))
         }
-        // OpenCode retries any error whose text holds such as `500` or `rate_limit`, so this has no amount and no name.
+        // OpenCode retries any error that contains text like `500` or `rate_limit`, so this message has no amount or
+        // name.
         LimitKind::Spent(period) => format!(
             "What is left of the {}'s {} budget does not cover this request. The budget resets at {}.",
             path.level(),

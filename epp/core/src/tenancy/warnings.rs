@@ -10,7 +10,7 @@ pub struct Warnings {
     budgets: Vec<(Level, Period, u32)>,
     /// The observed limits that the request is over, by their names in [`llmgw_tenancy::Quota`].
     pub observed: Vec<(Level, &'static str)>,
-    /// The budgets that have run out for it, each with its spend.
+    /// The budgets that are exhausted for this request, each with its spend.
     pub exhausted: Vec<(BudgetId, Amount)>,
     /// The share of the team's daily and monthly budget that is spent.
     pub team_shares: [Option<f64>; 2],

@@ -49,7 +49,7 @@ struct Argument {
     cost: i64,
     extra_cost: i64,
     may_waive: bool,
-    /// What its lease holds, if that is known.
+    /// The amount that the request's lease has reserved, if it is known.
     #[serde(skip_serializing_if = "Option::is_none")]
     reserved: Option<i64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -63,7 +63,7 @@ struct Charge {
     cost: i64,
 }
 
-/// Lua takes JSON's null for a value, so what is not set is left out.
+/// Unset fields are omitted, because Lua treats JSON's null as a value.
 #[derive(Default, Serialize)]
 struct LevelLimits {
     #[serde(skip_serializing_if = "Option::is_none")]

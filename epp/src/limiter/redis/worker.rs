@@ -30,7 +30,7 @@ use crate::{
 
 const TICK: Duration = Duration::from_millis(100);
 const PROBE_INTERVAL: Millis = 500;
-/// Clocks that differ by less are left alone.
+/// The stored offset of Redis's clock is updated only if the measured offset differs from it by more than this.
 const MAX_SKEW: Millis = 200;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Renewals and late settlements go out no faster than this in a tick, so that they do not hold up reservations.

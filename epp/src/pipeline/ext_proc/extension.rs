@@ -15,7 +15,7 @@ use super::wire::{self, HeaderEdits};
 const DESTINATION: &str = "x-gateway-destination-endpoint";
 const SERVED: &str = "x-gateway-destination-endpoint-served";
 const SUBSET: &str = "x-gateway-destination-endpoint-subset";
-/// Envoy AI Gateway reads these again after us.
+/// The prefix of Envoy AI Gateway's own headers, which it reads again after the picker has run.
 const GATEWAYS_OWN: &str = "x-ai-eg-";
 const SUBSET_NAMESPACE: &str = "envoy.lb.subset_hint";
 
@@ -48,7 +48,7 @@ pub(super) fn served(context: Option<&Metadata>) -> Option<SocketAddr> {
     text(metadata(context, METADATA_NAMESPACE, SERVED)?)?.parse().ok()
 }
 
-/// The protocol answers these with 429, and keeps 503 for a pool without endpoints.
+/// Whether the error is load shedding. The protocol uses 429 for that, and 503 only for a pool without endpoints.
 pub(super) fn is_shed(error: &Error) -> bool {
     matches!(error, Error::QueueFull | Error::Displaced | Error::Overloaded | Error::QueueTimeout(_))
 }

@@ -43,7 +43,7 @@ pub(crate) enum Mode {
 }
 
 impl Mode {
-    /// Set where the gateway's protocol wants another status than ours.
+    /// Returns the status for `error` if the gateway's protocol requires a different status from the picker's own.
     pub(super) fn status_of(self, error: &Error) -> Option<u16> {
         (self != Self::OwnEnvoy && extension::is_shed(error)).then_some(429)
     }
@@ -56,7 +56,7 @@ pub(super) enum Received {
         bytes: Vec<u8>,
         is_last: bool,
     },
-    /// The time that was given has come.
+    /// The requested wakeup time has been reached.
     Wakeup,
     ShuttingDown,
     Closed,
@@ -85,7 +85,7 @@ enum RequestState {
     Arrived {
         trailer_names: Option<Vec<String>>,
     },
-    /// Envoy calls an engine, and our response is made of changes to that one's.
+    /// Envoy calls an engine, and the picker responds by editing that engine's response.
     Forwarded,
 }
 
@@ -97,7 +97,7 @@ enum End {
 }
 
 impl ExtProc {
-    /// Also returns the other end of its outbox.
+    /// Creates the stream's state, and also returns the receiving end of its outbox.
     pub(super) fn new(
         hub: &Hub,
         can_take_over: bool,

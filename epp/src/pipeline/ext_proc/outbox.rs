@@ -13,7 +13,7 @@ use super::{
     wire::BodyChunks,
 };
 
-/// Both ends are polled by one task, so its lock is never contended and nothing needs waking.
+/// The message queue. One task polls both of its ends, so the lock is never contended and no waker is needed.
 #[derive(Clone)]
 pub(in crate::pipeline) struct Outbox(Arc<Mutex<Shared>>);
 

@@ -12,7 +12,7 @@ use llmgw_proto::duplex::Replies;
 use super::{HeaderEdits, wire};
 use crate::hub::Hub;
 
-/// A request on which two engines have broken off may be what breaks them, and goes no further.
+/// Refuses a further attempt once two engines have failed during a request, because the request may be crashing them.
 pub(in crate::pipeline) fn guard_retry(
     hub: Arc<Hub>,
     mut messages: BoxStream<'static, ProcessingRequest>,

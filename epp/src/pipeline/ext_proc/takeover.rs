@@ -24,7 +24,7 @@ struct Piece {
     is_last: bool,
 }
 
-/// The bodies whose writer filters have yet to call. One may outlast its request.
+/// The response bodies whose writer filters have not called yet. A body may outlast its request.
 #[derive(Clone, Default)]
 pub(crate) struct Takeovers(Arc<Mutex<Unclaimed>>);
 
