@@ -8,6 +8,7 @@
 mod autoscaling;
 mod baseline;
 mod chaos;
+mod console;
 mod control_plane;
 mod do_nothing;
 mod fleet;
@@ -38,7 +39,7 @@ mod traces;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const BENCHMARKS: [&str; 20] = [
+const BENCHMARKS: [&str; 21] = [
     "goodput",
     "goodput-live",
     "goodput-mocker",
@@ -58,6 +59,7 @@ const BENCHMARKS: [&str; 20] = [
     "control-plane",
     "tenancy",
     "tokens",
+    "console",
     "autoscaling",
 ];
 
@@ -91,6 +93,7 @@ async fn main() {
             "agent" => fleet::idle_agent().await,
             "control-plane" => control_plane::run().await,
             "tenancy" => tenancy::run().await,
+            "console" => console::run().await,
             "tokens" => tokens::run().await,
             "autoscaling" => autoscaling::run(),
             "peers" => peers::run().await,

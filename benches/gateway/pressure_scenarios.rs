@@ -49,6 +49,8 @@ pub(crate) fn all() -> Vec<Scenario> {
     };
     let body_with = |model: &str, rest: String| format!(r#"{{"model":"{model}",{rest}}}"#);
     let sized = |model, bytes| body_with(model, format!(r#""prompt":"{}""#, "x".repeat(bytes)));
+    // The prompt is short, since the picker would send long ones to the engine only one prefill after another.
+    let padded = body_with("slow", format!(r#""prompt":"x","padding":"{}""#, "x".repeat(4 * MIB)));
     let streamed = |model| body_with(model, r#""stream":true"#.into());
     let fields = Vec::from_iter((0..300).map(|number| format!(r#""f{number}":0"#))).join(",");
     const OVERLOADED: &[&str] = &["gateway_overloaded", "200", "closed"];
@@ -69,7 +71,7 @@ pub(crate) fn all() -> Vec<Scenario> {
         },
         Scenario {
             gap: Duration::from_millis(10),
-            ..scenario("4 MiB bodies, one every 10 ms, that the engine holds", 600, sized("slow", 4 * MIB), OVERLOADED)
+            ..scenario("4 MiB bodies, one every 10 ms, that the engine holds", 600, padded, OVERLOADED)
         },
         scenario(
             "4 MiB of nested lists",
