@@ -38,7 +38,7 @@ fn fleet_with<W>(settings: &str, replicas: u16, kv_tokens: u64) -> Dispatcher<W>
     dispatcher.apply(RouteTable { models, pickers: 1 }, NOW);
     let stats = EngineStats { kv_usage: Some(0.0), kv_capacity_tokens: Some(kv_tokens), ..EngineStats::default() };
     for replica in dispatcher.replicas(NOW) {
-        dispatcher.probed(replica.id, Probe::Read(stats), NOW);
+        dispatcher.probed(replica.id, Probe::Scraped(stats), NOW);
     }
     dispatcher
 }

@@ -42,13 +42,14 @@ impl FabricLabel {
     }
 
     /// Each field that is wrong, and why.
-    pub fn mistakes(&self) -> Vec<(String, &'static str)> {
-        let mut mistakes = Vec::new();
+    pub fn field_errors(&self) -> Vec<(String, &'static str)> {
+        let mut field_errors = Vec::new();
         if !is_object_name(&self.name) || self.name == UNKNOWN_FABRIC {
-            mistakes.push(("name".into(), "must be lower-case letters, digits, `-` and `.`, and not `unknown`"));
+            field_errors.push(("name".into(), "must be lower-case letters, digits, `-` and `.`, and not `unknown`"));
         }
         for (index, _) in self.hcas.iter().enumerate().filter(|(_, entry)| !is_hca(entry)) {
-            mistakes.push((format!("hcas[{index}]"), "must be one device, such as mlx5_0, or one port, as mlx5_0:1"));
+            field_errors
+                .push((format!("hcas[{index}]"), "must be one device, such as mlx5_0, or one port, as mlx5_0:1"));
         }
         let prefix_error = match self.gid_prefix.as_deref().map(subnet_prefix) {
             Some(None) => Some("must be a subnet prefix, such as fec0:0000:0000:000a"),
@@ -57,9 +58,9 @@ impl FabricLabel {
             _ => None,
         };
         if let Some(message) = prefix_error {
-            mistakes.push(("gidPrefix".into(), message));
+            field_errors.push(("gidPrefix".into(), message));
         }
-        mistakes
+        field_errors
     }
 }
 
@@ -95,11 +96,11 @@ mod tests {
     fn a_prefix_may_be_written_in_any_usual_form_but_not_be_the_default() {
         let label = |prefix: &str| FabricLabel { name: "a".into(), hcas: vec![], gid_prefix: Some(prefix.into()) };
         for form in ["fec0:0000:0000:000a", "0xfec000000000000a", "FEC0:0:0:A::/64"] {
-            assert!(label(form).mistakes().is_empty() && label(form).has_prefix("fec0:0000:0000:000a"), "{form}");
+            assert!(label(form).field_errors().is_empty() && label(form).has_prefix("fec0:0000:0000:000a"), "{form}");
             assert!(!label(form).has_prefix("fec0:0000:0000:000b"));
         }
         for wrong in ["fe80::", "fe80:0000:0000:0000", "ib-a"] {
-            assert_eq!(label(wrong).mistakes().len(), 1, "{wrong}");
+            assert_eq!(label(wrong).field_errors().len(), 1, "{wrong}");
         }
     }
 }

@@ -64,7 +64,7 @@ pub(crate) fn within_reach(
     account: &Account,
     under: Option<Path>,
 ) -> Result<Option<Path>, ApiError> {
-    let reach = tenants.read(|tree, _| tree.reach_of(account).map(|top| top.cloned()))?;
+    let reach = tenants.read(|tree, _| tree.visible_path_of(account).map(|top| top.cloned()))?;
     match (under, reach) {
         (Some(under), Some(top)) if !under.is_within(&top) => {
             Err(ApiError::Forbidden("you can see only your own team, or as a member your own keys"))

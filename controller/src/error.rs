@@ -94,7 +94,7 @@ impl ApiError {
             Self::Fleet(AdminError::NotMeasured(_)) => (StatusCode::NOT_FOUND, "benchmark_not_found"),
             Self::Fleet(AdminError::Unusable(_)) => (StatusCode::CONFLICT, "benchmark_unusable"),
             Self::Fleet(AdminError::BenchRunning(_)) => (StatusCode::CONFLICT, "benchmark_running"),
-            Self::Fleet(AdminError::NoSubject(_)) | Self::Bench(_) => (StatusCode::CONFLICT, "benchmark_failed"),
+            Self::Fleet(AdminError::NoBenchTarget(_)) | Self::Bench(_) => (StatusCode::CONFLICT, "benchmark_failed"),
             Self::Fleet(AdminError::Settling) => (StatusCode::SERVICE_UNAVAILABLE, "starting"),
             Self::TenantRegistry(RegistryError::Tenancy(error)) => match error {
                 TenancyError::NotFound(_)
@@ -151,7 +151,7 @@ fn account_kind(error: &AccountError) -> (StatusCode, &'static str) {
         AccountError::Pending => (StatusCode::FORBIDDEN, "account_pending"),
         AccountError::Suspended => (StatusCode::FORBIDDEN, "account_suspended"),
         AccountError::Forbidden(_) | AccountError::NoAccess => (StatusCode::FORBIDDEN, "forbidden"),
-        AccountError::Unfit(_) => (StatusCode::BAD_REQUEST, "invalid_change"),
+        AccountError::InvalidChange(_) => (StatusCode::BAD_REQUEST, "invalid_change"),
     }
 }
 

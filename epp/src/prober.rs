@@ -102,7 +102,7 @@ impl Prober {
                     let scrape = self.scrape().await;
                     self.record_metrics_error(scrape.as_ref().err());
                     match scrape {
-                        Ok(Scrape { whole, ranks }) => (Probe::Read(whole), ranks),
+                        Ok(Scrape { whole, ranks }) => (Probe::Scraped(whole), ranks),
                         Err(_) => (if health.is_ok() { Probe::NoMetrics } else { Probe::TimedOut }, Vec::new()),
                     }
                 }
@@ -110,13 +110,13 @@ impl Prober {
             let is_asked = self.hub.dispatch(|dispatcher, now| dispatcher.wants_listing(self.id, probe, now));
             let listing = if is_asked { self.list_models().await } else { None };
             self.hub.dispatch(|dispatcher, now| {
-                if matches!(probe, Probe::Read(_)) {
+                if matches!(probe, Probe::Scraped(_)) {
                     dispatcher.count_ranks(self.id, by_rank.len(), now);
                 }
                 let ranks = dispatcher.ranks(self.id);
                 for (index, &id) in ranks.iter().enumerate() {
                     let own_stats = by_rank.get(index).filter(|_| ranks.len() > 1);
-                    let probe = own_stats.copied().map_or(probe, Probe::Read);
+                    let probe = own_stats.copied().map_or(probe, Probe::Scraped);
                     match &listing {
                         Some(listing) => dispatcher.listed(id, probe, listing, now),
                         None => dispatcher.probed(id, probe, now),

@@ -30,7 +30,7 @@ pub struct Load {
 
 impl LatencyLimits {
     /// The limits that define goodput for a model without an SLO.
-    pub const USUAL: Self = Self { ttft: Some(Duration::from_secs(10)), tpot: Some(Duration::from_millis(60)) };
+    pub const DEFAULT_SLO: Self = Self { ttft: Some(Duration::from_secs(10)), tpot: Some(Duration::from_millis(60)) };
 
     /// Whether a response met the limits. `ttft` is `None` if it was not streamed, and then only its total time counts.
     pub fn are_met(&self, ttft: Option<Duration>, total: Duration, tokens: u64) -> bool {

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::rules::Mistake;
+use crate::rules::FieldError;
 
 /// Fields with which a client could jump the queue, read another's cache, hide tokens or make an engine contact a host.
 const STEERING_FIELDS: [&str; 16] = [
@@ -85,7 +85,7 @@ impl Parameters {
     }
 
     /// Validates the parameters. Each error names its field as a Model does.
-    pub fn mistakes(&self) -> Vec<Mistake> {
+    pub fn field_errors(&self) -> Vec<FieldError> {
         if self.defaults.len().max(self.maximums.len()) > MAX_FIELDS {
             return vec![("spec.parameters".into(), format!("must have at most {MAX_FIELDS} fields of each kind"))];
         }
@@ -143,23 +143,23 @@ mod tests {
 
     use super::*;
 
-    fn mistakes(parameters: Value) -> Vec<String> {
+    fn field_errors(parameters: Value) -> Vec<String> {
         let parameters: Parameters = serde_json::from_value(parameters).unwrap();
-        parameters.mistakes().into_iter().map(|(field, _)| field.replace("spec.parameters.", "")).collect()
+        parameters.field_errors().into_iter().map(|(field, _)| field.replace("spec.parameters.", "")).collect()
     }
 
     #[test]
     fn invalid_parameters_are_rejected_with_their_field_name() {
         let sound =
             json!({"defaults": {"top_p": 0.9, "stop": ["x"], "max_tokens": 9}, "maximums": {"n": 2, "top_p": 1}});
-        assert_eq!(mistakes(sound), [""; 0]);
+        assert_eq!(field_errors(sound), [""; 0]);
         for (name, value) in
             [("n", json!(2)), ("priority", json!(0)), ("maxTokens", json!(9)), ("max_tokens", json!("9"))]
         {
-            assert_eq!(mistakes(json!({"defaults": {name: value}})), [format!("defaults.{name}")]);
+            assert_eq!(field_errors(json!({"defaults": {name: value}})), [format!("defaults.{name}")]);
         }
-        assert_eq!(mistakes(json!({"maximums": {"max_tokens": 0.5}})), ["maximums.max_tokens"]);
+        assert_eq!(field_errors(json!({"maximums": {"max_tokens": 0.5}})), ["maximums.max_tokens"]);
         let crossed = json!({"defaults": {"max_tokens": 9}, "maximums": {"max_output_tokens": 8}});
-        assert_eq!(mistakes(crossed), ["defaults.max_tokens"]);
+        assert_eq!(field_errors(crossed), ["defaults.max_tokens"]);
     }
 }

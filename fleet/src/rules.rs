@@ -55,22 +55,22 @@ const REFUSED_FLAGS: [(Option<EngineKind>, &[&str], &str); 20] = [
 ];
 
 /// A validation error: the path of a field, and a message that says what is wrong with it.
-pub type Mistake = (String, String);
+pub type FieldError = (String, String);
 
 /// Validates a workload, and returns the errors that do not depend on the hardware.
-pub fn mistakes(workload: &Workload) -> Vec<Mistake> {
-    let mut mistakes: Vec<Mistake> = Vec::new();
+pub fn field_errors(workload: &Workload) -> Vec<FieldError> {
+    let mut field_errors: Vec<FieldError> = Vec::new();
     if let Some((field, why)) = topology_error(workload) {
-        mistakes.push((field.into(), why));
+        field_errors.push((field.into(), why));
     }
     for (index, arg) in workload.args.iter().enumerate() {
         if let Some(why) = arg_error(workload, arg) {
-            mistakes.push((format!("args[{index}]"), why));
+            field_errors.push((format!("args[{index}]"), why));
         }
     }
     let api_servers = workload.arguments().number_of(&API_SERVER_FLAGS);
     if workload.engine == EngineKind::Vllm && workload.adapters.is_some() && api_servers > Some(1) {
-        mistakes.push(("args".into(), "`--api-server-count` must be 1 for vLLM to load adapters".into()));
+        field_errors.push(("args".into(), "`--api-server-count` must be 1 for vLLM to load adapters".into()));
     }
     for (name, value) in &workload.env {
         let why = if !is_variable_name(name) || value.contains('\0') {
@@ -82,10 +82,10 @@ pub fn mistakes(workload: &Workload) -> Vec<Mistake> {
         } else {
             continue;
         };
-        mistakes.push((format!("env.{name}"), why.into()));
+        field_errors.push((format!("env.{name}"), why.into()));
     }
-    mistakes.extend(workload.container.mistakes());
-    mistakes
+    field_errors.extend(workload.container.field_errors());
+    field_errors
 }
 
 pub(crate) fn is_reserved_variable(name: &str) -> bool {
@@ -224,10 +224,10 @@ mod tests {
         for line in
             ["--tensor-par=4", "--tensor_parallel_size=4", "-t=4", "-n2", "--api-k=x", "--conf=a.yaml", "--headl"]
         {
-            let mistakes = mistakes(&with_args(EngineKind::Vllm, line));
-            assert_eq!(Vec::from_iter(mistakes.iter().map(|(field, _)| field)), ["args[0]"], "{line}");
+            let field_errors = field_errors(&with_args(EngineKind::Vllm, line));
+            assert_eq!(Vec::from_iter(field_errors.iter().map(|(field, _)| field)), ["args[0]"], "{line}");
         }
-        assert_eq!(mistakes(&with_args(EngineKind::Vllm, "--config-format=hf --model-impl=vllm -dcp=2 -O3")), []);
+        assert_eq!(field_errors(&with_args(EngineKind::Vllm, "--config-format=hf --model-impl=vllm -dcp=2 -O3")), []);
     }
 
     #[test]
@@ -247,7 +247,10 @@ mod tests {
     #[test]
     fn adapters_need_a_single_api_server() {
         let with_adapters = |line| Workload { adapters: Some(Vec::new()), ..with_args(EngineKind::Vllm, line) };
-        assert_eq!([mistakes(&with_adapters("-asc 1")).len(), mistakes(&with_adapters("-asc 2")).len()], [0, 1]);
+        assert_eq!(
+            [field_errors(&with_adapters("-asc 1")).len(), field_errors(&with_adapters("-asc 2")).len()],
+            [0, 1]
+        );
     }
 
     #[test]

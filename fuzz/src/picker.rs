@@ -62,7 +62,7 @@ pub(crate) fn metrics(input: &[u8]) {
         for page in parts(input).take(8) {
             let Ok(stats) = scrape::parse(&String::from_utf8_lossy(page), &engine.default_metrics()) else { continue };
             assert!(stats.kv_usage.is_none_or(|usage| (0.0..=1.0).contains(&usage)));
-            picker.dispatcher.probed(picker.replica, Probe::Read(stats), picker.now);
+            picker.dispatcher.probed(picker.replica, Probe::Scraped(stats), picker.now);
             picker.serve(&prompt(), Usage::default());
         }
     }

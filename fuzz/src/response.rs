@@ -7,7 +7,7 @@ use llmgw_config::Settings;
 use llmgw_epp_core::{
     Api, Time,
     request::{Request, Withheld},
-    response::{Deadlines, Ending, EngineHead, Expectation, Relay, Reply, Step, Usage},
+    response::{Deadlines, Ending, EngineHead, ExpectedResponse, Relay, ResponseReader, Step, Usage},
 };
 use serde::de::IgnoredAny;
 
@@ -17,10 +17,11 @@ const EVENTS: &str = "text/event-stream";
 const CHAT: &[u8] = br#"{"model":"m","stream":true,"max_tokens":9,"messages":[{"role":"user","content":"a"}]}"#;
 
 /// A reply that has received the engine's response headers.
-fn reply_after_headers(content_type: &str, status: u16, withhold_usage: bool) -> Reply {
+fn reply_after_headers(content_type: &str, status: u16, withhold_usage: bool) -> ResponseReader {
     let withheld = Withheld { final_usage: withhold_usage, running_usage: withhold_usage, ..Withheld::default() };
-    let expected = Expectation { withheld, ..Expectation::of(&Request::read(Api::Chat, CHAT.into(), &[]).unwrap()) };
-    let mut reply = Reply::new(expected, Deadlines::new(&Settings::default().timeouts, true, Time::ZERO));
+    let expected =
+        ExpectedResponse { withheld, ..ExpectedResponse::of(&Request::read(Api::Chat, CHAT.into(), &[]).unwrap()) };
+    let mut reply = ResponseReader::new(expected, Deadlines::new(&Settings::default().timeouts, true, Time::ZERO));
     reply.on_head(EngineHead::new(status, content_type), false, Time::ZERO);
     reply
 }
@@ -37,7 +38,7 @@ fn split_into_chunks(mut bytes: &[u8], longest: usize) -> Vec<(Vec<u8>, bool)> {
 }
 
 /// Feeds the response to `reply` in chunks. Returns what the client gets, how it ended and the usage.
-fn metered(mut reply: Reply, response: &[u8], longest: usize) -> (Vec<u8>, Ending, Usage) {
+fn metered(mut reply: ResponseReader, response: &[u8], longest: usize) -> (Vec<u8>, Ending, Usage) {
     let mut sent = Vec::new();
     for (piece, is_last) in split_into_chunks(response, longest) {
         let Step { body, ending, .. } = reply.on_body(piece, is_last, Time::ZERO);

@@ -55,7 +55,7 @@ impl Client {
         Self { key: Some(key.into()), ..self }
     }
 
-    pub async fn get(&self, path: &str) -> Result<Answer, ClientError> {
+    pub async fn get(&self, path: &str) -> Result<HttpResponse, ClientError> {
         self.open(Method::GET, path, &[], Bytes::new()).await?.finish().await
     }
 
@@ -64,7 +64,7 @@ impl Client {
         path: &str,
         headers: &[(&str, &str)],
         body: impl Into<Bytes>,
-    ) -> Result<Answer, ClientError> {
+    ) -> Result<HttpResponse, ClientError> {
         self.open(Method::POST, path, headers, body).await?.finish().await
     }
 
@@ -75,7 +75,7 @@ impl Client {
         path: &str,
         headers: &[(&str, &str)],
         body: impl Into<Bytes>,
-    ) -> Result<Answer, ClientError> {
+    ) -> Result<HttpResponse, ClientError> {
         let mut request = Request::builder().method(method).uri(format!("http://{}{path}", self.server));
         if !headers.iter().any(|(name, _)| *name == "content-type") {
             request = request.header("content-type", "application/json");
@@ -88,7 +88,7 @@ impl Client {
         }
         let sent = Instant::now();
         let (head, rest) = self.inner.request(request.body(Full::new(body.into()))?).await?.into_parts();
-        Ok(Answer {
+        Ok(HttpResponse {
             status: head.status.as_u16(),
             headers: head.headers,
             body: Vec::new(),
@@ -102,7 +102,7 @@ impl Client {
 
 /// An HTTP response whose body is read on demand, with its timings.
 #[derive(Debug)]
-pub struct Answer {
+pub struct HttpResponse {
     pub status: u16,
     pub headers: HeaderMap,
     /// The part of the body that has been read so far.
@@ -115,7 +115,7 @@ pub struct Answer {
     rest: Incoming,
 }
 
-impl Answer {
+impl HttpResponse {
     /// Returns false at the end of the body.
     pub async fn read_more(&mut self) -> Result<bool, ClientError> {
         let frame = self.rest.frame().await.transpose()?;

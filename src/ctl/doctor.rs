@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use http::StatusCode;
 use llmgw_controller_core::{
     api::{Checkup, List, endpoints},
-    checkup::{Finding, Verdict, examine_certificates},
+    checkup::{CheckStatus, Finding, check_certificates},
 };
 use llmgw_proto::{tls, transport::root_cause};
 use reqwest::tls::TlsInfo;
@@ -30,29 +30,29 @@ pub(super) async fn run(client: &Client, gateway: Option<&str>, output: Output) 
     if let Some(url) = gateway {
         findings.extend(examine_gateway(url).await);
     }
-    let failures = findings.iter().filter(|finding| finding.verdict == Verdict::Failure).count();
+    let failures = findings.iter().filter(|finding| finding.verdict == CheckStatus::Failure).count();
     let printed = output.print(&List::from(findings), |findings| findings.items.iter().map(describe).collect());
     ensure!(failures == 0, "failures: {failures}");
     printed
 }
 
-fn finding(check: &str, verdict: Verdict, message: String, advice: Option<&str>) -> Finding {
-    Finding { check: check.into(), verdict, message, advice: advice.map(Into::into), causes: Vec::new() }
+fn finding(check: &str, verdict: CheckStatus, message: String, advice: Option<&str>) -> Finding {
+    Finding { check: check.into(), verdict, message, advice: advice.map(Into::into), affected: Vec::new() }
 }
 
 fn examine_controller(checkup: &Result<Checkup, ClientError>) -> Finding {
     match checkup {
         Ok(checkup) if checkup.version == VERSION => {
-            finding("controller", Verdict::Ok, format!("it answers, and is {VERSION}"), None)
+            finding("controller", CheckStatus::Ok, format!("it answers, and is {VERSION}"), None)
         }
         Ok(checkup) => {
             let message = format!("it is {}, and this ctl is {VERSION}", show(&checkup.version));
-            finding("controller", Verdict::Warning, message, Some("Use the ctl of the controller's release."))
+            finding("controller", CheckStatus::Warning, message, Some("Use the ctl of the controller's release."))
         }
         Err(error) => {
             let advice = "Check --server, LLMGW_ADMIN_TOKEN and the controller's log. Gateways serve without it, \
                           but nothing else can be checked.";
-            finding("controller", Verdict::Failure, error.to_string(), Some(advice))
+            finding("controller", CheckStatus::Failure, error.to_string(), Some(advice))
         }
     }
 }
@@ -71,7 +71,7 @@ async fn examine_gateway(url: &str) -> Vec<Finding> {
             let advice = "Check the URL, the gateway's Service or load balancer, and its certificate.";
             return vec![finding(
                 "endpoint",
-                Verdict::Failure,
+                CheckStatus::Failure,
                 format!("{target}: {}", root_cause(&error)),
                 Some(advice),
             )];
@@ -80,29 +80,29 @@ async fn examine_gateway(url: &str) -> Vec<Finding> {
     let status = response.status();
     let is_ours = response.headers().contains_key("x-request-id");
     let (verdict, advice) = match status {
-        StatusCode::OK | StatusCode::UNAUTHORIZED if is_ours => (Verdict::Ok, None),
+        StatusCode::OK | StatusCode::UNAUTHORIZED if is_ours => (CheckStatus::Ok, None),
         StatusCode::SERVICE_UNAVAILABLE if is_ours => (
-            Verdict::Failure,
+            CheckStatus::Failure,
             Some("Envoy answers, and its picker is away or has no routes yet. Read the picker's log."),
         ),
         _ => (
-            Verdict::Failure,
+            CheckStatus::Failure,
             Some("Something else than the gateway answers. Check the URL, and what stands before it."),
         ),
     };
     let mut findings = vec![finding("endpoint", verdict, format!("{target} answers {status} without a key"), advice)];
     if let Some(certificate) = response.extensions().get::<TlsInfo>().and_then(TlsInfo::peer_certificate) {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        findings.extend(examine_certificates(&[("the gateway's".into(), tls::expiry(certificate))], now));
+        findings.extend(check_certificates(&[("the gateway's".into(), tls::expiry(certificate))], now));
     }
     findings
 }
 
 fn describe(finding: &Finding) -> String {
     let verdict = match finding.verdict {
-        Verdict::Ok => "ok",
-        Verdict::Warning => "WARNING",
-        Verdict::Failure => "FAILURE",
+        CheckStatus::Ok => "ok",
+        CheckStatus::Warning => "WARNING",
+        CheckStatus::Failure => "FAILURE",
     };
     let head = format!("{verdict:9}{}", show(&finding.check));
     let mut text = format!("{head:INDENT$}{}\n", show(&finding.message));

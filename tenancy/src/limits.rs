@@ -152,7 +152,7 @@ impl Limits {
     }
 
     /// The first field that is out of range, and why.
-    pub fn mistake(&self) -> Option<(&'static str, String)> {
+    pub fn first_error(&self) -> Option<(&'static str, String)> {
         let counts = [
             ("rpm", self.rpm),
             ("tpm", self.tpm),

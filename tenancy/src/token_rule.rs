@@ -47,7 +47,7 @@ impl TokenRule {
             && shared.all(|(_, own, others)| can_match_one_value(own, others))
     }
 
-    pub fn mistake(&self) -> Option<String> {
+    pub fn first_error(&self) -> Option<String> {
         let fits = |text: &String| (1..=MAX_TEXT_BYTES).contains(&text.len());
         let narrows = |(name, value): (&String, &String)| value != "*" && !is_on_every_token(name);
         if self.claims.len() > MAX_CLAIMS || !self.claims.iter().all(|(name, value)| fits(name) && fits(value)) {

@@ -12,7 +12,7 @@ fn request_for(name: &str) -> Value {
     body
 }
 
-fn completion_text(response: &Answer) -> Value {
+fn completion_text(response: &HttpResponse) -> Value {
     assert_eq!(response.status, 200, "{}", response.text());
     response.json()["choices"][0]["message"]["content"].take()
 }

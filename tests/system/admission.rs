@@ -12,7 +12,7 @@ async fn gateway_with_one_slot(settings: &str) -> (Mock, Gateway) {
     (mock, gateway)
 }
 
-async fn enqueue(gateway: &Gateway, band: &str, tenant: &str, body: Value) -> JoinHandle<Answer> {
+async fn enqueue(gateway: &Gateway, band: &str, tenant: &str, body: Value) -> JoinHandle<HttpResponse> {
     let depth = gateway.admin.metric("llmgw_admission_queue_depth", &[]).await;
     let sent = open(&gateway.client, CHAT, &[("x-llmgw-band", band), ("x-llmgw-tenant", tenant)], body);
     gateway.admin.until_metric("llmgw_admission_queue_depth", &[], depth + 1.0).await;

@@ -22,7 +22,7 @@ fn form(fields: &[(&str, &str)], audio: &[u8]) -> Vec<u8> {
     [file.as_bytes(), audio, String::from_iter(fields.iter().map(field)).as_bytes(), b"\r\n--b--\r\n"].concat()
 }
 
-fn send(client: &Client, path: &'static str, body: Vec<u8>) -> JoinHandle<Answer> {
+fn send(client: &Client, path: &'static str, body: Vec<u8>) -> JoinHandle<HttpResponse> {
     let client = client.clone();
     tokio::spawn(async move {
         client.post(path, &[("content-type", "multipart/form-data; boundary=\"b\"")], body).await.unwrap()

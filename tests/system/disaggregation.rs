@@ -20,7 +20,7 @@ fn prompt(number: u32, words: usize, stream: bool) -> Value {
     body
 }
 
-fn completion_text(response: &Answer) -> String {
+fn completion_text(response: &HttpResponse) -> String {
     assert_eq!(response.status, 200, "{}", response.text());
     let whole = response.text();
     String::from_iter(whole.split(r#""content":""#).skip(1).filter_map(|rest| rest.split('"').next()))

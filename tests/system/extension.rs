@@ -120,7 +120,7 @@ impl ForeignGateway {
         Self { client: Client::new(address), picker, _others: (controller, envoy, files) }
     }
 
-    async fn send(&self, headers: &[(&str, &str)], body: &Value) -> Answer {
+    async fn send(&self, headers: &[(&str, &str)], body: &Value) -> HttpResponse {
         self.client.post(CHAT, headers, body.to_string()).await.unwrap()
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use llmgw_controller_core::{
-    Cordon, Fate, Health, Observation, Outcomes,
+    Cordon, DrainOutcome, Health, Observation, Outcomes,
     traffic::ErrorClass,
     views::{ModelStatus, NodeState, ReplicaState},
 };
@@ -85,7 +85,7 @@ fn a_new_controller_shows_unreported_state_as_unknown() {
 
 #[test]
 fn a_drain_does_what_its_preview_says() {
-    use Fate::*;
+    use DrainOutcome::*;
     for (gpus, replicas, cordon, fates, stops_answering) in [
         ([2, 2], 2, Cordon::Draining, vec![Moves], false),
         ([1, 0], 1, Cordon::Closed, vec![Stays], false),

@@ -8,7 +8,7 @@ use tokio::task::JoinHandle;
 
 use crate::{CHAT, DONE, EVENTS, FAST, TOKEN, assert_error, chat, finish, open, redis_settings};
 
-fn send(site: &Site, gateway: usize, key: &str, body: Value) -> JoinHandle<llmgw_testkit::Answer> {
+fn send(site: &Site, gateway: usize, key: &str, body: Value) -> JoinHandle<llmgw_testkit::HttpResponse> {
     open(&site.gateways[gateway].client, CHAT, &[("x-api-key", key)], body)
 }
 

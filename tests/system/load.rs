@@ -14,7 +14,12 @@ async fn three_hung_engines(slots: u32, settings: &str) -> ([Sim; 3], Gateway) {
     (sims, gateway)
 }
 
-async fn release_and_expect_all(sims: &[Sim], gateway: &Gateway, sent: Vec<JoinHandle<Answer>>, tokens_each: usize) {
+async fn release_and_expect_all(
+    sims: &[Sim],
+    gateway: &Gateway,
+    sent: Vec<JoinHandle<HttpResponse>>,
+    tokens_each: usize,
+) {
     for sim in sims {
         sim.set_faults(json!({})).await;
     }

@@ -67,7 +67,7 @@ mod usage_labels;
 mod weights;
 
 use http::Method;
-use llmgw_testkit::{Answer, Client, Gateway, Mock, Redis};
+use llmgw_testkit::{Client, Gateway, HttpResponse, Mock, Redis};
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
 
@@ -100,7 +100,7 @@ fn open(
     path: &'static str,
     headers: &[(&'static str, &str)],
     body: impl ToString,
-) -> JoinHandle<Answer> {
+) -> JoinHandle<HttpResponse> {
     let client = client.clone();
     let body = body.to_string();
     let headers: Vec<_> = headers.iter().map(|(name, value)| (*name, value.to_string())).collect();
@@ -111,12 +111,12 @@ fn open(
 }
 
 /// Waits for a request from [`open`] and reads its whole response.
-async fn finish(request: JoinHandle<Answer>) -> Answer {
+async fn finish(request: JoinHandle<HttpResponse>) -> HttpResponse {
     request.await.unwrap().finish().await.unwrap()
 }
 
 #[track_caller]
-fn assert_error(response: &Answer, status: u16, code: &str) {
+fn assert_error(response: &HttpResponse, status: u16, code: &str) {
     assert_eq!(
         (response.status, response.json()["error"]["code"].as_str()),
         (status, Some(code)),

@@ -61,7 +61,7 @@ pub(crate) struct Roles {
     key: String,
     engine: Mock,
     /// Fills the only slot of the model `full`.
-    _blocked_slot: (Mock, Received, JoinHandle<Answer>),
+    _blocked_slot: (Mock, Received, JoinHandle<HttpResponse>),
     _absent_collector: TcpSocket,
     certificates: TempDir,
 }
@@ -122,7 +122,7 @@ impl Roles {
 }
 
 /// Sends the second token only when the client has the first, so that there is an inter-token latency.
-async fn stream_two_tokens(engine: &Mock, request: JoinHandle<Answer>) {
+async fn stream_two_tokens(engine: &Mock, request: JoinHandle<HttpResponse>) {
     let usage = json!({"prompt_tokens": 30, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 10}});
     let stream = engine.receive().await.begin(EVENTS);
     stream.send(TOKEN);

@@ -35,14 +35,14 @@ fn only_gpus_that_are_in_a_pool_and_free_in_the_kubelet_are_used() {
     for gpu in &mut cluster.node("a").hardware.gpus[..2] {
         gpu.busy = true;
     }
-    cluster.change_facts("a", |facts| {
+    cluster.change_cluster_node("a", |facts| {
         facts.allocatable_gpus = 7;
         facts.foreign_gpus = 2;
     });
     cluster.apply(&(pool() + &model));
     cluster.run(60);
     assert_eq!(cluster.serving("m"), 5);
-    cluster.change_facts("a", |facts| {
+    cluster.change_cluster_node("a", |facts| {
         facts.allocatable_gpus = 8;
         facts.foreign_gpus = 0;
     });
@@ -54,7 +54,7 @@ fn an_unreadable_gpu_leaves_the_nodes_other_gpus_usable() {
     let mut node = h100("a", 4, &[]);
     node.1.gpus[0] = Gpu { uuid: "unknown-0".into(), class: UNKNOWN_CLASS.into(), ..Gpu::default() };
     let mut cluster = cluster(vec![node], &(pool() + &on_h100("m", 3, json!({}))));
-    cluster.change_facts("a", |facts| facts.allocatable_gpus = 3);
+    cluster.change_cluster_node("a", |facts| facts.allocatable_gpus = 3);
     cluster.settle();
     assert_eq!(cluster.serving("m"), 3);
 }
@@ -70,7 +70,7 @@ fn a_node_whose_device_plugin_may_hand_out_the_wrong_card_is_not_used() {
         message.contains("mixed: the cards differ") && message.contains("sick: the device plugin still offers"),
         "{message}"
     );
-    cluster.change_facts("sick", |facts| facts.allocatable_gpus = 1);
+    cluster.change_cluster_node("sick", |facts| facts.allocatable_gpus = 1);
     cluster.settle();
 }
 
@@ -89,7 +89,7 @@ fn a_cordon_moves_nothing_and_an_eviction_does() {
     let mut cluster = cluster(vec![h100("a", 1, &[]), h100("b", 1, &[])], &(pool() + &on_h100("m", 1, json!({}))));
     let replica = cluster.replicas().remove(0).name;
     cluster.fleet().eviction_asked(&replica, 0);
-    cluster.change_facts("a", |facts| facts.is_cordoned = true);
+    cluster.change_cluster_node("a", |facts| facts.is_cordoned = true);
     cluster.run(120);
     assert_eq!(places(&cluster, "m"), ["a:"]);
     cluster.fleet().eviction_asked(&replica, 0);
@@ -101,7 +101,7 @@ fn a_cordon_moves_nothing_and_an_eviction_does() {
 fn an_eviction_from_a_node_that_is_only_tainted_moves_the_replica_too() {
     let mut cluster = cluster(vec![h100("a", 1, &[]), h100("b", 1, &[])], &(pool() + &on_h100("m", 1, json!({}))));
     let replica = cluster.replicas().remove(0).name;
-    cluster.change_facts("a", |facts| {
+    cluster.change_cluster_node("a", |facts| {
         facts.taints.push(Taint { key: "going".into(), value: String::new(), evicts: false })
     });
     cluster.fleet().eviction_asked(&replica, 0);
@@ -114,7 +114,7 @@ fn a_pod_stuck_on_a_dead_kubelet_does_not_block_a_rollout() {
     let revision = |arg: &str| pool() + &on_h100("m", 1, json!({"args": [arg]}));
     let mut cluster = cluster(["a", "b", "c"].map(|name| h100(name, 1, &[])).into(), &revision("-a"));
     cluster.node("a").cannot_stop = true;
-    cluster.change_facts("a", |facts| facts.is_ready = false);
+    cluster.change_cluster_node("a", |facts| facts.is_ready = false);
     cluster.run(120);
     cluster.apply(&revision("-b"));
     cluster.run(120);
@@ -131,11 +131,11 @@ fn an_engine_on_a_lost_node_is_stopped_when_the_node_returns_and_its_replacement
     cluster.node("a").is_cut_off = true;
     cluster.run(40);
     assert_eq!(cluster.started.len(), 1);
-    cluster.change_facts("a", |facts| facts.is_ready = false);
+    cluster.change_cluster_node("a", |facts| facts.is_ready = false);
     cluster.run(5);
     assert_eq!(cluster.started.len(), 2);
     cluster.node("a").is_cut_off = false;
-    cluster.change_facts("a", |facts| facts.is_ready = true);
+    cluster.change_cluster_node("a", |facts| facts.is_ready = true);
     cluster.settle();
     assert_eq!((places(&cluster, "m"), cluster.started.len()), (vec!["b:".to_owned()], 2));
 }
@@ -143,11 +143,11 @@ fn an_engine_on_a_lost_node_is_stopped_when_the_node_returns_and_its_replacement
 #[test]
 fn pods_of_a_lower_priority_are_preempted_only_when_no_gpu_is_free() {
     let mut cluster = cluster(["a", "b", "c"].map(|name| h100(name, 1, &[])).into(), &pool());
-    cluster.change_facts("a", |facts| {
+    cluster.change_cluster_node("a", |facts| {
         facts.foreign_gpus = 1;
         facts.preemptible_gpus = [(None, 1)].into();
     });
-    cluster.change_facts("b", |facts| facts.foreign_gpus = 1);
+    cluster.change_cluster_node("b", |facts| facts.foreign_gpus = 1);
     for (replicas, expected) in [(1, &["c:"][..]), (3, &["a:", "c:"])] {
         cluster.apply(&(pool() + &on_h100("m", replicas, json!({}))));
         cluster.run(60);
@@ -220,7 +220,7 @@ fn without_driver(labels: &[(&str, &str)], allocatable: u32, resources: &str) ->
     let mut cluster = cluster(vec![h100("a", 8, &[])], "");
     cluster.node("a").lacks_driver = true;
     cluster.run(20);
-    cluster.change_facts("a", |facts| {
+    cluster.change_cluster_node("a", |facts| {
         facts.labels = labels.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
         facts.gpu_labels = GpuLabels::read(&facts.labels, &Default::default());
         facts.allocatable_gpus = allocatable;
@@ -268,7 +268,7 @@ fn without_a_driver_gpus_come_from_labels_or_the_pool_reports_the_problem() {
 #[test]
 fn a_restart_of_the_device_plugin_and_of_feature_discovery_moves_nothing() {
     let mut cluster = without_driver(&FEATURE_DISCOVERY_LABELS, 2, &(pool() + &on_h100("m", 2, json!({}))));
-    cluster.change_facts("a", |facts| {
+    cluster.change_cluster_node("a", |facts| {
         facts.gpu_labels = GpuLabels::default();
         facts.allocatable_gpus = 0;
     });
@@ -307,7 +307,7 @@ fn replicas_spread_over_nodes_unless_a_larger_model_needs_the_room() {
     let nodes_used = |spread: &str, larger: Value| {
         let mut cluster = cluster(["a", "b", "c", "d"].map(|name| h100(name, 8, &[])).into(), "");
         for (node, zone) in [("a", "x"), ("b", "x"), ("c", "x"), ("d", "y")] {
-            cluster.change_facts(node, |facts| {
+            cluster.change_cluster_node(node, |facts| {
                 facts.labels = [("topology.kubernetes.io/zone".into(), zone.into())].into()
             });
         }

@@ -28,7 +28,7 @@ async fn next_request(mocks: &[Mock]) -> (Received, usize) {
 
 /// Returns a stream's text and token counts, and checks that it looks like the output of a single engine.
 #[track_caller]
-fn content_of(response: &Answer) -> (String, [Value; 2]) {
+fn content_of(response: &HttpResponse) -> (String, [Value; 2]) {
     let events = response.events();
     assert!(
         response.text().ends_with(DONE) && events.iter().all(|event| event["id"] == events[0]["id"]),
@@ -230,8 +230,9 @@ async fn buffered_bytes_are_limited_per_response_and_in_total() {
         stream.send(TOKEN.repeat(bytes / TOKEN.len()));
         (response, stream)
     };
-    let error_code =
-        async |response: Answer| response.finish().await.unwrap().events().pop().unwrap()["error"]["code"].clone();
+    let error_code = async |response: HttpResponse| {
+        response.finish().await.unwrap().events().pop().unwrap()["error"]["code"].clone()
+    };
     let (response, stream) = begin(70_000).await;
     assert_eq!(error_code(response).await, "response_too_large");
     stream.until_cancelled().await;

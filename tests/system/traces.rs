@@ -99,7 +99,7 @@ fn is_error(span: &Span) -> bool {
     span.status.as_ref().is_some_and(|status| status.code() == StatusCode::Error)
 }
 
-async fn trace_id_of(gateway: &Gateway, response: &Answer) -> String {
+async fn trace_id_of(gateway: &Gateway, response: &HttpResponse) -> String {
     gateway.record_of(response).await["trace_id"].as_str().unwrap().to_owned()
 }
 

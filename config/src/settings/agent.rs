@@ -163,7 +163,7 @@ impl Agent {
             check.fail("agent.address", "must be an address at which pickers can reach this node");
         }
         for (index, fabric) in self.fabrics.iter().enumerate() {
-            for (field, message) in fabric.mistakes() {
+            for (field, message) in fabric.field_errors() {
                 check.fail(&format!("agent.fabrics[{index}].{field}"), message);
             }
             if fabric.hcas.is_empty() && fabric.gid_prefix.is_none() {

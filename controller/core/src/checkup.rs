@@ -1,4 +1,4 @@
-//! The checks behind `llmgw ctl doctor`, which turn [`Facts`] into [`Finding`]s.
+//! The checks behind `llmgw ctl doctor`, which turn [`CheckupInputs`] into [`Finding`]s.
 
 use std::{collections::BTreeMap, fmt::Display};
 
@@ -20,7 +20,7 @@ const MAX_NAMED: usize = 5;
 
 /// The state of the installation, as the controller has gathered it for the checks.
 #[derive(Debug, Default)]
-pub struct Facts {
+pub struct CheckupInputs {
     pub version: String,
     /// The controller has just started, and agents or pickers may not have connected yet.
     pub is_catching_up: bool,
@@ -33,19 +33,19 @@ pub struct Facts {
     pub has_bad_files: bool,
     /// Each certificate's owner and expiry, in seconds since the Unix epoch. An unreadable one has `None`.
     pub certificates: Vec<(String, Option<i64>)>,
-    pub pickers: Vec<PickerFacts>,
+    pub pickers: Vec<PickerStatus>,
     pub nodes: Vec<NodeView>,
     pub pools: Vec<PoolView>,
     pub models: Vec<ModelView>,
     /// The number of endpoints that requests are routed to.
     pub endpoints: usize,
     /// Each problem's kind, and a text that names its subject and its reason.
-    pub troubles: Vec<(Trouble, String)>,
+    pub task_failures: Vec<(TaskFailureKind, String)>,
 }
 
 /// The kinds of problem that the controller can have with teams and identity providers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Trouble {
+pub enum TaskFailureKind {
     TeamRefused,
     TeamMissing,
     KeyDelivery,
@@ -53,13 +53,13 @@ pub enum Trouble {
     Issuer,
     Provider,
     /// Some accounts have no refresh token, so their groups cannot be checked again.
-    Unchecked,
+    UncheckedGroups,
     Account,
 }
 
 /// What one connected picker has reported about itself.
 #[derive(Debug, Clone, Default)]
-pub struct PickerFacts {
+pub struct PickerStatus {
     pub name: String,
     pub version: String,
     /// The versions of the connected Envoys, or `None` if the picker runs behind another gateway.
@@ -76,7 +76,7 @@ pub struct PickerFacts {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Verdict {
+pub enum CheckStatus {
     Ok,
     Warning,
     Failure,
@@ -85,17 +85,17 @@ pub enum Verdict {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Finding {
     pub check: String,
-    pub verdict: Verdict,
+    pub verdict: CheckStatus,
     pub message: String,
     pub advice: Option<String>,
     /// The Models and the nodes that the message names.
     #[serde(skip)]
-    pub causes: Vec<Cause>,
+    pub affected: Vec<AffectedResource>,
 }
 
 /// A Model or a node that a finding is about, to which the console can link.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Cause {
+pub enum AffectedResource {
     Model(String),
     Node(String),
 }
@@ -103,23 +103,23 @@ pub enum Cause {
 /// One of the things that a finding is about.
 struct FindingSubject {
     text: String,
-    cause: Option<Cause>,
+    resource: Option<AffectedResource>,
 }
 
 impl<T: Into<String>> From<T> for FindingSubject {
     fn from(text: T) -> Self {
-        Self { text: text.into(), cause: None }
+        Self { text: text.into(), resource: None }
     }
 }
 
 impl FindingSubject {
     fn node(node: &NodeView, why: impl Display) -> Self {
-        Self { text: format!("{} ({why})", node.name), cause: Some(Cause::Node(node.name.clone())) }
+        Self { text: format!("{} ({why})", node.name), resource: Some(AffectedResource::Node(node.name.clone())) }
     }
 
     fn model(model: &ModelView) -> Self {
         let text = format!("{} ({})", model.name, model.message.as_deref().unwrap_or("no replica is ready yet"));
-        Self { text, cause: Some(Cause::Model(model.name.clone())) }
+        Self { text, resource: Some(AffectedResource::Model(model.name.clone())) }
     }
 }
 
@@ -137,7 +137,7 @@ impl Check {
     /// Adds a finding that lists the first few `subjects`, unless there are none.
     fn flag(
         mut self,
-        verdict: Verdict,
+        verdict: CheckStatus,
         what: &str,
         subjects: impl IntoIterator<Item = impl Into<FindingSubject>>,
         advice: &'static str,
@@ -152,9 +152,15 @@ impl Check {
             0 => format!("{what}: {texts}"),
             more => format!("{what}: {texts}; and {more} more"),
         };
-        let mut causes = Vec::from_iter(named.into_iter().filter_map(|mention| mention.cause));
-        causes.dedup();
-        self.findings.push(Finding { check: self.name.into(), verdict, message, advice: Some(advice.into()), causes });
+        let mut affected = Vec::from_iter(named.into_iter().filter_map(|mention| mention.resource));
+        affected.dedup();
+        self.findings.push(Finding {
+            check: self.name.into(),
+            verdict,
+            message,
+            advice: Some(advice.into()),
+            affected,
+        });
         self
     }
 
@@ -163,26 +169,26 @@ impl Check {
         if self.findings.is_empty() {
             self.findings.push(Finding {
                 check: self.name.into(),
-                verdict: Verdict::Ok,
+                verdict: CheckStatus::Ok,
                 message: message.into(),
                 advice: None,
-                causes: Vec::new(),
+                affected: Vec::new(),
             });
         }
         self.findings
     }
 }
 
-impl Facts {
+impl CheckupInputs {
     /// Runs every check. Each one yields at least one finding.
-    pub fn examine(&self, now: Time) -> Vec<Finding> {
+    pub fn run_checks(&self, now: Time) -> Vec<Finding> {
         let checks = [
             self.versions(),
             self.gateways(),
             self.envoy(),
             self.redis(),
             self.store(),
-            examine_certificates(&self.certificates, now),
+            check_certificates(&self.certificates, now),
             self.agents(),
             self.serving(),
             self.metrics(),
@@ -192,7 +198,7 @@ impl Facts {
         checks.concat()
     }
 
-    fn pickers_that(&self, predicate: impl Fn(&PickerFacts) -> bool) -> impl Iterator<Item = &str> {
+    fn pickers_that(&self, predicate: impl Fn(&PickerStatus) -> bool) -> impl Iterator<Item = &str> {
         self.pickers.iter().filter(move |picker| predicate(picker)).map(|picker| &*picker.name)
     }
 
@@ -202,7 +208,7 @@ impl Facts {
         let others = pickers.chain(agents).filter(|(_, _, version)| **version != self.version);
         Check::new("versions")
             .flag(
-                Verdict::Warning,
+                CheckStatus::Warning,
                 &format!("the controller is {}, unlike", self.version),
                 others.map(|(role, name, version)| format!("{role} {name} ({version})")),
                 "Finish the upgrade. Only neighbouring releases are made to work together.",
@@ -213,20 +219,20 @@ impl Facts {
     fn gateways(&self) -> Vec<Finding> {
         Check::new("gateways")
             .flag(
-                Verdict::Warning,
+                CheckStatus::Warning,
                 "the controller has just started",
                 self.is_catching_up.then_some("it has not heard from every agent and gateway yet"),
                 "Wait a moment. Gateways and engines serve meanwhile.",
             )
             .flag(
-                Verdict::Failure,
+                CheckStatus::Failure,
                 "no picker is connected",
                 (self.pickers.is_empty() && !self.is_catching_up)
                     .then_some("gateways that still run get no new routes or keys"),
                 "Start a gateway, or read its picker's log for why it cannot reach the controller.",
             )
             .flag(
-                Verdict::Failure,
+                CheckStatus::Failure,
                 "`auth.enabled` differs from the controller's in",
                 self.pickers_that(|picker| picker.has_auth != self.has_auth),
                 "Give every role the same settings. A picker without auth serves anyone.",
@@ -245,12 +251,12 @@ impl Facts {
         };
         Check::new("envoy")
             .flag(
-                Verdict::Failure,
+                CheckStatus::Failure,
                 "no Envoy is connected to",
                 self.pickers_that(|picker| picker.envoy_versions.as_ref().is_some_and(Vec::is_empty)),
                 "Read that Envoy's log, and check that its --picker is this picker's --listen. It reconnects within 5s.",
             )
-            .flag(Verdict::Failure, "too old", versions.iter().filter(is_old).copied(), "Install Envoy 1.40 or later.")
+            .flag(CheckStatus::Failure, "too old", versions.iter().filter(is_old).copied(), "Install Envoy 1.40 or later.")
             .or_ok(match &versions[..] {
                 [] => "no picker serves an Envoy of ours".into(),
                 all => format!("connected: {}", Vec::from_iter(all.iter().map(|text| text.as_str())).join(", ")),
@@ -259,17 +265,18 @@ impl Facts {
 
     fn redis(&self) -> Vec<Finding> {
         let is_in_use = self.pickers.iter().any(|picker| picker.reaches_redis.is_some());
-        let lacks_redis =
-            |picker: &PickerFacts| picker.has_auth && picker.reaches_redis.is_none() && picker.envoy_versions.is_some();
+        let lacks_redis = |picker: &PickerStatus| {
+            picker.has_auth && picker.reaches_redis.is_none() && picker.envoy_versions.is_some()
+        };
         Check::new("redis")
             .flag(
-                Verdict::Failure,
+                CheckStatus::Failure,
                 "Redis cannot be used by",
                 self.pickers_that(|picker| picker.reaches_redis == Some(false)),
                 "That picker's log has Redis's error. Check `redis.urls`, the password, and that Redis has memory left.",
             )
             .flag(
-                Verdict::Warning,
+                CheckStatus::Warning,
                 "there are several pickers, and no Redis is set in",
                 self.pickers_that(|picker| self.pickers.len() > 1 && lacks_redis(picker)),
                 "Set `redis.urls`. Until then each picker allows only its share of a limit.",
@@ -280,50 +287,50 @@ impl Facts {
     fn store(&self) -> Vec<Finding> {
         Check::new("store")
             .flag(
-                Verdict::Failure,
+                CheckStatus::Failure,
                 "it has been deleted or emptied",
                 self.is_store_lost.then_some("gateways keep their keys and their usage"),
                 "Run `llmgw ctl restore BACKUP`, or `llmgw ctl init-store` to start afresh without the keys.",
             )
             .flag(
-                Verdict::Failure,
+                CheckStatus::Failure,
                 "it cannot be used",
                 (!self.is_store_up && !self.is_store_lost)
                     .then_some("keys cannot change, and usage waits in the pickers"),
                 "The controller's log has the database's error. Check its volume, or PostgreSQL and its URL.",
             )
             .flag(
-                Verdict::Failure,
+                CheckStatus::Failure,
                 "the fleet's state cannot be saved",
                 (!self.is_state_saved).then_some("cordons and rollouts would not survive a restart"),
                 "The controller's log says why. Check its --state-dir, or its access to the Kubernetes API.",
             )
             .flag(
-                Verdict::Warning,
+                CheckStatus::Warning,
                 "usage is piling up in",
                 self.pickers_that(|picker| picker.usage_waiting_bytes > USAGE_BACKLOG_BYTES),
                 "Keep these pickers running until the store has caught up, or their usage is lost with their disk.",
             )
             .flag(
-                Verdict::Warning,
+                CheckStatus::Warning,
                 "usage has been dropped by",
                 self.pickers_that(|picker| picker.usage_dropped > 0),
                 "Their request logs still have it. Raise `usage.maxJournalBytes` to outlast a longer outage.",
             )
             .flag(
-                Verdict::Failure,
+                CheckStatus::Failure,
                 "the usage journal cannot be written by",
                 self.pickers_that(|picker| picker.is_journal_failing),
                 "Their usage waits in memory. Make room in their --state-dir before they stop.",
             )
             .flag(
-                Verdict::Warning,
+                CheckStatus::Warning,
                 "damaged usage has been skipped by",
                 self.pickers_that(|picker| picker.usage_damaged_bytes > 0),
                 "Their request logs still have it, and `usage.journal.damaged` has the bytes. Check their disks.",
             )
             .flag(
-                Verdict::Warning,
+                CheckStatus::Warning,
                 "revocations do not reach",
                 self.gateways_away.iter(),
                 "Bring these gateways back. If one is gone for good, run `llmgw ctl gateways forget NAME`.",
@@ -349,7 +356,7 @@ impl Facts {
         });
         Check::new("agents")
             .flag(
-                Verdict::Failure,
+                CheckStatus::Failure,
                 "not connected",
                 nodes()
                     .filter(|node| !matches!(node.state, NodeState::Ready | NodeState::Unknown))
@@ -357,31 +364,31 @@ impl Facts {
                 "Read the agent's log. For a node that will not come back, run `llmgw ctl delete-node NODE`.",
             )
             .flag(
-                Verdict::Failure,
+                CheckStatus::Failure,
                 "GPUs cannot be read",
                 nodes().filter_map(|node| Some(FindingSubject::node(node, node.probe_error.as_ref()?))),
                 "Run `llmgw agent discover` there, and check the driver.",
             )
             .flag(
-                Verdict::Failure,
+                CheckStatus::Failure,
                 "not on the fabric that it claims",
                 mismatches,
                 "Check the cabling and the Pool's `fabric`. The node gets no multi-node replica until then.",
             )
             .flag(
-                Verdict::Warning,
+                CheckStatus::Warning,
                 "out of use",
                 faulty_gpus,
                 "`llmgw ctl get node NODE` says more. After a repair, `llmgw ctl uncordon NODE` ends a quarantine.",
             )
             .flag(
-                Verdict::Warning,
+                CheckStatus::Warning,
                 "a Pool has no usable hardware",
                 self.pools.iter().filter_map(|pool| Some(format!("{} ({})", pool.name, pool.problem.as_ref()?))),
                 "Set what the message names. A Pool that a node autoscaler has emptied needs nothing.",
             )
             .flag(
-                Verdict::Warning,
+                CheckStatus::Warning,
                 "not heard from yet",
                 nodes()
                     .filter(|node| node.state == NodeState::Unknown)
@@ -407,27 +414,27 @@ impl Facts {
                       MODEL`. If an engine is out of rotation, check that the gateway can reach it.";
         Check::new("models")
             .flag(
-                Verdict::Failure,
+                CheckStatus::Failure,
                 "the resource files have a mistake",
                 self.has_bad_files.then_some("the last good ones serve, and a restart would fail"),
                 "`llmgw check -f FILE` names the line.",
             )
-            .flag(Verdict::Failure, "failing", models_with(Health::Failing), remedy)
+            .flag(CheckStatus::Failure, "failing", models_with(Health::Failing), remedy)
             .flag(
-                Verdict::Failure,
+                CheckStatus::Failure,
                 "without room",
                 self.models.iter().filter(lacks_room).map(FindingSubject::model),
                 "`llmgw ctl explain-placement MODEL` says why each pool is rejected.",
             )
-            .flag(Verdict::Failure, "degraded", models_with(Health::Degraded), remedy)
+            .flag(CheckStatus::Failure, "degraded", models_with(Health::Degraded), remedy)
             .flag(
-                Verdict::Warning,
+                CheckStatus::Warning,
                 "health unknown",
                 models_with(Health::Unknown),
                 "This ends when the gateways and the agents report to the controller.",
             )
             .flag(
-                Verdict::Warning,
+                CheckStatus::Warning,
                 "not serving yet",
                 models_with(Health::Starting),
                 "`llmgw ctl get replicas` shows their progress.",
@@ -435,34 +442,34 @@ impl Facts {
             .or_ok(format!("models without a fault: {}", self.models.len()))
     }
 
-    fn problems_of(&self, kind: Trouble) -> impl Iterator<Item = &String> {
-        self.troubles.iter().filter(move |(own, _)| *own == kind).map(|(_, text)| text)
+    fn problems_of(&self, kind: TaskFailureKind) -> impl Iterator<Item = &String> {
+        self.task_failures.iter().filter(move |(own, _)| *own == kind).map(|(_, text)| text)
     }
 
     fn teams(&self) -> Vec<Finding> {
         Check::new("teams")
             .flag(
-                Verdict::Failure,
+                CheckStatus::Failure,
                 "a Team is not applied",
-                self.problems_of(Trouble::TeamRefused),
+                self.problems_of(TaskFailureKind::TeamRefused),
                 "Mend what the message names. Until then, only what it takes away is in force.",
             )
             .flag(
-                Verdict::Warning,
+                CheckStatus::Warning,
                 "suspended, since its Team resource is missing",
-                self.problems_of(Trouble::TeamMissing),
+                self.problems_of(TaskFailureKind::TeamMissing),
                 "Apply the resource again, or end the team with `llmgw ctl teams delete --recursive ORG/TEAM`.",
             )
             .flag(
-                Verdict::Failure,
+                CheckStatus::Failure,
                 "a key is not delivered",
-                self.problems_of(Trouble::KeyDelivery),
+                self.problems_of(TaskFailureKind::KeyDelivery),
                 "Mend what the message names. The controller keeps trying.",
             )
             .flag(
-                Verdict::Warning,
+                CheckStatus::Warning,
                 "the webhook takes no budget warnings",
-                self.problems_of(Trouble::Webhook),
+                self.problems_of(TaskFailureKind::Webhook),
                 "Check the URL in `budgets.webhookUrlFile`. Each warning is tried until its day or month is over.",
             )
             .or_ok("nothing waits to be applied or delivered")
@@ -471,27 +478,27 @@ impl Facts {
     fn identity(&self) -> Vec<Finding> {
         Check::new("identity")
             .flag(
-                Verdict::Warning,
+                CheckStatus::Warning,
                 "an issuer's keys cannot be fetched",
-                self.problems_of(Trouble::Issuer),
+                self.problems_of(TaskFailureKind::Issuer),
                 "Check `auth.issuers`, and that the controller reaches it. The keys that were fetched before stay in use.",
             )
             .flag(
-                Verdict::Failure,
+                CheckStatus::Failure,
                 "the OpenID provider cannot be used",
-                self.problems_of(Trouble::Provider),
+                self.problems_of(TaskFailureKind::Provider),
                 "Check `console.oidc`. People keep their access for `maxUnconfirmed`, and the admin token still works.",
             )
             .flag(
-                Verdict::Warning,
+                CheckStatus::Warning,
                 "some people's groups cannot be checked",
-                self.problems_of(Trouble::Unchecked),
+                self.problems_of(TaskFailureKind::UncheckedGroups),
                 "Have them sign in, and allow the client refresh tokens. Until then, their access ends after `maxUnconfirmed`.",
             )
             .flag(
-                Verdict::Warning,
+                CheckStatus::Warning,
                 "an account cannot follow its groups",
-                self.problems_of(Trouble::Account),
+                self.problems_of(TaskFailureKind::Account),
                 "Delete what the message names. Until then, the account has no access.",
             )
             .or_ok("no issuer or provider is failing")
@@ -502,13 +509,13 @@ impl Facts {
         let (unpublished, errors): (Vec<_>, Vec<_>) = errors.into_iter().partition(|(_, why)| *why == NO_METRICS);
         Check::new("metrics")
             .flag(
-                Verdict::Warning,
+                CheckStatus::Warning,
                 "publishing no metrics",
                 unpublished.into_iter().map(|(endpoint, _)| endpoint),
                 "They are routed by the gateway's own counts. Set `maxConcurrency` on each, or turn its metrics on.",
             )
             .flag(
-                Verdict::Failure,
+                CheckStatus::Failure,
                 "routed without the engine's own load",
                 errors.into_iter().map(|(endpoint, why)| format!("{endpoint} ({why})")),
                 "Check the endpoint's `engine`, and turn its metrics on. If a release has renamed one, set `engines.KIND.metrics`.",
@@ -517,8 +524,8 @@ impl Facts {
     }
 }
 
-/// Checks for unreadable, expired and expiring certificates, which are given as in [`Facts::certificates`].
-pub fn examine_certificates(certificates: &[(String, Option<i64>)], now: Time) -> Vec<Finding> {
+/// Checks for unreadable, expired and expiring certificates, which are given as in [`CheckupInputs::certificates`].
+pub fn check_certificates(certificates: &[(String, Option<i64>)], now: Time) -> Vec<Finding> {
     let days_left = |end: i64| end.saturating_sub(now.as_secs() as i64).div_euclid(DAY_SECONDS);
     let known = || certificates.iter().filter_map(|(whose, end)| Some((whose, days_left((*end)?))));
     let renew = "Issue a new one: `llmgw ctl cert`, or on Kubernetes its Secret. An agent's or a picker's \
@@ -526,14 +533,14 @@ pub fn examine_certificates(certificates: &[(String, Option<i64>)], now: Time) -
     let ending = known().filter(|(_, left)| (0..RENEW_WITHIN_DAYS).contains(left));
     Check::new("certificates")
         .flag(
-            Verdict::Failure,
+            CheckStatus::Failure,
             "unreadable",
             certificates.iter().filter(|(_, end)| end.is_none()).map(|(whose, _)| whose),
             "Put the file back. Connections that are open go on, and new ones fail.",
         )
-        .flag(Verdict::Failure, "expired", known().filter(|(_, left)| *left < 0).map(|(whose, _)| whose), renew)
+        .flag(CheckStatus::Failure, "expired", known().filter(|(_, left)| *left < 0).map(|(whose, _)| whose), renew)
         .flag(
-            Verdict::Warning,
+            CheckStatus::Warning,
             "ending soon",
             ending.map(|(whose, left)| format!("{whose} (days left: {left})")),
             renew,

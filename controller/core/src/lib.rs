@@ -19,14 +19,14 @@ pub mod throttle;
 pub mod traffic;
 
 pub use fleet::{
-    AdminError, BenchTarget, Checkpoint, CheckpointPart, ConnectError, DrainPreview, Event, Fate, Fleet, Health,
-    OBSERVATION_LIFETIME, Observation, Outcomes, PickerReport, Readiness, ReplicaFate, Route, Runner, Subject,
-    Unplaced, views,
+    AdminError, BenchEngine, BenchTarget, Checkpoint, CheckpointPart, ConnectError, DrainOutcome, DrainPreview, Event,
+    Fleet, Health, OBSERVATION_LIFETIME, Observation, Outcomes, PickerReport, Readiness, ReplicaDrainPreview, Route,
+    Subject, Unplaced, views,
 };
 pub use node::{ClusterNode, Cordon, GpuLabels};
 pub use resources::{
     Catalog, Declared, Endpoint, Model, Object, Pool, Prefill, Profile, Provider, RESTART_ANNOTATION, Rejected,
-    ResourceFile, Rollout, Scaling, Slo, Spread, Team, Verdict,
+    ResourceFile, Rollout, Scaling, Slo, Spread, Team, ValidationResult,
 };
 
 /// A hash map that is kept sorted by name. A pass looks up every replica and node several times, which would be slow in

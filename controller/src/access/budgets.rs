@@ -3,7 +3,7 @@
 use std::{collections::HashSet, path::Path, time::Duration};
 
 use http::header;
-use llmgw_controller_core::{checkup::Trouble, tenancy::budget_warnings};
+use llmgw_controller_core::{checkup::TaskFailureKind, tenancy::budget_warnings};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::info;
 
@@ -68,7 +68,11 @@ async fn keep_sending(hub: &Hub) {
     let mut backoff = MIN_BACKOFF;
     loop {
         let sent = send_unsent(hub, url_file).await;
-        hub.task_failures.set(Trouble::Webhook, "the last attempt", sent.as_ref().err().map(ToString::to_string));
+        hub.task_failures.set(
+            TaskFailureKind::Webhook,
+            "the last attempt",
+            sent.as_ref().err().map(ToString::to_string),
+        );
         match sent {
             Ok(0) => drop(timeout(MAX_BACKOFF, hub.budgets.warned.notified()).await),
             Ok(_) => backoff = MIN_BACKOFF,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use llmgw_config::{is_secure_url, settings::Issuer};
-use llmgw_controller_core::checkup::Trouble;
+use llmgw_controller_core::checkup::TaskFailureKind;
 use llmgw_proto::transport::root_cause;
 use serde::Deserialize;
 use serde_json::Value;
@@ -50,7 +50,7 @@ pub(super) async fn keep_fetching(hub: &Hub, cluster: Option<&kube::Client>) {
         loop {
             let fetched = fetch(issuer, cluster).await.map(|(url, jwks)| hub.tenants.push_issuer_keys(name, url, jwks));
             let pause = if fetched.is_ok() { issuer.refresh_interval } else { Duration::ZERO };
-            hub.task_failures.set(Trouble::Issuer, name, fetched.err().map(|error| error.to_string()));
+            hub.task_failures.set(TaskFailureKind::Issuer, name, fetched.err().map(|error| error.to_string()));
             sleep(MIN_PAUSE.min(issuer.refresh_interval)).await;
             let _ = timeout(pause.saturating_sub(MIN_PAUSE), hub.issuer_refresh[name].notified()).await;
         }

@@ -7,8 +7,8 @@ use std::{
 
 use futures_util::{StreamExt, stream};
 use llmgw_controller_core::{
-    checkup::Trouble,
-    tenancy::{Confirmation, Editor, Identity, sign_on},
+    checkup::TaskFailureKind,
+    tenancy::{Editor, GroupConfirmation, Identity, sign_on},
 };
 use llmgw_tenancy::millis;
 use tokio::time::sleep;
@@ -50,7 +50,10 @@ pub(super) async fn keep_checking(hub: &Hub) {
 }
 
 /// What the provider last said of this account's holder.
-pub(crate) async fn confirmation_of(hub: &Hub, identity: &Identity) -> Result<Option<Confirmation>, RegistryError> {
+pub(crate) async fn confirmation_of(
+    hub: &Hub,
+    identity: &Identity,
+) -> Result<Option<GroupConfirmation>, RegistryError> {
     let mut found =
         hub.tenants.use_store(hub.tenants.store.sign_ons(&identity.issuer, Some(&identity.subject))).await?;
     Ok(found.remove(&subject_of(identity)))
@@ -64,7 +67,7 @@ async fn refresh_due_accounts(hub: &Hub, provider: &Provider) -> Result<bool, Re
     let due = tenants.use_store(tenants.store.sign_ons_due(issuer, now() - interval)).await?;
     if due.is_empty() {
         hub.task_failures.set(
-            Trouble::Provider,
+            TaskFailureKind::Provider,
             "discovery",
             provider.check().await.err().map(|error| error.to_string()),
         );
@@ -80,7 +83,7 @@ async fn refresh_due_accounts(hub: &Hub, provider: &Provider) -> Result<bool, Re
             }
             Err(error) => (None, Some(error.to_string())),
         };
-        hub.task_failures.set(Trouble::Provider, "refresh", failure);
+        hub.task_failures.set(TaskFailureKind::Provider, "refresh", failure);
         let subject = (issuer.clone(), subject);
         tenants.use_store(tenants.store.note_recheck(&subject, &used, &next_token, groups.as_deref(), now())).await
     };
@@ -110,7 +113,7 @@ async fn follow_groups(hub: &Hub) -> Result<(), RegistryError> {
     };
     let follow = |editor: &mut Editor<'_>| Ok(sign_on::follow_groups(editor, groups_of));
     let (problems, change) = tenants.dry_run_edit(follow)?;
-    hub.task_failures.set_all(Trouble::Account, problems);
+    hub.task_failures.set_all(TaskFailureKind::Account, problems);
     if !change.notes.is_empty() {
         tenants.edit_without_waiting(ACTOR, follow).await?;
     }
@@ -128,7 +131,7 @@ async fn follow_groups(hub: &Hub) -> Result<(), RegistryError> {
 }
 
 /// Reports how many people have access but no refresh token with which to recheck them.
-fn report_unchecked(hub: &Hub, confirmations: &HashMap<Subject, Confirmation>) {
+fn report_unchecked(hub: &Hub, confirmations: &HashMap<Subject, GroupConfirmation>) {
     let is_unchecked = |identity: &&Identity| {
         !identity.has_lapsed && confirmations.get(&subject_of(identity)).is_some_and(|known| known.asked_at.is_none())
     };
@@ -136,7 +139,7 @@ fn report_unchecked(hub: &Hub, confirmations: &HashMap<Subject, Confirmation>) {
         tree.accounts.all().filter_map(|account| account.identity.as_ref()).filter(is_unchecked).count()
     });
     hub.task_failures.set(
-        Trouble::Unchecked,
+        TaskFailureKind::UncheckedGroups,
         "accounts without a refresh token",
         (count > 0).then(|| count.to_string()),
     );

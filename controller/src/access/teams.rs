@@ -7,7 +7,7 @@ use std::{
 
 use llmgw_controller_core::{
     Team,
-    checkup::Trouble,
+    checkup::TaskFailureKind,
     tenancy::{Editor, TenancyError, teams},
 };
 use tokio::{
@@ -90,8 +90,8 @@ impl Reconciler {
         let mut missing = owners(hub);
         missing.retain(|name, _| !resources.contains_key(name));
         self.seen.retain(|name| resources.contains_key(name) || missing.contains_key(name));
-        hub.task_failures.set_all(Trouble::TeamMissing, missing);
-        hub.task_failures.set_all(Trouble::TeamRefused, refusals.clone());
+        hub.task_failures.set_all(TaskFailureKind::TeamMissing, missing);
+        hub.task_failures.set_all(TaskFailureKind::TeamRefused, refusals.clone());
         self.refusals = refusals;
         self.settled = is_complete.then(|| (revision, resources.clone()));
         Ok(())

@@ -11,7 +11,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use llmgw_controller_core::{
-    BenchTarget, Readiness, Runner,
+    BenchEngine, BenchTarget, Readiness,
     api::{BenchmarkProgress, BenchmarkRequest, BenchmarkUpdate},
     capacity::{Measurement, Ramp, Sample, Shape, Step},
     tenancy::Note,
@@ -118,7 +118,7 @@ impl Run {
         let measured_at = self.hub.read(|_, now| now.as_secs());
         let mut measurement =
             Measurement { revision: String::new(), engine_version, measured_at, shape, had_traffic, ramps };
-        let Runner::Fleet { profile, revision } = &self.target.runner else {
+        let BenchEngine::Fleet { profile, revision } = &self.target.runner else {
             return Ok(BenchmarkView::new(
                 self.target.replica.clone(),
                 &self.model,
@@ -136,7 +136,7 @@ impl Run {
 
     /// Returns the replica's address, its engine's version, and whether clients have used it.
     async fn until_ready(&self) -> Result<(SocketAddr, Option<String>, bool), ApiError> {
-        if let Runner::External(endpoint) = &self.target.runner {
+        if let BenchEngine::External(endpoint) = &self.target.runner {
             let url = &endpoint.url;
             if url.has_tls || !url.prefix.is_empty() || endpoint.credential.is_some() || endpoint.model.is_some() {
                 let why = "an endpoint with TLS, a path prefix, a credential or a `model` cannot be measured";
@@ -203,7 +203,7 @@ impl Run {
         };
         tokio::select! {
             biased;
-            ended = watch, if matches!(self.target.runner, Runner::Fleet { .. }) => ended,
+            ended = watch, if matches!(self.target.runner, BenchEngine::Fleet { .. }) => ended,
             round = load.run(concurrency, Duration::from_millis(self.request.step_ms)) => Ok(round),
         }
     }

@@ -11,7 +11,7 @@ use axum::{
 use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
 use llmgw_config::settings::Auth;
 use llmgw_controller_core::{
-    tenancy::{Account, Editor, Presence, Role, TenancyError},
+    tenancy::{Account, Editor, GatewayState, Role, TenancyError},
     throttle::Attempt,
 };
 use llmgw_proto::envoy::{CLIENT_HEADER, CSRF_HEADER, MAX_FORM_BYTES};
@@ -204,7 +204,7 @@ impl RequestContext {
             self.throttle(Attempt::Change(me.id))?;
         }
         let (result, edited) = self.hub.tenants.edit(me.email.text(), edit).await?;
-        match edited.unconfirmed.iter().filter(|gateway| gateway.state != Presence::Stopped).count() {
+        match edited.unconfirmed.iter().filter(|gateway| gateway.state != GatewayState::Stopped).count() {
             0 => Ok(result),
             count => Err(ApiError::Unconfirmed(count)),
         }

@@ -18,7 +18,7 @@ pub(crate) fn current_activity(hub: &Hub) -> Activity {
 
     let mut models = BTreeMap::new();
     for route in routes {
-        let rates = traffic.lately(Some(&route.served_name), RATE_WINDOW, now);
+        let rates = traffic.recent_rates(Some(&route.served_name), RATE_WINDOW, now);
         let providers = route.providers.into_iter().map(|provider| provider.name);
         let endpoints = route.endpoints.into_iter().map(|endpoint| endpoint.name).chain(providers).collect();
         models.insert(route.served_name, ModelActivity { rates, endpoints, ..ModelActivity::default() });
@@ -34,7 +34,7 @@ pub(crate) fn current_activity(hub: &Hub) -> Activity {
         }
     }
     let bands = hub.settings.admission.bands.iter().map(|band| band.name.clone()).collect();
-    Activity { pickers: pickers.len(), bands, total: traffic.lately(None, RATE_WINDOW, now), models, endpoints }
+    Activity { pickers: pickers.len(), bands, total: traffic.recent_rates(None, RATE_WINDOW, now), models, endpoints }
 }
 
 fn add_to_models(models: &mut BTreeMap<String, ModelActivity>, picker: &PickerStats) {

@@ -5,7 +5,7 @@ use std::sync::{Arc, atomic::Ordering};
 use llmgw_config::settings::Tls;
 use llmgw_controller_core::{
     api::Checkup,
-    checkup::{Facts, PickerFacts},
+    checkup::{CheckupInputs, PickerStatus},
 };
 use llmgw_proto::{tls, v1::PickerStats};
 
@@ -13,10 +13,10 @@ use crate::{api_router::ApiCall, error::ApiError, hub::Hub};
 
 pub(super) async fn run(ApiCall { hub, .. }: ApiCall) -> Result<Checkup, ApiError> {
     let facts = facts(&hub).await;
-    Ok(Checkup { items: facts.examine(hub.now()), version: facts.version })
+    Ok(Checkup { items: facts.run_checks(hub.now()), version: facts.version })
 }
 
-pub(crate) async fn facts(hub: &Hub) -> Facts {
+pub(crate) async fn facts(hub: &Hub) -> CheckupInputs {
     let files = hub.settings.tls.clone();
     let loaded = tokio::task::spawn_blocking(move || files.as_ref().map(own_certificates)).await;
     let mut certificates = loaded.ok().flatten().unwrap_or_default();
@@ -25,7 +25,7 @@ pub(crate) async fn facts(hub: &Hub) -> Facts {
     certificates.dedup();
     let is_store_up = hub.tenants.loaded().await.is_ok() && hub.tenants.is_up();
     let (nodes, models) = hub.read(|fleet, now| (fleet.node_views(), fleet.model_views(now)));
-    Facts {
+    CheckupInputs {
         version: env!("CARGO_PKG_VERSION").into(),
         is_catching_up: hub.read(|fleet, now| fleet.is_catching_up(now)),
         has_auth: hub.settings.auth.enabled,
@@ -37,7 +37,7 @@ pub(crate) async fn facts(hub: &Hub) -> Facts {
         certificates,
         pickers: hub.insight.picker_stats().into_iter().map(Arc::unwrap_or_clone).map(picker_facts).collect(),
         nodes,
-        troubles: hub.task_failures.list(),
+        task_failures: hub.task_failures.list(),
         pools: hub.read(|fleet, _| fleet.pool_views()),
         models,
         endpoints: hub.publisher.routes().iter().map(|route| route.endpoints.len()).sum(),
@@ -50,9 +50,9 @@ fn own_certificates(files: &Tls) -> Vec<(String, Option<i64>)> {
     ["tls.ca", "tls.cert"].map(|setting| (format!("the controller's {setting}"), end_of(setting))).into()
 }
 
-fn picker_facts(stats: PickerStats) -> PickerFacts {
+fn picker_facts(stats: PickerStats) -> PickerStatus {
     let endpoints = stats.endpoints;
-    PickerFacts {
+    PickerStatus {
         name: stats.picker_name,
         version: stats.version,
         envoy_versions: (!stats.is_extension).then_some(stats.envoy_versions),

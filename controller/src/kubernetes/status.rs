@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::jiff::Timestamp;
 use llmgw_controller_core::{
-    Health, Rejected, Verdict,
+    Health, Rejected, ValidationResult,
     views::{
         CordonState, DownloadView, ModelStatus as Progress, ModelView, NodeState, NodeView, PoolView, ReplicaState,
         ReplicaView,
@@ -49,7 +49,7 @@ impl Condition {
         Self { observed_generation: Some(generation), ..self }
     }
 
-    fn from_verdict(r#type: &'static str, verdict: &Verdict) -> Self {
+    fn from_verdict(r#type: &'static str, verdict: &ValidationResult) -> Self {
         let condition = match &verdict.outcome {
             Ok(warning) => Self::new(r#type, true, "Accepted", warning.as_deref()),
             Err(Rejected { reason, message }) => Self::new(r#type, false, reason, Some(message)),
@@ -123,7 +123,7 @@ struct Failure {
 }
 
 impl ModelStatus {
-    pub(super) fn new(name: &str, verdict: &Verdict, view: Option<ModelView>) -> Self {
+    pub(super) fn new(name: &str, verdict: &ValidationResult, view: Option<ModelView>) -> Self {
         let accepted = Condition::from_verdict("Accepted", verdict);
         let selector = format!("{MODEL_LABEL}={},{RANK_LABEL}=0", label_value(name));
         let Some(view) = view else {
@@ -200,7 +200,7 @@ pub(super) struct PoolStatus {
 }
 
 impl PoolStatus {
-    pub(super) fn new(verdict: &Verdict, view: Option<&PoolView>) -> Self {
+    pub(super) fn new(verdict: &ValidationResult, view: Option<&PoolView>) -> Self {
         let count = |of: fn(&PoolView) -> usize| view.map_or(0, of);
         let nodes = count(|pool| pool.nodes.len());
         let problem = view.and_then(|pool| pool.problem.as_deref());

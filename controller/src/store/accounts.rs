@@ -55,7 +55,7 @@ fn cells_of(account: &Account) -> [Cell; 9] {
         account.id.into(),
         account.email.text().into(),
         account.role.name().into(),
-        json!(account.standing).as_str().unwrap_or_default().into(),
+        json!(account.status).as_str().unwrap_or_default().into(),
         account.asked_team.into(),
         account.project.into(),
         Cell::Text(json!(credentials).to_string()),
@@ -65,14 +65,14 @@ fn cells_of(account: &Account) -> [Cell; 9] {
 }
 
 fn account_of(row: Row) -> Result<Account, serde_json::Error> {
-    let (id, email, role, standing, asked_team, project, credentials, created_at, sign_on) = row;
+    let (id, email, role, status, asked_team, project, credentials, created_at, sign_on) = row;
     let Credentials { password, sessions } = serde_json::from_str(&credentials)?;
     let session = |StoredSession { sha256, expires_at }| Session { token_hash: sha256, expires_at };
     Ok(Account {
         id,
         email: from_value(email.into())?,
         role: from_value(role.into())?,
-        standing: from_value(standing.into())?,
+        status: from_value(status.into())?,
         asked_team,
         project,
         password_hash: password,

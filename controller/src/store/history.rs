@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use llmgw_controller_core::tenancy::{Lineage, Note};
+use llmgw_controller_core::tenancy::{Note, StoreHistory};
 use llmgw_tenancy::{Millis, StoreVersion};
 use serde_json::{Value, json};
 use sqlx::AnyConnection;
@@ -23,16 +23,16 @@ pub(crate) fn store_note(action: &str, known_until: Millis, mut detail: Value) -
 
 impl Store {
     /// Returns the facts needed to compare this store with a gateway whose tree has the version `gateways`.
-    pub(crate) async fn lineage(&self, gateways: StoreVersion) -> Result<Lineage, StoreError> {
+    pub(crate) async fn lineage(&self, gateways: StoreVersion) -> Result<StoreHistory, StoreError> {
         let mut snapshot = self.snapshot(&self.pools.writers()).await?;
         let change = sqlx::query("SELECT 1 FROM audit WHERE revision = $1 AND at = $2 LIMIT 1");
         let change = change.bind(gateways.revision).bind(gateways.changed_at).fetch_optional(&mut *snapshot).await?;
         let scope = sqlx::query("SELECT 1 FROM scopes LIMIT 1").fetch_optional(&mut *snapshot).await?;
-        let mut lineage = Lineage {
+        let mut lineage = StoreHistory {
             version: version(&mut snapshot).await?,
             has_scopes: scope.is_some(),
             has_gateways_change: change.is_some(),
-            ..Lineage::default()
+            ..StoreHistory::default()
         };
         if lineage.has_scopes && lineage.has_gateways_change {
             return Ok(lineage);

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use llmgw_controller_core::tenancy::Confirmation;
+use llmgw_controller_core::tenancy::GroupConfirmation;
 use llmgw_tenancy::Millis;
 use serde_json::json;
 
@@ -34,7 +34,7 @@ impl Store {
         &self,
         current_issuer: &str,
         only: Option<&str>,
-    ) -> Result<HashMap<Subject, Confirmation>, StoreError> {
+    ) -> Result<HashMap<Subject, GroupConfirmation>, StoreError> {
         let sql = "SELECT issuer, subject, group_names, confirmed_at, \
                    CASE WHEN refresh_token <> '' AND issuer = $1 THEN asked_at END FROM sign_ons WHERE $2 IN ('', subject)";
         let select = sqlx::query_as(sql).bind(current_issuer).bind(only.unwrap_or_default());
@@ -42,7 +42,7 @@ impl Store {
             select.fetch_all(&self.pools.writers()).await?;
         let entry = |(issuer, subject, groups, at, asked_at): (_, _, String, _, _)| {
             let groups = serde_json::from_str(&groups).unwrap_or_default();
-            ((issuer, subject), Confirmation { groups, at, asked_at })
+            ((issuer, subject), GroupConfirmation { groups, at, asked_at })
         };
         Ok(rows.into_iter().map(entry).collect())
     }

@@ -16,7 +16,8 @@ const PASSWORD_CHARS: usize = 20;
 pub(super) async fn list(ApiCall { hub, actor, .. }: ApiCall) -> Result<List<AccountView>, ApiError> {
     hub.tenants.loaded().await?;
     let tree = &hub.tenants.state.lock().tree;
-    let visible = tree.accounts.all().filter(|account| actor.account().is_none_or(|me| tree.shows(account, me)));
+    let visible =
+        tree.accounts.all().filter(|account| actor.account().is_none_or(|me| tree.is_visible_to(account, me)));
     Ok(List { items: visible.map(|account| view(tree, account)).collect() })
 }
 
@@ -37,7 +38,8 @@ pub(super) async fn create(ApiCall { hub, actor, input, .. }: ApiCall<NewAccount
     let NewAccount { email, team, role } = input;
     let role = role.unwrap_or_default();
     let (password, hash) = new_password(&hub).await?;
-    let ((), edited) = hub.tenants.edit(actor.name(), |editor| editor.enrol(email, hash, team.as_ref(), role)).await?;
+    let ((), edited) =
+        hub.tenants.edit(actor.name(), |editor| editor.create_account(email, hash, team.as_ref(), role)).await?;
     Ok(report(&hub, edited, Some(password)))
 }
 

@@ -2,7 +2,7 @@
 
 use llmgw_controller_core::{
     api::{ChangeReport, KeyView, LimitsView, ScopeView, SecretView, Timestamp, TopUpView},
-    tenancy::{Entry, GatewayView, Presence, Tree},
+    tenancy::{Entry, GatewayState, GatewayView, Tree},
 };
 use llmgw_tenancy::{Level, Limits, Millis, Path, Period, Scope};
 
@@ -93,7 +93,7 @@ pub(super) fn change_report(edited: EditOutcome, mut warnings: Vec<String>) -> C
         );
     }
     let (stopped, unconfirmed): (Vec<_>, Vec<_>) =
-        edited.unconfirmed.into_iter().partition(|gateway| gateway.state == Presence::Stopped);
+        edited.unconfirmed.into_iter().partition(|gateway| gateway.state == GatewayState::Stopped);
     warnings.extend(stopped.iter().map(|GatewayView { name, .. }| {
         format!("the gateway {name} is stopped; if it starts soon without the controller, it has its older keys")
     }));

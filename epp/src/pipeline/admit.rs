@@ -6,7 +6,7 @@ use llmgw_epp_core::{
     Error, Time,
     dispatch::{Grant, Outcome, Ticket},
     request::{Caller, Head, Request},
-    response::{EngineWork, Expectation},
+    response::{EngineWork, ExpectedResponse},
 };
 use tokio::sync::oneshot;
 use tracing::warn;
@@ -127,7 +127,7 @@ impl Wait<'_> {
         let is_first = self.deadline.is_none();
         if is_first {
             self.cx.billing.begin_work(self.request.api, &grant.served_model);
-            self.cx.observe(Expectation::granted(self.request, grant, None).prefill());
+            self.cx.observe(ExpectedResponse::granted(self.request, grant, None).prefill());
             self.cx.log.grant = Some(grant.clone());
         }
         let response = self.wait_with_keep_alives(call, None).await?;

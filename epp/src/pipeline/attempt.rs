@@ -7,7 +7,7 @@ use llmgw_epp_core::{
     Time,
     dispatch::{Grant, LONG_RESPONSE_BYTES, ReplicaSpec, Ticket},
     request::{Request, Rewrite},
-    response::{Deadlines, EngineWork, Expectation, Opening, Reply, Step},
+    response::{Deadlines, EngineWork, ExpectedResponse, Opening, ResponseReader, Step},
     trace_context::{PARENT_HEADER, STATE_HEADER},
 };
 
@@ -22,7 +22,7 @@ pub(super) struct Attempt {
     pub(super) grant: Grant,
     /// The index in the grant of the replica that responds.
     pub(super) served_by: usize,
-    pub(super) reader: Reply,
+    pub(super) reader: ResponseReader,
     pub(super) engine_status: u16,
     /// The engine's response headers, if the picker has called the engine itself.
     pub(super) engine_headers: Option<HeaderMap>,
@@ -43,7 +43,7 @@ impl Attempt {
         deadlines: Deadlines,
     ) -> (Self, Vec<u8>) {
         request.limit_choices(&grant.parameters);
-        let mut expected = Expectation::granted(&request, &grant, cap);
+        let mut expected = ExpectedResponse::granted(&request, &grant, cap);
         let (body, withheld) = request.into_engine_body(Rewrite::of(&grant, cx.hub.settings.routing.inject_usage, cap));
         expected.withheld = withheld;
         cx.billing.begin_work(expected.api, &grant.served_model);
@@ -51,7 +51,7 @@ impl Attempt {
             ticket: cx.lease.as_ref().map(|lease| lease.ticket).unwrap_or_default(),
             grant,
             served_by: 0,
-            reader: Reply::new(expected, deadlines),
+            reader: ResponseReader::new(expected, deadlines),
             engine_status: 0,
             engine_headers: None,
             is_stream: expected.stream,

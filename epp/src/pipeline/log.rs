@@ -178,7 +178,7 @@ impl RequestLog {
         };
         let ttft = self.ttft.map(|ttft| trace.waited_before + ttft);
         let tokens = self.usage.completion / u64::from(self.sequences.max(1));
-        trace.slo.unwrap_or(LatencyLimits::USUAL).are_met(ttft, trace.waited_before + self.duration, tokens)
+        trace.slo.unwrap_or(LatencyLimits::DEFAULT_SLO).are_met(ttft, trace.waited_before + self.duration, tokens)
     }
 
     pub(crate) fn is_limited(&self) -> bool {

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{GPU_RESOURCE, Quantity};
-use crate::rules::{BARRED_VARIABLES, Mistake, is_reserved_variable};
+use crate::rules::{BARRED_VARIABLES, FieldError, is_reserved_variable};
 
 /// A profile's container settings. An engine that runs as a process ignores them.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -131,11 +131,11 @@ impl Container {
         *self == Self::default()
     }
 
-    pub(crate) fn mistakes(&self) -> Vec<Mistake> {
-        let mut mistakes = Vec::new();
+    pub(crate) fn field_errors(&self) -> Vec<FieldError> {
+        let mut field_errors = Vec::new();
         let mut require = |holds: bool, field: String, why: &str| {
             if !holds {
-                mistakes.push((field, why.into()));
+                field_errors.push((field, why.into()));
             }
         };
         for (kind, amounts) in [("requests", &self.resources.requests), ("limits", &self.resources.limits)] {
@@ -166,7 +166,7 @@ impl Container {
             let is_free = is_variable_name(name) && !is_reserved_variable(name) && !BARRED_VARIABLES.contains(&&**name);
             require(is_free, format!("secretEnv.{name}"), "is not a variable that a profile can set");
         }
-        mistakes
+        field_errors
     }
 }
 

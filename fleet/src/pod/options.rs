@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{GPU_RESOURCE, Quantity};
-use crate::rules::Mistake;
+use crate::rules::FieldError;
 
 /// A Pool's settings for the pods that run on its nodes.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -93,22 +93,22 @@ impl PodOptions {
         })
     }
 
-    pub fn mistakes(&self) -> Vec<Mistake> {
-        let mut mistakes: Vec<Mistake> = Vec::new();
+    pub fn field_errors(&self) -> Vec<FieldError> {
+        let mut field_errors: Vec<FieldError> = Vec::new();
         for (name, amount) in &self.rdma_resources {
             if !amount.is_valid() {
-                mistakes.push((format!("rdmaResources.{name}"), Quantity::RULE.into()));
+                field_errors.push((format!("rdmaResources.{name}"), Quantity::RULE.into()));
             }
         }
         for (index, toleration) in self.tolerations.iter().enumerate() {
             if toleration.key.is_none() && toleration.operator != Some(Operator::Exists) {
-                mistakes.push((format!("tolerations[{index}]"), "needs a `key`, or `operator: Exists`".into()));
+                field_errors.push((format!("tolerations[{index}]"), "needs a `key`, or `operator: Exists`".into()));
             }
         }
         for name in self.pod_labels.keys().filter(|name| is_own_label(name)) {
-            mistakes.push((format!("podLabels.{name}"), "is a label that llmgw sets".into()));
+            field_errors.push((format!("podLabels.{name}"), "is a label that llmgw sets".into()));
         }
-        mistakes
+        field_errors
     }
 }
 

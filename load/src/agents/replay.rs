@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{Agent, BLOCK_TOKENS, RETRY_PAUSE, Score, Served, Slo, Tally, Trace, Turn};
 use crate::{
-    client::{Answer, Client},
+    client::{Client, HttpResponse},
     prompts::chat_body,
 };
 
@@ -130,7 +130,7 @@ impl Replay {
 }
 
 /// The usage that a stream reports, if it ended with `[DONE]`.
-fn usage_in(response: &Answer) -> Option<Value> {
+fn usage_in(response: &HttpResponse) -> Option<Value> {
     let tail = String::from_utf8_lossy(&response.body[response.body.len().saturating_sub(TAIL_BYTES)..]);
     let mut events = tail.lines().rev().filter_map(|line| line.strip_prefix("data:")).map(str::trim);
     if events.next()? != "[DONE]" {

@@ -6,7 +6,7 @@ use http::Method;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{ADMIN_TOKEN, Answer, Client, Process, managed, metric, tools, until};
+use crate::{ADMIN_TOKEN, Client, HttpResponse, Process, managed, metric, tools, until};
 
 /// A Model document. Each endpoint is `name/e0`, `name/e1` and so on. `extra` adds to the spec, or under `each` to every endpoint.
 pub fn model(name: &str, engines: &[SocketAddr], mut extra: Value) -> String {
@@ -42,7 +42,7 @@ impl Admin {
     }
 
     /// `path` is below `/admin/v1/`.
-    pub async fn api(&self, path: &str) -> Answer {
+    pub async fn api(&self, path: &str) -> HttpResponse {
         let path = format!("/admin/v1/{path}");
         let token = format!("Bearer {ADMIN_TOKEN}");
         self.0.open(Method::GET, &path, &[("authorization", &token)], "").await.unwrap().finish().await.unwrap()
@@ -156,12 +156,12 @@ impl Gateway {
         crate::cluster::ctl(&self.process, args).await
     }
 
-    pub async fn post(&self, path: &str, body: &Value) -> Answer {
+    pub async fn post(&self, path: &str, body: &Value) -> HttpResponse {
         self.client.post(path, &[], body.to_string()).await.unwrap()
     }
 
     /// The log line of the request that got this response.
-    pub async fn record_of(&self, response: &Answer) -> Value {
+    pub async fn record_of(&self, response: &HttpResponse) -> Value {
         self.process.logged(&format!(r#""request_id":"{}""#, response.header("x-request-id"))).await
     }
 }

@@ -35,7 +35,7 @@ pub use deployment::Deployment;
 pub use engines::{Mock, Received, ScriptedStream, Sim};
 pub use gateway::{Admin, Gateway, model};
 pub use issuer::{SigningKey, TokenIssuer};
-pub use llmgw_load::client::{Answer, Client};
+pub use llmgw_load::client::{Client, HttpResponse};
 pub use origin::{Fault, Origin};
 pub use process::{Process, mebibytes};
 pub use servers::{Postgres, Redis};

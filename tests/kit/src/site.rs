@@ -6,7 +6,7 @@ use http::Method;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::{Admin, Answer, Client, Deployment, Process, until};
+use crate::{Admin, Client, Deployment, HttpResponse, Process, until};
 
 /// A controller and its gateways, each a process of its own.
 pub struct Site {
@@ -125,11 +125,11 @@ impl SiteGateway {
         until("the picker is ready", async || self.admin.is_ready().await).await;
     }
 
-    pub async fn get(&self, key: &str, path: &str) -> Answer {
+    pub async fn get(&self, key: &str, path: &str) -> HttpResponse {
         self.client.open(Method::GET, path, &[("x-api-key", key)], "").await.unwrap().finish().await.unwrap()
     }
 
-    pub async fn chat(&self, key: &str, body: &Value) -> Answer {
+    pub async fn chat(&self, key: &str, body: &Value) -> HttpResponse {
         let authorization = format!("Bearer {key}");
         self.client.post("/v1/chat/completions", &[("authorization", &authorization)], body.to_string()).await.unwrap()
     }

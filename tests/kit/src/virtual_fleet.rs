@@ -379,7 +379,7 @@ impl VirtualFleet {
             start_time: None,
         };
         dispatcher.probe_started(id);
-        dispatcher.probed(id, Probe::Read(stats), self.now);
+        dispatcher.probed(id, Probe::Scraped(stats), self.now);
         let next = self.now + self.settings.routing.scrape_interval.mul_f64(0.9 + 0.2 * self.rng.f64());
         self.schedule(next, SimEvent::Scrape { picker, engine, round: round + 1 });
         self.process_events(picker);

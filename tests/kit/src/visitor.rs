@@ -3,7 +3,7 @@
 use http::Method;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
-use crate::{Answer, Client};
+use crate::{Client, HttpResponse};
 
 /// A console session, with its cookie and CSRF token.
 #[derive(Clone)]
@@ -35,20 +35,20 @@ impl Visitor {
         visitor
     }
 
-    pub async fn log_in(&mut self, email: &str, password: &str) -> Answer {
+    pub async fn log_in(&mut self, email: &str, password: &str) -> HttpResponse {
         let response = self.post("/console/login", &[("email", email), ("password", password.trim())]).await;
         self.keep(&response).await;
         response
     }
 
     /// Takes the cookie that `response` sets, if it sets one, and the CSRF token that goes with it.
-    pub async fn keep(&mut self, response: &Answer) {
+    pub async fn keep(&mut self, response: &HttpResponse) {
         if let Some((cookie, _)) = response.header("set-cookie").split_once(';') {
             *self = Self::with_cookie(&self.client, cookie).await;
         }
     }
 
-    pub async fn get(&self, path: &str) -> Answer {
+    pub async fn get(&self, path: &str) -> HttpResponse {
         self.client.open(Method::GET, path, &[("cookie", &self.cookie)], "").await.unwrap().finish().await.unwrap()
     }
 
@@ -58,11 +58,11 @@ impl Visitor {
         response.text()
     }
 
-    pub async fn post(&self, path: &str, fields: &[(&str, &str)]) -> Answer {
+    pub async fn post(&self, path: &str, fields: &[(&str, &str)]) -> HttpResponse {
         self.post_with(path, fields, &[]).await
     }
 
-    pub async fn post_with(&self, path: &str, fields: &[(&str, &str)], headers: &[(&str, &str)]) -> Answer {
+    pub async fn post_with(&self, path: &str, fields: &[(&str, &str)], headers: &[(&str, &str)]) -> HttpResponse {
         let field = |(name, value): &(&str, &str)| format!("{name}={}", utf8_percent_encode(value, NON_ALPHANUMERIC));
         let form = Vec::from_iter([("csrf", &*self.csrf)].iter().chain(fields).map(field)).join("&");
         let own = [("cookie", &*self.cookie), ("content-type", "application/x-www-form-urlencoded")];
@@ -76,7 +76,7 @@ impl Visitor {
     }
 
     /// Sends a chat request as the playground's script does.
-    pub async fn chat(&self, body: &serde_json::Value) -> Answer {
+    pub async fn chat(&self, body: &serde_json::Value) -> HttpResponse {
         let headers = [("cookie", &*self.cookie), ("x-llmgw-csrf", &self.csrf)];
         let mut response = None;
         crate::until("the gateway knows the playground's key", async || {

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fs, path::Path};
 
 use http::Method;
 use llmgw_config::yaml;
-use llmgw_testkit::{ADMIN_TOKEN, Admin, Answer, Client, Site, tools};
+use llmgw_testkit::{ADMIN_TOKEN, Admin, Client, HttpResponse, Site, tools};
 use serde_json::{Value, json};
 
 use super::RELEASES;
@@ -199,7 +199,7 @@ async fn helm_values_are_kept() {
 }
 
 /// `route` is a method and a path. The request has no body.
-async fn call(server: &Client, route: &str, token: &str) -> Answer {
+async fn call(server: &Client, route: &str, token: &str) -> HttpResponse {
     let (method, path) = route.split_once(' ').unwrap();
     let method = method.parse::<Method>().unwrap();
     let authorization = format!("Bearer {token}");
@@ -208,7 +208,7 @@ async fn call(server: &Client, route: &str, token: &str) -> Answer {
 }
 
 /// An existing route may also return 404, but with an error code other than `unknown_path`.
-fn route_exists(response: &Answer) -> bool {
+fn route_exists(response: &HttpResponse) -> bool {
     let body = serde_json::from_slice::<Value>(&response.body).unwrap_or_default();
     match response.status {
         404 => body["error"]["code"].as_str().is_some_and(|code| code != "unknown_path"),

@@ -37,12 +37,12 @@ async fn new_user(gateway: &Gateway, name: &str, flags: &str) -> Visitor {
     Visitor::logged_in(&gateway.client, &email, &password).await
 }
 
-async fn sign_up(client: &Client, email: &str, team: &str) -> Answer {
+async fn sign_up(client: &Client, email: &str, team: &str) -> HttpResponse {
     let fields = [("email", email), ("team", team), ("new", PASSWORD), ("again", PASSWORD)];
     Visitor::new(client).await.post("/console/signup", &fields).await
 }
 
 #[track_caller]
-fn assert_page_contains(response: &Answer, status: u16, words: &str) {
+fn assert_page_contains(response: &HttpResponse, status: u16, words: &str) {
     assert!(response.status == status && response.text().contains(words), "{}: {}", response.status, response.text());
 }

@@ -151,7 +151,7 @@ async fn a_request_is_found_whichever_gateway_handled_it_and_shows_in_the_charts
     let served = site.gateways[1].chat(&key, &chat(7, true)).await;
     let refused = site.gateways[1].chat("wrong", &chat(1, true)).await;
     site.settled().await;
-    let lookup = async |response: &Answer| {
+    let lookup = async |response: &HttpResponse| {
         operator.page(&format!("/console/requests?id={}", response.header("x-request-id"))).await
     };
     let found = lookup(&served).await;

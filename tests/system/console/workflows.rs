@@ -126,7 +126,7 @@ async fn a_form_submitted_twice_creates_one_key_and_both_responses_show_it() {
     let gateway = gateway("", json!({})).await;
     let member = new_user(&gateway, "member", "--team acme/a").await;
     let other = new_user(&gateway, "other", "--team acme/a").await;
-    let secret = |response: &Answer| {
+    let secret = |response: &HttpResponse| {
         response.text().split_once("id=\"secret\">").unwrap().1.split_once('<').unwrap().0.to_owned()
     };
     let form = [("name", "k"), ("days", "0"), ("once", "1")];

@@ -2,37 +2,37 @@
 
 use super::*;
 
-fn healthy() -> Facts {
-    let picker = PickerFacts {
+fn healthy() -> CheckupInputs {
+    let picker = PickerStatus {
         version: "1".into(),
         envoy_versions: Some(vec!["1.40.2".into()]),
         has_auth: true,
         reaches_redis: Some(true),
-        ..PickerFacts::default()
+        ..PickerStatus::default()
     };
-    Facts {
+    CheckupInputs {
         version: "1".into(),
         has_auth: true,
         is_store_up: true,
         is_state_saved: true,
         certificates: vec![("tls.ca".into(), Some(200 * DAY_SECONDS))],
         pickers: vec![picker; 2],
-        ..Facts::default()
+        ..CheckupInputs::default()
     }
 }
 
 #[test]
 fn each_fault_is_found_by_its_own_check_alone_and_has_advice() {
-    use Verdict::{Failure, Warning};
-    let faults = |facts: &Facts| {
-        let mut findings = facts.examine(Time::from_secs(100 * DAY_SECONDS as u64));
-        findings.retain(|finding| finding.verdict != Verdict::Ok);
+    use CheckStatus::{Failure, Warning};
+    let faults = |facts: &CheckupInputs| {
+        let mut findings = facts.run_checks(Time::from_secs(100 * DAY_SECONDS as u64));
+        findings.retain(|finding| finding.verdict != CheckStatus::Ok);
         assert!(findings.iter().all(|finding| finding.advice.is_some()));
         Vec::from_iter(findings.iter().map(|finding| (finding.check.clone(), finding.verdict)))
     };
     assert_eq!(faults(&healthy()), []);
-    type Fault = fn(&mut Facts);
-    let cases: [(Fault, &str, Verdict); 21] = [
+    type Fault = fn(&mut CheckupInputs);
+    let cases: [(Fault, &str, CheckStatus); 21] = [
         (|facts| facts.pickers[1].version = "0".into(), "versions", Warning),
         (|facts| facts.pickers.clear(), "gateways", Failure),
         (|facts| facts.pickers[0].has_auth = false, "gateways", Failure),

@@ -35,12 +35,12 @@ pub struct BenchTarget {
     pub slo: Option<Slo>,
     /// The request shape of the model's latest measurement.
     pub shape: Option<Shape>,
-    pub runner: Runner,
+    pub runner: BenchEngine,
 }
 
 /// The engine that a benchmark measures.
 #[derive(Debug, Clone)]
-pub enum Runner {
+pub enum BenchEngine {
     Fleet {
         profile: String,
         revision: String,
@@ -67,13 +67,13 @@ pub(super) enum Choice {
 }
 
 impl BenchTarget {
-    pub(super) fn new(state: &ModelState, replica: String, runner: Runner) -> Self {
+    pub(super) fn new(state: &ModelState, replica: String, runner: BenchEngine) -> Self {
         let shape = state.history.benchmarks.latest_shape();
         Self { replica, served_name: state.model.served_name.clone(), slo: state.model.slo, shape, runner }
     }
 }
 
-impl Runner {
+impl BenchEngine {
     fn of(workload: &Workload) -> Self {
         Self::Fleet { profile: workload.profile.clone(), revision: workload.revision() }
     }
@@ -87,12 +87,12 @@ impl BenchmarkRun {
     pub(super) fn readiness(&self, replicas: &Replicas) -> Result<Readiness, AdminError> {
         let Some(replica) = replicas.get(&self.replica).filter(|replica| replica.is_live()) else {
             let what = self.failure.as_ref().map_or("was stopped".into(), |failure| format!("failed {failure}"));
-            return Err(AdminError::NoSubject(format!("replica `{}` {what}", self.replica)));
+            return Err(AdminError::NoBenchTarget(format!("replica `{}` {what}", self.replica)));
         };
         if self.had_traffic && !self.is_named {
             let why =
                 "clients have begun to use the replica, so the run has ended; the next one starts a replica of its own";
-            return Err(AdminError::NoSubject(why.into()));
+            return Err(AdminError::NoBenchTarget(why.into()));
         }
         let download = replica.members.iter().find_map(|member| member.download);
         Ok(match replica.address().filter(|_| replica.is_ready()) {
@@ -112,27 +112,29 @@ pub(super) fn choose(
     profile: Option<&str>,
     named: Option<&str>,
     now: Time,
-) -> Result<(Choice, Runner), AdminError> {
+) -> Result<(Choice, BenchEngine), AdminError> {
     let model = &state.model;
     if state.benchmark_run.is_some() {
         return Err(AdminError::BenchRunning(model.name.clone()));
     }
     let is_selected = |endpoint: &&Endpoint| named.map_or(model.profiles.is_empty(), |name| name == endpoint.name);
     if let Some(endpoint) = model.endpoints.iter().find(is_selected) {
-        return Ok((Choice::Existing(endpoint.name.clone()), Runner::External(endpoint.clone())));
+        return Ok((Choice::Existing(endpoint.name.clone()), BenchEngine::External(endpoint.clone())));
     }
     let mut live = fleet.replicas.of_model(&model.name).filter(|replica| replica.is_live());
     if let Some(id) = named {
         let replica = live.find(|own| own.spec.id == id).ok_or_else(|| AdminError::UnknownReplica(id.into()))?;
         let workload = &replica.spec.workload;
         if !state.history.is_current(workload) || profile.is_some_and(|name| name != workload.profile) {
-            return Err(AdminError::NoSubject(format!("replica `{id}` is not made from the profile as that is now")));
+            return Err(AdminError::NoBenchTarget(format!(
+                "replica `{id}` is not made from the profile as that is now"
+            )));
         }
-        return Ok((Choice::Existing(id.into()), Runner::of(workload)));
+        return Ok((Choice::Existing(id.into()), BenchEngine::of(workload)));
     }
 
     let profile = state.profile(profile)?;
-    let runner = Runner::of(&profile.workload);
+    let runner = BenchEngine::of(&profile.workload);
     let own = live.filter(|replica| replica.spec.workload == profile.workload).max_by_key(|replica| replica.is_ready());
     if let Some(replica) = own.filter(|_| fleet.pickers.is_idle(&model.served_name, now)) {
         return Ok((Choice::Existing(replica.spec.id.clone()), runner));
@@ -144,7 +146,7 @@ pub(super) fn choose(
             let why = Shortfall { rejections, is_over_budget: false };
             let hint = own.map(|own| format!("; --replica {} loads one that serves clients", own.spec.id));
             let hint = hint.unwrap_or_default();
-            Err(AdminError::NoSubject(format!("there is no room for a replica to measure: {why}{hint}")))
+            Err(AdminError::NoBenchTarget(format!("there is no room for a replica to measure: {why}{hint}")))
         }
     }
 }

@@ -15,23 +15,23 @@ use crate::{ByName, Cordon, node::Node, placement::Request};
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct DrainPreview {
-    pub replicas: Vec<ReplicaFate>,
+    pub replicas: Vec<ReplicaDrainPreview>,
     /// Those that answer now, and would have nothing to answer with for a time or for good.
     pub models_stopped: Vec<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct ReplicaFate {
+pub struct ReplicaDrainPreview {
     pub name: String,
     pub model: String,
-    pub fate: Fate,
+    pub fate: DrainOutcome,
     /// The fate in words.
     pub message: String,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum Fate {
+pub enum DrainOutcome {
     Stays,
     /// It serves until its replacement is ready.
     Moves,
@@ -77,7 +77,7 @@ struct DrainSimulation<'a> {
 }
 
 impl<'a> DrainSimulation<'a> {
-    fn drain(&mut self, state: &'a ModelState, replica: &Replica) -> ReplicaFate {
+    fn drain(&mut self, state: &'a ModelState, replica: &Replica) -> ReplicaDrainPreview {
         let fleet = self.fleet;
         let model = &state.model;
         let serving_now = || fleet.live_replicas(state, self.now).count(|entry| fleet.is_serving(entry.replica));
@@ -88,27 +88,30 @@ impl<'a> DrainSimulation<'a> {
         let spare_room = self.replace(state, replica, false);
 
         let (fate, message) = match spare_room {
-            Some(_) if self.cordon == Cordon::Closed => (Fate::Stays, "it goes on serving".into()),
+            Some(_) if self.cordon == Cordon::Closed => (DrainOutcome::Stays, "it goes on serving".into()),
             None if self.cordon == Cordon::Closed => {
-                (Fate::Stays, "it goes on serving, but no other node has room to replace it if it fails".into())
+                (DrainOutcome::Stays, "it goes on serving, but no other node has room to replace it if it fails".into())
             }
             Some(nodes) if is_forced || !is_serving => {
-                (Fate::Restarts, format!("it stops, and starts again on {nodes}"))
+                (DrainOutcome::Restarts, format!("it stops, and starts again on {nodes}"))
             }
-            Some(nodes) => (Fate::Moves, format!("it serves until its replacement on {nodes} is ready")),
+            Some(nodes) => (DrainOutcome::Moves, format!("it serves until its replacement on {nodes} is ready")),
             None if !may_stop && !is_forced => {
                 let why = "no other node has room, and rollout.maxUnavailable lets it not stop, so the drain waits";
-                (Fate::Stays, why.to_owned() + self.preemption_note(state))
+                (DrainOutcome::Stays, why.to_owned() + self.preemption_note(state))
             }
             None => match self.replace(state, replica, true) {
-                Some(nodes) => (Fate::Restarts, format!("it stops, and starts again on {nodes}")),
-                None => (Fate::Stops, format!("it stops, and no other node has room{}", self.preemption_note(state))),
+                Some(nodes) => (DrainOutcome::Restarts, format!("it stops, and starts again on {nodes}")),
+                None => (
+                    DrainOutcome::Stops,
+                    format!("it stops, and no other node has room{}", self.preemption_note(state)),
+                ),
             },
         };
-        if is_serving && matches!(fate, Fate::Restarts | Fate::Stops) {
+        if is_serving && matches!(fate, DrainOutcome::Restarts | DrainOutcome::Stops) {
             self.serving.insert(state.name(), serving.saturating_sub(1));
         }
-        ReplicaFate { name: replica.spec.id.clone(), model: model.name.clone(), fate, message }
+        ReplicaDrainPreview { name: replica.spec.id.clone(), model: model.name.clone(), fate, message }
     }
 
     /// Places a replacement on the copied nodes, and returns their names. If `has_stopped`, the old replica's GPUs on

@@ -25,5 +25,5 @@ pub enum AdminError {
     #[error("model `{0}` is being measured already")]
     BenchRunning(String),
     #[error("{0}")]
-    NoSubject(String),
+    NoBenchTarget(String),
 }

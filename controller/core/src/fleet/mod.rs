@@ -38,9 +38,9 @@ pub mod views;
 use std::collections::BTreeMap;
 
 pub use agents::ConnectError;
-pub use benchmark_run::{BenchTarget, Readiness, Runner};
+pub use benchmark_run::{BenchEngine, BenchTarget, Readiness};
 pub use checkpoint::{Checkpoint, CheckpointPart};
-pub use drain_preview::{DrainPreview, Fate, ReplicaFate};
+pub use drain_preview::{DrainOutcome, DrainPreview, ReplicaDrainPreview};
 pub use error::AdminError;
 pub use event::{Event, Subject};
 pub use health::Health;

@@ -69,6 +69,6 @@ impl Unplaced {
 /// A pod of a `Pinned` Pool requests no GPU, so it would find room on any node.
 fn could_grow_for(pool: &Pool, workload: &Workload) -> bool {
     pool.gpu_class == workload.gpu_class
-        && pool.terms.gpu_allocation == GpuAllocation::DevicePlugin
+        && pool.pod_options.gpu_allocation == GpuAllocation::DevicePlugin
         && (pool.fabric.is_some() || !workload.needs_fabric())
 }

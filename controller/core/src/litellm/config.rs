@@ -335,7 +335,7 @@ fn take_defaults(params: &mut Fields, variables: &Variables) -> Option<Value> {
         let value = resolved(&name, value, variables);
         let is_unset = value.as_str().and_then(variable_in).is_some();
         let alone = Parameters { defaults: [(name.clone(), value.clone())].into(), ..Parameters::default() };
-        let destination = if alone.mistakes().is_empty() && !is_unset { &mut defaults } else { &mut params.0 };
+        let destination = if alone.field_errors().is_empty() && !is_unset { &mut defaults } else { &mut params.0 };
         destination.insert(name, value);
     }
     (!defaults.is_empty()).then(|| json!({"defaults": defaults}))

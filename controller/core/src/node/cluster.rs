@@ -46,7 +46,8 @@ impl Node {
         };
         let mut taints = self.cluster.iter().flat_map(|cluster| &cluster.taints);
         self.is_cordoned()
-            || taints.any(|taint| allocation.replica.pod.as_ref().is_some_and(|terms| !terms.tolerates(taint)))
+            || taints
+                .any(|taint| allocation.replica.pod.as_ref().is_some_and(|pod_options| !pod_options.tolerates(taint)))
     }
 
     pub(crate) fn forget_past_evictions(&mut self) {
@@ -69,12 +70,12 @@ impl Node {
 
     /// The pod options of the node's oldest GPU pool. `None` outside Kubernetes.
     fn gpu_pod_options(&self) -> Option<&PodOptions> {
-        self.memberships.iter().find(|pool| pool.gpu_class.is_some())?.terms.as_deref()
+        self.memberships.iter().find(|pool| pool.gpu_class.is_some())?.pod_options.as_deref()
     }
 
     /// Whether the kubelet chooses the GPUs, so that only their number matters and not their UUIDs.
     pub(crate) fn counts_gpus(&self) -> bool {
-        self.gpu_pod_options().is_some_and(|terms| terms.gpu_allocation == GpuAllocation::DevicePlugin)
+        self.gpu_pod_options().is_some_and(|pod_options| pod_options.gpu_allocation == GpuAllocation::DevicePlugin)
     }
 
     /// How many more GPUs an engine could get, once the replicas in `leaving` have gone.
@@ -97,7 +98,7 @@ impl Node {
     }
 
     fn preemptible_gpus(&self) -> usize {
-        let Some((cluster, terms)) = self.cluster.as_ref().zip(self.gpu_pod_options()) else { return 0 };
-        cluster.preemptible_gpus.get(&terms.priority_class_name).map_or(0, |gpus| *gpus as usize)
+        let Some((cluster, pod_options)) = self.cluster.as_ref().zip(self.gpu_pod_options()) else { return 0 };
+        cluster.preemptible_gpus.get(&pod_options.priority_class_name).map_or(0, |gpus| *gpus as usize)
     }
 }

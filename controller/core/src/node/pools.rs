@@ -39,7 +39,7 @@ pub(crate) struct Membership {
     /// No Pool resource declares this pool.
     pub(crate) is_implicit: bool,
     /// Set on Kubernetes.
-    pub(crate) terms: Option<Arc<PodOptions>>,
+    pub(crate) pod_options: Option<Arc<PodOptions>>,
 }
 
 impl Node {
@@ -61,13 +61,15 @@ impl Node {
                 |older: &Membership| older.gpu_class == pool.gpu_class && older.fabric.as_deref() == pool.fabric_name();
             // The kubelet would hand out a card that is pinned.
             let conflicts = |older: &Membership| {
-                let differs =
-                    older.terms.as_ref().is_some_and(|terms| terms.gpu_allocation != pool.terms.gpu_allocation);
+                let differs = older
+                    .pod_options
+                    .as_ref()
+                    .is_some_and(|pod_options| pod_options.gpu_allocation != pool.pod_options.gpu_allocation);
                 differs && older.gpu_class.is_some() && pool.gpu_class.is_some()
             };
             if !memberships.iter().any(|older| is_same(older) || conflicts(older)) {
-                let terms = self.cluster.as_ref().map(|_| pool.terms.clone());
-                memberships.push(Membership { terms, ..Membership::declared(pool) });
+                let pod_options = self.cluster.as_ref().map(|_| pool.pod_options.clone());
+                memberships.push(Membership { pod_options, ..Membership::declared(pool) });
             }
         }
         // On Kubernetes, only what a Pool grants is used.
@@ -93,7 +95,7 @@ impl Membership {
             fabric: pool.fabric_name().map(Into::into),
             cost: pool.relative_cost,
             is_implicit: false,
-            terms: None,
+            pod_options: None,
         }
     }
 
@@ -108,7 +110,7 @@ impl Membership {
             fabric: fabric.map(Into::into),
             cost: DEFAULT_COST,
             is_implicit: true,
-            terms: None,
+            pod_options: None,
         }
     }
 }

@@ -6,10 +6,10 @@ use super::rejection::Obstacle;
 use crate::node::{Membership, Node};
 
 pub(super) fn check(node: &Node, pool: &Membership, uses_dra: bool) -> Result<(), Obstacle> {
-    let Some((cluster, terms)) = node.cluster.as_ref().zip(pool.terms.as_ref()) else { return Ok(()) };
+    let Some((cluster, pod_options)) = node.cluster.as_ref().zip(pool.pod_options.as_ref()) else { return Ok(()) };
     if !cluster.is_ready {
         return Err(Obstacle::NotReady);
-    } else if let Some(taint) = cluster.taints.iter().find(|taint| !terms.tolerates(taint)) {
+    } else if let Some(taint) = cluster.taints.iter().find(|taint| !pod_options.tolerates(taint)) {
         return Err(Obstacle::Tainted(format!("the Pool does not tolerate the taint {}", taint.key)));
     }
     let cards = &node.hardware.gpus;
@@ -21,7 +21,7 @@ pub(super) fn check(node: &Node, pool: &Membership, uses_dra: bool) -> Result<()
                 && allocation.replica.counts_gpus() != node.counts_gpus()
         })
     };
-    Err(match terms.gpu_allocation {
+    Err(match pod_options.gpu_allocation {
         _ if pool.gpu_class.is_none() => return Ok(()),
         _ if has_other_kind() => Obstacle::OtherAllocation,
         GpuAllocation::Pinned if uses_dra => Obstacle::OtherAllocation,

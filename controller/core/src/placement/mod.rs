@@ -173,7 +173,7 @@ impl<'a> PoolCandidates<'a> {
             profile: profile.clone(),
             pool: self.pool.pool.clone(),
             fabric: self.pool.fabric.clone().filter(|_| workload.needs_fabric()),
-            pod: self.pool.terms.as_deref().cloned(),
+            pod: self.pool.pod_options.as_deref().cloned(),
             shards: best.iter().map(Offer::shard).collect(),
             warning: best.iter().find_map(|offer| offer.warning.clone()),
             score: total(best),

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use llmgw_config::engine_traits::AdapterLoading;
 use llmgw_config::{EngineKind, is_model_name};
-use llmgw_fleet::{Adapter, rules::Mistake};
+use llmgw_fleet::{Adapter, rules::FieldError};
 
 use super::Model;
 
@@ -20,14 +20,14 @@ pub(super) fn at_launch(adapters: &[Adapter], engine: EngineKind) -> Option<Vec<
     }
 }
 
-pub(super) fn mistakes(model: &Model) -> Vec<Mistake> {
+pub(super) fn field_errors(model: &Model) -> Vec<FieldError> {
     if model.adapters.len() > MAX_ADAPTERS {
         return vec![("spec.adapters".into(), format!("must have at most {MAX_ADAPTERS} items"))];
     }
-    let mut mistakes = Vec::new();
+    let mut field_errors = Vec::new();
     let mut names = HashSet::<&String>::from_iter(model.own_names());
     for (index, Adapter { name, source }) in model.adapters.iter().enumerate() {
-        let mut refuse = |field, why: &str| mistakes.push((format!("spec.adapters[{index}].{field}"), why.into()));
+        let mut refuse = |field, why: &str| field_errors.push((format!("spec.adapters[{index}].{field}"), why.into()));
         // SGLang is told `NAME=PATH`, and asked for `MODEL:NAME`.
         if !is_model_name(name) || name.starts_with(['-', '{']) || name.contains(['=', ':', ',']) {
             refuse(
@@ -44,7 +44,7 @@ pub(super) fn mistakes(model: &Model) -> Vec<Mistake> {
     let supports_adapters = model.profiles.iter().any(|profile| profile.workload.adapters.is_some())
         || model.endpoints.iter().any(|endpoint| endpoint.takes_adapters);
     if !model.adapters.is_empty() && !supports_adapters {
-        mistakes.push(("spec.adapters".into(), "need a profile or an endpoint that runs vLLM or SGLang".into()));
+        field_errors.push(("spec.adapters".into(), "need a profile or an endpoint that runs vLLM or SGLang".into()));
     }
-    mistakes
+    field_errors
 }

@@ -79,8 +79,8 @@ impl Catalog {
         let owners = claim_names(&read, &mut problems);
         let mut models = Vec::new();
         for (document, model) in &read {
-            problems.extend(model.mistakes_under(settings).iter().map(|(field, why)| document.problem(field, why)));
-            let pairing = model.pairing_mistake(read.iter().map(|(_, other)| other));
+            problems.extend(model.field_errors_under(settings).iter().map(|(field, why)| document.problem(field, why)));
+            let pairing = model.pairing_error(read.iter().map(|(_, other)| other));
             problems.extend(pairing.map(|why| document.problem("spec.prefill.model", why)));
             let mut fallbacks = Vec::new();
             for (index, name) in model.fallbacks.iter().enumerate() {

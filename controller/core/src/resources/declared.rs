@@ -33,7 +33,7 @@ pub struct Rejected {
 
 /// Whether one generation of a resource was accepted, for its status.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Verdict {
+pub struct ValidationResult {
     pub generation: u64,
     /// `Ok` may carry a warning.
     pub outcome: Result<Option<String>, Rejected>,
@@ -64,14 +64,14 @@ impl Object {
     pub fn read_model(&self, settings: &Settings) -> Result<Model, Rejected> {
         self.read("Model", |document| {
             let model = Model::read(document)?;
-            let mistakes = cluster_mistakes(&model, settings);
-            Problems(mistakes.iter().map(|(field, why)| document.problem(field, why)).collect()).or(model)
+            let field_errors = cluster_errors(&model, settings);
+            Problems(field_errors.iter().map(|(field, why)| document.problem(field, why)).collect()).or(model)
         })
     }
 
     pub fn read_pool(&self, settings: &Settings) -> Result<Pool, Rejected> {
         self.read("Pool", |document| match Pool::read(document)? {
-            pool if pool.terms.host_network && !settings.kubernetes.allow_host_network => {
+            pool if pool.pod_options.host_network && !settings.kubernetes.allow_host_network => {
                 Err(document.problem("spec.hostNetwork", "needs the chart's models.allowHostNetwork").into())
             }
             pool => Ok(pool),
@@ -97,23 +97,23 @@ impl Object {
 }
 
 /// Validates a Model against the settings, including the rules that apply only on Kubernetes.
-fn cluster_mistakes(model: &Model, settings: &Settings) -> Vec<(String, String)> {
+fn cluster_errors(model: &Model, settings: &Settings) -> Vec<(String, String)> {
     let cluster = &settings.kubernetes;
-    let mut mistakes = model.mistakes_under(settings);
+    let mut field_errors = model.field_errors_under(settings);
     for workload in model.profiles.iter().map(|profile| &profile.workload) {
         let field = |name: &str| format!("spec.profiles[{}].{name}", workload.profile);
         if workload.image.is_none() && !workload.engine.traits().is_built_in {
-            mistakes.push((field("image"), "is required on Kubernetes".into()));
+            field_errors.push((field("image"), "is required on Kubernetes".into()));
         }
         let host_paths = workload.container.volumes.iter().filter_map(|volume| Some(&volume.host_path.as_ref()?.path));
         for path in host_paths.filter(|path| cluster.host_path_above(path) != Some(path)) {
             let allowed = cluster.allowed_host_paths.join(", ");
             let why =
                 format!("{path} is none of the chart's models.allowedHostPaths ({allowed}); use `subPath` below one");
-            mistakes.push((field("volumes"), why));
+            field_errors.push((field("volumes"), why));
         }
     }
-    mistakes
+    field_errors
 }
 
 impl Declared {
@@ -186,7 +186,7 @@ impl Declared {
                     .map(|name| {
                         format!("the fallback `{name:.300}` names no other model that answers, and is left out")
                     })
-                    .or_else(|| models[index].pairing_mistake(models.iter()));
+                    .or_else(|| models[index].pairing_error(models.iter()));
             }
             let found = models[index].fallbacks.iter().filter_map(other);
             models[index].fallbacks = found.map(|model| model.served_name.clone()).collect();
@@ -194,11 +194,11 @@ impl Declared {
         models
     }
 
-    pub fn model_verdict(&self, name: &str) -> Option<Verdict> {
+    pub fn model_verdict(&self, name: &str) -> Option<ValidationResult> {
         self.models.get(name).map(Entry::verdict)
     }
 
-    pub fn pool_verdict(&self, name: &str) -> Option<Verdict> {
+    pub fn pool_verdict(&self, name: &str) -> Option<ValidationResult> {
         self.pools.get(name).map(Entry::verdict)
     }
 
@@ -261,8 +261,8 @@ impl<T: Clone> Entry<T> {
         self.accepted.as_ref().map(|(_, resource)| resource.clone())
     }
 
-    fn verdict(&self) -> Verdict {
-        Verdict { generation: self.latest.generation, outcome: self.outcome.clone() }
+    fn verdict(&self) -> ValidationResult {
+        ValidationResult { generation: self.latest.generation, outcome: self.outcome.clone() }
     }
 }
 

@@ -7,7 +7,7 @@ use llmgw_config::{
     EndpointUrl, EngineKind, OBJECT_NAME_PATTERN, OBJECT_NAME_RULE, Problem, Settings, is_model_name, is_object_name,
     is_public_address, yaml::Document,
 };
-use llmgw_fleet::{Role, rules::Mistake};
+use llmgw_fleet::{Role, rules::FieldError};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -154,7 +154,7 @@ impl Endpoint {
     }
 
     /// The field that would send a key or a prompt where the operator has not allowed it, and why.
-    fn mistake_under(&self, settings: &Settings) -> Option<(&'static str, String)> {
+    fn first_error_under(&self, settings: &Settings) -> Option<(&'static str, String)> {
         let mut providers = settings.providers.values().filter_map(|provider| provider.url.parse::<EndpointUrl>().ok());
         if self.url.is_hosted_service() || providers.any(|provider| provider.covers(&self.url)) {
             return Some(("url", "is a service outside the organisation; list it in `providers` instead".into()));
@@ -171,9 +171,9 @@ impl Endpoint {
     }
 }
 
-pub(super) fn mistakes(endpoints: &[Endpoint], settings: &Settings) -> Vec<Mistake> {
+pub(super) fn field_errors(endpoints: &[Endpoint], settings: &Settings) -> Vec<FieldError> {
     let mistake = |(index, endpoint): (usize, &Endpoint)| {
-        let (field, why) = endpoint.mistake_under(settings)?;
+        let (field, why) = endpoint.first_error_under(settings)?;
         Some((format!("spec.endpoints[{index}].{field}"), why))
     };
     endpoints.iter().enumerate().filter_map(mistake).collect()

@@ -15,7 +15,7 @@ mod team;
 
 pub(crate) use aliases::WeightedAlias;
 pub use catalog::{Catalog, ResourceFile};
-pub use declared::{Declared, Object, Rejected, Verdict};
+pub use declared::{Declared, Object, Rejected, ValidationResult};
 pub use endpoint::Endpoint;
 use llmgw_config::{Problem, yaml::Document};
 pub use model::{Model, Rollout, Spread};

@@ -211,22 +211,22 @@ impl Model {
     }
 
     /// Each field that is at odds with the settings, and why.
-    pub(super) fn mistakes_under(&self, settings: &Settings) -> Vec<(String, String)> {
-        let mut mistakes = provider::mistakes(&self.providers, settings);
-        mistakes.extend(endpoint::mistakes(&self.endpoints, settings));
+    pub(super) fn field_errors_under(&self, settings: &Settings) -> Vec<(String, String)> {
+        let mut field_errors = provider::field_errors(&self.providers, settings);
+        field_errors.extend(endpoint::field_errors(&self.endpoints, settings));
         if let Some(name) = &self.routing_profile {
             let known = Vec::from_iter(settings.routing.profiles().into_keys());
             if !known.contains(name) {
                 let why = format!("no profile is named `{name}`; there are: {}", known.join(", "));
-                mistakes.push(("spec.routingProfile".into(), why));
+                field_errors.push(("spec.routingProfile".into(), why));
             }
         }
         let most = settings.admission.hold_timeout;
         if self.scaling.and_then(|scaling| scaling.hold_timeout) > Some(most) {
             let why = format!("must be at most the setting admission.holdTimeout, which is {}s", most.as_secs());
-            mistakes.push(("spec.scaling.holdTimeout".into(), why));
+            field_errors.push(("spec.scaling.holdTimeout".into(), why));
         }
-        mistakes
+        field_errors
     }
 
     /// The Model's aliases and served name, without the names of its adapters.
@@ -266,7 +266,7 @@ impl Model {
             let hint = "put the name that clients send in spec.servedName";
             problems.push(document.problem("metadata.name", format!("{OBJECT_NAME_RULE}; {hint}")));
         }
-        problems.extend(spec.mistakes().into_iter().map(|(field, message)| document.problem(&field, message)));
+        problems.extend(spec.field_errors().into_iter().map(|(field, message)| document.problem(&field, message)));
 
         let served_name = spec.served_name.unwrap_or_else(|| metadata.name.clone());
         let endpoints = Endpoint::read_all(spec.endpoints.unwrap_or_default(), &metadata.name, document, &mut problems);
@@ -315,19 +315,19 @@ impl Model {
         };
         // A profile or an endpoint that could not be read would make these look like further mistakes.
         if problems.is_empty() {
-            let mistakes = adapters::mistakes(&model).into_iter().chain(model.role_mistake());
-            problems.extend(mistakes.map(|(field, why)| document.problem(&field, why)));
+            let field_errors = adapters::field_errors(&model).into_iter().chain(model.role_error());
+            problems.extend(field_errors.map(|(field, why)| document.problem(&field, why)));
         }
         Ok((model, problems))
     }
 }
 
 impl ModelSpec {
-    fn mistakes(&self) -> Vec<(String, String)> {
-        let mut mistakes = self.parameters.mistakes();
+    fn field_errors(&self) -> Vec<(String, String)> {
+        let mut field_errors = self.parameters.field_errors();
         let mut require = |holds: bool, field: &str, message: &str| {
             if !holds {
-                mistakes.push((format!("spec.{field}"), message.to_owned()));
+                field_errors.push((format!("spec.{field}"), message.to_owned()));
             }
         };
         require(self.served_name.as_deref().is_none_or(is_model_name), "servedName", NAME_RULE);
@@ -356,7 +356,7 @@ impl ModelSpec {
             require(!is_managed, "profiles", "is required beside `source`, `replicas`, `scaling` and `rollout`");
             let has_others = self.endpoints.is_some() || self.providers.is_some();
             require(is_managed || has_others, "profiles", "is required, unless there are `endpoints` or `providers`");
-            return mistakes;
+            return field_errors;
         }
         require(profiles <= MAX_PROFILES, "profiles", &format!("must have at most {MAX_PROFILES} items"));
         require(self.replicas <= Some(MAX_REPLICAS), "replicas", &format!("must be at most {MAX_REPLICAS}"));
@@ -371,6 +371,6 @@ impl ModelSpec {
         require(is_bounded, "rollout.minReady", "must be at most 24h");
         let can_move = self.rollout.as_ref().is_none_or(|rollout| rollout.max_surge > 0 || rollout.max_unavailable > 0);
         require(can_move, "rollout", "cannot have both `maxSurge` and `maxUnavailable` at 0");
-        mistakes
+        field_errors
     }
 }

@@ -18,7 +18,7 @@ pub struct Pool {
     pub fabric: Option<FabricLabel>,
     pub node_selector: BTreeMap<String, String>,
     pub relative_cost: f64,
-    pub terms: Arc<PodOptions>,
+    pub pod_options: Arc<PodOptions>,
 }
 
 /// Hardware that is granted to llmgw: one GPU class on one fabric.
@@ -77,14 +77,14 @@ impl Pool {
                 problems.push(document.problem(field, OBJECT_NAME_RULE));
             }
         }
-        for (field, message) in spec.fabric.iter().flat_map(FabricLabel::mistakes) {
+        for (field, message) in spec.fabric.iter().flat_map(FabricLabel::field_errors) {
             problems.push(document.problem(&format!("spec.fabric.{field}"), message));
         }
         let relative_cost = spec.relative_cost.unwrap_or(1.0);
         if !(0.0..=1e6).contains(&relative_cost) {
             problems.push(document.problem("spec.relativeCost", "must be from 0 to 1000000"));
         }
-        let mut terms = PodOptions {
+        let mut pod_options = PodOptions {
             gpu_allocation: spec.gpu_allocation.unwrap_or_default(),
             tolerations: spec.tolerations.unwrap_or_default(),
             runtime_class_name: spec.runtime_class_name,
@@ -96,12 +96,14 @@ impl Pool {
             pod_labels: spec.pod_labels.unwrap_or_default(),
             cdi_kind: spec.cdi_kind,
         };
-        problems.extend(terms.mistakes().iter().map(|(field, why)| document.problem(&format!("spec.{field}"), why)));
+        problems.extend(
+            pod_options.field_errors().iter().map(|(field, why)| document.problem(&format!("spec.{field}"), why)),
+        );
         if spec.gpu_class.is_some() {
-            terms.tolerate_gpu_taint();
+            pod_options.tolerate_gpu_taint();
         }
         Problems(problems).or(Self {
-            terms: terms.into(),
+            pod_options: pod_options.into(),
             name: metadata.name,
             gpu_class: spec.gpu_class,
             fabric: spec.fabric,

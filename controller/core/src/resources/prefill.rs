@@ -1,7 +1,7 @@
 //! A Model's `prefill`, and the roles that go with it.
 
 use llmgw_config::{EngineKind, OBJECT_NAME_PATTERN};
-use llmgw_fleet::{Role, rules::Mistake};
+use llmgw_fleet::{Role, rules::FieldError};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -32,7 +32,7 @@ impl Model {
         self.roles().any(|(role, _)| role == Some(Role::Prefill))
     }
 
-    pub(super) fn role_mistake(&self) -> Option<Mistake> {
+    pub(super) fn role_error(&self) -> Option<FieldError> {
         let decodes = self.roles().any(|(role, _)| role == Some(Role::Decode));
         let list = if self.profiles.is_empty() { "spec.endpoints" } else { "spec.profiles" };
         let (field, why) = match &self.prefill {
@@ -47,7 +47,7 @@ impl Model {
     }
 
     /// Explains why this Model's `prefill` cannot be paired with one of `models`, if it cannot.
-    pub(super) fn pairing_mistake<'a>(&self, mut models: impl Iterator<Item = &'a Model>) -> Option<String> {
+    pub(super) fn pairing_error<'a>(&self, mut models: impl Iterator<Item = &'a Model>) -> Option<String> {
         let name = &self.prefill.as_ref()?.model;
         let Some(other) = models.find(|other| other.name == *name && other.only_prefills()) else {
             return Some(format!("no Model named `{name:.300}` has `role: Prefill`"));

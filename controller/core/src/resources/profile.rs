@@ -143,26 +143,26 @@ impl Profile {
         for (index, spec) in specs.enumerate() {
             let path = |field: &str| format!("spec.profiles[{index}].{field}");
             let source_field = if spec.source.is_some() { path("source") } else { "spec.source".into() };
-            if let Some(message) = source_mistake(spec.source.as_deref().or(model.source), spec.engine) {
+            if let Some(message) = source_error(spec.source.as_deref().or(model.source), spec.engine) {
                 let problem = document.problem(&source_field, message);
                 if !problems.contains(&problem) {
                     problems.push(problem);
                 }
             }
-            let mut mistakes = spec.mistakes();
-            if mistakes.is_empty() {
+            let mut field_errors = spec.field_errors();
+            if field_errors.is_empty() {
                 let profile = spec.into_profile(model);
-                mistakes = rules::mistakes(&profile.workload);
+                field_errors = rules::field_errors(&profile.workload);
                 if serde_json::to_vec(&profile.workload.container).is_ok_and(|json| json.len() > MAX_ARGUMENT_BYTES) {
-                    mistakes
+                    field_errors
                         .push(("volumes".into(), "must be at most 32KiB together with the pod's other fields".into()));
                 }
                 if profiles.iter().any(|other| other.workload.profile == profile.workload.profile) {
-                    mistakes.push(("name".into(), "must differ from every other profile's".into()));
+                    field_errors.push(("name".into(), "must differ from every other profile's".into()));
                 }
                 profiles.push(profile);
             }
-            problems.extend(mistakes.iter().map(|(field, message)| document.problem(&path(field), message)));
+            problems.extend(field_errors.iter().map(|(field, message)| document.problem(&path(field), message)));
         }
         profiles.sort_by_key(|profile| Reverse(profile.priority));
         profiles
@@ -180,11 +180,11 @@ impl Profile {
 }
 
 impl ProfileSpec {
-    fn mistakes(&self) -> Vec<rules::Mistake> {
-        let mut mistakes = Vec::new();
+    fn field_errors(&self) -> Vec<rules::FieldError> {
+        let mut field_errors = Vec::new();
         for (field, name) in [("name", &self.name), ("gpuClass", &self.gpu_class), ("install", &self.install)] {
             if !name.as_deref().is_none_or(is_object_name) {
-                mistakes.push((field.into(), OBJECT_NAME_RULE.into()));
+                field_errors.push((field.into(), OBJECT_NAME_RULE.into()));
             }
         }
         for (field, value, most) in [
@@ -196,30 +196,30 @@ impl ProfileSpec {
             ("weight", self.weight, 100_000),
         ] {
             if value.is_some_and(|value| !(1..=most).contains(&value)) {
-                mistakes.push((field.into(), format!("must be from 1 to {most}")));
+                field_errors.push((field.into(), format!("must be from 1 to {most}")));
             }
         }
         if !(Duration::from_secs(1)..=Duration::from_secs(86_400)).contains(&self.startup_timeout) {
-            mistakes.push(("startupTimeout".into(), "must be from 1s to 24h".into()));
+            field_errors.push(("startupTimeout".into(), "must be from 1s to 24h".into()));
         }
         if self.resource_claim_template_name.is_some() && self.gpu_class.is_none() {
-            mistakes.push(("resourceClaimTemplateName".into(), "needs a `gpuClass`".into()));
+            field_errors.push(("resourceClaimTemplateName".into(), "needs a `gpuClass`".into()));
         }
         match (self.kv_offload, self.engine) {
             (Some(_), EngineKind::Sim) => {
-                mistakes.push(("kvOffload".into(), "is not for `sim`, which takes --offload-tokens".into()))
+                field_errors.push(("kvOffload".into(), "is not for `sim`, which takes --offload-tokens".into()))
             }
             (Some(size), _) if size < ByteSize::mib(1024) => {
-                mistakes.push(("kvOffload".into(), "must be at least 1GiB".into()))
+                field_errors.push(("kvOffload".into(), "must be at least 1GiB".into()))
             }
             _ => {}
         }
         let variables = self.env.iter().flatten().flat_map(|(name, value)| [name, value]);
         let texts = self.args.iter().flatten().chain(variables).chain(&self.image);
         if texts.map(|text| text.len() + 1).sum::<usize>() > MAX_ARGUMENT_BYTES {
-            mistakes.push(("args".into(), "must be at most 32KiB together with `env`".into()));
+            field_errors.push(("args".into(), "must be at most 32KiB together with `env`".into()));
         }
-        mistakes
+        field_errors
     }
 
     fn into_profile(self, model: &Inherited<'_>) -> Profile {
@@ -284,7 +284,7 @@ fn offload_args(engine: EngineKind, ByteSize(bytes): ByteSize, workers: u32) -> 
     line.split_whitespace().map(String::from).collect()
 }
 
-fn source_mistake(source: Option<&str>, engine: EngineKind) -> Option<&'static str> {
+fn source_error(source: Option<&str>, engine: EngineKind) -> Option<&'static str> {
     match source {
         None if engine.traits().weights == WeightsFormat::Unneeded => None,
         None => Some("is required: the path of the weights on the nodes"),

@@ -1,7 +1,7 @@
 //! A Model's `providers`.
 
 use llmgw_config::{Settings, is_model_name};
-use llmgw_fleet::rules::Mistake;
+use llmgw_fleet::rules::FieldError;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -33,7 +33,7 @@ fn default_priority() -> u32 {
     10
 }
 
-pub(super) fn mistakes(providers: &[Provider], settings: &Settings) -> Vec<Mistake> {
+pub(super) fn field_errors(providers: &[Provider], settings: &Settings) -> Vec<FieldError> {
     if providers.len() > MAX_PROVIDERS {
         return vec![("spec.providers".into(), format!("must have at most {MAX_PROVIDERS} items"))];
     }

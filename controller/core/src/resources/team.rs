@@ -9,7 +9,7 @@ use serde::Deserialize;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Resource;
-use crate::tenancy::{Groups, SecretName, limits_mistake, rule_mistake};
+use crate::tenancy::{Groups, SecretName, limits_error, rule_error};
 
 const MAX_SCOPES: usize = 2000;
 const MAX_GROUPS: usize = 64;
@@ -174,7 +174,7 @@ impl Reader<'_> {
     }
 
     fn read_key(&mut self, field: &str, project: &Path, key: KeySpec) {
-        if let Some(why) = key.token.as_ref().and_then(|rule| rule_mistake(rule, self.settings)) {
+        if let Some(why) = key.token.as_ref().and_then(|rule| rule_error(rule, self.settings)) {
             self.report(field, why);
         }
         if let Some(secret) = &key.secret {
@@ -197,7 +197,7 @@ impl Reader<'_> {
 
     fn add(&mut self, field: &str, parent: &Path, name: &str, limits: Option<Limits>) -> Option<&mut TeamScope> {
         let limits = limits.unwrap_or_default();
-        if let Some((limit, why)) = limits_mistake(&limits, &Limits::default(), self.settings) {
+        if let Some((limit, why)) = limits_error(&limits, &Limits::default(), self.settings) {
             self.report(&format!("{field}.limits.{limit}"), why);
         }
         let path = match Path::below(Some(parent), name) {

@@ -26,7 +26,7 @@ pub struct Email(String);
 /// Whether an account is waiting for approval, active or suspended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Standing {
+pub enum AccountStatus {
     Pending,
     Active,
     /// Suspended by a team admin, who can undo it.
@@ -40,7 +40,7 @@ pub struct Account {
     pub id: AccountId,
     pub email: Email,
     pub role: Role,
-    pub standing: Standing,
+    pub status: AccountStatus,
     /// The team that a pending account asked to join.
     pub asked_team: Option<ScopeId>,
     pub project: Option<ScopeId>,
@@ -131,7 +131,7 @@ impl Tree {
     }
 
     /// The part of the tree that `account` may see: a team admin's team, and a member's project. `None` for all of it.
-    pub fn reach_of(&self, account: &Account) -> Result<Option<&Path>, AccountError> {
+    pub fn visible_path_of(&self, account: &Account) -> Result<Option<&Path>, AccountError> {
         if account.role.sees_everything() {
             return Ok(None);
         }
@@ -140,13 +140,13 @@ impl Tree {
     }
 
     /// Whether the holder of the account `to` may see `account`.
-    pub fn shows(&self, account: &Account, to: &Account) -> bool {
+    pub fn is_visible_to(&self, account: &Account, to: &Account) -> bool {
         let own = self.team_administered_by(to).map(|team| team.scope.id);
         to.role.sees_everything() || own.is_some_and(|own| self.team_of(account).is_some_and(|of| of.scope.id == own))
     }
 }
 
-impl Standing {
+impl AccountStatus {
     pub fn name(self) -> &'static str {
         match self {
             Self::Pending => "pending",
@@ -162,11 +162,11 @@ impl Standing {
 
 impl Account {
     pub fn check_active(&self) -> Result<(), AccountError> {
-        match self.standing {
-            Standing::Pending => Err(AccountError::Pending),
-            Standing::SuspendedByTeam | Standing::Suspended => Err(AccountError::Suspended),
-            Standing::Active if self.has_lapsed() => Err(AccountError::NoAccess),
-            Standing::Active => Ok(()),
+        match self.status {
+            AccountStatus::Pending => Err(AccountError::Pending),
+            AccountStatus::SuspendedByTeam | AccountStatus::Suspended => Err(AccountError::Suspended),
+            AccountStatus::Active if self.has_lapsed() => Err(AccountError::NoAccess),
+            AccountStatus::Active => Ok(()),
         }
     }
 
@@ -177,11 +177,11 @@ impl Account {
 
     /// Whether the account's keys are disabled.
     pub fn is_locked_out(&self) -> bool {
-        self.standing.is_suspended() || self.has_lapsed()
+        self.status.is_suspended() || self.has_lapsed()
     }
 
     pub fn state(&self) -> &'static str {
-        if self.standing == Standing::Active && self.has_lapsed() { "lapsed" } else { self.standing.name() }
+        if self.status == AccountStatus::Active && self.has_lapsed() { "lapsed" } else { self.status.name() }
     }
 }
 

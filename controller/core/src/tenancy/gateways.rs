@@ -26,7 +26,7 @@ struct Gateway {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Presence {
+pub enum GatewayState {
     Connected,
     Away,
     Stopped,
@@ -36,7 +36,7 @@ pub enum Presence {
 #[serde(rename_all = "camelCase")]
 pub struct GatewayView {
     pub name: String,
-    pub state: Presence,
+    pub state: GatewayState,
     /// It has confirmed the revision that was asked about.
     pub has_confirmed: bool,
 }
@@ -105,9 +105,9 @@ impl Gateways {
         let view = |(name, gateway): (&String, &Gateway)| {
             let state = match gateway.stopped_until {
                 Some(until) if until <= now => return None,
-                Some(_) => Presence::Stopped,
-                None if gateway.connections > 0 => Presence::Connected,
-                None => Presence::Away,
+                Some(_) => GatewayState::Stopped,
+                None if gateway.connections > 0 => GatewayState::Connected,
+                None => GatewayState::Away,
             };
             Some(GatewayView { name: name.clone(), state, has_confirmed: gateway.confirmed >= revision })
         };

@@ -19,7 +19,7 @@ pub struct Person {
 
 /// What the provider last said of a subject.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Confirmation {
+pub struct GroupConfirmation {
     /// `None` if the provider has not reported any yet, as after a restore or after an operator linked the account.
     pub groups: Option<Vec<String>>,
     pub at: Millis,
@@ -27,7 +27,7 @@ pub struct Confirmation {
     pub asked_at: Option<Millis>,
 }
 
-impl Confirmation {
+impl GroupConfirmation {
     /// Returns the user's groups, or `None` if they are unknown. Groups that are unconfirmed for too long count as
     /// empty.
     pub fn groups_at(&self, now: Millis, settings: &Oidc) -> Option<&[String]> {

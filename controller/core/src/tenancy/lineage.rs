@@ -4,7 +4,7 @@ use llmgw_tenancy::{Millis, StoreVersion};
 
 /// What the store says of itself, and of the version that a gateway has.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Lineage {
+pub struct StoreHistory {
     pub version: StoreVersion,
     pub has_scopes: bool,
     /// Whether the store's audit log has the change that produced the gateway's version.
@@ -28,7 +28,7 @@ pub enum StoreRelation {
     GatewayAhead,
 }
 
-impl Lineage {
+impl StoreHistory {
     /// Compares a gateway that holds keys with the store. The gateway's version is blank if its keys come from a
     /// release that kept none.
     pub fn store_relation(&self, gateway: StoreVersion) -> StoreRelation {

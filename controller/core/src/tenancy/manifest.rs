@@ -157,7 +157,7 @@ impl Reader {
                     continue;
                 }
             };
-            if let Some((limit, why)) = limits.as_ref().and_then(Limits::mistake) {
+            if let Some((limit, why)) = limits.as_ref().and_then(Limits::first_error) {
                 self.report(document, &format!("{field}.limits.{limit}"), why);
             }
             let declared = self.declared.entry(path.clone()).or_default();

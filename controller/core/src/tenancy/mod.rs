@@ -15,16 +15,16 @@ mod tests;
 mod tree;
 mod unfinished;
 
-pub use account::{Account, AccountId, Accounts, Email, Identity, Session, Standing};
+pub use account::{Account, AccountId, AccountStatus, Accounts, Email, Identity, Session};
 pub use budget_warnings::{BudgetWarning, budget_warnings};
 pub use editor::{
     AccountChange, AccountError, Amendment, Change, Delivery, Editor, ImportedKey, ImportedScope, Issued, Note,
     PLAYGROUND_KEY, TenancyError, apply, import, sign_on, teams,
 };
-pub(crate) use editor::{limits_mistake, rule_mistake};
-pub use gateways::{GatewayView, Gateways, Presence};
-pub use groups::{Access, Confirmation, GroupMap, Person};
-pub use lineage::{Lineage, StoreRelation};
+pub(crate) use editor::{limits_error, rule_error};
+pub use gateways::{GatewayState, GatewayView, Gateways};
+pub use groups::{Access, GroupConfirmation, GroupMap, Person};
+pub use lineage::{StoreHistory, StoreRelation};
 pub use llmgw_config::settings::Role;
 pub use manifest::{Declaration, read_manifest};
 pub use recovery::{CarriedOver, Recovery};

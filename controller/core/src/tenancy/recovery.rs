@@ -6,7 +6,7 @@ use llmgw_tenancy::{Level, Millis, Path, Scope, ScopeId, Secret};
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Account, AccountChange, Change, Entry, Groups, Note, Standing, TenancyError, Tree};
+use super::{Account, AccountChange, AccountStatus, Change, Entry, Groups, Note, TenancyError, Tree};
 
 /// Stands for a secret's first characters, which gateways are not told.
 const UNKNOWN_PREFIX: &str = "unknown";
@@ -118,7 +118,7 @@ impl<'a> Recovery<'a> {
         for account in self.older.accounts.all().filter(|account| account.check_active().is_ok()) {
             let project = account.project.and_then(|id| self.entries.get(&id));
             if project.is_some_and(|project| project.deleted_at.is_some() || project.scope.is_suspended) {
-                let suspended = Account { standing: Standing::Suspended, sessions: Vec::new(), ..account.clone() };
+                let suspended = Account { status: AccountStatus::Suspended, sessions: Vec::new(), ..account.clone() };
                 self.notes.push(Note::new("account.suspend", &account.email, json!({})));
                 self.accounts.push(AccountChange::Put(suspended.into()));
             }

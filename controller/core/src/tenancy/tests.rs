@@ -82,7 +82,8 @@ fn deleting_a_team_spares_its_namesakes_and_leaves_its_spend_with_the_org() {
 fn with_member() -> (Tree, Email, AccountId) {
     let mut tree = with_keys(&["o/t/p/k"]);
     let email: Email = "a@example.com".parse().unwrap();
-    edit(&mut tree, 1, |editor| editor.enrol(email.clone(), "hash".into(), Some(&path("o/t")), Role::Member)).unwrap();
+    edit(&mut tree, 1, |editor| editor.create_account(email.clone(), "hash".into(), Some(&path("o/t")), Role::Member))
+        .unwrap();
     let id = tree.accounts.find(&email).unwrap().id;
     (tree, email, id)
 }

@@ -111,7 +111,7 @@ impl Traffic {
     }
 
     /// Returns the rates over about the last `span`, for one model or for all.
-    pub fn lately(&self, model: Option<&str>, span: Duration, now: Time) -> Rates {
+    pub fn recent_rates(&self, model: Option<&str>, span: Duration, now: Time) -> Rates {
         let first = slice_at(now.saturating_sub(span));
         self.rates(model, first..slice_at(now) + 1, now).unwrap_or_default()
     }
@@ -197,10 +197,10 @@ mod tests {
             traffic.add("a".into(), &counts(9, 100), at(second));
             traffic.add("b".into(), &counts(1, 900), at(second));
         }
-        let all = traffic.lately(None, at(300), at(10_080));
+        let all = traffic.recent_rates(None, at(300), at(10_080));
         assert_eq!((all.requests_per_second, all.cache_hits), (10.0, Some(0.25)));
         assert_eq!((all.ttft_p50_ms, all.ttft_p95_ms), (Some(100), Some(900)));
-        assert_eq!(traffic.lately(Some("b"), at(30), at(10_080)).requests_per_second, 1.0);
+        assert_eq!(traffic.recent_rates(Some("b"), at(30), at(10_080)).requests_per_second, 1.0);
         traffic.add("a".into(), &counts(1, 1), at(14_000));
         assert_eq!(traffic.slices.len(), 1);
     }

@@ -1,7 +1,7 @@
 //! Approving, suspending and moving people.
 
 use axum::{Extension, extract::Query};
-use llmgw_controller_core::tenancy::{Account, AccountError, Amendment, Email, Role, Standing, Tree};
+use llmgw_controller_core::tenancy::{Account, AccountError, AccountStatus, Amendment, Email, Role, Tree};
 use llmgw_tenancy::Period;
 use serde::Deserialize;
 
@@ -69,8 +69,8 @@ pub(in crate::console) async fn list(Extension(context): ContextExtension, query
             format!("{} {}", account.email, team_of(tree, account).to_lowercase()).contains(&wanted)
         };
         let mut found =
-            Vec::from_iter(tree.accounts.all().filter(|account| tree.shows(account, me) && is_wanted(account)));
-        found.sort_by_key(|account| account.standing != Standing::Pending);
+            Vec::from_iter(tree.accounts.all().filter(|account| tree.is_visible_to(account, me) && is_wanted(account)));
+        found.sort_by_key(|account| account.status != AccountStatus::Pending);
         let link = |number: &str| url("/console/accounts", &[("find", &find), ("page", number)]);
         let (shown, pager) = paged(found, PER_PAGE, number, link);
         let rows = shown.into_iter().map(|account| {
@@ -125,9 +125,9 @@ fn team_of(tree: &Tree, account: &Account) -> String {
 fn page<'a>(context: &'a RequestContext, email: &Email) -> Result<Page<'a>, ApiError> {
     let me = context.me()?;
     context.hub.tenants.read(|tree, spending| {
-        let account = tree.accounts.find(email).filter(|account| tree.shows(account, me));
+        let account = tree.accounts.find(email).filter(|account| tree.is_visible_to(account, me));
         let account = account.ok_or_else(|| AccountError::NotFound(email.clone()))?;
-        let is_pending = account.standing == Standing::Pending;
+        let is_pending = account.status == AccountStatus::Pending;
         let project = tree.project_of(account);
         let mut facts = vec![
             ("State", Cell::state(account.state())),
@@ -160,7 +160,7 @@ pub(super) fn first_team_advice(tree: &Tree) -> Option<Block> {
 /// The forms and buttons that `me` may use on `account`.
 fn controls(tree: &Tree, me: &Account, account: &Account, has_provider: bool) -> Vec<Block> {
     let email = account.email.text();
-    let is_pending = account.standing == Standing::Pending;
+    let is_pending = account.status == AccountStatus::Pending;
     let may = |amendment| tree.may_amend(me, account, &amendment).is_ok();
     let form = |title, act, mut fields: Vec<Field>, submit| {
         fields.extend([Field::hidden("name", email), Field::hidden("act", act)]);
@@ -206,10 +206,10 @@ fn controls(tree: &Tree, me: &Account, account: &Account, has_provider: bool) ->
         question: effect.map(|effect| format!("{label} {email}? {effect}")),
     };
     let mut buttons = Vec::new();
-    if account.standing == Standing::Active && may(Amendment::Suspend) {
+    if account.status == AccountStatus::Active && may(Amendment::Suspend) {
         buttons.push(button("Suspend", "suspend", Some("Its sessions and keys stop working at once.")));
     }
-    if account.standing.is_suspended() && may(Amendment::Reinstate) {
+    if account.status.is_suspended() && may(Amendment::Reinstate) {
         buttons.push(button("Reinstate", "reinstate", None));
     }
     if may(Amendment::Delete) {

@@ -1,7 +1,7 @@
 //! What a cordon or a drain would do, before it is done.
 
 use axum::{Extension, extract::Query};
-use llmgw_controller_core::{AdminError, Cordon, DrainPreview, ReplicaFate};
+use llmgw_controller_core::{AdminError, Cordon, DrainPreview, ReplicaDrainPreview};
 use serde::Deserialize;
 
 use super::ContextExtension;
@@ -64,7 +64,7 @@ pub(in crate::console) async fn show(Extension(context): ContextExtension, query
         .send())
 }
 
-fn row(replica: ReplicaFate) -> Vec<Cell> {
+fn row(replica: ReplicaDrainPreview) -> Vec<Cell> {
     vec![
         Cell::link("/console/replica", &replica.name),
         Cell::link("/console/model", &replica.model),

@@ -1,7 +1,7 @@
 //! The gateways, the certificates, and every check of `ctl doctor`.
 
 use axum::Extension;
-use llmgw_controller_core::checkup::{Finding, Verdict};
+use llmgw_controller_core::checkup::{CheckStatus, Finding};
 use llmgw_proto::v1::PickerStats;
 
 use super::{ContextExtension, MAX_ROWS};
@@ -30,7 +30,7 @@ pub(in crate::console) async fn show(Extension(context): ContextExtension) -> Pa
     let mut certificates = facts.certificates.clone();
     certificates.sort_by_key(|(_, end)| *end);
     let certificates = certificates.iter().take(MAX_ROWS).map(certificate_row);
-    let checks = facts.examine(context.hub.now()).into_iter().map(check_row);
+    let checks = facts.run_checks(context.hub.now()).into_iter().map(check_row);
     Ok(Page::live(&context, "Gateways")
         .with(gateways)
         .with(Table::new("Every check", &["Check", "Verdict", "Finding"], checks, ""))
@@ -56,9 +56,9 @@ fn gateway_row(stats: &PickerStats) -> Vec<Cell> {
 
 fn check_row(finding: Finding) -> Vec<Cell> {
     let verdict = match finding.verdict {
-        Verdict::Ok => Cell::Badge("OK".into(), Tone::Good),
-        Verdict::Warning => Cell::Badge("Warning".into(), Tone::Busy),
-        Verdict::Failure => Cell::Badge("Failure".into(), Tone::Bad),
+        CheckStatus::Ok => Cell::Badge("OK".into(), Tone::Good),
+        CheckStatus::Warning => Cell::Badge("Warning".into(), Tone::Busy),
+        CheckStatus::Failure => Cell::Badge("Failure".into(), Tone::Bad),
     };
     vec![Cell::text(&finding.check), verdict, Cell::Prose(sentence(&finding.message))]
 }

@@ -7,7 +7,7 @@ use llmgw_controller_core::api::Activity;
 use llmgw_controller_core::views::NodeState;
 use llmgw_controller_core::{
     Health,
-    checkup::{Cause, Facts, Finding, Verdict},
+    checkup::{AffectedResource, CheckStatus, CheckupInputs, Finding},
     traffic::history::MINUTE,
 };
 use tokio::time::timeout;
@@ -48,10 +48,10 @@ const MAX_TEAMS: usize = 10;
 pub(in crate::console) async fn show(Extension(context): ContextExtension) -> PageResult {
     let hub = &context.hub;
     let facts = checkup::facts(hub).await;
-    let mut findings = facts.examine(hub.now());
-    findings.retain(|finding| finding.verdict != Verdict::Ok);
+    let mut findings = facts.run_checks(hub.now());
+    findings.retain(|finding| finding.verdict != CheckStatus::Ok);
     findings.sort_by_key(|finding| {
-        (finding.verdict != Verdict::Failure, CHECKS.iter().position(|(name, ..)| *name == finding.check))
+        (finding.verdict != CheckStatus::Failure, CHECKS.iter().position(|(name, ..)| *name == finding.check))
     });
     let problems = if findings.is_empty() {
         Block::Message("Nothing is wrong. Every check of `llmgw ctl doctor` passes.".into(), Tone::Good)
@@ -68,7 +68,7 @@ pub(in crate::console) async fn show(Extension(context): ContextExtension) -> Pa
         .send())
 }
 
-fn stats(facts: &Facts, activity: &Activity) -> Block {
+fn stats(facts: &CheckupInputs, activity: &Activity) -> Block {
     let known = |figure: String, is_known: bool| if is_known { figure } else { UNKNOWN.into() };
     let healthy = facts.models.iter().filter(|model| model.health >= Health::Idle).count();
     let connected = facts.nodes.iter().filter(|node| node.state == NodeState::Ready).count();
@@ -86,15 +86,15 @@ fn problem(finding: Finding) -> Problem {
     let check = CHECKS.iter().find(|(name, ..)| *name == finding.check);
     let (_, area, (page, href)) = check.copied().unwrap_or(("", &finding.check, GATEWAYS));
     let link = |cause| match cause {
-        Cause::Model(name) => (format!("Model {name}"), url("/console/model", &[("name", &name)])),
-        Cause::Node(name) => (format!("Node {name}"), url("/console/node", &[("name", &name)])),
+        AffectedResource::Model(name) => (format!("Model {name}"), url("/console/model", &[("name", &name)])),
+        AffectedResource::Node(name) => (format!("Node {name}"), url("/console/node", &[("name", &name)])),
     };
-    let mut links = Vec::from_iter(finding.causes.into_iter().map(link));
+    let mut links = Vec::from_iter(finding.affected.into_iter().map(link));
     if links.is_empty() {
         links.push((page.into(), href.into()));
     }
     let (severity, tone) =
-        if finding.verdict == Verdict::Failure { ("Failure", Tone::Bad) } else { ("Warning", Tone::Busy) };
+        if finding.verdict == CheckStatus::Failure { ("Failure", Tone::Bad) } else { ("Warning", Tone::Busy) };
     let (what, detail) = finding.message.split_once(": ").unwrap_or_default();
     let advice = finding.advice.unwrap_or_default();
     Problem { severity, tone, title: format!("{area}: {what}"), detail: detail.into(), advice, links }

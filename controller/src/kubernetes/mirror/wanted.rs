@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use llmgw_controller_core::{CheckpointPart, Declared, Rejected, Verdict, views::ReplicaState};
+use llmgw_controller_core::{CheckpointPart, Declared, Rejected, ValidationResult, views::ReplicaState};
 use llmgw_fleet::pod::{MODEL_LABEL, label_value};
 use serde_json::{Value, json};
 
@@ -77,7 +77,7 @@ pub(super) fn each(
                 reason: "WrongNamespace",
                 message: status::wrong_namespace_message(&objects.namespace),
             });
-            Some(ModelStatus::new(name, &Verdict { generation, outcome }, None))
+            Some(ModelStatus::new(name, &ValidationResult { generation, outcome }, None))
         };
         want(Kind::Model, key, status.map(|status| json!({"status": status})));
     }

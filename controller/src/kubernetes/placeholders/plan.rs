@@ -44,7 +44,7 @@ impl Planner {
         }
         let mut wanted = BTreeMap::new();
         for shortfall in unplaced {
-            let queue = shortfall.pool.terms.pod_labels.get(KUEUE_QUEUE_LABEL);
+            let queue = shortfall.pool.pod_options.pod_labels.get(KUEUE_QUEUE_LABEL);
             if queue.is_some() && unbound_engines.iter().any(|engine| engine.queue.as_ref() == queue) {
                 continue;
             }
@@ -75,9 +75,9 @@ fn groups(prefix: &str, shortfall: &Unplaced, seen: &BTreeMap<String, Observed>)
 }
 
 fn manifest(shortfall: &Unplaced, group: &str, settings: &Kubernetes) -> Value {
-    let terms = &shortfall.pool.terms;
-    let requests = Requests::of(&shortfall.workload, terms);
-    let mut labels = json!(terms.pod_labels);
+    let pod_options = &shortfall.pool.pod_options;
+    let requests = Requests::of(&shortfall.workload, pod_options);
+    let mut labels = json!(pod_options.pod_labels);
     labels["app.kubernetes.io/name"] = "llmgw".into();
     labels["app.kubernetes.io/component"] = "placeholder".into();
     labels["sidecar.istio.io/inject"] = "false".into();
@@ -89,7 +89,7 @@ fn manifest(shortfall: &Unplaced, group: &str, settings: &Kubernetes) -> Value {
         "metadata": {"labels": labels, "annotations": {"cluster-autoscaler.kubernetes.io/safe-to-evict": "true"}},
         "spec": {
             "nodeSelector": shortfall.pool.node_selector,
-            "tolerations": terms.tolerations,
+            "tolerations": pod_options.tolerations,
             "affinity": (shortfall.workload.nodes > 1).then_some(anti_affinity),
             "priorityClassName": format!("{}-placeholder", settings.name),
             "resourceClaims": requests.claims,
@@ -118,14 +118,15 @@ mod tests {
     use super::*;
 
     fn shortfall(replicas: u32) -> Unplaced {
-        let terms = PodOptions { pod_labels: [(KUEUE_QUEUE_LABEL.into(), "q".into())].into(), ..PodOptions::default() };
+        let pod_options =
+            PodOptions { pod_labels: [(KUEUE_QUEUE_LABEL.into(), "q".into())].into(), ..PodOptions::default() };
         let pool = Pool {
             name: "p".into(),
             gpu_class: None,
             fabric: None,
             node_selector: BTreeMap::new(),
             relative_cost: 1.0,
-            terms: terms.into(),
+            pod_options: pod_options.into(),
         };
         let workload = Workload { nodes: 1, ..Workload::default() };
         Unplaced { model: "m".into(), workload, pool, replicas, nodes_taken: ["a".into()].into() }

@@ -10,7 +10,7 @@ use kube::{
     api::{DynamicObject, Patch, PatchParams},
     runtime::watcher::Config,
 };
-use llmgw_controller_core::{Object, checkup::Trouble};
+use llmgw_controller_core::{Object, checkup::TaskFailureKind};
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -79,7 +79,7 @@ pub(super) async fn follow(client: Client, hub: &Hub) {
                 write_status(&api, seen, resource.as_ref().ok().map(|team| team.path.to_string()), problem).await;
             }
             deliveries.forget_all_but(&resources);
-            hub.task_failures.set_all(Trouble::KeyDelivery, undelivered);
+            hub.task_failures.set_all(TaskFailureKind::KeyDelivery, undelivered);
         }
         let _ = timeout(TICK, watched.changed()).await;
     }

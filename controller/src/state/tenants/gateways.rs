@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use llmgw_controller_core::tenancy::{GatewayView, Gateways, Presence};
+use llmgw_controller_core::tenancy::{GatewayState, GatewayView, Gateways};
 use tokio::{
     sync::{Notify, watch},
     time::timeout,
@@ -71,11 +71,11 @@ impl GatewayTracker {
     }
 
     pub(crate) fn disconnected(&self) -> Vec<String> {
-        self.views(0).into_iter().filter(|view| view.state != Presence::Connected).map(|view| view.name).collect()
+        self.views(0).into_iter().filter(|view| view.state != GatewayState::Connected).map(|view| view.name).collect()
     }
 
     pub(crate) fn away(&self) -> Vec<String> {
-        self.views(0).into_iter().filter(|view| view.state == Presence::Away).map(|view| view.name).collect()
+        self.views(0).into_iter().filter(|view| view.state == GatewayState::Away).map(|view| view.name).collect()
     }
 
     /// Waits for them to confirm `revision`, and returns those that have not.
@@ -85,9 +85,9 @@ impl GatewayTracker {
         };
         let mut changes = self.gateways.subscribe();
         let none_but_stopped =
-            |gateways: &Gateways| lagging(gateways).iter().all(|view| view.state == Presence::Stopped);
+            |gateways: &Gateways| lagging(gateways).iter().all(|view| view.state == GatewayState::Stopped);
         let none_connected =
-            |gateways: &Gateways| lagging(gateways).iter().all(|view| view.state != Presence::Connected);
+            |gateways: &Gateways| lagging(gateways).iter().all(|view| view.state != GatewayState::Connected);
         let _ = timeout(RECONNECT_TIMEOUT, changes.wait_for(none_but_stopped)).await;
         let _ = timeout(CONFIRM_TIMEOUT, changes.wait_for(none_connected)).await;
         lagging(&self.gateways.borrow())

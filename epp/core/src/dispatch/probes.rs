@@ -18,7 +18,7 @@ const PROBE_TIMEOUTS_TO_EJECT: u32 = 3;
 /// The result of one health check and metrics scrape.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Probe {
-    Read(EngineStats),
+    Scraped(EngineStats),
     /// The engine's metrics cannot be read, but it answers its health check.
     NoMetrics,
     /// Neither the metrics nor the health check answered in time.
@@ -40,7 +40,7 @@ pub enum FailedAttempt {
 
 impl Probe {
     fn start_time(self) -> Option<u64> {
-        if let Self::Read(stats) = self { stats.start_time } else { None }
+        if let Self::Scraped(stats) = self { stats.start_time } else { None }
     }
 }
 
@@ -60,12 +60,12 @@ impl<W> Dispatcher<W> {
             replica.working_set.expire(now);
             replica.failed_probes = if probe == Probe::TimedOut { replica.failed_probes.saturating_add(1) } else { 0 };
             replica.stale = true;
-            if let Probe::Read(stats) = probe {
+            if let Probe::Scraped(stats) = probe {
                 replica.observe(stats, bands_compete, now);
             }
             silence = replica.silence(now);
             match probe {
-                Probe::Read(_) | Probe::NoMetrics => replica.health.probed(true),
+                Probe::Scraped(_) | Probe::NoMetrics => replica.health.probed(true),
                 Probe::Down => {
                     replica.health.probed(false);
                     // Not every engine shows a restart in its metrics.

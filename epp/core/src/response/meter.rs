@@ -1,6 +1,6 @@
 //! Adds up what an engine reports of a response, and fills the gaps with estimates.
 
-use super::{Expectation, Usage, counts::Counts, output::Output};
+use super::{ExpectedResponse, Usage, counts::Counts, output::Output};
 use crate::request::AUDIO_TOKENS_PER_SECOND;
 
 /// What is known of a whole response, or of one of its sequences.
@@ -51,7 +51,7 @@ pub(super) struct Meter {
 }
 
 impl Meter {
-    pub(super) fn new(expected: &Expectation) -> Self {
+    pub(super) fn new(expected: &ExpectedResponse) -> Self {
         let apart = if expected.sequences > 1 && expected.api.generates() { expected.sequences } else { 0 };
         Self {
             whole: Tally::default(),
@@ -119,7 +119,7 @@ impl Meter {
         of_sequences.max(self.whole.output(false).0)
     }
 
-    pub(super) fn usage(&self, expected: &Expectation, is_complete: bool) -> Usage {
+    pub(super) fn usage(&self, expected: &ExpectedResponse, is_complete: bool) -> Usage {
         if !expected.api.runs_model() {
             return Usage::default();
         }
@@ -146,7 +146,7 @@ impl Meter {
         }
     }
 
-    fn of_whole(&self, expected: &Expectation, is_complete: bool) -> Counted {
+    fn of_whole(&self, expected: &ExpectedResponse, is_complete: bool) -> Counted {
         let reported = self.whole.reported;
         let cached = reported.cached_tokens();
         if !expected.api.generates() {
@@ -158,7 +158,7 @@ impl Meter {
         Counted { prompt: reported.prompt_tokens(), cached, output, is_exact }
     }
 
-    fn sum_of_sequences(&self, expected: &Expectation, is_complete: bool) -> Counted {
+    fn sum_of_sequences(&self, expected: &ExpectedResponse, is_complete: bool) -> Counted {
         let mut sum = Counted { prompt: None, cached: None, output: 0, is_exact: true };
         for sequence in &self.sequences {
             let (output, is_exact) = sequence.output(is_complete);

@@ -1,6 +1,6 @@
 //! Meters an engine's response on its way to the client, and ends it cleanly when the engine does not.
 //!
-//! Begin with [`Reply`], which reads one engine's response. [`Relay`] joins the responses of several, and
+//! Begin with [`ResponseReader`], which reads one engine's response. [`Relay`] joins the responses of several, and
 //! [`EngineWork`] says what is charged for them.
 
 mod adjustments;
@@ -35,7 +35,7 @@ pub use deadlines::Deadlines;
 pub(crate) use engine_error::LACKS_MODEL;
 pub use head::EngineHead;
 pub use keep_alive::KeepAlive;
-pub use reader::{Ending, Expectation, Opening, Reply, Step};
+pub use reader::{Ending, ExpectedResponse, Opening, ResponseReader, Step};
 pub use relay::{Relay, Retry};
 pub use retry::RetryPolicy;
 pub(crate) use sse::data_of_events;

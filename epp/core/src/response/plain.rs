@@ -1,7 +1,7 @@
 //! Reads a response that is not a stream.
 
 use super::{
-    Expectation,
+    ExpectedResponse,
     counts::Counts,
     engine_error::MAX_BODY_BYTES,
     meter::Meter,
@@ -51,7 +51,7 @@ impl PlainResponse {
     }
 
     /// Tells `meter` of the whole body.
-    pub(super) fn report_to(&self, meter: &mut Meter, expected: &Expectation) {
+    pub(super) fn report_to(&self, meter: &mut Meter, expected: &ExpectedResponse) {
         if self.scanner.text_bytes > 0 && expected.api.generates() {
             meter.saw_text(Output::piece(self.scanner.text_bytes.div_ceil(BYTES_PER_TOKEN)));
         }

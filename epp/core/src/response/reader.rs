@@ -28,7 +28,7 @@ const FIELD_NAMES: [&[u8]; 5] = [b"data:", b"event:", b"id:", b"retry:", b":"];
 
 /// What the request tells us about the response to expect.
 #[derive(Debug, Clone, Copy)]
-pub struct Expectation {
+pub struct ExpectedResponse {
     pub api: Api,
     /// The client has asked for a stream.
     pub stream: bool,
@@ -45,7 +45,7 @@ pub struct Expectation {
     pub is_provider: bool,
 }
 
-impl Expectation {
+impl ExpectedResponse {
     /// The expectation before a replica has been chosen.
     pub fn of(request: &Request) -> Self {
         Self {
@@ -129,8 +129,8 @@ pub enum Ending {
 /// The state machine for one engine's response. It takes headers, chunks and timer ticks, and returns a [`Step`] for
 /// each.
 #[derive(Debug)]
-pub struct Reply {
-    expected: Expectation,
+pub struct ResponseReader {
+    expected: ExpectedResponse,
     deadlines: Deadlines,
     meter: Meter,
     decoder: Option<Box<Decoder>>,
@@ -163,8 +163,8 @@ enum Body {
     Unreachable,
 }
 
-impl Reply {
-    pub fn new(expected: Expectation, deadlines: Deadlines) -> Self {
+impl ResponseReader {
+    pub fn new(expected: ExpectedResponse, deadlines: Deadlines) -> Self {
         Self {
             meter: Meter::new(&expected),
             expected,

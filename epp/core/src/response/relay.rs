@@ -5,7 +5,7 @@ use std::sync::Arc;
 use llmgw_config::Settings;
 
 use super::{
-    Adjustments, Ending, EngineWork, Opening, Remedy, Reply, RetryPolicy, Step, Usage, retry::Failure,
+    Adjustments, Ending, EngineWork, Opening, Remedy, ResponseReader, RetryPolicy, Step, Usage, retry::Failure,
     transcript::Transcript,
 };
 use crate::{
@@ -112,7 +112,7 @@ impl Relay {
 
     /// Takes a step from the current attempt's `reader`. Returns what to send to the client, and the retry if one is
     /// due.
-    pub fn filter(&mut self, step: Step, reader: &Reply) -> (Step, Option<Box<Retry>>) {
+    pub fn filter(&mut self, step: Step, reader: &ResponseReader) -> (Step, Option<Box<Retry>>) {
         self.size += step.body.len();
         let limit = self.settings.relay.max_response_bytes;
         if self.size > limit.0 {
@@ -148,7 +148,7 @@ impl Relay {
         (Step { opening: sent.opening.or(end.opening), body, ending: end.ending }, None)
     }
 
-    fn end_attempt(&mut self, ending: Ending, refusal: Option<Box<ErrorReply>>, reader: &Reply) -> NextAction {
+    fn end_attempt(&mut self, ending: Ending, refusal: Option<Box<ErrorReply>>, reader: &ResponseReader) -> NextAction {
         let made_progress = self.has_begun() && reader.has_responded();
         if made_progress {
             self.delivered = self.usage(reader.usage());
@@ -205,7 +205,7 @@ impl Relay {
     }
 
     /// Tells the client how the last attempt failed.
-    pub fn give_up(&mut self, reader: &Reply) -> Step {
+    pub fn give_up(&mut self, reader: &ResponseReader) -> Step {
         let (ending, refusal) = self.failure.take().unwrap_or((Ending::Failed(Error::Truncated), None));
         match (&self.mode, self.transcript.history.error.take(), refusal, ending) {
             (ResponseMode::Stream, Some(event), _, ending) => Step { opening: None, body: event, ending: Some(ending) },
@@ -218,7 +218,7 @@ impl Relay {
     }
 
     /// Ends the response now, with this error.
-    pub fn stop(&self, error: Error, reader: &Reply) -> Step {
+    pub fn stop(&self, error: Error, reader: &ResponseReader) -> Step {
         if !self.has_begun() {
             return Step::refusal(error);
         }
@@ -226,7 +226,7 @@ impl Relay {
         Step { opening: None, body, ending: Some(Ending::Failed(error)) }
     }
 
-    fn complete(&mut self, reader: &Reply) -> Step {
+    fn complete(&mut self, reader: &ResponseReader) -> Step {
         let ending = Some(Ending::Complete);
         if let ResponseMode::Whole(held) = &mut self.mode {
             return Step { opening: Some(Opening::Plain), body: std::mem::take(held), ending };

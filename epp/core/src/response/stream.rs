@@ -1,7 +1,7 @@
 //! Reads a response that is a stream of events.
 
 use super::{
-    Expectation,
+    ExpectedResponse,
     assembler::Assembler,
     engine_error,
     events::ParsedEvent,
@@ -51,7 +51,7 @@ struct EventProcessor {
 }
 
 impl EventStream {
-    pub(super) fn new(expected: &Expectation) -> Self {
+    pub(super) fn new(expected: &ExpectedResponse) -> Self {
         let processor = EventProcessor {
             api: expected.api,
             sequences: expected.sequences,

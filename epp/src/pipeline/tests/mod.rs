@@ -101,7 +101,8 @@ impl Fixture {
         let decoded = Some(Decoded::Tokens(generated));
         let stats =
             EngineStats { running, work_done: Some(generated), counts_live: true, decoded, ..EngineStats::default() };
-        self.hub.dispatch(|dispatcher, now| dispatcher.probed(dispatcher.replicas(now)[0].id, Probe::Read(stats), now));
+        self.hub
+            .dispatch(|dispatcher, now| dispatcher.probed(dispatcher.replicas(now)[0].id, Probe::Scraped(stats), now));
         self.hub.probe_ended.notify_waiters();
     }
 

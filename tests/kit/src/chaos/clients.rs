@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use super::{Plan, rig::MODELS};
-use crate::{Answer, Client, WAIT_TIMEOUT};
+use crate::{Client, HttpResponse, WAIT_TIMEOUT};
 
 /// A client's pauses keep it below this for an hour.
 const MAX_REQUESTS_PER_CLIENT: usize = 50_000;
@@ -122,7 +122,7 @@ pub(super) async fn send(targets: &Targets, ask: Ask, topic: u32) -> Sent {
     Sent { ask, id, began, ended: Instant::now(), ending }
 }
 
-fn classify(response: &Answer, ask: Ask) -> RequestOutcome {
+fn classify(response: &HttpResponse, ask: Ask) -> RequestOutcome {
     let is_stream = ask.stream && response.status == 200;
     let events = if is_stream { response.events() } else { vec![response.json()] };
     let last = events.last().unwrap_or(&Value::Null);

@@ -99,7 +99,7 @@ impl VirtualCluster {
         self
     }
 
-    pub fn change_facts(&mut self, node: &str, change: impl FnOnce(&mut ClusterNode)) {
+    pub fn change_cluster_node(&mut self, node: &str, change: impl FnOnce(&mut ClusterNode)) {
         let cluster_nodes = self.cluster_nodes.as_mut().unwrap();
         change(cluster_nodes.get_mut(node).unwrap());
         if let Some(fleet) = &mut self.controller {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::{AccountChange, Editor, Note, TenancyError, sign_on};
-use crate::tenancy::{Account, AccountId, Email, Entry, Role, Session, Standing, Tree};
+use crate::tenancy::{Account, AccountId, AccountStatus, Email, Entry, Role, Session, Tree};
 
 const MAX_ACCOUNTS: usize = 100_000;
 /// Anyone can sign up, so pending accounts have a lower limit.
@@ -38,7 +38,7 @@ pub enum AccountError {
     #[error("{0}")]
     Forbidden(&'static str),
     #[error("{0}")]
-    Unfit(String),
+    InvalidChange(String),
 }
 
 /// What can be done to someone's account.
@@ -72,7 +72,7 @@ impl Editor<'_> {
         if self.tree.accounts.all().next().is_none() && self.tree.live_count() == 0 {
             return Err(AccountError::NotSetUp.into());
         }
-        if self.tree.accounts.all().filter(|other| other.standing == Standing::Pending).count() >= MAX_PENDING {
+        if self.tree.accounts.all().filter(|other| other.status == AccountStatus::Pending).count() >= MAX_PENDING {
             return Err(AccountError::Full.into());
         }
         let wanted = team.trim().to_lowercase();
@@ -81,7 +81,8 @@ impl Editor<'_> {
             [&**path.text(), path.name()].iter().any(|text| text.to_lowercase() == wanted)
         };
         let teams = Vec::from_iter(self.tree.teams().filter(is_selected));
-        let invalid_change = |why| Err(AccountError::Unfit(format!("{why}; write ORG/TEAM, or leave it empty")).into());
+        let invalid_change =
+            |why| Err(AccountError::InvalidChange(format!("{why}; write ORG/TEAM, or leave it empty")).into());
         let asked = match teams[..] {
             _ if wanted.is_empty() => None,
             [only] => Some(&only.scope),
@@ -94,14 +95,14 @@ impl Editor<'_> {
     }
 
     /// Creates an account that needs no approval.
-    pub fn enrol(
+    pub fn create_account(
         &mut self,
         email: Email,
         password_hash: String,
         team: Option<&Path>,
         role: Role,
     ) -> Result<(), TenancyError> {
-        let account = Account { standing: Standing::Active, ..self.new_account(email, password_hash)? };
+        let account = Account { status: AccountStatus::Active, ..self.new_account(email, password_hash)? };
         self.assign(account, team, role, "create")?;
         Ok(())
     }
@@ -113,11 +114,11 @@ impl Editor<'_> {
         if let Some(by) = &by {
             self.tree.may_amend(by, &account, &amendment)?;
         }
-        let invalid_change = |why: &str| Err(AccountError::Unfit(format!("`{email}` {why}")).into());
+        let invalid_change = |why: &str| Err(AccountError::InvalidChange(format!("`{email}` {why}")).into());
         let own_team = self.tree.team_of(&account).map(|team| team.scope.path.clone());
-        match (amendment, account.standing) {
-            (Amendment::Approve { team, role }, Standing::Pending) => {
-                account.standing = Standing::Active;
+        match (amendment, account.status) {
+            (Amendment::Approve { team, role }, AccountStatus::Pending) => {
+                account.status = AccountStatus::Active;
                 account.asked_team = None;
                 self.assign(account, team.or(own_team).as_ref(), role.unwrap_or_default(), "approve")?;
                 Ok(())
@@ -129,7 +130,7 @@ impl Editor<'_> {
                 self.accounts.push(AccountChange::Remove(account.id));
                 Ok(())
             }
-            (_, Standing::Pending) => invalid_change("is waiting for approval; approve it or delete it"),
+            (_, AccountStatus::Pending) => invalid_change("is waiting for approval; approve it or delete it"),
             (Amendment::Link { subject }, _) => {
                 let Some(issuer) = &self.settings.console.oidc.issuer else {
                     return invalid_change("cannot be linked while `console.oidc` is not set");
@@ -159,11 +160,14 @@ impl Editor<'_> {
             },
             (Amendment::Suspend, _) => {
                 let is_by_team = by.is_some_and(|by| by.role != Role::Operator);
-                self.set_status(account, if is_by_team { Standing::SuspendedByTeam } else { Standing::Suspended });
+                self.set_status(
+                    account,
+                    if is_by_team { AccountStatus::SuspendedByTeam } else { AccountStatus::Suspended },
+                );
                 Ok(())
             }
             (Amendment::Reinstate, _) => {
-                self.set_status(account, Standing::Active);
+                self.set_status(account, AccountStatus::Active);
                 Ok(())
             }
         }
@@ -178,7 +182,10 @@ impl Editor<'_> {
     ) -> Result<(), TenancyError> {
         let account = self.account(email)?;
         if account.identity.is_some() {
-            return Err(AccountError::Unfit(format!("`{email}` signs in at the provider, and has no password")).into());
+            return Err(AccountError::InvalidChange(format!(
+                "`{email}` signs in at the provider, and has no password"
+            ))
+            .into());
         }
         if old_hash.is_some_and(|old| old != account.password_hash) {
             return Err(AccountError::WrongPassword.into());
@@ -237,8 +244,12 @@ impl Editor<'_> {
                 sign_on::set_lapsed(self, account.clone(), true);
                 continue;
             }
-            let dismissed =
-                Account { standing: Standing::Suspended, role: Role::Member, sessions: Vec::new(), ..account.clone() };
+            let dismissed = Account {
+                status: AccountStatus::Suspended,
+                role: Role::Member,
+                sessions: Vec::new(),
+                ..account.clone()
+            };
             self.stage_account(dismissed, "suspend", json!({"because": "its team was deleted"}));
         }
     }
@@ -250,7 +261,7 @@ impl Editor<'_> {
         role: Role,
         verb: &str,
     ) -> Result<Account, TenancyError> {
-        let invalid_change = |why| Err(AccountError::Unfit(why).into());
+        let invalid_change = |why| Err(AccountError::InvalidChange(why).into());
         match team {
             Some(path) if path.level() != Level::Team => {
                 return invalid_change(format!("`{path}` is not of the form ORG/TEAM"));
@@ -258,7 +269,7 @@ impl Editor<'_> {
             None if !role.sees_everything() => return invalid_change(format!("`{}` needs a team", account.email)),
             Some(path) if self.tree.project_of(&account).is_none_or(|own| !own.scope.path.is_within(path)) => {
                 self.find(path)?;
-                let path = Path::below(Some(path), account.email.text()).map_err(AccountError::Unfit)?;
+                let path = Path::below(Some(path), account.email.text()).map_err(AccountError::InvalidChange)?;
                 let project = &mut self.add(&path, Limits::default())?.scope;
                 project.is_suspended = account.is_locked_out();
                 let project = project.id;
@@ -281,13 +292,13 @@ impl Editor<'_> {
         account.project = None;
     }
 
-    fn set_status(&mut self, account: Account, standing: Standing) {
-        if account.standing == standing {
+    fn set_status(&mut self, account: Account, status: AccountStatus) {
+        if account.status == status {
             return;
         }
-        let account = Account { standing, sessions: Vec::new(), ..account };
+        let account = Account { status, sessions: Vec::new(), ..account };
         self.lock_or_unlock_keys(&account);
-        self.stage_account(account, if standing.is_suspended() { "suspend" } else { "reinstate" }, json!({}));
+        self.stage_account(account, if status.is_suspended() { "suspend" } else { "reinstate" }, json!({}));
     }
 
     /// Suspends or resumes the account's project to match the account's state.
@@ -314,7 +325,7 @@ impl Editor<'_> {
             id: self.new_id(),
             email,
             role: Role::Member,
-            standing: Standing::Pending,
+            status: AccountStatus::Pending,
             asked_team: None,
             project: None,
             password_hash: String::new(),
@@ -340,7 +351,7 @@ impl Editor<'_> {
 
 impl Tree {
     pub fn may_amend(&self, by: &Account, account: &Account, amendment: &Amendment) -> Result<(), AccountError> {
-        if !self.shows(account, by) {
+        if !self.is_visible_to(account, by) {
             return Err(AccountError::NotFound(account.email.clone()));
         }
         let is_own_team = |path: &Path| self.team_administered_by(by).is_some_and(|team| team.scope.path == *path);
@@ -356,12 +367,12 @@ impl Tree {
             _ if by.id == account.id => "someone else must do that to your own account",
             (Role::Operator, _) => return Ok(()),
             _ if account.role != Role::Member => "a team admin manages only members",
-            _ if account.standing == Standing::Suspended => "an operator has suspended this account",
+            _ if account.status == AccountStatus::Suspended => "an operator has suspended this account",
             (_, Amendment::Approve { team, role: None | Some(Role::Member) }) if team.iter().all(is_own_team) => {
                 return Ok(());
             }
             (_, Amendment::Suspend | Amendment::Reinstate | Amendment::MonthlyBudget(_)) => return Ok(()),
-            (_, Amendment::Delete) if account.standing == Standing::Pending => return Ok(()),
+            (_, Amendment::Delete) if account.status == AccountStatus::Pending => return Ok(()),
             _ => "only an operator can do that",
         };
         Err(AccountError::Forbidden(refusal))

@@ -11,7 +11,7 @@ pub mod teams;
 use std::collections::BTreeMap;
 
 pub use accounts::{AccountError, Amendment};
-pub(crate) use checks::{limits_mistake, rule_mistake};
+pub(crate) use checks::{limits_error, rule_error};
 pub use import::{ImportedKey, ImportedScope, import};
 use llmgw_config::Settings;
 use llmgw_tenancy::{
@@ -244,7 +244,7 @@ impl<'a> Editor<'a> {
     pub fn top_up(&mut self, path: &Path, top_up: TopUp) -> Result<(), TenancyError> {
         let mut entry = self.find(path)?.clone();
         entry.scope.top_ups.retain(|earlier| self.now < earlier.until);
-        let mistake = if entry.scope.budget(top_up.period, self.now).is_none() {
+        let first_error = if entry.scope.budget(top_up.period, self.now).is_none() {
             format!("it has no {} budget to raise", top_up.period.adjective())
         } else if top_up.until <= self.now || top_up.amount.0 == 0 {
             "needs an amount above 0, and an end in the future".into()
@@ -256,7 +256,7 @@ impl<'a> Editor<'a> {
             self.stage(entry, "top-up", json!({"period": top_up.period, "amount": top_up.amount, "until": until}));
             return Ok(());
         };
-        Err(invalid(path, "top-up", mistake))
+        Err(invalid(path, "top-up", first_error))
     }
 
     pub fn end_top_ups(&mut self, path: &Path) -> Result<(), TenancyError> {
@@ -270,8 +270,8 @@ impl<'a> Editor<'a> {
 
     /// Lets JWTs stand for a key that has just been created.
     pub fn accept_tokens(&mut self, path: &Path, rule: TokenRule) -> Result<(), TenancyError> {
-        let mistake = (path.level() != Level::Key).then(|| "is for keys".into());
-        if let Some(why) = mistake.or_else(|| rule_mistake(&rule, self.settings)) {
+        let first_error = (path.level() != Level::Key).then(|| "is for keys".into());
+        if let Some(why) = first_error.or_else(|| rule_error(&rule, self.settings)) {
             return Err(invalid(path, "token", why));
         }
         self.refuse_if_taken(path, &rule)?;
@@ -378,7 +378,7 @@ impl<'a> Editor<'a> {
     }
 
     fn check(&self, path: &Path, limits: &Limits, old: &Limits) -> Result<(), TenancyError> {
-        match limits_mistake(limits, old, self.settings) {
+        match limits_error(limits, old, self.settings) {
             Some((field, message)) => Err(invalid(path, field, message)),
             None => Ok(()),
         }

@@ -29,10 +29,12 @@ impl Editor<'_> {
         let held = self.tree.within(&project).skip(1).filter(|key| key.scope.path.name() != PLAYGROUND_KEY).count();
         let most = self.settings.console.max_keys as usize;
         if path.name() == PLAYGROUND_KEY {
-            return Err(AccountError::Unfit(format!("the name `{PLAYGROUND_KEY}` is kept for the chat page")).into());
+            return Err(
+                AccountError::InvalidChange(format!("the name `{PLAYGROUND_KEY}` is kept for the chat page")).into()
+            );
         }
         if held >= most {
-            return Err(AccountError::Unfit(format!("you can hold at most {most} keys")).into());
+            return Err(AccountError::InvalidChange(format!("you can hold at most {most} keys")).into());
         }
         self.create(&path, Limits::default(), expires_at, false)?;
         Ok(self.add_secret(self.find(&path)?.clone(), 0, "issue"))
@@ -67,6 +69,6 @@ impl Editor<'_> {
         let project = self.tree.project_of(&self.active(by)?);
         let project = project.ok_or(AccountError::Forbidden("you are in no team, so you can have no keys"))?;
         let path = &project.scope.path;
-        Ok((path.clone(), Path::below(Some(path), name).map_err(AccountError::Unfit)?))
+        Ok((path.clone(), Path::below(Some(path), name).map_err(AccountError::InvalidChange)?))
     }
 }

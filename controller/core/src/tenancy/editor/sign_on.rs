@@ -6,7 +6,7 @@ use llmgw_tenancy::{Limits, Millis, Path};
 use serde_json::json;
 
 use super::{AccountChange, AccountError, Editor, Note, TenancyError};
-use crate::tenancy::{Access, Account, AccountId, GroupMap, Identity, Person, Standing};
+use crate::tenancy::{Access, Account, AccountId, AccountStatus, GroupMap, Identity, Person};
 
 /// Returns the session's token. `matched_hash` is that of a password which the person has given for their address.
 pub fn sign_in(editor: &mut Editor<'_>, person: &Person, matched_hash: Option<&str>) -> Result<String, TenancyError> {
@@ -20,7 +20,7 @@ pub fn sign_in(editor: &mut Editor<'_>, person: &Person, matched_hash: Option<&s
         (Some(known), _) => known.clone(),
         (None, None) => create(editor, person)?,
         // Anyone can have signed up with this address, so nothing of that account is kept.
-        (None, Some(pending)) if pending.standing == Standing::Pending => {
+        (None, Some(pending)) if pending.status == AccountStatus::Pending => {
             editor.note(Note::new("account.delete", &pending.email, json!({"because": "its address has signed in"})));
             editor.accounts.push(AccountChange::Remove(pending.id));
             create(editor, person)?
@@ -89,7 +89,7 @@ pub(super) fn link(editor: &mut Editor<'_>, mut account: Account, issuer: &str, 
 fn create(editor: &mut Editor<'_>, person: &Person) -> Result<Account, AccountError> {
     let identity = Identity { issuer: person.issuer.clone(), subject: person.subject.clone(), has_lapsed: false };
     let blank = editor.blank_account(person.email.clone())?;
-    let account = Account { standing: Standing::Active, identity: Some(identity), ..blank };
+    let account = Account { status: AccountStatus::Active, identity: Some(identity), ..blank };
     editor.stage_account(account.clone(), "create", json!({"issuer": person.issuer, "subject": person.subject}));
     Ok(account)
 }
@@ -108,7 +108,7 @@ fn follow(
     let current_team = editor.tree.team_of(&account).map(|team| &team.scope.path);
     let (team, role) = access.place(wanted_team.or(current_team));
     if let Some(team) = team.filter(|_| team != current_team) {
-        let project = Path::below(Some(team), account.email.text()).map_err(AccountError::Unfit)?;
+        let project = Path::below(Some(team), account.email.text()).map_err(AccountError::InvalidChange)?;
         if editor.find(&project).is_ok() {
             return Err(TenancyError::Exists(project));
         }

@@ -55,8 +55,10 @@ fn an_account_stays_in_its_team_while_a_group_gives_it_that() {
 fn a_link_needs_both_a_verified_address_and_the_password_and_is_made_once() {
     let mut tree = with_teams();
     let owner = person(&["a"]);
-    edit(&mut tree, 2, |editor| editor.enrol(owner.email.clone(), "hash".into(), Some(&path("o/a")), Role::Operator))
-        .unwrap();
+    edit(&mut tree, 2, |editor| {
+        editor.create_account(owner.email.clone(), "hash".into(), Some(&path("o/a")), Role::Operator)
+    })
+    .unwrap();
     let needs_link = Err(AccountError::NeedsLink(owner.email.clone()).into());
     assert_eq!(sign_in(&mut tree, 3, &owner, None), needs_link);
     assert_eq!(sign_in(&mut tree, 4, &owner, Some("an older hash")), needs_link);
@@ -85,7 +87,7 @@ fn no_sign_in_undoes_a_suspension() {
 fn groups_count_for_a_day_after_the_provider_has_last_confirmed_them() {
     let settings = settings().console.oidc;
     let holds = |asked_at, now| {
-        let confirmation = Confirmation { groups: Some(vec!["a".into()]), at: 0, asked_at };
+        let confirmation = GroupConfirmation { groups: Some(vec!["a".into()]), at: 0, asked_at };
         !confirmation.groups_at(now, &settings).unwrap().is_empty()
     };
     assert!(holds(None, DAY) && !holds(None, DAY + 1) && !holds(Some(DAY + 1), DAY + 1));

@@ -18,8 +18,10 @@ fn backed_up() -> Tree {
         edit(&mut tree, now, |editor| editor.issue(&path(key), Delivery::Shown, 0)).unwrap();
     }
     for (now, (name, team)) in (10..).zip([("stays", "o/t"), ("deleted", "o/t"), ("dismissed", "o/gone")]) {
-        edit(&mut tree, now, |editor| editor.enrol(email(name), "old".into(), Some(&path(team)), Role::TeamAdmin))
-            .unwrap();
+        edit(&mut tree, now, |editor| {
+            editor.create_account(email(name), "old".into(), Some(&path(team)), Role::TeamAdmin)
+        })
+        .unwrap();
     }
     tree
 }
@@ -134,18 +136,19 @@ fn sessions_end_when_nothing_knows_what_has_become_of_their_accounts() {
 #[test]
 fn a_gateway_gives_up_its_keys_only_to_a_store_that_has_known_them_or_was_chosen() {
     let gateway = StoreVersion { store_id: 1, revision: 9, changed_at: 100 };
-    let same = Lineage { version: StoreVersion { revision: 5, ..gateway }, has_scopes: true, ..Lineage::default() };
-    let other = Lineage { version: StoreVersion { store_id: 2, ..gateway }, ..same };
+    let same =
+        StoreHistory { version: StoreVersion { revision: 5, ..gateway }, has_scopes: true, ..StoreHistory::default() };
+    let other = StoreHistory { version: StoreVersion { store_id: 2, ..gateway }, ..same };
     for (lineage, expected) in [
-        (Lineage { has_gateways_change: true, ..same }, StoreRelation::Known),
-        (Lineage { known_until: 100, replaced_at: Some(200), ..same }, StoreRelation::Known),
-        (Lineage { known_until: 99, replaced_at: Some(200), ..same }, StoreRelation::GatewayAhead),
+        (StoreHistory { has_gateways_change: true, ..same }, StoreRelation::Known),
+        (StoreHistory { known_until: 100, replaced_at: Some(200), ..same }, StoreRelation::Known),
+        (StoreHistory { known_until: 99, replaced_at: Some(200), ..same }, StoreRelation::GatewayAhead),
         (same, StoreRelation::GatewayAhead),
-        (Lineage { has_scopes: false, has_gateways_change: true, ..same }, StoreRelation::StoreLost),
-        (Lineage::default(), StoreRelation::StoreLost),
+        (StoreHistory { has_scopes: false, has_gateways_change: true, ..same }, StoreRelation::StoreLost),
+        (StoreHistory::default(), StoreRelation::StoreLost),
         (other, StoreRelation::Foreign),
-        (Lineage { replaced_at: Some(50), ..other }, StoreRelation::Foreign),
-        (Lineage { replaced_at: Some(200), has_scopes: false, ..other }, StoreRelation::Known),
+        (StoreHistory { replaced_at: Some(50), ..other }, StoreRelation::Foreign),
+        (StoreHistory { replaced_at: Some(200), has_scopes: false, ..other }, StoreRelation::Known),
     ] {
         assert_eq!(lineage.store_relation(gateway), expected, "{lineage:?}");
     }
@@ -167,8 +170,8 @@ fn a_gateway_is_waited_for_until_it_confirms_stops_or_is_forgotten() {
         let views = next_controllers.views(7, now).into_iter().filter(|view| !view.has_confirmed);
         Vec::from_iter(views.map(|view| (view.name, view.state)))
     };
-    assert_eq!(lagging(99), [("cut off".into(), Presence::Away), ("stops".into(), Presence::Stopped)]);
-    assert_eq!(lagging(100), [("cut off".into(), Presence::Away)]);
+    assert_eq!(lagging(99), [("cut off".into(), GatewayState::Away), ("stops".into(), GatewayState::Stopped)]);
+    assert_eq!(lagging(100), [("cut off".into(), GatewayState::Away)]);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::*;
 use crate::adapter::ModelList;
 
-fn tuned(engines: [EngineKind; 2]) -> Rig {
+fn tuned(engines: [EngineKind; 2]) -> Fixture {
     let mut route = model("m", &["a", "b"], Some(100));
     for (replica, engine) in route.replicas.iter_mut().zip(engines) {
         replica.engine = engine;
@@ -13,20 +13,20 @@ fn tuned(engines: [EngineKind; 2]) -> Rig {
     }
     route.adapters = vec![Adapter::new("tuned", "/v1")];
     route.fallbacks = vec!["other".into()];
-    Rig::new("", vec![route, model("other", &["o"], None)])
+    Fixture::new("", vec![route, model("other", &["o"], None)])
 }
 
-fn list(rig: &mut Rig, replica: &str, source: &str) {
+fn list(rig: &mut Fixture, replica: &str, source: &str) {
     let listing = json!({"data": [{"id": "m", "root": null}, {"id": "tuned", "root": source}]}).to_string();
     rig.dispatcher.listed(
         rig.status(replica).id,
-        Probe::Read(stats(0, 0, 0)),
+        Probe::Scraped(stats(0, 0, 0)),
         &ModelList::read(listing.as_bytes()).unwrap(),
         rig.now,
     );
 }
 
-fn grant(rig: &mut Rig) -> Grant {
+fn grant(rig: &mut Fixture) -> Grant {
     let request = rig.submit("tuned", stream(10));
     rig.decision(request).cloned().unwrap().unwrap()
 }

@@ -6,14 +6,14 @@ const TIGHT: &str = "admission: {targetWaitingPerReplica: 0, quietTurn: 0s, queu
                      limits: {maxRequestBytes: 1KiB, maxQueuedBytes: 3000B}";
 
 /// One slot, which the first request has taken.
-fn occupied(settings: &str) -> Rig {
-    let mut rig = Rig::new(settings, vec![model("m", &["a"], Some(1))]);
+fn occupied(settings: &str) -> Fixture {
+    let mut rig = Fixture::new(settings, vec![model("m", &["a"], Some(1))]);
     rig.send();
     rig
 }
 
 /// Ends each request as it gets the slot, and returns their order.
-fn serve_all(rig: &mut Rig, mut running: usize, output_tokens: impl Fn(usize) -> u64) -> Vec<usize> {
+fn serve_all(rig: &mut Fixture, mut running: usize, output_tokens: impl Fn(usize) -> u64) -> Vec<usize> {
     let mut order = vec![running];
     loop {
         rig.dispatcher.progress(rig.tickets[running], output_tokens(running), rig.now);
@@ -40,7 +40,7 @@ fn a_higher_band_goes_first() {
 fn a_low_band_leaves_a_reserve_of_slots_and_of_kv() {
     for (prompt_tokens, bronze, all) in [(10, 90, 104), (1000, 81, 90)] {
         let mut rig =
-            Rig::new(TIGHT.replace("PerReplica: 0", "PerReplica: 4").as_str(), vec![model("m", &["a"], Some(100))]);
+            Fixture::new(TIGHT.replace("PerReplica: 0", "PerReplica: 4").as_str(), vec![model("m", &["a"], Some(100))]);
         rig.scrape("a", EngineStats { kv_capacity_tokens: Some(100_001), ..stats(0, 0, 1) });
         for (band, expected) in [(BRONZE, bronze), (PLATINUM, all)] {
             for _ in 0..200 {
@@ -87,7 +87,7 @@ fn an_idle_tenant_earns_no_credit() {
 
 #[test]
 fn the_engines_count_corrects_a_tenants_account() {
-    let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0}", vec![model("m", &["a"], Some(1))]);
+    let mut rig = Fixture::new("admission: {targetWaitingPerReplica: 0}", vec![model("m", &["a"], Some(1))]);
     let sent = ["unstreamed", "unstreamed", "other", "other"].map(|tenant| rig.submit("m", from(GOLD, tenant, 10)));
     rig.dispatcher.finish(
         rig.tickets[sent[0]],
@@ -100,7 +100,7 @@ fn the_engines_count_corrects_a_tenants_account() {
 
 #[test]
 fn a_request_that_the_engine_refused_costs_its_tenant_nothing() {
-    let mut rig = Rig::new(TIGHT, vec![model("m", &["a"], Some(1))]);
+    let mut rig = Fixture::new(TIGHT, vec![model("m", &["a"], Some(1))]);
     let sent = [("refused", 50_000), ("refused", 10), ("other", 10), ("other", 10)]
         .map(|(tenant, tokens)| rig.submit("m", from(GOLD, tenant, tokens)));
     rig.dispatcher.finish(rig.tickets[sent[0]], Outcome::of_error_status(400), Usage::default(), rig.now);
@@ -109,7 +109,7 @@ fn a_request_that_the_engine_refused_costs_its_tenant_nothing() {
 
 #[test]
 fn a_tenant_with_one_small_request_at_a_time_does_not_alternate_with_huge_ones() {
-    let mut rig = Rig::new(TIGHT, vec![model("m", &["a"], Some(1))]);
+    let mut rig = Fixture::new(TIGHT, vec![model("m", &["a"], Some(1))]);
     let huge = [0; 2].map(|_| rig.submit("m", from(GOLD, "huge", 20_000)));
     let mut running = huge[0];
     for _ in 0..50 {
@@ -122,13 +122,13 @@ fn a_tenant_with_one_small_request_at_a_time_does_not_alternate_with_huge_ones()
 #[test]
 fn wide_requests_leave_the_reserve_and_huge_ones_do_not_block_the_pool() {
     for (sequences, expected) in [(16, 48), (500, 57)] {
-        let mut rig = Rig::new(TIGHT, vec![model("m", &["a"], Some(64))]);
+        let mut rig = Fixture::new(TIGHT, vec![model("m", &["a"], Some(64))]);
         for _ in 0..5 {
             rig.submit("m", Demand { sequences, ..from(BRONZE, "t", 10) });
         }
         assert_eq!((rig.inflight("a"), rig.try_route().len()), (expected, 1));
     }
-    let mut rig = Rig::new(TIGHT, vec![model("m", &["a", "b"], Some(16))]);
+    let mut rig = Fixture::new(TIGHT, vec![model("m", &["a", "b"], Some(16))]);
     for name in ["a", "b"] {
         rig.scrape(name, EngineStats { kv_capacity_tokens: Some(100_000), ..stats(0, 0, 1) });
     }
@@ -142,7 +142,7 @@ fn wide_requests_leave_the_reserve_and_huge_ones_do_not_block_the_pool() {
 
 #[test]
 fn pickers_shares_never_add_up_to_the_reserve() {
-    let mut rig = Rig::new(TIGHT, vec![]);
+    let mut rig = Fixture::new(TIGHT, vec![]);
     rig.apply(vec![model("m", &["a"], Some(8))], 2);
     for _ in 0..7 {
         rig.submit("m", from(BRONZE, "t", 10));
@@ -182,7 +182,7 @@ fn buffer_memory_goes_to_higher_bands_and_then_to_lighter_tenants() {
 
 #[test]
 fn tenants_that_have_left_are_forgotten() {
-    let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
+    let mut rig = Fixture::new("", vec![model("m", &["a"], None)]);
     for number in 0..20_000 {
         let request = rig.submit("m", from(GOLD, &number.to_string(), 10));
         rig.finish(request, Outcome::Completed);
@@ -202,13 +202,13 @@ fn the_band_becomes_the_engines_priority_where_all_attempts_read_it_alike() {
     ] {
         let replicas =
             ["a", "b"].into_iter().zip(engines).map(|(name, engine)| ReplicaSpec { engine, ..replica(name, None) });
-        let mut rig = Rig::new(TIGHT, vec![ModelRoute { replicas: replicas.collect(), ..model("m", &[], None) }]);
+        let mut rig = Fixture::new(TIGHT, vec![ModelRoute { replicas: replicas.collect(), ..model("m", &[], None) }]);
         let sent = [PLATINUM, GOLD, BRONZE].map(|band| rig.submit("m", from(band, "t", 10)));
         assert_eq!(sent.map(|request| rig.decision(request).unwrap().as_ref().unwrap().engine_priority), expected);
     }
 }
 
-fn replicas_open_to_bronze(rig: &mut Rig) -> Vec<String> {
+fn replicas_open_to_bronze(rig: &mut Fixture) -> Vec<String> {
     let request = rig.submit("m", from(BRONZE, "t", 10));
     rig.decision(request);
     rig.finish(request, Outcome::NoVerdict);
@@ -221,7 +221,7 @@ fn replicas_open_to_bronze(rig: &mut Rig) -> Vec<String> {
 #[test]
 fn replicas_take_quiet_turns_only_while_a_higher_band_is_active() {
     let routes = |active_bands| vec![ModelRoute { active_bands, ..model("m", &["a", "b", "c"], Some(10)) }];
-    let mut rig = Rig::new("", routes(vec![]));
+    let mut rig = Fixture::new("", routes(vec![]));
     rig.wait(0.6);
     assert_eq!(replicas_open_to_bronze(&mut rig), ["a", "b", "c"]);
     rig.try_route();
@@ -237,7 +237,7 @@ fn replicas_take_quiet_turns_only_while_a_higher_band_is_active() {
 
 #[test]
 fn a_queue_wakes_when_a_quiet_turn_ends() {
-    let mut rig = Rig::new("", vec![ModelRoute { active_bands: vec![GOLD], ..model("m", &["a", "b"], Some(1)) }]);
+    let mut rig = Fixture::new("", vec![ModelRoute { active_bands: vec![GOLD], ..model("m", &["a", "b"], Some(1)) }]);
     rig.wait(0.1);
     let sent = [0; 2].map(|_| rig.submit("m", from(BRONZE, "t", 10)));
     assert_eq!((rig.route(sent[0])[0].as_str(), rig.queued()), ("b", 1));
@@ -247,7 +247,7 @@ fn a_queue_wakes_when_a_quiet_turn_ends() {
 
 #[test]
 fn pickers_share_the_headroom_and_none_starves() {
-    let mut rig = Rig::new(TIGHT.replace("Band: 4", "Band: 999").as_str(), vec![]);
+    let mut rig = Fixture::new(TIGHT.replace("Band: 4", "Band: 999").as_str(), vec![]);
     rig.apply(vec![model("m", &["a"], Some(90))], 3);
     rig.scrape("a", stats(0, 0, 1));
     let sent = rig.send_many(200);

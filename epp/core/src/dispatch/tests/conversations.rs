@@ -10,11 +10,11 @@ fn turn(number: u32, tokens: u64) -> Demand {
     Demand { prefix: Prefix::of([&text[..]]), ..stream(tokens) }
 }
 
-fn scrape(rig: &mut Rig) {
+fn scrape(rig: &mut Fixture) {
     rig.scrape("a", EngineStats { kv_capacity_tokens: Some(CACHE_TOKENS), ..stats(0, 0, rig.now.as_millis() as u64) });
 }
 
-fn serve(rig: &mut Rig, demand: Demand) {
+fn serve(rig: &mut Fixture, demand: Demand) {
     let request = rig.submit("m", demand);
     assert_eq!(rig.route(request), ["a"]);
     rig.token(request);
@@ -23,21 +23,21 @@ fn serve(rig: &mut Rig, demand: Demand) {
 }
 
 /// Conversations 1 and 2 hold two thirds of the cache, and each returns every two seconds.
-fn two_conversations() -> Rig {
-    let mut rig = Rig::new("", vec![model("m", &["a"], Some(100))]);
+fn two_conversations() -> Fixture {
+    let mut rig = Fixture::new("", vec![model("m", &["a"], Some(100))]);
     scrape(&mut rig);
     keep_talking(&mut rig, 3);
     rig
 }
 
-fn keep_talking(rig: &mut Rig, rounds: u32) {
+fn keep_talking(rig: &mut Fixture, rounds: u32) {
     for number in (0..rounds).flat_map(|_| [1, 2]) {
         serve(rig, turn(number, 100_000));
         rig.wait(1.0);
     }
 }
 
-fn reason(rig: &Rig, request: usize) -> Option<WaitReason> {
+fn reason(rig: &Fixture, request: usize) -> Option<WaitReason> {
     rig.dispatcher.trace(rig.tickets[request], rig.now)?.wait_reason
 }
 
@@ -110,7 +110,7 @@ fn conversations_in_a_lower_band_do_not_delay_a_higher_band() {
 
 #[test]
 fn single_turn_prompts_do_not_delay_other_requests() {
-    let mut rig = Rig::new("", vec![model("m", &["a"], Some(100))]);
+    let mut rig = Fixture::new("", vec![model("m", &["a"], Some(100))]);
     scrape(&mut rig);
     for number in 0..20 {
         serve(&mut rig, turn(number, 100_000));
@@ -131,7 +131,7 @@ fn an_agents_header_frees_the_context_that_a_compaction_has_replaced() {
 
 #[test]
 fn long_prompts_wait_in_the_picker_and_the_least_uncached_goes_first_until_another_has_aged() {
-    let mut rig = Rig::new("", vec![model("m", &["a"], Some(100))]);
+    let mut rig = Fixture::new("", vec![model("m", &["a"], Some(100))]);
     scrape(&mut rig);
     let running = rig.submit("m", turn(1, 50_000));
     let large = rig.submit("m", turn(2, 90_000));
@@ -151,7 +151,7 @@ fn long_prompts_wait_in_the_picker_and_the_least_uncached_goes_first_until_anoth
 
 #[test]
 fn room_is_kept_for_expected_output_until_a_request_is_about_to_be_refused() {
-    let mut rig = Rig::new("", vec![model("m", &["a"], Some(100))]);
+    let mut rig = Fixture::new("", vec![model("m", &["a"], Some(100))]);
     rig.scrape("a", EngineStats { kv_capacity_tokens: Some(2000), ..stats(0, 0, 0) });
     let requests = rig.send_many(5);
     assert_eq!(rig.inflight("a"), 3);
@@ -162,7 +162,7 @@ fn room_is_kept_for_expected_output_until_a_request_is_about_to_be_refused() {
 
 #[test]
 fn a_cache_whose_size_is_not_stated_is_measured_by_its_use() {
-    let mut rig = Rig::new("", vec![model("m", &["a"], Some(100))]);
+    let mut rig = Fixture::new("", vec![model("m", &["a"], Some(100))]);
     let request = rig.submit("m", stream(9999));
     rig.token(request);
     rig.scrape("a", EngineStats { kv_usage: Some(0.125), ..stats(1, 0, 1) });
@@ -171,7 +171,7 @@ fn a_cache_whose_size_is_not_stated_is_measured_by_its_use() {
 
 #[test]
 fn conversation_state_is_bounded() {
-    let mut rig = Rig::new("", vec![model("m", &["a"], Some(100))]);
+    let mut rig = Fixture::new("", vec![model("m", &["a"], Some(100))]);
     scrape(&mut rig);
     for number in 0..40_000 {
         let request =
@@ -185,7 +185,7 @@ fn conversation_state_is_bounded() {
 
 #[test]
 fn a_backup_is_another_engines_rank_of_the_same_number() {
-    let mut rig = Rig::new("", vec![model("m", &["a", "b"], Some(8))]);
+    let mut rig = Fixture::new("", vec![model("m", &["a", "b"], Some(8))]);
     for name in ["a", "b"] {
         rig.dispatcher.count_ranks(rig.status(name).id, 2, rig.now);
     }
@@ -219,7 +219,7 @@ fn a_resumed_stream_and_a_prompt_that_no_cache_could_hold_are_not_held() {
 
 #[test]
 fn pinned_prompts_wait_for_their_prefill_without_being_refused() {
-    let mut rig = Rig::new("", vec![model("m", &["a", "b"], Some(100))]);
+    let mut rig = Fixture::new("", vec![model("m", &["a", "b"], Some(100))]);
     scrape(&mut rig);
     let mut pinned = stream(4000);
     pinned.caller.pin = Some("a".into());
@@ -233,7 +233,7 @@ fn pinned_prompts_wait_for_their_prefill_without_being_refused() {
 fn long_prompts_overflow_to_a_lower_pool_only_after_a_while() {
     let lower = ReplicaSpec { priority: 1, ..replica("b", Some(100)) };
     let mut rig =
-        Rig::new("", vec![ModelRoute { replicas: vec![replica("a", Some(100)), lower], ..model("m", &[], None) }]);
+        Fixture::new("", vec![ModelRoute { replicas: vec![replica("a", Some(100)), lower], ..model("m", &[], None) }]);
     scrape(&mut rig);
     let [first, second] = [1, 2].map(|number| rig.submit("m", turn(number, 100_000)));
     assert_eq!((rig.route(first)[0].as_str(), rig.queued()), ("a", 1));

@@ -2,12 +2,12 @@
 
 use super::*;
 
-fn pair() -> Rig {
-    Rig::new("", vec![model("m", &["a", "b"], None)])
+fn pair() -> Fixture {
+    Fixture::new("", vec![model("m", &["a", "b"], None)])
 }
 
 /// Sends requests until one goes to `name`, and withdraws the others.
-fn send_to(rig: &mut Rig, name: &str, demand: Demand) -> usize {
+fn send_to(rig: &mut Fixture, name: &str, demand: Demand) -> usize {
     for _ in 0..100 {
         let request = rig.submit("m", demand.clone());
         if rig.route(request)[0] == name {
@@ -19,7 +19,7 @@ fn send_to(rig: &mut Rig, name: &str, demand: Demand) -> usize {
 }
 
 /// The engine is broken, and treats a canary as it treats any request.
-fn fail(rig: &mut Rig, name: &str, outcome: Outcome, times: usize) {
+fn fail(rig: &mut Fixture, name: &str, outcome: Outcome, times: usize) {
     for _ in 0..times {
         let request = send_to(rig, name, stream(10));
         rig.finish(request, outcome);
@@ -27,7 +27,7 @@ fn fail(rig: &mut Rig, name: &str, outcome: Outcome, times: usize) {
     }
 }
 
-fn scrape_for(rig: &mut Rig, seconds: u64, stats: impl Fn(u64) -> EngineStats) {
+fn scrape_for(rig: &mut Fixture, seconds: u64, stats: impl Fn(u64) -> EngineStats) {
     for second in (0..seconds).step_by(2) {
         rig.wait(2.0);
         rig.scrape("a", stats(second));
@@ -58,7 +58,7 @@ fn consecutive_failures_eject_for_a_cooldown_that_doubles() {
 #[test]
 fn requests_that_break_a_healthy_engine_never_eject_it() {
     let main = ModelRoute { fallbacks: vec!["f".into()], ..model("m", &["a"], None) };
-    let mut rig = Rig::new("", vec![main, model("f", &["z"], None)]);
+    let mut rig = Fixture::new("", vec![main, model("f", &["z"], None)]);
     // It has only embeddings, and answers 500 on every other route.
     let engine = |api| if api == Api::Embeddings { Outcome::Completed } else { Outcome::InternalError };
     let mut canaries = 0;
@@ -75,7 +75,7 @@ fn requests_that_break_a_healthy_engine_never_eject_it() {
 #[test]
 fn a_canary_that_waits_behind_our_own_plain_requests_ejects_nothing() {
     for (is_busy, health_status) in [(true, HealthStatus::Healthy), (false, HealthStatus::Ejected)] {
-        let mut rig = Rig::new("", vec![model("m", &["a"], Some(8))]);
+        let mut rig = Fixture::new("", vec![model("m", &["a"], Some(8))]);
         rig.wait(1.0);
         for outcome in [Outcome::Completed, Outcome::Fault, Outcome::Fault, Outcome::Fault] {
             let request = rig.send();
@@ -115,7 +115,7 @@ fn a_500_counts_against_vllm_but_not_against_llama_cpp() {
     for (engine, expected) in [(EngineKind::Vllm, HealthStatus::Ejected), (EngineKind::Llamacpp, HealthStatus::Healthy)]
     {
         let replicas = vec![ReplicaSpec { engine, ..replica("a", None) }];
-        let mut rig = Rig::new("", vec![ModelRoute { replicas, ..model("m", &[], None) }]);
+        let mut rig = Fixture::new("", vec![ModelRoute { replicas, ..model("m", &[], None) }]);
         fail(&mut rig, "a", Outcome::of_error_status(500), 3);
         assert_eq!(rig.status("a").health_status, expected);
     }
@@ -123,7 +123,7 @@ fn a_500_counts_against_vllm_but_not_against_llama_cpp() {
 
 #[test]
 fn a_stream_that_its_client_stopped_reading_is_not_held_against_an_idle_engine() {
-    let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
+    let mut rig = Fixture::new("", vec![model("m", &["a"], None)]);
     let sent = rig.send_many(3);
     for request in &sent {
         rig.token(*request);
@@ -137,7 +137,7 @@ fn a_stream_that_its_client_stopped_reading_is_not_held_against_an_idle_engine()
 
 #[test]
 fn a_queue_does_not_drain_into_a_replica_that_rejects_requests() {
-    let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0}", vec![model("m", &["a", "b"], Some(4))]);
+    let mut rig = Fixture::new("admission: {targetWaitingPerReplica: 0}", vec![model("m", &["a", "b"], Some(4))]);
     fail(&mut rig, "a", Outcome::TurnedAway, 1);
     let sent = rig.send_many(10);
     rig.wait(0.3);
@@ -158,7 +158,7 @@ fn a_busy_engine_is_avoided_but_not_ejected() {
 #[test]
 fn a_timeout_counts_only_if_the_replica_made_no_progress_on_any_request() {
     for (others_advance, expected) in [(true, HealthStatus::Healthy), (false, HealthStatus::Ejected)] {
-        let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
+        let mut rig = Fixture::new("", vec![model("m", &["a"], None)]);
         let sent = rig.send_many(4);
         rig.wait(1.0);
         if others_advance {
@@ -196,7 +196,7 @@ fn a_replica_that_comes_back_is_used_at_once() {
 #[test]
 fn slow_probes_eject_only_a_replica_that_also_does_no_work() {
     for (works, expected) in [(true, HealthStatus::Healthy), (false, HealthStatus::Ejected)] {
-        let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
+        let mut rig = Fixture::new("", vec![model("m", &["a"], None)]);
         let request = rig.send();
         for _ in 0..3 {
             rig.wait(4.0);
@@ -212,7 +212,7 @@ fn slow_probes_eject_only_a_replica_that_also_does_no_work() {
 #[test]
 fn a_fallback_serves_the_queue_until_the_model_recovers() {
     let main = ModelRoute { fallbacks: vec!["gone".into(), "f".into()], ..model("m", &["a"], Some(1)) };
-    let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0}", vec![main, model("f", &["z"], None)]);
+    let mut rig = Fixture::new("admission: {targetWaitingPerReplica: 0}", vec![main, model("f", &["z"], None)]);
     let sent = rig.send_many(2);
     assert!(rig.route(sent[1]).is_empty(), "a full model is waited for");
     rig.probe("a", Probe::Down);
@@ -227,7 +227,7 @@ fn a_fallback_serves_the_queue_until_the_model_recovers() {
 
 #[test]
 fn a_queue_wakes_when_a_cooldown_ends() {
-    let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0}", vec![model("m", &["a", "b"], Some(1))]);
+    let mut rig = Fixture::new("admission: {targetWaitingPerReplica: 0}", vec![model("m", &["a", "b"], Some(1))]);
     fail(&mut rig, "a", Outcome::Fault, 3);
     let sent = rig.send_many(2);
     assert!(rig.route(sent[1]).is_empty());
@@ -254,7 +254,7 @@ fn a_stalled_engine_is_ejected_until_it_makes_progress() {
 
 #[test]
 fn a_hang_is_detected_even_if_each_client_disconnects_early() {
-    let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
+    let mut rig = Fixture::new("", vec![model("m", &["a"], None)]);
     let mut standings = Vec::new();
     for _ in 0..10 {
         let request = rig.send();

@@ -6,13 +6,13 @@ fn on_demand(name: &str, replicas: &[&str]) -> ModelRoute {
     ModelRoute { hold: Some(Duration::from_secs(100)), ..model(name, replicas, Some(1)) }
 }
 
-fn loads(rig: &mut Rig) -> Vec<(String, f64)> {
+fn loads(rig: &mut Fixture) -> Vec<(String, f64)> {
     rig.dispatcher.take_loads(rig.now).into_iter().map(|(model, load)| (model.to_string(), load.sequences)).collect()
 }
 
 #[test]
 fn a_request_is_held_beyond_the_queues_limit_and_up_to_its_own() {
-    let mut rig = Rig::new("", vec![on_demand("m", &[])]);
+    let mut rig = Fixture::new("", vec![on_demand("m", &[])]);
     let early = rig.send();
     rig.wait(50.0);
     let late = rig.send();
@@ -26,7 +26,8 @@ fn a_request_is_held_beyond_the_queues_limit_and_up_to_its_own() {
 
 #[test]
 fn a_request_that_is_queued_when_the_last_replica_goes_is_held_too() {
-    let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0, holdTimeout: 60s}", vec![on_demand("m", &["a"])]);
+    let mut rig =
+        Fixture::new("admission: {targetWaitingPerReplica: 0, holdTimeout: 60s}", vec![on_demand("m", &["a"])]);
     let queued = rig.send_many(2)[1];
     rig.apply(vec![on_demand("m", &[])], 1);
     rig.wait(61.0);
@@ -35,8 +36,10 @@ fn a_request_that_is_queued_when_the_last_replica_goes_is_held_too() {
 
 #[test]
 fn a_fallback_responds_at_once_and_the_model_is_still_woken() {
-    let mut rig =
-        Rig::new("", vec![ModelRoute { fallbacks: vec!["f".into()], ..on_demand("m", &[]) }, model("f", &["a"], None)]);
+    let mut rig = Fixture::new(
+        "",
+        vec![ModelRoute { fallbacks: vec!["f".into()], ..on_demand("m", &[]) }, model("f", &["a"], None)],
+    );
     assert_eq!(rig.try_route(), ["a"]);
     assert_eq!(loads(&mut rig), [("m".into(), 0.0), ("f".into(), 0.0)]);
     assert_eq!(loads(&mut rig), []);
@@ -45,7 +48,7 @@ fn a_fallback_responds_at_once_and_the_model_is_still_woken() {
 #[test]
 fn load_is_the_mean_of_queued_and_in_flight_requests() {
     let tight = ReplicaSpec { target_waiting: Some(0), ..replica("a", Some(1)) };
-    let mut rig = Rig::new("", vec![ModelRoute { replicas: vec![tight], ..model("m", &[], None) }]);
+    let mut rig = Fixture::new("", vec![ModelRoute { replicas: vec![tight], ..model("m", &[], None) }]);
     let requests = rig.send_many(3);
     rig.wait(1.0);
     assert_eq!(rig.queued(), 2);
@@ -62,7 +65,7 @@ fn load_is_the_mean_of_queued_and_in_flight_requests() {
 fn responses_are_counted_against_the_slo_from_their_arrival() {
     let slo =
         Some(llmgw_fleet::LatencyLimits { ttft: Some(Duration::from_secs(2)), tpot: Some(Duration::from_secs(1)) });
-    let mut rig = Rig::new("", vec![ModelRoute { slo, ..model("m", &["a"], None) }]);
+    let mut rig = Fixture::new("", vec![ModelRoute { slo, ..model("m", &["a"], None) }]);
     for (first, second) in [(2.0, 1.0), (2.5, 0.5), (1.0, 1.5), (1.0, 0.5)] {
         let request = rig.send();
         for gap in [first, second] {

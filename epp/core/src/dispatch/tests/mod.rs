@@ -21,7 +21,7 @@ use super::*;
 use crate::{SCORER_NAMES, response::Usage, scrape::EngineStats};
 
 /// A dispatcher on a virtual clock. Requests are numbered in the order in which they were sent.
-struct Rig {
+struct Fixture {
     dispatcher: Dispatcher<usize>,
     now: Time,
     tickets: Vec<Ticket>,
@@ -75,7 +75,7 @@ fn from(band: usize, tenant: &str, prompt_tokens: u64) -> Demand {
     Demand { caller, prompt_tokens, sequences: 1, stream: true, ..Demand::default() }
 }
 
-impl Rig {
+impl Fixture {
     fn new(settings: &str, models: Vec<ModelRoute>) -> Self {
         let settings = Settings::parse("settings", settings.as_bytes(), SCORER_NAMES).unwrap();
         let dispatcher = Dispatcher::new(Arc::new(settings), 1);
@@ -200,7 +200,7 @@ impl Rig {
     }
 
     fn scrape(&mut self, name: &str, stats: EngineStats) {
-        self.probe(name, Probe::Read(stats));
+        self.probe(name, Probe::Scraped(stats));
     }
 
     /// Wakes the dispatcher only when it has asked for that.

@@ -9,11 +9,11 @@ fn managed(replicas: &[&str]) -> ModelRoute {
 }
 
 fn started_at(time: u64) -> Probe {
-    Probe::Read(EngineStats { start_time: Some(time), ..stats(0, 0, 0) })
+    Probe::Scraped(EngineStats { start_time: Some(time), ..stats(0, 0, 0) })
 }
 
 /// Probes `a` as a prober does, and returns whether the engine there was asked for its models.
-fn probe_and_list(rig: &mut Rig, probe: Probe, serves: &str) -> bool {
+fn probe_and_list(rig: &mut Fixture, probe: Probe, serves: &str) -> bool {
     let id = rig.status("a").id;
     let is_asked = rig.dispatcher.wants_listing(id, probe, rig.now);
     if is_asked {
@@ -27,11 +27,11 @@ fn probe_and_list(rig: &mut Rig, probe: Probe, serves: &str) -> bool {
 
 #[test]
 fn an_engine_is_asked_for_its_models_only_when_it_may_be_a_new_one() {
-    let mut rig = Rig::new("", vec![managed(&["a"])]);
+    let mut rig = Fixture::new("", vec![managed(&["a"])]);
     let probes = [started_at(1), started_at(1), Probe::TimedOut, Probe::Down, started_at(2), started_at(2)];
     assert_eq!(probes.map(|probe| probe_and_list(&mut rig, probe, "m")), [true, false, false, false, true, false]);
     assert_eq!(
-        [Probe::Read(stats(0, 0, 0)); 2].map(|without_start_time| probe_and_list(&mut rig, without_start_time, "m")),
+        [Probe::Scraped(stats(0, 0, 0)); 2].map(|without_start_time| probe_and_list(&mut rig, without_start_time, "m")),
         [true, true]
     );
     assert_eq!(rig.status("a").health_status, HealthStatus::Healthy);
@@ -39,7 +39,7 @@ fn an_engine_is_asked_for_its_models_only_when_it_may_be_a_new_one() {
 
 #[test]
 fn an_endpoint_may_list_any_model_name_but_is_unhealthy_if_it_changes() {
-    let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
+    let mut rig = Fixture::new("", vec![model("m", &["a"], None)]);
     let is_healthy = ["one.gguf", "one.gguf", "two.gguf", "one.gguf", "two.gguf", "m", "one.gguf"].map(|name| {
         probe_and_list(&mut rig, Probe::NoMetrics, name);
         rig.status("a").health_status == HealthStatus::Healthy
@@ -52,7 +52,7 @@ fn an_endpoint_that_lists_another_model_is_recognised_at_the_first_probe() {
     for (others_replica, expected) in [("z", HealthStatus::Ejected), ("a2", HealthStatus::Healthy)] {
         let replicas = vec![ReplicaSpec { engine: EngineKind::Llamacpp, ..replica("a", None) }];
         let own = ModelRoute { replicas, ..model("m", &[], None) };
-        let mut rig = Rig::new("", vec![own, model("other", &[others_replica], None)]);
+        let mut rig = Fixture::new("", vec![own, model("other", &[others_replica], None)]);
         probe_and_list(&mut rig, Probe::NoMetrics, "other");
         assert_eq!(rig.status("a").health_status, expected, "unless both Models name its address");
     }
@@ -60,7 +60,7 @@ fn an_endpoint_that_lists_another_model_is_recognised_at_the_first_probe() {
 
 #[test]
 fn an_engine_serving_another_model_is_never_selected_even_as_a_backup() {
-    let mut rig = Rig::new("", vec![managed(&["a", "b"])]);
+    let mut rig = Fixture::new("", vec![managed(&["a", "b"])]);
     probe_and_list(&mut rig, started_at(1), "m");
     probe_and_list(&mut rig, started_at(2), "other");
     assert_eq!((rig.status("a").health_status, rig.try_route()), (HealthStatus::Ejected, vec!["b".to_owned()]));
@@ -70,7 +70,7 @@ fn an_engine_serving_another_model_is_never_selected_even_as_a_backup() {
 
 #[test]
 fn a_queue_is_not_handed_to_another_models_engine() {
-    let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0}", vec![managed(&["a", "b"])]);
+    let mut rig = Fixture::new("admission: {targetWaitingPerReplica: 0}", vec![managed(&["a", "b"])]);
     probe_and_list(&mut rig, Probe::Down, "m");
     let sent = rig.send_many(2);
     probe_and_list(&mut rig, Probe::NoMetrics, "other");
@@ -79,7 +79,7 @@ fn a_queue_is_not_handed_to_another_models_engine() {
 
 #[test]
 fn a_model_whose_only_address_is_taken_has_no_replica_until_its_own_engine_is_back() {
-    let mut rig = Rig::new("", vec![managed(&["a"])]);
+    let mut rig = Fixture::new("", vec![managed(&["a"])]);
     probe_and_list(&mut rig, started_at(1), "other");
     for probe in [Probe::Down, started_at(2)] {
         rig.probe("a", probe);
@@ -95,7 +95,7 @@ fn a_request_that_can_go_only_to_a_taken_address_is_refused_and_not_left_waiting
     let pinned = with(stream(10), |caller| caller.pin = Some("a".into()));
     let kept = with(stream(10), |caller| caller.subset = Some(vec![(replica("a", None).address.ip(), None)]));
     for (demand, sibling) in [(pinned, Probe::NoMetrics), (kept, Probe::Down)] {
-        let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0}", vec![managed(&["a", "b"])]);
+        let mut rig = Fixture::new("admission: {targetWaitingPerReplica: 0}", vec![managed(&["a", "b"])]);
         rig.probe("b", sibling);
         let [_, queued] = [0; 2].map(|_| rig.submit("m", demand.clone()));
         assert_eq!(rig.queued(), 1);
@@ -107,7 +107,7 @@ fn a_request_that_can_go_only_to_a_taken_address_is_refused_and_not_left_waiting
 #[test]
 fn a_dead_llama_cpp_gets_no_requests_until_its_address_lists_the_model_again() {
     let replicas = vec![ReplicaSpec { engine: EngineKind::Llamacpp, ..replica("a", None) }];
-    let mut rig = Rig::new("", vec![ModelRoute { replicas, ..model("m", &[], None) }]);
+    let mut rig = Fixture::new("", vec![ModelRoute { replicas, ..model("m", &[], None) }]);
     probe_and_list(&mut rig, Probe::Down, "m");
     assert_eq!(rig.dispatcher.submit("m".into(), stream(10), 0, 0, rig.now), Err(Error::NoReplica("m".into())));
     probe_and_list(&mut rig, Probe::NoMetrics, "m");

@@ -2,7 +2,7 @@
 
 use super::*;
 
-fn paired(engine: EngineKind, change: impl FnOnce(&mut ModelRoute)) -> Rig {
+fn paired(engine: EngineKind, change: impl FnOnce(&mut ModelRoute)) -> Fixture {
     let half = |name, replica, role| {
         let mut route = model(name, &[replica], Some(8));
         route.replicas[0].engine = engine;
@@ -12,7 +12,7 @@ fn paired(engine: EngineKind, change: impl FnOnce(&mut ModelRoute)) -> Rig {
     let mut decode = ModelRoute { prefill: Some(("reader".into(), 100)), ..half("m", "d", Role::Decode) };
     change(&mut decode);
     let prefill = ModelRoute { only_prefills: true, ..half("reader", "p", Role::Prefill) };
-    Rig::new("", vec![decode, prefill, model("other", &["o"], None)])
+    Fixture::new("", vec![decode, prefill, model("other", &["o"], None)])
 }
 
 fn splittable(tokens: u64) -> Demand {
@@ -53,7 +53,7 @@ fn a_canary_for_disaggregated_sglang_goes_to_a_prefill_and_a_decode() {
 fn a_decode_is_not_blamed_for_the_time_that_its_prefill_takes() {
     let mut rig = paired(EngineKind::Vllm, |_| {});
     let request = rig.submit("m", splittable(100));
-    let is_ejected_a_minute_later = |rig: &mut Rig| {
+    let is_ejected_a_minute_later = |rig: &mut Fixture| {
         for _ in 0..30 {
             rig.wait(2.0);
             rig.scrape("d", stats(0, 0, 0));

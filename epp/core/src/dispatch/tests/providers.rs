@@ -17,7 +17,7 @@ fn allowed(tenant: &str) -> Demand {
 
 #[test]
 fn a_provider_takes_overflow_that_allows_external_and_is_never_a_backup() {
-    let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0}", vec![with_provider("m", &["a"])]);
+    let mut rig = Fixture::new("admission: {targetWaitingPerReplica: 0}", vec![with_provider("m", &["a"])]);
     let first = rig.submit("m", allowed("free"));
     assert_eq!(rig.route(first), ["a"]);
     let kept = rig.submit("m", from(GOLD, "free", 10));
@@ -38,7 +38,7 @@ fn a_provider_takes_overflow_that_allows_external_and_is_never_a_backup() {
 #[test]
 fn an_external_fallback_serves_only_callers_that_allow_external() {
     let own = ModelRoute { fallbacks: vec!["cloud".into()], ..model("m", &["a"], None) };
-    let mut rig = Rig::new("", vec![own, with_provider("cloud", &[])]);
+    let mut rig = Fixture::new("", vec![own, with_provider("cloud", &[])]);
     rig.probe("a", Probe::Down);
     let free = rig.submit("m", allowed("free"));
     let kept = rig.send();

@@ -8,7 +8,7 @@ const NO_ENGINE_QUEUE: &str = "admission: {targetWaitingPerReplica: 0, queueCapa
 
 #[test]
 fn requests_wait_in_order_for_a_slot() {
-    let mut rig = Rig::new(NO_ENGINE_QUEUE, vec![model("m", &["a"], Some(1))]);
+    let mut rig = Fixture::new(NO_ENGINE_QUEUE, vec![model("m", &["a"], Some(1))]);
     let sent = rig.send_many(3);
     rig.wait(2.0);
     rig.finish(sent[0], Outcome::Completed);
@@ -18,7 +18,7 @@ fn requests_wait_in_order_for_a_slot() {
 
 #[test]
 fn a_full_queue_refuses_at_once_and_an_old_request_expires() {
-    let mut rig = Rig::new(NO_ENGINE_QUEUE, vec![model("m", &["a"], Some(1))]);
+    let mut rig = Fixture::new(NO_ENGINE_QUEUE, vec![model("m", &["a"], Some(1))]);
     let sent = rig.send_many(5);
     assert_eq!((rig.error(sent[3]), rig.error(sent[4])), (None, Some(Error::QueueFull)));
     rig.wait(29.9);
@@ -29,7 +29,7 @@ fn a_full_queue_refuses_at_once_and_an_old_request_expires() {
 
 #[test]
 fn draining_refuses_queued_requests_and_keeps_those_in_flight() {
-    let mut rig = Rig::new(NO_ENGINE_QUEUE, vec![model("m", &["a"], Some(1))]);
+    let mut rig = Fixture::new(NO_ENGINE_QUEUE, vec![model("m", &["a"], Some(1))]);
     let sent = rig.send_many(2);
     rig.dispatcher.drain(rig.now);
     assert_eq!((rig.error(sent[1]), rig.inflight("a")), (Some(Error::ShuttingDown), 1));
@@ -38,7 +38,7 @@ fn draining_refuses_queued_requests_and_keeps_those_in_flight() {
 
 #[test]
 fn a_request_with_four_choices_loads_a_replica_four_times() {
-    let mut rig = Rig::new("", vec![model("m", &["a", "b"], None)]);
+    let mut rig = Fixture::new("", vec![model("m", &["a", "b"], None)]);
     let wide = rig.submit("m", Demand { sequences: 4, ..stream(10) });
     let taken = rig.route(wide)[0].clone();
     rig.token(wide);
@@ -51,7 +51,7 @@ fn a_request_with_four_choices_loads_a_replica_four_times() {
 
 #[test]
 fn the_in_flight_count_moves_to_the_replica_that_served() {
-    let mut rig = Rig::new("", vec![model("m", &["a", "b", "c", "d", "e"], None)]);
+    let mut rig = Fixture::new("", vec![model("m", &["a", "b", "c", "d", "e"], None)]);
     let request = rig.send();
     let route = rig.route(request);
     assert_eq!(route.len(), 4);
@@ -61,7 +61,7 @@ fn the_in_flight_count_moves_to_the_replica_that_served() {
 
 #[test]
 fn an_unknown_slot_count_is_found_by_doubling_until_the_engine_is_full() {
-    let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
+    let mut rig = Fixture::new("", vec![model("m", &["a"], None)]);
     let sent = rig.send_many(300);
     for (running, waiting, allowed) in [(32, 0, 64), (64, 0, 128), (100, 28, 128), (100, 28, 128)] {
         rig.scrape("a", stats(running, waiting, 1));
@@ -80,7 +80,7 @@ fn an_unknown_slot_count_is_found_by_doubling_until_the_engine_is_full() {
 
 #[test]
 fn a_size_estimate_skewed_by_long_prompts_is_corrected_for_a_low_band() {
-    let mut rig = Rig::new("admission: {queueTtl: 1h}", vec![model("m", &["a"], None)]);
+    let mut rig = Fixture::new("admission: {queueTtl: 1h}", vec![model("m", &["a"], None)]);
     for _ in 0..200 {
         rig.submit("m", Demand { stream: false, ..from(BRONZE, "t", 10) });
     }
@@ -100,7 +100,7 @@ fn a_size_estimate_skewed_by_long_prompts_is_corrected_for_a_low_band() {
 
 #[test]
 fn load_from_other_senders_reduces_free_capacity() {
-    let mut rig = Rig::new("", vec![model("m", &["a"], Some(10))]);
+    let mut rig = Fixture::new("", vec![model("m", &["a"], Some(10))]);
     rig.scrape("a", stats(9, 0, 1));
     rig.send_many(20);
     assert_eq!(rig.inflight("a"), 10 + 4 - 9);
@@ -108,7 +108,7 @@ fn load_from_other_senders_reduces_free_capacity() {
 
 #[test]
 fn prompts_sent_since_the_last_scrape_count_against_the_kv_ceiling() {
-    let mut rig = Rig::new("", vec![model("m", &["a"], Some(100))]);
+    let mut rig = Fixture::new("", vec![model("m", &["a"], Some(100))]);
     rig.scrape("a", EngineStats { kv_usage: Some(0.45), kv_capacity_tokens: Some(100_000), ..stats(0, 0, 1) });
     for _ in 0..10 {
         let request = rig.submit("m", stream(10_000));
@@ -119,8 +119,8 @@ fn prompts_sent_since_the_last_scrape_count_against_the_kv_ceiling() {
 
 #[test]
 fn prompts_in_an_engines_queue_count_against_the_kv_ceiling_although_its_gauge_lacks_them() {
-    let mut rig = Rig::new("", vec![model("m", &["a"], Some(100))]);
-    let scrape = |rig: &mut Rig, waiting| {
+    let mut rig = Fixture::new("", vec![model("m", &["a"], Some(100))]);
+    let scrape = |rig: &mut Fixture, waiting| {
         rig.scrape(
             "a",
             EngineStats { kv_usage: Some(0.5), kv_capacity_tokens: Some(10_000), ..stats(0, waiting, waiting.into()) },
@@ -137,7 +137,7 @@ fn prompts_in_an_engines_queue_count_against_the_kv_ceiling_although_its_gauge_l
 #[test]
 fn scrapes_steer_requests_away_from_a_queue_or_a_full_cache() {
     for loaded in [stats(1, 4, 1), EngineStats { kv_usage: Some(0.8), ..stats(1, 0, 1) }] {
-        let mut rig = Rig::new("routing: {defaultProfile: batch}", vec![model("m", &["a", "b"], None)]);
+        let mut rig = Fixture::new("routing: {defaultProfile: batch}", vec![model("m", &["a", "b"], None)]);
         rig.scrape("a", loaded);
         rig.scrape("b", stats(1, 0, 1));
         for _ in 0..10 {
@@ -148,7 +148,7 @@ fn scrapes_steer_requests_away_from_a_queue_or_a_full_cache() {
 
 #[test]
 fn a_frozen_gauge_does_not_block_an_idle_replica() {
-    let mut rig = Rig::new("", vec![model("m", &["a"], Some(40))]);
+    let mut rig = Fixture::new("", vec![model("m", &["a"], Some(40))]);
     let frozen = EngineStats { kv_usage: Some(0.95), ..stats(40, 4, 7) };
     rig.scrape("a", frozen);
     rig.scrape("a", frozen);
@@ -158,7 +158,7 @@ fn a_frozen_gauge_does_not_block_an_idle_replica() {
 
 #[test]
 fn a_stale_replica_neither_attracts_nor_repels_all_traffic() {
-    let mut rig = Rig::new("", vec![model("m", &["a", "b"], None)]);
+    let mut rig = Fixture::new("", vec![model("m", &["a", "b"], None)]);
     rig.scrape("a", stats(0, 0, 1));
     rig.probe("a", Probe::NoMetrics);
     rig.scrape("b", EngineStats { kv_usage: Some(0.7), ..stats(0, 0, 1) });
@@ -168,7 +168,7 @@ fn a_stale_replica_neither_attracts_nor_repels_all_traffic() {
 
 #[test]
 fn a_pool_without_metrics_serves_up_to_a_cap() {
-    let mut rig = Rig::new("admission: {staleMaxInflight: 5}", vec![model("m", &["a", "b"], None)]);
+    let mut rig = Fixture::new("admission: {staleMaxInflight: 5}", vec![model("m", &["a", "b"], None)]);
     for name in ["a", "b"] {
         rig.probe(name, Probe::NoMetrics);
     }
@@ -178,7 +178,7 @@ fn a_pool_without_metrics_serves_up_to_a_cap() {
 
 #[test]
 fn new_routes_keep_counts_and_move_the_queue() {
-    let mut rig = Rig::new(NO_ENGINE_QUEUE, vec![model("m", &["a"], Some(1))]);
+    let mut rig = Fixture::new(NO_ENGINE_QUEUE, vec![model("m", &["a"], Some(1))]);
     let sent = rig.send_many(3);
     rig.apply(vec![model("m", &["a", "b"], Some(1))], 1);
     assert_eq!((rig.inflight("a"), rig.inflight("b"), rig.queued()), (1, 1, 1));
@@ -196,14 +196,14 @@ proptest! {
     #[test]
     fn every_count_returns_to_zero_whatever_happens(steps in prop::collection::vec((0..12u8, 0..64usize), 0..300)) {
         let routes = |replicas| vec![ModelRoute { fallbacks: vec!["f".into()], ..model("m", replicas, Some(2)) }, model("f", &["z"], None)];
-        let mut rig = Rig::new("admission: {queueCapacityPerBand: 10}", routes(&["a", "b", "c"]));
+        let mut rig = Fixture::new("admission: {queueCapacityPerBand: 10}", routes(&["a", "b", "c"]));
         let outcomes = [Outcome::Completed, Outcome::TurnedAway, Outcome::Fault, Outcome::TimedOut, Outcome::NoVerdict];
         for (action, number) in steps {
             let request = rig.tickets.len().saturating_sub(1 + number % 16);
             match action {
                 0..=3 => drop(rig.submit("m", Demand { sequences: 1 + number as u32 % 3, stream: number % 2 == 0, ..from(number % 4, ["x", "y", "z"][number % 3], 10) })),
                 4 => rig.wait(number as f64 / 4.0),
-                5 => rig.probe("a", [Probe::Down, Probe::NoMetrics, Probe::TimedOut, Probe::Read(stats(2, 1, number as u64))][number % 4]),
+                5 => rig.probe("a", [Probe::Down, Probe::NoMetrics, Probe::TimedOut, Probe::Scraped(stats(2, 1, number as u64))][number % 4]),
                 6 => rig.apply(routes(&["a", "b", "c"][..1 + number % 3]), 1 + number as u32 % 2),
                 7 => rig.dispatcher.attempt_failed(replica("a", None).address, FailedAttempt::Unreachable, rig.now),
                 _ if rig.tickets.is_empty() => {}
@@ -223,7 +223,7 @@ proptest! {
 #[test]
 fn queued_requests_follow_their_model_to_its_new_name() {
     let old = ModelRoute { aliases: vec!["new".into()], ..model("m", &["a"], Some(1)) };
-    let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0}", vec![old]);
+    let mut rig = Fixture::new("admission: {targetWaitingPerReplica: 0}", vec![old]);
     let queued = rig.send_many(2)[1];
     assert_eq!(rig.queued(), 1);
     rig.apply(vec![model("new", &["b"], Some(1))], 1);

@@ -14,18 +14,18 @@ pub(super) fn with(demand: Demand, change: impl FnOnce(&mut Caller)) -> Demand {
     demand
 }
 
-fn fleet(settings: &str, replicas: Vec<ReplicaSpec>) -> Rig {
-    Rig::new(settings, vec![ModelRoute { replicas, ..model("m", &[], None) }])
+fn fleet(settings: &str, replicas: Vec<ReplicaSpec>) -> Fixture {
+    Fixture::new(settings, vec![ModelRoute { replicas, ..model("m", &[], None) }])
 }
 
 /// Sends a request and lets it begin. Returns its replica and the cache decision.
-fn start(rig: &mut Rig, demand: Demand) -> (String, CacheDecision) {
+fn start(rig: &mut Fixture, demand: Demand) -> (String, CacheDecision) {
     let request = rig.submit("m", demand);
     rig.token(request);
     (rig.route(request)[0].clone(), rig.decision(request).unwrap().as_ref().unwrap().cache)
 }
 
-fn complete(rig: &mut Rig, demand: Demand) -> (String, CacheDecision) {
+fn complete(rig: &mut Fixture, demand: Demand) -> (String, CacheDecision) {
     let result = start(rig, demand);
     rig.finish(rig.tickets.len() - 1, Outcome::Completed);
     result
@@ -34,8 +34,10 @@ fn complete(rig: &mut Rig, demand: Demand) -> (String, CacheDecision) {
 #[test]
 fn a_conversation_returns_to_the_replica_that_has_it() {
     for profile in ["chat", "batch", "long-context"] {
-        let mut rig =
-            Rig::new(&format!("routing: {{defaultProfile: {profile}}}"), vec![model("m", &["a", "b", "c", "d"], None)]);
+        let mut rig = Fixture::new(
+            &format!("routing: {{defaultProfile: {profile}}}"),
+            vec![model("m", &["a", "b", "c", "d"], None)],
+        );
         for text in 0..10 {
             let (first, decision) = complete(&mut rig, prompt(0, text, 2000));
             assert_eq!(decision, CacheDecision::MissMinLoad);
@@ -46,7 +48,7 @@ fn a_conversation_returns_to_the_replica_that_has_it() {
 
 #[test]
 fn a_prompt_goes_where_it_waits_for_the_least_prefill() {
-    let mut rig = Rig::new("", vec![model("m", &["a", "b"], None)]);
+    let mut rig = Fixture::new("", vec![model("m", &["a", "b"], None)]);
     let long = rig.submit("m", prompt(0, 0, 50_000));
     let taken = rig.route(long)[0].clone();
     for text in 1..6 {
@@ -56,7 +58,7 @@ fn a_prompt_goes_where_it_waits_for_the_least_prefill() {
 
 #[test]
 fn load_overrides_a_prefix_that_everyone_shares() {
-    let mut rig = Rig::new("", vec![model("m", &["a", "b", "c"], Some(200))]);
+    let mut rig = Fixture::new("", vec![model("m", &["a", "b", "c"], Some(200))]);
     let decisions: Vec<_> = (0..150).map(|text| start(&mut rig, prompt(4096, text, 10)).1).collect();
     assert_eq!(decisions.iter().filter(|decision| **decision == CacheDecision::BalanceOverride).count(), 2);
     assert!(["a", "b", "c"].iter().all(|name| (45..=55).contains(&rig.inflight(name))));
@@ -70,10 +72,10 @@ fn a_restart_empties_the_index() {
     let before = EngineStats { start_time: Some(1), ..stats(0, 0, 500) };
     for sign in [
         Probe::Down,
-        Probe::Read(EngineStats { start_time: Some(2), ..before }),
-        Probe::Read(EngineStats { work_done: Some(0), ..before }),
+        Probe::Scraped(EngineStats { start_time: Some(2), ..before }),
+        Probe::Scraped(EngineStats { work_done: Some(0), ..before }),
     ] {
-        let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
+        let mut rig = Fixture::new("", vec![model("m", &["a"], None)]);
         rig.scrape("a", before);
         complete(&mut rig, prompt(4096, 0, 0));
         rig.scrape("a", before);
@@ -88,7 +90,7 @@ fn the_index_is_as_large_as_the_engines_cache_and_never_over_its_bound() {
     for (settings, kv_tokens, expected) in
         [("", 64_000, 1000), ("routing: {prefix: {approxTree: {maxTreeSize: 300}}}", 64_000, 300)]
     {
-        let mut rig = Rig::new(settings, vec![model("m", &["a"], None)]);
+        let mut rig = Fixture::new(settings, vec![model("m", &["a"], None)]);
         rig.scrape("a", EngineStats { kv_capacity_tokens: Some(kv_tokens), ..stats(0, 0, 1) });
         for text in 0..1000 {
             complete(&mut rig, prompt(0, text, 640));
@@ -99,7 +101,7 @@ fn the_index_is_as_large_as_the_engines_cache_and_never_over_its_bound() {
 
 #[test]
 fn a_prompt_is_indexed_only_where_it_was_prefilled() {
-    let mut rig = Rig::new("", vec![model("m", &["a", "b"], None)]);
+    let mut rig = Fixture::new("", vec![model("m", &["a", "b"], None)]);
     let request = rig.submit("m", prompt(0, 0, 640));
     let route = rig.route(request);
     rig.dispatcher.served_by(rig.tickets[request], 2, rig.now);
@@ -110,9 +112,9 @@ fn a_prompt_is_indexed_only_where_it_was_prefilled() {
 
 #[test]
 fn the_decision_says_when_there_is_no_index_or_no_metrics() {
-    let mut rig = Rig::new("routing: {prefix: {approxTree: {enabled: false}}}", vec![model("m", &["a"], None)]);
+    let mut rig = Fixture::new("routing: {prefix: {approxTree: {enabled: false}}}", vec![model("m", &["a"], None)]);
     assert_eq!([0; 2].map(|_| complete(&mut rig, prompt(4096, 0, 0)).1), [CacheDecision::NoTree; 2]);
-    let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
+    let mut rig = Fixture::new("", vec![model("m", &["a"], None)]);
     rig.probe("a", Probe::NoMetrics);
     assert_eq!(complete(&mut rig, prompt(4096, 0, 0)).1, CacheDecision::Stale);
 }
@@ -120,8 +122,8 @@ fn the_decision_says_when_there_is_no_index_or_no_metrics() {
 #[test]
 fn a_session_keeps_its_replica_until_that_is_overloaded() {
     let session = |id| with(stream(10), |caller| caller.session = Some(id));
-    let homes = |rig: &mut Rig| (0..200).map(|id| complete(rig, session(id)).0).collect::<Vec<_>>();
-    let mut rig = Rig::new("", vec![model("m", &["a", "b", "c", "d"], Some(100))]);
+    let homes = |rig: &mut Fixture| (0..200).map(|id| complete(rig, session(id)).0).collect::<Vec<_>>();
+    let mut rig = Fixture::new("", vec![model("m", &["a", "b", "c", "d"], Some(100))]);
     let before = homes(&mut rig);
     assert!((30..70).contains(&before.iter().filter(|home| *home == "a").count()));
     rig.apply(vec![model("m", &["d", "c", "b"], Some(100))], 1);
@@ -178,7 +180,7 @@ fn pickers_give_the_best_replica_their_known_shares() {
         ("round-robin", 0.25),
     ] {
         let settings = format!("routing: {{profiles: {{p: {{scorers: {{session: 1}}, picker: {{type: {picker}}}}}}}}}");
-        let mut rig = Rig::new(&settings, vec![model("m", &["a", "b", "c", "d"], None)]);
+        let mut rig = Fixture::new(&settings, vec![model("m", &["a", "b", "c", "d"], None)]);
         let demand = with(stream(10), |caller| caller.session = Some(1));
         let home = complete(&mut rig, demand.clone()).0;
         let demand = with(demand, |caller| caller.profile = Some("p".into()));
@@ -190,7 +192,7 @@ fn pickers_give_the_best_replica_their_known_shares() {
 #[test]
 fn the_load_scorer_finds_a_slow_replica() {
     let mut rig =
-        Rig::new("routing: {profiles: {chat: {scorers: {load: 1}}}}", vec![model("m", &["a", "b"], Some(500))]);
+        Fixture::new("routing: {profiles: {chat: {scorers: {load: 1}}}}", vec![model("m", &["a", "b"], Some(500))]);
     for (name, seconds) in [("a", 1.0), ("b", 4.0)] {
         let request = rig.submit("m", with(stream(10), |caller| caller.pin = Some(name.into())));
         rig.wait(seconds);
@@ -202,7 +204,7 @@ fn the_load_scorer_finds_a_slow_replica() {
 
 #[test]
 fn a_pinned_request_waits_for_its_replica_without_holding_up_others() {
-    let mut rig = Rig::new("admission: {targetWaitingPerReplica: 0}", vec![model("m", &["a", "b"], Some(1))]);
+    let mut rig = Fixture::new("admission: {targetWaitingPerReplica: 0}", vec![model("m", &["a", "b"], Some(1))]);
     let pinned = [0; 2].map(|_| rig.submit("m", with(stream(10), |caller| caller.pin = Some("a".into()))));
     let free = rig.send();
     assert_eq!((rig.route(pinned[0]), rig.route(free)[0].as_str(), rig.queued()), (vec!["a".to_owned()], "b", 1));
@@ -217,7 +219,7 @@ fn a_pinned_request_waits_for_its_replica_without_holding_up_others() {
 
 #[test]
 fn an_unknown_profile_or_replica_is_refused() {
-    let mut rig = Rig::new("", vec![model("m", &["a"], None)]);
+    let mut rig = Fixture::new("", vec![model("m", &["a"], None)]);
     for demand in [
         with(stream(1), |caller| caller.pin = Some("x".into())),
         with(stream(1), |caller| caller.profile = Some("x".into())),

@@ -4,15 +4,15 @@ use llmgw_tenancy::{CacheUse, millis};
 
 use super::*;
 
-fn llama_cpp() -> Rig {
+fn llama_cpp() -> Fixture {
     let replicas = vec![ReplicaSpec { engine: EngineKind::Llamacpp, ..replica("a", Some(100)) }];
-    let mut rig = Rig::new("auth: {enabled: true}", vec![ModelRoute { replicas, ..model("m", &[], None) }]);
+    let mut rig = Fixture::new("auth: {enabled: true}", vec![ModelRoute { replicas, ..model("m", &[], None) }]);
     rig.dispatcher.shared_caches.connected(rig.now);
     rig.scrape("a", stats(0, 0, 0));
     rig
 }
 
-fn may_use_cache(rig: &mut Rig, salt: Option<u64>) -> bool {
+fn may_use_cache(rig: &mut Fixture, salt: Option<u64>) -> bool {
     let mut demand = stream(10);
     demand.caller.salt = salt;
     let request = rig.submit("m", demand);
@@ -49,7 +49,7 @@ fn an_engine_keeps_its_users_when_it_goes_to_another_model() {
 #[test]
 fn media_ids_are_rewritten_also_for_a_team_that_shares_its_cache() {
     for (settings, expected) in [("auth: {enabled: true}", Some(0)), ("", None)] {
-        let mut rig = Rig::new(settings, vec![model("m", &["a"], None)]);
+        let mut rig = Fixture::new(settings, vec![model("m", &["a"], None)]);
         let request = rig.send();
         assert_eq!(rig.decision(request).cloned().unwrap().unwrap().media_salt, expected);
     }
@@ -76,13 +76,13 @@ fn a_team_at_another_picker_or_a_missing_peer_update_disables_the_cache() {
 
 #[test]
 fn an_engine_that_takes_a_salt_always_uses_its_cache() {
-    let mut rig = Rig::new("auth: {enabled: true}", vec![model("m", &["a"], None)]);
+    let mut rig = Fixture::new("auth: {enabled: true}", vec![model("m", &["a"], None)]);
     assert_eq!([Some(1), Some(2), None].map(|salt| may_use_cache(&mut rig, salt)), [true; 3]);
 }
 
 #[test]
 fn a_llama_cpp_that_is_declared_as_another_engine_is_known_by_its_list_of_models() {
-    let mut rig = Rig::new("auth: {enabled: true}", vec![model("m", &["a"], Some(100))]);
+    let mut rig = Fixture::new("auth: {enabled: true}", vec![model("m", &["a"], Some(100))]);
     rig.dispatcher.shared_caches.connected(rig.now);
     let listing = crate::adapter::ModelList::read(br#"{"data": [{"id": "m", "owned_by": "llamacpp"}]}"#).unwrap();
     rig.dispatcher.listed(rig.status("a").id, Probe::NoMetrics, &listing, rig.now);

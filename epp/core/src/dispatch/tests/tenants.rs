@@ -5,8 +5,8 @@ use super::*;
 const SMALL: &str = "admission: {targetWaitingPerReplica: 0, quietTurn: 0s}\n\
                      limits: {maxRequestBytes: 1KiB, maxQueuedBytes: 4000B, maxConcurrentRequests: 8}";
 
-fn one_replica(settings: &str, slots: u32) -> Rig {
-    Rig::new(settings, vec![model("m", &["a"], Some(slots))])
+fn one_replica(settings: &str, slots: u32) -> Fixture {
+    Fixture::new(settings, vec![model("m", &["a"], Some(slots))])
 }
 
 #[test]

@@ -7,7 +7,7 @@ use super::*;
 use crate::{
     Api, Time,
     request::Withheld,
-    response::{Deadlines, EngineHead, Expectation},
+    response::{Deadlines, EngineHead, ExpectedResponse},
 };
 
 const PROMPT_TOKENS: usize = 10;
@@ -67,8 +67,8 @@ fn relay_with(
     for attempt in 0.. {
         relay.begin_attempt(None);
         let withheld = Withheld { running_usage: true, ..Withheld::default() };
-        let expected = Expectation { prompt_tokens: 1, withheld, ..Expectation::of(&request) };
-        let mut reader = Reply::new(expected, Deadlines::new(&settings.timeouts, true, Time::ZERO));
+        let expected = ExpectedResponse { prompt_tokens: 1, withheld, ..ExpectedResponse::of(&request) };
+        let mut reader = ResponseReader::new(expected, Deadlines::new(&settings.timeouts, true, Time::ZERO));
         reader.on_head(EngineHead::new(200, "text/event-stream"), false, Time::ZERO);
         let bytes = engine(&serde_json::from_slice(request.bytes()).unwrap(), attempt);
         for chunk in bytes.chunks(piece).map(Some).chain([None]) {

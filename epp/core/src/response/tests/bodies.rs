@@ -11,7 +11,7 @@ use super::*;
 use crate::{Dialect, ErrorReply};
 
 /// Returns the last step, with the bodies and the opening of all.
-fn read(head: EngineHead<'_>, body: &[u8], piece: usize) -> (Step, Reply) {
+fn read(head: EngineHead<'_>, body: &[u8], piece: usize) -> (Step, ResponseReader) {
     let mut reader = awaiting(expecting(Api::Chat), &Timeouts::default());
     let mut all = reader.on_head(head, false, Time::ZERO);
     for chunk in body.chunks(piece).map(Some).chain([None]) {

@@ -88,7 +88,7 @@ fn provisional_counts_are_replaced_by_later_counts_and_by_streamed_output() {
 
 #[test]
 fn running_usage_of_several_choices_is_summed_with_each_prompt_once() {
-    let expected = Expectation { sequences: 4, prompts: 2, ..expecting(Api::Completions) };
+    let expected = ExpectedResponse { sequences: 4, prompts: 2, ..expecting(Api::Completions) };
     let chunk = |index: u64, output: u64| {
         let usage = json!({"prompt_tokens": 10 + index / 2, "completion_tokens": output});
         event(json!({"choices": [{"index": index, "text": "a"}], "usage": usage}))
@@ -111,11 +111,11 @@ fn llama_cpp_finish(index: u64, cached: u64) -> String {
 fn llama_cpps_count_for_each_sequence_is_summed() {
     let events =
         [token(0, None), token(1, None), llama_cpp_finish(1, 24), llama_cpp_finish(0, 0), DONE.into()].concat();
-    let usage = deliver(Expectation { sequences: 2, ..expecting(Api::Chat) }, EVENTS, &events, &[]).usage;
+    let usage = deliver(ExpectedResponse { sequences: 2, ..expecting(Api::Chat) }, EVENTS, &events, &[]).usage;
     assert_eq!((counts(usage), usage.estimated), ((68, 24, 6), false));
 
     let response = json!({"output": [], "usage": {"input_tokens": 10, "output_tokens": 2}});
-    let expected = Expectation { sequences: 2, counts_each_sequence: true, ..expecting(Api::Responses) };
+    let expected = ExpectedResponse { sequences: 2, counts_each_sequence: true, ..expecting(Api::Responses) };
     let completed = event(json!({"type": "response.completed", "response": response}));
     assert_eq!(counts(deliver(expected, EVENTS, &completed.repeat(2), &[]).usage), (20, 0, 4));
     assert_eq!(counts(deliver(expected, JSON, &json!([response, response]).to_string(), &[]).usage), (20, 0, 4));
@@ -135,7 +135,7 @@ fn a_plain_response_is_put_together_from_llama_cpps_stream() {
         llama_cpp_finish(0, 0),
     ];
     let withheld = Withheld { stream: true, final_usage: true, timings: true, ..Withheld::default() };
-    let expected = Expectation { stream: false, sequences: 2, withheld, ..expecting(Api::Chat) };
+    let expected = ExpectedResponse { stream: false, sequences: 2, withheld, ..expecting(Api::Chat) };
     let assembled: Value =
         serde_json::from_str(&deliver(expected, EVENTS, &(events.concat() + DONE), &[90]).body).unwrap();
     assert_eq!((&assembled["object"], &assembled["usage"]["total_tokens"]), (&json!("chat.completion"), &json!(74)));
@@ -152,7 +152,7 @@ fn a_plain_response_is_put_together_from_llama_cpps_stream() {
 fn a_plain_response_with_only_its_first_sequences_count_is_estimated() {
     let choices = Vec::from_iter((0..4).map(|index| json!({"index": index, "text": "word".repeat(8)})));
     let body = json!({"choices": choices, "usage": {"prompt_tokens": 25, "completion_tokens": 8}, "timings": {"prompt_n": 25}});
-    let expected = Expectation { sequences: 4, prompts: 4, prompt_tokens: 100, ..expecting(Api::Completions) };
+    let expected = ExpectedResponse { sequences: 4, prompts: 4, prompt_tokens: 100, ..expecting(Api::Completions) };
     let usage = deliver(expected, JSON, &body.to_string(), &[]).usage;
     assert_eq!((counts(usage), usage.estimated), ((100, 0, 32), true));
 }

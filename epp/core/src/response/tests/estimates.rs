@@ -43,7 +43,7 @@ fn running_usage_overrides_the_estimate_from_text() {
 
 #[test]
 fn the_expected_cache_hit_counts_only_until_the_engine_reports_usage() {
-    let expected = Expectation { prompt_tokens: 1000, cached_share: 0.99, ..expecting(Api::Chat) };
+    let expected = ExpectedResponse { prompt_tokens: 1000, cached_share: 0.99, ..expecting(Api::Chat) };
     assert_eq!(usage_after(expected, &token(0, None)).cached, Some(990));
     assert_eq!(deliver(expected, EVENTS, &(token(0, Some("stop")) + USAGE_ONLY + DONE), &[]).usage.cached, None);
 }
@@ -58,7 +58,7 @@ fn a_plain_response_without_usage_is_estimated_from_its_text() {
 
 #[test]
 fn a_failure_costs_nothing_until_there_is_a_response_and_unseen_output_stays_within_the_cap() {
-    let (mut reader, _) = begin(Expectation { max_output: 50, ..expecting(Api::Chat) }, 200, EVENTS);
+    let (mut reader, _) = begin(ExpectedResponse { max_output: 50, ..expecting(Api::Chat) }, 200, EVENTS);
     assert_eq!(reader.work().charge(BillingOutcome::Failed), Usage::default());
     assert_eq!(reader.work().charge(BillingOutcome::Abandoned { hidden_tokens: 0 }).prompt, 99);
     reader.on_body(token(0, None).into(), false, Time::ZERO);
@@ -74,6 +74,7 @@ fn an_echoed_prompt_is_not_counted_as_output() {
     let response =
         json!({"choices": [{"text": "word ".repeat(800)}], "usage": {"prompt_tokens": 800, "completion_tokens": 0}});
     let usage =
-        deliver(Expectation { max_output: 0, ..expecting(Api::Completions) }, JSON, &response.to_string(), &[]).usage;
+        deliver(ExpectedResponse { max_output: 0, ..expecting(Api::Completions) }, JSON, &response.to_string(), &[])
+            .usage;
     assert_eq!((usage.prompt, usage.completion, usage.estimated), (800, 0, false));
 }

@@ -55,20 +55,20 @@ fn recording(name: &str) -> String {
     std::fs::read_to_string(format!("{}/recordings/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
 }
 
-fn expecting(api: Api) -> Expectation {
+fn expecting(api: Api) -> ExpectedResponse {
     let request = Request::read(api, br#"{"model":"m","stream":true}"#.into(), &[]).unwrap();
-    Expectation { prompt_tokens: 99, ..Expectation::of(&request) }
+    ExpectedResponse { prompt_tokens: 99, ..ExpectedResponse::of(&request) }
 }
 
-fn withholding_usage(api: Api) -> Expectation {
-    Expectation { withheld: Withheld { final_usage: true, ..Withheld::default() }, ..expecting(api) }
+fn withholding_usage(api: Api) -> ExpectedResponse {
+    ExpectedResponse { withheld: Withheld { final_usage: true, ..Withheld::default() }, ..expecting(api) }
 }
 
-fn awaiting(expected: Expectation, timeouts: &Timeouts) -> Reply {
-    Reply::new(expected, Deadlines::new(timeouts, expected.stream, Time::ZERO))
+fn awaiting(expected: ExpectedResponse, timeouts: &Timeouts) -> ResponseReader {
+    ResponseReader::new(expected, Deadlines::new(timeouts, expected.stream, Time::ZERO))
 }
 
-fn begin(expected: Expectation, status: u16, content_type: &str) -> (Reply, Step) {
+fn begin(expected: ExpectedResponse, status: u16, content_type: &str) -> (ResponseReader, Step) {
     let mut reader = awaiting(expected, &Timeouts::default());
     let step = reader.on_head(EngineHead::new(status, content_type), false, Time::ZERO);
     (reader, step)
@@ -79,7 +79,7 @@ fn event(data: Value) -> String {
 }
 
 /// What a stream has come to when its client leaves.
-fn usage_after(expected: Expectation, events: &str) -> Usage {
+fn usage_after(expected: ExpectedResponse, events: &str) -> Usage {
     let (mut reader, _) = begin(expected, 200, EVENTS);
     reader.on_body(events.into(), false, Time::ZERO);
     reader.usage()
@@ -92,7 +92,7 @@ struct Delivered {
     usage: Usage,
 }
 
-fn deliver(expected: Expectation, content_type: &str, body: &str, cuts: &[usize]) -> Delivered {
+fn deliver(expected: ExpectedResponse, content_type: &str, body: &str, cuts: &[usize]) -> Delivered {
     let (mut reader, _) = begin(expected, 200, content_type);
     let mut out = Vec::new();
     let mut start = 0;
@@ -146,7 +146,7 @@ proptest! {
     ) {
         for &(name, api, _) in RECORDINGS {
             let body = recording(name).replace('\n', line_ending);
-            let expected = Expectation { withheld: Withheld { final_usage: withhold_usage, running_usage: withhold_usage, ..Withheld::default() }, ..expecting(api) };
+            let expected = ExpectedResponse { withheld: Withheld { final_usage: withhold_usage, running_usage: withhold_usage, ..Withheld::default() }, ..expecting(api) };
             let mut cuts: Vec<usize> = cuts.iter().map(|cut| cut.index(body.len() + 1)).collect();
             cuts.sort_unstable();
             prop_assert_eq!(deliver(expected, type_of(name), &body, &cuts), deliver(expected, type_of(name), &body, &[]), "{}", name);
@@ -190,7 +190,7 @@ fn usage_is_found_only_at_the_top_of_a_json_body() {
 
 #[test]
 fn a_stream_with_several_choices_runs_past_the_first_finish() {
-    let expected = Expectation { sequences: 2, ..expecting(Api::Chat) };
+    let expected = ExpectedResponse { sequences: 2, ..expecting(Api::Chat) };
     let early = token(0, Some("stop")) + &token(1, None);
     assert_eq!(deliver(expected, EVENTS, &early, &[]).ending, Ending::Failed(Error::Truncated));
     let whole = early + &token(1, Some("stop"));
@@ -273,7 +273,7 @@ fn sse_comments_do_not_reset_the_idle_timeout() {
 
 #[test]
 fn only_the_total_timeout_applies_without_a_stream() {
-    let mut reader = awaiting(Expectation { stream: false, ..expecting(Api::Chat) }, &Timeouts::default());
+    let mut reader = awaiting(ExpectedResponse { stream: false, ..expecting(Api::Chat) }, &Timeouts::default());
     let hour = Duration::from_secs(3600);
     assert_eq!(reader.next_wakeup(), hour);
     assert_eq!(reader.on_time(hour, || Time::MAX), Step::refusal(Error::TotalTimeout(hour)));

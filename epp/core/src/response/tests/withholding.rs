@@ -20,7 +20,7 @@ fn stripping_injected_usage_gives_the_stream_that_the_engine_sends_by_default() 
         ("vllm/chat-stream-continuous-usage.sse", "vllm/chat-stream.sse"),
         ("llamacpp/chat-stream-usage.sse", "llamacpp/chat-stream.sse"),
     ] {
-        let delivered = deliver(Expectation { withheld, ..expecting(Api::Chat) }, EVENTS, &recording(asked), &[]);
+        let delivered = deliver(ExpectedResponse { withheld, ..expecting(Api::Chat) }, EVENTS, &recording(asked), &[]);
         assert_eq!(shape_of(&delivered.body), shape_of(&recording(unasked)), "{asked}");
     }
 }
@@ -28,7 +28,7 @@ fn stripping_injected_usage_gives_the_stream_that_the_engine_sends_by_default() 
 #[test]
 fn a_client_that_asked_for_usage_gets_it_once() {
     let expected =
-        Expectation { withheld: Withheld { running_usage: true, ..Withheld::default() }, ..expecting(Api::Chat) };
+        ExpectedResponse { withheld: Withheld { running_usage: true, ..Withheld::default() }, ..expecting(Api::Chat) };
     let delivered = deliver(expected, EVENTS, &recording("vllm/chat-stream-continuous-usage.sse"), &[]);
     assert_eq!(delivered.body.matches("\"usage\"").count(), 1);
     let only_count =
@@ -39,7 +39,7 @@ fn a_client_that_asked_for_usage_gets_it_once() {
 #[test]
 fn running_timings_are_removed_and_final_timings_are_kept() {
     let expected =
-        Expectation { withheld: Withheld { timings: true, ..Withheld::default() }, ..expecting(Api::Completions) };
+        ExpectedResponse { withheld: Withheld { timings: true, ..Withheld::default() }, ..expecting(Api::Completions) };
     let last = event(json!({"choices": [{"finish_reason": "stop"}], "timings": {"predicted_n": 2}}));
     let running = "id: 1\ndata: {\"timings\": {\"predicted_n\":1} , \"choices\":[{\"text\":\"a\"}]}\n\n";
     let delivered = deliver(expected, EVENTS, &format!("{running}{last}"), &[]);
@@ -62,7 +62,7 @@ fn a_last_choice_does_not_wait_long_for_a_usage_event() {
 #[test]
 fn final_usage_beside_an_empty_choice_is_kept_and_counts_for_all_choices() {
     let withheld = Withheld { running_usage: true, ..Withheld::default() };
-    let expected = Expectation { withheld, sequences: 2, ..expecting(Api::Chat) };
+    let expected = ExpectedResponse { withheld, sequences: 2, ..expecting(Api::Chat) };
     let usage = json!({"prompt_tokens": 9, "completion_tokens": 40});
     let last = event(json!({"choices": [{"index": 0, "delta": {}}], "usage": usage}));
     let stream = [token(0, Some("stop")), token(1, Some("stop")), last].concat();
