@@ -21,7 +21,8 @@ fn batch(events: Value) -> Batch {
     Batch::decode(&rmp_serde::to_vec(&json!([1.5, events, 0])).unwrap()).unwrap()
 }
 
-/// Blocks of two tokens, which count up from `first`. A block's hash is 100 more than its first token.
+/// A `BlockStored` event with blocks of two tokens, whose ids count up from `first`. A block's hash is its first
+/// token's id plus 100.
 fn stored(first: u32, blocks: u32, parent: Option<u32>) -> Value {
     let hashes = (0..blocks).map(|block| 100 + first + 2 * block);
     let ids = first..first + 2 * blocks;
@@ -83,7 +84,7 @@ fn list_and_map_encodings_and_sglang_salts_are_parsed() {
 }
 
 #[test]
-fn a_block_stays_until_its_last_copy_goes_and_the_last_token_is_never_cached() {
+fn a_block_stays_until_its_last_copy_is_removed_and_a_prompts_last_token_never_counts_as_cached() {
     let mut index = PreciseIndex::default();
     assert_eq!(cached(&index, 0..9), None);
     feed(&mut index, json!([stored(0, 2, None), stored(4, 1, Some(102)), stored(4, 1, Some(102)), removed(104)]));
@@ -120,7 +121,7 @@ fn after_lost_events_the_index_is_trusted_once_the_cache_turns_over_and_relearns
 }
 
 #[test]
-fn media_other_attention_and_too_many_blocks_are_never_taken_for_a_match() {
+fn media_blocks_sliding_window_attention_and_an_overfull_index_never_give_a_match() {
     let mut index = PreciseIndex::default();
     let mut image = stored(0, 2, None);
     let mut window = stored(8, 1, None);
@@ -136,7 +137,7 @@ fn media_other_attention_and_too_many_blocks_are_never_taken_for_a_match() {
 }
 
 #[test]
-fn a_source_is_read_from_either_engine() {
+fn the_event_ports_are_read_from_vllms_and_sglangs_responses() {
     let read = |engine, response: Value| EventSource::read(engine, response.to_string().as_bytes());
     let rank = json!({"endpoint": "tcp://*:5557", "replay_endpoint": "tcp://[::1]:5558"});
     assert_eq!(read(EngineKind::Vllm, json!({"0": rank})), Ok(EventSource { port: 5557, replay_port: Some(5558) }));
@@ -150,7 +151,7 @@ proptest! {
     #![proptest_config(crate::seeded(2000))]
 
     #[test]
-    fn a_damaged_batch_is_refused_or_leaves_the_index_sound(damage in prop::collection::vec((0..400usize, any::<u8>()), 1..4)) {
+    fn a_damaged_batch_is_refused_or_indexes_no_more_blocks_than_the_original(damage in prop::collection::vec((0..400usize, any::<u8>()), 1..4)) {
         let mut payload = recorded(include_str!("../../recordings/vllm/kv-events-lora.hex")).swap_remove(0);
         let length = payload.len();
         for (at, byte) in damage {

@@ -161,7 +161,7 @@ fn a_byte_order_mark_is_dropped() {
 }
 
 #[test]
-fn only_the_changed_fields_change() {
+fn a_rewrite_keeps_the_bytes_of_fields_that_it_does_not_change() {
     let schema = r#""tools" : [{"z":1.0,"a":1e3,"m":"\u00e9"}]"#;
     let (body, injected) = rewritten(&format!("{{ \"model\": \"alias\",\n {schema},\"stream\":true }}\n"), "org/m");
     assert_eq!(
@@ -260,7 +260,7 @@ proptest! {
     #![proptest_config(crate::seeded(300))]
 
     #[test]
-    fn steering_fields_go_and_the_rest_keep_their_order(
+    fn fields_that_steer_the_engine_are_removed_and_the_rest_keep_their_order(
         names in subsequence(vec!["priority", "a", "cache_salt", "b", "bootstrap_host", "rid", "c"], 0..=7).prop_shuffle(),
         model_at in 0..8usize,
     ) {
@@ -290,7 +290,7 @@ fn only_a_request_with_one_plain_prompt_is_sent_to_be_tokenized() {
 }
 
 #[test]
-fn an_engines_own_fields_cannot_hide_tokens() {
+fn engine_specific_prompt_fields_are_counted_and_stream_interval_is_removed() {
     let body =
         r#"{"model":"m","stream_interval":200,"input_ids":[1,2,3],"previous_input_messages":[{"content":"12345678"}]}"#;
     let request = Request::read(Api::Chat, body.into(), &[]).unwrap();
@@ -380,7 +380,7 @@ fn an_output_cap_overrides_every_field_that_could_exceed_it() {
 }
 
 #[test]
-fn a_budget_for_thinking_stays_below_a_cap() {
+fn a_thinking_budget_is_lowered_to_below_the_output_cap() {
     let asked = json!({"max_tokens": 32_000, "thinking": {"type": "enabled", "budget_tokens": 31_999}});
     let (body, _) = sent(Api::Messages, asked, Rewrite { output_cap: Some(5000), ..Rewrite::default() });
     assert_eq!(body["thinking"], json!({"type": "enabled", "budget_tokens": 4999}));
@@ -455,7 +455,7 @@ fn media_uuids_are_scoped_to_the_team_and_other_uuids_are_unchanged() {
 }
 
 #[test]
-fn embeddings_and_rerank_are_salted_where_the_engine_can() {
+fn embeddings_and_rerank_get_a_cache_salt_only_if_the_engine_supports_it() {
     for (api, salts_pooling) in [(Api::Embeddings, true), (Api::Rerank, true), (Api::Rerank, false)] {
         let sent =
             engine_body(api, &json!({"model": "m"}), Rewrite { salt: Some(1), salts_pooling, ..Rewrite::default() });
@@ -464,7 +464,7 @@ fn embeddings_and_rerank_are_salted_where_the_engine_can() {
 }
 
 #[test]
-fn a_shared_llama_cpp_is_kept_from_matching_other_teams_prompts_on_every_route() {
+fn a_shared_cache_is_turned_off_on_the_responses_api_and_split_by_a_team_marker_on_the_messages_api() {
     let shared = |salt| Rewrite { salt: Some(salt), prompt_cache: PromptCache::Shared, ..Rewrite::default() };
     for body in [json!({"model": "m"}), json!({"model": "m", "cache_prompt": true})] {
         assert_eq!(engine_body(Api::Responses, &body, shared(1))["cache_prompt"], false);

@@ -1,4 +1,4 @@
-//! Tenancy tests beyond the limiters' common suite, such as pickers' shares and the limit on any one-minute window.
+//! Tests of key validity, rate limits, budgets and warnings that the limiters' common test suite does not cover.
 
 use std::sync::Arc;
 
@@ -26,7 +26,7 @@ fn claim(limits: Limits, at: i64, tokens: u64, cost: i64) -> QuotaClaim {
     }
 }
 
-/// Returns whether it was admitted.
+/// Reserves `claim` and, if it is admitted, charges its full cost. Returns whether it was admitted.
 fn spend(ledger: &mut Ledger, claim: &QuotaClaim) -> bool {
     let is_admitted = ledger.reserve(claim).refusal.is_none();
     if is_admitted {
@@ -90,7 +90,7 @@ fn a_key_is_valid_only_with_all_its_ancestors_and_until_it_expires() {
     assert_eq!(error(&directory, 0), Some(Error::InvalidKey));
 }
 
-/// Sends a request, and returns whether it was admitted and its warning headers.
+/// Like `spend`, but also returns the values of the warning headers.
 fn warned(ledger: &mut Ledger, claim: &QuotaClaim) -> (bool, String) {
     let verdict = ledger.reserve(claim);
     let headers = Warnings::of(claim, &verdict, ledger, &[80, 100]).headers();
@@ -102,11 +102,11 @@ fn warned(ledger: &mut Ledger, claim: &QuotaClaim) -> (bool, String) {
 }
 
 #[test]
-fn a_budget_warns_before_it_refuses_and_a_top_up_ends_by_itself() {
+fn a_budget_warns_before_it_refuses_and_a_top_up_expires() {
     let mut ledger = Ledger::default();
     let limits = Limits { daily_budget: Some(Amount(100)), ..Limits::default() };
     assert_eq!(warned(&mut ledger, &claim(limits.clone(), NOON, 1, 40)), (true, String::new()));
-    // This refusal is for the request's size.
+    // This request costs more than is left. Only 40% of the budget is spent, so there is no warning.
     assert_eq!(warned(&mut ledger, &claim(limits.clone(), NOON, 1, 70)), (false, String::new()));
     let mut request = claim(limits, NOON, 1, 40);
     assert_eq!(warned(&mut ledger, &request), (true, String::new()));
@@ -121,7 +121,7 @@ fn a_budget_warns_before_it_refuses_and_a_top_up_ends_by_itself() {
 }
 
 #[test]
-fn an_observed_limit_is_reported_and_refuses_nothing() {
+fn an_observe_only_limit_is_reported_and_refuses_nothing() {
     let mut ledger = Ledger::default();
     let observe = Quota { rpm: Some(1), tpm: Some(25), monthly_budget: Some(Amount(35)), ..Quota::default() };
     let request = claim(Limits { observe, ..Limits::default() }, NOON, 10, 10);

@@ -80,7 +80,7 @@ fn issuer_audience_dates_and_signature_are_all_checked() {
 }
 
 #[test]
-fn no_token_chooses_its_own_algorithm() {
+fn a_token_is_refused_if_its_algorithm_does_not_fit_the_key_or_it_has_a_critical_header() {
     let signer = Signer::new("a");
     let shared = json!({"kty": "oct", "kid": "a", "k": URL_SAFE_NO_PAD.encode("public")});
     let issuers = issuers_with(json!([shared, signer.jwk()]));

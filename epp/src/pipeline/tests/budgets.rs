@@ -1,4 +1,4 @@
-//! A budget holds, and a `tpm` counts only the work that engines do.
+//! Tests that output caps keep requests within a budget, and that a `tpm` limit does not count cached tokens.
 
 use super::*;
 
@@ -68,6 +68,7 @@ async fn a_cap_stays_within_the_context_and_is_dropped_if_the_engine_finds_less_
 async fn a_cap_does_not_lengthen_a_completion_without_max_tokens() {
     let mut fixture = Fixture::new(false, json!({"dailyBudget": "0.1"})).await;
     let _client = fixture.send(Api::Completions, json!({}));
+    // The Completions API's default for `max_tokens` is 16.
     assert_eq!(cap_of(&fixture.call().await), Some(16));
 }
 
@@ -87,7 +88,7 @@ async fn a_spent_budget_does_not_make_coding_agents_retry() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_agents_cached_turns_fit_an_ordinary_tpm() {
+async fn a_coding_agents_cached_turns_fit_an_ordinary_tpm() {
     for (prompt, cached) in [(20_000, 19_000), (150_000, 148_000)] {
         let mut fixture = Fixture::new(false, json!({"tpm": 100_000})).await;
         for turn in 0..12 {
@@ -101,7 +102,7 @@ async fn an_agents_cached_turns_fit_an_ordinary_tpm() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_cold_prompt_that_is_larger_than_the_tpm_is_admitted_and_then_waited_for() {
+async fn an_uncached_prompt_larger_than_the_tpm_is_admitted_and_the_next_request_is_refused_for_a_minute() {
     let mut fixture = Fixture::new(false, json!({"tpm": 1000})).await;
     let large = fixture.send(Api::Chat, json!({"messages": "word".repeat(5000)}));
     fixture.call().await.respond(5000, 0, 1);

@@ -1,4 +1,4 @@
-//! A cap that does not fit the context is lowered, by what the engine says and not by our estimate.
+//! Tests of lowering an output cap that does not fit the context, using the engine's refusals and token counts.
 
 use super::*;
 
@@ -21,7 +21,7 @@ async fn fixture(is_relayed: bool) -> Fixture {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_engines_count_decides_between_a_lower_cap_and_an_overflow() {
+async fn the_engines_token_count_decides_between_a_lower_cap_and_a_context_overflow() {
     let cases = [Api::Chat, Api::Completions, Api::Messages].map(|api| [(api, false), (api, true)]);
     for (api, stream) in cases.into_iter().flatten() {
         let mut fixture = fixture(false).await;

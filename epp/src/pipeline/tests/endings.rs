@@ -1,4 +1,4 @@
-//! However and wherever a request ends, its reservation, its usage record and the metrics agree.
+//! Tests that a request's reservation, usage record and metrics agree, however and at whatever stage it ends.
 
 use llmgw_epp_core::{request::Credentials, tenancy::QuotaClaim};
 use llmgw_tenancy::Period;
@@ -7,6 +7,7 @@ use prometheus_client::{encoding::text, registry::Registry};
 use super::*;
 use crate::metrics::{Exporter, TeamExporter};
 
+/// How far a request gets before it is ended.
 #[derive(Debug, Clone, Copy, PartialEq, PartialOrd)]
 enum Reached {
     Upload,
@@ -33,14 +34,14 @@ struct Case {
     is_stream: bool,
     reached: Reached,
     cause: Cause,
-    /// The engine's counts.
+    /// The engine reports `prompt`, `cached` and `output` as its token counts.
     prompt: u64,
     cached: u64,
     output: u64,
 }
 
 impl Case {
-    /// The prompt, its cached part and the output that must be charged.
+    /// The prompt, cached and output tokens that must be charged.
     fn bill(self) -> [u64; 3] {
         let generates = GENERATING.contains(&self.api);
         let is_complete = self.reached == Reached::End || (self.reached == Reached::ClosingEvent && self.is_stream);
@@ -53,7 +54,7 @@ impl Case {
         }
     }
 
-    /// Returns the request at the engine, if it is still open there.
+    /// Advances the request to the stage `self.reached`. Returns the engine's call, if that is still open.
     async fn reach(self, fixture: &mut Fixture, client: &Client) -> Option<Call> {
         if self.reached == Reached::Queue {
             fixture.scale_to(0);

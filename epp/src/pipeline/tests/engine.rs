@@ -50,7 +50,8 @@ impl Call {
 
     pub(super) fn begin(&mut self) {
         self.begin_with(200, if self.is_stream() { "text/event-stream" } else { "application/json" });
-        // The stand-in for Envoy has no filters for a takeover, which the system tests cover.
+        // An SSE comment begins the body at once. After headers alone, the picker can write to the client only through
+        // Envoy's takeover filters, which the mock Envoy lacks and the system tests cover.
         if self.is_stream() {
             self.send(":\n\n".into());
         }
@@ -70,7 +71,7 @@ impl Call {
         self.send(json!({if self.api == Api::Tokenize { "count" } else { "input_tokens" }: tokens}).to_string());
     }
 
-    /// Each token is an event. A plain answer only begins.
+    /// Sends one event for each token. For a response that is not a stream, sends only the start of the JSON body.
     pub(super) fn generate(&self, tokens: u64) {
         if !self.is_stream() {
             return self.send(r#"{"choices":[{"text":"a"}],"#.into());

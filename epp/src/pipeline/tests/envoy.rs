@@ -1,5 +1,5 @@
-//! Stands in for Envoy and one client: it speaks ext_proc, calls the engine of a request that is forwarded, and keeps
-//! what the client would get.
+//! A mock of Envoy and one client. It speaks ext_proc to the picker, calls the engine when the picker forwards a
+//! request, and records what the client would receive.
 
 use std::{
     collections::HashMap,
@@ -37,10 +37,10 @@ use crate::{
     pipeline,
 };
 
-/// What a client has got so far.
+/// What a client has received so far.
 #[derive(Debug, Clone, Default)]
 pub(super) struct ClientResponse {
-    /// With `:status`.
+    /// Includes the pseudo-header `:status`.
     pub(super) headers: HashMap<String, String>,
     pub(super) body: String,
     pub(super) is_complete: bool,

@@ -1,4 +1,4 @@
-//! The pipeline on a virtual clock, between a stand-in for Envoy and engines that the tests script.
+//! Tests of the pipeline on a virtual clock, between a mock Envoy and mock engines, and the fixture that they share.
 
 mod budgets;
 mod caps;
@@ -68,7 +68,7 @@ impl Fixture {
         fixture
     }
 
-    /// With none, requests are held until there is a replica.
+    /// Sets the number of replicas. With zero, requests are held for up to ten minutes.
     fn scale_to(&self, replicas: u8) {
         let replica = |number| ReplicaSpec {
             name: format!("m/{number}").into(),
@@ -96,7 +96,7 @@ impl Fixture {
         });
     }
 
-    /// The first replica is scraped, and has generated this many tokens in all.
+    /// Reports a scrape of the first replica, with `running` requests and `generated` output tokens in total.
     fn scrape(&self, running: u32, generated: u64) {
         let decoded = Some(Decoded::Tokens(generated));
         let stats =
@@ -118,7 +118,7 @@ impl Fixture {
         (self.hub.clock.now() - self.hub.clock.started).as_millis() as u64 / 20
     }
 
-    /// `extra` is added to the body. Its prompt is estimated at 100 tokens.
+    /// Sends a request with the fields of `extra`. Unless they include a prompt, it gets one estimated at 100 tokens.
     fn send(&self, api: Api, extra: Value) -> Client {
         let client = Client::connect(&self.hub, api);
         client.upload(&body(api, extra));
@@ -130,7 +130,7 @@ impl Fixture {
         tokio::time::timeout(Duration::from_secs(5), self.calls.recv()).await.expect("no engine was called").unwrap()
     }
 
-    /// Waits until every request is over.
+    /// Waits ten seconds, asserts that no request or reservation is still open, and returns the final usage records.
     async fn usage(&self) -> Vec<UsageRecord> {
         sleep(Duration::from_secs(10)).await;
         assert_eq!((self.hub.open_requests.len(), self.tenancy.ledger.lock().open()), (0, 0));

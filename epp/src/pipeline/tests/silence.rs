@@ -1,4 +1,4 @@
-//! Tests that slow responses arrive whole, and that hung ones time out.
+//! Tests of keep-alives and timeouts: slow responses arrive whole, and hung ones time out.
 
 use super::*;
 
@@ -35,7 +35,7 @@ async fn output_that_is_held_back_for_five_minutes_arrives_whole() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_hung_engine_is_noticed_after_a_minute_or_after_two_without_a_token() {
+async fn a_hung_stream_times_out_after_one_minute_or_after_two_if_it_has_had_no_token() {
     for ((api, is_relayed), (tokens, seconds)) in
         every_stream().flat_map(|stream| [(stream, (1, 60)), (stream, (0, 120))])
     {
@@ -64,7 +64,7 @@ async fn a_long_prompt_has_time_for_a_prefill_that_shows_no_progress() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_stream_on_a_draining_replica_is_not_ended_for_its_silence() {
+async fn a_silent_stream_on_a_draining_replica_lasts_until_the_drain_timeout() {
     let (fixture, client, call) = begun(Api::Chat, false).await;
     call.generate(1);
     fixture.work_for(10).await;
@@ -76,7 +76,7 @@ async fn a_stream_on_a_draining_replica_is_not_ended_for_its_silence() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_replica_that_is_withdrawn_because_it_hangs_keeps_no_stream() {
+async fn a_stream_on_a_replica_that_hung_before_it_was_withdrawn_gets_the_usual_idle_timeout() {
     let (fixture, client, call) = begun(Api::Chat, false).await;
     call.generate(1);
     sleep(Duration::from_secs(10)).await;
@@ -101,7 +101,7 @@ async fn a_plain_response_after_a_keep_alive_is_a_failure_and_costs_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_stream_that_is_not_read_ends_although_its_replica_works() {
+async fn a_stream_that_its_client_does_not_read_times_out_although_its_replica_makes_progress() {
     let (fixture, client, call) = begun(Api::Chat, false).await;
     call.generate(1);
     fixture.work_for(50).await;
@@ -137,7 +137,7 @@ async fn a_stream_is_kept_alive_while_its_model_starts_and_a_later_error_is_an_e
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_refusal_from_an_ordinary_queue_keeps_its_status() {
+async fn a_stream_that_times_out_in_the_queue_of_a_running_model_gets_status_504() {
     let fixture = Fixture::new(false, json!({})).await;
     let clients = Vec::from_iter((0..60).map(|_| fixture.send(Api::Messages, json!({"stream": true}))));
     sleep(Duration::from_secs(31)).await;

@@ -1,4 +1,4 @@
-//! A client that leaves pays for what the engine had generated, although it has not seen it.
+//! Tests that a client that disconnects is charged for output that the engine had generated but not yet sent.
 
 use super::*;
 
@@ -71,7 +71,7 @@ async fn a_cancelled_stream_pays_for_output_that_was_held_back_but_not_on_a_hung
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_cancelled_stream_pays_the_cached_price_for_a_prompt_that_its_replica_had() {
+async fn a_cancelled_stream_is_billed_as_cached_for_a_prompt_that_its_replica_has_served_before() {
     let mut fixture = Fixture::new(false, json!({})).await;
     let long = json!({"stream": true, "messages": "word".repeat(10_000)});
     let _earlier = fixture.send(Api::Chat, long.clone());

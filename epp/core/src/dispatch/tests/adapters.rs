@@ -32,11 +32,11 @@ fn grant(rig: &mut Fixture) -> Grant {
 }
 
 #[test]
-fn an_adapter_stays_on_one_replica_until_that_is_much_busier_than_another() {
+fn an_adapter_stays_on_one_replica_until_that_replica_is_much_busier_than_another() {
     let mut rig = tuned([EngineKind::Vllm; 2]);
     let first = grant(&mut rig);
     assert!(first.missing_adapter.is_some() && first.replicas.len() == 1, "a backup must have it loaded");
-    // It is preferred while it is still loading.
+    // The first replica is preferred even while it is still loading the adapter.
     assert_eq!(grant(&mut rig).replicas, first.replicas);
     rig.dispatcher.adapter_loaded(rig.tickets[0]);
     for _ in 2..17 {
@@ -47,7 +47,7 @@ fn an_adapter_stays_on_one_replica_until_that_is_much_busier_than_another() {
 }
 
 #[test]
-fn an_adapter_from_another_source_or_before_a_restart_is_loaded_again() {
+fn an_adapter_is_loaded_again_if_its_source_differs_or_the_engine_has_restarted() {
     let mut rig = tuned([EngineKind::Vllm, EngineKind::Llamacpp]);
     list(&mut rig, "a", "/v0");
     assert!(grant(&mut rig).missing_adapter.is_some());
@@ -60,7 +60,7 @@ fn an_adapter_from_another_source_or_before_a_restart_is_loaded_again() {
 }
 
 #[test]
-fn an_idle_replica_that_cannot_serve_the_adapter_neither_shortens_the_queue_nor_delays_a_retry() {
+fn an_idle_replica_that_cannot_serve_the_adapter_neither_causes_refusals_nor_delays_a_retry() {
     let mut rig = tuned([EngineKind::Vllm, EngineKind::Llamacpp]);
     let mut retry = stream(10);
     retry.caller.avoided.push(replica("a", None).address);
@@ -71,7 +71,7 @@ fn an_idle_replica_that_cannot_serve_the_adapter_neither_shortens_the_queue_nor_
 }
 
 #[test]
-fn sglang_serves_the_adapters_it_lists_and_no_fallback_is_used() {
+fn an_adapter_request_to_sglang_is_refused_without_fallback_until_the_engine_lists_the_adapter() {
     let mut rig = tuned([EngineKind::Sglang, EngineKind::Llamacpp]);
     let refusal = rig.dispatcher.submit("tuned".into(), stream(10), 0, 0, rig.now);
     assert_eq!(refusal, Err(Error::NoReplica("tuned".into())));

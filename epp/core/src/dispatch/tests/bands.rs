@@ -1,18 +1,18 @@
-//! Tests of priority bands, fair share between tenants and quiet turns.
+//! Tests of priority bands, fair share between tenants, quiet turns and the division of slots between pickers.
 
 use super::*;
 
 const TIGHT: &str = "admission: {targetWaitingPerReplica: 0, quietTurn: 0s, queueCapacityPerBand: 4}\n\
                      limits: {maxRequestBytes: 1KiB, maxQueuedBytes: 3000B}";
 
-/// One slot, which the first request has taken.
+/// A model with a single slot, which request 0 has taken.
 fn occupied(settings: &str) -> Fixture {
     let mut rig = Fixture::new(settings, vec![model("m", &["a"], Some(1))]);
     rig.send();
     rig
 }
 
-/// Ends each request as it gets the slot, and returns their order.
+/// Finishes the request `running`, and then each request that gets the slot. Returns the order of those later requests.
 fn serve_all(rig: &mut Fixture, mut running: usize, output_tokens: impl Fn(usize) -> u64) -> Vec<usize> {
     let mut order = vec![running];
     loop {
@@ -86,7 +86,7 @@ fn an_idle_tenant_earns_no_credit() {
 }
 
 #[test]
-fn the_engines_count_corrects_a_tenants_account() {
+fn reported_usage_counts_towards_fair_share_when_no_output_was_streamed() {
     let mut rig = Fixture::new("admission: {targetWaitingPerReplica: 0}", vec![model("m", &["a"], Some(1))]);
     let sent = ["unstreamed", "unstreamed", "other", "other"].map(|tenant| rig.submit("m", from(GOLD, tenant, 10)));
     rig.dispatcher.finish(
@@ -120,7 +120,7 @@ fn a_tenant_with_one_small_request_at_a_time_does_not_alternate_with_huge_ones()
 }
 
 #[test]
-fn wide_requests_leave_the_reserve_and_huge_ones_do_not_block_the_pool() {
+fn requests_with_many_sequences_leave_the_slot_reserve_and_huge_prompts_do_not_block_the_pool() {
     for (sequences, expected) in [(16, 48), (500, 57)] {
         let mut rig = Fixture::new(TIGHT, vec![model("m", &["a"], Some(64))]);
         for _ in 0..5 {
@@ -141,7 +141,7 @@ fn wide_requests_leave_the_reserve_and_huge_ones_do_not_block_the_pool() {
 }
 
 #[test]
-fn pickers_shares_never_add_up_to_the_reserve() {
+fn a_low_bands_slots_are_divided_between_pickers_so_that_the_reserve_stays_free() {
     let mut rig = Fixture::new(TIGHT, vec![]);
     rig.apply(vec![model("m", &["a"], Some(8))], 2);
     for _ in 0..7 {
@@ -181,7 +181,7 @@ fn buffer_memory_goes_to_higher_bands_and_then_to_lighter_tenants() {
 }
 
 #[test]
-fn tenants_that_have_left_are_forgotten() {
+fn tenants_without_open_requests_are_forgotten() {
     let mut rig = Fixture::new("", vec![model("m", &["a"], None)]);
     for number in 0..20_000 {
         let request = rig.submit("m", from(GOLD, &number.to_string(), 10));
@@ -192,7 +192,7 @@ fn tenants_that_have_left_are_forgotten() {
 }
 
 #[test]
-fn the_band_becomes_the_engines_priority_where_all_attempts_read_it_alike() {
+fn the_band_becomes_an_engine_priority_only_if_the_chosen_replica_and_its_backups_use_the_same_scale() {
     use EngineKind::{Llamacpp, Sglang, Vllm};
     for (engines, expected) in [
         ([Vllm, Vllm], [Some(-100), None, Some(200)]),
@@ -246,7 +246,7 @@ fn a_queue_wakes_when_a_quiet_turn_ends() {
 }
 
 #[test]
-fn pickers_share_the_headroom_and_none_starves() {
+fn a_picker_takes_slots_that_other_pickers_leave_unused_and_gives_them_back() {
     let mut rig = Fixture::new(TIGHT.replace("Band: 4", "Band: 999").as_str(), vec![]);
     rig.apply(vec![model("m", &["a"], Some(90))], 3);
     rig.scrape("a", stats(0, 0, 1));

@@ -1,10 +1,11 @@
-//! Tests of admission that keeps active conversations in the KV cache.
+//! Tests of admission by KV cache space and prefill load, which keeps active conversations cached. One test covers
+//! data-parallel ranks.
 
 use super::*;
 
 const CACHE_TOKENS: u64 = 300_000;
 
-/// A turn of the conversation `number`, whose prompt begins with all its shorter ones.
+/// A turn of the conversation `number`. Each shorter prompt of that conversation is a prefix of this one.
 fn turn(number: u32, tokens: u64) -> Demand {
     let text = number.to_le_bytes().repeat(tokens as usize);
     Demand { prefix: Prefix::of([&text[..]]), ..stream(tokens) }
@@ -22,7 +23,7 @@ fn serve(rig: &mut Fixture, demand: Demand) {
     scrape(rig);
 }
 
-/// Conversations 1 and 2 hold two thirds of the cache, and each returns every two seconds.
+/// Conversations 1 and 2 hold two thirds of the cache, and each sends a turn every two seconds.
 fn two_conversations() -> Fixture {
     let mut rig = Fixture::new("", vec![model("m", &["a"], Some(100))]);
     scrape(&mut rig);
@@ -42,7 +43,7 @@ fn reason(rig: &Fixture, request: usize) -> Option<WaitReason> {
 }
 
 #[test]
-fn a_cold_prompt_waits_for_idle_conversations_while_their_turns_and_short_prompts_pass() {
+fn an_uncached_prompt_waits_while_conversations_fill_the_cache_but_their_turns_and_short_prompts_pass() {
     let mut rig = two_conversations();
     let cold = rig.submit("m", turn(3, 100_000));
     assert_eq!(reason(&rig, cold), Some(WaitReason::CacheFull));
@@ -55,7 +56,7 @@ fn a_cold_prompt_waits_for_idle_conversations_while_their_turns_and_short_prompt
     serve(&mut rig, stream(1000));
     assert!(rig.decision(cold).is_none());
 
-    // Neither comes back.
+    // Neither conversation sends another turn.
     rig.wait(25.0);
     scrape(&mut rig);
     assert_eq!(rig.route(cold), ["a"]);
@@ -65,7 +66,7 @@ fn a_cold_prompt_waits_for_idle_conversations_while_their_turns_and_short_prompt
 fn quick_prefills_are_not_held_until_they_take_much_of_a_replicas_time() {
     let mut rig = two_conversations();
     keep_talking(&mut rig, 30);
-    // It does not fit beside the other two.
+    // This prompt does not fit in the cache beside the two conversations, but is admitted.
     serve(&mut rig, turn(3, 75_000));
     let held = (4..20).find(|number| {
         let quick = rig.submit("m", turn(*number, 75_000));
@@ -118,7 +119,7 @@ fn single_turn_prompts_do_not_delay_other_requests() {
 }
 
 #[test]
-fn an_agents_header_frees_the_context_that_a_compaction_has_replaced() {
+fn a_conversation_id_frees_the_context_that_a_compaction_has_replaced() {
     let mut rig = two_conversations();
     let named = |demand| Demand { conversation_id: Some(7), ..demand };
     serve(&mut rig, named(turn(1, 100_000)));
@@ -161,7 +162,7 @@ fn room_is_kept_for_expected_output_until_a_request_is_about_to_be_refused() {
 }
 
 #[test]
-fn a_cache_whose_size_is_not_stated_is_measured_by_its_use() {
+fn an_unreported_cache_size_is_inferred_from_the_kv_usage_gauge() {
     let mut rig = Fixture::new("", vec![model("m", &["a"], Some(100))]);
     let request = rig.submit("m", stream(9999));
     rig.token(request);
@@ -184,7 +185,7 @@ fn conversation_state_is_bounded() {
 }
 
 #[test]
-fn a_backup_is_another_engines_rank_of_the_same_number() {
+fn a_backup_is_the_same_data_parallel_rank_on_another_replica() {
     let mut rig = Fixture::new("", vec![model("m", &["a", "b"], Some(8))]);
     for name in ["a", "b"] {
         rig.dispatcher.count_ranks(rig.status(name).id, 2, rig.now);
@@ -201,7 +202,7 @@ fn a_backup_is_another_engines_rank_of_the_same_number() {
 }
 
 #[test]
-fn a_flood_that_is_held_back_does_not_end_the_protection() {
+fn a_flood_of_uncached_prompts_is_held_while_conversations_continue() {
     let mut rig = two_conversations();
     let flood = Vec::from_iter((10..250).map(|number| rig.submit("m", turn(number, 100_000))));
     keep_talking(&mut rig, 1);
@@ -230,7 +231,7 @@ fn pinned_prompts_wait_for_their_prefill_without_being_refused() {
 }
 
 #[test]
-fn long_prompts_overflow_to_a_lower_pool_only_after_a_while() {
+fn a_long_prompt_waits_before_it_overflows_to_a_lower_priority_pool() {
     let lower = ReplicaSpec { priority: 1, ..replica("b", Some(100)) };
     let mut rig =
         Fixture::new("", vec![ModelRoute { replicas: vec![replica("a", Some(100)), lower], ..model("m", &[], None) }]);

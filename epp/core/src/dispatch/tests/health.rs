@@ -18,7 +18,7 @@ fn send_to(rig: &mut Fixture, name: &str, demand: Demand) -> usize {
     panic!("{name} gets no requests");
 }
 
-/// The engine is broken, and treats a canary as it treats any request.
+/// Ends `times` requests on the replica `name` with `outcome`. Any canary that follows gets the same outcome.
 fn fail(rig: &mut Fixture, name: &str, outcome: Outcome, times: usize) {
     for _ in 0..times {
         let request = send_to(rig, name, stream(10));
@@ -56,10 +56,10 @@ fn consecutive_failures_eject_for_a_cooldown_that_doubles() {
 }
 
 #[test]
-fn requests_that_break_a_healthy_engine_never_eject_it() {
+fn failed_requests_never_eject_a_replica_whose_canaries_succeed() {
     let main = ModelRoute { fallbacks: vec!["f".into()], ..model("m", &["a"], None) };
     let mut rig = Fixture::new("", vec![main, model("f", &["z"], None)]);
-    // It has only embeddings, and answers 500 on every other route.
+    // The engine serves only embeddings, and answers 500 on every other route.
     let engine = |api| if api == Api::Embeddings { Outcome::Completed } else { Outcome::InternalError };
     let mut canaries = 0;
     for outcome in [Outcome::InternalError, Outcome::Fault].repeat(15) {
@@ -73,7 +73,7 @@ fn requests_that_break_a_healthy_engine_never_eject_it() {
 }
 
 #[test]
-fn a_canary_that_waits_behind_our_own_plain_requests_ejects_nothing() {
+fn a_canary_timeout_does_not_eject_a_replica_that_has_a_request_in_flight() {
     for (is_busy, health_status) in [(true, HealthStatus::Healthy), (false, HealthStatus::Ejected)] {
         let mut rig = Fixture::new("", vec![model("m", &["a"], Some(8))]);
         rig.wait(1.0);
@@ -91,7 +91,7 @@ fn a_canary_that_waits_behind_our_own_plain_requests_ejects_nothing() {
 }
 
 #[test]
-fn a_request_that_breaks_the_engine_does_not_fail_its_trial() {
+fn a_replica_recovers_if_its_trial_request_fails_but_the_canary_succeeds() {
     let mut rig = pair();
     fail(&mut rig, "a", Outcome::Fault, 3);
     rig.wait(15.1);
@@ -102,7 +102,7 @@ fn a_request_that_breaks_the_engine_does_not_fail_its_trial() {
 }
 
 #[test]
-fn client_errors_and_disconnects_never_eject() {
+fn client_errors_and_501_never_eject() {
     let mut rig = pair();
     for status in [400, 404, 422, 501] {
         fail(&mut rig, "a", Outcome::of_error_status(status), 50);
@@ -122,7 +122,7 @@ fn a_500_counts_against_vllm_but_not_against_llama_cpp() {
 }
 
 #[test]
-fn a_stream_that_its_client_stopped_reading_is_not_held_against_an_idle_engine() {
+fn streams_that_time_out_after_the_engine_has_finished_do_not_eject_it() {
     let mut rig = Fixture::new("", vec![model("m", &["a"], None)]);
     let sent = rig.send_many(3);
     for request in &sent {
@@ -173,7 +173,7 @@ fn a_timeout_counts_only_if_the_replica_made_no_progress_on_any_request() {
 }
 
 #[test]
-fn the_last_replicas_are_tried_even_when_ejected() {
+fn ejected_replicas_are_still_tried_when_all_are_down() {
     let mut rig = pair();
     for name in ["a", "b"] {
         rig.probe(name, Probe::Down);

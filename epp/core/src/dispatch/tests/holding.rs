@@ -1,4 +1,4 @@
-//! Models that scale to zero, and the load by which they scale.
+//! Tests of holding requests for models that scale to zero, and of the load that is reported for autoscaling.
 
 use super::*;
 
@@ -11,7 +11,7 @@ fn loads(rig: &mut Fixture) -> Vec<(String, f64)> {
 }
 
 #[test]
-fn a_request_is_held_beyond_the_queues_limit_and_up_to_its_own() {
+fn a_request_for_a_model_without_replicas_is_held_past_the_queue_ttl_until_the_hold_ends() {
     let mut rig = Fixture::new("", vec![on_demand("m", &[])]);
     let early = rig.send();
     rig.wait(50.0);
@@ -62,7 +62,7 @@ fn load_is_the_mean_of_queued_and_in_flight_requests() {
 }
 
 #[test]
-fn responses_are_counted_against_the_slo_from_their_arrival() {
+fn load_reports_the_rate_of_responses_and_of_those_that_miss_the_ttft_or_tpot_target() {
     let slo =
         Some(llmgw_fleet::LatencyLimits { ttft: Some(Duration::from_secs(2)), tpot: Some(Duration::from_secs(1)) });
     let mut rig = Fixture::new("", vec![ModelRoute { slo, ..model("m", &["a"], None) }]);

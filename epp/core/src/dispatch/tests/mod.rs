@@ -30,7 +30,7 @@ struct Fixture {
     canaries: Vec<Canary>,
 }
 
-/// The first byte of a name gives the replica its address.
+/// The replica's address comes from the first byte of `name`, so "a" and "a2" share an address.
 fn replica(name: &str, max_concurrency: Option<u32>) -> ReplicaSpec {
     let address = ([10, 0, 0, name.as_bytes()[0]], 8000).into();
     ReplicaSpec {
@@ -127,7 +127,7 @@ impl Fixture {
         self.decisions.get(&request)
     }
 
-    /// Answers the canaries that are wanted, by their routes. Returns how many there were.
+    /// Answers all pending canaries with the outcome that `engine` gives for each API. Returns the number of canaries.
     fn respond_to_canaries(&mut self, engine: impl Fn(Api) -> Outcome) -> usize {
         self.take_events();
         let canaries = std::mem::take(&mut self.canaries);
@@ -142,7 +142,7 @@ impl Fixture {
         count
     }
 
-    /// Opens a request, and uploads `bytes` of it. It is numbered like any other.
+    /// Opens a request and uploads `bytes` of its body. Returns the request's number and its `OpenRequestId`.
     fn upload(&mut self, demand: &Demand, bytes: usize, is_last: bool) -> Result<(usize, OpenRequestId), Error> {
         let number = self.tickets.len();
         self.tickets.push(Ticket::default());
@@ -151,7 +151,7 @@ impl Fixture {
         held.map(|()| (number, holding)).inspect_err(|_| self.dispatcher.close(holding))
     }
 
-    /// The same for a whole request, which is then queued.
+    /// Uploads a whole body of `bytes`, and submits the request to the model `m`.
     fn upload_and_submit(&mut self, demand: Demand, bytes: usize) -> Result<usize, Error> {
         let (number, holding) = self.upload(&demand, bytes, true)?;
         let bytes = self.dispatcher.take_bytes(holding);
@@ -163,13 +163,13 @@ impl Fixture {
         self.decision(request).and_then(|decision| decision.clone().err())
     }
 
-    /// The replicas that a request was given, in order. Empty while it waits.
+    /// The replicas that a request was granted, in order. Empty if the request is waiting or was refused.
     fn route(&mut self, request: usize) -> Vec<String> {
         let replicas = self.decision(request).into_iter().flatten().flat_map(|grant| &grant.replicas);
         replicas.map(|spec| spec.name.to_string()).collect()
     }
 
-    /// Where a request would go now.
+    /// Sends a request, withdraws it at once, and returns the replicas that it was granted.
     fn try_route(&mut self) -> Vec<String> {
         let request = self.send();
         let route = self.route(request);
@@ -203,7 +203,7 @@ impl Fixture {
         self.probe(name, Probe::Scraped(stats));
     }
 
-    /// Wakes the dispatcher only when it has asked for that.
+    /// Advances the clock, and calls `tick` only at the times that the dispatcher asks for.
     fn wait(&mut self, seconds: f64) {
         let end = self.now + Duration::from_secs_f64(seconds);
         while let Some(at) = self.dispatcher.next_wakeup().filter(|at| *at <= end) {

@@ -40,6 +40,7 @@ fn an_engine_is_asked_for_its_models_only_when_it_may_be_a_new_one() {
 #[test]
 fn an_endpoint_may_list_any_model_name_but_is_unhealthy_if_it_changes() {
     let mut rig = Fixture::new("", vec![model("m", &["a"], None)]);
+    // The endpoint is healthy while it lists the name that it listed first, or the model's own name.
     let is_healthy = ["one.gguf", "one.gguf", "two.gguf", "one.gguf", "two.gguf", "m", "one.gguf"].map(|name| {
         probe_and_list(&mut rig, Probe::NoMetrics, name);
         rig.status("a").health_status == HealthStatus::Healthy
@@ -48,7 +49,7 @@ fn an_endpoint_may_list_any_model_name_but_is_unhealthy_if_it_changes() {
 }
 
 #[test]
-fn an_endpoint_that_lists_another_model_is_recognised_at_the_first_probe() {
+fn an_endpoint_that_lists_another_declared_model_is_ejected_unless_both_models_name_its_address() {
     for (others_replica, expected) in [("z", HealthStatus::Ejected), ("a2", HealthStatus::Healthy)] {
         let replicas = vec![ReplicaSpec { engine: EngineKind::Llamacpp, ..replica("a", None) }];
         let own = ModelRoute { replicas, ..model("m", &[], None) };
@@ -78,7 +79,7 @@ fn a_queue_is_not_handed_to_another_models_engine() {
 }
 
 #[test]
-fn a_model_whose_only_address_is_taken_has_no_replica_until_its_own_engine_is_back() {
+fn a_model_whose_only_address_serves_another_model_has_no_replica_until_its_own_engine_is_back() {
     let mut rig = Fixture::new("", vec![managed(&["a"])]);
     probe_and_list(&mut rig, started_at(1), "other");
     for probe in [Probe::Down, started_at(2)] {
@@ -91,7 +92,7 @@ fn a_model_whose_only_address_is_taken_has_no_replica_until_its_own_engine_is_ba
 }
 
 #[test]
-fn a_request_that_can_go_only_to_a_taken_address_is_refused_and_not_left_waiting() {
+fn a_queued_request_is_refused_when_its_only_allowed_address_begins_to_serve_another_model() {
     let pinned = with(stream(10), |caller| caller.pin = Some("a".into()));
     let kept = with(stream(10), |caller| caller.subset = Some(vec![(replica("a", None).address.ip(), None)]));
     for (demand, sibling) in [(pinned, Probe::NoMetrics), (kept, Probe::Down)] {

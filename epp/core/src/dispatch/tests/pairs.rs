@@ -20,7 +20,7 @@ fn splittable(tokens: u64) -> Demand {
 }
 
 #[test]
-fn a_withdrawn_prefill_is_waited_for_until_the_response_has_begun() {
+fn a_withdrawn_prefill_replica_counts_as_in_use_until_the_first_token() {
     let mut rig = paired(EngineKind::Vllm, |_| {});
     let request = rig.submit("m", splittable(100));
     assert_eq!([rig.inflight("p"), rig.inflight("d")], [1, 1]);
@@ -50,7 +50,7 @@ fn a_canary_for_disaggregated_sglang_goes_to_a_prefill_and_a_decode() {
 }
 
 #[test]
-fn a_decode_is_not_blamed_for_the_time_that_its_prefill_takes() {
+fn a_decode_replica_does_not_count_as_stalled_while_the_prefill_runs() {
     let mut rig = paired(EngineKind::Vllm, |_| {});
     let request = rig.submit("m", splittable(100));
     let is_ejected_a_minute_later = |rig: &mut Fixture| {

@@ -79,7 +79,7 @@ fn an_unknown_slot_count_is_found_by_doubling_until_the_engine_is_full() {
 }
 
 #[test]
-fn a_size_estimate_skewed_by_long_prompts_is_corrected_for_a_low_band() {
+fn an_underestimated_slot_count_grows_again_even_with_only_low_band_traffic() {
     let mut rig = Fixture::new("admission: {queueTtl: 1h}", vec![model("m", &["a"], None)]);
     for _ in 0..200 {
         rig.submit("m", Demand { stream: false, ..from(BRONZE, "t", 10) });
@@ -177,7 +177,7 @@ fn a_pool_without_metrics_serves_up_to_a_cap() {
 }
 
 #[test]
-fn new_routes_keep_counts_and_move_the_queue() {
+fn new_routes_keep_in_flight_counts_and_dispatch_or_refuse_queued_requests() {
     let mut rig = Fixture::new(NO_ENGINE_QUEUE, vec![model("m", &["a"], Some(1))]);
     let sent = rig.send_many(3);
     rig.apply(vec![model("m", &["a", "b"], Some(1))], 1);

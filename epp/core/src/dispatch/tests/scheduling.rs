@@ -2,7 +2,7 @@
 
 use super::*;
 
-/// A prompt of `shared` common tokens, and then `own` that depend on `text`.
+/// A prompt of `shared` tokens that all prompts have in common, followed by `own` tokens that depend on `text`.
 fn prompt(shared: usize, text: u32, own: usize) -> Demand {
     let content = [b"same".repeat(shared), text.to_le_bytes().repeat(own)].concat();
     Demand { prefix: Prefix::of([&content[..]]), ..stream((shared + own) as u64) }
@@ -18,7 +18,7 @@ fn fleet(settings: &str, replicas: Vec<ReplicaSpec>) -> Fixture {
     Fixture::new(settings, vec![ModelRoute { replicas, ..model("m", &[], None) }])
 }
 
-/// Sends a request and lets it begin. Returns its replica and the cache decision.
+/// Sends a request and reports its first token. Returns its replica and the cache decision.
 fn start(rig: &mut Fixture, demand: Demand) -> (String, CacheDecision) {
     let request = rig.submit("m", demand);
     rig.token(request);
@@ -68,7 +68,7 @@ fn load_overrides_a_prefix_that_everyone_shares() {
 }
 
 #[test]
-fn a_restart_empties_the_index() {
+fn an_engine_restart_empties_the_prefix_index() {
     let before = EngineStats { start_time: Some(1), ..stats(0, 0, 500) };
     for sign in [
         Probe::Down,
@@ -86,7 +86,7 @@ fn a_restart_empties_the_index() {
 }
 
 #[test]
-fn the_index_is_as_large_as_the_engines_cache_and_never_over_its_bound() {
+fn the_prefix_index_is_as_large_as_the_engines_cache_up_to_max_tree_size() {
     for (settings, kv_tokens, expected) in
         [("", 64_000, 1000), ("routing: {prefix: {approxTree: {maxTreeSize: 300}}}", 64_000, 300)]
     {
@@ -111,7 +111,7 @@ fn a_prompt_is_indexed_only_where_it_was_prefilled() {
 }
 
 #[test]
-fn the_decision_says_when_there_is_no_index_or_no_metrics() {
+fn the_cache_decision_says_when_there_is_no_prefix_index_or_no_metrics() {
     let mut rig = Fixture::new("routing: {prefix: {approxTree: {enabled: false}}}", vec![model("m", &["a"], None)]);
     assert_eq!([0; 2].map(|_| complete(&mut rig, prompt(4096, 0, 0)).1), [CacheDecision::NoTree; 2]);
     let mut rig = Fixture::new("", vec![model("m", &["a"], None)]);
@@ -120,7 +120,7 @@ fn the_decision_says_when_there_is_no_index_or_no_metrics() {
 }
 
 #[test]
-fn a_session_keeps_its_replica_until_that_is_overloaded() {
+fn a_session_keeps_its_replica_until_that_replica_is_overloaded() {
     let session = |id| with(stream(10), |caller| caller.session = Some(id));
     let homes = |rig: &mut Fixture| (0..200).map(|id| complete(rig, session(id)).0).collect::<Vec<_>>();
     let mut rig = Fixture::new("", vec![model("m", &["a", "b", "c", "d"], Some(100))]);
@@ -136,7 +136,7 @@ fn a_session_keeps_its_replica_until_that_is_overloaded() {
 }
 
 #[test]
-fn the_best_pool_fills_before_the_next_is_used() {
+fn the_highest_priority_pool_fills_before_the_next_is_used_unless_pool_first_is_off() {
     let pools = || {
         vec![
             ReplicaSpec { priority: 50, pool: "slow".into(), ..replica("z", Some(4)) },
@@ -158,7 +158,7 @@ fn the_best_pool_fills_before_the_next_is_used() {
 }
 
 #[test]
-fn load_follows_capacity_under_every_picker() {
+fn load_follows_replica_weights_under_every_picker_type() {
     for picker in ["max-score", "p2c", "softmax, temperature: 0.01", "round-robin"] {
         let settings =
             format!("routing: {{profiles: {{chat: {{scorers: {{inflight: 1}}, picker: {{type: {picker}}}}}}}}}");
@@ -170,7 +170,7 @@ fn load_follows_capacity_under_every_picker() {
 }
 
 #[test]
-fn pickers_give_the_best_replica_their_known_shares() {
+fn each_picker_type_gives_the_best_scoring_replica_its_expected_share() {
     // One of four replicas scores 1 and the others 0.
     for (picker, expected) in [
         ("max-score", 1.0),
@@ -190,7 +190,7 @@ fn pickers_give_the_best_replica_their_known_shares() {
 }
 
 #[test]
-fn the_load_scorer_finds_a_slow_replica() {
+fn the_load_scorer_sends_less_to_a_slow_replica() {
     let mut rig =
         Fixture::new("routing: {profiles: {chat: {scorers: {load: 1}}}}", vec![model("m", &["a", "b"], Some(500))]);
     for (name, seconds) in [("a", 1.0), ("b", 4.0)] {

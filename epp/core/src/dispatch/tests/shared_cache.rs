@@ -34,7 +34,7 @@ fn a_second_team_disables_the_cache_until_the_engine_restarts() {
 }
 
 #[test]
-fn an_engine_keeps_its_users_when_it_goes_to_another_model() {
+fn the_teams_that_used_an_endpoints_cache_are_remembered_when_it_moves_to_another_model() {
     let mut rig = llama_cpp();
     assert!(may_use_cache(&mut rig, Some(1)));
     rig.apply(Vec::new(), 1);
@@ -47,7 +47,7 @@ fn an_engine_keeps_its_users_when_it_goes_to_another_model() {
 }
 
 #[test]
-fn media_ids_are_rewritten_also_for_a_team_that_shares_its_cache() {
+fn with_auth_on_a_grant_has_a_media_salt_even_for_a_team_that_shares_its_cache() {
     for (settings, expected) in [("auth: {enabled: true}", Some(0)), ("", None)] {
         let mut rig = Fixture::new(settings, vec![model("m", &["a"], None)]);
         let request = rig.send();
@@ -62,7 +62,7 @@ fn teams_that_opt_in_share_the_cache() {
 }
 
 #[test]
-fn a_team_at_another_picker_or_a_missing_peer_update_disables_the_cache() {
+fn a_team_at_another_picker_or_a_lost_controller_connection_disables_the_cache() {
     let mut rig = llama_cpp();
     rig.dispatcher.shared_caches.disconnected();
     assert!(!may_use_cache(&mut rig, Some(1)));

@@ -1,4 +1,4 @@
-//! Tests of the limits on how much of the shared memory and slots one tenant can take.
+//! Tests of the limits on how much memory, how many slots and how much of the prefix index one tenant can take.
 
 use super::*;
 
@@ -23,7 +23,7 @@ fn paused_uploads_are_evicted_for_other_tenants_in_any_band() {
 }
 
 #[test]
-fn a_paused_upload_is_also_evicted_for_its_own_tenant() {
+fn an_upload_paused_for_two_seconds_is_evicted_even_for_its_own_tenant() {
     let mut rig = one_replica(SMALL, 100);
     let (first, holding) = rig.upload(&stream(10), 1000, false).unwrap();
     rig.wait(2.0);

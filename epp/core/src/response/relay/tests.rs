@@ -13,7 +13,7 @@ use crate::{
 const PROMPT_TOKENS: usize = 10;
 const WORDS: [&str; 6] = ["a", " \"b\"", "\n", " é\\", "😀", " data: "];
 
-/// An engine's whole stream. It goes on from the text in `request`, and each word is a token.
+/// An engine's complete stream, which continues the text in `request`. Each of `WORDS` is one token.
 fn stream_for(request: &Value, engine: usize) -> Vec<u8> {
     let so_far = request["messages"][1]["content"].as_str().or(request["prompt"].as_str()).unwrap_or_default();
     let word = |index: usize| WORDS[index % WORDS.len()];
@@ -47,7 +47,8 @@ struct Received {
     attempts: usize,
 }
 
-/// `engine` gives each attempt's bytes, which come `piece` at a time and then break off.
+/// Relays a request. `engine` returns each attempt's bytes, which arrive in chunks of `piece` bytes. The connection
+/// breaks after the last chunk.
 fn relay(api: Api, body: &Value, piece: usize, engine: impl FnMut(&Value, usize) -> Vec<u8>) -> Received {
     relay_with("relay: {maxResumes: 8}", api, body, piece, engine)
 }
@@ -181,7 +182,7 @@ fn an_engines_error_event_is_hidden_only_if_another_engine_resumes() {
 }
 
 #[test]
-fn a_cap_that_the_engine_has_passed_does_not_end_the_response() {
+fn a_stream_is_resumed_although_its_output_has_passed_a_cap_that_the_engine_ignored() {
     let received = relay(Api::Chat, &chat(json!({"n_predict": 2})), 1000, |request, attempt| {
         let whole = String::from_utf8(stream_for(request, attempt)).unwrap();
         if attempt > 0 { whole } else { String::from_iter(whole.split_inclusive("\n\n").take(5)) }.into()

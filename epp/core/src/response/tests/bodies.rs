@@ -1,4 +1,4 @@
-//! Responses in every form that HTTP allows, and errors that hide in a 200.
+//! Tests of compressed, mislabelled and truncated responses, and of engine errors, including those with status 200.
 
 use std::io::Write;
 
@@ -10,7 +10,7 @@ use flate2::{
 use super::*;
 use crate::{Dialect, ErrorReply};
 
-/// Returns the last step, with the bodies and the opening of all.
+/// Feeds `body` to a reader in chunks of `piece` bytes. Returns all the steps merged into one, and the reader.
 fn read(head: EngineHead<'_>, body: &[u8], piece: usize) -> (Step, ResponseReader) {
     let mut reader = awaiting(expecting(Api::Chat), &Timeouts::default());
     let mut all = reader.on_head(head, false, Time::ZERO);
@@ -98,7 +98,7 @@ fn a_stream_is_detected_from_its_body_regardless_of_content_type() {
 }
 
 #[test]
-fn retry_after_is_read_in_both_forms_and_never_passes_a_minute() {
+fn retry_after_is_read_as_seconds_or_a_date_and_capped_at_a_minute() {
     for (given, sent) in [("7", "7"), ("3600", "60"), ("Thu, 01 Jan 1970 00:00:30 GMT", "30"), ("soon", "1")] {
         let error = error_of(read(EngineHead { retry_after: given, ..EngineHead::new(429, JSON) }, b"", 1).0);
         assert!(error.headers().any(|header| header == ("retry-after", sent.into())), "{given}");

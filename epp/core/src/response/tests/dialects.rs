@@ -1,4 +1,4 @@
-//! Usage as engines, providers and proxies really report it.
+//! Tests of reading usage in the formats that engines, providers and proxies report it in.
 
 use super::*;
 
@@ -12,18 +12,20 @@ fn every_dialect_of_one_usage_gives_the_same_counts() {
         json!({"prompt_tokens": 100, "completion_tokens": 20, "prompt_tokens_details": {"cached_tokens": 80}}),
         json!({"input_tokens": 100, "output_tokens": 20, "input_tokens_details": {"cached_tokens": 80}}),
         json!({"input_tokens": 15, "cache_creation_input_tokens": 5, "cache_read_input_tokens": 80, "output_tokens": 20}),
-        // Both names, of which one may be a placeholder or leave out the cache.
+        // Both `prompt_tokens` and `input_tokens`. Either may be a placeholder zero or leave out the cached tokens.
         json!({"prompt_tokens": 100, "input_tokens": 100, "completion_tokens": 20, "output_tokens": 20, "cached_tokens": 80}),
         json!({"prompt_tokens": 100, "input_tokens": 0, "completion_tokens": 20, "output_tokens": 0, "cached_tokens": 80}),
         json!({"prompt_tokens": 0, "input_tokens": 20, "cache_read_input_tokens": 80, "completion_tokens": 0, "output_tokens": 20}),
         json!({"prompt_tokens": 100, "input_tokens": 20, "cache_read_input_tokens": 80, "completion_tokens": 20}),
-        // Anthropic's names beside a prompt that includes the cache, and beside one whose total shows that it does not.
+        // Anthropic's cache fields beside a prompt count that includes the cached tokens, and beside one that, as the
+        // total shows, leaves them out.
         json!({"prompt_tokens": 100, "completion_tokens": 20, "cache_read_input_tokens": 80, "cache_creation_input_tokens": 5}),
         json!({"input_tokens": 100, "output_tokens": 20, "total_tokens": 120, "cache_read_input_tokens": 80}),
         json!({"prompt_tokens": 20, "completion_tokens": 20, "total_tokens": 120, "cache_read_input_tokens": 80}),
         json!({"prompt_tokens": 100, "completion_tokens": 20, "prompt_cache_hit_tokens": 80, "prompt_cache_miss_tokens": 20}),
         json!({"inputTokens": 20, "cacheReadInputTokens": 80, "outputTokens": 20, "totalTokens": 120}),
-        // Reasoning that only the total has, a total that is too small, and counts that only the total implies.
+        // Reasoning tokens that appear only in the total, a total that is too small, and counts that must be derived
+        // from the total.
         json!({"prompt_tokens": 100, "completion_tokens": 3, "total_tokens": 120, "num_cached_tokens": 80}),
         json!({"prompt_tokens": 100, "completion_tokens": 20, "total_tokens": 0, "cached_tokens": 80}),
         json!({"prompt_tokens": 100, "total_tokens": 120, "cached_tokens": 80}),
@@ -149,7 +151,7 @@ fn a_plain_response_is_put_together_from_llama_cpps_stream() {
 }
 
 #[test]
-fn a_plain_response_with_only_its_first_sequences_count_is_estimated() {
+fn usage_is_estimated_when_a_plain_response_reports_only_its_first_sequence() {
     let choices = Vec::from_iter((0..4).map(|index| json!({"index": index, "text": "word".repeat(8)})));
     let body = json!({"choices": choices, "usage": {"prompt_tokens": 25, "completion_tokens": 8}, "timings": {"prompt_n": 25}});
     let expected = ExpectedResponse { sequences: 4, prompts: 4, prompt_tokens: 100, ..expecting(Api::Completions) };

@@ -57,7 +57,7 @@ fn a_plain_response_without_usage_is_estimated_from_its_text() {
 }
 
 #[test]
-fn a_failure_costs_nothing_until_there_is_a_response_and_unseen_output_stays_within_the_cap() {
+fn a_failure_costs_nothing_before_the_first_token_and_unseen_output_stays_within_the_cap() {
     let (mut reader, _) = begin(ExpectedResponse { max_output: 50, ..expecting(Api::Chat) }, 200, EVENTS);
     assert_eq!(reader.work().charge(BillingOutcome::Failed), Usage::default());
     assert_eq!(reader.work().charge(BillingOutcome::Abandoned { hidden_tokens: 0 }).prompt, 99);

@@ -78,7 +78,7 @@ fn event(data: Value) -> String {
     format!("data: {data}\n\n")
 }
 
-/// What a stream has come to when its client leaves.
+/// The usage of an unfinished stream after `events`, as when its client disconnects.
 fn usage_after(expected: ExpectedResponse, events: &str) -> Usage {
     let (mut reader, _) = begin(expected, 200, EVENTS);
     reader.on_body(events.into(), false, Time::ZERO);
@@ -92,6 +92,7 @@ struct Delivered {
     usage: Usage,
 }
 
+/// Feeds a 200 response to a reader, with `body` split at the byte offsets `cuts`.
 fn deliver(expected: ExpectedResponse, content_type: &str, body: &str, cuts: &[usize]) -> Delivered {
     let (mut reader, _) = begin(expected, 200, content_type);
     let mut out = Vec::new();
@@ -181,7 +182,7 @@ fn usage_beside_choices_is_never_dropped_or_summed() {
 }
 
 #[test]
-fn usage_is_found_only_at_the_top_of_a_json_body() {
+fn usage_is_read_only_from_the_top_level_of_a_json_body() {
     let body = r#"{"a":"usage","b":{"usage":{"prompt_tokens":1}},"usage" : {"total_tokens":5,"x":"}\""},"c":"\"usage\":{}","d":{}}"#;
     for cut in 0..body.len() {
         assert_eq!(deliver(expecting(Api::Rerank), JSON, body, &[cut]).usage.prompt, 5);

@@ -2,7 +2,8 @@
 
 use super::*;
 
-/// When and how a stream ends if its replica makes progress until `alive_until`.
+/// The second at which a stream times out after `events`, and the error code, if its replica counts as alive until
+/// the second `alive_until`.
 fn end_of(timeouts: &Timeouts, events: &str, alive_until: u64) -> (u64, &'static str) {
     let mut reader = awaiting(expecting(Api::Chat), timeouts);
     reader.on_head(EngineHead::new(200, EVENTS), false, Time::ZERO);
@@ -32,7 +33,7 @@ fn a_configured_timeout_applies_regardless_of_replica_progress() {
 }
 
 #[test]
-fn a_response_that_we_have_announced_keeps_its_id() {
+fn a_responses_stream_keeps_the_id_that_a_keep_alive_has_announced() {
     let mut keep_alive = KeepAlive::new(Api::Responses, Time::ZERO);
     let mut sent = [(); 2].map(|()| keep_alive.next("resp_ours", "m", Time::ZERO)).concat();
     sent.extend(keep_alive.pass(recording("vllm/responses-stream.sse").into(), true, Time::ZERO));

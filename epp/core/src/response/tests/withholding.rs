@@ -2,7 +2,7 @@
 
 use super::*;
 
-/// Removes the fields that differ between two recordings of one response.
+/// Reduces each event to its field names and its `choices`, which are the same in two recordings of one response.
 fn shape_of(stream: &str) -> Vec<Value> {
     let events = stream.split("data: ").filter_map(|data| serde_json::from_str::<Value>(data).ok());
     let shape = |event: Value| {
@@ -47,7 +47,7 @@ fn running_timings_are_removed_and_final_timings_are_kept() {
 }
 
 #[test]
-fn a_last_choice_does_not_wait_long_for_a_usage_event() {
+fn a_finish_event_waits_at_most_200_ms_for_the_usage_event() {
     let (mut reader, _) = begin(withholding_usage(Api::Chat), 200, EVENTS);
     assert!(reader.on_body(token(0, Some("stop")).into(), false, Time::ZERO).body.is_empty());
     assert_eq!(reader.next_wakeup(), Duration::from_millis(200));
