@@ -16,17 +16,19 @@ pub(super) struct Assignment {
     /// The model that owns the replica. For a remote prefill, this is not the request's model.
     pub(super) model: ModelId,
     pub(super) load: Load,
-    /// Blocks of the prompt that the replica had before.
+    /// The number of the prompt's blocks that the replica had cached before this request.
     matched_blocks: usize,
     pub(super) uncached_tokens: u64,
     pub(super) offloaded_share: f64,
     pub(super) prefill_cost: u64,
     /// The prefill is long, and the prompt was mostly uncached.
     is_cold: bool,
+    /// The request had a free slot and no prefill or adapter load ahead of it, so its time to first token measures its
+    /// own prefill.
     pub(super) was_alone: bool,
     /// Running requests held less than half of the KV cache.
     pub(super) had_spare_cache: bool,
-    /// The replica had other requests when this one came.
+    /// The replica had other requests when this request was assigned.
     pub(super) found_busy: bool,
     /// The replica is loading the request's adapter.
     is_loading: bool,

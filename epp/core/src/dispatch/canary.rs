@@ -8,7 +8,8 @@ use serde_json::Value;
 use super::{Dispatcher, HealthStatus, Outcome, ReplicaId, ReplicaSpec, Role, fleet::Fleet};
 use crate::{Api, Time, request::Handoff};
 
-/// A model serves only some routes, and may answer the others with any error. So one success on any of these is enough.
+/// The APIs that a canary tries, in order. A model serves only some APIs and may answer the others with any error, so
+/// one success is enough.
 const ROUTES: [Api; 5] = [Api::Completions, Api::Chat, Api::Embeddings, Api::Rerank, Api::Messages];
 
 /// A series of test requests to a replica on which client requests have failed.
@@ -65,7 +66,7 @@ impl Canary {
         Self { id, suspect: CanaryTarget::new(fleet, id), partner, further_route, started: now, outcomes: Vec::new() }
     }
 
-    /// The next request to send, until enough is known. Each must be followed by [`Self::ended`].
+    /// The next request to send, or `None` once the canary has a result. Call [`Self::ended`] after each request.
     pub fn next_request(&self, random: u64) -> Option<CanaryRequest> {
         if matches!(self.outcomes.last(), Some(Outcome::Completed | Outcome::TimedOut | Outcome::TurnedAway)) {
             return None;
@@ -96,7 +97,7 @@ impl Canary {
         })
     }
 
-    /// `response` is the body that came with a status of success, which may still hold only an error.
+    /// Records the result of one step. `Ok` holds the body of a successful response, which may still contain an error.
     pub fn ended(&mut self, response: Result<Vec<u8>, Outcome>) {
         let is_error = |body: &[u8]| serde_json::from_slice(body).is_ok_and(|json: Value| !json["error"].is_null());
         self.outcomes.push(match response {
@@ -106,7 +107,7 @@ impl Canary {
         });
     }
 
-    /// A replica that is busy is not broken, and neither is one that refuses all our requests as unsuitable.
+    /// Whether the replica is broken. It is not if it is only busy, or if it rejects every canary as a client error.
     fn has_failed(&self, has_progressed: bool) -> bool {
         match self.outcomes.last() {
             Some(Outcome::Completed | Outcome::TurnedAway) => false,

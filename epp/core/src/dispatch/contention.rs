@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-/// What peers dispatch around a given moment is reported in the next two syncs.
+/// A sample spans two syncs, because peers report what they dispatch around a given moment in the next two.
 const SYNCS_PER_SAMPLE: u8 = 2;
 /// The decay factor of the moving average.
 const DECAY: f64 = 0.9;

@@ -1,7 +1,8 @@
-//! A model's conversations between their turns: where each is cached, how long it pauses, and since when it has waited.
+//! Tracks a model's conversations between turns: where each is cached, how long it pauses and how long it has waited.
 //!
-//! A turn's prompt begins with the prompt of the turn before it, so a conversation is known by a block near the end of
-//! its latest prompt. An agent's own header finds it again when its prompt has been rewritten, as by a compaction.
+//! A turn's prompt begins with the previous turn's prompt, so a conversation is identified by the hash of a block near
+//! the end of its latest prompt. If the prompt has been rewritten, for example by a compaction, the conversation is
+//! found by the client's conversation header instead.
 
 use std::{fmt, time::Duration};
 
@@ -18,14 +19,14 @@ use crate::{
 
 /// A shorter prompt is so cheap to prefill again that its conversation is not tracked.
 const MIN_TRACKED_TOKENS: u64 = 2048;
-/// The limit for each model. The least recently seen conversation is evicted first.
+/// The most conversations that are tracked for each model. The least recently seen is evicted first.
 const MAX_CONVERSATIONS: u32 = 32_768;
-/// Clients change the end of a prompt from turn to turn, so a conversation is known by a block this far before it.
+/// Clients change the end of a prompt between turns, so a conversation's key is taken this many blocks before the last.
 const UNSTABLE_BLOCKS: usize = 1;
-/// A prompt that has a conversation's header, but is shorter than the conversation divided by this, is a side request,
-/// such as one for a title.
+/// A prompt with a conversation's header is a side request, such as one for a title, and not a turn, if it is shorter
+/// than the conversation's length divided by this number.
 const SIDE_REQUEST_DIVISOR: u64 = 16;
-/// A turn that was refused or given up keeps its place if it is sent again within this time.
+/// A turn that was refused or cancelled keeps its accumulated waiting time if it is retried within this time.
 const RETRY_WINDOW: Duration = Duration::from_secs(90);
 /// The decay factor of the moving average of a conversation's pauses.
 const PAUSE_DECAY: f64 = 0.75;
@@ -44,10 +45,10 @@ const USUAL_CONTEXT_TOKENS: u64 = 100_000;
 #[serde(default)]
 pub(super) struct Conversation {
     session: Option<u64>,
-    /// The hash of its replica's name.
+    /// The name hash of the replica that served the conversation's last turn.
     pub(super) replica: Option<u64>,
     pub(super) tokens: u64,
-    /// The part of its context that others had cached there before it came.
+    /// The part of the context that other requests had already cached on that replica, such as a common system prompt.
     shared_tokens: u64,
     band: usize,
     usual_pause: Option<Duration>,
@@ -92,7 +93,7 @@ pub(super) enum ConversationEvent {
         conversation: Conversation,
     },
     Vacated(WorkingSetEntry),
-    /// A prompt of this many tokens has begun a new conversation.
+    /// A new conversation has begun, with a prompt of `tokens` tokens.
     Began {
         tokens: u64,
     },
@@ -102,7 +103,7 @@ pub(super) enum ConversationEvent {
 pub(super) struct Conversations {
     by_key: LruMap<u64, Conversation, ByLength, FxBuildHasher>,
     keys_by_session: LruMap<u64, u64, ByLength, FxBuildHasher>,
-    /// The tokens of recent prompts, and of those that came back while they were expected.
+    /// A decaying sum of recent prompts' tokens. `reused_tokens` is the part from conversations that returned in time.
     prompt_tokens: f64,
     reused_tokens: f64,
 }
@@ -129,7 +130,8 @@ impl Conversations {
         self.by_key.len()
     }
 
-    /// Whether most of the model's input is conversations that soon return. Otherwise no wait would save any prefill.
+    /// Whether conversations that return in time make up more than [`MIN_REUSE_SHARE`] of the model's prompt tokens. If
+    /// not, holding prompts back to protect cached conversations would save little prefill.
     pub(super) fn dominate_load(&self) -> bool {
         self.reused_tokens > MIN_REUSE_SHARE * self.prompt_tokens
     }
@@ -195,7 +197,7 @@ impl Fleet {
             Some(since) if pause <= RETRY_WINDOW => turn.since = since.min(now),
             Some(_) => {}
             None => {
-                // A very long pause says no more about the next than one that is just too long.
+                // Capped, so that one very long pause does not distort the average.
                 let pause = pause.min(longest);
                 let usual = earlier.usual_pause.unwrap_or(longest / 2);
                 earlier.usual_pause = Some(usual.min(longest).mul_f64(PAUSE_DECAY) + pause.mul_f64(1.0 - PAUSE_DECAY));
@@ -235,7 +237,8 @@ impl Fleet {
         self.publish(model, ConversationEvent::Left { key, conversation });
     }
 
-    /// The replica has processed the request, and now holds `tokens` of it, of which it had `cached_tokens` before.
+    /// Records that a turn has ended. The replica now caches `tokens` of the conversation, of which `cached_tokens`
+    /// were cached before the turn.
     pub(super) fn end_turn(&mut self, id: ReplicaId, demand: &Demand, tokens: u64, cached_tokens: u64, now: Time) {
         let (Some(key), Some(&model)) = (demand.turn.key, self.owners.get(id)) else { return };
         let replica = Some(self.replicas[id].name_hash);
@@ -332,7 +335,7 @@ impl Fleet {
         let lowest_band = self.models[self.owners[id]].queues.len() - 1;
         let replica = &mut self.replicas[id];
         let capacity = replica.retained_tokens().unwrap_or(0);
-        // Each entry counts for something, which bounds their number.
+        // Every entry has a minimum size, which bounds the number of entries.
         let tokens =
             conversation.tokens.saturating_sub(conversation.shared_tokens).min(capacity).max(MIN_TRACKED_TOKENS / 8);
         replica.working_set.add(

@@ -11,11 +11,12 @@ use super::{
 };
 use crate::{Error, Time};
 
-/// Pinned requests step aside while their replica is full. That is outside fair share, so a band has only this many.
+/// The most parked requests in one band. A pinned request is parked outside the queue while its replica is full, so
+/// that it does not block others. Parked requests bypass fair share, hence the limit.
 const MAX_PARKED: usize = 16;
 /// This many requests with [`BlockReason::RequestSpecific`] may be skipped. One more blocks its band.
 const MAX_SKIPPED: usize = 32;
-/// A request with this much uncached input lets its tenant's later ones pass for a third of `queueTtl`.
+/// The uncached tokens at which [`Dispatcher::uncached_penalty`] reaches its maximum, a third of `queueTtl`.
 const FULL_PENALTY_TOKENS: f64 = 100_000.0;
 
 impl<W> Dispatcher<W> {
@@ -33,7 +34,7 @@ impl<W> Dispatcher<W> {
         longest.mul_f64((uncached_tokens / FULL_PENALTY_TOKENS).clamp(0.0, 1.0))
     }
 
-    /// Whether a long prompt that waits in this request's band or a higher one comes before it.
+    /// Whether another long prompt is ahead of this request, in its own band or a higher one, here or at a peer.
     pub(super) fn follows_long_prompt(&self, waiting: &Waiting<W>) -> bool {
         let FlowKey { model, band, tenant, .. } = waiting.flow;
         let Some((own, higher)) = self.fleet.models[model].queues[..=band].split_last() else { return false };
@@ -112,7 +113,8 @@ impl<W> Dispatcher<W> {
         }
     }
 
-    /// Sends queued requests to providers, so that a request that must stay inside does not block those that may leave.
+    /// Sends queued requests to external providers. A request that may not leave the organisation is skipped, so that
+    /// it does not block those that may.
     fn overflow_to_providers(&mut self, id: ModelId, is_full: bool, now: Time) {
         if self.fleet.models.get(id).is_none_or(|model| model.providers.is_empty()) {
             return;
@@ -149,7 +151,8 @@ impl<W> Dispatcher<W> {
         self.fleet.models[flow.model].parked.push(ticket);
     }
 
-    /// Schedules a retry and probes, to find room that comes free without a request finishing here.
+    /// Schedules a retry and requests probes, to notice capacity that is freed without a request finishing at this
+    /// picker.
     fn await_room(&mut self, model: ModelId, blocked: Blocked, now: Time) {
         let admission = &self.settings.admission;
         let pickers = self.fleet.uncoordinated_pickers();

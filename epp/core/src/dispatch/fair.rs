@@ -13,12 +13,12 @@ use slotmap::SlotMap;
 use super::{TenantId, Ticket, peer_update::QueueHead};
 use crate::Time;
 
-/// The most idle tenants that are remembered because they have been served ahead of the clock.
+/// The most idle tenants that are remembered because their `served` count is ahead of the virtual clock.
 const MAX_DEBTORS: usize = 1024;
-/// A peer's count above this is invalid, and would make every later charge vanish in rounding.
+/// A clock or charge from a peer above this value is ignored, because later charges would be lost in rounding.
 const MAX_COUNT: f64 = 1e15;
-/// A tenant's request at a peer goes first only if it is older by this margin, because a slot that is left for a peer
-/// is idle meanwhile.
+/// Of one tenant's requests, one at a peer goes first only if its wait exceeds the local wait times this factor, plus
+/// [`OLDER_BY`]. The margin is needed because a slot that is left for a peer stays idle until the peer uses it.
 const OLDER_BY_FACTOR: f64 = 1.25;
 const OLDER_BY: Duration = Duration::from_millis(100);
 
@@ -94,7 +94,7 @@ impl BandQueue {
         self.backlogged.iter().flat_map(|id| self.tenants[*id].queue.values().map(|(ticket, _)| *ticket))
     }
 
-    /// The tenant stays known until a matching [`Self::close`].
+    /// Queues a request. The tenant's id stays valid until a matching [`Self::close`].
     pub(super) fn push(
         &mut self,
         name: &Arc<str>,
@@ -135,7 +135,8 @@ impl BandQueue {
         self.long_len
     }
 
-    /// Of equal tenants, the one that has been backlogged longest goes first.
+    /// The next request in `lane` that is not in `skipped`. The least served tenant goes first, and a tie goes to the
+    /// tenant that has been backlogged longest.
     pub(super) fn head(&self, lane: Lane, skipped: &[Ticket]) -> Option<Ticket> {
         if lane == Lane::Long && self.long_len == 0 {
             return None;
@@ -158,7 +159,7 @@ impl BandQueue {
         tenant.queue.insert(*rank, request);
     }
 
-    /// Whether a long prompt at another picker comes before this tenant's, which is `due` at this time.
+    /// Whether a long prompt at a peer goes before the long prompt of tenant `id` whose due time is `due`.
     pub(super) fn peer_has_earlier_long_prompt(&self, id: TenantId, due: Time) -> bool {
         let Some(tenant) = self.tenants.get(id) else { return false };
         self.peer_long_heads.iter().any(|peer_head| {
@@ -170,7 +171,7 @@ impl BandQueue {
         })
     }
 
-    /// The request that would be next if there were only those that are `eligible`.
+    /// The first request in fair-share order for which `eligible` returns true.
     pub(super) fn next_where(&self, eligible: impl Fn(Ticket) -> bool) -> Option<Ticket> {
         let mut tenants = Vec::from_iter(self.backlogged.iter().map(|id| &self.tenants[*id]));
         tenants.sort_by(|a, b| a.served.total_cmp(&b.served));
@@ -210,7 +211,7 @@ impl BandQueue {
         }
     }
 
-    /// The clock, and what each tenant has been charged here since the last call.
+    /// Returns the virtual clock, and the tokens charged to each tenant at this picker since the last call.
     pub(super) fn take_charges(&mut self) -> (f64, Vec<(Arc<str>, f64)>) {
         let charges = self.tenants.values_mut().filter_map(|tenant| {
             tenant.served_earlier = [tenant.served_earlier[1], tenant.served];
@@ -243,8 +244,8 @@ impl BandQueue {
         self.tenants.get(id).map(|tenant| QueueHead { tenant: tenant.name.clone(), served: tenant.served, waited, due })
     }
 
-    /// Whether a request at a peer goes before this tenant's. The local count is older than any peer's, so that two
-    /// pickers never both yield.
+    /// Whether a request at a peer goes before this tenant's request. The comparison uses a local `served` count that
+    /// is older than the peer's reported count, so that two pickers never yield to each other.
     pub(super) fn is_outranked(&self, id: TenantId, waited: Duration) -> bool {
         let Some(tenant) = self.tenants.get(id) else { return false };
         self.peer_heads.iter().any(|peer_head| {
@@ -287,7 +288,7 @@ impl BandQueue {
         requests.max_by_key(|(rank, _)| rank.arrival).map(|(_, (ticket, _))| (most, *ticket))
     }
 
-    /// Tenants' names come from clients, so those that no longer matter are swept out as the table grows.
+    /// Adds a tenant. Tenant names come from clients, so idle tenants are swept out whenever the table has doubled.
     fn register_tenant(&mut self, name: &Arc<str>, weight: f64) -> TenantId {
         if self.tenants.len() >= self.sweep_at {
             let clock = self.clock;

@@ -6,7 +6,8 @@ use super::{Demand, HealthStatus, ModelId, fleet::Fleet};
 use crate::{Error, Time, error::excerpt, replica::Replica, request::PIN_HEADER};
 
 impl Fleet {
-    /// A pinned request stays with its own model, whatever its health.
+    /// Chooses the model whose queue the request joins. A pinned request never goes to a fallback, however unhealthy
+    /// its replica is.
     pub(super) fn target_model(&self, name: &str, demand: &Demand, now: Time) -> Result<ModelId, Error> {
         let Some(pin) = demand.caller.pin.as_deref() else {
             let target = self.best_target_model(name, demand, now)?;
@@ -32,7 +33,7 @@ impl Fleet {
     pub(super) fn best_target_model(&self, name: &str, demand: &Demand, now: Time) -> Result<ModelId, Error> {
         let (own, model) = self.find(name)?;
         let caller = &demand.caller;
-        // No other model has the adapter.
+        // A request for an adapter has no fallbacks, because no other model has the adapter.
         let fallbacks = if model.adapters.contains_key(name) { &[][..] } else { &model.fallbacks };
         if fallbacks.is_empty() && self.replicas_of(own).any(|(_, replica)| self.is_usable(own, replica, demand, now)) {
             return Ok(own);
@@ -66,8 +67,8 @@ impl Fleet {
         }
     }
 
-    /// Returns the replicas to avoid, and the best health among the rest. It avoids as many of the most recent failures
-    /// as still leaves the request a usable replica.
+    /// Returns the replicas to avoid, and the best health among the rest. Replicas that have failed the request are
+    /// avoided. If that leaves no usable replica, they are allowed again one by one, the earliest failure first.
     pub(super) fn best_avoiding<'a>(
         &self,
         model: ModelId,
@@ -87,7 +88,7 @@ impl Fleet {
         best_of(self.replicas_and_providers(model, allows_external).map(|(_, replica)| replica), now)
     }
 
-    /// Whether the replica could answer this request at all, as things stand.
+    /// Whether the replica can serve this request at all, regardless of its load.
     pub(super) fn is_usable(&self, model: ModelId, replica: &Replica, demand: &Demand, now: Time) -> bool {
         !replica.may_serve_other_model()
             && replica.spec.provider.as_ref().is_none_or(|provider| provider.accepts(demand))

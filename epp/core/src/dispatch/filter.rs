@@ -24,7 +24,7 @@ const OVERDUE_SHARE: f64 = 0.6;
 /// The eligibility of each of a model's replicas for one request.
 pub(super) struct FilterResult<'a> {
     pub(super) entries: Vec<FilteredReplica<'a>>,
-    /// What the request needs. Its token estimate is corrected by what the model's engines have counted before.
+    /// The capacity that the request needs. An estimated prompt length is scaled by [`Rates::token_scale`].
     pub(super) need: CapacityNeed,
     pub(super) turns: Option<QuietTurns>,
     pub(super) tokens: Option<&'a Tokens>,
@@ -33,11 +33,11 @@ pub(super) struct FilterResult<'a> {
     pub(super) settings: &'a Settings,
     pub(super) pickers: u32,
     is_only_picker: bool,
-    /// The replicas that have failed this request and can be avoided, because another is left.
+    /// The replicas to avoid because they have failed this request. At least one other usable replica remains.
     avoided: &'a [SocketAddr],
 }
 
-/// Where a request may go this time.
+/// Which replicas one placement attempt may use.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum PlacementScope {
     Anywhere,
@@ -51,9 +51,9 @@ pub(super) struct FilterOptions {
     /// The routing profile's `poolFirst` setting.
     pub(super) pool_first: bool,
     pub(super) scope: PlacementScope,
-    /// A request at another picker has a better claim.
+    /// A request at another picker comes first by band or fair share.
     pub(super) is_outranked: bool,
-    /// Another long prompt comes before it, here or at another picker.
+    /// Another long prompt is ahead of this request, here or at another picker.
     pub(super) must_queue: bool,
 }
 
@@ -67,7 +67,7 @@ pub(super) struct FilteredReplica<'a> {
     pub(super) partner: Option<ReplicaId>,
 }
 
-/// A data-parallel rank is held to the same thresholds as a whole engine.
+/// Sequences per unit of capacity, scaled so that a data-parallel rank is held to the same thresholds as an engine.
 fn load_of(replica: &Replica) -> f64 {
     f64::from(replica.sequences()) * replica.spec.share_of_engine() / replica.capacity
 }
@@ -87,12 +87,14 @@ impl<'a> FilterResult<'a> {
         let tokens = demand.tokens_for(&model.name);
         let scale = if tokens.is_some() { 1.0 } else { model.rates.token_scale() };
         let waited = now.saturating_sub(demand.turn.since);
-        // The longest wait sets the rate at which prompts are forced in, and fair share decides whose they are.
+        // The band's longest wait sets the rate at which long prompts are forced into full caches. Fair share decides
+        // which tenant's prompt goes next.
         let longest_wait =
             model.queues[flow.band].earliest_long_prompt().map_or(waited, |due| waited.max(now.saturating_sub(due)));
         let urgency = longest_wait.div_duration_f64(settings.admission.longest_hold());
         let protects_conversations = model.protects_conversations();
-        // A conversation's turn keeps its place through a refusal, so it can afford to wait for its whole room.
+        // A conversation's turn keeps its waiting time when it is refused and retried, so it can wait longer for all
+        // the KV cache that it needs.
         let is_held = protects_conversations && demand.turn.is_tracked();
         let wait_limit = if is_held { settings.admission.longest_hold() } else { settings.admission.queue_ttl };
         let is_overdue = waited >= wait_limit.mul_f64(OVERDUE_SHARE);
@@ -152,10 +154,12 @@ impl<'a> FilterResult<'a> {
         }
     }
 
-    /// Keeps to the best pool that has room, and to the replicas that have the adapter loaded.
+    /// Excludes lower-priority pools if a higher one has room, and replicas that lack the request's adapter if a
+    /// replica that has it is open and not overloaded.
     fn keep_to_preferred(&mut self, pool_first: bool) {
         let top_priority = self.in_state(Eligibility::Open).map(|entry| entry.replica.priority).max().unwrap_or(0);
-        // No score outweighs a provider's lower priority, since it costs money and takes data outside.
+        // A provider's lower priority applies even without `poolFirst`, because a provider costs money and takes data
+        // outside the organisation.
         let is_ranked = |replica: &Replica| pool_first || replica.spec.provider.is_some();
         self.exclude(Eligibility::LowerPool, |replica| is_ranked(replica) && replica.priority < top_priority);
         if let Some(adapter) = &self.demand.adapter {
@@ -213,7 +217,8 @@ impl<'a> FilterResult<'a> {
         self.turns.as_ref().is_some_and(|turns| !turns.must_yield)
     }
 
-    /// Envoy sends a backup the body that was made for the `choice`, and loads no adapter for it.
+    /// Whether `backup` can take the request if `choice` fails. Envoy sends a backup the body that was built for
+    /// `choice`, and loads no adapter for it.
     pub(super) fn can_back_up(&self, choice: &FilteredReplica<'_>, backup: &Replica) -> bool {
         let is_split = choice.partner.is_some();
         let choice = choice.replica;
@@ -283,7 +288,8 @@ impl<'a> FilterResult<'a> {
         now: Time,
     ) -> Eligibility {
         let replica = entry.replica;
-        // What a conversation has cached is idle, and so not yet counted as in use.
+        // A cached prefix is assumed to be shared with running requests, unless it is this conversation's own context.
+        // That context is idle, so the KV cache usage does not include it yet.
         let shared_share = if self.demand.turn.earlier.is_none() { entry.cached.share } else { 0.0 };
         let need = CapacityNeed { shared_tokens: (shared_share * self.need.tokens as f64) as u64, ..self.need };
         let is_pinned = self.demand.caller.pin.as_deref().map(|pin| pin == &*replica.spec.name);

@@ -25,7 +25,7 @@ use crate::{
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct RouteTable {
     pub models: Vec<ModelRoute>,
-    /// Pickers that send to these replicas, this one included.
+    /// The number of pickers that send to these replicas, including this one.
     pub pickers: u32,
 }
 
@@ -43,18 +43,18 @@ pub struct ModelRoute {
     pub tokens_per_media_part: Option<u32>,
     pub is_relayed: bool,
     pub adapters: Vec<Adapter>,
-    /// The model that prefills its prompts, and the number of uncached tokens from which that model is used.
+    /// The model that prefills this model's prompts, and the fewest uncached tokens for which it is used.
     pub prefill: Option<(String, u64)>,
     /// The model only prefills for another, and clients cannot request it.
     pub only_prefills: bool,
     /// The model is served by providers, and is not meant to have other replicas.
     pub is_external: bool,
     pub replicas: Vec<ReplicaSpec>,
-    /// How long a request may wait while there is no replica. Set if a request starts a replica.
+    /// How long a request may wait while the model has no replica. Set only if the model starts replicas on demand.
     pub hold: Option<Duration>,
     /// The latency limits against which responses are counted, if there are any.
     pub slo: Option<LatencyLimits>,
-    /// The bands in which any picker has served it lately, by their place in the settings.
+    /// The bands in which any picker has recently served the model, as indexes into `admission.bands`.
     pub active_bands: Vec<usize>,
 }
 
@@ -75,7 +75,7 @@ pub(super) struct Model {
     pub(super) is_external: bool,
     /// One queue for each band, highest band first.
     pub(super) queues: Vec<BandQueue>,
-    /// Requests whose turn has come, and that wait only for the replica to which they are pinned.
+    /// Requests that reached the head of their queue, and now wait outside it for the replica to which they are pinned.
     pub(super) parked: Vec<Ticket>,
     pub(super) activity: BandActivity,
     pub(super) recent_tenants: RecentTenants,
@@ -85,7 +85,7 @@ pub(super) struct Model {
     hold: Option<Duration>,
     pub(super) slo: Option<LatencyLimits>,
     pub(super) rates: Rates,
-    /// The longest context among its replicas. It is kept while there are none.
+    /// The longest context length among the model's replicas. The value is kept while the model has no replica.
     pub(super) context_tokens: Option<u64>,
     /// A request has needed the context length, so the engines are asked for it.
     pub(super) wants_context: bool,
@@ -97,7 +97,7 @@ pub(super) struct Model {
 impl Model {
     /// Applies a route's settings. It takes the adapters and the profile out of `route`, and leaves the replicas.
     fn configure(&mut self, route: &mut ModelRoute, settings: &Settings) {
-        // Envoy would send each backup the request that was made for the first replica.
+        // Envoy sends every backup the same request, so replicas that need different requests must use Relay.
         let engines = Vec::from_iter(route.replicas.iter().filter(|spec| spec.provider.is_none()));
         let needs_relay = engines.array_windows().any(|[one, next]| !one.takes_same_request_as(next));
         self.is_relayed = route.is_relayed || needs_relay;
@@ -196,7 +196,8 @@ impl Fleet {
         }
     }
 
-    /// The new served name of each model that loses its old one. Until then, the new one was among its aliases.
+    /// Maps the old served name of each renamed model to its new one. A model counts as renamed if its new name was one
+    /// of its aliases and its old name is no longer a served name.
     pub(super) fn renames_in(&self, table: &RouteTable) -> FxHashMap<Arc<str>, Arc<str>> {
         let is_kept = |name: &str| table.models.iter().any(|route| route.served_name == name);
         let rename = |route: &ModelRoute| {

@@ -1,4 +1,4 @@
-//! Estimates for a request that has no replica yet, from which its reservation is sized.
+//! Estimates for a request that has no replica yet. They size the request's quota and budget reservation.
 
 use std::time::Duration;
 
@@ -11,13 +11,13 @@ use crate::{
     tenancy::ASSUMED_LONGEST_OUTPUT,
 };
 
-/// An engine that did not tell its context length is asked again after this long.
+/// An engine that did not report its context length is asked again after this long.
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(60);
 
 /// What is expected of a request's replica before one has been chosen.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Forecast {
-    /// The share of its prompt that the best replica is thought to have cached.
+    /// The largest share of the prompt that any replica is thought to have cached.
     pub cached_share: f64,
     /// The longest context length among the models that may answer the request.
     pub context_tokens: Option<u64>,

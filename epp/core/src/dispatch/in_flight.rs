@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{Api, Time, rates::Prefill, response::Usage};
 
-/// One gap between tokens in this many is measured, so that the samples span more than one step.
+/// Only one inter-token gap in this many is sampled, so that the samples come from different decode steps.
 const STEP_SAMPLE_INTERVAL: u64 = 32;
 /// A shorter response says little about the decode rate.
 const MIN_TIMED_TOKENS: u64 = 8;
@@ -23,6 +23,7 @@ pub(super) struct InFlightRequest {
     pub(super) demand: Demand,
     prompt_tokens: u64,
     flow: FlowKey,
+    /// The chosen replica, followed by its backups.
     order: Vec<ReplicaId>,
     served_by: Option<ReplicaId>,
     pub(super) assignment: Assignment,
@@ -164,14 +165,15 @@ impl InFlightRequest {
         }
     }
 
-    /// Replaces estimates with the engine's counts, in its tenant's account and in what is known of the model.
+    /// Corrects the tenant's fair-share charge with the usage that the engine reported, and updates the model's
+    /// measured rates.
     fn apply_reported_usage(&self, usage: Usage, fleet: &mut Fleet, now: Time) {
         let Some(model) = fleet.models.get_mut(self.flow.model) else { return };
         let guessed_cached = self.prompt_tokens - self.assignment.uncached_tokens.min(self.prompt_tokens);
         let uncached = usage.prompt.saturating_sub(usage.cached.unwrap_or(guessed_cached));
         model.queues[self.flow.band]
             .charge(self.flow.tenant, (uncached + usage.completion) as f64 - self.charged as f64);
-        // A provider says nothing about the model's own engines, and audio nothing about its prompts.
+        // A provider's usage says nothing about the model's own engines, and audio usage nothing about text prompts.
         let is_provider =
             fleet.replicas.get(self.assignment.replica).is_some_and(|replica| replica.spec.provider.is_some());
         if is_provider || self.demand.api.is_some_and(Api::takes_audio) {
@@ -213,7 +215,8 @@ impl InFlightRequest {
 }
 
 impl<W> Dispatcher<W> {
-    /// Envoy's attempt number `attempt`, counted from 1, was the last. The count moves to that replica.
+    /// Records that attempt number `attempt`, counted from 1, was the last. If it went to a backup, the request's load
+    /// moves to that replica.
     pub fn served_by(&mut self, ticket: Ticket, attempt: usize, now: Time) {
         let Some(State::InFlight(in_flight)) = self.requests.get_mut(ticket) else { return };
         let Some((&served, skipped)) = in_flight.order.get(..attempt).and_then(<[_]>::split_last) else { return };

@@ -9,11 +9,12 @@ use crate::Time;
 
 /// A shorter stream's time per token reflects the network more than the engine.
 const MIN_TIMED_TOKENS: u64 = 32;
-/// One stream lowers the fastest pace by at most this factor, since a buffer on its way may have made it look fast.
+/// One stream lowers `fastest_pace` by at most this factor, since buffering may have made the stream look fast.
 const MAX_PACE_DROP: f64 = 0.97;
-/// Each slower stream raises the fastest pace by this factor, since the engines may have been changed.
+/// Each slower stream raises `fastest_pace` by up to this factor, since the engines may have been replaced.
 const MAX_PACE_RISE: f64 = 1.000_01;
-/// A held conversation would count in a working set for about this share of the time.
+/// The share of a held conversation's tokens that counts as KV cache load. Once admitted, it would be in a working set
+/// for about this share of the time.
 const HELD_SHARE: f64 = 0.5;
 
 /// Accumulates one model's load between reports to the controller.
@@ -29,7 +30,7 @@ pub(super) struct LoadMeter {
     misses: u32,
     streamed_tokens: f64,
     streaming_seconds: f64,
-    /// Seconds for each token.
+    /// The lowest recent time per output token, in seconds.
     fastest_pace: Option<f64>,
 }
 
@@ -84,7 +85,8 @@ impl<W> Dispatcher<W> {
             }
             let sequence_seconds = std::mem::take(&mut load_meter.sequence_seconds);
             let span = now.saturating_sub(began).as_secs_f64();
-            // Requests that are held have only just begun to count.
+            // Without replicas, the current count is reported. Requests that wait for a cold start have only just
+            // arrived, so the mean would understate them.
             let sequences =
                 if model.replicas.is_empty() || span == 0.0 { load_meter.open as f64 } else { sequence_seconds / span };
             let [answers, misses] = [&mut load_meter.answers, &mut load_meter.misses]
@@ -113,7 +115,8 @@ impl<W> Dispatcher<W> {
         cache.engines * tokens / (cache.capacity_tokens as f64 * self.settings.admission.kv_ceiling)
     }
 
-    /// A request that is refused, or that a fallback answers, must still wake its model.
+    /// Records demand for a model. Even a request that is refused, or that a fallback answers, must trigger a cold
+    /// start.
     pub(super) fn note_asked(&mut self, model: ModelId) {
         let model = &mut self.fleet.models[model];
         let is_first = !std::mem::replace(&mut model.load_meter.was_asked, true);

@@ -1,4 +1,4 @@
-//! When and where each request goes. One [`Dispatcher`] holds every queue and count of a picker.
+//! Decides when and where each request goes. One [`Dispatcher`] holds all of a picker's queues and load counts.
 //!
 //! Each call takes the current time, and may leave [`Event`]s for the caller to act on. A request is queued in
 //! `waiting` and taken from its queue in `dequeue`. `filter` finds the replicas that can take it, `placement` picks
@@ -78,9 +78,9 @@ pub use crate::{
 };
 
 new_key_type! {
-    /// Stands for a request from [`Dispatcher::submit`] to [`Dispatcher::finish`].
+    /// Identifies a request from [`Dispatcher::submit`] until [`Dispatcher::finish`].
     pub struct Ticket;
-    /// Stands for a request from [`Dispatcher::open`] to [`Dispatcher::close`].
+    /// Identifies a request from [`Dispatcher::open`] until [`Dispatcher::close`].
     pub struct OpenRequestId;
     pub struct ReplicaId;
     struct ModelId;
@@ -98,13 +98,13 @@ pub struct Demand {
     pub(crate) prefix: Prefix,
     /// The prompt's exact tokens. If they are set, `prompt_tokens` is exact too.
     pub(crate) tokens: Option<Tokens>,
-    /// The dispatcher fills this in, from the name that was asked for.
+    /// The LoRA adapter, if the requested model name is an adapter's. The dispatcher fills this in.
     pub(crate) adapter: Option<Arc<Adapter>>,
     /// Whether one engine may prefill the prompt and another decode.
     pub(crate) can_be_split: bool,
-    /// The most that each sequence may produce.
+    /// The most tokens that each sequence may produce.
     pub(crate) output_cap: Option<u64>,
-    /// A hash of the headers by which an agent names its conversation.
+    /// A hash of the headers by which a client, such as a coding agent, identifies its conversation.
     pub(crate) conversation_id: Option<u64>,
     /// The requested features for which a provider would charge beyond the tokens.
     pub(crate) unpriced: Vec<String>,
@@ -122,37 +122,39 @@ impl Demand {
 /// Permission to send a request, with the chosen replicas and what the request to them must contain.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Grant {
-    /// The model that will answer, which is a fallback's name if the one that was asked for cannot.
+    /// The served name of the model that will answer: the requested model or one of its fallbacks.
     pub served_model: Arc<str>,
     /// The model's name at the engines.
     pub engine_model: Arc<str>,
     pub salt: Option<u64>,
-    /// Set with auth on, also for teams that share their caches, or they could spell another team's media ids.
+    /// The salt for client-supplied media ids. It is always set with auth on, even for teams that share their caches,
+    /// which could otherwise forge another team's salted ids.
     pub media_salt: Option<u64>,
     pub prompt_cache: PromptCache,
     /// An adapter that the chosen replica must load first.
     pub missing_adapter: Option<Arc<Adapter>>,
     pub handoff: Option<Box<Handoff>>,
-    /// The replica that was to process the prompt has broken off on it.
+    /// The prefill replica failed partway through this request.
     pub has_broken_prefill: bool,
     /// The chosen replica, followed by its backups. Never empty.
     pub replicas: Vec<Arc<ReplicaSpec>>,
-    /// The band's priority as these replicas' engines express it, if they all express it alike.
+    /// The band's priority as the engines express it. `None` if there is none to send, or if the replicas' engines
+    /// order priorities differently.
     pub engine_priority: Option<i32>,
     pub cache: CacheDecision,
-    /// The share of the prompt that the choice is thought to have cached.
+    /// The share of the prompt that the chosen replica is thought to have cached.
     pub match_ratio: f64,
     /// The number of cached tokens, if a precise index knows it.
     pub cached_tokens: Option<u64>,
-    /// The prompt's length, corrected by what the model's engines have counted before.
+    /// The prompt's length in tokens. An estimate is scaled by how earlier estimates compared with the engines' counts.
     pub prompt_tokens: u64,
-    /// `match_ratio`, corrected in the same way.
+    /// `match_ratio`, scaled by the share of predicted cache hits that the engines have confirmed.
     pub cached_share: f64,
-    /// The context length of the choice, if it is known.
+    /// The chosen replica's context length, if it is known.
     pub context_tokens: Option<u64>,
     pub is_relayed: bool,
     pub parameters: Arc<Parameters>,
-    /// The additions that the chosen replica is known to refuse, if it is a provider.
+    /// The gateway-added request fields that the chosen replica is known to refuse, if it is a provider.
     pub refused_additions: Additions,
 }
 
@@ -165,7 +167,8 @@ impl Grant {
 
     /// The headers to send to the engines with the request.
     pub fn engine_headers(&self, api: Api, is_stream: bool) -> impl Iterator<Item = (&'static str, String)> {
-        // Otherwise the next request could be sent into a connection that is closing.
+        // Some engines close the connection after a stream. `connection: close` keeps the next request from being sent
+        // on a connection that is closing.
         let hangs_up = is_stream && self.replicas.iter().any(|replica| replica.engine.traits().closes_after_stream);
         let connection = hangs_up.then(|| ("connection", "close".into()));
         // Without this header, HTTP lets a server choose any encoding.
@@ -175,7 +178,7 @@ impl Grant {
         [Some(encoding), self.priority_header(api), connection, rank].into_iter().flatten()
     }
 
-    /// Engines drop the `priority` of a Messages request, and read it from a header.
+    /// Engines ignore `priority` in the body of a Messages request, so it is sent in a header.
     fn priority_header(&self, api: Api) -> Option<(&'static str, String)> {
         let priority = self.engine_priority.filter(|_| api == Api::Messages)?;
         Some((self.replicas.first()?.engine.traits().priority_header, priority.to_string()))
@@ -188,16 +191,17 @@ impl Grant {
 pub enum Event<W> {
     /// A request's wait is over.
     Decided(W, Result<Grant, Error>, DispatchTrace),
-    /// [`Dispatcher::active_bands`] has grown, or a model without replicas is asked for.
+    /// A report to the controller is due: [`Dispatcher::active_bands`] has grown, or a request has arrived for a model
+    /// that has no replicas.
     ReportDue,
-    /// The replica should be probed ahead of its turn.
+    /// The replica should be probed now, before its next scheduled probe.
     ProbeWanted(ReplicaId),
-    /// The caller should send this canary and then pass it to [`Dispatcher::canary_ended`]. A replica has one at a
-    /// time.
+    /// The caller should send this canary and then pass it to [`Dispatcher::canary_ended`]. A replica has at most one
+    /// canary at a time.
     CanaryWanted(Canary),
     /// [`SharedCaches::uses`] has changed, and should be reported to the other pickers.
     CacheUsed,
-    /// A replica was ejected for this reason, or is back if there is none.
+    /// A replica was ejected for the given reason, or was restored if the reason is `None`.
     HealthChanged(Arc<ReplicaSpec>, Option<&'static str>),
 }
 
@@ -222,6 +226,7 @@ pub struct Dispatcher<W> {
     /// Bytes of the bodies that are uploading or queued.
     held_bytes: usize,
     open_requests: OpenRequests<W>,
+    /// For each replica, the requests whose responses have reached [`LONG_RESPONSE_BYTES`].
     long_responses: SecondaryMap<ReplicaId, Vec<(Ticket, OpenRequestId)>>,
     draining: bool,
     rng: Rng,
@@ -232,7 +237,7 @@ pub struct Dispatcher<W> {
 enum State<W> {
     Waiting(Waiting<W>),
     InFlight(InFlightRequest),
-    /// Refused, and not yet finished by its owner.
+    /// The request was refused, and [`Dispatcher::finish`] has not yet been called for it.
     Refused,
 }
 
@@ -279,7 +284,7 @@ impl<W> Dispatcher<W> {
             }
         }
         self.fleet.apply(self.ranks.expand(table), &self.settings, now);
-        // This call also forgets the withdrawn replicas that no request uses.
+        // Called for its side effect: it forgets the withdrawn replicas that no request uses.
         self.lingering();
         for ticket in self.arrivals.values().copied().collect::<Vec<_>>() {
             self.retarget(ticket, now);
@@ -293,7 +298,8 @@ impl<W> Dispatcher<W> {
         self.fleet.pickers > 0
     }
 
-    /// The served name behind a name or an alias. `conversation` decides among the models that share one.
+    /// Resolves a name or an alias to a served name. If several models share the alias, the hash `conversation` chooses
+    /// among them.
     pub fn resolve(&self, name: &str, caller: &Caller, conversation: u64) -> Result<Arc<str>, Error> {
         let (first, _) = self.fleet.find(name)?;
         let is_permitted = |id: &ModelId| caller.allows_external || !self.fleet.models[*id].is_external;
@@ -312,7 +318,7 @@ impl<W> Dispatcher<W> {
         self.fleet.best_target_model(name, &demand, now).ok().map(|id| self.fleet.models[id].served_name_for(name))
     }
 
-    /// Records that the request's provider refused it with these additions and accepted it without them.
+    /// Records that the provider refused the request with these gateway-added fields, and accepted it without them.
     pub fn additions_refused(&mut self, ticket: Ticket, refused: Additions) {
         if let Some(State::InFlight(in_flight)) = self.requests.get(ticket)
             && let Some(replica) = self.fleet.replicas.get_mut(in_flight.assignment.replica)

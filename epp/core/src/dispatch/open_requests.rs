@@ -7,11 +7,11 @@ use slotmap::SlotMap;
 use super::OpenRequestId;
 use crate::Time;
 
-/// An upload that has sent nothing for this long gives way even to its own tenant.
+/// An upload that has sent nothing for this long may be displaced even by a request of its own tenant.
 const PAUSED_AFTER: Duration = Duration::from_secs(2);
 /// A tenant is hoarding a resource if its uploads hold more than the limit divided by this number.
 pub(super) const UPLOAD_SHARE_DIVISOR: usize = 4;
-/// What Envoy may buffer for a client that does not read.
+/// The bytes that Envoy may buffer for a client that does not read its response.
 const UNREAD_RESPONSE_BYTES: usize = 2 << 20;
 
 /// A request that needs more of a resource than is left.
@@ -43,9 +43,10 @@ struct OpenRequest<W> {
     tenant: Arc<str>,
     band: usize,
     body_bytes: usize,
-    /// Its bytes count against `limits.maxQueuedBytes` here, until a queue takes them over.
+    /// Whether this entry counts the body against `limits.maxQueuedBytes`. It does until the queue takes the bytes
+    /// over.
     holds_bytes: bool,
-    /// Set until the whole body has come.
+    /// Set until the whole body has arrived.
     upload: Option<Upload<W>>,
     /// The engine has finished, and the response is waiting for the client to read it.
     is_unread: bool,
@@ -68,7 +69,8 @@ pub(super) struct Totals {
 }
 
 impl Totals {
-    /// Envoy keeps a body until its response ends, and a response until it is read.
+    /// The estimated bytes that Envoy holds for the tenant. Envoy keeps a request body until its response ends, and a
+    /// response until the client has read it.
     pub(super) fn bytes_in_envoy(self) -> usize {
         self.body_bytes + self.unread_responses * UNREAD_RESPONSE_BYTES
     }
@@ -91,7 +93,7 @@ impl Totals {
 /// What is left of a request that has been closed.
 pub(super) struct Closed<W> {
     pub(super) held_bytes: usize,
-    /// Set if it was still uploading.
+    /// Set if the request was still uploading.
     pub(super) waker: Option<W>,
 }
 
@@ -181,8 +183,9 @@ impl<W> OpenRequests<W> {
 
     /// Chooses the upload to displace for `claimant`, which needs more of a resource whose total is `limit`.
     ///
-    /// This is the longest idle upload of the tenant with the most in uploads, or else an upload that has paused. A
-    /// tenant that holds less than the claimant, and little in uploads, loses none.
+    /// The first choice is the longest idle upload of the tenant whose uploads hold the most, if they hold more than
+    /// the claimant's would. The second is an upload that has been idle for [`PAUSED_AFTER`]. A tenant is exempt if it
+    /// holds less than the claimant's tenant and is not hoarding (see [`UPLOAD_SHARE_DIVISOR`]).
     pub(super) fn upload_to_displace(
         &self,
         resource: Resource,

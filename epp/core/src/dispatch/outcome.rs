@@ -20,7 +20,7 @@ pub enum Outcome {
     Fault,
     /// This counts as a fault only if the replica made no progress on any request meanwhile.
     TimedOut,
-    /// The client left or was at fault.
+    /// The outcome says nothing about the replica, for example because the client disconnected or sent a bad request.
     NoVerdict,
 }
 
@@ -28,7 +28,7 @@ impl Outcome {
     pub fn of(ending: &Ending) -> Self {
         match ending {
             Ending::Complete => Self::Completed,
-            // Not a fault, since it may only be an adapter that another picker is reloading.
+            // Not a fault, because the missing model may be an adapter that another picker is reloading.
             Ending::EngineError { code: LACKS_MODEL, .. } => Self::TurnedAway,
             Ending::EngineError { status, .. } => Self::of_error_status(*status),
             Ending::Failed(error) | Ending::Aborted(error) => match error {

@@ -39,7 +39,7 @@ impl<'a> FilterResult<'a> {
         let least = model.prefill.map_or(f64::MAX, |(_, least)| least as f64);
         let mut unsuited = Vec::new();
         let mut is_any_suited = false;
-        // One search serves all the replicas of a fabric.
+        // Replicas with the same engine kind and fabric have the same partners, so the search result is reused.
         let mut found: Vec<(&Replica, Option<ReplicaId>)> = Vec::new();
         for index in 0..self.entries.len() {
             let FilteredReplica { id, replica, state: Eligibility::Open, .. } = self.entries[index] else { continue };

@@ -30,7 +30,8 @@ pub struct PeerUpdate {
 pub(super) struct Placement {
     pub(super) replica: u64,
     pub(super) prefix: Prefix,
-    /// Set if the engine did not prefill the prompt after all. It counts the blocks that were cached before.
+    /// Set to retract a prompt that the engine did not prefill. It is the number of blocks that were cached before,
+    /// which stay in the index.
     pub(super) kept: Option<usize>,
 }
 

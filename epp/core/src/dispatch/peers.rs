@@ -18,7 +18,7 @@ const MAX_PEERS: usize = 256;
 /// Placements beyond this many blocks are left out of an update.
 const MAX_UNSENT_BLOCKS: usize = 16_384;
 const MAX_UNSENT_EVENTS: usize = 1024;
-/// A picker sends an update at least once in this many intervals.
+/// A picker sends an update at least once in this many periods of `sharing.interval`.
 const HEARTBEAT_INTERVALS: u32 = 10;
 /// A peer is forgotten after this many intervals without an update.
 const PEER_TIMEOUT_INTERVALS: u32 = 50;
@@ -124,7 +124,7 @@ impl<W> Dispatcher<W> {
         Some(PeerUpdate { epoch: None, loads, placements, queues, conversations, long_prefills })
     }
 
-    /// Whether a request at another picker should have the next room before this one.
+    /// Whether a request at another picker should be dispatched before this one.
     pub(super) fn is_outranked(&self, flow: FlowKey, now: Time) -> bool {
         let Some(model) = self.fleet.models.get(flow.model).filter(|_| self.fleet.has_all_peers) else { return false };
         model.queues[..flow.band].iter().any(|higher| !higher.peer_heads.is_empty())

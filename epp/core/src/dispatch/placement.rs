@@ -25,11 +25,11 @@ use crate::{
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Blocked {
     pub(super) need: CapacityNeed,
-    /// When a replica that has room ends its quiet turn.
+    /// When to try again: the end of a quiet turn, of a replica's pending prefills, or of the wait for a peer sync.
     pub(super) until: Option<Time>,
     /// Other replicas have room, but the request is pinned.
     pub(super) by_pin_alone: bool,
-    /// A replica has room, and must not begin its prefill yet.
+    /// A replica has room, but prefill admission does not let the request start there yet.
     pub(super) is_deferred: bool,
     pub(super) block_reason: BlockReason,
 }
@@ -54,7 +54,7 @@ pub(super) enum BlockReason {
     /// No replica has room, so the requests behind it wait too.
     #[default]
     NoRoom,
-    /// The request's prefill is long, and must wait where a shorter one need not.
+    /// The request must wait because its prefill is long. Shorter prompts may pass it.
     LongPrefill,
     /// The request waits for the replica that has it cached, or for far more room than others need. Others may pass it.
     RequestSpecific,
@@ -200,7 +200,7 @@ impl<W> Dispatcher<W> {
         grant
     }
 
-    /// Moves a replica back in the round-robin order. One with more capacity comes round again sooner.
+    /// Moves a replica back in the round-robin order. A replica with more capacity gets its next turn sooner.
     fn advance_round_robin(&mut self, model: ModelId, replica: ReplicaId) {
         let position = &mut self.fleet.models[model].round_robin_position;
         let replica = &mut self.fleet.replicas[replica];
@@ -246,8 +246,8 @@ impl<W> Dispatcher<W> {
         }
     }
 
-    /// Chooses the routing profile and runs the filters. The profile is the first that is set of the request's, the
-    /// key's, the model's and the default.
+    /// Chooses the routing profile and runs the filters. The request's profile takes precedence, then the key's, then
+    /// the model's, then the default.
     fn run_filters(
         &self,
         ticket: Ticket,

@@ -8,7 +8,7 @@ use crate::{
     kv::{Batch, PreciseIndex},
 };
 
-/// How to get the tokens of a model's prompt.
+/// The engine and parameters with which to tokenize a model's prompt.
 #[derive(Debug)]
 pub struct TokenizeTarget {
     pub engine: Arc<ReplicaSpec>,
@@ -45,12 +45,14 @@ impl<W> Dispatcher<W> {
         }
     }
 
-    /// `None` once the replica has gone down or restarted, after which its events must be followed afresh.
+    /// The number of the next expected batch of KV events. `None` once the replica has gone down or restarted, after
+    /// which the caller must subscribe to its events again.
     pub fn next_kv_batch(&self, id: ReplicaId) -> Option<u64> {
         Some(self.fleet.replicas.get(id)?.precise.as_ref()?.next_batch)
     }
 
-    /// Returns whether the replica's index was lost, because batches were missed or it grew too large.
+    /// Applies a batch of KV events. Returns whether the index was lost, because batches were missed or it grew too
+    /// large.
     pub fn kv_batch(&mut self, id: ReplicaId, number: u64, batch: Batch) -> bool {
         let Some(replica) = self.fleet.replicas.get_mut(id) else { return false };
         let prefix = &self.settings.routing.prefix;

@@ -1,8 +1,9 @@
 //! Which replicas may begin a request's prefill now.
 //!
-//! A conversation's next turn passes at once to the replica that has it cached. Any other prompt waits until an engine
-//! is near the end of the prefills that it has. A long one also waits for room in a KV cache, where the conversations
-//! that are between turns count as well: if it pushed them out, each would push out the next.
+//! A conversation's next turn goes at once to the replica that has it cached. Any other prompt waits until an engine
+//! has nearly finished its pending prefills. A long prompt also waits for room in a KV cache, where conversations that
+//! are between turns count as occupying space. If the prompt evicted them, each would be prefilled again on its return
+//! and evict another.
 
 use std::time::Duration;
 
@@ -13,14 +14,16 @@ use super::{
 };
 use crate::{Time, rates::Cached, replica::SHORT_PREFILL};
 
-/// A conversation's turn counts as cached if its replica has this share of it.
+/// A conversation's turn is warm on a replica that has at least this share of its prompt cached.
 pub(super) const WARM_SHARE: f64 = 0.5;
 /// A conversation is being evicted if its replica has less than this share of its last prompt cached.
 const INTACT_SHARE: f64 = 0.9;
-/// A prompt that has waited for the longest hold is forced in while long prefills take less than this share of a
-/// replica's time. Much more, and those that are forced in would push out all the rest.
+/// A prompt that has waited for `Admission::longest_hold` is forced into a full cache, provided that long prefills take
+/// less than this share of the replica's time. At a much higher share, forced prompts would evict all other
+/// conversations.
 const FORCED_PREFILL_SHARE: f64 = 0.25;
-/// A wait or a prefill below this share of the longest hold, 10 s by default, still gives a first token in good time.
+/// A wait or a prefill counts as brief if it is below this share of `Admission::longest_hold`, which gives 10 s by
+/// default. The time to first token is then still acceptable.
 const BRIEF_SHARE_OF_HOLD: f64 = 1.0 / 24.0;
 
 /// The inputs to prefill admission, other than the state of each replica.
@@ -31,7 +34,7 @@ pub(super) struct PrefillOptions {
     pub(super) must_queue: bool,
     /// Conversations dominate the model's load, and its engines do cache them.
     pub(super) protects_conversations: bool,
-    /// The longest wait in the request's band, as a share of the longest hold.
+    /// The longest wait in the request's band, as a share of `Admission::longest_hold`.
     pub(super) urgency: f64,
 }
 
@@ -55,8 +58,8 @@ impl FilterResult<'_> {
         }
     }
 
-    /// Closes the open replicas unless one of them could begin the prefill at once, and returns whether one could.
-    /// The scorers then weigh the others' backlogs against what they have cached.
+    /// Returns whether any open replica could begin the prefill at once. If none could, all are marked `Prefilling`.
+    /// Otherwise all stay open, and the scorers weigh each replica's backlog against what it has cached.
     pub(super) fn pace_prefills(&mut self, options: PrefillOptions, now: Time) -> bool {
         let can_begin =
             self.in_state(Eligibility::Open).any(|entry| self.is_retry() || self.can_begin(entry, options, now));
@@ -66,7 +69,7 @@ impl FilterResult<'_> {
         can_begin
     }
 
-    /// Some replica has room for the request, and must not begin its prefill yet.
+    /// Whether some replica has room for the request, but may not begin its prefill yet.
     pub(super) fn is_deferred(&self) -> bool {
         self.entries.iter().any(|entry| {
             matches!(entry.state, Eligibility::Prefilling | Eligibility::CacheFull | Eligibility::LacksPrefix)
@@ -121,7 +124,7 @@ impl FilterResult<'_> {
         Some(self.demand.turn.since + saved.min(self.settings.admission.queue_ttl / 2))
     }
 
-    /// When the first of the replicas that are busy with other prompts should be ready for this one.
+    /// The earliest time at which a replica that is busy with other prefills should be ready for this prompt.
     pub(super) fn next_prefill_opening(&self, now: Time) -> Option<Time> {
         let wait = |entry: &FilteredReplica<'_>| {
             let excess = self.excess_prefill(entry, now);

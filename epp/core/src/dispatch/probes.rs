@@ -23,7 +23,7 @@ pub enum Probe {
     NoMetrics,
     /// Neither the metrics nor the health check answered in time.
     TimedOut,
-    /// It refuses connections, or says that it is not healthy.
+    /// The engine refuses connections, or reports that it is unhealthy.
     Down,
 }
 
@@ -96,8 +96,8 @@ impl<W> Dispatcher<W> {
         self.retarget_and_dispatch(model, now);
     }
 
-    /// Whether the engine should also be asked for its models: for its adapters or its context length, or because it
-    /// may be a new one.
+    /// Whether the engine's model list should be fetched too: to learn its adapters or its context length, or because a
+    /// different engine may now have the address.
     pub fn wants_listing(&self, id: ReplicaId, probe: Probe, now: Time) -> bool {
         let Some(Replica { spec, health, .. }) = self.fleet.replicas.get(id) else { return false };
         let is_known =
@@ -106,7 +106,7 @@ impl<W> Dispatcher<W> {
         probe != Probe::Down && (spec.takes_adapters || may_be_new || self.lacks_context(id, now))
     }
 
-    /// In place of [`Self::probed`], if the engine has also listed its models.
+    /// Call this instead of [`Self::probed`] if the engine's model list was fetched too.
     pub fn listed(&mut self, id: ReplicaId, probe: Probe, listing: &ModelList, now: Time) {
         let Some(&model) = self.fleet.owners.get(id) else { return };
         self.fleet.replicas[id].is_llamacpp = listing.is_of_llamacpp();
@@ -148,7 +148,8 @@ impl<W> Dispatcher<W> {
         if let Some(name) = &spec.listed_as {
             return !listing.has_model(name);
         }
-        // An engine that others run may call its model anything, so it is known by the name that it first gave.
+        // An engine that llmgw does not run may call its model anything, so it is recognised by the first name that it
+        // listed.
         let own_name = spec.name_for(&self.fleet.models[model].name);
         let listed = if listing.has_model(own_name) { Some(&**own_name) } else { listing.first_model() };
         let Some(listed) = listed else { return false };
@@ -199,8 +200,8 @@ impl<W> Dispatcher<W> {
             && self.requests.values().filter(awaits).count() == replica.load.requests as usize
     }
 
-    /// How long the replica's longest prompt may take to prefill. A sum would keep growing while a hung engine attracts
-    /// requests.
+    /// The extra time before a replica counts as stalled: how long its longest prompt may take to prefill. The sum of
+    /// all prompts is not used, because it would keep growing while a hung engine attracts requests.
     fn prefill_allowance(&self, id: ReplicaId) -> Duration {
         let prompts = self.requests.values().filter_map(|state| match state {
             State::InFlight(in_flight) => in_flight.prefill_at(id),

@@ -1,4 +1,4 @@
-//! Keeps lower bands' prompts out of the way of higher bands'.
+//! Quiet turns, which keep lower bands' prefills from delaying the first tokens of higher bands.
 //!
 //! A free slot is not enough for a fast first token: a request also waits for any prefill in progress. So while bands
 //! compete, the replicas take turns at being quiet, and lower bands start no prefill that would run into a replica's
@@ -17,11 +17,11 @@ const ACTIVE_WINDOW: Duration = Duration::from_secs(120);
 /// chose the replica at the last moment.
 const GUARD_DIVISOR: u32 = 8;
 
-/// The bands in which a model has been asked for lately.
+/// The bands in which a model has recently had requests.
 #[derive(Debug, Default)]
 pub(super) struct BandActivity {
     last_seen: Vec<Option<Time>>,
-    /// One bit for each band, from all pickers by way of the controller.
+    /// One bit for each band that is active at any picker, as reported by the controller.
     reported: u32,
 }
 
@@ -55,7 +55,7 @@ pub(super) struct QuietTurns {
     /// The healthy replicas of the best pool, which is where higher bands go.
     rotation: Vec<ReplicaId>,
     length: Duration,
-    /// Turns since the epoch.
+    /// The number of the current quiet turn, counted from the epoch.
     number: u128,
     into_turn: Duration,
     pub(super) must_yield: bool,
@@ -99,7 +99,7 @@ impl QuietTurns {
         let pending = replica.pending_prefill(self.prefill_seconds, now);
         let seconds = |tokens| self.seconds_to_prefill(tokens, replica);
         let is_nearly_idle = seconds(pending) <= self.step_seconds;
-        // A higher band that cannot use the quiet replica should find no more than one prompt ahead of it.
+        // A higher band's request that cannot use the quiet replica should find at most one prompt ahead of it.
         let is_paced = is_nearly_idle || seconds(pending + tokens) <= self.guard().as_secs_f64();
         let size = self.rotation.len();
         if size == 1 {
@@ -111,7 +111,8 @@ impl QuietTurns {
         }
         let open = (self.length * (size - 1) as u32 - self.guard()).as_secs_f64();
         let left = (self.length * (size - turns_since_own) as u32 - self.into_turn).as_secs_f64();
-        // A prompt too long to fit between two turns must still run, and does least harm at the start.
+        // A prefill that is too long to fit between two quiet turns must still run. It does least harm if it starts
+        // just after the replica's turn.
         is_paced && (seconds(pending + tokens) + self.step_seconds <= left || left > open * 0.75)
     }
 

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::{Dispatcher, ReplicaId, ReplicaSpec, RouteTable, fleet::Fleet};
 use crate::{Time, replica::DataParallelRank};
 
-/// How many ranks the engines' metrics have shown, and the routes as they came.
+/// The rank counts from the engines' metrics, and the routes as they were before [`Self::expand`].
 #[derive(Debug, Default)]
 pub(super) struct Ranks {
     counts: FxHashMap<(Arc<str>, SocketAddr), u32>,
@@ -56,7 +56,7 @@ impl Fleet {
 }
 
 impl<W> Dispatcher<W> {
-    /// The replicas that stand for the engine which is probed as `id`.
+    /// The replicas, one for each data-parallel rank, of the engine that is probed as `id`.
     pub fn ranks(&self, id: ReplicaId) -> Vec<ReplicaId> {
         self.fleet.ranks_of_engine(id).collect()
     }

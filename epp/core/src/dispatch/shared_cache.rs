@@ -13,9 +13,10 @@ use rustc_hash::FxHashMap;
 use super::{ReplicaId, fleet::Fleet};
 use crate::{Time, replica::Replica, request::PromptCache};
 
-/// A use is announced for this long ahead, and again when half of that has passed. The rest allows for clocks that differ.
+/// A team's use of a cache is announced as lasting this long, and is renewed after half of that time. The other half
+/// allows for clock skew.
 const LEASE: Duration = Duration::from_secs(10);
-/// After an outage of the controller, the other pickers have this long to say whom they have served meanwhile.
+/// After a controller outage, the other pickers have this long to report the teams that they served during it.
 const RECONNECT_GRACE: Duration = Duration::from_secs(3);
 
 /// Which teams have used each prompt cache that takes no salt.
@@ -72,8 +73,8 @@ impl SharedCaches {
     }
 }
 
-/// A replica's cache goes by its model's name. An engine that others run outlasts its Model, and may belong to several,
-/// so its cache also goes by its address.
+/// The keys under which the users of a replica's cache are recorded. One is the model's name. An engine that llmgw does
+/// not run can outlive its Model or belong to several, so its address is a key too.
 fn cache_names(fleet: &Fleet, id: ReplicaId) -> impl Iterator<Item = Arc<str>> {
     let spec = &fleet.replicas[id].spec;
     let address = spec.listed_as.is_none().then(|| format!("at {}", spec.address).into());

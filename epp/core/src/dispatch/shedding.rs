@@ -6,8 +6,8 @@ use super::{
 };
 use crate::{Error, Time, request::Caller};
 
-/// When no request can be displaced, small tenants may exceed `limits.maxConcurrentRequests` by the limit divided by
-/// this number.
+/// When no request can be displaced, a tenant with at most half the open requests of the largest tenant may exceed
+/// `limits.maxConcurrentRequests`, by the limit divided by this number.
 const OVERFLOW_DIVISOR: usize = 4;
 
 impl<W> Dispatcher<W> {

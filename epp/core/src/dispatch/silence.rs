@@ -8,7 +8,7 @@ use crate::Time;
 /// A prefill may take this many times as long as the measured rate suggests, since its cost grows faster than its
 /// length.
 const PREFILL_TOLERANCE: u32 = 8;
-/// Progress is known only from scrapes, of which this many may fail.
+/// The number of scrapes that may fail before a replica is assumed to have made no progress.
 pub(super) const MISSED_SCRAPES: u32 = 3;
 /// A stream that has been silent for longer is taken to be holding output back.
 const LONGEST_ORDINARY_GAP: Duration = Duration::from_secs(5);
@@ -29,21 +29,22 @@ pub struct HiddenOutput {
     sequences: u32,
     start: f64,
     end: f64,
-    /// The part of the span that a prefill is likely to have taken. The engine's own counter needs no such guess.
+    /// The part of the span that the prefill probably took. Used only if the engine has no live token counter.
     prefill_seconds: f64,
-    /// A stream on a replica that shows no progress at all has more likely stalled.
+    /// Whether output was probably generated. False for a stream whose replica showed no progress, which suggests a
+    /// stall.
     is_likely: bool,
 }
 
 impl<W> Dispatcher<W> {
-    /// Until when a silent stream is taken to be alive, by what its replica has done for any request.
+    /// The time until which a silent stream counts as alive, judged by its replica's progress on any request.
     pub fn alive_until(&self, ticket: Ticket) -> Time {
         let Some(State::InFlight(in_flight)) = self.requests.get(ticket) else { return Time::ZERO };
         let assignment = in_flight.remote_prefill.as_deref().unwrap_or(&in_flight.assignment);
         let Some(replica) = self.fleet.replicas.get(assignment.replica) else {
             return self.fleet.withdrawn.get(&assignment.replica).map_or(Time::ZERO, |draining| draining.alive_until);
         };
-        // A provider shows nothing of its work, and its models may reason for many minutes in silence.
+        // A provider exposes no progress, and its models may reason for many minutes without sending output.
         if replica.spec.provider.is_some() {
             return Time::MAX;
         }
@@ -59,14 +60,16 @@ impl<W> Dispatcher<W> {
         by_progress.max(in_flight.started + grace + slowest.min(measured.unwrap_or(slowest)))
     }
 
-    /// Call this before the ticket is finished. The replica is then scraped, to see what it has done until now.
+    /// Returns the span in which the engine may have generated output that it did not send. Call this before the ticket
+    /// is finished. It requests a scrape if one is needed to cover the span.
     pub fn hidden_output(&mut self, ticket: Ticket, hidden: HiddenOutputStart, now: Time) -> Option<HiddenOutput> {
         let Some(State::InFlight(in_flight)) = self.requests.get(ticket) else { return None };
         let prefill = in_flight.expected_prefill(&self.fleet).unwrap_or_default();
         let (since, prefill) = match hidden {
             HiddenOutputStart::Since(moment) if now <= moment + LONGEST_ORDINARY_GAP => return None,
             HiddenOutputStart::Since(moment) => (moment, Duration::ZERO),
-            // The counter also moves for other requests during this one's prefill.
+            // The engine's token counter also advances for other requests during this prefill, so the span starts after
+            // the prefill.
             HiddenOutputStart::AfterPrefill if in_flight.assignment.found_busy => {
                 (in_flight.started + prefill, Duration::ZERO)
             }
@@ -97,8 +100,8 @@ impl<W> Dispatcher<W> {
         replica.is_some_and(|replica| !replica.stale && replica.decode_rate.awaits_scrape(output.end))
     }
 
-    /// The estimate comes from the engine's live counter, or else from the rate of its recent responses. Without
-    /// either there is no estimate.
+    /// Estimates the tokens generated in the span, from the engine's live counter or else from measured decode rates.
+    /// Returns 0 if neither is available.
     pub fn hidden_tokens(&self, output: &HiddenOutput) -> u64 {
         let Some(replica) = self.fleet.replicas.get(output.replica) else { return 0 };
         let by_rate = || {

@@ -17,9 +17,9 @@ pub struct ReplicaStatus {
     /// The number of sequences that the engine runs at once, as declared or as learned by seeing the engine full.
     pub slots: Option<u32>,
     pub scores: Scores,
-    /// Prompt blocks that it is thought to have cached.
+    /// The number of prompt blocks that the replica is thought to have cached.
     pub indexed_blocks: usize,
-    /// The engine's own blocks, while its precise index is in use.
+    /// The number of the engine's KV blocks in the precise index, while that index is trusted.
     pub precise_blocks: Option<usize>,
 }
 
@@ -48,7 +48,7 @@ pub struct CacheStatus {
     pub(super) running_tokens: u64,
     /// The tokens of the conversations that are expected back.
     pub(super) idle_tokens: u64,
-    /// The turns that wait here for room in a cache.
+    /// The number of long prompts that are queued at this picker until a KV cache has room.
     pub held_conversations: u64,
     pub(super) held_tokens: u64,
 }

@@ -1,28 +1,28 @@
-//! Why a request went where it went, or went nowhere.
+//! Records why a request was sent to its replica, or why it got none.
 
 use std::{sync::Arc, time::Duration};
 
 use super::{LatencyLimits, ReplicaSpec, Scores};
 
-/// No more replicas are described for one request.
+/// The most replicas that one trace describes.
 pub(super) const MAX_CONSIDERED: usize = 16;
 
 /// The record of a request's wait and pick, for logs, spans and `llmgw ctl explain`.
 #[derive(Debug, Clone, Default)]
 pub struct DispatchTrace {
-    /// The model in whose queue it waited last.
+    /// The model in whose queue the request last waited.
     pub queue: Arc<str>,
-    /// Requests of its own and higher bands that were in that queue when it came.
+    /// The number of requests of the same or a higher band that were queued when this request arrived.
     pub found_waiting: usize,
     pub waited: Duration,
-    /// For how long its turn had waited before this request, in attempts that were refused.
+    /// How long the same turn had already waited, in earlier attempts that got no replica.
     pub waited_before: Duration,
-    /// Set if it had no replica yet.
+    /// Set if the request had not been given a replica.
     pub wait_reason: Option<WaitReason>,
     /// The model's latency targets.
     pub slo: Option<LatencyLimits>,
     pub profile: Arc<str>,
-    /// The replicas as they stood at the end of its wait: its choice and backups first.
+    /// The replicas' state at the end of the wait. The chosen replica and its backups come first.
     pub considered: Vec<ConsideredReplica>,
     pub scored: usize,
     pub filtered: usize,
@@ -72,13 +72,13 @@ pub enum ReplicaVerdict {
 /// Whether a replica can take a request, or which filter excluded it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Eligibility {
-    /// It can take the request. In a trace, this means that the request's turn had not come.
+    /// The replica can take the request. In a trace, this means that other requests were ahead in the queue.
     Open,
     /// The replica has no room for the request's band.
     Full,
-    /// It has other prompts to prefill first, or another long prompt is next.
+    /// The replica has other prompts to prefill first, or another long prompt is ahead of the request.
     Prefilling,
-    /// The prompt would push conversations out of its KV cache that are about to return.
+    /// The prompt would evict conversations that are about to return from the replica's KV cache.
     CacheFull,
     /// The replica is in a quiet turn, and takes no prompts of this band for now.
     Quiet,
@@ -88,11 +88,13 @@ pub enum Eligibility {
     LacksPrefix,
     /// Another replica has the adapter loaded.
     LacksAdapter,
-    /// Another suits the prompt's length better: it has a prefill replica for a long one, or needs none for a short one.
+    /// Another replica suits the prompt's length better: it has a prefill partner for a long prompt, or needs no
+    /// partner for a short one.
     WrongRole,
     /// The request is pinned or restricted to other replicas.
     NotPinned,
-    /// It serves another model, cannot serve the adapter, or needs a prefill replica and has none.
+    /// The replica serves another model, cannot serve the adapter, lacks a prefill partner that it needs, or is a
+    /// provider that does not accept the request.
     Incompatible,
     /// The replica has already failed this request.
     Tried,
@@ -130,7 +132,7 @@ impl Eligibility {
     }
 }
 
-/// What the prefix index had to do with a pick.
+/// How the prefix index affected the choice of replica.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum CacheDecision {
     /// The chosen replica has enough of the prompt cached.

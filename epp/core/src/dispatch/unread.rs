@@ -11,7 +11,7 @@ pub const LONG_RESPONSE_BYTES: usize = 64 << 10;
 const MIN_SILENCE: Duration = Duration::from_millis(250);
 
 impl<W> Dispatcher<W> {
-    /// The request's response has reached [`LONG_RESPONSE_BYTES`], so its client can now hold it up.
+    /// Records that the response has reached [`LONG_RESPONSE_BYTES`], so a slow client can now delay its end.
     pub fn mark_response_long(&mut self, ticket: Ticket, open_request: OpenRequestId) {
         let Some(State::InFlight(in_flight)) = self.requests.get(ticket) else { return };
         let id = in_flight.assignment.replica;
@@ -21,9 +21,10 @@ impl<W> Dispatcher<W> {
         }
     }
 
-    /// After a probe, frees the slots that we count and the engine does not, if silent long responses hold them.
+    /// After a probe, if this picker counts more sequences than the engine reports, frees the slots of long responses
+    /// that have gone silent.
     ///
-    /// If one of them is in truth still running, the next scrape counts it as another sender's load.
+    /// If such a response is in fact still running, the next scrape counts it as another sender's load.
     pub(super) fn release_unread(&mut self, id: ReplicaId, now: Time) {
         let (Some(tickets), Some(replica)) = (self.long_responses.get_mut(id), self.fleet.replicas.get_mut(id)) else {
             return;

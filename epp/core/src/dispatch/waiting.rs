@@ -9,7 +9,8 @@ use super::{
 };
 use crate::{Error, Time, request::PROFILE_HEADER};
 
-/// The default `admission.queueTtl`. A request that waits no longer is sent nothing, so its refusal keeps its status.
+/// The default `admission.queueTtl`. No keep-alive is sent during a wait of up to this length, so that a refusal can
+/// still have its own HTTP status.
 const ORDINARY_WAIT: Duration = Duration::from_secs(30);
 
 /// A queued request.
@@ -52,7 +53,8 @@ impl FlowKey {
 }
 
 impl<W> Dispatcher<W> {
-    /// An [`Event::Decided`] follows, at once if a replica has room. The ticket must be finished either way.
+    /// Queues a request. An [`Event::Decided`] follows, at once if a replica has room. Call [`Self::finish`] with the
+    /// ticket whether the request is granted or refused.
     ///
     /// On success, the body's `held_bytes` are released when it leaves the queue.
     pub fn submit(
@@ -125,7 +127,8 @@ impl<W> Dispatcher<W> {
         Ok(ticket)
     }
 
-    /// Whether a request is waiting for its model to start, or has outlasted an ordinary wait and may wait on.
+    /// Whether a request may wait beyond [`ORDINARY_WAIT`], and either has already waited that long or is waiting for
+    /// its model to start.
     pub fn is_waiting_long(&self, ticket: Ticket, now: Time) -> bool {
         let Some(waiting) = self.waiting(ticket) else { return false };
         let is_held = self.fleet.models.get(waiting.flow.model).is_some_and(|model| model.cold_start_hold().is_some());
@@ -158,7 +161,8 @@ impl<W> Dispatcher<W> {
         }
     }
 
-    /// Moves a request to the queue in which it would start now, and returns that queue if it is another.
+    /// Chooses a queued request's model again, and moves the request if the choice has changed. Returns the new model
+    /// in that case. The request is refused if no model can serve it.
     pub(super) fn retarget(&mut self, ticket: Ticket, now: Time) -> Option<ModelId> {
         let State::Waiting(waiting) = self.requests.get_mut(ticket)? else { return None };
         // The adapter's source may have changed, and the old one must not be loaded over the new.
@@ -232,7 +236,8 @@ impl<W> Dispatcher<W> {
         self.refuse(ticket, error, now);
     }
 
-    /// While its model has no replica, a request waits by the model's limit instead of the queue's.
+    /// While a request's model is starting its first replica, sets the deadline from the model's cold-start hold
+    /// instead of `queueTtl`.
     fn hold(&mut self, ticket: Ticket) {
         let Some(State::Waiting(waiting)) = self.requests.get_mut(ticket) else { return };
         let Some(hold) = self.fleet.models[waiting.flow.model].cold_start_hold() else { return };

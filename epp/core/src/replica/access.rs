@@ -17,12 +17,12 @@ pub struct Access {
     pub proxy: Option<Arc<Proxy>>,
 }
 
-/// The way to an engine that has TLS, a key or a path prefix. Other engines may be at the same socket.
+/// How to reach an engine that needs TLS, an API key or a path prefix. Several such engines may share one socket.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Proxy {
     pub url: EndpointUrl,
     pub socket: SocketAddr,
-    /// A key of the setting `credentials`.
+    /// The name of an entry in the `credentials` setting.
     pub credential: Option<String>,
 }
 

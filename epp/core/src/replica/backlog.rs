@@ -7,12 +7,14 @@ use std::time::Duration;
 use super::{Load, Replica};
 use crate::{Time, rates::USUAL_PREFILL_SECONDS};
 
-/// A prefill of up to this cost may pass longer ones in the picker, and may follow one into an engine.
+/// A prefill of up to this cost is short. It may pass long prefills in the picker's queue, and may be sent to an engine
+/// that is still running one.
 pub(crate) const SHORT_PREFILL: f64 = 16_384.0;
 /// An engine is sent more prompts while its pending prefill is at most this. It is vLLM's token budget for one step.
 const LOOKAHEAD: f64 = 8192.0;
 /// The lookahead in seconds, for an engine so fast that it would finish [`LOOKAHEAD`] before the next prompt arrives.
 const LOOKAHEAD_SECONDS: f64 = 0.1;
+/// A long prompt is sent only once the pending long prefills are down to the lookahead divided by this number.
 const LONG_LOOKAHEAD_DIVISOR: f64 = 8.0;
 /// A stream that is still silent is taken to have this share of its prefill left, however late it is.
 const LATE_SHARE: f64 = 0.125;
@@ -36,7 +38,8 @@ impl Backlog {
 }
 
 impl Replica {
-    /// `prefill_seconds` is the model's time for one token. While it is unknown, nothing drains.
+    /// The estimated prefill cost that the replica has yet to process. `prefill_seconds` is the model's time for one
+    /// token. While that is unknown, the estimate does not drain with time.
     pub(crate) fn pending_prefill(&self, prefill_seconds: Option<f64>, now: Time) -> f64 {
         let load = self.known_load();
         match prefill_seconds.filter(|_| load.prefill() > 0) {
@@ -76,7 +79,8 @@ impl Replica {
         if is_short {
             return (of_short - lookahead).max(0.0);
         }
-        // Whoever comes next would wait for both, so a long prompt follows another only at its very end.
+        // A later request would wait for both prefills, so a long prompt is sent only when the previous long one is
+        // almost done.
         let of_long = ahead.min(load.prefill().saturating_sub(load.short_prefill) as f64);
         (of_short - lookahead).max(of_long - lookahead / LONG_LOOKAHEAD_DIVISOR).max(0.0)
     }
@@ -86,18 +90,18 @@ impl Replica {
         Duration::try_from_secs_f64(cost * prefill_seconds? / self.capacity).ok()
     }
 
-    /// Whether no prompt that we know of was prefilled there since `moment`.
+    /// Whether the replica has run no known prefill since `moment`.
     pub(crate) fn has_only_decoded_since(&self, moment: Time) -> bool {
         self.known_load().silent_streams == 0 && self.backlog.at < moment
     }
 
-    /// Call this before the request is added to the load.
+    /// Adds a prefill to the backlog. Call this before the request is added to the load.
     pub(crate) fn queue_prefill(&mut self, cost: u64, prefill_seconds: Option<f64>, now: Time) {
         self.backlog.set(self.pending_prefill(prefill_seconds, now) + cost as f64, now);
         self.backlog.since_scrape = self.backlog.since_scrape.saturating_add(cost);
     }
 
-    /// A first token shows where the engine really is. Call this after the load has changed.
+    /// Corrects the backlog when a first token shows that a prefill has ended. Call this after the load has changed.
     pub(crate) fn prefill_ended(&mut self, prefill_seconds: Option<f64>, now: Time) {
         let pending = self.pending_prefill(prefill_seconds, now).max(self.known_load().streamed_prefill as f64);
         self.backlog.set(pending, now);

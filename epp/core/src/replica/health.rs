@@ -19,10 +19,11 @@ pub enum HealthStatus {
     Ejected,
 }
 
-/// Whose engine answers at a replica's address. Ports and pods' addresses are reused, and routes can be old.
+/// Whether the engine at a replica's address is the expected one. Ports and pod addresses are reused, and routes can be
+/// out of date.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum EngineIdentity {
-    /// It has not been asked, or has no start time by which to know it again.
+    /// The engine has not listed its models yet, or reports no start time by which to recognise it later.
     #[default]
     Unknown,
     Own {
@@ -75,7 +76,7 @@ impl Health {
         }
     }
 
-    /// Why it is ejected or on trial.
+    /// Why the replica is ejected or on trial.
     pub(crate) fn ejection_reason(&self) -> Option<&'static str> {
         [
             (self.identity == EngineIdentity::OtherModel, "another model's engine has its address"),
@@ -117,7 +118,8 @@ impl Health {
         self.faults_in_a_row = 0;
     }
 
-    /// A trial that ends without a verdict must not cost another cooldown.
+    /// Records a request that showed nothing about health. If the breaker is on trial, the next trial may start after a
+    /// short backoff instead of a full cooldown.
     pub(crate) fn inconclusive(&mut self, now: Time) {
         if let Some(breaker) = self.breaker.as_mut().filter(|breaker| breaker.on_trial) {
             breaker.until = breaker.until.min(now + FIRST_BACKOFF);
@@ -158,7 +160,7 @@ impl Health {
     }
 
     pub(crate) fn canary_ended(&mut self, has_failed: bool, routing: &Routing, now: Time) {
-        // The engine has restarted meanwhile.
+        // The result is ignored if the health was reset meanwhile, for example by an engine restart.
         if std::mem::take(&mut self.canary) != CanaryState::Sent {
             return;
         }
@@ -170,7 +172,8 @@ impl Health {
         }
     }
 
-    /// Returns whether the faults now call for a verdict.
+    /// Counts a fault. Returns whether the count has reached `breaker_faults` or, if the breaker is open, whether a
+    /// trial was under way.
     fn count_fault(&mut self, routing: &Routing) -> bool {
         self.faults_in_a_row = self.faults_in_a_row.saturating_add(1);
         self.breaker.as_ref().map_or(self.faults_in_a_row >= routing.breaker_faults, |breaker| breaker.on_trial)

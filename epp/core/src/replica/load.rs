@@ -1,8 +1,8 @@
-//! What requests put on a replica.
+//! The load that requests put on a replica.
 
 use serde::{Deserialize, Serialize};
 
-/// The load of one request, or the sum of several. Pickers send this to one another, so the fields keep their names.
+/// The load of one request, or the sum of several. The field names are part of the wire format between pickers.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Load {
@@ -46,7 +46,8 @@ impl Load {
         }
     }
 
-    /// Capped far above any real load, so that no report can make later sums overflow.
+    /// Adds two loads. The result is capped far above any real load, so that a peer's report cannot overflow later
+    /// sums.
     pub(crate) fn plus(self, other: Self) -> Self {
         self.combine(other, |a, b| a.saturating_add(b).min(1 << 24), |a, b| a.saturating_add(b).min(1 << 48))
     }

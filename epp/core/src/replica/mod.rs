@@ -1,4 +1,4 @@
-//! What the picker knows of one engine: what it sent there, and what the engine last said.
+//! The picker's state for one replica: the requests that it has sent there, and the engine's latest metrics.
 
 mod access;
 mod adapters;
@@ -43,8 +43,8 @@ use crate::{
     scrape::EngineStats,
 };
 
-/// Below these limits, rounding to blocks and to a gauge's digits makes a scrape useless for inferring the cache's
-/// size.
+/// A scrape below either of these limits is not used to infer the KV cache's size, because rounding to blocks and to
+/// the gauge's precision would dominate the result.
 const MIN_SAMPLE_KV_USAGE: f64 = 0.02;
 const MIN_SAMPLE_CONTEXT: u64 = 4096;
 
@@ -58,7 +58,7 @@ pub(crate) struct Replica {
     /// Identifies the replica in peer updates. It is the same on every picker.
     pub(crate) name_hash: u64,
     pub(crate) health: Health,
-    /// The model that its engine listed first, if no agent runs that.
+    /// The model name by which the engine is recognised, from its model list. Set only if no agent runs the engine.
     pub(crate) known_as: Option<Arc<str>>,
     /// The engine's model list shows that it is llama.cpp, whatever the spec says.
     pub(crate) is_llamacpp: bool,
@@ -78,7 +78,7 @@ pub(crate) struct Replica {
     pub(crate) decode_rate: DecodeRate,
     /// `None` until the engine has been asked.
     pub(crate) context: Option<ContextLength>,
-    /// Its place in the round-robin order.
+    /// The replica's position in the round-robin order.
     pub(crate) round_robin_position: f64,
     backlog: Backlog,
     pub(crate) working_set: WorkingSet,
@@ -86,12 +86,12 @@ pub(crate) struct Replica {
     peer_load: Option<PeerLoad>,
     /// The replica's scores from the latest pick in which it was a candidate.
     pub(crate) scores: Scores,
-    /// Its metrics could not be read last time.
+    /// The last probe could not read the engine's metrics.
     pub(crate) stale: bool,
     pub(crate) probe_requested: bool,
     pub(crate) failed_probes: u32,
     slots: Slots,
-    /// For an engine that does not state the size of its KV cache.
+    /// The KV cache size inferred from scrapes, for an engine that does not report it.
     inferred_cache_tokens: Option<u64>,
     snapshot: Option<ScrapeSnapshot>,
     /// Sequences that ended during the current scrape. The engine may still have counted them.
@@ -99,7 +99,7 @@ pub(crate) struct Replica {
     activity: ProgressTracker,
 }
 
-/// What an engine's list of models said of the longest sequence that it takes.
+/// The context length from an engine's model list, and when the list was requested.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct ContextLength {
     pub(crate) tokens: Option<u64>,
@@ -124,7 +124,7 @@ impl ScrapeSnapshot {
     }
 }
 
-/// What happened between two scrapes.
+/// Tracks whether a replica that has work makes progress between probes.
 #[derive(Debug, Default)]
 struct ProgressTracker {
     checked_at: Time,
@@ -132,7 +132,7 @@ struct ProgressTracker {
     progressed: bool,
     had_silent_stream: bool,
     had_request: bool,
-    /// Time spent holding work without progress. Clients that give up and come back do not reset it.
+    /// How long the replica has had work without progress. Clients that disconnect and retry do not reset it.
     silence: Duration,
 }
 
@@ -183,7 +183,8 @@ impl Replica {
         self.spec = Arc::new(spec);
     }
 
-    /// The share of a prompt that it has cached. `guess` carries the estimate's result from one replica to the next.
+    /// The share of a prompt that the replica has cached. `guess` carries the number of matched blocks from one replica
+    /// to the next, to speed up the lookup.
     pub(crate) fn cached(&self, prefix: &Prefix, tokens: Option<&Tokens>, guess: &mut usize) -> Cached {
         let on_gpu = self.share_on_gpu(prefix, tokens, guess);
         if self.offload_index.len() == 0 {
@@ -215,7 +216,7 @@ impl Replica {
         self.health.identity == EngineIdentity::OtherModel || (self.health.is_down() && self.spec.answers_any_name())
     }
 
-    /// Takes back a prompt's blocks after the first `kept`, when the engine turns out not to have processed them.
+    /// Removes a prompt's blocks after the first `kept` from the indexes, because the engine did not prefill them.
     pub(crate) fn retract(&mut self, prefix: &Prefix, kept: usize) {
         self.index.retract(prefix, kept);
         self.offload_index.retract(prefix, kept);
@@ -244,7 +245,7 @@ impl Replica {
         self.slots.record_running(self.load.live_streams);
     }
 
-    /// The sequences that we counted there at the last scrape, beyond those that the engine did.
+    /// How many more sequences the picker counted than the engine reported, at the last scrape.
     pub(crate) fn uncounted_by_engine(&self) -> u32 {
         let snapshot = self.snapshot.filter(|_| !self.stale);
         snapshot.map_or(0, |snapshot| {
@@ -252,7 +253,7 @@ impl Replica {
         })
     }
 
-    /// Takes away a load that the engine had already finished at the last scrape.
+    /// Removes the load of a request that the engine had already finished at the last scrape.
     pub(crate) fn release(&mut self, load: Load, now: Time) {
         self.note_busy_time(now);
         self.replace_load(load, Load::default());
@@ -310,7 +311,7 @@ impl Replica {
             let stagger = self.name_hash as f64 / u64::MAX as f64;
             self.slots.observe(&stats, ScrapeContext { ours: known.sequences, bands_compete, stagger }, now);
         }
-        // Prompts in the engine's queue hold no blocks yet, so its gauge does not have them.
+        // Prompts in the engine's queue hold no blocks yet, so the KV usage gauge does not include them.
         let our_tokens = known.context_tokens.saturating_sub(known.tokens_of_queued(stats.waiting));
         self.snapshot = Some(ScrapeSnapshot { stats, taken_at: now, our_sequences, our_tokens, frozen });
         self.backlog.scraped();
@@ -318,7 +319,7 @@ impl Replica {
         self.stale = false;
     }
 
-    /// Closes the interval since the last call, and returns for how long it has held work without progress.
+    /// Accounts for the time since the last call, and returns how long the replica has had work without progress.
     pub(crate) fn silence(&mut self, now: Time) -> Duration {
         // A response that is not streamed shows no progress until it ends, except in the engine's counters.
         let counters_would_move = self.stats().is_some_and(|stats| stats.counts_live);
@@ -344,18 +345,18 @@ impl Replica {
         self.snapshot.and_then(|snapshot| snapshot.stats.kv_capacity_tokens).or(self.inferred_cache_tokens)
     }
 
-    /// `None` unless it has a cache in CPU memory that holds more than its GPUs do.
+    /// The size of the engine's KV cache in CPU memory. `None` unless it is larger than the cache on the GPUs.
     pub(crate) fn offload_tokens(&self) -> Option<u64> {
         self.snapshot?.stats.offload_capacity_tokens.filter(|tokens| Some(*tokens) > self.cache_tokens())
     }
 
-    /// The context that it can keep, on its GPUs or offloaded.
+    /// The tokens of context that the replica can keep cached, on its GPUs or offloaded to CPU memory.
     pub(crate) fn retained_tokens(&self) -> Option<u64> {
         self.offload_tokens().or(self.cache_tokens())
     }
 
-    /// While an engine runs only our streams, its KV use is their share of its cache. A shared prefix makes the cache
-    /// look larger, so a smaller figure is believed sooner.
+    /// Infers the KV cache size as context tokens divided by KV usage, while the engine runs only known streams. Shared
+    /// prefixes make the cache look larger than it is, so the estimate falls faster than it rises.
     fn infer_cache_size(&mut self, stats: &EngineStats, ours: Load) {
         let are_all_ours = stats.waiting == 0 && stats.running == ours.sequences && ours.live_streams == ours.requests;
         let Some(usage) = stats.kv_usage.filter(|usage| *usage >= MIN_SAMPLE_KV_USAGE) else { return };

@@ -15,8 +15,8 @@ pub(super) struct PeerLoad {
 }
 
 impl PeerLoad {
-    /// This picker's part of the `room` that peers leave. Until the next sync, they may take their share of what was
-    /// free.
+    /// How many sequences this picker may have, out of the `room` that the peers' load leaves. The free part is divided
+    /// among all pickers, because peers may take their share before the next sync.
     pub(super) fn allowance(self, room: u32) -> u32 {
         room.min(self.ours + room.saturating_sub(self.ours).div_ceil(self.pickers))
     }
@@ -28,8 +28,8 @@ impl Replica {
         self.peer_load.map_or(self.load, |peer_load| self.load.plus(peer_load.load))
     }
 
-    /// `reported` is the number of pickers, and the load of all but this one. Returns the prefill cost that peers have
-    /// added.
+    /// Replaces the peers' load. `reported` holds the number of pickers and the other pickers' total load. Returns the
+    /// prefill cost that peers have added.
     pub(crate) fn set_peer_load(
         &mut self,
         reported: Option<(u32, Load)>,

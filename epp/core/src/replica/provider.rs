@@ -8,7 +8,7 @@ use crate::{Api, Error, dispatch::Demand};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Provider {
-    /// A key of the setting `providers`.
+    /// The name of an entry in the `providers` setting.
     pub name: Arc<str>,
     /// The provider's name for the model.
     pub model: Arc<str>,
@@ -19,7 +19,7 @@ pub struct Provider {
 }
 
 impl Provider {
-    /// `settings` are absent while the picker's are older than the controller's.
+    /// `settings` is `None` if the controller names a provider that this picker's settings do not have yet.
     pub fn new(name: &str, model: &str, settings: Option<&settings::Provider>) -> Self {
         Self {
             name: name.into(),

@@ -1,4 +1,4 @@
-//! Whether a replica can take another request. A scrape is always behind, so it is corrected by our own counts.
+//! Whether a replica can take another request. Scraped metrics lag, so they are corrected by the picker's own counts.
 
 use llmgw_config::settings::Admission;
 
@@ -9,26 +9,27 @@ use super::{Replica, ScrapeSnapshot};
 pub(crate) struct CapacityNeed {
     pub(crate) tokens: u64,
     pub(crate) sequences: u32,
-    /// The output that is expected of all its sequences.
+    /// The expected output tokens of all the request's sequences together.
     pub(crate) output_tokens: u64,
-    /// The part of its prompt that it is likely to share with requests that are running.
+    /// The prompt tokens that the request probably shares with running requests.
     pub(crate) shared_tokens: u64,
     /// The request is about to time out, which would be worse than a wait or a preemption in the engine.
     pub(crate) is_overdue: bool,
     /// The band's saturation ceiling: the share of slots and KV cache that the request may fill.
     pub(crate) ceiling: f64,
-    /// A request at another picker has a better claim.
+    /// A request at another picker comes first by band or fair share.
     pub(crate) is_outranked: bool,
-    /// Several tenants have used its model lately.
+    /// Several tenants have recently used the request's model.
     pub(crate) shares_model: bool,
 }
 
-/// An outranked request leaves a replica's slots divided by this number free for the peer's request. It does not leave
-/// them all, because the peer may never use them.
+/// An outranked request leaves this fraction (1/N) of a replica's slots free for the peer's request. It does not leave
+/// all of them, because the peer may never use them.
 const SPARE_SLOTS_DIVISOR: u32 = 8;
-/// An outranked request leaves an empty replica alone for only this many peer syncs, for the same reason.
+/// An outranked request leaves an idle replica to a peer for only this many syncs, because the peer may never use it.
 const MAX_YIELD_SYNCS: u32 = 5;
-/// A request needs at most the KV cache's size divided by this number, so an outranked request leaves that much free.
+/// The check against the KV ceiling counts a request as at most this fraction (1/N) of the cache. An outranked request
+/// leaves the same fraction free for the peer's request.
 const MAX_KV_SHARE_DIVISOR: u64 = 4;
 
 impl Replica {
@@ -40,7 +41,8 @@ impl Replica {
         if self.known_load().requests == 0 && !yields_to_peer {
             return true;
         }
-        // A very large request asks for only part of its room. Waiting for all of it would idle the pool behind it.
+        // A very large request is checked for only part of the slots and KV cache that it needs. If it waited for all
+        // of them, replicas would sit idle while it blocked the queue.
         let mut limit = self.limit(need.ceiling, admission);
         let mut kv_limit = admission.kv_ceiling * need.ceiling;
         if need.is_outranked {
@@ -49,8 +51,8 @@ impl Replica {
         }
         let allowance = self.allowance(limit, pickers);
         let sequences = need.sequences.min(allowance / 2).max(1);
-        // A request's sequences all end together, so a replica that is full of such requests seldom has a slot come
-        // free.
+        // A request's sequences all end together, so slots seldom come free on a replica that is full of multi-sequence
+        // requests. Such a request therefore leaves a few slots for other tenants.
         let left_free = if need.shares_model { (sequences - 1).min(allowance / SPARE_SLOTS_DIVISOR) } else { 0 };
         let tokens =
             self.cache_tokens().map_or(need.tokens, |capacity| need.tokens.min(capacity / MAX_KV_SHARE_DIVISOR));
@@ -78,7 +80,7 @@ impl Replica {
         self.cache_tokens().map_or(expected_tokens, |capacity| expected_tokens.min(capacity / MAX_KV_SHARE_DIVISOR))
     }
 
-    /// The tokens of its KV cache that requests hold, or will as soon as the engine has taken them up.
+    /// The KV cache tokens that requests hold, or will hold once the engine has scheduled them.
     pub(crate) fn running_tokens(&self, pickers: u32) -> u64 {
         let used = self.kv_usage(0, pickers).zip(self.cache_tokens());
         used.map_or(self.known_load().context_tokens, |(usage, capacity)| (usage * capacity as f64) as u64)
@@ -110,13 +112,14 @@ impl Replica {
         self.known_load().sequences + self.unknown_sequences()
     }
 
-    /// How long one more sequence would wait for a slot, behind this many.
+    /// How long a new sequence would wait for a slot, if the replica already has `sequences` sequences.
     pub(crate) fn slot_wait_seconds(&self, sequences: u32) -> f64 {
         let to_end = self.slots.last_known().map_or(0, |slots| (sequences + 1).saturating_sub(slots));
         if to_end == 0 { 0.0 } else { self.completions.per_second().map_or(0.0, |rate| f64::from(to_end) / rate) }
     }
 
-    /// Tokens of context in its batch: ours, and the rest of its KV use if others send to it.
+    /// The context tokens in the replica's batch: those of known requests, plus the rest of its KV usage if it has
+    /// other senders.
     pub(crate) fn context_tokens(&self) -> u64 {
         let others = self.fresh_snapshot().filter(|_| self.unknown_sequences() > 0).and_then(|snapshot| {
             let used = snapshot.stats.kv_usage? * self.cache_tokens()? as f64;
@@ -139,17 +142,17 @@ impl Replica {
         scraped.saturating_sub(ended_since).max(beyond_slots)
     }
 
-    /// The share of its KV cache that would be in use with `extra_tokens` more.
+    /// The share of the KV cache that would be in use with `extra_tokens` more.
     pub(crate) fn kv_usage(&self, extra_tokens: u64, pickers: u32) -> Option<f64> {
         let snapshot = self.fresh_snapshot()?;
         let change = self.known_load().context_tokens as f64 - snapshot.our_tokens as f64;
-        // The other pickers have probably added as much as we have.
+        // Assume that each other picker has added as much as this one since the scrape.
         let change = if change > 0.0 { change * f64::from(pickers) } else { change } + extra_tokens as f64;
         let drift = self.cache_tokens().map_or(0.0, |capacity| change / capacity as f64);
         Some((snapshot.stats.kv_usage? + drift).max(0.0))
     }
 
-    /// Sequences that the engine should hold, from all senders together.
+    /// The most sequences that the engine should hold, from all senders together, for a band with this `ceiling`.
     fn limit(&self, ceiling: f64, admission: &Admission) -> u32 {
         let waiting = self.spec.target_waiting.unwrap_or(admission.target_waiting_per_replica);
         let (whole, share) = match self.slots.known() {
@@ -184,7 +187,7 @@ impl Replica {
         }
     }
 
-    /// Sequences that the engine counts beyond those that we know of.
+    /// The sequences that the engine reported at the last scrape beyond those that the picker knew of.
     fn unknown_sequences(&self) -> u32 {
         self.fresh_snapshot().map_or(0, |snapshot| {
             (snapshot.stats.running + snapshot.stats.waiting).saturating_sub(snapshot.our_sequences)

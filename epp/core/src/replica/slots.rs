@@ -5,7 +5,8 @@ use std::time::Duration;
 use crate::{Time, scrape::EngineStats};
 
 const FIRST_GUESS: u32 = 32;
-/// Long prompts also make an engine queue, so a finding is tested again, by filling the engine beyond it.
+/// How long a learned slot count is trusted. Long prompts can also make an engine queue, so the count is retested by
+/// sending the engine more sequences than that.
 const RECHECK: Duration = Duration::from_secs(30);
 /// A recheck briefly uses the reserved slots, so it is rare while a higher band is active.
 const RECHECK_WHILE_CONTESTED: Duration = Duration::from_secs(900);
@@ -30,7 +31,7 @@ pub(crate) struct Slots {
 /// What the picker knows at the time of a scrape.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct ScrapeContext {
-    /// Sequences that we have sent to the engine.
+    /// The sequences that this picker and its known peers have sent to the engine.
     pub(crate) ours: u32,
     pub(crate) bands_compete: bool,
     /// From 0 to 1, and different for each replica, so that they are not all tested at once.
@@ -85,7 +86,8 @@ impl Slots {
         let is_second_time = self.looked_full && looks_full;
         self.looked_full = looks_full;
         let has_seen_end = std::mem::take(&mut self.has_seen_end);
-        // A long prefill also holds a batch still. Only a full one is refilled to the same size after a request ends.
+        // A long prefill also keeps the batch from growing while requests queue. Only a full batch returns to the same
+        // size after a request ends.
         if has_seen_end && is_second_time && self.found_full_at.is_none() {
             self.was_ever_full = true;
             self.found_full_at = Some(now);

@@ -12,7 +12,8 @@ use super::{Access, Provider, access::placeholder_address};
 #[derive(Debug, Clone, PartialEq)]
 pub struct ReplicaSpec {
     pub name: Arc<str>,
-    /// For a provider, or an engine behind a proxy, it only tells the replica from others.
+    /// The engine's address. For a provider or an engine behind a proxy, this is a placeholder that only identifies the
+    /// replica.
     pub address: SocketAddr,
     pub access: Access,
     pub engine: EngineKind,
@@ -24,20 +25,21 @@ pub struct ReplicaSpec {
     pub priority: u32,
     /// Relative capacity, where 100 is usual.
     pub weight: u32,
-    /// Its KV events are to be followed.
+    /// Whether the picker should subscribe to the engine's KV events.
     pub has_kv_events: bool,
-    /// Its model has adapters, and its engine can serve them.
+    /// Whether the model has adapters and the engine can serve them.
     pub takes_adapters: bool,
     pub role: Option<Role>,
     /// Only replicas on the same fabric are paired.
     pub fabric: Arc<str>,
     /// The port of SGLang's bootstrap server, on a prefill replica.
     pub bootstrap_port: u16,
-    /// Set if it is a service outside the organisation.
+    /// Set if the replica is an external provider.
     pub provider: Option<Provider>,
-    /// The model that its engine is known to list. An engine that does not is another replica's.
+    /// The model name that the engine must list, if llmgw runs it. An engine at this address that does not list the
+    /// name belongs to another replica.
     pub listed_as: Option<Arc<str>>,
-    /// The dispatcher sets this, where it treats each data-parallel rank of an engine as a replica.
+    /// Set by the dispatcher when it treats each data-parallel rank of an engine as a separate replica.
     pub rank: Option<DataParallelRank>,
 }
 
@@ -88,8 +90,8 @@ impl ReplicaSpec {
         self.role.is_some() && self.engine.traits().disaggregation == Some(Disaggregation::Concurrent)
     }
 
-    /// Whether requests must go through Relay. Envoy has no API keys or CA certificates for the replica, and its
-    /// request could not be cancelled if a concurrent prefill failed.
+    /// Whether requests must go through Relay. Envoy has no API keys or CA certificates for providers and proxied
+    /// engines, and Envoy's request to a decode replica could not be cancelled if the concurrent prefill failed.
     pub fn needs_relay(&self) -> bool {
         self.provider.is_some() || self.access.proxy.is_some() || self.needs_concurrent_partner()
     }
@@ -98,18 +100,18 @@ impl ReplicaSpec {
         self.access == other.access
     }
 
-    /// What its engine or provider calls the model that is served under this name.
+    /// The engine's or provider's own name for the model that clients call `served_name`.
     pub fn name_for<'a>(&'a self, served_name: &'a Arc<str>) -> &'a Arc<str> {
         let at_provider = self.provider.as_ref().map(|provider| &provider.model);
         at_provider.or(self.access.model.as_ref()).unwrap_or(served_name)
     }
 
-    /// Where connections to its engine go.
+    /// The address to connect to.
     pub fn socket(&self) -> SocketAddr {
         self.access.proxy.as_ref().map_or(self.address, |proxy| proxy.socket)
     }
 
-    /// The `Host` header for its engine.
+    /// The `Host` header to send to the engine.
     pub fn host(&self) -> String {
         self.access.host.as_deref().map_or_else(|| self.socket().to_string(), Into::into)
     }

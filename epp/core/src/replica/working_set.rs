@@ -12,7 +12,7 @@ pub(crate) struct WorkingSet {
     /// The share of recent time that has gone to long prefills, as it was at `measured_at`.
     prefill_share: f64,
     measured_at: Time,
-    /// The time over which that is averaged.
+    /// The time constant with which `prefill_share` decays.
     horizon: Duration,
 }
 

@@ -1,4 +1,4 @@
-//! Where a request goes: score the candidates that passed the filters, then pick.
+//! Scores the replicas that passed the filters, and picks among them.
 
 mod context;
 mod pickers;
@@ -11,7 +11,7 @@ pub use scorers::SCORER_NAMES;
 
 use self::scorers::SCORERS;
 
-/// What remains of the score of a replica whose metrics cannot be read.
+/// The total score of a replica whose metrics cannot be read is multiplied by this factor.
 const STALE_FACTOR: f64 = 0.9;
 /// The least weight of `inflight` in any profile, so that no pick rests on scrapes alone.
 const MIN_INFLIGHT_WEIGHT: f64 = 0.1;

@@ -1,11 +1,11 @@
-//! From scores to a choice.
+//! The rules that choose a replica from the candidates' scores.
 
 use fastrand::Rng;
 use llmgw_config::settings::{Picker, PickerKind};
 
 use super::{Candidate, Scores};
 
-/// Up to `count` positions among the candidates: the choice, then its backups in order of score.
+/// Returns up to `count` indexes into `candidates`: the chosen replica, then its backups in order of score.
 pub(super) fn pick(
     picker: Picker,
     candidates: &[Candidate<'_>],
@@ -18,7 +18,7 @@ pub(super) fn pick(
         return Vec::new();
     }
     let by_score = |a: &usize, b: &usize| scores[*a].total.total_cmp(&scores[*b].total);
-    // Starting anywhere breaks ties at random.
+    // A random starting index breaks ties at random.
     let start = rng.usize(..size);
     let all = || (start..size).chain(0..start);
     let choice = match picker.kind {

@@ -1,4 +1,4 @@
-//! `1 - sequences sent / the most on any candidate`. Unlike a scrape, this count is never behind.
+//! Scores `1 - sequences in flight / the most on any candidate`. Unlike scraped metrics, this count does not lag.
 
 use crate::schedule::ScoringContext;
 

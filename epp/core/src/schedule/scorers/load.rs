@@ -1,4 +1,5 @@
-//! `1 - time to drain / the longest`, where that time is sequences over observed completions a second.
+//! Scores `1 - time to drain / the longest time to drain`. A replica's time to drain is its sequences divided by its
+//! observed completions per second.
 
 use crate::schedule::ScoringContext;
 

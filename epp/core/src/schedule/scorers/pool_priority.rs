@@ -1,4 +1,5 @@
-//! `the pool's priority / the highest`. It tells candidates apart only in a profile without `poolFirst`.
+//! Scores `the pool's priority / the highest priority`. Candidates differ in this only in a profile without
+//! `poolFirst`.
 
 use crate::schedule::ScoringContext;
 

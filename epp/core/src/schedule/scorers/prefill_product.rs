@@ -1,4 +1,4 @@
-//! The least `(pending + own uncached tokens) × (sequences + 1)`.
+//! Prefers the replica with the lowest `(wait + this request's prefill cost) × (sequences + 1)`.
 
 use crate::schedule::ScoringContext;
 

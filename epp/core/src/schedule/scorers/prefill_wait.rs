@@ -1,4 +1,4 @@
-//! The earliest first token: the fewest prompt tokens to prefill before it, both pending and the request's own.
+//! Prefers the replica with the earliest expected first token: the lowest sum of wait and this request's prefill cost.
 
 use crate::schedule::ScoringContext;
 

@@ -1,5 +1,5 @@
-//! 1 for the session's replica. That is the one that has its conversation cached. For a new conversation, it is the
-//! session's first choice by rendezvous hashing among those that are not overloaded.
+//! Scores 1 for the session's replica and 0 for the others. The session's replica is the one that has its conversation
+//! cached. For a new conversation, it is chosen by rendezvous hashing among the replicas that are not overloaded.
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -19,7 +19,7 @@ pub(super) fn score(context: &ScoringContext<'_>, scores: &mut [f64]) {
     let within_bound = replicas()
         .enumerate()
         .filter(|(_, replica)| f64::from(replica.sequences()) < (bound * replica.capacity).ceil());
-    // The least of these draws falls to each replica in proportion to its capacity.
+    // Weighted rendezvous hashing: a replica's chance of the lowest draw is proportional to its capacity.
     let draws = within_bound.map(|(index, replica)| {
         let uniform = xxh3_64_with_seed(&session.to_le_bytes(), replica.name_hash) as f64 / u64::MAX as f64;
         (index, -uniform.ln() / replica.capacity)

@@ -1,8 +1,10 @@
-//! The least delay, in prompt tokens' worth of time: to this request's first token, and to everyone's later ones.
+//! Prefers the replica that adds the least delay, both to this request's first token and to the later tokens of all
+//! requests there. The unit of delay is the time to prefill one token.
 
 use crate::schedule::ScoringContext;
 
-/// A preference, not a property of any engine: people notice a wait for the first token far more than one after it.
+/// The weight of delays after the first token. It is a preference and not a measurement: users notice a wait for the
+/// first token far more than a wait between later tokens.
 const LATER_TOKENS_WEIGHT: f64 = 0.1;
 
 pub(super) fn score(context: &ScoringContext<'_>, scores: &mut [f64]) {
