@@ -1,7 +1,7 @@
-//! Receives Envoy's access logs, which say things about a request that ext_proc does not.
+//! Receives Envoy's access logs, which report facts about a request that ext_proc does not.
 //!
-//! ext_proc does not say why an attempt was retried, whether a stream that stops was cut by its client or by its engine,
-//! nor whether one that is silent has been stopped by a client that does not read.
+//! ext_proc does not say why an attempt was retried, or whether the client or the engine cut a stream. It also does not
+//! say whether a stream is silent because its client has stopped reading.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -24,10 +24,10 @@ use tonic::{Request, Response, Status, Streaming};
 use crate::hub::Hub;
 
 const MAX_TRACKED_REQUESTS: u32 = 16_384;
-/// Envoy flushes its logs far more often than this.
+/// The time that an access log entry gets to arrive. Envoy flushes its logs far more often than this.
 const REPORT_DELAY: Duration = Duration::from_secs(1);
 
-/// What has been reported of one request.
+/// What Envoy's access logs have reported about one request.
 #[derive(Debug, Default)]
 struct Reports {
     attempts: Vec<(SocketAddr, FailedAttempt)>,
@@ -61,7 +61,8 @@ impl AccessLog {
         self.wait_for(request_id, verdict).await.unwrap_or(false)
     }
 
-    /// Whether at most one of a request's `earlier` attempts broke off after it was sent. Waits briefly for their reports.
+    /// Whether Envoy may make another attempt: at most one of the request's `earlier` attempts lost its connection to
+    /// the engine. Waits briefly for their log entries, and returns false if too few arrive to tell.
     pub(crate) async fn allows_attempt(&self, request_id: &str, earlier: usize) -> bool {
         let verdict = |reports: &Reports| {
             let breaks =

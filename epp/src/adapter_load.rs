@@ -1,4 +1,4 @@
-//! Loads a LoRA adapter on an engine. Other requests and pickers may be loading the same one concurrently.
+//! Loads a LoRA adapter on an engine. Other requests and pickers may be loading the same adapter concurrently.
 
 use llmgw_epp_core::{
     adapter::{Adapter, ModelList},

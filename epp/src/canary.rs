@@ -1,4 +1,4 @@
-//! Sends the canary requests that the dispatcher asks for.
+//! Sends canaries: test requests with which the dispatcher checks whether a suspect replica still works.
 
 use std::{sync::Arc, time::Duration};
 

@@ -72,7 +72,7 @@ pub(crate) async fn client_builder(has_tls: bool, ca_file: Option<&Path>) -> Res
             builder.tls_certs_only(authorities.ok_or_else(|| CredentialError::Authority(path.into()))?)
         }
         None if has_tls => builder,
-        // The machine may have no authorities at all.
+        // Plain HTTP needs no root certificates, and the machine may have none to load.
         None => builder.tls_certs_only([]),
     })
 }

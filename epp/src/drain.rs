@@ -1,4 +1,5 @@
-//! Lets `llmgw envoy` end the requests that have outlasted its drain, while it can still tell their clients why.
+//! The gRPC service with which `llmgw envoy` ends the requests that are still open at the end of Envoy's drain. Envoy
+//! is still running then, so the clients get an error that says why.
 
 use std::sync::Arc;
 
@@ -19,7 +20,7 @@ impl Drain for DrainService {
             return Err(Status::failed_precondition("this picker serves other gateways too"));
         }
         warn!(open_requests = hub.open_requests.len(), "ending the requests of an Envoy that stops");
-        // The next Envoy's requests get a new token.
+        // Replace the cancellation token, so that the next Envoy's requests are not interrupted too.
         let of_open_requests = std::mem::replace(&mut *hub.interrupt.lock(), CancellationToken::new());
         of_open_requests.cancel();
         Ok(Response::new(EndRequestsResponse {}))

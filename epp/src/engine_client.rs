@@ -23,7 +23,8 @@ use crate::{
     engine_call::{BrokenBody, EngineCallError, MAX_RESPONSE_BYTES, ResponseBodyStream},
 };
 
-/// Limits each connection's read buffer, which would otherwise grow to 400 KB, and so the size of response headers.
+/// The size limit of each connection's read buffer, which would otherwise grow to 400 KB. This also limits the size of
+/// response headers.
 const READ_BUFFER_BYTES: usize = 64 << 10;
 
 type PlainClient = Client<HttpConnector, Full<Bytes>>;
@@ -37,7 +38,7 @@ thread_local! {
 #[derive(Clone)]
 pub(crate) struct EngineClient {
     settings: Arc<Settings>,
-    /// Each of these clients connects to one fixed address of its URL's host.
+    /// An HTTP client for each proxy in front of engines. Each client is pinned to one address of the proxy's host.
     proxy_clients: Arc<Mutex<HashMap<Arc<Proxy>, reqwest::Client>>>,
 }
 
@@ -46,7 +47,7 @@ impl EngineClient {
         Self { settings, proxy_clients: Arc::default() }
     }
 
-    /// Reads every credential's files. The error comes with the credential's name.
+    /// Checks that every credential's files can be used. An error is returned with the name of the credential.
     pub(crate) async fn check_credentials(&self) -> Result<(), (String, CredentialError)> {
         for (name, own) in &self.settings.credentials {
             let key = credential::key_header(own.key_file.as_deref(), None).await.map(drop);
@@ -56,7 +57,7 @@ impl EngineClient {
         Ok(())
     }
 
-    /// Closes the connections to proxies that none of these replicas is behind.
+    /// Closes the connections to the proxies that none of `replicas` uses.
     pub(crate) fn keep_only<'a>(&self, replicas: impl Iterator<Item = &'a ReplicaSpec>) {
         let in_use = Vec::from_iter(replicas.filter_map(|replica| replica.access.proxy.as_ref()));
         self.proxy_clients.lock().retain(|proxy, _| in_use.contains(&proxy));
@@ -80,7 +81,7 @@ impl EngineClient {
         tokio::time::timeout(time_limit, exchange).await.unwrap_or(Err(EngineCallError::NoAnswer))
     }
 
-    /// A GET, or a POST if there is a `body`.
+    /// Sends a GET, or a POST if there is a `body`. The future completes when the response headers arrive.
     pub(crate) fn send(
         &self,
         engine: &ReplicaSpec,

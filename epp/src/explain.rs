@@ -67,7 +67,8 @@ impl History {
     }
 }
 
-/// A stream is added when it begins and again when it ends, so the latest record counts.
+/// Explains a queued or recent request. A stream is added to the history when it begins and again when it ends, so the
+/// latest record is used.
 pub(crate) fn explain(hub: &Hub, request_id: &str) -> Option<Explanation> {
     let has_id = |record: &RequestLog| record.request_id == request_id;
     let queued = hub

@@ -64,9 +64,9 @@ pub(crate) struct Hub {
     pub(crate) ready: watch::Sender<bool>,
     /// Closed when the drain begins.
     pub(crate) open_requests: TaskTracker,
-    /// Requests that have ended, but whose bill awaits Envoy's access log or a scrape.
+    /// Requests that have ended, but whose bill is waiting for Envoy's access log or a scrape of the engine's metrics.
     pub(crate) unsettled: TaskTracker,
-    /// Cancelled when the drain runs out of time.
+    /// Cancelled to end the open requests when the drain runs out of time.
     pub(crate) interrupt: Mutex<CancellationToken>,
     /// The gateway's name for its reports. It is cleared once the picker has drained.
     pub(crate) serving_as: Mutex<String>,
@@ -85,7 +85,7 @@ pub(crate) struct Hub {
     pub(crate) relay_memory: Arc<RelayMemory>,
     pub(crate) adapter_locks: AdapterLocks,
     pub(crate) tokenizing: TokenizeLimiter,
-    /// Wakes the report to the controller.
+    /// Wakes the task that reports load and replica health to the controller.
     pub(crate) report_due: Notify,
     /// The epoch and the generation of the routes in use.
     pub(crate) applied: Mutex<(u64, u64)>,
@@ -189,7 +189,7 @@ impl Hub {
 
     fn handle_event(&self, event: Event<Waker>) {
         match event {
-            // If the client has gone meanwhile, its lease undoes the decision.
+            // If the client has disconnected meanwhile, dropping the request's `Lease` undoes the decision.
             Event::Decided(waker, decision, trace) => drop(waker.send((decision, trace))),
             Event::ReportDue => self.report_due.notify_one(),
             Event::ProbeWanted(id) => {
@@ -260,7 +260,7 @@ impl Lease {
         Self { hub, ticket, outcome: Outcome::NoVerdict, usage: Usage::default(), is_queued: true }
     }
 
-    /// Where the request stands, if it is still queued.
+    /// Returns the dispatcher's trace of the request, if the request is still queued.
     pub(crate) fn place_in_queue(&self) -> Option<DispatchTrace> {
         if !self.is_queued {
             return None;

@@ -73,7 +73,8 @@ impl Feed {
         self.replay(source, 0).await;
         let mut last_number = None;
         loop {
-            // The socket would reconnect by itself, to an engine that has forgotten everything.
+            // Treat a disconnect as an error. The socket would otherwise reconnect silently, possibly to a restarted
+            // engine whose cache is empty.
             let message = tokio::select! {
                 biased;
                 event = connections.next() => match event {
@@ -96,7 +97,8 @@ impl Feed {
         }
     }
 
-    /// An engine drops a part of a long replay that is read too slowly, so it is asked again for as long as that helps.
+    /// Replays the batches from `next` on. An engine drops part of a long replay that is read too slowly, so the
+    /// request is repeated for as long as it makes progress.
     async fn replay(&mut self, source: EventSource, mut next: u64) {
         let Some(port) = source.replay_port else { return };
         for _ in 0..MAX_REPLAYS {
@@ -126,7 +128,7 @@ impl Feed {
                     *next = number + 1;
                 }
             }
-            // Thousands of batches may be waiting.
+            // Let other tasks run, because a replay may have thousands of batches.
             tokio::task::yield_now().await;
         }
     }

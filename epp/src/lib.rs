@@ -1,8 +1,8 @@
 //! The endpoint picker: Envoy's ext_proc server, and the I/O around [`llmgw_epp_core`].
 //!
 //! The core crate decides when and where a request goes. This crate connects it to Envoy, the engines, the controller
-//! and Redis. Begin with `pipeline`, which takes one request through its steps, and `hub`, which holds the shared state.
-//! [`Picker::start`] spawns the background tasks, such as `watch` for routes, `prober` for engine metrics, and
+//! and Redis. Begin with `pipeline`, which takes one request through its steps, and `hub`, which holds the shared
+//! state. [`Picker::start`] spawns the background tasks, such as `watch` for routes, `prober` for engine metrics, and
 //! `tenancy` for keys, limits and usage.
 
 mod access_log;
@@ -99,9 +99,9 @@ pub struct Options {
     pub name: String,
     pub listener: Listener,
     pub controller: Address,
-    /// Where the last routes and keys are saved, for a start while the controller is away.
+    /// Where the last routes and keys are saved, so that the picker can start while the controller is down.
     pub cache_dir: Option<PathBuf>,
-    /// Where usage waits for the controller.
+    /// Where usage is journalled until the controller has stored it.
     pub journal_dir: Option<PathBuf>,
     pub extension: Option<Extension>,
 }
@@ -111,7 +111,7 @@ pub struct Extension {
     /// The most endpoints to name for a request. Most gateways fail on more than one.
     pub destinations: usize,
     pub tls: Option<Acceptor>,
-    /// For gRPC health checks without TLS.
+    /// The listener for gRPC health checks, which does not use TLS.
     pub health: Listener,
 }
 
@@ -174,7 +174,7 @@ impl Picker {
         Ok(Self { hub, server, traces, handover, tasks })
     }
 
-    /// True from the first routes and keys until the drain.
+    /// The value is true from when the picker has its first routes and keys until the drain begins.
     pub fn readiness(&self) -> tokio::sync::watch::Receiver<bool> {
         self.hub.ready.subscribe()
     }
@@ -191,20 +191,21 @@ impl Picker {
         }
     }
 
-    /// The series that name teams, which [`Self::start`] leaves out of its registry.
+    /// Returns a registry of the per-team metrics, which [`Self::start`] leaves out of its registry.
     pub fn team_metrics(&self) -> Registry {
         let mut registry = Registry::default();
         registry.register_collector(Box::new(metrics::TeamExporter(self.hub.clone())));
         registry
     }
 
-    /// Looks up what became of a recent request, by its id.
+    /// Returns a function that explains a recent request, given its id.
     pub fn explainer(&self) -> impl Fn(&str) -> Option<Explanation> + Clone + use<> {
         let hub = self.hub.clone();
         move |request_id| explain::explain(&hub, request_id)
     }
 
-    /// Turns away new and queued requests, and waits for the others until the drain timeout or `stop_waiting`.
+    /// Stops taking new requests and, behind llmgw's own Envoy, refuses the queued requests. Open requests may finish
+    /// until the drain timeout passes or `stop_waiting` completes, and are then interrupted.
     pub async fn drain(&self, stop_waiting: impl Future<Output = ()>) {
         let requests = &self.hub.open_requests;
         requests.close();
@@ -227,7 +228,7 @@ impl Picker {
         let _ = tokio::time::timeout(SHUTDOWN_STEP_TIMEOUT, requests.wait()).await;
     }
 
-    /// Closes the connections to Envoy once what was sent on them has left, and hands over the last usage and traces.
+    /// Closes the connections to Envoy once their pending data has been sent, and flushes the last usage and traces.
     pub async fn stop(self) {
         self.hub.serving_as.lock().clear();
         self.hub.report_due.notify_one();

@@ -18,7 +18,8 @@ use crate::{engine_call::EngineCallError, hub::Hub, kv_feed};
 
 /// A busy llama.cpp can take over a second to answer.
 const MIN_TIMEOUT: Duration = Duration::from_secs(2);
-/// Probes that are asked for early are still this fraction of the interval apart: a scrape costs vLLM 10 ms.
+/// Probes that are requested early are still at least the scrape interval divided by this apart, because a scrape costs
+/// vLLM 10 ms.
 const MIN_GAP_DIVISOR: u32 = 8;
 
 #[derive(Debug, thiserror::Error)]
@@ -94,7 +95,8 @@ impl Prober {
                     self.record_metrics_error(Some(&error.into()));
                     (Probe::Down, Vec::new())
                 }
-                // An engine that lacks the route, or guards it, is alive enough to say so.
+                // Only a 5xx other than 501 means down. An engine that lacks the health route, or requires a key for
+                // it, has still shown that it is alive.
                 Ok((status, _)) if status.is_server_error() && status != StatusCode::NOT_IMPLEMENTED => {
                     (Probe::Down, Vec::new())
                 }

@@ -1,4 +1,5 @@
-//! Calls to services outside the organisation. They get the body and their own key, and nothing that names the client.
+//! Calls providers, the model services outside the organisation. A provider gets the request's body and the gateway's
+//! key for that provider, but no header that identifies the client.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -47,8 +48,8 @@ impl Providers {
         Ok(Self(clients))
     }
 
-    /// `headers` are those that an engine would get. Gives `None`, and logs why, if there is no response that a client
-    /// should see.
+    /// Calls the provider `name`. `headers` are the headers that an engine would get. Returns `None`, and logs the
+    /// reason, if there is no response that a client should see.
     pub(crate) fn call(
         &self,
         name: &Arc<str>,
@@ -69,7 +70,7 @@ impl ProviderClient {
     async fn open(settings: &Provider) -> Result<Self, CredentialError> {
         let has_tls = !settings.url.starts_with("http:");
         let builder = credential::client_builder(has_tls, settings.ca_file.as_deref()).await?;
-        // Plain HTTP must not leave this machine, not even for a proxy.
+        // Plain HTTP must not leave this machine, so it never goes through a proxy.
         let builder = if has_tls { builder } else { builder.no_proxy() };
         credential::key_header(settings.key_file.as_deref(), None).await?;
         Ok(Self { client: builder.build()?, settings: settings.clone() })
@@ -81,7 +82,8 @@ impl ProviderClient {
         headers.extend(key.await?);
         let request = self.client.post(self.url(api)?).headers(headers).body(body);
         let mut response = Response::from(request.send().await.map_err(CredentialError::from)?);
-        // These errors concern the gateway's account. A client would blame its own key, and they may quote ours.
+        // These responses concern the gateway's account with the provider, so they are not passed on. A client would
+        // blame its own key, and the body may quote the gateway's key.
         if response.status().is_redirection() || matches!(response.status().as_u16(), 401..=403 | 407) {
             return Err(CallError::Refused(response.status()));
         }

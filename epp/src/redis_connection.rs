@@ -60,13 +60,13 @@ impl RedisConnection {
 
 pub(crate) enum Connector {
     Single(Box<Client>),
-    /// A client for each sentinel, so that one which is frozen does not hide the others.
+    /// A client for each sentinel, so that a frozen sentinel does not keep the others from being asked.
     Sentinels(Vec<SentinelClient>),
     Cluster(Box<ClusterClient>),
 }
 
 impl Connector {
-    /// The files are read for each connection, so renewing them needs no restart.
+    /// Reads the password and certificate files. This is done for each connection, so renewing them needs no restart.
     pub(crate) async fn read(settings: &Redis) -> Result<Self, RedisSetupError> {
         let password = read_password("passwordFile", &settings.password_file).await?;
         let identity = read("certFile", &settings.cert_file).await?.zip(read("keyFile", &settings.key_file).await?);
@@ -112,7 +112,7 @@ impl Connector {
         })
     }
 
-    /// Successive `attempt`s go round the sentinels.
+    /// Connects to Redis. With sentinels, `attempt` selects which one to ask, in round-robin order.
     pub(crate) async fn connect(self, attempt: usize) -> RedisResult<RedisConnection> {
         let config =
             AsyncConnectionConfig::new().set_connection_timeout(Some(CONNECT_TIMEOUT)).set_response_timeout(None);
@@ -129,7 +129,8 @@ impl Connector {
     }
 }
 
-/// The URL's user, password and database are the primary's.
+/// Builds the client for one sentinel. The user, password and database in `server` apply to the primary, and `password`
+/// applies to the sentinel.
 fn sentinel(
     server: &ConnectionInfo,
     service: &str,

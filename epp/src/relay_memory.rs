@@ -71,8 +71,9 @@ impl RelayMemory {
 impl MemoryReservation {
     /// Grows the reservation to `bytes`, and returns whether that size fits.
     ///
-    /// When memory is full, a reservation within an equal share still fits, up to twice the limit. So does any
-    /// reservation of a tenant that is within an equal share of half the memory, whatever other tenants hold.
+    /// When memory is full, a reservation that is within an equal share of the limit still fits, until open requests
+    /// hold twice the limit. A reservation also fits if its tenant is within an equal share of half the limit, whatever
+    /// other tenants hold.
     pub(crate) fn grow_to(&mut self, bytes: usize) -> bool {
         let more = bytes.saturating_sub(self.bytes);
         if more == 0 {
@@ -88,8 +89,8 @@ impl MemoryReservation {
         has_room || is_small() || of_tenant <= memory.size / 2 / memory.tenants.lock().len().max(1)
     }
 
-    /// Keeps these bytes counted for `wait`. Otherwise each ended response would let the others grow, and all would
-    /// pile up in Envoy.
+    /// Keeps this reservation's bytes counted for `wait`, because Envoy may still be buffering the ended response.
+    /// Otherwise each ended response would let the others grow, and all of them would pile up in Envoy.
     pub(crate) fn abandon_for(&self, wait: Duration) {
         let kept = self.memory.reservation(&self.tenant);
         let bytes = self.bytes;
@@ -130,7 +131,7 @@ impl Drop for MemoryReservation {
 mod tests {
     use super::*;
 
-    /// Returns how many are left when they have reached `bytes` in step, or been ended.
+    /// Grows all the reservations in step to `bytes`, abandons each that does not fit, and returns how many are left.
     fn grow_together(memory: &Arc<RelayMemory>, reservations: &mut Vec<MemoryReservation>, bytes: usize) -> usize {
         for bytes in 1..=bytes {
             reservations.retain_mut(|reservation| {

@@ -1,4 +1,4 @@
-//! What a picker tells the controller of its load and its replicas.
+//! Builds the picker's reports to the controller about its load and its replicas.
 
 use std::{sync::Arc, time::Duration};
 

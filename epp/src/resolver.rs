@@ -99,7 +99,8 @@ impl Resolver {
         table
     }
 
-    /// Each address of a name is a replica, which is how a headless Service lists its pods.
+    /// Returns the replicas of `model`. Each address of a host name becomes a replica, because a headless Service lists
+    /// its pods that way.
     fn replicas_of(
         &self,
         model: &v1::ModelRoute,
@@ -120,7 +121,8 @@ impl Resolver {
                     continue;
                 }
                 let socket = SocketAddr::new(ip, url.port);
-                // A proxy on this port tells its engines apart by their hosts.
+                // A second name for the same address on port 80 is taken to be another engine behind a proxy that
+                // routes by the `Host` header.
                 let shares_proxy = url.port == HTTP_PORT && seen.contains(&(socket, &endpoint.model));
                 let mut replica = replica_at(socket, endpoint, access_to(endpoint, &url, socket, shares_proxy), model);
                 if ips.len() > 1 {
@@ -145,7 +147,8 @@ fn url_of(endpoint: &Endpoint) -> Option<EndpointUrl> {
     Some(EndpointUrl { has_tls: endpoint.has_tls, prefix: endpoint.path_prefix.clone(), ..plain })
 }
 
-/// The controller checks this too, but it resolves no names, and the routes may be older than the settings.
+/// Returns why the endpoint must not be called at `ip`, if there is a reason. The controller checks endpoints too, but
+/// it resolves no host names, and the routes may be older than this picker's settings.
 fn rejection_reason(endpoint: &Endpoint, url: &EndpointUrl, ip: IpAddr, settings: &Settings) -> Option<&'static str> {
     if endpoint.credential.is_empty() {
         let is_public = url.has_tls && is_public_address(ip);
@@ -166,7 +169,7 @@ fn access_to(endpoint: &Endpoint, url: &EndpointUrl, socket: SocketAddr, shares_
 }
 
 fn replica_at(socket: SocketAddr, endpoint: &Endpoint, access: Access, model: &v1::ModelRoute) -> ReplicaSpec {
-    // A newer controller may know more engines.
+    // An unknown engine name gets the default, because a newer controller may know more engines.
     let engine = endpoint.engine.parse().unwrap_or_default();
     ReplicaSpec {
         name: endpoint.name.as_str().into(),
@@ -189,7 +192,8 @@ fn replica_at(socket: SocketAddr, endpoint: &Endpoint, access: Access, model: &v
     }
 }
 
-/// IPv6 is used only for a name without IPv4, since both would usually be the same engine.
+/// Resolves a host name. IPv6 addresses are used only if there is no IPv4 address, because both would usually lead to
+/// the same engine.
 async fn look_up(name: &str) -> io::Result<Vec<IpAddr>> {
     let found = tokio::time::timeout(LOOKUP_TIMEOUT, tokio::net::lookup_host((name, 0))).await??;
     let ips: BTreeSet<IpAddr> = found.map(|address| address.ip()).collect();

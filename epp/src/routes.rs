@@ -31,7 +31,7 @@ pub(crate) async fn apply(hub: Arc<Hub>) {
             lookups.tick().await;
             OptionFuture::from(known.as_ref().map(|known| resolver.resolve(known, false))).await
         };
-        // New routes do not wait for a slow DNS to answer about the old ones.
+        // New routes cancel the periodic lookup, so that slow DNS answers about the old routes do not delay them.
         tokio::select! {
             _ = look_up_again => {}
             _ = latest.changed() => {}

@@ -43,7 +43,8 @@ impl SnapshotFile {
         message.filter(|_| age <= max_age).map(|message| (message, confirmed_at))
     }
 
-    /// `encode` runs on another thread.
+    /// Replaces the file atomically, and sets its modification time to `confirmed_at`. `encode` runs on a blocking
+    /// thread.
     pub(crate) async fn save(&mut self, confirmed_at: SystemTime, encode: impl FnOnce() -> Vec<u8> + Send + 'static) {
         let path = self.path.clone();
         let header = self.header();

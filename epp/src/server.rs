@@ -1,4 +1,4 @@
-//! The gRPC services, on threads of their own.
+//! Serves the picker's gRPC services on dedicated worker threads.
 
 use std::{io, sync::Arc};
 
@@ -27,7 +27,7 @@ use crate::{
     Extension, access_log::AccessLogReceiver, drain::DrainService, hub::Hub, insight::LoadStatsService, pipeline,
 };
 
-/// The names under which gateways and kubelets ask for readiness.
+/// The gRPC health service names under which gateways and kubelets ask for readiness.
 const READINESS_NAMES: [&str; 4] = ["", "readiness", "inference-extension", SERVICE_NAME];
 
 pub(crate) struct Server {
@@ -37,7 +37,8 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    /// Each connection stays on one single-threaded runtime, so that a chunk passes through without waking another thread.
+    /// Starts the server. Each connection stays on one single-threaded runtime, so that a chunk passes through without
+    /// waking another thread.
     pub(crate) fn start(
         hub: &Arc<Hub>,
         listener: Listener,

@@ -1,4 +1,5 @@
-//! A finished request as the event `gen_ai.client.inference.operation.details`: a log record, or the event of a span.
+//! Encodes a finished request as the OpenTelemetry event `gen_ai.client.inference.operation.details`, either in a log
+//! record or attached to a span.
 
 use llmgw_config::settings::ContentExport;
 use llmgw_epp_core::{Time, content::Content};
@@ -75,7 +76,7 @@ impl<'a> Event<'a> {
         nanos(self.record.arrived + self.record.duration)
     }
 
-    /// It belongs to the request's trace, if tracing is on.
+    /// Builds a log record, which is linked to the request's trace if tracing is on.
     fn into_log(self) -> LogRecord {
         let time_unix_nano = self.ended();
         let trace = self.record.context.as_deref();
@@ -90,11 +91,11 @@ impl<'a> Event<'a> {
         }
     }
 
-    /// The root of a trace of its own, since the destination has none of the request's other spans.
+    /// Builds a span that is the root of a new trace, because the destination has none of the request's other spans.
     fn into_span(self) -> Span {
         let ended = self.ended();
         let given = self.messages.into_iter().filter(|(_, list)| *list != json!([]));
-        // Spans have no structured attributes, so the conventions have these as JSON.
+        // Spans have no structured attributes, so the GenAI conventions put the messages in JSON strings.
         let messages = key_values(given.map(|(name, list)| (name, list.to_string())).collect());
         let event =
             span::Event { name: EVENT_NAME.into(), time_unix_nano: ended, attributes: messages, ..Default::default() };
@@ -119,7 +120,7 @@ fn nanos(time: Time) -> u64 {
     time.as_nanos() as u64
 }
 
-/// The members of a JSON object that are not null.
+/// Converts the non-null members of a JSON object to OTLP attributes.
 fn key_values(object: Value) -> Vec<KeyValue> {
     let Value::Object(members) = object else { return Vec::new() };
     let given = members.into_iter().filter(|(_, value)| !value.is_null());

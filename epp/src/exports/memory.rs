@@ -1,4 +1,4 @@
-//! The memory that captured prompts and responses may take, for each team and in all.
+//! Limits the memory that captured prompts and responses take, for each team and in total.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -20,7 +20,7 @@ struct Held {
     total: usize,
 }
 
-/// One request's bytes, given back on drop.
+/// One request's part of the memory budget, released on drop.
 pub(super) struct MemoryReservation {
     memory: Arc<MemoryBudget>,
     team: ScopeId,
@@ -45,7 +45,8 @@ impl MemoryReservation {
         Self { memory, team, team_limit, bytes: 0 }
     }
 
-    /// Returns whether the bytes fit. A team never holds more than it leaves free, so it cannot starve other teams.
+    /// Reserves `bytes` more if they fit, and returns whether they did. A team may not grow to more than the memory
+    /// that remains free, so it cannot starve other teams.
     pub(super) fn grow(&mut self, bytes: usize) -> bool {
         let mut held = self.memory.held.lock();
         let of_team = held.by_team.get(&self.team).copied().unwrap_or(0) + bytes;

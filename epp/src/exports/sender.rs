@@ -18,7 +18,7 @@ use crate::{
 };
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// A batch is closed at this many bytes of prompts and responses. Collectors take 4 MiB or more.
+/// A batch is closed once it has this many bytes of prompts and responses. Collectors accept requests of 4 MiB or more.
 const BATCH_BYTES: usize = 1 << 20;
 const BATCH_EVENTS: usize = 128;
 

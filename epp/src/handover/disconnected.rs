@@ -1,4 +1,6 @@
-//! Lets other pickers report a picker that started from Redis and may never have reached the controller.
+//! Tells the controller about pickers that have keys but cannot reach it, such as a picker that started from Redis.
+//!
+//! A disconnected picker adds its name to a set in Redis, and a connected picker reports the names in that set.
 
 use super::{HandoverError, Store};
 use crate::tenancy::{self, Tenancy};

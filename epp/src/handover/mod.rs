@@ -1,6 +1,7 @@
 //! Shares state between pickers through Redis, so that gateways can start and stop while the controller is down.
 //!
-//! They keep the latest routes and keys there, and a copy of any usage that they cannot deliver. No request waits for it.
+//! Pickers keep the latest routes and keys in Redis, and a copy of any usage that they cannot deliver. No request waits
+//! for this exchange.
 
 mod disconnected;
 mod snapshots;
@@ -35,7 +36,8 @@ enum HandoverError {
 struct Store {
     connection: RedisConnection,
     prefix: String,
-    /// Keeps installations apart that share a Redis: the id of the store, or without auth the controller's address.
+    /// Separates the installations that share a Redis. This is the id of the controller's store, or the controller's
+    /// address when auth is off.
     installation: String,
 }
 
@@ -50,8 +52,8 @@ impl Store {
         format!("{}:{}:{name}", self.prefix, self.installation)
     }
 
-    /// Sets the installation id, and returns whether it is known. A picker without keys learns it from others that use
-    /// the same `controller`.
+    /// Sets the installation id, and returns whether it is known. A picker that has no keys yet reads the id from
+    /// Redis, where other pickers with the same `controller` address have written it.
     async fn find_installation(&mut self, hub: &Hub, controller: &Address) -> Result<bool, HandoverError> {
         let key = format!("{}:store-at:{controller}", self.prefix);
         let found = match hub.tenancy.as_ref().map(|tenancy| tenancy.version().filter(|version| !version.is_blank())) {

@@ -15,8 +15,10 @@ use crate::{
     tenancy::{self, Tenancy},
 };
 
-/// Takes a version, a lifetime and perhaps a snapshot. Stores a newer one, renews an equal one, and returns the version
-/// that is stored. So a snapshot lasts for as long as any picker uses it, and for its lifetime after that.
+/// A Lua script that offers a snapshot to Redis. Its arguments are a version, a lifetime and, optionally, the snapshot.
+///
+/// It stores the snapshot if the version is newer than the stored version, renews the lifetime if the two are then
+/// equal, and returns the stored version. A snapshot therefore expires one lifetime after the last picker used it.
 const OFFER: &str = "
 local stored = redis.call('HGET', KEYS[1], 'version') or ''
 if ARGV[3] and stored < ARGV[1] then
@@ -26,7 +28,8 @@ end
 if stored == ARGV[1] then redis.call('PEXPIRE', KEYS[1], ARGV[2]) end
 return stored";
 
-/// A snapshot's place in Redis, and the version that this picker has. Versions compare as text, and none is empty.
+/// A snapshot's Redis key, and the version that this picker has. Versions are compared as strings, and an empty version
+/// means that there is no snapshot.
 struct SnapshotSlot<'a> {
     store: &'a mut Store,
     key: String,

@@ -1,7 +1,8 @@
-//! Copies of the usage that pickers cannot deliver. Any picker that reaches the controller delivers them.
+//! Copies undelivered usage to Redis, from where any picker that reaches the controller delivers it.
 //!
-//! Each copy is a list: the position in its picker's journal at which it ends, and then reports, oldest first. The controller
-//! skips what is older than a writer's latest batch, so a copy must never have a gap.
+//! Each copy is a Redis list. Its first element is the journal position at which the copy ends, and the others are
+//! usage reports, oldest first. A copy must never have a gap, because the controller skips batches that are older than
+//! the latest batch that it has from the same writer (one run of a picker).
 
 use llmgw_proto::v1::UsageReport;
 use prost::Message;
@@ -10,9 +11,9 @@ use redis::cmd;
 use super::{HandoverError, Store};
 use crate::tenancy::{Position, Tenancy};
 
-/// The set of the writers that have a copy.
+/// The name of the Redis set that lists the writers that have a copy.
 const WRITERS: &str = "usage-writers";
-/// The most that a running picker copies. A stopping picker copies everything.
+/// The most journal bytes that a running picker copies. A stopping picker copies everything.
 const MAX_COPIED_BYTES: u64 = 32 << 20;
 const LIFETIME_SECONDS: u32 = 30 * 86_400;
 /// A copy that has been delivered is kept for this long, in case its picker adds to it.
@@ -42,7 +43,7 @@ return 1";
 /// The state of this picker's own copy in Redis.
 #[derive(Default)]
 pub(super) struct UsageCopy {
-    /// `None` while there is no copy, or none that can be added to.
+    /// The journal position at which the copy ends. `None` if there is no copy that can be appended to.
     end: Option<Position>,
     bytes: u64,
 }
@@ -59,7 +60,7 @@ impl UsageCopy {
         Ok(())
     }
 
-    /// Appends to the copy until it has all undelivered usage, or `max_bytes`.
+    /// Appends to the copy until it holds all undelivered usage or has reached `max_bytes`.
     pub(super) async fn extend(
         &mut self,
         store: &mut Store,
@@ -68,7 +69,7 @@ impl UsageCopy {
     ) -> Result<(), HandoverError> {
         let writer = tenancy.usage.writer();
         let key = key_of(store, writer);
-        // Redis may have restarted.
+        // Start over if the copy does not end where expected, for example because Redis has restarted.
         let stored_end: Option<Position> = store.query(cmd("LINDEX").arg(&key).arg(0)).await?;
         if stored_end != self.end {
             *self = Self::default();

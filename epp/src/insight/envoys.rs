@@ -1,5 +1,5 @@
-//! Tracks the connected Envoys. Each sends its version on a load stats stream, which stays open while it runs.
-//! No report is ever asked for, so this costs requests nothing.
+//! Tracks the connected Envoys. Each Envoy sends its version on a load stats stream, which stays open while that Envoy
+//! runs. The picker never asks for a load report, so the stream adds no work to requests.
 
 use std::{pin::Pin, sync::Arc};
 

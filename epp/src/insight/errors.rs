@@ -11,7 +11,8 @@ use parking_lot::Mutex;
 
 use crate::pipeline::RequestLog;
 
-/// A client that retries in a loop must not crowd out the errors of others.
+/// The most errors that are kept for one key each second, so that a client that retries in a loop cannot crowd out the
+/// errors of other clients.
 const MAX_PER_KEY_AND_SECOND: u32 = 20;
 const MAX_WAITING: usize = 20_000;
 const MAX_PER_REPORT: usize = 1000;
@@ -23,7 +24,7 @@ pub(crate) struct Errors(Mutex<State>);
 struct State {
     waiting: VecDeque<RequestError>,
     second: i64,
-    /// The errors of each key in `second`. Requests without a known key share one count.
+    /// The number of errors for each key during `second`. Requests without a known key share one count.
     counts: HashMap<Option<Arc<str>>, u32>,
 }
 

@@ -38,7 +38,7 @@ const RESPONSES_BUFFERED: usize = 16;
 pub(crate) struct Insight {
     pub(crate) traffic: TrafficStats,
     pub(crate) errors: Errors,
-    /// The endpoints that have no replica here, each with the reason.
+    /// The endpoints that this picker has left out of its route table, each with the reason.
     pub(crate) left_out: Mutex<BTreeSet<(String, &'static str)>>,
     /// Why a replica's metrics cannot be read.
     pub(crate) metrics_errors: Mutex<HashMap<ReplicaId, String>>,

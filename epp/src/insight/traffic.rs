@@ -1,4 +1,4 @@
-//! Counts of the requests that have ended, by model, team and band, on their way to the controller.
+//! Counts finished requests by model, team and band, and buffers the counts until they are sent to the controller.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -25,7 +25,7 @@ struct Series {
 #[derive(Default)]
 pub(crate) struct TrafficStats {
     recent: Mutex<BTreeMap<Series, TrafficCounts>>,
-    /// What was counted while the controller was disconnected.
+    /// The counts from while the controller was disconnected.
     late: Mutex<Vec<TrafficSeries>>,
 }
 
@@ -61,7 +61,8 @@ impl TrafficStats {
     }
 }
 
-/// A key that has expired or is suspended still has its team.
+/// Returns the request's team. For a key that was refused, such as an expired or suspended key, the team is taken from
+/// the key's path.
 fn team_of(record: &RequestLog) -> Option<Arc<str>> {
     record.team().cloned().or_else(|| record.key.as_deref()?.rsplitn(3, '/').nth(2).map(Arc::from))
 }

@@ -7,7 +7,7 @@ use llmgw_epp_core::{Error, tenancy::QuotaClaim};
 
 use super::{Clock, Decision, Limiter, Reservation, SharedLedger};
 
-/// Enforces this picker's share of every limit, which is all of it for the only picker.
+/// Enforces this picker's share of every limit. If there is only one picker, its share is the whole limit.
 pub struct MemoryLimiter {
     ledger: SharedLedger,
     clock: Clock,

@@ -24,7 +24,7 @@ pub type SharedLedger = Arc<Mutex<Ledger>>;
 pub type Decision = (Verdict, Option<Reservation>);
 
 pub trait Limiter: Send + Sync {
-    /// Reserves at every level, or at none.
+    /// Reserves the claim atomically: in all of its scopes, such as the key and its team, or in none.
     fn reserve(&self, claim: Arc<QuotaClaim>) -> BoxFuture<'_, Result<Decision, Error>>;
 
     /// Whether the counts that pickers share are unreachable.
@@ -32,7 +32,7 @@ pub trait Limiter: Send + Sync {
         false
     }
 
-    /// Completes when what has been settled so far has left the picker.
+    /// Completes when the settlements made so far have been sent to Redis, if Redis is in use.
     fn flush(&self) -> BoxFuture<'_, ()> {
         Box::pin(async {})
     }

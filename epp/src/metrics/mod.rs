@@ -1,5 +1,5 @@
-//! The picker's Prometheus metrics. Every label value comes from the routes, the settings or a fixed set,
-//! but for teams, whose number is capped.
+//! The picker's Prometheus metrics. Every label value comes from the routes, the settings or a fixed set. The exception
+//! is team names, whose number is capped.
 
 mod state;
 mod table;
@@ -219,7 +219,7 @@ impl Metrics {
     pub(crate) fn forget_all_but(&self, table: &RouteTable) {
         let adapters = table.models.iter().flat_map(|model| &model.adapters).map(|adapter| &*adapter.name);
         let models: HashSet<&str> = table.models.iter().map(|model| &*model.served_name).chain(adapters).collect();
-        // A pool's series stay, or the failures that emptied it would vanish before a scrape.
+        // The series of a removed pool are kept, or the failures that emptied the pool would vanish before a scrape.
         let keep = |label: &str, value: &str| match label {
             "model" | "fallback" => value.is_empty() || models.contains(value),
             _ => true,
@@ -272,7 +272,7 @@ impl Collector for Exporter {
     }
 }
 
-/// The series that name teams. Not everyone who may see the others may see these.
+/// Exports the per-team metrics. They are separate because access to them is more restricted.
 pub(crate) struct TeamExporter(pub(crate) Arc<Hub>);
 
 impl fmt::Debug for TeamExporter {

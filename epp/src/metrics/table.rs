@@ -10,7 +10,7 @@ use prometheus_client::{
 
 const SEPARATOR: &str = "\0";
 
-/// A family of series that, unlike prometheus-client's, can drop those of a model that is gone.
+/// A metric family that, unlike prometheus-client's, can drop all the series of a model that has been removed.
 pub(super) struct Table<M, const LABELS: usize> {
     name: &'static str,
     help: &'static str,
@@ -39,7 +39,7 @@ impl<M: EncodeMetric + TypedMetric, const LABELS: usize> Table<M, LABELS> {
 }
 
 pub(super) trait Family {
-    /// Keeps the series for whose every label and value `keep` holds.
+    /// Keeps a series only if `keep(label, value)` is true for each of its labels.
     fn retain(&self, keep: &dyn Fn(&str, &str) -> bool);
     fn encode(&self, encoder: &mut DescriptorEncoder<'_>) -> fmt::Result;
 }

@@ -28,7 +28,7 @@ struct Team {
     cached_tokens: u64,
     cost_micros: u64,
     ttft: Histogram,
-    /// The number of requests that exceeded an observed limit, by the limit's name.
+    /// The number of requests that exceeded a limit which is observed but not enforced, by the limit's name.
     over_observed: BTreeMap<&'static str, u64>,
     /// The spent shares of the daily and the monthly budget at the team's latest request, and the time of that request.
     budget_shares: ([Option<f64>; 2], Millis),
@@ -104,7 +104,7 @@ impl Teams {
         }
     }
 
-    /// Idle teams are forgotten only here, so that their last requests are shown at least once.
+    /// Idle teams are removed only here, during a scrape, so that their last requests are exported at least once.
     pub(super) fn encode(&self, encoder: &mut DescriptorEncoder<'_>, now: Time) -> fmt::Result {
         let mut label_map = self.label_map.lock();
         let teams = Vec::from_iter(label_map.iter().map(|(name, team)| (name.to_owned(), team.clone())));
@@ -159,7 +159,7 @@ fn encode_budget_shares(encoder: &mut DescriptorEncoder<'_>, teams: &[(String, T
     Ok(())
 }
 
-/// `samples` gives a team's counts, each with the label that tells it from the others.
+/// Encodes one counter family for all teams. `samples` returns a team's counts, each with an optional extra label.
 fn counters<S: IntoIterator<Item = (Option<(&'static str, &'static str)>, u64)>>(
     encoder: &mut DescriptorEncoder<'_>,
     name: &str,

@@ -14,7 +14,7 @@ use tracing::warn;
 use super::{Context, EarlyExit, Mode, prefill};
 use crate::{adapter_load, hub::Lease};
 
-/// How often to check again whether a request that is due a keep-alive may be sent one.
+/// How often to check again when a keep-alive is due but may not be sent yet.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Queues the request until it is granted a replica, and stores the lease in the context.
@@ -46,14 +46,14 @@ struct Wait<'a> {
     model: &'a Arc<str>,
     request: &'a Request,
     head: &'a Head,
-    /// Unset until the request has left the queue once.
+    /// The time by which a retry must have begun. `None` for the first attempt.
     deadline: Option<Time>,
 }
 
 impl Wait<'_> {
     async fn for_replica(&mut self) -> Result<Grant, EarlyExit> {
         let (ticket, mut grant) = self.queue_and_load_adapter().await?;
-        // The key may have been revoked or narrowed meanwhile.
+        // The key may have been revoked, or have lost its access to providers, while the request waited.
         if let Some(tenancy) = &self.cx.hub.tenancy
             && !tenancy.identify(&self.head.credentials)?.allows_external()
             && grant.replicas[0].provider.is_some()
@@ -66,7 +66,8 @@ impl Wait<'_> {
         Ok(grant)
     }
 
-    /// Queues again for another replica if one cannot load the adapter.
+    /// Queues for a replica, and loads the request's LoRA adapter there if it is missing. If the load fails, the
+    /// request queues again for another replica.
     async fn queue_and_load_adapter(&mut self) -> Result<(Ticket, Grant), EarlyExit> {
         let hub = self.cx.hub.clone();
         let mut caller = self.head.caller.clone();
@@ -145,8 +146,8 @@ impl Wait<'_> {
         Ok(())
     }
 
-    /// Waits for `work`, unless the client leaves or the picker must stop. `queued` is the ticket of a wait in the
-    /// queue.
+    /// Waits for `work` and sends keep-alives meanwhile. Fails if the client leaves, the deadline passes or the picker
+    /// must stop. `queued` is the request's ticket if `work` is a wait in the queue.
     async fn wait_with_keep_alives<T>(
         &mut self,
         work: impl Future<Output = T>,

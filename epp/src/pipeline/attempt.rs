@@ -13,7 +13,8 @@ use llmgw_epp_core::{
 
 use super::Context;
 
-/// An engine that has just begun a stream may be about to report an error, which should still get its own status.
+/// How long the first keep-alive is held back after an engine begins a stream. The first event may be an error, which
+/// can set the response's status only if nothing has been sent.
 const FIRST_EVENT_GRACE: Duration = Duration::from_secs(1);
 
 /// The grant for one attempt, and the state of the engine's response to it.
@@ -95,7 +96,7 @@ impl Attempt {
         step
     }
 
-    /// Tells the dispatcher of new tokens, and returns all the work so far.
+    /// Reports new output tokens to the dispatcher, and returns the engine's total work for this attempt so far.
     pub(super) fn meter(&mut self, cx: &mut Context, now: Time) -> EngineWork {
         let work = self.reader.work();
         let new_tokens = self.reader.streamed_tokens().saturating_sub(self.tokens_reported);

@@ -16,7 +16,7 @@ use crate::limiter::Reservation;
 /// One request's reservation, the work done for it so far, and its final bill.
 #[derive(Default)]
 pub(super) struct Billing {
-    /// Set once its limits have admitted the request, which needs auth.
+    /// Set once the key's limits have admitted the request. Always `None` when auth is off.
     account: Option<Account>,
     /// The price of the model that the request was last sent to.
     price: Option<Price>,
@@ -55,8 +55,8 @@ impl Billing {
         self.account = Some(account);
     }
 
-    /// The cap that keeps the response of the granted replica within the reservation, and within its Model's
-    /// parameters.
+    /// Returns the cap on output tokens that keeps the granted replica's response within the reservation and within the
+    /// Model's parameters.
     pub(super) fn cap_for(&self, request: &Request, grant: &Grant) -> Option<Cap> {
         let priced = |account: &Account| Some((account.allowance?, account.catalog.price(&grant.served_model)));
         Cap::of(request, grant, self.account.as_ref().and_then(priced))
@@ -73,7 +73,7 @@ impl Billing {
         self.price = self.account.as_ref().map(|account| account.catalog.price_on(api, model));
     }
 
-    /// Replaces what was known of the work.
+    /// Records the engine's total work so far, replacing the earlier total.
     pub(super) fn observe(&mut self, work: EngineWork) {
         self.work = work;
     }
@@ -87,7 +87,7 @@ impl Billing {
         self.work.hidden.filter(|_| self.bill.is_none())
     }
 
-    /// Whether a key would have to pay if the request ended now, however it ended.
+    /// Whether an API key would be charged if the request ended now, for whatever reason.
     pub(super) fn is_billable(&self) -> bool {
         self.account.is_some() && self.work.has_responded
     }
@@ -111,7 +111,7 @@ impl Billing {
         let usage = self.work.charge(billing_outcome);
         let used = self.price.map(|price| ActualUsage::of(usage, price));
         let charge = self.account.take().map(|account| {
-            // A request that no engine was given is refunded in full, by dropping its reservation.
+            // A request that was never sent to an engine is refunded in full, by dropping its reservation.
             if let Some((reservation, used)) = account.reservation.zip(used) {
                 reservation.settle(used);
             }

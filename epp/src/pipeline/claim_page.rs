@@ -1,4 +1,5 @@
-//! The page behind a claim link. It carries the console's style sheet, since the console may be off.
+//! The HTML page of a claim link, the one-time link that reveals a new API key. The page embeds the console's style
+//! sheet, because the console may be turned off.
 
 use askama::Template;
 use llmgw_epp_core::Error;
@@ -13,7 +14,7 @@ const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src dat
 #[derive(Template)]
 #[template(path = "claim.html")]
 enum ClaimPage {
-    /// `form_id` is secret. It lets a double click get the key that its first click has claimed.
+    /// `form_id` is a secret that lets the second submission of a double click get the key that the first claimed.
     Offer {
         form_id: String,
     },

@@ -60,7 +60,7 @@ impl Context {
         }
     }
 
-    /// Notes what has been done for the request so far, in case it ends here.
+    /// Records the engine's work so far, so that it is accounted for if the request ends at the next `await`.
     pub(super) fn observe(&mut self, work: EngineWork) {
         self.billing.observe(work);
         if let Some(lease) = &mut self.lease {
@@ -77,7 +77,8 @@ impl Context {
         }
     }
 
-    /// Settles the bill at once, since a client that has seen the end may send its next request before this one is over.
+    /// Records how the response ended, and settles the bill immediately. A client that has seen the end of a response
+    /// may send its next request before this context is dropped.
     pub(super) fn conclude(&mut self, ending: &Ending, engine_status: u16, outcome: Outcome) {
         self.proxied_engine = None;
         // A hung engine can still tokenize, so only requests that run the model count towards its health.

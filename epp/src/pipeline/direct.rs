@@ -1,4 +1,5 @@
-//! Direct delivery: Envoy calls the engine, and its backups if that fails, and passes the response through the picker.
+//! Direct delivery: Envoy calls the engine, retries on the backup replicas if that call fails, and passes the response
+//! through the picker.
 
 use llmgw_epp_core::{
     Error,
@@ -59,7 +60,7 @@ fn forward(cx: &mut Context, admitted: Box<Admitted>) -> Attempt {
 
     let mut edits = HeaderEdits::removing(head.withheld);
     edits.set("content-type", content_type);
-    // Another gateway routes by the client's host.
+    // A third-party gateway routes by the client's host, so `:authority` is left unchanged there.
     if cx.ext.mode() == Mode::OwnEnvoy {
         edits.set(":authority", attempt.grant.replicas[0].host());
     }
@@ -81,7 +82,7 @@ fn forward(cx: &mut Context, admitted: Box<Admitted>) -> Attempt {
 }
 
 fn on_head(cx: &mut Context, attempt: &mut Attempt, head: &ResponseHead) -> Step {
-    // Another gateway may have fallen back on an engine of its own choice, which may run any model.
+    // A third-party gateway may have fallen back to an engine outside the grant, which could be running any model.
     let Some(served_by) = head.served_by(&attempt.grant.replicas) else {
         return attempt.reader.interrupt(Error::EngineUnreachable);
     };

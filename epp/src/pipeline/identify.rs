@@ -9,7 +9,8 @@ use llmgw_tenancy::Level;
 
 use super::{Context, Mode, context::TraceParent};
 
-/// `None` where no key is needed. The request is logged as far as it is known, also if it is refused.
+/// Returns the caller's identity, or `None` if the request needs no key. What is known about the caller is written to
+/// the request's log even if the request is refused.
 pub(super) async fn identify(cx: &mut Context, head: &mut Head) -> Result<Option<Identity>, Error> {
     cx.request_id = std::mem::take(&mut head.request_id);
     cx.writer.set_dialect(head.dialect, head.api);
@@ -30,10 +31,10 @@ pub(super) async fn identify(cx: &mut Context, head: &mut Head) -> Result<Option
         cx.log.key = Some(identity.scope(Level::Key).path.text().clone());
         applied = identity.apply_to(&mut head.caller, &cx.hub.settings);
     } else if let Some(tenancy) = tenancy {
-        // The holder of an expired key can then find its refusals.
+        // Log the refused key's path, so that the holder of an expired key can find the refusals.
         cx.log.key = tenancy.key_path(&head.credentials);
     }
-    // Another gateway cannot call a provider.
+    // A third-party gateway cannot call a provider.
     head.caller.allows_external &= cx.ext.mode() == Mode::OwnEnvoy;
     head.caller.allows_external &= !head.api.is_some_and(Api::has_token_ids);
 

@@ -35,7 +35,7 @@ pub(super) async fn respond(
     Ok(())
 }
 
-/// The content type and the body.
+/// Returns the content type and the body of the response to `call`.
 async fn content(
     call: Call,
     hub: &Hub,
@@ -71,7 +71,8 @@ async fn content(
     })
 }
 
-/// The first request waits a moment, while engines are asked for their context lengths.
+/// Builds the model cards for `names`. If a model's context length is not known yet, this waits briefly for a probe to
+/// fetch it.
 async fn cards(hub: &Hub, caller: &Caller, names: Vec<Arc<str>>) -> Vec<ModelCard> {
     hub.await_probes(|dispatcher, now| {
         let awaited = names.iter().filter(|name| dispatcher.awaits_context(name, caller, now));

@@ -39,7 +39,7 @@ pub(crate) struct RequestLog {
     pub(crate) queued: Option<Time>,
     /// When the request was released to an engine.
     pub(crate) released: Option<Time>,
-    /// The served name behind the one that the client sent.
+    /// The served name to which the client's model name resolved.
     pub(crate) model: Option<Arc<str>>,
     pub(crate) band: Arc<str>,
     pub(crate) tenant: Arc<str>,
@@ -50,7 +50,7 @@ pub(crate) struct RequestLog {
     pub(crate) labels: Labels,
     pub(crate) warnings: Option<Arc<Warnings>>,
     charge: Option<Charge>,
-    /// A record of its usage so far has been journalled.
+    /// Whether a provisional usage record has been journalled for the request while it ran.
     has_progress_record: bool,
     /// Health checks are neither logged nor counted, because load balancers send them constantly.
     pub(super) is_health_check: bool,
@@ -62,7 +62,7 @@ pub(crate) struct RequestLog {
     /// The request's final status. For a stream that failed, this differs from the 200 that the client received.
     pub(crate) status: u16,
     pub(crate) code: Option<&'static str>,
-    /// Our own error. It may quote the client, so it is not logged.
+    /// The picker's own error. Its message may quote the client's request, so it is not logged.
     pub(crate) refusal: Option<Error>,
     pub(crate) is_finished: bool,
     pub(crate) usage: Usage,
@@ -80,7 +80,7 @@ impl RequestLog {
         Self { arrived, status: CLIENT_GONE, code: Some(CLIENT_GONE_CODE), ..Self::default() }
     }
 
-    /// Of several waits, the first is logged.
+    /// Records when the request first entered a queue. Later calls change nothing.
     pub(super) fn entered_queue(&mut self, now: Time) {
         self.queued.get_or_insert(now);
     }
@@ -97,7 +97,7 @@ impl RequestLog {
         self.grant = None;
     }
 
-    /// The logged grant lists the replicas that were tried.
+    /// Records a Relay attempt. The logged grant accumulates the replicas that were tried.
     pub(super) fn relayed_to(&mut self, grant: &Grant, resumes: u32) {
         let mut tried = self.grant.take().map(|earlier| earlier.replicas).unwrap_or_default();
         tried.push(grant.replicas[0].clone());
@@ -160,7 +160,7 @@ impl RequestLog {
         self.code == Some(CLIENT_GONE_CODE)
     }
 
-    /// A client that leaves is no failure.
+    /// Whether the request ended with an error status. A client's disconnect does not count as a failure.
     pub(crate) fn has_failed(&self) -> bool {
         self.status >= 400 && self.status != CLIENT_GONE
     }
@@ -170,7 +170,8 @@ impl RequestLog {
         self.client_left() && self.queued.is_some() && self.grant.is_none() && self.duration >= LONG_WAIT
     }
 
-    /// Whether the request completed within its model's SLO, counting the attempts that were refused before it.
+    /// Whether the request completed within its model's SLO, including the time that it waited in earlier, refused
+    /// attempts.
     pub(crate) fn is_goodput(&self) -> bool {
         let Some(trace) = self.trace.as_ref().filter(|_| self.code.is_none() && self.api.is_none_or(Api::runs_model))
         else {
@@ -196,7 +197,8 @@ impl RequestLog {
         }
     }
 
-    /// `None` if the tokens came all at once. Sequences run side by side, so each has its share of them.
+    /// Returns the mean time between one sequence's tokens, or `None` if the tokens came all at once. Sequences are
+    /// generated in parallel, so the output tokens are divided evenly among them.
     fn time_per_token(&self) -> Option<Duration> {
         let streamed_for = self.last_token.checked_sub(self.arrived + self.ttft?).filter(|time| !time.is_zero())?;
         let gaps = (self.usage.completion / u64::from(self.sequences.max(1))).saturating_sub(1);

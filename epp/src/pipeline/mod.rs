@@ -1,8 +1,8 @@
-//! One request, from its headers to its bill. [`serve`] has the steps in order.
+//! Takes one request from its headers to its bill. [`serve`] has the steps in order.
 //!
-//! The pipeline runs as the body of the gRPC response, and not as a task. So a client that stops reading slows its
-//! engine's connection, and one that leaves drops everything that its request held. Any `await` can be the last, which
-//! is why a request is settled and logged when its [`Context`] is dropped.
+//! The pipeline runs as the body of the gRPC response, and not as a task. A client that stops reading therefore applies
+//! backpressure to its engine, and a client that disconnects drops everything that its request held. The future can be
+//! dropped at any `await`, which is why a request is settled and logged when its [`Context`] is dropped.
 
 mod admit;
 mod attempt;
@@ -63,7 +63,7 @@ impl From<Error> for EarlyExit {
     }
 }
 
-/// A request that has a replica. Its place there is the context's lease.
+/// A request that has been granted a replica. The context's lease holds its place on that replica.
 struct Admitted {
     request: Request,
     head: Head,
@@ -72,7 +72,7 @@ struct Admitted {
     grant: Grant,
 }
 
-/// Answers one ext_proc call, which has this gRPC `metadata`.
+/// Answers one ext_proc call. The call's gRPC `metadata` says which of Envoy's filters is calling.
 pub(crate) fn process(
     hub: &Arc<Hub>,
     metadata: &HeaderMap,
@@ -94,7 +94,7 @@ pub(crate) fn process(
     })
 }
 
-/// Each step is boxed, so that a long stream does not carry the state of the others.
+/// Runs the request's steps. Each step is boxed, so that a long stream does not keep the memory of the other steps.
 async fn serve(cx: &mut Context) -> Result<(), EarlyExit> {
     let Some(admitted) = Box::pin(admit(cx)).await? else { return Ok(()) };
     if relay::is_chosen(cx, &admitted) {
@@ -104,7 +104,7 @@ async fn serve(cx: &mut Context) -> Result<(), EarlyExit> {
     }
 }
 
-/// `None` if the picker has answered the request itself.
+/// Runs the steps up to the grant of a replica. Returns `None` if the picker has answered the request itself.
 async fn admit(cx: &mut Context) -> Result<Option<Box<Admitted>>, EarlyExit> {
     let mut head = cx.ext.read_head(&cx.hub.settings).await?;
     let identity = identify::identify(cx, &mut head).await?;

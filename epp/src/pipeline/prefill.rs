@@ -17,7 +17,8 @@ use crate::{engine_call::EngineCall, hub::Hub};
 /// A running prefill. Dropping it cancels the call.
 pub(super) type PrefillCall = BoxFuture<'static, Result<Vec<u8>, Outcome>>;
 
-/// `None` unless the grant has a handoff. The call's outcome is reported to the dispatcher.
+/// Starts the prefill call, or returns `None` if the grant has no handoff from a prefill replica. The call's outcome is
+/// reported to the dispatcher.
 pub(super) fn call(
     cx: &Context,
     request: &Request,

@@ -1,4 +1,4 @@
-//! When an open stream's usage so far is journalled, so that little is lost if the picker is killed.
+//! Decides when to journal the usage of a stream that is still open, so that little is lost if the picker is killed.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ const REPEAT_AFTER: Duration = Duration::from_secs(9);
 pub(super) struct ProgressSchedule {
     /// Set while the request is unsettled and its response has begun.
     due: Option<Time>,
-    /// When the latest record was made, and the output that it had.
+    /// When the latest record was made, and its number of output tokens.
     latest: Option<(Time, u64)>,
 }
 
@@ -21,7 +21,7 @@ impl ProgressSchedule {
         self.due
     }
 
-    /// Returns whether the bill should be looked at now.
+    /// Returns whether it is time to check the usage so far, and schedules the next check.
     pub(super) fn is_due(&mut self, has_open_bill: bool, now: Time) -> bool {
         let is_due = has_open_bill && self.due.is_some_and(|due| due <= now);
         if is_due || !has_open_bill || self.due.is_none() {
@@ -30,7 +30,7 @@ impl ProgressSchedule {
         is_due
     }
 
-    /// Returns whether a record with this output is worth making.
+    /// Returns whether to journal a record: `output_tokens` has changed, or the latest record is due to be repeated.
     pub(super) fn should_record(&mut self, output_tokens: u64, now: Time) -> bool {
         let has_changed = self.latest.is_none_or(|(at, tokens)| tokens != output_tokens || now >= at + REPEAT_AFTER);
         if has_changed {

@@ -8,7 +8,7 @@ use llmgw_epp_core::{
 use super::{Context, EarlyExit};
 use crate::hub::OpenRequest;
 
-/// A larger body is read on another thread, so that it does not delay the streams on this one.
+/// A larger body is parsed on a blocking thread, so that it does not delay the streams on this thread.
 const INLINE_BYTES: usize = 1 << 20;
 /// A client can claim any `Content-Length`, so the buffer grows to at most this multiple of the bytes received.
 const MAX_GROWTH_FACTOR: usize = 2;

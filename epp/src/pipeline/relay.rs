@@ -1,4 +1,5 @@
-//! Relay delivery: the picker calls the engine, and another if that one fails, and writes the response itself.
+//! Relay delivery: the picker calls the engine, retries on another replica if that engine fails, and writes the
+//! response itself.
 
 use std::{borrow::Cow, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
@@ -25,11 +26,11 @@ use crate::{
 const COUNT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) fn is_chosen(cx: &Context, Admitted { request, head, grant, .. }: &Admitted) -> bool {
-    // After an early keep-alive, Envoy no longer calls an engine.
+    // Once a keep-alive has begun the response, Envoy can no longer call an engine.
     if grant.replicas[0].needs_relay() || cx.writer.has_begun() {
         return true;
     }
-    // Only the picker can send a request again with another cap.
+    // Only Relay can resend a request with a different cap on output tokens, if the engine refuses the first cap.
     let is_wanted = grant.is_relayed
         || Adjustments::may_be_needed(request, grant)
         || cx.billing.cap_for(request, grant).is_some_and(|cap| cap.may_be_refused);
@@ -47,7 +48,7 @@ pub(super) async fn run(cx: &mut Context, admitted: Box<Admitted>) -> Result<(),
             return Ok(());
         }
         let Some(retry) = retry else { continue };
-        // Boxed, so that a stream that never fails does not carry its state.
+        // Boxed, so that the future of a stream that never retries stays small.
         let end = match Box::pin(relayed.retry(cx, *retry, &mut current)).await {
             Ok(()) => continue,
             Err(EarlyExit::Refused(error @ Error::TotalTimeout(_))) => {
@@ -130,13 +131,14 @@ impl RelayedRequest {
         RelayAttempt { attempt, call, prefill, failed_prefill: None, is_harmless: false }
     }
 
-    /// The bill is for the whole response, and the lease for this attempt alone.
+    /// Records this attempt's `work` on the lease, and the work of the whole response across attempts on the bill.
     fn observe(&self, cx: &mut Context, work: EngineWork) {
         cx.observe(work);
         cx.billing.observe(self.core.work(work));
     }
 
-    /// What the client gets of an attempt's `step`, if there is room for it.
+    /// Returns the part of an attempt's `step` that goes to the client, and the retry if one is due. Ends the response
+    /// with an error if it no longer fits in the relay's memory.
     fn filter(&mut self, cx: &Context, step: Step, current: &RelayAttempt) -> (Step, Option<Box<Retry>>) {
         let attempt = &current.attempt;
         if current.is_harmless {
@@ -153,7 +155,7 @@ impl RelayedRequest {
         (Step { opening: step.opening.or(end.opening), body: [step.body, end.body].concat(), ending: end.ending }, None)
     }
 
-    /// Returns whether the response is over.
+    /// Accounts for `step` and sends it to the client. Returns whether the response is over.
     fn deliver(&mut self, cx: &mut Context, step: Step, current: &mut RelayAttempt) -> bool {
         let now = cx.hub.clock.now();
         let step = cx.writer.reject_plain_after_keep_alive(step);
@@ -179,13 +181,15 @@ impl RelayedRequest {
         is_over
     }
 
-    /// What an attempt that has ended says of the replica that was to answer.
+    /// Returns the outcome of an ended attempt for its replica's health. A failure of the prefill replica does not
+    /// count against the decode replica.
     fn outcome_of(&self, current: &RelayAttempt) -> Option<Outcome> {
         current.failed_prefill.map(|_| Outcome::NoVerdict).or(self.core.outcome())
     }
 
-    /// Goes through the queue again, so that the pick is made on the fleet as it is now. If this fails, the client gets
-    /// the last attempt's error.
+    /// Starts the next attempt. A retry with a remedy resends an adjusted request to the same replica. Any other retry
+    /// queues again, so that the pick uses the fleet's current state. If this fails, the client gets the last attempt's
+    /// error, unless the total timeout has passed.
     async fn retry(&mut self, cx: &mut Context, retry: Retry, current: &mut RelayAttempt) -> Result<(), EarlyExit> {
         current.call = EngineCall::Closed;
         current.prefill = None;

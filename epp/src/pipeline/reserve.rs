@@ -14,7 +14,7 @@ use llmgw_tenancy::Level;
 use super::{Context, Mode, billing::Account, tokenize::tokenize};
 use crate::{hub::Hub, tenancy::Tenancy, wall_clock};
 
-/// What may serve a request.
+/// The models that may serve a request.
 pub(super) enum Resolved {
     /// With auth off, this model and any of its fallbacks.
     Model(Arc<str>),
@@ -28,7 +28,7 @@ pub(super) struct KeySelection {
     selection: ModelSelection,
 }
 
-/// Also narrows the caller's fallbacks to those that its key may use.
+/// Resolves the requested model name, and narrows the caller's fallbacks to the models that its key may use.
 pub(super) fn resolve(cx: &mut Context, request: &Request, head: &mut Head) -> Result<Resolved, Error> {
     let Some(tenancy) = cx.hub.tenancy.clone() else {
         if request.api.has_token_ids() {
@@ -65,7 +65,8 @@ pub(super) fn resolve(cx: &mut Context, request: &Request, head: &mut Head) -> R
     Ok(Resolved::ForKey(Box::new(KeySelection { tenancy, identity, catalog, selection })))
 }
 
-/// Returns the model for which to queue, which is a free one if a budget does not cover the request.
+/// Reserves under the key's limits, and returns the model to queue for. If a budget does not cover the request, that
+/// may be a free fallback model.
 pub(super) async fn reserve(
     cx: &mut Context,
     resolved: Resolved,
@@ -96,14 +97,16 @@ pub(super) async fn reserve(
     Ok(choice.model)
 }
 
-/// The first request with a large cap waits until an engine has been asked for its context length.
+/// If the request has a large cap on output tokens and the model's context length is not known yet, waits briefly for a
+/// probe to fetch the length.
 async fn await_context(hub: &Hub, model: &str, request: &Request, head: &Head) {
     if Adjustments::depends_on_context(request) {
         hub.await_probes(|dispatcher, now| dispatcher.awaits_context(model, &head.caller, now)).await;
     }
 }
 
-/// Returns whether the request goes on at no cost, because a budget does not cover it.
+/// Reserves the request's tokens and cost, and opens its bill. Returns true if a budget does not cover the request and
+/// it continues on a free model.
 async fn open_account(cx: &mut Context, for_key: &KeySelection, request: &Request, head: &Head) -> Result<bool, Error> {
     let KeySelection { tenancy, identity, catalog, selection } = for_key;
     let usual_output = cx.hub.settings.limits.default_output_tokens;
@@ -141,7 +144,8 @@ fn warn_of_limits(cx: &mut Context, tenancy: &Tenancy, claim: &QuotaClaim, verdi
     cx.log.warnings = (warnings != Warnings::default()).then(|| warnings.into());
 }
 
-/// The first request that needs a model's context length waits until an engine has been asked for it.
+/// Returns the dispatcher's forecast for sizing the reservation, if a budget or a `tpm` limit applies. Waits briefly
+/// for the model's context length if that is needed and not known yet.
 async fn forecast(
     hub: &Hub,
     KeySelection { identity, selection, .. }: &KeySelection,

@@ -9,14 +9,15 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::{RequestLog, billing::Billing};
 use crate::{exports::Capture, hub::Hub};
 
-/// What is left of a request when its stream has closed.
+/// The state that is needed to settle and log a request after its ext_proc stream has closed.
 pub(super) struct Settlement {
     pub(super) billing: Billing,
     pub(super) log: RequestLog,
     pub(super) capture: Option<Box<Capture>>,
     /// Set if the client left while the engine was generating output that it had not sent.
     pub(super) hidden: Option<HiddenOutput>,
-    /// The request's id and its engine, if the response just stopped. Either the client or the engine has cut it.
+    /// The request's id and its engine, if a proxied response stopped before its end. Envoy's access log tells whether
+    /// the client or the engine cut it.
     pub(super) cut: Option<(String, SocketAddr)>,
     /// Whether the client has been sent a status.
     pub(super) has_begun: bool,
@@ -57,7 +58,7 @@ impl Settlement {
         BillingOutcome::Abandoned { hidden_tokens: hub.dispatch(|dispatcher, _| dispatcher.hidden_tokens(&hidden)) }
     }
 
-    /// `billing_outcome` counts only if the bill is still open.
+    /// Settles the bill and publishes the log. `billing_outcome` is ignored if the bill is already settled.
     fn publish(mut self, hub: &Hub, billing_outcome: BillingOutcome) {
         let bill = self.billing.settle(billing_outcome);
         self.log.publish(bill, self.capture, hub);

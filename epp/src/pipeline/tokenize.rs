@@ -1,4 +1,5 @@
-//! Asks an engine for a prompt's tokens. A request that does not get them goes on with the estimate.
+//! Asks an engine to tokenize a prompt, for the precise prefix index. If that fails, the request is routed by the
+//! estimated index.
 
 use std::{
     sync::atomic::{AtomicU64, Ordering},
@@ -17,7 +18,7 @@ use tokio::sync::Semaphore;
 
 use crate::hub::Hub;
 
-/// A larger response is read on another thread, so that it does not delay the streams on this one.
+/// A larger response is parsed on a blocking thread, so that it does not delay the streams on this thread.
 const INLINE_BYTES: usize = 64 << 10;
 
 /// After a limit refuses a key, its prompts are not sent to be tokenized for this long.
@@ -54,7 +55,7 @@ pub(super) async fn tokenize(hub: &Hub, model: &str, request: &mut Request, call
         return;
     };
     let model = tokenizer.model.clone();
-    // Boxed, so that requests for other models do not carry its state.
+    // Boxed, so that the futures of requests that need no tokenizing stay small.
     let tokens = Box::pin(fetch_tokens(hub, tokenizer, request)).await;
     hub.metrics.count_tokenizing(&model, tokens.as_ref().err().copied().unwrap_or("ok"));
     if let Ok(tokens) = tokens {

@@ -1,4 +1,4 @@
-//! Writes the client's response, for both deliveries and for the picker's own responses.
+//! Writes the client's response, for Direct and Relay delivery and for the picker's own responses.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use super::{
 };
 use crate::exports::Capture;
 
-/// An engine's headers that describe its connection, or that are ours to set.
+/// The engine's response headers that are not relayed, because they describe its connection or the gateway sets them.
 const WITHHELD: [&str; 8] =
     ["connection", "keep-alive", "transfer-encoding", "content-length", "upgrade", "trailer", "server", "x-request-id"];
 /// These stop nginx from buffering a stream, and other proxies from caching or compressing it.
@@ -63,7 +63,7 @@ impl ResponseWriter {
         self.headers.extend(headers);
     }
 
-    /// The cap that a budget has put on each sequence.
+    /// Sets the cap on each sequence's output tokens that the header `x-llmgw-max-tokens` reports.
     pub(super) fn set_cap(&mut self, tokens: Option<u64>) {
         self.cap = tokens;
     }
@@ -93,7 +93,8 @@ impl ResponseWriter {
         self.keep_alive.as_ref().filter(|_| self.sent != Sent::Plain).map(KeepAlive::due)
     }
 
-    /// Commits the status 200, if none has been sent.
+    /// Sends a keep-alive. If no headers have been sent yet, this sends them first, which commits to a successful
+    /// status.
     pub(super) fn keep_alive(
         &mut self,
         ext: &mut ExtProc,
@@ -113,7 +114,7 @@ impl ResponseWriter {
         }
     }
 
-    /// A plain response cannot follow a keep-alive, which has promised the client a stream.
+    /// Turns a non-streamed response into an error if a keep-alive has already promised the client a stream.
     pub(super) fn reject_plain_after_keep_alive(&self, step: Step) -> Step {
         if self.has_begun() && step.opening == Some(Opening::Plain) { Step::refusal(Error::Truncated) } else { step }
     }
@@ -158,7 +159,7 @@ impl ResponseWriter {
         ext.write_body(event.unwrap_or_default(), true);
     }
 
-    /// `length` is set if the whole body is at hand.
+    /// Sends the headers of a non-streamed response. `length` is set if the whole body is already available.
     fn begin_plain(&mut self, ext: &mut ExtProc, attempt: Option<&Attempt>, length: Option<usize>) {
         let replaces_content_headers = attempt.is_some_and(|attempt| attempt.reader.replaces_content_headers());
         let mut edits = self.response_header_edits(attempt, replaces_content_headers.then_some("application/json"));
@@ -181,7 +182,8 @@ impl ResponseWriter {
         ext.begin_response(attempt.map_or(200, |attempt| attempt.engine_status), edits);
     }
 
-    /// Envoy keeps the headers of an engine that it has called. `content_type` is set if those misdescribe the body.
+    /// Builds the response's header edits. The engine's headers are copied only for Relay, because Envoy already has
+    /// them for Direct. `content_type` is set if the engine's content headers do not describe the body that is sent.
     fn response_header_edits(&mut self, attempt: Option<&Attempt>, content_type: Option<&str>) -> HeaderEdits {
         let mut edits = self.own_headers(attempt);
         match attempt {

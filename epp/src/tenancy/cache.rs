@@ -53,7 +53,8 @@ impl KeyCache {
     }
 }
 
-/// A changed key is saved at once, and spend within [`INTERVAL`]. A large tree is saved less often.
+/// Saves a changed key at once, and changed spend within [`INTERVAL`]. The pause after a save grows with the time that
+/// the save took, so a large tenant tree is saved less often.
 pub(super) async fn keep_saving(tenancy: &Arc<Tenancy>) {
     while let Some(cache) = &tenancy.cache {
         let began = Instant::now();

@@ -9,7 +9,8 @@ use tracing::debug;
 use super::Tenancy;
 use crate::hub::Hub;
 
-/// A confirmation that fails is made again when the watch has been opened again.
+/// Confirms the revision of the keys whenever a confirmation is due. A failed confirmation is repeated when the watch
+/// reconnects.
 pub(super) async fn keep_confirming(tenancy: &Arc<Tenancy>) {
     loop {
         tenancy.confirmation_due.notified().await;
@@ -30,7 +31,8 @@ pub(super) async fn report_shutdown(tenancy: &Tenancy) {
     send(tenancy, Confirmation { gateway: tenancy.name.clone(), revision, stale_for_ms: Some(stale_for) }).await;
 }
 
-/// Tells the controller of a picker that serves without reaching it, so that revocations wait for that one too.
+/// Tells the controller about `other`, a picker that is serving without a connection to it, so that revocations wait
+/// for that picker too.
 pub(crate) async fn report_disconnected_picker(tenancy: &Tenancy, other: String) {
     send(tenancy, Confirmation { gateway: other, revision: 0, stale_for_ms: None }).await;
 }

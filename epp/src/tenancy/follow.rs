@@ -121,7 +121,7 @@ impl Watcher<'_> {
                 directory.remove(*id);
             }
         }
-        // The old tree is freed only when requests can read the new one.
+        // The old tree is freed only after the write lock is released, so that requests do not wait for that.
         let _old = self.partial_snapshot.take_if(|_| update.ends_tree).and_then(|whole| current.replace(whole));
         if update.ends_tree || update.version.is_some() {
             *tenancy.version.write() = update.version.map(Into::into);

@@ -3,7 +3,7 @@
 use xxhash_rust::xxh3::xxh3_64;
 
 const HEAD_BYTES: usize = 16;
-/// No frame is longer, so a larger length is damage.
+/// The largest size of a frame. A length field that implies a larger frame is corrupt.
 pub(super) const MAX_FRAME_BYTES: usize = 1 << 20;
 
 pub(super) fn append(frames: &mut Vec<u8>, batch: &[u8]) {
@@ -21,7 +21,8 @@ pub(super) struct Parsed<'a> {
     pub(super) length: usize,
 }
 
-/// Skips damage up to the next good frame. Unless `bytes` reach to the end, it stops where a frame could run past them.
+/// Parses frames, and skips corrupt bytes up to the next valid frame. If `reach_the_end` is false, more data follows
+/// `bytes`, so parsing stops where a frame could extend past them.
 pub(super) fn parse(bytes: &[u8], reach_the_end: bool) -> Parsed<'_> {
     let last_start = if reach_the_end { bytes.len() } else { bytes.len().saturating_sub(MAX_FRAME_BYTES) };
     let mut parsed = Parsed::default();

@@ -1,6 +1,7 @@
 //! An on-disk queue that keeps batches of usage until the controller has stored them.
 //!
-//! After its header, the file has one [frame](super::frames) for each batch. What the file cannot take waits in memory.
+//! After its header, the file has one [frame](super::frames) for each batch. Frames wait in memory while the file is
+//! full or cannot be written.
 
 use std::{
     collections::VecDeque,
@@ -16,7 +17,7 @@ use super::frames::{self, MAX_FRAME_BYTES};
 
 const HEADER: &[u8] = b"llmgw usage 1\n";
 const HEADER_BYTES: u64 = HEADER.len() as u64;
-/// About this much is read at a time.
+/// The approximate number of bytes that one read returns.
 const SEGMENT_BYTES: usize = 256 << 10;
 /// The in-memory limit. While the file cannot be written, the file's own limit applies if it is larger.
 const MIN_MEMORY_BYTES: u64 = 4 << 20;
@@ -36,7 +37,7 @@ pub(super) struct Journal {
     file_end: Position,
     /// The controller has stored everything before this position.
     head: Position,
-    /// Runs of frames that follow the file's.
+    /// The frames that follow the file's last frame and have not been written yet. Each element holds one or more.
     in_memory: VecDeque<Vec<u8>>,
     memory_bytes: u64,
     has_header: bool,
@@ -44,7 +45,7 @@ pub(super) struct Journal {
     pub(super) damaged_bytes: u64,
 }
 
-/// Consecutive batches.
+/// The consecutive batches that one read of the journal returns.
 pub(super) struct Segment {
     pub(super) batches: Vec<Vec<u8>>,
     damaged: Vec<u8>,
@@ -65,7 +66,8 @@ impl Journal {
         if length >= HEADER_BYTES {
             file.read_exact_at(&mut header, 0)?;
         }
-        // Any other header is damaged, which says nothing of the frames behind it.
+        // Only a newer version is refused. Any other unexpected header counts as corrupt, and the frames after it may
+        // still be valid.
         if let Some([version, _]) = header.strip_prefix(b"llmgw usage ")
             && (b'2'..=b'9').contains(version)
         {
@@ -102,7 +104,7 @@ impl Journal {
         has_room
     }
 
-    /// The next batches from `start` on, or from the oldest one that is left.
+    /// Reads the next batches from `start`, or from the oldest unacknowledged batch if that is later.
     pub(super) fn read(&self, start: Position) -> io::Result<Segment> {
         let start = start.max(self.head);
         let (bytes, reach_the_end) =
@@ -112,7 +114,8 @@ impl Journal {
         Ok(Segment { batches, damaged: parsed.damaged, end: start + parsed.length as u64 })
     }
 
-    /// Forgets the oldest batches, which have been stored. They may have moved into the file since they were read.
+    /// Removes the batches of `segment`, which the controller has stored. They may have moved from memory into the file
+    /// since they were read.
     pub(super) fn acknowledge(&mut self, segment: &Segment) {
         self.keep_damaged(&segment.damaged);
         self.head = segment.end;
@@ -152,7 +155,7 @@ impl Journal {
         let left = self.file_end - start;
         let mut bytes = vec![0; left.min((SEGMENT_BYTES + MAX_FRAME_BYTES) as u64) as usize];
         match self.file.read_exact_at(&mut bytes, HEADER_BYTES + start - self.file_start) {
-            // Someone has cut the file short, and the zeros that are left count as damage.
+            // The file was truncated from outside. The rest of the buffer stays zero and is parsed as corrupt bytes.
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {}
             read => read?,
         }

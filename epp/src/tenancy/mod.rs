@@ -212,7 +212,8 @@ impl Tenancy {
         Ok(self.directory.read().as_ref().ok_or(Error::NotReady)?.key_for(issuer, claims)?)
     }
 
-    /// For credentials that have been [authenticated](Self::authenticate), whose key may have been revoked since.
+    /// Looks up the identity of credentials that were [authenticated](Self::authenticate) earlier. Fails if their key
+    /// has been revoked since.
     pub(crate) fn identify(&self, credentials: &Credentials) -> Result<Identity, Error> {
         self.directory.read().as_ref().ok_or(Error::NotReady)?.identify(credentials, wall_clock())
     }

@@ -51,7 +51,7 @@ pub(super) async fn keep_sending(tenancy: &Tenancy) {
             exhausted_budgets: budgets.clone().into_iter().map(Into::into).collect(),
             issuers_to_refresh: issuers.into_iter().collect(),
         };
-        // A controller that comes back fetches every issuer's keys anyway.
+        // Only the budgets are retried, because a controller that restarts fetches every issuer's keys anyway.
         if tenancy.call(notices, async |mut controller, call| controller.notify(call).await).await.is_err() {
             tenancy.notices.add_exhausted(budgets);
         }

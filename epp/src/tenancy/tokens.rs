@@ -1,4 +1,4 @@
-//! Verifies JWTs away from the threads that serve requests, and remembers those that were good.
+//! Verifies JWTs on blocking threads, so that requests are not delayed, and caches the valid tokens.
 
 use std::{
     collections::{BTreeMap, HashMap},

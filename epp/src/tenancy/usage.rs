@@ -88,7 +88,7 @@ impl Outbox {
         self.shared.waiting_bytes.load(Ordering::Relaxed)
     }
 
-    /// Whether any record is in memory, on its way to the journal, or in it.
+    /// Whether any record has not been stored by the controller yet, including records that are being journalled.
     pub(crate) fn is_pending(&self) -> bool {
         let has_unwritten = !self.shared.unwritten.lock().is_empty();
         has_unwritten || self.shared.journal.is_locked() || self.waiting_bytes() > 0
@@ -173,7 +173,7 @@ impl Shared {
     }
 }
 
-/// Each record is a batch of its own, so that damage to the journal costs no other.
+/// Wraps one record in a batch of its own, so that a corrupt journal frame loses only that record.
 fn batch_of(record: UsageRecord, writer: i64, sequence: i64) -> UsageBatch {
     let mut batch = UsageBatch { writer, sequence, ..UsageBatch::default() };
     let list = if record.status == UNFINISHED_STATUS { &mut batch.progress } else { &mut batch.records };

@@ -25,7 +25,7 @@ use crate::pipeline::RequestLog;
 
 /// The most traces in one batch, which keeps a batch far below the 4 MiB that collectors accept by default.
 const BATCH_TRACES: usize = 128;
-/// For how long a trace waits for others to join its batch.
+/// How long a batch waits for more traces after its first.
 const LINGER: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
@@ -38,7 +38,7 @@ pub enum TracingSetupError {
     Exporter(#[from] ExporterBuildError),
 }
 
-/// The task that sends. Dropping it loses what is queued.
+/// The handle of the task that exports traces. Dropping it loses the queued traces.
 pub(crate) struct Export {
     closing: CancellationToken,
     task: AbortOnDropHandle<()>,
@@ -67,7 +67,7 @@ impl Export {
         })
     }
 
-    /// Sends what is queued.
+    /// Sends the queued traces, within `tracing.timeout`, and stops the task.
     pub(crate) async fn close(self) {
         self.closing.cancel();
         if timeout(self.time_limit, self.task).await.is_err() {

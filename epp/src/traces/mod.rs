@@ -24,7 +24,7 @@ pub(crate) struct Tracer {
     queue: mpsc::Sender<RequestLog>,
 }
 
-/// What became of the sampled traces, or of the requests whose content is exported.
+/// Counts of export outcomes, either for sampled traces or for requests whose content is exported.
 #[derive(Default)]
 pub(crate) struct ExportStats {
     pub(crate) exported: AtomicU64,

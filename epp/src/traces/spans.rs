@@ -1,4 +1,4 @@
-//! A finished request as spans, named after OpenTelemetry's conventions for HTTP and for generative AI.
+//! Converts a finished request into spans, named after OpenTelemetry's conventions for HTTP and for generative AI.
 
 use std::{ops::Range, sync::Arc, time::SystemTime};
 
@@ -116,7 +116,7 @@ impl Request<'_> {
         SpanData { span_kind: SpanKind::Client, ..self.with_ending(span, !record.client_left()) }
     }
 
-    /// A child of the server span.
+    /// Builds a span whose parent is the server span.
     fn span(
         &self,
         id: u64,

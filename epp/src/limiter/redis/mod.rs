@@ -38,9 +38,9 @@ pub struct RedisLimiter {
 }
 
 impl RedisLimiter {
-    /// Returns after a first attempt to connect, whether or not it worked.
+    /// Starts the limiter, and returns after a first attempt to connect, whether or not that attempt succeeded.
     ///
-    /// Redis gets a thread of its own, so that no other work can make it look slow.
+    /// Redis calls run on a dedicated thread, so that other work cannot delay them and make Redis look slow.
     pub async fn start(settings: &Settings, ledger: SharedLedger, clock: Clock) -> Result<Self, RedisSetupError> {
         Connector::read(&settings.redis).await?;
         // Each open request holds one channel slot for its settlement, and uses a second one to reserve.

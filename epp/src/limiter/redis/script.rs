@@ -1,4 +1,4 @@
-//! The calls of `limits.lua`, and its replies.
+//! Builds the calls to the Redis script `limits.lua`, and parses its replies.
 
 use std::sync::LazyLock;
 
@@ -82,7 +82,8 @@ struct LevelLimits {
 
 pub(super) struct ScriptReply {
     refusal: Option<Refusal>,
-    /// A reservation was waived, or a settlement was charged.
+    /// For a reservation, whether its cost was waived because a budget does not cover it. For a settlement, whether
+    /// Redis charged it at every level.
     pub(super) is_waived_or_charged: bool,
     reserved: Amount,
     levels: Vec<[i64; 8]>,
@@ -175,7 +176,7 @@ impl Call {
             command
         };
         let result = match connection.query(&command("EVALSHA", SCRIPT.get_hash())).await {
-            // Unlike SCRIPT LOAD, this needs no other node of a cluster.
+            // `EVAL` also caches the script and, unlike `SCRIPT LOAD`, does not depend on the other nodes of a cluster.
             Err(error) if error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) => {
                 connection.query(&command("EVAL", SOURCE)).await
             }

@@ -33,10 +33,11 @@ const PROBE_INTERVAL: Millis = 500;
 /// The stored offset of Redis's clock is updated only if the measured offset differs from it by more than this.
 const MAX_SKEW: Millis = 200;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-/// Renewals and late settlements go out no faster than this in a tick, so that they do not hold up reservations.
+/// The most renewals, and the most deferred settlements, that are sent in one tick, so that they do not delay
+/// reservations.
 const UPKEEP_PER_TICK: usize = 500;
-/// The most settlements that wait for Redis. Further ones are dropped: their leases expire, and the store has their
-/// cost.
+/// The most settlements that may wait for Redis. Further settlements are dropped: their leases expire, and their cost
+/// still reaches the controller's store as usage records.
 const MAX_DEFERRED: usize = 20_000;
 
 pub(super) enum Job {
@@ -86,7 +87,7 @@ pub(super) struct Worker {
     clock: Clock,
     calls: CallBuilder,
     connection: Option<RedisConnection>,
-    /// Counts attempts, so that a late failure on an old connection does not end a new one.
+    /// Counts connection attempts, so that a late failure on an old connection does not close the new connection.
     connection_id: usize,
     is_connecting: bool,
     is_down: Arc<AtomicBool>,
@@ -174,7 +175,7 @@ impl Worker {
         );
     }
 
-    /// If the client has gone meanwhile, the reservation is dropped and so refunds itself.
+    /// Sends the decision to the request. If the client has disconnected, the reservation is dropped, which refunds it.
     fn send_decision(
         &mut self,
         id: u64,
@@ -207,7 +208,8 @@ impl Worker {
         }
     }
 
-    /// Charges the local ledger, once. The cost reaches Redis as the spend floor of the next reservation.
+    /// Charges the local ledger, at most once for each settlement. The cost reaches Redis with the next reservation,
+    /// which sends the ledger's spend as a lower bound.
     fn charge_locally(&self, settlement: &mut Settlement) {
         if settlement.is_in_ledger {
             return;
@@ -321,7 +323,7 @@ impl Worker {
         for settlement in Vec::from_iter(self.deferred.drain(..self.deferred.len().min(UPKEEP_PER_TICK))) {
             self.send_settlement(settlement);
         }
-        // A clock may also have stepped back.
+        // The difference is absolute because the clock may have stepped back.
         let is_due = |leased_at: Millis| (now - leased_at).abs() >= millis(self.settings.lease_ttl) / 3;
         let renewals =
             self.reservations.iter_mut().filter(|(_, open_reservation)| open_reservation.leased_at.is_none_or(is_due));

@@ -19,7 +19,8 @@ const SUBSET: &str = "x-gateway-destination-endpoint-subset";
 const GATEWAYS_OWN: &str = "x-ai-eg-";
 const SUBSET_NAMESPACE: &str = "envoy.lb.subset_hint";
 
-/// Some gateways read the header, and some the metadata. The route is left as it was matched, by headers that are now gone.
+/// Builds the reply that names the chosen endpoints, both in a header and in metadata, because gateways differ in which
+/// they read. The route cache is not cleared, because the headers that matched the route may have been removed.
 pub(super) fn request_headers(
     mut edits: HeaderEdits,
     endpoints: impl Iterator<Item = SocketAddr>,

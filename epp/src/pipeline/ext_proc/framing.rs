@@ -1,7 +1,7 @@
-//! Lets the pipeline speak full duplex to a gateway that buffers bodies.
+//! Adapts the pipeline's `FULL_DUPLEX_STREAMED` messages to a gateway that uses the `BUFFERED` body mode.
 //!
-//! Such a gateway wants a reply to the headers before it sends the body, whole. So the headers get an empty reply at
-//! once, and all that the pipeline then says goes into the reply to the body.
+//! Such a gateway waits for a reply to the headers, and then sends the whole body in one message. The headers therefore
+//! get an empty reply at once, and the pipeline's header edits and body are combined into the reply to the body.
 
 use envoy_types::pb::envoy::{
     extensions::filters::http::ext_proc::v3::processing_mode::BodySendMode,
@@ -71,7 +71,7 @@ impl Framing {
             Some(Request::ResponseHeaders(headers)) if self.response.begin(headers.end_of_stream) => {
                 immediate_reply = Some(wire::response_headers(HeaderEdits::default()));
             }
-            // Trailers would not come until the body is answered.
+            // Treat a buffered body as the end of the stream, because trailers would arrive only after the reply to it.
             Some(Request::RequestBody(body)) if self.request.is_buffered => {
                 body.end_of_stream = true;
                 self.request.has_body = true;
@@ -87,7 +87,7 @@ impl Framing {
         Inbound { immediate_reply: immediate_reply.map(Ok), is_for_pipeline }
     }
 
-    /// Returns what is to be sent now.
+    /// Returns the message to send now, or `None` if `message` is held back for the combined reply to a buffered body.
     pub(super) fn outbound(&mut self, message: ProcessingResponse) -> Option<ProcessingResponse> {
         match message.response {
             Some(Response::RequestHeaders(_) | Response::RequestBody(_)) => {

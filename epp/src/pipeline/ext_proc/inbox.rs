@@ -18,9 +18,9 @@ const JOINED_BYTES: usize = 16 << 10;
 
 pub(super) struct Inbox {
     messages: BoxStream<'static, ProcessingRequest>,
-    /// Taken from the stream while chunks were being joined.
+    /// An event that was read while response chunks were being merged. It is returned next.
     put_back: Option<Next>,
-    /// Another gateway may want a reply to a message before the pipeline has one.
+    /// Receives the replies that a third-party gateway needs immediately, before the pipeline has a reply of its own.
     outbox: Outbox,
     timer: Pin<Box<Sleep>>,
     interrupt: Pin<Box<WaitForCancellationFutureOwned>>,
@@ -83,7 +83,8 @@ impl Inbox {
         }
     }
 
-    /// A picker that has fallen behind answers several chunks at once, which helps Envoy too.
+    /// Merges the response chunks that have already arrived into `first`. A picker that has fallen behind then answers
+    /// them in one message, which saves work for Envoy too.
     fn join_waiting(&mut self, first: &mut Next, task: &mut Context<'_>) {
         let Next::Message(first) = first else { return };
         let Some(Message::ResponseBody(chunk)) = &mut first.request else { return };

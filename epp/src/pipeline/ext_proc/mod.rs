@@ -1,4 +1,4 @@
-//! The ext_proc protocol. Nothing outside this module knows its messages, or whose gateway sends them.
+//! The ext_proc protocol. This module hides its messages, and most differences between gateways, from the pipeline.
 
 mod extension;
 mod framing;
@@ -36,7 +36,7 @@ const DISCARD_LIMIT: Duration = Duration::from_secs(5);
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Mode {
     OwnEnvoy,
-    /// Behind another gateway, as its Gateway API Inference Extension's endpoint picker.
+    /// The picker serves a third-party gateway, as a Gateway API Inference Extension endpoint picker.
     Extension {
         max_endpoints: usize,
     },
@@ -71,10 +71,11 @@ pub(super) struct ExtProc {
     arrived: Time,
     upload_timeout: Duration,
     request: RequestState,
-    /// The message with which Envoy ended the engine's response. Ours must end the same way.
+    /// The kind of message with which Envoy ended the engine's response. The picker's reply must end with the same
+    /// kind.
     response_end: Option<End>,
     has_response_body: bool,
-    /// Set if Envoy has the filters for a takeover.
+    /// Set if Envoy has the filters that let the picker write a body before the engine has sent any. See [`takeover`].
     takeovers: Option<Takeovers>,
     takeover: Option<Box<Takeover>>,
 }
@@ -136,13 +137,13 @@ impl ExtProc {
         self.arrived
     }
 
-    /// False if the gateway shows us nothing of a response before its end.
+    /// False if the gateway buffers responses, so that the picker sees a response only when it is complete.
     pub(super) fn can_stream(&self) -> bool {
         !self.outbox.buffers_response()
     }
 
-    /// Envoy accepts a body for an engine's response only after it has passed on a byte of that response, or through a
-    /// takeover.
+    /// Whether the picker can write body bytes now. For a forwarded request, Envoy accepts them only after it has sent
+    /// the picker a part of the engine's body, or through a takeover.
     pub(super) fn can_write_body(&self) -> bool {
         self.request != RequestState::Forwarded || self.has_response_body || self.takeovers.is_some()
     }
@@ -174,7 +175,8 @@ impl ExtProc {
         self.request != RequestState::Arriving
     }
 
-    /// Envoy closes on a client that is still sending, and most clients then report a broken pipe instead of our error.
+    /// Reads and discards the rest of the request's body before an error is sent. Envoy would otherwise close the
+    /// connection during the upload, and most clients would report a broken pipe instead of the error.
     pub(super) async fn discard_body(&mut self) -> Result<(), EarlyExit> {
         let limit = self.clock.now() + DISCARD_LIMIT;
         while self.clock.now() < limit {
@@ -206,7 +208,7 @@ impl ExtProc {
         }
     }
 
-    /// The next part of the response to a request that was forwarded.
+    /// Waits for the next part of the response to a forwarded request, or until `wakeup`.
     pub(super) async fn receive(&mut self, wakeup: Time) -> Received {
         loop {
             self.flush().await;
@@ -254,7 +256,8 @@ impl ExtProc {
         }
     }
 
-    /// `edits` change the headers of an engine that Envoy has called. Otherwise they are all the headers.
+    /// Sends the response headers. For a forwarded request, `edits` modify the engine's headers and `status` is unused.
+    /// Otherwise `edits` hold the complete set of headers.
     pub(super) fn begin_response(&mut self, status: u16, mut edits: HeaderEdits) {
         if self.request != RequestState::Forwarded {
             return self.outbox.push(wire::relayed_headers(status, edits));
@@ -297,7 +300,7 @@ impl ExtProc {
         edits.set(":status", status.to_string());
         edits.set("content-length", body.len().to_string());
         edits.remove("content-encoding");
-        // Clients prefer this to the `Retry-After` that we have bounded.
+        // Clients would prefer the engine's `retry-after-ms` to the `Retry-After` that the picker has bounded.
         edits.remove("retry-after-ms");
         self.begin_response(status, edits);
         self.write_body(body, true);
@@ -308,7 +311,7 @@ impl ExtProc {
         self.outbox.fail(Status::aborted(reason));
     }
 
-    /// Passes a response of Envoy's own back to it, unchanged.
+    /// Passes one of Envoy's local replies back to Envoy unchanged.
     pub(super) async fn echo(&mut self, head: ResponseHead) {
         self.request = RequestState::Forwarded;
         self.outbox.push(wire::response_headers(HeaderEdits::default()));
@@ -327,7 +330,7 @@ impl ExtProc {
     /// Waits until Envoy's connection has taken all that was written.
     pub(super) async fn flush(&mut self) {
         self.outbox.emptied().await;
-        // Boxed, so that other streams do not carry its state.
+        // Boxed, so that the futures of streams without a takeover stay small.
         if let Some(takeover) = &mut self.takeover
             && let Err(status) = Box::pin(takeover.flush()).await
         {

@@ -19,7 +19,7 @@ pub(in crate::pipeline) struct Outbox(Arc<Mutex<Shared>>);
 
 struct Shared {
     entries: VecDeque<Entry>,
-    /// Set behind another gateway.
+    /// Set behind a third-party gateway, which may buffer bodies.
     framing: Option<Box<Framing>>,
 }
 
@@ -98,7 +98,8 @@ impl Outbox {
         let entries = &mut self.0.lock().entries;
         loop {
             let Some(entry) = entries.pop_front() else {
-                // Behind another gateway, a long prompt's pieces all wait at once.
+                // Free the spare capacity. Behind a third-party gateway, all the pieces of a long prompt are queued at
+                // once.
                 entries.shrink_to(4);
                 return None;
             };

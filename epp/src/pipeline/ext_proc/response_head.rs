@@ -1,4 +1,4 @@
-//! A response's headers as Envoy hands them over, and what it says of where they came from.
+//! A response's headers as Envoy sends them to the picker, and Envoy's information on which upstream responded.
 
 use std::{borrow::Cow, net::SocketAddr, sync::Arc};
 
@@ -14,12 +14,12 @@ pub(in crate::pipeline) struct ResponseHead {
     /// Which of our own Envoy's attempts got the response, counted from 1.
     attempt: usize,
     from_engine: bool,
-    /// The engine that another gateway has called.
+    /// The engine that a third-party gateway says it has called.
     served: Option<SocketAddr>,
 }
 
 impl ResponseHead {
-    /// `None` for any other message.
+    /// Returns `None` unless `message` holds response headers.
     pub(super) fn of(message: ProcessingRequest) -> Option<Box<Self>> {
         let Some(Message::ResponseHeaders(headers)) = message.request else { return None };
         let (attempt, from_engine) = wire::origin(&message.attributes);
@@ -31,12 +31,13 @@ impl ResponseHead {
         self.header(":status").parse().unwrap_or(502)
     }
 
-    /// The response has no body.
+    /// Whether the response ends with its headers and has no body.
     pub(in crate::pipeline) fn is_last(&self) -> bool {
         self.headers.end_of_stream
     }
 
-    /// The place among `replicas` of the one that answered. `None` if it is none of them.
+    /// Returns the index in `replicas` of the replica that responded, or `None` if a third-party gateway called an
+    /// engine that is not among them.
     pub(in crate::pipeline) fn served_by(&self, replicas: &[Arc<ReplicaSpec>]) -> Option<usize> {
         match self.served {
             Some(served) => replicas.iter().position(|replica| replica.address == served),
@@ -60,7 +61,7 @@ impl ResponseHead {
     }
 }
 
-/// The value of a header that may be absent, or repeated.
+/// Joins the values of a repeated header with commas. An absent header gives an empty string.
 pub(in crate::pipeline) fn join_values<'a>(values: impl Iterator<Item = &'a [u8]>) -> Cow<'a, str> {
     values.map(String::from_utf8_lossy).reduce(|earlier, next| format!("{earlier}, {next}").into()).unwrap_or_default()
 }

@@ -25,7 +25,7 @@ pub(in crate::pipeline) fn guard_retry(
         if hub.access_log.allows_attempt(&String::from_utf8_lossy(&id), attempt - 1).await {
             yield Ok(wire::pass_request_headers());
         } else {
-            // The request's own pipeline sees this as a failure of Envoy's, and writes the error.
+            // The request's pipeline sees this response as a local reply from Envoy, and writes the client's error.
             yield Ok(wire::immediate(Error::EngineUnreachable.status(), HeaderEdits::default(), Vec::new()));
         }
     })

@@ -1,6 +1,6 @@
-//! Writes a response's body through another of Envoy's filters, when the engine has sent only headers so far.
+//! A takeover writes a response's body through an extra Envoy filter, when the engine has sent only headers so far.
 //!
-//! [`llmgw_proto::envoy::takeover`] describes the filters. The engine's body goes on arriving at the main one.
+//! [`llmgw_proto::envoy::takeover`] describes the filters. The engine's body still arrives through the main filter.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -41,12 +41,13 @@ pub(super) struct Takeover {
 }
 
 impl Takeovers {
-    /// Marks the response that has these `edits`.
+    /// Starts a takeover, and adds to `edits` the headers that make Envoy run the primer and writer filters.
     pub(super) fn begin(&self, edits: &mut HeaderEdits) -> Takeover {
         let (writer, body) = mpsc::channel(4);
         let mut unclaimed = self.0.lock();
         unclaimed.last_id += 1;
-        // An engine sets response headers too, and must not be able to name another request's body.
+        // The id is unguessable, because an engine can set response headers too and could otherwise claim another
+        // request's body.
         let id = format!("{}-{:x}", unclaimed.last_id, crate::random_id().unwrap_or_default());
         unclaimed.bodies.insert(id.clone(), body);
         edits.set(MARK_HEADER, "1");
@@ -60,12 +61,12 @@ impl Takeovers {
         Takeover { writer, unsent: Vec::new() }
     }
 
-    /// Answers the primer filter.
+    /// Answers the primer filter, by replacing the response's body with one byte.
     pub(in crate::pipeline) fn prime(messages: BoxStream<'static, ProcessingRequest>) -> Replies<ProcessingResponse> {
         Box::pin(messages.take(1).map(|_| Ok(wire::replace_body(b":".into()))))
     }
 
-    /// Answers the writer filter.
+    /// Answers the writer filter, by streaming the body that the pipeline writes.
     pub(in crate::pipeline) fn write(
         self,
         mut messages: BoxStream<'static, ProcessingRequest>,

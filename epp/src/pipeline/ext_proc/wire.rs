@@ -127,9 +127,9 @@ fn mutation(piece: StreamedBodyResponse) -> BodyResponse {
     BodyResponse { response: Some(CommonResponse { body_mutation: Some(mutation), ..Default::default() }) }
 }
 
-/// The messages that carry a body. An empty body has one too.
+/// An iterator that splits a body into ext_proc messages. An empty body yields one message.
 pub(super) struct BodyChunks {
-    /// `None` once the last piece is cut.
+    /// `None` once the last piece has been returned.
     bytes: Option<Vec<u8>>,
     start: usize,
     is_last: bool,
@@ -167,7 +167,7 @@ impl Iterator for BodyChunks {
     }
 }
 
-/// Trailers can steer an engine as well as headers can, so none passes.
+/// Removes all the request's trailers, because they could influence an engine in the same way as headers.
 pub(super) fn request_trailers(names: Vec<String>) -> ProcessingResponse {
     message(Response::RequestTrailers(TrailersResponse { header_mutation: Some(HeaderEdits::removing(names).0) }))
 }
@@ -190,7 +190,8 @@ pub(super) fn into_pairs(headers: HttpHeaders) -> impl Iterator<Item = (String, 
     headers.headers.into_iter().flat_map(|map| map.headers).map(|header| (header.key, header.raw_value))
 }
 
-/// Which attempt this response is to, and whether an engine gave it.
+/// Returns the number of Envoy's attempt, counted from 1, and whether the response came from an engine and is not a
+/// local reply.
 pub(super) fn origin(attributes: &HashMap<String, Struct>) -> (usize, bool) {
     let attribute = |name: &str| attributes.values().find_map(|group| group.fields.get(name)?.kind.as_ref());
     let attempt = match attribute(ATTEMPT_ATTRIBUTE) {
