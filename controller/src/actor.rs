@@ -24,7 +24,7 @@ use crate::{
 #[derive(Clone)]
 pub(crate) enum Actor {
     AdminToken,
-    /// Through `llmgw ctl login`.
+    /// A person who has logged in with `llmgw ctl login`.
     Person(Arc<Account>),
 }
 
@@ -40,7 +40,7 @@ impl Actor {
         if let Self::Person(account) = self { Some(account) } else { None }
     }
 
-    /// Set for someone who may change only what a member or a team admin may.
+    /// Returns the caller's account id, unless the caller is an operator or has the admin token.
     pub(crate) fn limited_account(&self) -> Option<AccountId> {
         self.account().filter(|account| account.role != Role::Operator).map(|account| account.id)
     }
@@ -49,7 +49,7 @@ impl Actor {
         self.account().is_none_or(|account| account.role.sees_everything())
     }
 
-    /// As [`within_reach`].
+    /// Like [`within_reach`], except that the admin token may see every path.
     pub(crate) fn within_reach(&self, tenants: &TenantRegistry, under: Option<Path>) -> Result<Option<Path>, ApiError> {
         match self.account() {
             Some(account) => within_reach(tenants, account, under),
@@ -58,7 +58,8 @@ impl Actor {
     }
 }
 
-/// The path that was asked for, or without one all that `account` may see.
+/// Checks that `account` may see the path `under`, and returns it. If `under` is `None`, returns the highest path that
+/// the account may see, or `None` if it may see everything.
 pub(crate) fn within_reach(
     tenants: &TenantRegistry,
     account: &Account,
@@ -73,7 +74,7 @@ pub(crate) fn within_reach(
     }
 }
 
-/// The holder of a session. Turning passwords off also ends the sessions that were opened with one.
+/// Returns the account that has this session token. While passwords are off, only single sign-on accounts are accepted.
 pub(crate) fn logged_in(hub: &Hub, token: &str) -> Option<Account> {
     let account = hub.tenants.read(|tree, _| tree.accounts.logged_in(token, now()).cloned());
     account.filter(|account| hub.settings.console.passwords || account.identity.is_some())
@@ -111,7 +112,7 @@ pub(crate) async fn admit_person(
 
 fn least_role(method: &Method, route: &str) -> Result<Role, ApiError> {
     Ok(match (method.as_str(), route) {
-        // A backup has every hash, and the gateway is open to more people than the admin port is.
+        // A backup contains every key and password hash, and more people can reach the gateway than the admin port.
         (_, "backup" | "store") => {
             return Err(ApiError::Forbidden(
                 "backups and restores need the admin token, on the controller's admin port",

@@ -21,7 +21,7 @@ use crate::{
 };
 
 const MISSED_HEARTBEATS: u32 = 3;
-/// An agent that falls this far behind is dropped, and starts afresh.
+/// The most messages queued for one agent. If the queue fills, the stream is closed and the agent must reconnect.
 const OUTBOX_MESSAGES: usize = 1024;
 const FIRST_REPORT_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -64,7 +64,7 @@ impl Agents for Service {
         let stop = self.stop.clone();
         tokio::spawn(async move {
             end.run_until_cancelled(listen(&hub, &node, id, inbox)).await;
-            // An agent is not unreachable because its controller stops.
+            // When the controller itself is shutting down, its agents must not be marked as unreachable.
             if stop.is_cancelled() {
                 return;
             }

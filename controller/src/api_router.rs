@@ -1,4 +1,4 @@
-//! Connects handlers to the admin API's endpoints, so that a handler with other types does not compile.
+//! A typed router for the admin API. A handler whose input or output type differs from its endpoint's does not compile.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ use crate::{
     hub::Hub,
 };
 
-/// A request to an endpoint whose input is an `I`.
+/// A request to an admin API endpoint, with its input parsed as `I`.
 pub(crate) struct ApiCall<I = ()> {
     pub(crate) hub: Arc<Hub>,
     pub(crate) actor: Actor,

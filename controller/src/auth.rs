@@ -13,7 +13,7 @@ pub(crate) enum Caller {
     /// Without TLS, a caller's claims are not checked.
     Trusted,
     Certified(Peer),
-    /// Each of its calls must carry a token.
+    /// The caller has no client certificate, so each call must carry a service account token.
     Unknown(Arc<Tokens>),
 }
 

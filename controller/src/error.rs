@@ -1,4 +1,4 @@
-//! Why the admin API or the console refuses, and the status and the code for each reason.
+//! The errors of the admin API and the console, each with its HTTP status and error code.
 
 use std::io;
 
@@ -50,7 +50,7 @@ pub(crate) enum ApiError {
     Form(#[from] FormRejection),
     #[error("the form is too large, or came too slowly")]
     FormTooLarge,
-    /// What someone typed into a field.
+    /// A value that the user entered is invalid.
     #[error("{0}")]
     InvalidInput(String),
     #[error("your session has ended; log in again")]

@@ -52,7 +52,8 @@ impl Files {
         Ok(Self { paths: paths.into(), settings, catalog, last_validated: Ok(loaded.clone()), loaded, valid, reloads })
     }
 
-    /// For a controller that has just started. Waits while the files lack a Model that it had, and may be half written.
+    /// At startup, waits while the files lack a Model from `checkpoint` and were modified within `removal_delay`, since
+    /// they may be half written.
     pub async fn wait_until_complete(&mut self, checkpoint: &Checkpoint) -> Result<(), Problems> {
         let lacks_some =
             |catalog: &Catalog| checkpoint.models().any(|name| catalog.models.iter().all(|model| model.name != name));
@@ -152,7 +153,7 @@ pub(crate) fn read(paths: &[PathBuf]) -> ReadResult {
     read_to_depth(paths, 0)
 }
 
-/// For `ctl apply`, where a folder that was passed over would have its teams pruned.
+/// Reads resource files recursively. `ctl apply` needs this, since it would prune the teams in a skipped subdirectory.
 pub fn read_tree(paths: &[PathBuf]) -> ReadResult {
     read_to_depth(paths, MAX_DEPTH)
 }
@@ -178,14 +179,15 @@ fn read_to_depth(paths: &[PathBuf], depth: usize) -> ReadResult {
     Ok(files)
 }
 
-/// A redirect from a command that failed leaves an empty file, which must not delete the models that were in it.
+/// Rejects the empty files for which `is_suspect` is true. A failed `command > file` leaves an empty file, which must
+/// not delete the models that were in it.
 pub(crate) fn refuse_empty(files: Vec<ResourceFile>, is_suspect: impl Fn(&str) -> bool) -> ReadResult {
     let empty = files.iter().filter(|file| is_empty(file) && is_suspect(&file.name));
     let message = "has become empty; to remove its models, leave a comment in it";
     Problems(empty.map(|file| Problem::in_file(&file.name, message)).collect()).or(files)
 }
 
-/// A failed redirect may also leave a newline, or in PowerShell a byte-order mark.
+/// Whitespace and a byte-order mark count as empty, since a failed shell redirect may leave either behind.
 fn is_empty(file: &ResourceFile) -> bool {
     yaml::decode(&file.name, &file.bytes).is_ok_and(|text| text.trim().is_empty())
 }
@@ -203,7 +205,7 @@ fn looks_truncated(old: &ResourceFile, files: &[ResourceFile]) -> bool {
     (ends_a_line(old) && !ends_a_line(new)) || documents(new).last().is_some_and(has_shrunk)
 }
 
-/// What a resource is known by.
+/// The kind and name that identify a resource.
 #[derive(PartialEq, Deserialize)]
 struct Named {
     kind: String,
@@ -215,7 +217,8 @@ struct Metadata {
     name: String,
 }
 
-/// At the depth 0 it does not descend, like `kubectl apply -f`. Hidden files are editors' and Kubernetes' own.
+/// Lists the resource files in `directory`, down to `depth` levels of subdirectories. Hidden entries are skipped, since
+/// they belong to editors or to Kubernetes volume mounts.
 fn resource_files_in(directory: &Path, depth: usize) -> io::Result<Vec<PathBuf>> {
     let mut found = Vec::new();
     for entry in fs::read_dir(directory)? {

@@ -16,7 +16,7 @@ const MAX_RESPONSE_BYTES: usize = 1 << 20;
 pub(crate) enum HttpError {
     #[error("{} cannot be read: {error}", path.display())]
     File { path: PathBuf, error: io::Error },
-    /// Without the URL, which may be a secret.
+    /// The message omits the URL, which may be a secret.
     #[error("{0}")]
     Http(String),
     #[error("its answer is larger than 1 MiB")]
@@ -42,7 +42,7 @@ impl HttpClient {
             .redirect(redirect::Policy::none());
         let builder = match ca_file {
             Some(path) => builder.tls_certs_only(Certificate::from_pem_bundle(read_secret(path).await?.as_bytes())?),
-            // The machine may have no authorities at all.
+            // Plain HTTP needs no certificate authorities, and the machine may have none installed.
             None if url.starts_with("http:") => builder.tls_certs_only([]),
             None => builder,
         };

@@ -67,7 +67,7 @@ pub(crate) struct Hub {
     /// Lock order: `fleet` first, then this.
     pub(crate) sessions: Mutex<Sessions>,
     pub(crate) cannot_save: AtomicBool,
-    /// As [`crate::Source::validity`].
+    /// The gauge from [`crate::Source::validity`], if the source has one.
     pub(crate) resources_valid: OnceLock<Gauge>,
     /// Signalled after each pass that saw a change or produced events.
     pub(crate) passes: watch::Sender<()>,
@@ -152,7 +152,7 @@ impl Hub {
         tokio::join!(self.reconcile_loop(), self.reroute_loop());
     }
 
-    /// A replica that has become ready, or has failed, does not wait for the next pass.
+    /// Publishes new routes between reconcile passes, so that pickers learn at once of a ready or failed replica.
     async fn reroute_loop(&self) {
         loop {
             self.reroute_needed.notified().await;
@@ -180,7 +180,7 @@ impl Hub {
                 was_catching_up = fleet.is_catching_up(self.now());
                 fleet.take_events()
             };
-            // In a large fleet, passes must leave time for the streams.
+            // In a large fleet a pass is slow, so the pause grows with it to leave the lock free for the gRPC streams.
             let pause = MIN_PAUSE.max(began.elapsed() * 2);
             // A pass that has produced events may have left work for the next one.
             if !events.is_empty() {

@@ -22,8 +22,8 @@ struct Stored<T> {
 pub struct StateFile(PathBuf);
 
 impl StateFile {
-    /// Also returns the saved checkpoint. A file that cannot be parsed is left untouched, since it has the operator's
-    /// cordons.
+    /// Opens the state file, and returns it with the saved checkpoint, if any. A file that cannot be parsed is an error
+    /// and is left untouched, since it holds the operator's cordons.
     pub fn open(directory: &Path) -> io::Result<(Self, Option<Checkpoint>)> {
         let path = directory.join("fleet.json");
         let fail = |why: String| io::Error::other(format!("{} {why}", path.display()));
@@ -43,7 +43,7 @@ impl StateFile {
     /// Blocks until the checkpoint would survive a power cut.
     pub(crate) fn save(&self, checkpoint: &Checkpoint) -> io::Result<()> {
         let draft = self.0.with_extension("tmp");
-        // A profile's environment may hold secrets.
+        // Only the owner may read the file, since a profile's environment variables may hold secrets.
         let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
         file.write_all(&serde_json::to_vec(&Stored { format: FORMAT, fleet: checkpoint })?)?;
         file.sync_data()?;

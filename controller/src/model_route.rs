@@ -1,4 +1,4 @@
-//! A model's route, as pickers are told it.
+//! Converts a model's route to the protobuf message that pickers receive.
 
 use llmgw_controller_core::Route;
 use llmgw_fleet::Role;

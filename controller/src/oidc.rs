@@ -22,11 +22,11 @@ use tokio::{sync::Mutex, time::Instant};
 use crate::http_client::{HttpClient, HttpError, read_secret};
 
 const REDISCOVER_AFTER: Duration = Duration::from_secs(600);
-/// Anyone can begin a sign-in, and that must not flood a provider that is down.
+/// How long a failed discovery is cached. Anyone can begin a sign-in, and that must not flood a provider that is down.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 const USUAL_SCOPES: [&str; 4] = ["email", "profile", "groups", OFFLINE_ACCESS];
 const OFFLINE_ACCESS: &str = "offline_access";
-/// The errors with which providers say that a refresh token is no longer good. Dex has the second.
+/// The OAuth errors that mean that a refresh token is no longer valid. Dex uses `invalid_request`.
 const REFUSALS: [&str; 4] = ["invalid_grant", "invalid_request", "access_denied", "interaction_required"];
 
 type Client =
@@ -53,7 +53,7 @@ pub(crate) struct Provider {
     /// ones.
     pub(crate) update_lock: Mutex<()>,
     settings: Oidc,
-    /// A sign-in's secrets are derived from this, so none is kept between its two steps.
+    /// Each sign-in's state, nonce and PKCE verifier are derived from this, so nothing is stored until the callback.
     seed: String,
     discovery: Mutex<Option<(Instant, DiscoveryResult)>>,
 }
@@ -73,7 +73,7 @@ pub(crate) struct Attempt<'a> {
     pub(crate) redirect_url: String,
 }
 
-/// What the provider has said of someone.
+/// A person's claims and groups, as the provider has reported them.
 pub(crate) struct Profile {
     pub(crate) subject: String,
     claims: Map<String, Value>,
@@ -100,12 +100,13 @@ impl Provider {
         })
     }
 
-    /// A value that only this controller can work out, and only for this browser and this attempt.
+    /// Derives a secret for `purpose` that only this controller can compute, and that is tied to one browser and
+    /// attempt.
     pub(crate) fn derive(&self, purpose: &str, attempt: &Attempt<'_>) -> String {
         secret::base62(secret::hash(&json!([purpose, attempt.cookie, attempt.id, self.seed]).to_string()))
     }
 
-    /// Where the browser goes to sign in.
+    /// Returns the provider's authorization URL, to which the browser is redirected.
     pub(crate) async fn begin(
         &self,
         attempt: &Attempt<'_>,
@@ -131,7 +132,7 @@ impl Provider {
         discovered.is_ok_and(|discovered| self.scopes(&discovered).iter().any(|scope| scope == OFFLINE_ACCESS))
     }
 
-    /// Returns who has signed in, and their refresh token.
+    /// Exchanges an authorization code for the person's profile and refresh token.
     pub(crate) async fn finish(
         &self,
         attempt: &Attempt<'_>,
@@ -146,7 +147,8 @@ impl Provider {
         Ok((profile, tokens.refresh_token().map(|token| token.secret().clone())))
     }
 
-    /// Returns the groups, and the refresh token to use next. That may be a new one even if the groups could not be had.
+    /// Returns the person's current groups, and the refresh token to use next. The token may have been rotated even if
+    /// fetching the groups failed. It is empty if the provider has refused the old token.
     pub(crate) async fn refresh(&self, subject: &str, refresh_token: &str) -> (Result<Vec<String>, OidcError>, String) {
         let refreshed = async {
             let discovered = self.discover(REDISCOVER_AFTER).await?;
@@ -166,7 +168,7 @@ impl Provider {
         }
     }
 
-    /// From the ID token, and for what that lacks from the UserInfo endpoint.
+    /// Builds a profile from the ID token. If that lacks the email address or the groups, UserInfo is queried too.
     async fn profile(&self, tokens: &CoreTokenResponse, expected: Expected<'_>) -> Result<Profile, OidcError> {
         let (subject, mut claims) = match (tokens.id_token(), expected) {
             (Some(token), _) => self.verify(&token.to_string().parse().map_err(unusable)?, expected).await?,
@@ -185,7 +187,7 @@ impl Provider {
         Ok(Profile { subject, groups: self.groups_in(&claims).unwrap_or_default(), claims })
     }
 
-    /// Returns its subject and its claims.
+    /// Verifies an ID token, and returns its subject and claims.
     async fn verify(
         &self,
         token: &AnyIdToken,
@@ -213,7 +215,7 @@ impl Provider {
         Ok((claims.subject().to_string(), members_of(json!(claims))))
     }
 
-    /// `None` if the provider has no such endpoint.
+    /// Fetches the claims from the UserInfo endpoint. Returns `None` if the provider has no such endpoint.
     async fn user_info(&self, token: &AccessToken, subject: &str) -> Result<Option<Map<String, Value>>, OidcError> {
         let discovered = self.discover(REDISCOVER_AFTER).await?;
         let client = self.client(&discovered).await?;
@@ -225,7 +227,7 @@ impl Provider {
         Ok(Some(members_of(json!(claims))))
     }
 
-    /// A nested claim is named as `outer/inner`.
+    /// Reads the configured groups claim. The name of a nested claim is written as `outer/inner`.
     fn groups_in(&self, claims: &Map<String, Value>) -> Option<Vec<String>> {
         let name = &self.settings.groups_claim;
         let nested = || name.split_once('/').and_then(|(outer, rest)| claims.get(outer)?.pointer(&format!("/{rest}")));
@@ -256,12 +258,12 @@ impl Provider {
         Ok(client.set_auth_type(if takes_basic { AuthType::BasicAuth } else { AuthType::RequestBody }))
     }
 
-    /// Whether the provider's documents and the client's secret can be had.
+    /// Checks that discovery succeeds and that the client secret can be read.
     pub(crate) async fn check(&self) -> Result<(), OidcError> {
         self.client(&*self.discover(REDISCOVER_AFTER).await?).await.map(drop)
     }
 
-    /// The provider's endpoints and keys, as they were at most `max_age` ago.
+    /// Returns the provider's endpoints and keys, from the cache if that is younger than `max_age`.
     async fn discover(&self, max_age: Duration) -> Result<Arc<Discovered>, OidcError> {
         let mut latest = self.discovery.lock().await;
         if let Some((at, result)) = &*latest
@@ -282,7 +284,7 @@ impl Provider {
     }
 }
 
-/// What ties an ID token to the request for it.
+/// The value that an ID token must contain: the nonce at a sign-in, or the same subject at a refresh.
 #[derive(Clone, Copy)]
 enum Expected<'a> {
     Nonce(&'a str),
@@ -301,7 +303,8 @@ impl Expected<'_> {
 }
 
 impl Profile {
-    /// With whether the provider has verified it. Entra ID may have the address only as a user's name.
+    /// Returns the email address, and whether the provider has verified it. Entra ID may give the address only as
+    /// `preferred_username`.
     pub(crate) fn email(&self) -> Option<(&str, bool)> {
         let text = |name: &str| self.claims.get(name).and_then(Value::as_str);
         let email = text("email").map(|email| (email, self.claims.get("email_verified") == Some(&true.into())));
@@ -337,7 +340,8 @@ impl<'c> AsyncHttpClient<'c> for HttpClient {
 
     fn call(&'c self, request: HttpRequest) -> Self::Future {
         Box::pin(async move {
-            // The discovery document names the other endpoints.
+            // The URLs come from the provider's discovery document, so each one is checked before secrets are sent to
+            // it.
             if !llmgw_config::is_secure_url(&request.uri().to_string()) {
                 return Err(HttpError::Http(format!("{} has no TLS", request.uri())));
             }

@@ -40,7 +40,7 @@ impl Passwords {
         hashed.map(|hash| hash.to_string()).map_err(|error| PasswordError::Failed(error.to_string()))
     }
 
-    /// It takes as long without a hash, so that the time does not tell who has an account.
+    /// Verifies a password. Without a `hash` it takes just as long, so that timing does not reveal who has an account.
     pub(crate) async fn matches(&self, password: String, hash: Option<String>) -> Result<bool, PasswordError> {
         self.run(move || match hash.and_then(|hash| PasswordHash::new(&hash).ok()) {
             Some(hash) => Argon2::default().verify_password(password.as_bytes(), &hash).is_ok(),

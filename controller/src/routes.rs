@@ -15,10 +15,10 @@ use tracing::info;
 
 use crate::{auth::Caller, hub::Hub, state::publisher::Active};
 
-/// More sequences than any picker can hold.
+/// The upper bound on each value in a load report. It is far above any real value.
 const MAX_LOAD: f64 = 1e12;
 
-/// Counts a picker as live for as long as its stream is.
+/// Counts a picker as live for as long as its stream is open.
 struct PickerConnection {
     hub: Arc<Hub>,
     id: u64,
@@ -101,7 +101,8 @@ impl Routes for Service {
             snapshots.mark_changed();
             loop {
                 tokio::select! {
-                    // Streams that end because the controller stops must not be announced to other pickers as gone.
+                    // Check `stop` first. Otherwise, at shutdown, a picker could be told that the other pickers have
+                    // gone.
                     biased;
                     () = stop.cancelled() => break,
                     _ = snapshots.changed() => {

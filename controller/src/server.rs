@@ -23,7 +23,7 @@ use crate::{
     tokens::Tokens,
 };
 
-/// A node's report, with the whole spec and a log's tail for each shard.
+/// Large enough for a node's report, which has the whole spec and a log tail for each shard.
 const MAX_REPORT_BYTES: usize = 32 << 20;
 
 pub(crate) async fn serve(connection: Connection, hub: Arc<Hub>, tokens: Option<Arc<Tokens>>, stop: CancellationToken) {

@@ -1,4 +1,4 @@
-//! Files or Kubernetes, as the origin of resources.
+//! The `Source` trait, which provides resources from files or from Kubernetes, and the task that applies its changes.
 
 use std::collections::BTreeMap;
 
@@ -23,7 +23,7 @@ pub trait Source: Send {
     }
 }
 
-/// `on_change` is given each new catalog.
+/// Applies each new catalog from `source` to the fleet, audits the differences, and passes the catalog to `on_change`.
 pub(crate) async fn follow(mut source: impl Source, hub: &Hub, on_change: impl Fn(&Catalog)) {
     if let Some(valid) = source.validity() {
         let _ = hub.resources_valid.set(valid);

@@ -1,4 +1,4 @@
-//! Finds the budgets that have reached a threshold, and tells the webhook of each once.
+//! Finds the budgets that have reached a warning threshold, and sends each warning to the webhook once.
 
 use std::{collections::HashSet, path::Path, time::Duration};
 
@@ -38,7 +38,7 @@ pub(super) async fn keep_warning(hub: &Hub) {
     tokio::join!(watch, keep_sending(hub));
 }
 
-/// `recorded` has the ids of the current warnings that the store has.
+/// Stores the warnings that are new. `recorded` holds the ids of the current warnings that are already stored.
 async fn record_warnings(hub: &Hub, recorded: &mut HashSet<String>) {
     let tenants = &hub.tenants;
     let settings = &hub.settings.budgets;

@@ -15,7 +15,8 @@ use crate::{
     hub::Hub,
 };
 
-/// Anyone can name an unknown key in a token, and that must not flood its issuer.
+/// The shortest wait between fetches. A token with an unknown key id triggers a fetch and anyone can send such a token,
+/// so this keeps the issuer from being flooded.
 const MIN_PAUSE: Duration = Duration::from_secs(5);
 const CLUSTER_TIMEOUT: Duration = Duration::from_secs(10);
 const DISCOVERY_PATH: &str = "/.well-known/openid-configuration";
@@ -38,7 +39,8 @@ enum FetchError {
     NoKeys,
 }
 
-/// Issuers for workloads leave out most of what OpenID Connect requires here.
+/// The two fields that are needed from a discovery document. Issuers of workload tokens omit most of the fields that
+/// OpenID Connect requires.
 #[derive(Deserialize)]
 struct Discovery {
     issuer: String,
@@ -58,7 +60,7 @@ pub(super) async fn keep_fetching(hub: &Hub, cluster: Option<&kube::Client>) {
     join_all(hub.settings.auth.issuers.iter().map(follow)).await;
 }
 
-/// Returns the `iss` of its tokens, and its key set.
+/// Returns the issuer's URL, which is the `iss` claim of its tokens, and its JSON Web Key Set.
 async fn fetch(issuer: &Issuer, cluster: Option<&kube::Client>) -> Result<(String, String), FetchError> {
     let (url, jwks) = match &issuer.url {
         Some(url) => (url.clone(), from_web(url, issuer).await?),
@@ -88,7 +90,8 @@ async fn from_web(url: &str, issuer: &Issuer) -> Result<Vec<u8>, FetchError> {
     Ok(http_client.fetch(http_client.get(&jwks_url)).await?)
 }
 
-/// The API server has both documents, also where its issuer's URL is public or leads nowhere.
+/// Fetches the cluster's issuer URL and key set from the API server. This works even if the issuer URL is outside the
+/// cluster or unreachable.
 async fn from_cluster(client: &kube::Client) -> Result<(String, Vec<u8>), FetchError> {
     let get = async |path: &'static str| {
         let mut request = http::Request::new(Vec::new());

@@ -1,4 +1,5 @@
-//! The background work that keeps access current: issuers' keys, people's groups, Team resources and budgets' warnings.
+//! Background tasks that keep access up to date: they fetch issuers' keys, refresh people's groups, apply Team
+//! resources and send budget warnings.
 
 mod budgets;
 mod issuers;
@@ -7,7 +8,7 @@ pub(crate) mod teams;
 
 use crate::hub::Hub;
 
-/// Never returns. `cluster` is the one in which the controller runs.
+/// Runs the tasks for issuers, groups and budgets, and never returns. `cluster` is set on Kubernetes.
 pub(crate) async fn run(hub: &Hub, cluster: Option<kube::Client>) {
     if hub.settings.auth.enabled {
         tokio::join!(

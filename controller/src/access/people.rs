@@ -49,7 +49,7 @@ pub(super) async fn keep_checking(hub: &Hub) {
     tokio::join!(ask, follow);
 }
 
-/// What the provider last said of this account's holder.
+/// Returns the groups that the OpenID provider last confirmed for this identity, and when it did so.
 pub(crate) async fn confirmation_of(
     hub: &Hub,
     identity: &Identity,
@@ -59,7 +59,7 @@ pub(crate) async fn confirmation_of(
     Ok(found.remove(&subject_of(identity)))
 }
 
-/// Returns whether anyone was due, so that more may be.
+/// Refreshes the groups of one batch of accounts that are due. Returns true if there were any, since more may be due.
 async fn refresh_due_accounts(hub: &Hub, provider: &Provider) -> Result<bool, RegistryError> {
     let tenants = &hub.tenants;
     let issuer = &provider.issuer;
@@ -106,7 +106,8 @@ async fn follow_groups(hub: &Hub) -> Result<(), RegistryError> {
     let issuer = settings.issuer.as_deref().unwrap_or_default();
     let confirmations = tenants.use_store(tenants.store.sign_ons(issuer, None)).await?;
     report_unchecked(hub, &confirmations);
-    // When single sign-on has been turned off, the groups' grants have gone with it. Access then only runs out.
+    // If single sign-on has been turned off, the settings that map groups to access are gone too. Stored groups are
+    // then ignored until they expire, which ends the account's access.
     let groups_of = |identity: &Identity| {
         let groups = confirmations.get(&subject_of(identity))?.groups_at(now(), settings)?;
         (hub.provider.is_some() || groups.is_empty()).then_some(groups)

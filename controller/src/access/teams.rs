@@ -17,24 +17,25 @@ use tokio::{
 
 use crate::{hub::Hub, source::ACTOR, state::tenants::RegistryError};
 
-/// The tree can also change under the resources, as by a restore.
+/// The longest wait between passes. The tree can change while the resources do not, for example through a restore.
 pub(crate) const TICK: Duration = Duration::from_secs(2);
 
-/// By the resource's name. One that cannot be read has the reason, and leaves its team as it is.
+/// Team resources by name. An invalid resource maps to its error message, and its team is left unchanged.
 pub(crate) type Resources = BTreeMap<String, Result<Team, String>>;
 
 /// Applies Team resources to the tenant tree, and remembers the outcome of its last pass.
 #[derive(Default)]
 pub(crate) struct Reconciler {
-    /// The resources that this controller has seen. Only one of these can have been deleted; any other is just missing.
+    /// The names of the resources that this controller has seen. If one of these disappears, its team is deleted. A
+    /// team whose resource was never seen is only suspended.
     seen: BTreeSet<String>,
-    /// The revision of the tree and the resources of the last whole pass, with those that it could not apply.
+    /// The tree's revision and the resources at the last complete pass. A pass is skipped while both are unchanged.
     settled: Option<(i64, Resources)>,
     pub(crate) refusals: BTreeMap<String, String>,
 }
 
 impl Reconciler {
-    /// Without `may_withdraw`, a change that takes access away is left for a later pass.
+    /// Applies `resources` to the tree. Unless `may_withdraw` is set, changes that remove access wait for a later pass.
     pub(crate) async fn pass(
         &mut self,
         hub: &Hub,
@@ -98,7 +99,7 @@ impl Reconciler {
     }
 }
 
-/// The names of the resources that own teams, with the teams' paths.
+/// Maps the name of each Team resource that owns a team in the tree to that team's path.
 fn owners(hub: &Hub) -> BTreeMap<String, String> {
     hub.tenants.read(|tree, _| {
         tree.teams().filter_map(|team| Some((team.resource()?.into(), team.scope.path.to_string()))).collect()
@@ -111,9 +112,9 @@ pub(crate) async fn follow_files(hub: &Hub, mut teams: watch::Receiver<Vec<Team>
     let mut reconciler = Reconciler::default();
     loop {
         let resources = teams.borrow_and_update().iter().map(as_in_files).collect();
-        // The files that it has started with may be half written. Later changes have waited already.
+        // The files read at startup may be half written, so removals wait. `Files` already delays later removals.
         let may_withdraw = started.elapsed() >= hub.settings.controller.removal_delay;
-        // The store's own errors are in the log.
+        // The tenant registry logs store errors itself.
         let _ = reconciler.pass(hub, &resources, may_withdraw).await;
         let _ = timeout(TICK, teams.changed()).await;
     }

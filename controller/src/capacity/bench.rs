@@ -1,6 +1,7 @@
-//! Runs a benchmark. The load comes from here, since `ctl` may have no way to an engine.
+//! Runs a benchmark. The controller generates the load, since `llmgw ctl` may be unable to reach the engine.
 //!
-//! The response is a stream of JSON lines, of which the last has `result` or `error`. Hanging up ends the run.
+//! The response is a stream of JSON lines, of which the last has `result` or `error`. The run ends if the client
+//! disconnects.
 
 use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -166,7 +167,7 @@ impl Run {
     async fn ramp(&self, load: Load) -> Result<Ramp, ApiError> {
         let slo = self.target.slo.unwrap_or_default();
         let prefix_percent = load.prefix_percent;
-        // All of the open prompts are in memory at once.
+        // The prompts of all in-flight requests are in memory at once, so their total number of tokens is capped.
         let most = self.request.max_concurrency.min(((16 << 20) / load.prompt_tokens).max(1));
         let mut ramp = Ramp { prefix_percent, steps: Vec::new() };
         while let Some(concurrency) = ramp.next_concurrency(&slo, most) {
@@ -175,7 +176,7 @@ impl Run {
             self.progress.send_replace(BenchmarkProgress::Measuring { prefix_percent, concurrency, done, left });
             let mut round = self.round(&load, concurrency).await?;
             if round.failure.is_some() {
-                // It may have been chance. If the replica has died, that is told meanwhile.
+                // Retry once, since the failure may be transient. The pause gives a dead replica time to be reported.
                 sleep(POLL * 4).await;
                 round = self.round(&load, concurrency).await?;
             }
@@ -193,7 +194,7 @@ impl Run {
         Ok(ramp)
     }
 
-    /// It is given up as soon as the replica can no longer be used.
+    /// Runs one round of load at a fixed concurrency. Fails as soon as a managed replica can no longer be used.
     async fn round(&self, load: &Load, concurrency: u32) -> Result<Round, ApiError> {
         let watch = async {
             loop {

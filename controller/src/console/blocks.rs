@@ -27,7 +27,7 @@ pub(super) enum Block {
         heading: &'static str,
         snippets: Vec<Snippet>,
     },
-    /// A sentence that must not be missed, as in [`Block::Note`].
+    /// A highlighted message. Its text is rendered like a [`Block::Note`].
     Message(String, Tone),
     Problems(Vec<Problem>),
     Secret(String),
@@ -65,7 +65,7 @@ pub(super) enum Cell {
         text: String,
         href: String,
     },
-    /// A number that leads to what it counts.
+    /// A number that links to the list of the items that it counts.
     Count {
         text: String,
         href: String,
@@ -107,7 +107,7 @@ pub(super) struct Form {
 pub(super) struct Field {
     pub(super) name: &'static str,
     pub(super) label: &'static str,
-    /// An input's type.
+    /// The `type` attribute of the `<input>`.
     pub(super) kind: &'static str,
     pub(super) value: String,
     pub(super) hint: Option<String>,
@@ -252,7 +252,7 @@ impl Field {
     }
 }
 
-/// One page of `items`, counted from 1, and links to its neighbours if it has any.
+/// Returns page number `page` of `items`, counted from 1, and links to the previous and next pages if there are any.
 pub(super) fn paged<T>(
     items: Vec<T>,
     size: usize,

@@ -28,11 +28,11 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
 pub(super) enum Access {
     Anyone,
     Member,
-    /// A member's script, which is answered in JSON.
+    /// Like `Member`, but the caller is the chat page's script, so errors are returned as JSON.
     Playground,
-    /// A member's page that reads usage, which can keep the store busy.
+    /// Like `Member`, for pages with costly usage queries. Only a few members and team admins are served at once.
     Report,
-    /// A viewer can read these two, and change nothing on them.
+    /// Viewers may also open `TeamAdmin` and `Operator` pages, but read-only.
     TeamAdmin,
     Operator,
 }
@@ -42,15 +42,15 @@ pub(super) enum Access {
 pub(super) struct RequestContext {
     pub(super) hub: Arc<Hub>,
     pub(super) account: Option<Account>,
-    /// The cookie. Before a login it only ties forms to the browser.
+    /// The value of the session cookie. Before a login, it is a random value that only ties forms to this browser.
     pub(super) token: String,
     pub(super) address: Option<IpAddr>,
     pub(super) uri: Uri,
-    /// Where people reach the gateway.
+    /// The gateway's public base URL.
     pub(super) base: String,
-    /// The browser does not have `token` yet.
+    /// The request had no cookie, so `token` was just generated.
     pub(super) is_new: bool,
-    /// A viewer is on a page whose changes are for others.
+    /// The user is a viewer on a page for team admins or operators, and may not submit its forms.
     pub(super) is_read_only: bool,
 }
 
@@ -194,7 +194,7 @@ impl RequestContext {
         self.hub.console.throttle.lock().admit(attempt, now()).map_err(|wait| ApiError::Throttled(wait.as_secs() + 1))
     }
 
-    /// Stores a change, and logs it under the user's address.
+    /// Applies an edit to the tenant tree, with the user's email address as the actor in the audit log.
     pub(super) async fn edit<T>(
         &self,
         edit: impl FnOnce(&mut Editor<'_>) -> Result<T, TenancyError>,
@@ -210,7 +210,7 @@ impl RequestContext {
         }
     }
 
-    /// `Set-Cookie`. An empty `token` removes it.
+    /// Returns the `Set-Cookie` header for the session cookie. An empty `token` deletes the cookie.
     pub(super) fn cookie(&self, token: &str) -> [(header::HeaderName, String); 1] {
         let lifetime = if token.is_empty() { 0 } else { self.hub.settings.console.session_ttl.as_secs().max(3600) };
         let name = cookie_name(&self.base);
@@ -232,7 +232,7 @@ fn is_secure(base: &str) -> bool {
     base.starts_with("https:")
 }
 
-/// The prefix keeps a neighbouring host from planting one.
+/// Over HTTPS, the `__Host-` prefix stops a sibling subdomain from setting this cookie.
 fn cookie_name(base: &str) -> &'static str {
     if is_secure(base) { "__Host-llmgw" } else { "llmgw" }
 }

@@ -1,4 +1,4 @@
-//! The web console. It has a port of its own, so that publishing it shows nothing else.
+//! The web console. It has its own port, so that exposing it does not expose the admin port.
 
 mod blocks;
 mod chart;

@@ -1,4 +1,4 @@
-//! A form that is sent twice does its work once, and both senders get its answer.
+//! Middleware that runs a form only once if it is submitted twice, and gives both requests the same response.
 
 use std::{sync::Arc, time::Duration};
 
@@ -17,7 +17,7 @@ use crate::{error::ApiError, hub::Hub};
 
 const FORM_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// Each page gives its forms a new `once` field, so the same form from a later page is new work.
+/// Each rendered page puts a unique `once` field in its forms, so the same form from a later page is not a duplicate.
 pub(super) async fn submit_once(State(hub): State<Arc<Hub>>, request: Request, next: Next) -> Response {
     if request.method() != Method::POST {
         return next.run(request).await;
@@ -34,7 +34,8 @@ pub(super) async fn submit_once(State(hub): State<Arc<Hub>>, request: Request, n
     if !has_id {
         return next.run(request).await;
     }
-    // The browser drops the first request of a double click, and the second needs its answer.
+    // On a double click the browser cancels the first request. The work runs in its own task, so that the second
+    // request still gets the response.
     let answered = tokio::spawn(async move {
         let submit = async {
             let response = next.run(request).await;

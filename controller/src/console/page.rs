@@ -16,7 +16,7 @@ use crate::{error::ApiError, state::tenants::RegistryError, store::StoreError};
 
 pub(super) type PageResult = Result<Response, ErrorPage>;
 
-/// A label, the least role that sees it, and the pages that belong to it. The first of those is its target.
+/// The navigation bar: each entry's label, the lowest role that sees it, and its pages. It links to the first page.
 const NAVIGATION: [(&str, Role, &[&str]); 11] = [
     ("Overview", Role::Viewer, &["/console/overview", "/console/gateways"]),
     ("Start", Role::Member, &["/"]),
@@ -52,18 +52,18 @@ const NOTICES: [(&str, &str); 12] = [
 pub(super) struct Page<'a> {
     context: &'a RequestContext,
     csrf: String,
-    /// Tells a form that is sent twice from the same form on a later page.
+    /// A value for the page's forms that is unique to this rendering, by which duplicate submissions are detected.
     once: String,
     title: String,
     pub(super) lead: Option<String>,
     error: Option<String>,
-    /// The browser fetches it again every few seconds.
+    /// Whether the browser refreshes the page every few seconds.
     is_live: bool,
     is_narrow: bool,
     blocks: Vec<Block>,
 }
 
-/// Sends the browser on to a page that shows one of [`NOTICES`].
+/// Redirects to `path`, which then shows the notice that has the key `what` in [`NOTICES`].
 pub(super) fn done(path: &str, parameters: &[(&str, &str)], what: &str) -> Response {
     Redirect::to(&url(path, &[parameters, &[("done", what)]].concat())).into_response()
 }
@@ -111,10 +111,10 @@ impl<'a> Page<'a> {
         (cookie, self.render().map(Html).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)).into_response()
     }
 
-    /// The same page, with the error above it.
+    /// Renders the page with `error` above its content, and with the error's HTTP status.
     pub(super) fn refused(mut self, error: &ApiError) -> Response {
         self.error = Some(sentence(&match error {
-            // A database's errors are not for everyone.
+            // Database errors may reveal internal details, so they are logged and the user gets a generic message.
             ApiError::TenantRegistry(RegistryError::Store(cause @ (StoreError::Sql(_) | StoreError::Io(_)))) => {
                 warn!(error = %cause, "the console cannot use the store");
                 RegistryError::Unavailable.to_string()
@@ -128,7 +128,7 @@ impl<'a> Page<'a> {
         response
     }
 
-    /// Labels and targets, and whether this page belongs to each.
+    /// Returns the label and URL of each navigation entry that the user may see, and whether it is the current entry.
     fn navigation(&self) -> Vec<(&'static str, &'static str, bool)> {
         let role = self.context.account.as_ref().map(|account| account.role);
         let seen = NAVIGATION.iter().filter(|(_, least, _)| role >= Some(*least));

@@ -37,7 +37,7 @@ pub(super) fn router(hub: &Arc<Hub>) -> Router {
         ("/console/keys", Member, get(keys::show).post(keys::create)),
         ("/console/keys/revoke", Member, post(keys::revoke)),
         ("/chat", Member, get(chat::show)),
-        // For Envoy, which publishes only the routes around it.
+        // Only Envoy calls this route. It does not expose `/exchange` to clients.
         ("/exchange/v1/chat/completions", Playground, post(chat::exchange)),
         ("/console/requests", Report, get(requests::show)),
         ("/console/usage", Report, get(usage::show)),

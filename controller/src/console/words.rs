@@ -1,4 +1,4 @@
-//! Numbers, times and addresses as the console writes them.
+//! Formats numbers, times and URLs for the console.
 
 use llmgw_tenancy::{Amount, Millis};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -7,7 +7,7 @@ pub(super) const NOTHING: &str = "–";
 pub(super) const UNKNOWN: &str = "Unknown";
 const IN_QUERY: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'/');
 
-/// Parameters that are empty are left out.
+/// Builds a URL with a query string. Parameters with empty values are left out.
 pub(super) fn url(path: &str, parameters: &[(&str, &str)]) -> String {
     let given = parameters.iter().filter(|(_, value)| !value.is_empty());
     let pairs = Vec::from_iter(given.map(|(name, value)| format!("{name}={}", utf8_percent_encode(value, IN_QUERY))));

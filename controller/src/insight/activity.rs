@@ -1,4 +1,4 @@
-//! What all pickers are doing now, added up.
+//! Sums up the current activity of all pickers.
 
 use std::{collections::BTreeMap, time::Duration};
 

@@ -45,7 +45,7 @@ impl Drop for CertificateRegistration {
     }
 }
 
-/// Asks every live picker. Returns their number, and where their answers arrive.
+/// Sends a query to every live picker. Returns the number of pickers, and the channel on which they respond.
 fn ask_pickers(hub: &Hub, request_id: &str, scope_ids: &[ScopeId]) -> (usize, mpsc::Receiver<PickerQueryResponse>) {
     let query = PickerQuery { id: hub.new_id(), request_id: request_id.into(), scope_ids: scope_ids.into() };
     let pickers = hub.insight.pickers.lock();
@@ -57,7 +57,7 @@ fn ask_pickers(hub: &Hub, request_id: &str, scope_ids: &[ScopeId]) -> (usize, mp
     (live.len(), answers)
 }
 
-/// Only the picker that handled the request knows it.
+/// Asks all pickers for a request's explanation, since only the picker that handled the request has it.
 pub(crate) async fn explain(hub: &Hub, request_id: &str) -> Option<Explanation> {
     if request_id.len() > MAX_ID_BYTES {
         return None;

@@ -26,7 +26,7 @@ pub(crate) struct Service {
     pub(crate) stop: CancellationToken,
 }
 
-/// Lists a picker for as long as its stream lasts.
+/// Keeps a picker in `Insight::pickers` for as long as its stream is open.
 struct PickerConnection {
     hub: Arc<Hub>,
     id: u64,

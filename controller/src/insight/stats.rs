@@ -1,4 +1,4 @@
-//! Hands each part of a picker's statistics to what needs it: health, the latest rates, and the history.
+//! Feeds a picker's statistics into model health, the recent request rates and the traffic history.
 
 use llmgw_controller_core::{
     Observation, Outcomes,
@@ -43,7 +43,7 @@ pub(super) fn apply_report(hub: &Hub, stream: u64, stats: &mut PickerStats) {
         unusable: stats.unusable_models.iter().cloned().collect(),
         outcomes,
     };
-    // The next pass comes soon enough.
+    // Returning false schedules no extra reconcile pass, since the next periodic pass is soon enough.
     hub.apply_report(|fleet, now| {
         fleet.picker_observed(stream, observation, now);
         false
@@ -55,7 +55,7 @@ fn add_to_history(hub: &Hub, traffic: &[TrafficSeries]) {
     let mut history = hub.tenants.traffic_log.history.lock();
     history.mark_watched(now);
     for TrafficSeries { model, counts, team, band, late_at } in traffic {
-        // A series without a band says nothing of teams, errors or goodput either.
+        // A series without a band also lacks teams, errors and goodput, so it is left out of the history.
         let Some(counts) = counts.as_ref().filter(|_| !band.is_empty()) else { continue };
         let series = Series { team: team.clone(), band: band.clone(), model: model.clone() };
         history.add(late_at.map_or(now, |at| at.clamp(0, now)), &series, sums_of(counts));
@@ -63,7 +63,7 @@ fn add_to_history(hub: &Hub, traffic: &[TrafficSeries]) {
 }
 
 fn sums_of(counts: &TrafficCounts) -> Sums {
-    // So that no sum in the store overflows.
+    // Counts are capped, so that no sum in the store overflows.
     let bounded = |count: u64| count.min(1 << 40) as i64;
     let mut sums = Sums {
         requests: bounded(counts.requests),

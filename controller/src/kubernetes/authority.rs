@@ -1,5 +1,5 @@
-//! Publishes the certificate of the authority that signed the controller's own. The chart cannot, since that is made
-//! inside the cluster.
+//! Publishes the controller's CA certificate in ConfigMaps and in the webhook configuration. The Helm chart cannot do
+//! this, since the certificate is created inside the cluster.
 
 use std::time::Duration;
 

@@ -120,7 +120,7 @@ fn define(
     json!({
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        // Deleting a definition would delete every user's resource of its kind.
+        // Helm must keep the CRD on uninstall, since deleting it would delete all the users' resources of its kind.
         "metadata": {"name": format!("{}.{GROUP}", resource.plural), "annotations": {"helm.sh/resource-policy": "keep"}},
         "spec": {
             "group": GROUP,
@@ -136,7 +136,7 @@ fn define(
                 "name": VERSION,
                 "served": true,
                 "storage": true,
-                // The controller's own kinds are written whole, in one call.
+                // The controller's own kinds have no status subresource, so that one call writes both spec and status.
                 "subresources": if kind.is_user_owned() { json!({"status": {}}) } else { json!({}) },
                 "additionalPrinterColumns": columns,
                 "schema": {"openAPIV3Schema": {"description": description, "type": "object", "properties": properties}},
@@ -156,7 +156,8 @@ fn schema<T: JsonSchema>() -> Schema {
     generator().into_root_schema_for::<T>()
 }
 
-/// Kubernetes wants one type for each field, and drops nulls and unknown fields by itself.
+/// Rewrites a JSON Schema as a Kubernetes structural schema. Each field must have a single type, and the API server
+/// drops nulls and unknown fields by itself.
 fn make_structural(schema: &mut Value) {
     let Some(fields) = schema.as_object_mut() else { return };
     if let Some(Value::Object(inner)) =

@@ -1,4 +1,5 @@
-//! Drains the replicas whose resources someone has deleted. Their pods have a second owner, and stay until then.
+//! Drains a replica when someone deletes its Replica resource. Its pods survive until the drain ends, because the
+//! engines' ServiceAccount is their second owner and so prevents garbage collection.
 
 use std::collections::BTreeSet;
 
@@ -10,7 +11,7 @@ pub(super) fn names(replicas: &Watched<Observed>) -> BTreeSet<String> {
     replicas.borrow().values().map(|seen| seen.object.name.clone()).collect()
 }
 
-/// `known` are those that the fleet was started with.
+/// Tells the fleet of each deleted Replica. `known` holds the names of the Replicas that the fleet was started with.
 pub(super) async fn follow(mut replicas: Watched<Observed>, mut known: BTreeSet<String>, hub: &Hub) {
     loop {
         let present = names(&replicas);

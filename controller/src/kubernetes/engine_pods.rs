@@ -1,4 +1,4 @@
-//! What the controller needs to know of engine pods. They are their agents' to create and to delete, while there are agents.
+//! Watches engine pods. A node's agent creates and deletes them, and the controller deletes them only on lost nodes.
 
 use std::time::Duration;
 
@@ -25,10 +25,10 @@ const INTERVAL: Duration = Duration::from_secs(10);
 pub(super) struct EnginePod {
     pub(super) name: String,
     pub(super) replica: String,
-    /// The one that it is bound to, or waits for.
+    /// The node that the pod is bound to, or else the node that its affinity requires.
     pub(super) node: String,
     pub(super) is_bound: bool,
-    /// The Kueue queue in which it waits.
+    /// The pod's Kueue queue, while a scheduling gate holds the pod back.
     pub(super) queue: Option<String>,
 }
 
@@ -63,8 +63,8 @@ fn observe(pod: Object<Spec, NotUsed>) -> Option<EnginePod> {
     pod.metadata.deletion_timestamp.is_none().then_some(seen)
 }
 
-/// Deletes the engine pods of lost nodes. A pod's second owner would otherwise keep it, and its share of a quota, for
-/// ever.
+/// Deletes the engine pods of lost nodes. The engines' ServiceAccount is their second owner, so they would otherwise
+/// never be garbage-collected, and would keep using up quota.
 pub(super) async fn delete_strays(client: Client, engines: Watched<EnginePod>, hub: &Hub) {
     let pods = Api::<Pod>::namespaced(client, &hub.settings.kubernetes.models_namespace);
     loop {

@@ -1,4 +1,4 @@
-//! The fleet's events, for `kubectl describe`.
+//! Records the fleet's events as Kubernetes Events, for `kubectl describe`.
 
 use std::time::Duration;
 
@@ -40,10 +40,11 @@ pub(super) async fn record(client: Client, hub: &Hub, objects: &Objects) {
     }
 }
 
-/// A replica's events go to its Model, which outlives it.
+/// Returns the namespace and body of a Kubernetes Event. A replica's events are attached to its Model, which outlives
+/// the replica.
 fn describe<'a>(event: &Event, objects: &'a Objects) -> Option<(&'a str, Value)> {
     let (kind, name, namespace) = match &event.subject {
-        // Every agent connects to every new leader.
+        // Only a node's warnings are recorded, since each change of leader causes a connection event for every node.
         Subject::Node(_) if !event.is_warning => return None,
         Subject::Node(name) => (Kind::GpuNode, name, None),
         Subject::Model(name) | Subject::Replica { model: name, .. } => (Kind::Model, name, Some(&*objects.namespace)),

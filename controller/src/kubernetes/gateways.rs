@@ -7,7 +7,7 @@ use kube::{Api, Client, api::ListParams};
 
 use crate::{hub::Hub, tenancy::POD_PREFIX};
 
-/// Less than a revocation waits for a gateway that is away.
+/// Shorter than the time for which a revocation waits for a disconnected gateway.
 const INTERVAL: Duration = Duration::from_secs(2);
 
 pub(super) async fn forget_deleted(client: Client, hub: &Hub) {

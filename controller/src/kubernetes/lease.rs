@@ -1,4 +1,5 @@
-//! Leader election. The write that wins the Lease also raises the epoch on it, by which agents and pickers fence off the old leader.
+//! Leader election with a Kubernetes Lease. The write that wins the Lease also increases its epoch annotation, which
+//! agents and pickers use to reject the old leader.
 
 use std::{net::IpAddr, time::Duration};
 
@@ -17,9 +18,10 @@ use tracing::warn;
 
 const EPOCH: &str = "llmgw.dev/epoch";
 const ADDRESS: &str = "llmgw.dev/address";
-/// A Lease that another candidate has seen unchanged for this long is free. No two clocks are compared.
+/// A candidate may take the Lease after seeing it unchanged for this long. It times this on its own clock, so clock
+/// skew does not matter.
 const DURATION: Duration = Duration::from_secs(15);
-/// A leader gives up this long after it began its last renewal that worked.
+/// A leader steps down this long after the start of its last successful renewal.
 const TERM: Duration = Duration::from_secs(10);
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(500);
@@ -71,13 +73,13 @@ impl Election {
         }
     }
 
-    /// `last_change` is the Lease's version, and since when it has had that one.
+    /// Takes the Lease if it is free. `last_change` holds the Lease's resource version, and when that was first seen.
     async fn try_to_win(&self, last_change: &mut (Option<String>, Instant)) -> kube::Result<Option<Term>> {
         let mut lease = self.leases.get_opt(&self.name).await?.unwrap_or_default();
         if last_change.0 != lease.resource_version() {
             *last_change = (lease.resource_version(), Instant::now());
         }
-        // A Lease that was deleted may have a holder that has yet to notice. That one is fenced off by the epoch.
+        // If the Lease was deleted, its last holder may still think that it leads. The higher epoch fences it off.
         let is_held_by_other =
             holder(&lease).is_some_and(|holder| holder != self.identity) && last_change.1.elapsed() < DURATION;
         let other_leader =
@@ -107,7 +109,7 @@ impl Election {
         Ok(Some(Term { epoch, began }))
     }
 
-    /// Returns when the term is over.
+    /// Renews the Lease, and returns when it has been lost or could not be renewed in time.
     pub(super) async fn hold(&self, term: &Term) {
         let mut deadline = term.began + TERM;
         loop {
@@ -136,7 +138,7 @@ impl Election {
         let _ = timeout(CALL_TIMEOUT, self.amend(|_| true, |spec| spec.holder_identity = None)).await;
     }
 
-    /// Returns whether the Lease was still ours.
+    /// Applies `change` to the Lease if this controller still holds it. Returns whether it does.
     async fn amend(&self, is_ours: impl Fn(&Lease) -> bool, change: impl FnOnce(&mut LeaseSpec)) -> kube::Result<bool> {
         let lease = self.leases.get_opt(&self.name).await?;
         let Some(mut lease) = lease.filter(|lease| holder(lease) == Some(&self.identity) && is_ours(lease)) else {

@@ -51,7 +51,7 @@ use crate::{
     tokens::Tokens,
 };
 
-/// Changes through the admin API that may wait to be written.
+/// The most admin API changes that may be queued for the mirror to write to the API server.
 const MAX_FLUSHES: usize = 64;
 
 #[derive(Debug, thiserror::Error)]
@@ -68,12 +68,12 @@ pub enum ClusterError {
     Io(#[from] io::Error),
 }
 
-/// Every controller of an installation has the same ports.
+/// The options of a [`Candidate`]. All controllers of an installation must listen on the same ports.
 pub struct Options {
     pub client: Client,
     pub settings: Arc<Settings>,
     pub store: Store,
-    /// Differs from that of every other controller that is running.
+    /// This controller's holder identity in the Lease. It must be unique among the running controllers.
     pub identity: String,
     pub pod_address: IpAddr,
     pub admin_port: u16,
@@ -103,14 +103,14 @@ impl Candidate {
         self.standby.api(self.hub.clone())
     }
 
-    /// Tells whether a caller would reach a leader.
+    /// Returns the readiness check, which passes if this controller leads or knows a leader to proxy to.
     pub fn readiness(&self) -> impl Fn() -> bool + Clone + use<> {
         let hub = self.hub.clone();
         let other_leader = self.election.other_leader();
         move || hub.get().is_some() || other_leader.borrow().is_some()
     }
 
-    /// Gives up the Lease on `stop`.
+    /// Serves until `stop` is cancelled or leadership is lost, and then releases the Lease.
     pub async fn run(
         self,
         grpc: Listener,

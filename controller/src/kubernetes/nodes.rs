@@ -1,4 +1,4 @@
-//! The cluster's nodes, and the GPUs that other pods have there.
+//! Watches the cluster's nodes, and counts the GPUs that pods other than llmgw's have requested on each.
 
 use std::collections::BTreeMap;
 

@@ -22,14 +22,16 @@ use super::{
     watch::{self, Watched},
 };
 
-/// The annotation of a Replica or a GpuNode, and the entry of a ConfigMap, that holds what the next leader needs.
+/// The state that the next leader needs is in this annotation of a Replica or a GpuNode, and in the entry `STATE_ENTRY`
+/// of a history ConfigMap.
 pub(super) const STATE_ANNOTATION: &str = "llmgw.dev/state";
 pub(super) const STATE_ENTRY: &str = "state";
 /// Marks the ConfigMaps that are the controller's.
 pub(super) const HISTORY_LABEL: &str = "llmgw.dev/history";
 const FORMAT: u32 = 1;
 
-/// In the order in which they are written. An agent waits for a Replica.
+/// The kinds of objects, in the order in which they are written. Replicas come first, since an agent needs the Replica
+/// before it can create the pod.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Kind {
     Replica,
@@ -80,7 +82,7 @@ impl Kind {
 /// An object as the watch last reported it.
 #[derive(Debug, Clone, PartialEq)]
 pub(super) struct Observed {
-    /// With a spec only if it is a user's.
+    /// Its `spec` is null unless the kind is user-owned.
     pub(super) object: Object,
     pub(super) namespace: Option<String>,
     pub(super) version: String,
@@ -118,7 +120,7 @@ impl Objects {
         let namespace = settings.models_namespace.clone();
         let mut kinds = BTreeMap::new();
         for kind in Kind::OF_FLEET {
-            // A Model in another namespace must be told so.
+            // Models are watched in all namespaces, so that a Model in the wrong namespace gets a status that says so.
             let api = kind.api(client, matches!(kind, Kind::Replica | Kind::History).then_some(&namespace));
             let selector = format!("{HISTORY_LABEL},{MODEL_LABEL}");
             let config = if kind == Kind::History { Config::default().labels(&selector) } else { Config::default() };
@@ -144,8 +146,8 @@ impl Objects {
         serde_json::from_str::<State>(&text).ok()?.accepted
     }
 
-    /// Assembles the checkpoint that earlier leaders saved. A newer format is an error, since its engines would be
-    /// deleted as strays.
+    /// Assembles the checkpoint that earlier leaders saved. State in a newer format is an error, since ignoring it
+    /// would get its engines deleted as strays.
     pub(super) fn checkpoint(&self) -> Result<Checkpoint, ClusterError> {
         let mut checkpoint = Checkpoint::default();
         for (kind, part) in [
@@ -172,13 +174,13 @@ impl Objects {
     }
 }
 
-/// By uid, since a Model's name may be as long as any, and may be used again.
+/// The name of a Model's history ConfigMap. It uses the uid, since a Model's name may be too long or may be reused.
 pub(super) fn history_name(model_uid: &str) -> String {
     format!("llmgw-history-{model_uid}")
 }
 
 fn observe(kind: Kind, mut object: DynamicObject) -> Option<Observed> {
-    // Only a finalizer of someone else's keeps it there.
+    // An object that is being deleted counts as gone, even while someone else's finalizer keeps it in the API server.
     if object.metadata.deletion_timestamp.is_some() {
         return None;
     }

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::Source;
 
-/// An object's uid and version.
+/// An object's uid, with its generation and restart annotation.
 type Version = (String, (u64, Option<String>));
 
 pub(super) struct Resources {
@@ -30,12 +30,12 @@ impl Resources {
         Self { objects, settings, declared: Arc::default(), models, pools, followed: Vec::new() }
     }
 
-    /// The verdicts behind the latest catalog.
+    /// The validation results of the Models and Pools from which the latest catalog was built.
     pub(super) fn declared(&self) -> Arc<Mutex<Declared>> {
         self.declared.clone()
     }
 
-    /// Changes with a spec, and not with a status.
+    /// The versions of all Models and Pools. Writing a status does not change them.
     fn versions(&self) -> Vec<Version> {
         let models = self.models.borrow();
         let pools = self.pools.borrow();

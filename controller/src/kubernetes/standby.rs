@@ -27,11 +27,11 @@ use tower::ServiceExt;
 
 use crate::{api, hub::Hub};
 
-/// Every agent of the largest fleet, and its pickers.
+/// Enough for all agents and pickers of the largest fleet.
 const MAX_CONNECTIONS: usize = 12_000;
-/// Long enough for a restore. A call also ends when its caller does.
+/// Long enough for a restore. A proxied request also ends when its client disconnects.
 const ADMIN_TIMEOUT: Duration = Duration::from_secs(3600);
-/// Two standbys may each take the other for the leader, for a moment.
+/// Marks a proxied request to prevent a loop, since two standbys may each briefly believe that the other leads.
 const PROXIED_HEADER: &str = "x-llmgw-passed-on";
 
 /// Proxies connections and admin requests to the leader.
@@ -46,7 +46,8 @@ impl Standby {
         Self { leader, admin_port, permits: Arc::new(Semaphore::new(MAX_CONNECTIONS)) }
     }
 
-    /// TLS goes through untouched. The connection ends when the leader changes.
+    /// Forwards a TCP connection to the leader without terminating TLS. The connection is closed when the leader
+    /// changes.
     pub(super) fn proxy_connection(&self, connection: Connection, port: u16) {
         let mut leader = self.leader.clone();
         let (Some(address), Some(caller), Ok(permit)) =
@@ -74,7 +75,7 @@ impl Standby {
         let answer = async move |request: Request| {
             if let Some(hub) = hub.get() {
                 let (mut head, body) = request.into_parts();
-                // The wildcard would count as one more parameter of the path.
+                // Clear the outer route's `{*rest}` match, which the inner router would see as an extra path parameter.
                 head.extensions.clear();
                 return api::for_admin_token(hub.clone())
                     .oneshot(Request::from_parts(head, body))

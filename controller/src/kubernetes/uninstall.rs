@@ -1,4 +1,4 @@
-//! Stopping every engine after the chart has been removed. Users' Models, Pools and Teams stay.
+//! Stops all engines after the Helm chart has been removed. Users' Models, Pools and Teams are kept.
 
 use std::time::Duration;
 
@@ -16,10 +16,11 @@ use tracing::{info, warn};
 use super::{ClusterError, objects::Kind};
 
 const POLL: Duration = Duration::from_millis(500);
-/// A pod on a node that is down stays until the node is back or deleted.
+/// The wait for pods is bounded, since a pod on a dead node remains until the node returns or is deleted.
 const POD_EXIT_TIMEOUT: Duration = Duration::from_secs(90);
 
-/// Does nothing while the chart is installed, since whoever applies the rendered chart runs its hooks too.
+/// Does nothing while the chart is installed, since applying the output of `helm template` also runs the uninstall
+/// hook.
 pub async fn uninstall(client: Client, settings: &Kubernetes) -> Result<(), ClusterError> {
     let deployments = Api::<Deployment>::namespaced(client.clone(), &settings.namespace);
     let controller = deployments.get_metadata_opt(&format!("{}-controller", settings.name)).await?;
@@ -29,11 +30,12 @@ pub async fn uninstall(client: Client, settings: &Kubernetes) -> Result<(), Clus
     }
     let delete = DeleteParams::background();
     let all = ListParams::default();
-    // A controller would replace each engine.
+    // Wait for the controllers to exit first, since a running controller would replace each deleted engine.
     let controllers = all.clone().labels("app.kubernetes.io/name=llmgw,app.kubernetes.io/component=controller");
     until_gone(&Api::namespaced(client.clone(), &settings.namespace), &controllers).await?;
 
-    // The pods' other owner has gone with the chart, so Kubernetes now collects them.
+    // The pods' second owner, the engines' ServiceAccount, was deleted with the chart. Deleting the Replicas therefore
+    // makes Kubernetes garbage-collect the pods.
     Kind::Replica.api(&client, Some(&settings.models_namespace)).delete_collection(&delete, &all).await?;
     Kind::GpuNode.api(&client, None).delete_collection(&delete, &all).await?;
     let blank = Patch::Merge(json!({"status": null}));

@@ -1,4 +1,4 @@
-//! A kind's objects as one map that follows the API server.
+//! A watch cache: a map of one kind's objects that is kept in sync with the API server.
 
 use std::{collections::BTreeMap, fmt::Debug, pin::pin};
 
@@ -14,10 +14,12 @@ use serde::de::DeserializeOwned;
 use tokio::{sync::watch, task::JoinSet};
 use tracing::warn;
 
-/// By `NAMESPACE/NAME`, or by name for objects without a namespace. It is marked only by a change to what is kept.
+/// The cached objects by `NAMESPACE/NAME`, or by name if they are cluster-scoped. Receivers are notified after a
+/// relist, and when a cached value changes.
 pub(super) type Watched<T> = watch::Receiver<BTreeMap<String, T>>;
 
-/// Returns once the first list is whole. `keep` gives what matters of an object, if anything does.
+/// Starts a watch, and returns once the initial list is complete. `keep` extracts the value to cache from an object, or
+/// returns `None` to leave the object out.
 pub(super) async fn start<K, T>(
     api: Api<K>,
     config: Config,
@@ -59,7 +61,7 @@ async fn follow<K: Resource, T: PartialEq>(
                 }
                 continue;
             }
-            // No event tells of what was deleted while the watch was down.
+            // The relist replaces the whole map, since no event reports the deletions that the watch has missed.
             Event::InitDone => {
                 sender.send_replace(std::mem::take(&mut listed));
                 continue;

@@ -15,22 +15,23 @@ use tokio::{sync::Semaphore, time::Instant};
 use super::{expiring_cache::ExpiringCache, idempotency::IdempotencyCache};
 
 const MAX_CONNECTIONS: usize = 2048;
-/// Half of the store's readers.
+/// Half of the store's read connections.
 const MAX_MEMBER_REPORTS: usize = 2;
 
-/// By served name.
+/// The health of each model, by served name.
 pub(crate) type Healths = Arc<HashMap<String, Health>>;
 
 pub(crate) struct Console {
     pub(crate) throttle: Mutex<Throttle>,
     pub(crate) playground: PlaygroundKeys,
     pub(crate) connections: Semaphore,
-    /// Limits concurrent reports for people who are not operators, so that an operator's report never waits for theirs.
+    /// Limits the concurrent reports of members and team admins, so that an operator's report never waits for theirs.
     pub(crate) member_reports: Semaphore,
     pub(crate) forms: IdempotencyCache<http::Response<Bytes>>,
-    /// The keys that claim pages have shown.
+    /// The keys that claim links have recently revealed, so that a repeated submission gets the same key.
     pub(crate) claims: IdempotencyCache<String>,
-    /// People whose address has an account that is not theirs yet, by the hash of their cookie, with their refresh tokens.
+    /// Sign-ins that are waiting to be linked to an existing account with the same email address. Each holds the person
+    /// and their refresh token, by the hash of the browser's cookie.
     pub(crate) unlinked: ExpiringCache<Hash, (Person, Option<String>)>,
     /// The sessions that have approved a `llmgw ctl login`, by its code.
     pub(crate) ctl_logins: ExpiringCache<String, String>,
@@ -56,8 +57,8 @@ impl Console {
 
 #[derive(Default)]
 pub(crate) struct PlaygroundKeys {
-    /// Each secret, and from when on pickers should know it. The store has only their hashes.
+    /// Each account's playground secret, and the time by which pickers should have it. The store has only the hashes.
     pub(crate) held: Mutex<HashMap<AccountId, (String, Instant)>>,
-    /// Two renewals at once would each undo the other.
+    /// Serialises renewals, since two concurrent renewals would each invalidate the other's secret.
     pub(crate) renewal: tokio::sync::Mutex<()>,
 }

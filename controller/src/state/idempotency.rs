@@ -6,7 +6,7 @@ use llmgw_tenancy::secret::Hash;
 use parking_lot::Mutex;
 use tokio::{sync::OnceCell, time::Instant};
 
-/// A result may hold a new key, so it is not given out for long.
+/// Results expire quickly, since one may contain a new API key.
 const KEPT_FOR: Duration = Duration::from_secs(60);
 const MAX_KEPT: usize = 512;
 
@@ -26,7 +26,8 @@ impl<T> Default for IdempotencyCache<T> {
 }
 
 impl<T: Clone> IdempotencyCache<T> {
-    /// `id` must cover a secret of the sender's. Work that has failed is tried again.
+    /// Runs `work` once for each `id`, and returns the cached result to later callers. Errors are not cached. `id` must
+    /// be derived from a secret of the sender's, so that nobody else can obtain the result.
     pub(crate) async fn once<E>(&self, id: Hash, work: impl Future<Output = Result<T, E>>) -> Result<T, E> {
         self.result_of(id).get_or_try_init(|| work).await.cloned()
     }

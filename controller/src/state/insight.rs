@@ -26,9 +26,9 @@ impl Picker {
 
 pub(crate) struct Insight {
     pub(crate) traffic: Mutex<Traffic>,
-    /// By stream.
+    /// The pickers that have reported, by stream id.
     pub(crate) pickers: Mutex<BTreeMap<u64, Picker>>,
-    /// By connection: whose certificate was shown, and when that ends.
+    /// The holder and the expiry time of each client certificate in use, by connection id.
     pub(crate) certificates: Mutex<BTreeMap<u64, (String, i64)>>,
 }
 

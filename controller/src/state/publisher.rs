@@ -13,7 +13,7 @@ use crate::model_route::route_of;
 /// The served name and the price behind each name that clients may send.
 pub(crate) type Models = BTreeMap<String, (String, Price)>;
 
-/// Pairs of a model and a band.
+/// The pairs of a model and a band that one picker reports as active.
 pub(crate) type Active = BTreeSet<(String, String)>;
 
 /// Holds the latest route snapshot, which every picker watches.

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 const MAX_LOG_READS: usize = 16;
 
-/// By node.
+/// The agents' open streams, by node name.
 #[derive(Default)]
 pub(crate) struct Sessions(HashMap<String, Session>);
 
@@ -21,7 +21,7 @@ struct Session {
 }
 
 impl Sessions {
-    /// Ends the node's earlier stream, if it has one.
+    /// Registers a node's stream, and ends its earlier stream if there is one.
     pub(crate) fn open(&mut self, node: &str, id: u64, outbox: mpsc::Sender<ToAgent>, end: CancellationToken) {
         if let Some(replaced) = self.0.insert(node.into(), Session { id, outbox, log_reads: HashMap::new(), end }) {
             replaced.end.cancel();
@@ -32,7 +32,7 @@ impl Sessions {
         self.0.get(node).is_some_and(|session| session.id == id)
     }
 
-    /// Returns false if a later stream has taken its place.
+    /// Removes a node's stream. Returns false if a newer stream has replaced it.
     pub(crate) fn close(&mut self, node: &str, id: u64) -> bool {
         self.is_current(node, id) && self.0.remove(node).is_some()
     }

@@ -1,6 +1,7 @@
-//! The whole store as lines of JSON, which either dialect can take.
+//! Backs up and restores the whole store as JSON lines, in a format that is the same for SQLite and PostgreSQL.
 //!
-//! The first line has the version, and the last the number of rows. Between them, each table's rows follow its heading.
+//! The first line has the schema version, and the last the number of rows. Between them, each table has a heading line
+//! followed by its rows.
 
 use std::{io, pin::pin};
 

@@ -1,4 +1,4 @@
-//! The warnings that budgets have given, so that each is given once.
+//! Stores the budget warnings that have been raised, so that each is sent only once.
 
 use llmgw_controller_core::tenancy::BudgetWarning;
 use llmgw_tenancy::Millis;

@@ -9,13 +9,14 @@ use sqlx::AnyConnection;
 
 use super::{Store, StoreError};
 
-/// The actions that are about the whole store.
+/// The audit log's actions that affect the whole store.
 pub(crate) const RESTORE: &str = "store.restore";
 pub(crate) const INIT: &str = "store.init";
 pub(crate) const RECOVER: &str = "store.recover";
 const KNOWN_UNTIL: &str = "knownUntil";
 
-/// Says that what was withdrawn until `known_until` has been carried over.
+/// Builds the audit entry for such an action. It records that all withdrawals of access up to `known_until` have been
+/// carried over.
 pub(crate) fn store_note(action: &str, known_until: Millis, mut detail: Value) -> Note {
     detail[KNOWN_UNTIL] = json!(known_until);
     Note::new(action, "", detail)
@@ -48,7 +49,7 @@ impl Store {
         Ok(lineage)
     }
 
-    /// The paths and addresses that have been changed after this time, other than by taking over earlier changes.
+    /// Returns the paths and email addresses that were changed after `time`, except by a restore or a recovery.
     pub(crate) async fn subjects_since(&self, time: Millis) -> Result<HashSet<String>, StoreError> {
         let sql = "SELECT DISTINCT subject FROM audit WHERE at > $1 \
                    AND revision NOT IN (SELECT revision FROM audit WHERE action IN ($2, $3))";
@@ -56,7 +57,7 @@ impl Store {
         Ok(subjects.fetch_all(&self.pools.writers()).await?.into_iter().collect())
     }
 
-    /// When the account of each address was last deleted.
+    /// Returns the time of the latest account deletion for each email address.
     pub(crate) async fn deleted_accounts(&self) -> Result<BTreeMap<String, Millis>, StoreError> {
         let sql = "SELECT subject, MAX(at) FROM audit WHERE action = 'account.delete' GROUP BY subject";
         Ok(sqlx::query_as(sql).fetch_all(&self.pools.writers()).await?.into_iter().collect())

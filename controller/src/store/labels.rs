@@ -33,7 +33,7 @@ struct LabelSet {
     tags: String,
 }
 
-/// The labelled requests of one report.
+/// The usage of one picker report, summed by label set.
 #[derive(Default)]
 pub(super) struct LabelledUsage(BTreeMap<LabelSet, Sums>);
 
@@ -71,14 +71,15 @@ impl LabelledUsage {
 
 struct Writer<'a> {
     connection: &'a mut AnyConnection,
-    /// By key.
+    /// A cache of each key's team.
     teams: HashMap<ScopeId, ScopeId>,
-    /// By day and team.
+    /// A cache of the number of stored label sets, by day and team.
     set_counts: HashMap<(Millis, ScopeId), i64>,
 }
 
 impl Writer<'_> {
-    /// Returns false if the set is new, and its team has `room` sets already.
+    /// Adds `sums` to the set's row. Returns false, and writes nothing, if the set is new and its team already has
+    /// `room` sets for that day.
     async fn add(&mut self, set: &LabelSet, sums: Sums, room: u32) -> Result<bool, StoreError> {
         let team = self.team_of(set.key).await?;
         let texts = [&set.model, &set.end_user, &set.tags].map(|text| Cell::from(text.as_str()));
@@ -97,7 +98,7 @@ impl Writer<'_> {
         Ok(true)
     }
 
-    /// 0 for a key that the store does not have.
+    /// Returns the key's team, or 0 if the store does not have the key.
     async fn team_of(&mut self, key: ScopeId) -> Result<ScopeId, StoreError> {
         if let Some(team) = self.teams.get(&key) {
             return Ok(*team);
@@ -118,7 +119,7 @@ impl Writer<'_> {
     }
 }
 
-/// Its parameters are a whole row.
+/// The `UPDATE` that adds to a row's sums. Its parameters are all the columns of `usage_labels`, in order.
 fn update_statement() -> String {
     let (sums, keys): (Vec<_>, Vec<_>) = (1..).zip(LABELS.columns).partition(|(_, column)| SUMS.contains(column));
     let additions = Vec::from_iter(sums.iter().map(|(number, column)| format!("{column} = {column} + ${number}")));
@@ -127,7 +128,8 @@ fn update_statement() -> String {
 }
 
 impl Store {
-    /// By group, end user and tag. Requests that have none are under an empty one. Those with several tags count for each.
+    /// Sums usage by group, end user and tag. A missing label counts as the empty string, and a request with several
+    /// tags counts once for each.
     pub(crate) async fn sums_by_label(
         &self,
         filter: &Filter,

@@ -1,4 +1,5 @@
-//! Keys, accounts, usage and the audit log, in SQLite or PostgreSQL. The SQL outside `migrations/` is the same for both.
+//! The SQL store of keys, accounts, usage and the audit log. It runs on SQLite or PostgreSQL, and the SQL outside
+//! `migrations/` is the same for both.
 
 mod accounts;
 mod backup;
@@ -39,7 +40,7 @@ struct Migration {
     postgres: &'static str,
 }
 
-/// The first one creates the store.
+/// The first migration creates the store.
 const MIGRATIONS: [Migration; 2] = [
     Migration {
         version: 2,
@@ -74,7 +75,7 @@ pub enum StoreError {
     Io(#[from] io::Error),
 }
 
-/// As text, since sqlx's message and its source say the same.
+/// Keeps only the message. sqlx's error repeats the text of its source, which an error chain would print twice.
 impl From<sqlx::Error> for StoreError {
     fn from(error: sqlx::Error) -> Self {
         Self::Sql(error.to_string())
@@ -184,7 +185,7 @@ impl Store {
         let _ = tokio::time::timeout(Duration::from_secs(2), self.pools.close()).await;
     }
 
-    /// 0 for an empty database.
+    /// Returns the schema version, or 0 for an empty database.
     async fn version(&self, connection: &mut AnyConnection) -> Result<i64, StoreError> {
         let exists = match self.dialect {
             Dialect::Sqlite => "SELECT COUNT(*) FROM sqlite_master WHERE name = 'llmgw_store'",
@@ -199,7 +200,7 @@ impl Store {
         if version > VERSION { Err(StoreError::Newer(version)) } else { Ok(version) }
     }
 
-    /// A transaction that writes.
+    /// Begins a write transaction.
     async fn begin(&self) -> Result<sqlx::Transaction<'static, sqlx::Any>, StoreError> {
         let mut transaction = self.pools.writers().begin().await?;
         if self.dialect == Dialect::Postgres {
@@ -221,7 +222,7 @@ async fn read_url(path: &Path) -> io::Result<String> {
     if is_postgres { Ok(url) } else { Err(io::Error::other("the URL must start with postgres://")) }
 }
 
-/// Creates the file, for its owner alone.
+/// Creates the SQLite file if it is missing, with access for its owner only, and returns its URL.
 async fn sqlite_url(path: &Path) -> io::Result<String> {
     tokio::fs::File::options().append(true).create(true).mode(0o600).open(path).await?;
     let path = std::path::absolute(path)?;

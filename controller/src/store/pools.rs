@@ -8,10 +8,10 @@ use sqlx::{AnyPool, any::AnyPoolOptions};
 use super::{Dialect, StoreError};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// With many keys a batch touches a thousand pages, which by default would force a checkpoint each time.
+/// With many keys, a usage batch touches a thousand pages, which by default would force a WAL checkpoint each time.
 const SQLITE_SETUP: &str = "PRAGMA cache_size = -16384; PRAGMA wal_autocheckpoint = 20000";
-/// The locks of a controller whose node has died would otherwise last for hours.
-/// These are set for each transaction, since a pooler such as PgBouncer would pass a session's settings on to other clients.
+/// Without these timeouts, the locks of a controller whose node has died would be held for hours. They are set for each
+/// transaction, since a pooler such as PgBouncer would pass a session's settings on to other clients.
 pub(super) const POSTGRES_TIMEOUTS: &str =
     "SET LOCAL lock_timeout = '20s'; SET LOCAL idle_in_transaction_session_timeout = '60s'";
 

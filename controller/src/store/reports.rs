@@ -15,9 +15,10 @@ use super::{
 };
 
 const MAX_ROWS: usize = 200_000;
-/// The tables that [`OWNERS`] joins, by level.
+/// The aliases that [`OWNERS`] gives to the org, team, project and key, indexed by `Level`.
 const ALIASES: [&str; 4] = ["o", "t", "p", "k"];
-/// After a restore, a picker may bring usage of a key that the store does not have.
+/// Joins a usage row `u` to its key, project, team and org. These are left joins, since after a restore a picker may
+/// report usage for a key that the store does not have.
 pub(super) const OWNERS: &str = "LEFT JOIN scopes k ON k.id = u.key_id LEFT JOIN scopes p ON p.id = k.parent_id \
                       LEFT JOIN scopes t ON t.id = p.parent_id LEFT JOIN scopes o ON o.id = t.parent_id";
 
@@ -34,9 +35,9 @@ pub(crate) struct Grouping {
     pub(crate) by_model: bool,
 }
 
-/// Where an interval begins, a path and a model. What is not grouped by is zero or empty.
+/// The key of a report row: the interval's start, a path and a model. A part that is not grouped by is zero or empty.
 pub(crate) type Group = (Millis, String, String);
-/// Requests, failed ones, estimated ones, prompt, cached and completion tokens, and cost.
+/// The counts of all, failed and estimated requests, then of prompt, cached and completion tokens, and then the cost.
 pub(crate) type Sums = [i64; 7];
 
 pub(crate) fn add_to(totals: &mut Sums, more: Sums) {
@@ -104,7 +105,7 @@ impl Store {
         );
         let read = |mut row: RowReader| {
             let at = row.number()?;
-            // The dialects have no calendar in common.
+            // Days are merged into months here, since SQLite and PostgreSQL share no date functions.
             let at = if by.interval == Some(Interval::Month) { Period::Month.start(at) } else { at };
             let owner = row.text()?;
             let model = row.text()?;
@@ -115,7 +116,7 @@ impl Store {
         Ok(self.rows(sql, values).await?.into_iter().map(RowReader::new).filter_map(read).collect())
     }
 
-    /// The latest entries, oldest first.
+    /// Returns the latest `limit` entries of the audit log, oldest first.
     pub(crate) async fn audit(&self, filter: &Filter, limit: u32) -> Result<Vec<AuditEntry>, StoreError> {
         let prefix = filter.under.as_ref().map_or(String::new(), |path| format!("{path}/"));
         let clause = "WHERE at >= $1 AND at < $2 AND SUBSTR(subject || '/', 1, LENGTH($3)) = $3";

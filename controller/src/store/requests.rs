@@ -16,7 +16,7 @@ use super::{
 };
 
 const ERRORS_KEPT_FOR: Millis = 8 * 86_400_000;
-/// Over all keys, which have equal shares within [`ERRORS_PER_KEY`].
+/// The target number of stored errors. Each key gets an equal share, clamped to [`ERRORS_PER_KEY`].
 const MAX_ERRORS: i64 = 500_000;
 const ERRORS_PER_KEY: RangeInclusive<i64> = 10..=20_000;
 
@@ -39,7 +39,7 @@ pub(crate) struct RequestSearch {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Statuses {
     Between(u16, u16),
-    /// These four are the columns of the traffic history.
+    /// This variant and the next three match the error columns of the traffic history.
     Failed,
     NoRoom,
     Limited,
@@ -65,7 +65,8 @@ impl FromStr for Statuses {
 }
 
 impl Statuses {
-    /// As [`llmgw_controller_core::traffic::ErrorClass::of`], for a table that is named `u`.
+    /// Returns an SQL condition on the table `u` that matches [`llmgw_controller_core::traffic::ErrorClass::of`].
+    /// `code` is the SQL expression for the error code.
     fn condition(self, code: &str) -> String {
         let no_room = [&OVERLOAD_CODES[..], &NO_REPLICA_CODES].concat().join("', '");
         let lacks_room = format!("COALESCE({code}, '') IN ('{no_room}')");
@@ -81,7 +82,8 @@ impl Statuses {
 }
 
 impl RequestSearch {
-    /// For a table that is named `u`, with these expressions for the key's path, the model and the error's code.
+    /// Returns the `WHERE` clause for the table `u`, and its parameters. The arguments are the SQL expressions for the
+    /// key's path, the model and the error code.
     fn clause(&self, key: &str, model: &str, code: &str) -> (String, Vec<Cell>) {
         let mut values = vec![self.filter.from.into(), self.filter.to.into()];
         let mut clause = "WHERE u.at >= $1 AND u.at < $2".to_owned();

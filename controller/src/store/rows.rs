@@ -1,10 +1,10 @@
-//! The tables, and writing many rows to one.
+//! The store's table definitions, and helpers for bulk inserts and for reading rows.
 
 use sqlx::{AnyConnection, AssertSqlSafe};
 
 use super::StoreError;
 
-/// Only a few sizes, so that every statement stays prepared.
+/// Bulk inserts use only these row counts, so that all their statements fit in the prepared statement cache.
 const ROWS_PER_STATEMENT: [usize; 3] = [64, 8, 1];
 
 #[derive(Clone, Copy)]
@@ -66,7 +66,7 @@ const WRITERS: Table = Table { name: "usage_writers", columns: &["id", "sequence
 pub(super) const TABLES: [&Table; 9] =
     [&SCOPES, &ACCOUNTS, &KEY_USE, &AUDIT, &REQUESTS, &HOURLY, &WRITERS, &LABELS, &WARNINGS];
 
-/// Only numbers are ever null.
+/// One value in a row. Only numeric columns can be null.
 #[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
 #[serde(untagged)]
 pub(super) enum Cell {
@@ -113,7 +113,7 @@ impl From<Option<i64>> for Cell {
     }
 }
 
-/// PostgreSQL refuses a NUL in text.
+/// Removes NUL characters, which PostgreSQL rejects in text.
 impl From<&str> for Cell {
     fn from(text: &str) -> Self {
         Self::Text(text.replace('\0', ""))
@@ -122,7 +122,7 @@ impl From<&str> for Cell {
 
 pub(super) type Query = sqlx::query::Query<'static, sqlx::Any, sqlx::any::AnyArguments>;
 
-/// `sql` must be made of our own words alone.
+/// Binds `cells` as the parameters of `sql`. `sql` is not escaped, so it must contain no untrusted input.
 pub(super) fn query(sql: String, cells: impl IntoIterator<Item = Cell>) -> Query {
     cells.into_iter().fold(sqlx::query(AssertSqlSafe(sql)), |query, cell| match cell {
         Cell::Number(number) => query.bind(number),
@@ -137,7 +137,7 @@ pub(super) fn cells(row: &sqlx::any::AnyRow) -> Result<Vec<Cell>, StoreError> {
 }
 
 impl Table {
-    /// As a backup names it. One of an earlier format lacks the last columns, which have defaults.
+    /// Finds the table for a heading in a backup. An older backup may lack the last columns, which have defaults.
     pub(super) fn in_backup(name: &str, columns: &[String]) -> Option<Self> {
         let table = TABLES.into_iter().find(|table| table.name == name)?;
         let known = table.columns.get(..columns.len()).filter(|known| !known.is_empty() && *known == columns)?;
@@ -148,7 +148,7 @@ impl Table {
         format!("SELECT {} FROM {}", self.columns.join(", "), self.name)
     }
 
-    /// `cells` are the rows, one after another.
+    /// Inserts rows. `cells` holds the values of all rows, one row after another.
     pub(super) async fn insert(
         &self,
         connection: &mut AnyConnection,
@@ -169,7 +169,7 @@ pub(super) async fn insert(
 ) -> Result<(), StoreError> {
     let width = columns.len();
     let mut cells = cells.into_iter();
-    // SQLite searches its list of numbered parameters anew for each one that is bound.
+    // SQLite gets plain `?` parameters, since it scans its list of numbered parameters for each one that is bound.
     let is_numbered = connection.backend_name() != "SQLite";
     let parameter = |number: usize| if is_numbered { format!("${number}") } else { "?".into() };
     let statement = |rows: usize| {

@@ -15,7 +15,7 @@ use super::{
 
 type Row = (ScopeId, Option<ScopeId>, String, String, String, Millis, Option<Millis>, Option<Millis>, String);
 
-/// Most scopes have none of these.
+/// The JSON in a scope's `attributes` column. Most scopes have none of these fields.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Attributes {
@@ -67,7 +67,8 @@ impl Store {
         Ok((tree(&mut snapshot).await?, history::version(&mut snapshot).await?))
     }
 
-    /// Takes the store from the revision `base` to `next`, unless someone else has changed it.
+    /// Writes `change` and advances the revision from `base` to `next`. Fails with `Conflict` if the store is no longer
+    /// at `base`.
     pub(crate) async fn commit(
         &self,
         change: &Change,

@@ -1,4 +1,5 @@
-//! The tables that are no part of a store's format. Backups leave them out, and an earlier release can use a store that has them.
+//! Auxiliary tables outside the versioned schema. Backups leave them out, and an earlier release can use a store that
+//! has them.
 
 use super::{Store, StoreError, rows::query, traffic};
 

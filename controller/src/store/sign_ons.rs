@@ -1,4 +1,4 @@
-//! What the OpenID provider last said of each person, and the refresh token with which it is asked again.
+//! Stores each person's groups as the OpenID provider last confirmed them, and the refresh token for rechecking them.
 
 use std::collections::HashMap;
 
@@ -12,7 +12,8 @@ use super::{Store, StoreError, rows::query};
 pub(crate) type Subject = (String, String);
 
 impl Store {
-    /// `groups` is `None` if they are not known. Without a new refresh token, the one from before stays.
+    /// Records a sign-in. `groups` is `None` if they are unknown. If `refresh_token` is `None`, the stored token is
+    /// kept.
     pub(crate) async fn confirm_sign_on(
         &self,
         (issuer, subject): &Subject,
@@ -29,7 +30,8 @@ impl Store {
         Ok(())
     }
 
-    /// Of every subject, or of one. Only a refresh token of the `current_issuer` can still be used.
+    /// Returns the group confirmations of all subjects, or of the subject `only`. `asked_at` is set only for those that
+    /// have a refresh token from `current_issuer`.
     pub(crate) async fn sign_ons(
         &self,
         current_issuer: &str,
@@ -47,16 +49,16 @@ impl Store {
         Ok(rows.into_iter().map(entry).collect())
     }
 
-    /// Some subjects that were last asked about before this time, with their refresh tokens.
+    /// Returns up to 64 subjects whose groups were last checked before `before`, each with its refresh token.
     pub(crate) async fn sign_ons_due(&self, issuer: &str, before: Millis) -> Result<Vec<(String, String)>, StoreError> {
         let sql = "SELECT subject, refresh_token FROM sign_ons WHERE issuer = $1 AND refresh_token <> '' AND asked_at < $2 \
                    ORDER BY asked_at LIMIT 64";
         Ok(sqlx::query_as(sql).bind(issuer).bind(before).fetch_all(&self.pools.writers()).await?)
     }
 
-    /// Notes an attempt to refresh with the token `used`, unless a sign-in has replaced that meanwhile.
+    /// Records a refresh attempt that was made with the token `used`, unless a sign-in has since replaced that token.
     ///
-    /// `groups` is `None` if the provider has not told them. An empty `refresh_token` ends the attempts.
+    /// `groups` is `None` if the provider did not return them. An empty `refresh_token` stops further attempts.
     pub(crate) async fn note_recheck(
         &self,
         (issuer, subject): &Subject,

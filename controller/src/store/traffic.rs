@@ -18,10 +18,10 @@ static SUMS: LazyLock<Vec<String>> = LazyLock::new(|| {
     Sums::COUNTERS.map(String::from).into_iter().chain(buckets("ttft")).chain(buckets("queue")).collect()
 });
 
-/// What is `None` is summed over.
+/// Selects rows of the traffic history. A dimension that is `None` is summed over.
 #[derive(Clone, Default)]
 pub(crate) struct TrafficFilter {
-    /// That of one of [`RESOLUTIONS`].
+    /// The step of one of [`RESOLUTIONS`].
     pub(crate) step: Millis,
     pub(crate) from: Millis,
     pub(crate) to: Millis,
@@ -55,7 +55,8 @@ pub(super) fn definition() -> String {
 }
 
 impl TrafficFilter {
-    /// It reads the rows that sum over all teams, or over all models too, wherever those will do.
+    /// Returns the SQL condition and its parameters. Where possible, it selects the pre-aggregated rows, whose team or
+    /// model is `ALL`.
     fn clause(&self, split: Option<Split>) -> (String, Vec<Cell>) {
         let mut conditions: Vec<(&str, Cell)> =
             vec![("step =", self.step.into()), ("at >=", self.from.into()), ("at <", self.to.into())];
@@ -90,7 +91,7 @@ impl Store {
         Ok(transaction.commit().await?)
     }
 
-    /// By the start of each step.
+    /// Returns the sums for each time step, by the step's start.
     pub(crate) async fn traffic_over_time(&self, filter: &TrafficFilter) -> Result<BTreeMap<Millis, Sums>, StoreError> {
         let groups = self.traffic_groups(filter, None).await?.into_iter();
         Ok(groups.filter_map(|(group, sums)| Some((group.number()?, sums))).collect())
@@ -105,7 +106,7 @@ impl Store {
         Ok(groups.filter_map(|(group, sums)| Some((group.into_text()?, sums))).collect())
     }
 
-    /// Deletes the oldest steps, of those that are no longer kept. Returns whether there may be more.
+    /// Deletes a few of the oldest expired steps. Returns whether there may be more to delete.
     pub(crate) async fn prune_traffic(&self, now: Millis) -> Result<bool, StoreError> {
         let sql = "DELETE FROM traffic WHERE step = $1 AND at < $2 \
                    AND at < (SELECT MIN(at) FROM traffic WHERE step = $1) + 5 * $1";
@@ -117,7 +118,7 @@ impl Store {
         Ok(deleted > 0)
     }
 
-    /// By time, unless there is a `split`.
+    /// Sums the traffic by `split`, or by time if `split` is `None`.
     async fn traffic_groups(
         &self,
         filter: &TrafficFilter,

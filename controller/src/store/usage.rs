@@ -26,20 +26,20 @@ const PRUNE_ROWS: i64 = 5000;
 /// What storing a report has changed.
 #[derive(Default)]
 pub struct Stored {
-    /// The final records that were new.
+    /// The number of final records that were new.
     pub records: usize,
     /// Some batches had been stored before.
     pub(crate) had_repeats: bool,
     pub(crate) charges: Vec<Charge>,
-    /// The requests that are unfinished, with their cost so far, and those that no longer are.
+    /// Each request that has reported progress, with its cost so far, or with `None` if it has now finished.
     pub(crate) progress: Vec<(RequestKey, Option<Amount>)>,
 }
 
-/// By hour, key and served model, in the order of [`SUMS`].
+/// Usage sums in the order of [`SUMS`], by hour, key and served model.
 type Hours = BTreeMap<(Millis, ScopeId, String), [i64; 7]>;
 
 impl Store {
-    /// `max_label_sets` is as the setting of that name.
+    /// Stores the batches that are new, in one transaction. `max_label_sets` is the setting `usage.maxLabelSets`.
     pub async fn add_usage(
         &self,
         batches: &[UsageBatch],
@@ -65,7 +65,7 @@ impl Store {
         let mut last_used = BTreeMap::new();
         let mut labelled = LabelledUsage::default();
         for record in records {
-            // A picker whose clock is ahead must not begin the next period for everyone.
+            // Clamp the time, so that a picker whose clock is ahead cannot start the next budget period early.
             let at = record.at.clamp(0, now);
             let sums = sums_of(record);
             requests.extend(request_row(record, at, &sums));
@@ -105,7 +105,7 @@ impl Store {
         Ok(rows.into_iter().map(|(key, at, cost)| (key, at, Amount(cost))).collect())
     }
 
-    /// Each team's requests in the hours that end after `since`.
+    /// Returns each team's request count for each hour that ends after `since`.
     pub(crate) async fn hourly_counts(&self, since: Millis) -> Result<Vec<HourlyCount>, StoreError> {
         let sql = "SELECT projects.parent_id, at, CAST(SUM(requests) AS BIGINT) FROM usage_hourly \
                    JOIN scopes AS own ON own.id = key_id JOIN scopes AS projects ON projects.id = own.parent_id \
@@ -127,7 +127,8 @@ impl Store {
         Ok(end)
     }
 
-    /// Deletes some of what is older than these times. Returns whether there may be more.
+    /// Deletes one batch of request records and of hourly data older than these times. Returns whether there may be
+    /// more.
     pub(crate) async fn prune(&self, requests_before: Millis, hours_before: Millis) -> Result<bool, StoreError> {
         let mut deleted = 0;
         for (table, column, before) in [
@@ -155,14 +156,16 @@ struct SortedRecords<'a> {
 }
 
 fn sort_records<'a>(batches: &[&'a UsageBatch], now: Millis) -> SortedRecords<'a> {
-    // A record from a clock that is ahead is stored under another time, where a later one would not find it.
+    // Progress records dated in the future are skipped. They would be stored with a clamped time, so the record that
+    // replaces them would not find them.
     let all = batches
         .iter()
         .copied()
         .flat_map(|batch| batch.progress.iter().filter(move |record| record.at <= now).chain(&batch.records));
     let (with_progress, mut records): (Vec<&UsageRecord>, Vec<&UsageRecord>) =
         all.partition(|record| record.replaces_progress || record.status == UNFINISHED_STATUS);
-    // Behind another gateway two requests can share an id, and both are charged.
+    // Every final record is kept, since behind a third-party gateway two requests can share an id, and both are
+    // charged.
     records.extend(with_progress.iter().copied().filter(|record| record.status != UNFINISHED_STATUS));
     let latest_progress = with_progress.into_iter().map(|record| (key_of(record), record)).collect();
     SortedRecords { records, latest_progress }

@@ -97,7 +97,7 @@ async fn create(ApiCall { hub, actor, input, .. }: ApiCall<NewScope>) -> Result<
     Ok(report(&hub, edited, issued, warnings))
 }
 
-/// This is all that someone who is not an operator may create.
+/// Creates a key in the caller's own project. Callers who are not operators may create nothing else.
 async fn create_own_key(hub: &Hub, account: &Account, key: NewScope) -> Result<ChangeReport, ApiError> {
     let own_project = hub.tenants.read(|tree, _| tree.project_of(account).map(|project| project.scope.path.clone()));
     let is_plain = key.limits == Limits::default() && key.token.is_none() && matches!(key.delivery, Delivery::Shown);
@@ -156,7 +156,7 @@ async fn show_limits(ApiCall { hub, actor, input, .. }: ApiCall<PathQuery>) -> R
     let state = hub.tenants.state.lock();
     let entry = state.tree.find(&path).ok_or_else(|| RegistryError::from(TenancyError::NotFound(path.clone())))?;
     let mut view = views::limits_view(&state, entry, &models, now());
-    // An organisation's spend is largely that of other teams.
+    // The organisation's spend is hidden, since it is largely that of other teams.
     if !actor.sees_everything()
         && let Some(org) = view.items.first_mut()
     {

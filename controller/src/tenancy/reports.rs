@@ -37,7 +37,7 @@ use crate::{
 
 const DEFAULT_LIMIT: u32 = 100;
 const MAX_LINE_BYTES: usize = 1 << 20;
-/// A restore holds up every other write.
+/// The longest wait for a line of a backup. A stalled upload must fail, since a restore blocks every other write.
 const LINE_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Narrows a query to what the caller may see.
@@ -47,7 +47,7 @@ async fn authorise(query: &mut ReportQuery, tenants: &TenantRegistry, actor: &Ac
     Ok(check_path(query, tenants)?)
 }
 
-/// A mistyped path must not pass for one that has spent nothing.
+/// Fails if the query's path has never existed, since a mistyped path would otherwise look as if it had spent nothing.
 fn check_path(query: &ReportQuery, tenants: &TenantRegistry) -> Result<(), RegistryError> {
     match &query.under {
         Some(path) if !tenants.read(|tree, _| tree.has_had(path)) => Err(TenancyError::NotFound(path.clone()).into()),
@@ -156,7 +156,7 @@ pub(super) async fn restore(
     let mut lines = FramedRead::new(bytes, LinesCodec::new_with_max_length(MAX_LINE_BYTES));
     let timely = (&mut lines).timeout(LINE_TIMEOUT).map(|line| line?.map_err(io::Error::other));
     let restored = recovery::restore(&hub.tenants, timely, replace, &revive, actor.name()).await;
-    // A client that is still sending would see a broken pipe instead of the answer.
+    // Drain the body, or a client that is still sending would see a broken pipe instead of the response.
     let _ = tokio::time::timeout(LINE_TIMEOUT, tokio::io::copy(lines.get_mut(), &mut tokio::io::sink())).await;
 
     let RestoreOutcome { rows, carried, keys_as_of, accounts_as_of, revision } = restored?;

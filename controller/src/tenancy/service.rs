@@ -1,4 +1,4 @@
-//! The gRPC service from which pickers get keys, and to which they bring usage.
+//! The gRPC service from which pickers get keys, and to which they report usage.
 
 use std::{pin::Pin, sync::Arc};
 
@@ -28,7 +28,7 @@ use crate::{
     },
 };
 
-/// Before the name of a gateway that is a pod.
+/// The prefix of a gateway's name if the gateway is a Kubernetes pod.
 pub(crate) const POD_PREFIX: &str = "pod/";
 
 /// The service for one connection.
@@ -36,7 +36,7 @@ pub(crate) struct Service {
     hub: Arc<Hub>,
     caller: Caller,
     stop: CancellationToken,
-    /// Reviewing a token for each report would load the API server.
+    /// The caller is authenticated once per connection, since a TokenReview for each call would load the API server.
     authenticated_name: OnceCell<Option<String>>,
 }
 
@@ -49,7 +49,8 @@ impl Service {
         self.authenticated_name.get_or_try_init(|| self.caller.authenticate(Role::Picker, call)).await.map(drop)
     }
 
-    /// Names an admitted caller. A pod goes by the name in its token, so that it can be forgotten when it is gone.
+    /// Returns the gateway's name. A pod is named after the pod name in its token, so that it can be forgotten when the
+    /// pod is deleted.
     fn gateway_name(&self, claimed: &str) -> String {
         match (&self.caller, self.authenticated_name.get()) {
             (Caller::Unknown(_), Some(Some(pod))) => format!("{POD_PREFIX}{pod}"),

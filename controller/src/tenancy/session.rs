@@ -15,7 +15,7 @@ use crate::{
     handler::Shared,
 };
 
-/// Gives a session to the `ctl` whose code someone has typed into the console.
+/// Issues a session token to `llmgw ctl login`, once a user has typed its code into the console.
 pub(crate) async fn redeem(State(hub): Shared, headers: HeaderMap) -> Result<Json<SessionToken>, ApiError> {
     let code = secret::login_code(bearer(&headers)?);
     let approver = hub.console.ctl_logins.take(&code).ok_or(ApiError::LoginPending)?;

@@ -72,7 +72,8 @@ pub(crate) fn scope_state(tree: &Tree, Entry { scope, deleted_at, link, .. }: &E
     }
 }
 
-/// Models may come later than the limits that name them, so these are no errors.
+/// Warns of unknown models in `limits`, and of a budget fallback that is not free. These are not errors, since a model
+/// may be created or changed after the limits that name it.
 pub(super) fn model_warnings(path: &Path, limits: &Limits, models: &Models) -> Vec<String> {
     let named = limits.models.iter().flatten().chain(&limits.budget_fallback);
     let unknown = named

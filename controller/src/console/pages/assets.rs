@@ -1,4 +1,4 @@
-//! The files that are built into the binary.
+//! The console's scripts, style sheet and icon, which are embedded in the binary.
 
 use std::sync::LazyLock;
 
@@ -10,7 +10,7 @@ use crate::{console::page::PageResult, error::ApiError};
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
-/// A file that the build script has fetched.
+/// Embeds a file from an npm package that the build script has fetched.
 macro_rules! library {
     ($path:literal) => {
         include_str!(concat!(env!("OUT_DIR"), "/node_modules/", $path))

@@ -1,4 +1,4 @@
-//! Who changed what.
+//! The audit log page.
 
 use axum::{Extension, extract::Query};
 use llmgw_controller_core::{api::AuditEntry, tenancy::Email};

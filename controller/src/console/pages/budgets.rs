@@ -1,4 +1,4 @@
-//! What people should know before they send a request: budgets that are nearly spent, and that content is exported.
+//! Notices about budgets that are nearly spent, and about the export of prompts and answers.
 
 use llmgw_controller_core::tenancy::BudgetWarning;
 use llmgw_tenancy::{Path, instant};

@@ -1,4 +1,5 @@
-//! The playground. The browser calls the ordinary chat route with its cookie, and Envoy trades that for a key here.
+//! The chat playground. The browser calls the ordinary chat route with its session cookie, and Envoy calls `exchange`
+//! to swap the cookie for an API key.
 
 use std::time::Duration;
 

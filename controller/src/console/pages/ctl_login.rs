@@ -1,4 +1,5 @@
-//! Logging `llmgw ctl` in. The code is typed and not linked to, so that one click cannot log in someone else's.
+//! The page that approves an `llmgw ctl login`. The user must type the code, so that clicking an attacker's link cannot
+//! log in the attacker's terminal.
 
 use axum::Extension;
 use llmgw_controller_core::throttle::Attempt;

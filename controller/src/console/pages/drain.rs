@@ -1,4 +1,4 @@
-//! What a cordon or a drain would do, before it is done.
+//! The page that previews the effects of cordoning or draining a node.
 
 use axum::{Extension, extract::Query};
 use llmgw_controller_core::{AdminError, Cordon, DrainPreview, ReplicaDrainPreview};

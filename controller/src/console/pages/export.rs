@@ -46,7 +46,7 @@ pub(in crate::console) struct ExportForm {
     labels: String,
 }
 
-/// `from` and `to` are those of the page that it is on.
+/// The CSV download form. `from` and `to` are the time range of the usage page that shows the form.
 pub(super) fn form(under: &str, level: Level, from: Millis, to: Millis) -> Form {
     let day = |name, label, at| Field { is_required: true, ..Field::text(name, label, &date(at)).of_kind("date") };
     let fields = vec![

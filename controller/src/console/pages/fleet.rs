@@ -1,4 +1,4 @@
-//! The picture of the fleet: fabrics, their nodes, each GPU and the replica on it.
+//! The fleet page: a diagram of the fabrics, their nodes, and the replica on each GPU.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,9 +16,9 @@ use crate::{
     handler::Params,
 };
 
-/// Beyond this many nodes there are pages, under a map of them all.
+/// With more nodes than this, the node cards are paginated below a compact map of all matching nodes.
 const PER_PAGE: usize = 60;
-/// As in the style sheet.
+/// Must match the number of columns of `.gpus` in `console.css`.
 const GPUS_PER_ROW: usize = 8;
 const COLOURS: usize = 8;
 const VIEWS: [(&str, &str); 3] = [("", "All"), ("trouble", "In trouble or closed"), ("free", "With free GPUs")];
@@ -138,7 +138,8 @@ pub(super) fn by_name(replicas: &[ReplicaView]) -> Replicas<'_> {
     replicas.iter().map(|replica| (&*replica.name, replica)).collect()
 }
 
-/// The replica on each GPU. Where the kubelet chooses the GPUs, only their number is known, so they go in order.
+/// Returns the replica on each of the node's GPUs. If the kubelet chooses the GPUs, only each replica's GPU count is
+/// known, so the replicas are assigned to the busy GPUs in order.
 pub(super) fn holders<'a>(node: &NodeView, replicas: &Replicas<'a>) -> Vec<Option<&'a ReplicaView>> {
     let on_node = node.replicas.iter().filter_map(|name| replicas.get(&**name).copied());
     let mut counted = on_node.flat_map(|replica| {

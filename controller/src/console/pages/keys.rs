@@ -78,7 +78,7 @@ async fn page<'a>(
     };
     let team = project.path.parent().unwrap_or_else(|| project.path.clone());
     page.lead = Some(format!("You are in the team {team}."));
-    // A new secret must be shown even if this fails.
+    // A newly created key's secret must be shown even if this query fails.
     let last_uses = tenants.store.last_uses(Some(project.id)).await.unwrap_or_default();
     let (stats, keys) = tenants.read(|tree, spending| {
         let [today, month] = Period::BOTH.map(|period| money(spending.during(project.id, period, now())));

@@ -1,4 +1,4 @@
-//! The first page: what is served, and how to call it.
+//! The landing page: the models that are served, and how to call them.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -136,7 +136,7 @@ fn is_allowed(route: &ModelRoute, limits: &[Limits]) -> bool {
     limits.iter().filter_map(|level| level.models.as_ref()).all(|list| list.iter().any(names_route))
 }
 
-/// To clients, an adapter is a model.
+/// Returns a route for each of the model's LoRA adapters and one for the model, since clients see adapters as models.
 fn with_adapters(mut route: ModelRoute) -> Vec<ModelRoute> {
     let adapters = std::mem::take(&mut route.adapters).into_iter();
     let adapters = adapters.map(|adapter| ModelRoute {

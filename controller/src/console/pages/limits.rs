@@ -1,4 +1,4 @@
-//! Every limit that binds a person's keys, and what is left of it.
+//! The table of every limit that applies to a person's keys, and of how much of each is left.
 
 use std::collections::HashMap;
 

@@ -34,7 +34,7 @@ pub(in crate::console) struct LoginForm {
     team: String,
     new: String,
     again: String,
-    /// The page that wanted a login.
+    /// The page to return to after the login.
     next: String,
 }
 
@@ -61,7 +61,7 @@ pub(in crate::console) async fn log_in(Extension(context): ContextExtension, for
     })
 }
 
-/// Gives the browser its new session, and sends it on to the page that wanted the login.
+/// Sets the session cookie and redirects to `next`, or to a default page if `next` is not a console page.
 pub(super) fn start_session(context: &RequestContext, token: &str, next: &str) -> Response {
     let is_ours =
         next == "/chat" || (next.starts_with("/console/") && next.bytes().all(|byte| byte.is_ascii_graphic()));

@@ -70,17 +70,17 @@ fn parse_time_field(text: &str) -> Result<Option<Millis>, ApiError> {
     Ok(Some(timestamp.as_millisecond()))
 }
 
-/// What the user may see: a team admin their team, and a member their project. `None` for everything.
+/// Returns the highest path that the user may see: a team admin's team or a member's project. `None` means everything.
 fn reach(context: &RequestContext) -> Result<Option<Path>, ApiError> {
     actor::within_reach(&context.hub.tenants, context.me()?, None)
 }
 
-/// The path that the user has typed, or else all that they may see.
+/// Parses `under` and checks that the user may see it. If it is empty, returns the same as [`reach`].
 fn within_reach(context: &RequestContext, under: &str) -> Result<Option<Path>, ApiError> {
     let Some(under) = actor::within_reach(&context.hub.tenants, context.me()?, parse_field(under)?)? else {
         return Ok(None);
     };
-    // A mistyped path must not pass for one that has had no requests.
+    // A mistyped path must give an error, or it would look like a path without requests.
     if !context.hub.tenants.read(|tree, _| tree.has_had(&under)) {
         return Err(RegistryError::from(TenancyError::NotFound(under)).into());
     }

@@ -107,7 +107,7 @@ fn find(context: &RequestContext, name: &str) -> Result<NodeView, AdminError> {
     context.hub.read(|fleet, _| fleet.node_view(name)).ok_or_else(|| AdminError::UnknownNode(name.into()))
 }
 
-/// A cordon and a drain first show what they would do.
+/// The node's action controls. Cordon and Drain link to a preview page, while Uncordon acts at once.
 fn controls(node: &NodeView) -> [Block; 2] {
     let link = |label: &str, act| (format!("{label}…"), url("/console/drain", &[("name", &node.name), ("act", act)]));
     let links = [

@@ -25,7 +25,7 @@ use crate::{
     store::{Split, TrafficFilter},
 };
 
-/// Each check with its title and the page that tells more. Those that clients feel most come first.
+/// Each check's name, title and link to a page with details. The checks that affect clients most come first.
 const CHECKS: [(&str, &str, (&str, &str)); 11] = [
     ("gateways", "Gateways", GATEWAYS),
     ("envoy", "Envoy", GATEWAYS),

@@ -1,4 +1,5 @@
-//! Single requests, refused ones too, and what became of one. Each user finds only those within their reach.
+//! The pages for searching requests, including refused ones, and for one request's details. Users find only the
+//! requests of keys that they may see.
 
 use axum::{Extension, extract::Query};
 use llmgw_controller_core::{api::RequestRecord, tenancy::Role};
@@ -152,7 +153,8 @@ async fn find(context: &RequestContext, search: &Search, id: &str) -> Result<Vec
         reach.as_ref().is_none_or(|top| key.is_some_and(|key| key.is_within(top)))
     };
     let recent = explain(&context.hub, id).await.filter(is_within_reach);
-    // A request that its picker knows, and that never queued, has no usage. Looking for that would read the whole day.
+    // If the picker says that the request is unfinished or never queued, the store is skipped: searching for a usage
+    // record that does not exist would scan a whole day.
     let may_be_stored = recent.as_ref().is_none_or(|request| request.finished && request.queue.is_some());
     let mut stored = None;
     if may_be_stored {
@@ -198,7 +200,8 @@ fn tokens(request: &RequestRecord, tokens: Option<i64>) -> Option<String> {
     Some(format!("{mark}{}", count(u64::try_from(tokens?).ok()?)))
 }
 
-/// `recent` comes from the request's picker, and `stored` from the store. Where both know a fact, the picker's is shown.
+/// Lists a request's details. `recent` comes from its picker, and `stored` from the store. If both have a value, the
+/// picker's is shown.
 fn facts(recent: Option<&Explanation>, stored: Option<&RequestRecord>) -> Block {
     let no_explanation = Explanation::default();
     let no_record = RequestRecord::default();

@@ -38,7 +38,7 @@ const STALE: ApiError = ApiError::Forbidden("this sign-in is too old, or was beg
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(in crate::console) struct Parameters {
-    /// The page that wanted a login.
+    /// The page to return to after the login.
     next: String,
     state: String,
     code: String,
@@ -141,7 +141,7 @@ async fn needs_refresh_token(context: &RequestContext, provider: &Provider, pers
     Ok(has_access && !has_one && provider.wants_offline_access().await)
 }
 
-/// Returns the session's token.
+/// Stores the person's groups and refresh token, and signs them in. Returns the session token.
 async fn sign_in(
     context: &RequestContext,
     person: &Person,
@@ -155,7 +155,7 @@ async fn sign_in(
         context.throttle(throttle::Attempt::Change(account.id))?;
     }
     let _guard = provider(context)?.update_lock.lock().await;
-    // First, so that someone whose groups are gone loses their access even though they are refused here.
+    // The groups are stored first, so that a person who has lost their groups loses access even if the sign-in fails.
     let subject = (person.issuer.clone(), person.subject.clone());
     tenants.use_store(tenants.store.confirm_sign_on(&subject, Some(&person.groups), refresh_token, now())).await?;
     let actor = known.as_ref().map_or(&person.email, |account| &account.email).text();

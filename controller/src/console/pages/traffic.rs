@@ -33,7 +33,7 @@ const SPANS: [(&str, &str); 6] = [
     ("10080", "A week"),
 ];
 const DEFAULT_MINUTES: i64 = 60;
-/// A longer span has coarser steps.
+/// A time span of more minutes than this uses the coarse resolution.
 const MAX_FINE_STEPS: i64 = 180;
 const MAX_LISTED: usize = 100;
 
@@ -102,7 +102,8 @@ impl Selection {
 pub(in crate::console) async fn show(Extension(context): ContextExtension, query: Params<Selection>) -> PageResult {
     let Query(selection) = query?;
     let activity = current_activity(&context.hub);
-    // A long span is much to read again every few seconds, and a past one does not change.
+    // The page refreshes itself only for a short, current span. A long span is costly to query, and a past one is
+    // fixed.
     let is_live = selection.until.is_empty() && selection.minutes() <= MAX_FINE_STEPS;
     let page = if is_live { Page::live(&context, "Traffic") } else { Page::new(&context, "Traffic") };
     let page = page.with(selection.form(&activity));
@@ -136,7 +137,7 @@ async fn history(context: &RequestContext, selection: &Selection) -> Result<[Blo
     Ok([table.into(), Block::Charts(charts(&steps, &filter))])
 }
 
-/// The first `max_rows` groups, of which those with the most requests that were not served, or served late, come first.
+/// Builds a table of the worst `max_rows` groups, ranked by unserved requests and then by requests that missed the SLO.
 pub(super) fn table(
     mut title: String,
     split: Split,

@@ -33,11 +33,11 @@ const MANAGER: &str = "llmgw-controller";
 const TICK: Duration = Duration::from_secs(10);
 const MIN_PAUSE: Duration = Duration::from_millis(100);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
-/// So that a new Replica does not wait behind a thousand nodes.
+/// Caps the writes of one pass, so that a new Replica does not wait behind a thousand GpuNode updates.
 const MAX_WRITES_A_PASS: usize = 512;
 const CONCURRENT_WRITES: usize = 16;
 const WRITE_TIMEOUT: Duration = Duration::from_secs(15);
-/// How long the watch has to show a write. After that, the write is repeated if the object differs.
+/// How long to wait for a write to appear in the watch. After that, the write is repeated if the object differs.
 const WATCH_TIMEOUT: Duration = Duration::from_secs(60);
 
 type Key = (Kind, String);
@@ -49,7 +49,7 @@ pub(super) struct Mirror {
     declared: Arc<Mutex<Declared>>,
     /// The writes that the watch has not shown yet, or has shown with different content.
     written: BTreeMap<Key, Written>,
-    /// The uid of each Replica. One that was deleted is drained, and must not be made again.
+    /// The uid of each Replica. Writes carry it, so that they do not recreate a Replica that someone has deleted.
     replicas: BTreeMap<String, String>,
 }
 
@@ -63,7 +63,7 @@ struct Written {
 }
 
 impl Written {
-    /// The object was deleted and made again, and the new one has nothing of this write.
+    /// Whether the object has been deleted and recreated since this write, which is then lost.
     fn is_for_replaced_object(&self, seen: Option<&Observed>) -> bool {
         seen.zip(self.uid.as_ref()).is_some_and(|(seen, uid)| seen.object.uid != *uid)
     }
@@ -92,11 +92,11 @@ impl Mirror {
         loop {
             passes.mark_unchanged();
             let began = Instant::now();
-            // In a large fleet this takes long enough to hold up the streams.
+            // Planning runs on a blocking thread, since in a large fleet it is slow enough to delay the gRPC streams.
             let shared_hub = hub.clone();
             let (mut writes, mirror) = match spawn_blocking(move || (self.plan(&shared_hub), self)).await {
                 Ok(planned) => planned,
-                // A leader that went on would no longer save its state.
+                // The panic is propagated, since the leader would otherwise keep running without saving its state.
                 Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
                 Err(_) => return,
             };
@@ -153,7 +153,8 @@ impl Mirror {
             let all = objects.kinds[kind].borrow();
             let (version, digest) = all.get(key).map(|seen| (&seen.version, seen.digest)).unzip();
             let is_shown = version.is_some() && version == write.version.as_ref();
-            // A field of someone else's makes it differ for good, and writing again would not help.
+            // A write whose result differs is remembered, so that it is not repeated. The difference is a field that
+            // someone else has set, which writing again would not remove.
             if is_shown { digest != write.digest } else { write.at.elapsed() < WATCH_TIMEOUT }
         });
     }
@@ -206,7 +207,7 @@ impl Mirror {
         deletions
     }
 
-    /// Returns the first failure.
+    /// Sends the writes concurrently, and returns the first error message, if any.
     async fn apply_writes(&mut self, writes: Vec<Write>) -> Option<String> {
         let client = &self.client;
         let send = async |Write { key, body }| {
@@ -239,7 +240,7 @@ impl Mirror {
     }
 }
 
-/// Returns the object, unless it is gone.
+/// Applies `body`, or deletes the object if `body` is `None`. Returns the object, or `None` if it no longer exists.
 async fn send(client: &Client, (kind, key): &Key, body: Option<Value>) -> kube::Result<Option<DynamicObject>> {
     let (namespace, name) = key.split_once('/').map_or((None, &**key), |(namespace, name)| (Some(namespace), name));
     let api = kind.api(client, namespace);

@@ -1,4 +1,4 @@
-//! The objects that should exist, as far as they are the controller's.
+//! Computes the objects and statuses that the controller should have in the API server.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,7 @@ use crate::{
     },
 };
 
-/// Calls `want` with each object's kind, key and body. One without a body is neither written nor deleted.
+/// Calls `want` with each object's kind, key and body. An object whose body is `None` is neither written nor deleted.
 pub(super) fn each(
     hub: &Hub,
     objects: &Objects,
@@ -23,7 +23,8 @@ pub(super) fn each(
 ) {
     let (checkpoint, replicas, models) =
         hub.read(|fleet, now| (fleet.checkpoint(), fleet.replica_views(), fleet.model_views(now)));
-    // A change of leader would otherwise turn every condition to unknown for a moment.
+    // While a new leader catches up, statuses that it does not know yet are left as they are. Otherwise every condition
+    // would briefly turn `Unknown`.
     let is_catching_up = hub.read(|fleet, now| fleet.is_catching_up(now));
     let Some(checkpoint) = checkpoint else { return };
     let state = |part, name: &str| State::text(checkpoint.part(part, name), None);
@@ -56,14 +57,14 @@ pub(super) fn each(
     }
 
     let mut models = BTreeMap::from_iter(models.into_iter().map(|view| (view.name.clone(), view)));
-    // Copied, since `want` borrows them too.
+    // The maps are cloned, since `want` borrows the same watch channels.
     let [seen_models, seen_pools] = [Kind::Model, Kind::Pool].map(|kind| objects.kinds[&kind].borrow().clone());
     for (key, seen) in seen_models {
         let name = &seen.object.name;
         let generation = seen.object.generation;
         let status = if seen.namespace.as_ref() == Some(&objects.namespace) {
             let view = models.remove(name);
-            // The fleet has yet to act on a new one.
+            // No status is written until the fleet has acted on the Model's latest generation.
             let is_current =
                 view.as_ref().is_none_or(|view| view.observed_generation == view.generation && !is_catching_up);
             let verdict = declared.model_verdict(name).filter(|verdict| verdict.generation == generation);
@@ -81,7 +82,7 @@ pub(super) fn each(
         };
         want(Kind::Model, key, status.map(|status| json!({"status": status})));
     }
-    // Apart from the rest, so that the fleet is never held for long.
+    // This is a separate read, so that the fleet's lock is never held for long.
     let (pools, nodes) = hub.read(|fleet, _| (fleet.pool_views(), fleet.node_views()));
     for name in seen_pools.into_keys() {
         let view = pools.iter().find(|pool| pool.name == name);

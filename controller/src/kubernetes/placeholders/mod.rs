@@ -1,5 +1,5 @@
-//! Pods that stand for replicas without a place. Node autoscalers add nodes only for pods that the scheduler cannot
-//! place, and an engine's own pod is tied to a node that exists.
+//! Placeholder pods, which make a node autoscaler add nodes for replicas that cannot be placed. Autoscalers react only
+//! to unschedulable pods, and a real engine pod is always pinned to an existing node.
 
 mod plan;
 

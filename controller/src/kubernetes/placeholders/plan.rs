@@ -1,4 +1,5 @@
-//! Which placeholders there should be. They give way to every engine, also to one that cannot preempt them.
+//! Decides which placeholder pods should exist. A placeholder is removed when an engine pod needs its node, even if
+//! that pod cannot preempt it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,7 +11,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::kubernetes::engine_pods::EnginePod;
 
-/// Leaves room for a hash and two numbers within a label.
+/// The most bytes of a Model's name in a placeholder's name, leaving room for a hash and two numbers in a label value.
 const MAX_STEM: usize = 32;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -23,7 +24,8 @@ pub(super) struct Observed {
 
 #[derive(Default)]
 pub(super) struct Planner {
-    /// The groups that have left a node to an engine's pod, and that stay away until that pod is bound or gone.
+    /// Maps each group that has given up a node to the engine pod that needs the node. The group is not recreated until
+    /// that pod is bound or gone.
     yielding: BTreeMap<String, String>,
 }
 

@@ -1,4 +1,4 @@
-//! Team resources: each is applied to the tenancy tree, has its keys delivered, and is told how that went.
+//! Applies each Team resource to the tenancy tree, delivers its keys as Secrets, and writes its status.
 
 mod secrets;
 
@@ -61,7 +61,7 @@ pub(super) async fn follow(client: Client, hub: &Hub) {
             }
         }
         teams = latest;
-        // The store's own errors are in the log.
+        // The tenant registry logs store errors itself.
         if reconciler.pass(hub, &resources, true).await.is_ok() {
             let mut undelivered = BTreeMap::new();
             for (name, resource) in &resources {

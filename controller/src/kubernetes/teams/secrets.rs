@@ -1,4 +1,5 @@
-//! Delivers a Team's keys as Secrets. The controller has no right to any Secret until a namespace grants it one.
+//! Delivers a Team's keys as Secrets. The controller can access a namespace's Secrets only after a RoleBinding there
+//! allows it.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -22,7 +23,7 @@ use super::{CALL_TIMEOUT, Kind, Resources};
 use crate::{hub::Hub, source::ACTOR, state::tenants::RegistryError};
 
 const ENTRY: &str = "api-key";
-/// How soon a Secret that was deleted or changed is put right.
+/// The resync interval, which repairs a Secret that someone has deleted or changed.
 const RESYNC_INTERVAL: Duration = Duration::from_secs(30);
 const RETRY_INTERVAL: Duration = Duration::from_secs(4);
 
@@ -156,7 +157,7 @@ impl Delivery<'_> {
         self.hub.tenants.read(|tree, _| tree.find(self.key).is_some_and(|key| key.has_current_secret(held)))
     }
 
-    /// Kubernetes deletes the Secret with its Team.
+    /// The owner reference to the Team, which makes Kubernetes delete the Secret with the Team.
     fn owner(&self) -> OwnerReference {
         let resource = Kind::Team.resource();
         OwnerReference {

@@ -13,7 +13,7 @@ use tracing::{info, warn};
 use super::{RegistryError, TICK, TenantRegistry, WRITE_TIMEOUT, now};
 
 const MAX_WAITING: usize = 10_000;
-/// An entry that has waited longer says when its change was made.
+/// An entry that is stored later than this gets a `madeAt` detail with the time of the change.
 const MAX_DELAY: Duration = Duration::from_secs(3);
 
 struct Entry {
@@ -34,7 +34,7 @@ impl FleetAudit {
         });
     }
 
-    /// Returns when all entries are stored, or after a short wait if the store is away.
+    /// Returns when all entries are stored, or after `MAX_DELAY` if the store is unavailable.
     pub(crate) async fn flush(&self) {
         let _ = timeout(MAX_DELAY, self.0.subscribe().wait_for(VecDeque::is_empty)).await;
     }

@@ -21,12 +21,12 @@ const SAVE_TIMEOUT: Duration = Duration::from_secs(1);
 #[derive(Clone, Default)]
 pub(crate) struct GatewayTracker {
     gateways: watch::Sender<Gateways>,
-    /// Counts the attempts to save them that have ended.
+    /// Counts the finished attempts to save `gateways` to the store.
     saves: watch::Sender<u64>,
     save_due: Arc<Notify>,
 }
 
-/// One gateway's watch, for as long as it is open.
+/// Marks a gateway as connected until this is dropped.
 pub(crate) struct Connection {
     tracker: GatewayTracker,
     name: String,
@@ -38,7 +38,7 @@ impl GatewayTracker {
         self.change(|gateways| gateways.connect(&name));
         let connection = Connection { tracker: self.clone(), name };
         let mut saves = self.saves.subscribe();
-        // The attempt that is under way may have begun before the change.
+        // Wait for two save attempts, since the one in progress may have begun before this change.
         let enough = *saves.borrow() + 2;
         let saved = async {
             while *saves.borrow_and_update() < enough {
@@ -78,7 +78,7 @@ impl GatewayTracker {
         self.views(0).into_iter().filter(|view| view.state == GatewayState::Away).map(|view| view.name).collect()
     }
 
-    /// Waits for them to confirm `revision`, and returns those that have not.
+    /// Waits a few seconds for the gateways to confirm `revision`, and returns the gateways that have not.
     pub(crate) async fn unconfirmed(&self, revision: i64) -> Vec<GatewayView> {
         let lagging = |gateways: &Gateways| {
             Vec::from_iter(gateways.views(revision, now()).into_iter().filter(|view| !view.has_confirmed))

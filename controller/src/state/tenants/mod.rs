@@ -39,7 +39,7 @@ use crate::{
     store::{OpenError, Store, StoreError},
 };
 
-/// Spend is pushed, and the store is asked for changes from elsewhere, this often.
+/// How often spend is pushed to pickers, and the store is polled for changes made by others.
 const TICK: Duration = Duration::from_millis(250);
 const LOAD_TIMEOUT: Duration = Duration::from_secs(5);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(25);
@@ -83,13 +83,13 @@ pub(crate) struct State {
     pub(crate) last_withdrawal: i64,
     /// The store has been deleted or emptied. Any change to it is a restore or a fresh start, and ends that.
     is_lost: bool,
-    /// The versions that gateways have been given while the store could not take them.
+    /// The versions that were sent to gateways while the store was unavailable, and that are not stored yet.
     unstored_versions: Vec<StoreVersion>,
     pub(crate) spending: Spending,
     unfinished: Unfinished,
-    /// By served name.
+    /// The users of each model's prefix cache, by served name.
     cache_users: BTreeMap<String, CacheUsers>,
-    /// By the issuer's name in the settings.
+    /// Each issuer's public keys, by the issuer's name in the settings.
     key_sets: BTreeMap<String, KeySet>,
 }
 
@@ -104,7 +104,7 @@ impl State {
 struct WriterState {
     /// Usage may have reached the store without reaching the in-memory spend, which must then be recounted.
     must_recount: bool,
-    /// Withdrawals that are in force although the store could not take them, oldest first.
+    /// Changes that remove access and are already in force, but could not be stored yet. The oldest is first.
     unstored: VecDeque<PendingChange>,
 }
 
@@ -120,7 +120,7 @@ pub(crate) struct EditOutcome {
     pub(crate) notes: Vec<Note>,
     /// The change is in force, but has not been written to the store yet.
     pub(crate) is_unstored: bool,
-    /// The gateways that have not confirmed it, if it takes access away.
+    /// If the change removes access, the gateways that have not confirmed it.
     pub(crate) unconfirmed: Vec<GatewayView>,
     pub(crate) revision_to_confirm: Option<i64>,
 }
@@ -132,13 +132,13 @@ pub(crate) struct TenantRegistry {
     pub(crate) fleet_audit: FleetAudit,
     pub(crate) traffic_log: TrafficLog,
     pub(crate) records_stored: AtomicU64,
-    /// The newest tree of a gateway that has keys which this store has never had.
+    /// The newest tree that a gateway has offered from a lost or different store. It is kept for a later restore.
     offer: Mutex<Option<Offer>>,
     cannot_read: AtomicBool,
     cannot_write: AtomicBool,
     settings: Arc<Settings>,
     started: Instant,
-    /// Events are sent only while this is locked, so that a watch can begin at an exact point.
+    /// Events are sent only while this is locked, so that a new subscriber misses no event after its snapshot.
     pub(crate) state: Mutex<State>,
     events: broadcast::Sender<TenantEvent>,
     is_loaded: watch::Sender<bool>,
@@ -192,7 +192,7 @@ impl TenantRegistry {
         if self.is_lost() { Err(RegistryError::Lost) } else { Ok(()) }
     }
 
-    /// Returns only if a newer llmgw has taken the store over.
+    /// Runs the registry's background tasks. Returns only if a newer llmgw has migrated the store.
     pub(crate) async fn run(&self) -> OpenError {
         let follow = async {
             loop {
@@ -230,7 +230,7 @@ impl TenantRegistry {
     async fn refresh(&self, writer: &mut WriterState) -> Result<(), StoreError> {
         let known = self.state.lock().version;
         let is_loaded = *self.is_loaded.borrow();
-        // A store that has been emptied has no revision to tell.
+        // This query fails on a store that has been emptied. That is not an error here, and leads to a reload.
         let revision = async { Ok(self.store.revision().await.ok()) };
         if is_loaded && self.store.within(WRITE_TIMEOUT, revision).await? == Some(known.revision) {
             return Ok(());
@@ -314,7 +314,8 @@ impl TenantRegistry {
         Ok((result, editor.finish()))
     }
 
-    /// Returns when the change is stored and on its way to the pickers. One that takes access away also waits for them.
+    /// Applies an edit, and returns once it is stored and broadcast to the pickers. An edit that removes access also
+    /// waits for the gateways to confirm it.
     pub(crate) async fn edit<T>(
         &self,
         actor: &str,
@@ -412,7 +413,8 @@ impl TenantRegistry {
         let mut writer = self.lock_writer().await?;
         self.catch_up(&mut writer).await?;
         self.refuse_if_lost()?;
-        // This usage belongs to a store that was lost, and a restore would erase it.
+        // The store has never had a key, so this usage belongs to a lost store. It is refused, since a restore would
+        // erase it.
         if self.state.lock().version.revision == 0 {
             return Err(RegistryError::Blank);
         }

@@ -11,31 +11,33 @@ use tracing::{error, warn};
 use super::{READ_ALL_TIMEOUT, RegistryError, TenantRegistry, WRITE_TIMEOUT, now};
 use crate::store::history::{INIT, RECOVER, RESTORE, store_note};
 
-/// After a start of the controller, gateways have come back and offered their keys within this time.
+/// After the controller starts, gateways are expected to reconnect and offer their trees within this time.
 const GATEWAY_RECONNECT_GRACE: Duration = Duration::from_secs(2);
-/// The actor of what is learned from a gateway.
+/// The actor in the audit log for changes that are recovered from a gateway.
 const GATEWAY: &str = "gateway";
 
-/// A gateway's whole tree.
+/// A gateway's copy of the whole tenant tree, which it sends when the store lacks changes that the gateway has.
 #[derive(Clone)]
 pub(crate) struct Offer {
     pub(crate) version: StoreVersion,
     pub(crate) scopes: Vec<Scope>,
 }
 
-/// What a gateway that asks to watch is told.
+/// The response to a gateway that asks to watch the tenant tree.
 pub(crate) enum WatchDecision {
     Watch,
-    /// It should offer its tree, for this reason.
+    /// The gateway must first send its tree as an [`Offer`], for this reason.
     Offer(RegistryError),
 }
 
 pub(crate) struct RestoreOutcome {
     pub(crate) rows: u64,
     pub(crate) carried: CarriedOver,
-    /// Set if nothing knew of later changes: the time of the backup's last one.
+    /// The time of the backup's last change. It is set if neither a gateway nor the old store could supply later
+    /// changes.
     pub(crate) keys_as_of: Option<Millis>,
-    /// The same, if the changes are known only from a gateway, which knows no passwords or roles.
+    /// The time of the backup's last change. It is set if later changes came only from a gateway, which has no
+    /// passwords or roles.
     pub(crate) accounts_as_of: Option<Millis>,
     pub(crate) revision: i64,
 }

@@ -10,7 +10,7 @@ use tokio::time::sleep;
 use super::{TICK, TenantRegistry, WRITE_TIMEOUT, now};
 
 const INTERVAL: Duration = Duration::from_secs(2);
-/// Reached only while the store is away.
+/// The oldest errors are dropped beyond this number, which is reached only while the store is unavailable.
 const MAX_UNSTORED_ERRORS: usize = 50_000;
 
 #[derive(Default)]

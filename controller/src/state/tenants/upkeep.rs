@@ -83,7 +83,8 @@ async fn save_runtime_state(tenants: &TenantRegistry, name: &'static str, json: 
     }
 }
 
-/// A gateway that is away from this controller may be watching another one, which has the same store.
+/// Reads gateways' confirmations from the store. A gateway that is disconnected from this controller may be connected
+/// to another controller that shares the store.
 async fn merge_stored_confirmations(tenants: &TenantRegistry) {
     if !tenants.gateways.away().is_empty()
         && let Ok(Some(stored)) = tenants.store.within(WRITE_TIMEOUT, tenants.store.load_runtime_state(GATEWAYS)).await
