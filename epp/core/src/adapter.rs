@@ -1,4 +1,4 @@
-//! LoRA adapters, and how engines are asked about them.
+//! LoRA adapters, and the requests that list, load and unload them on an engine.
 
 use std::sync::Arc;
 
@@ -31,7 +31,7 @@ struct ModelEntry {
     max_model_len: Value,
     #[serde(default)]
     owned_by: Value,
-    /// llama.cpp's is in here, as `n_ctx`.
+    /// llama.cpp reports its context length here, as `n_ctx`.
     #[serde(default)]
     meta: Value,
 }
@@ -43,7 +43,7 @@ impl ModelEntry {
     }
 }
 
-/// A route, and the body to post to it.
+/// A path on the engine, and the body to post to it.
 pub type AdminRequest = (&'static str, Vec<u8>);
 
 impl ModelList {
@@ -65,7 +65,8 @@ impl ModelList {
         self.data.first().map(|card| card.id.as_str())
     }
 
-    /// llama.cpp serves its one model under any name.
+    /// Returns the context length of `model`. If that name is not listed, the first entry is used, because llama.cpp
+    /// serves its one model under any name.
     pub(crate) fn context_of(&self, model: &str) -> Option<u64> {
         let named = self.data.iter().find(|card| card.id == model);
         named.or(self.data.first())?.context_tokens()
@@ -96,7 +97,8 @@ impl Adapter {
         }
     }
 
-    /// vLLM tells adapters' cached blocks apart by name alone, so new weights would find the old ones' blocks.
+    /// Mixes the adapter's id into a cache salt. vLLM keys an adapter's cached blocks by its name alone, so new weights
+    /// under the same name would otherwise reuse the blocks that the old weights computed.
     pub(crate) fn salted(&self, salt: Option<u64>) -> u64 {
         salt.unwrap_or(0) ^ self.id
     }

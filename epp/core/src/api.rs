@@ -5,7 +5,7 @@ use std::sync::Arc;
 use llmgw_config::settings::ProviderApi;
 use serde_json::{Value, json};
 
-/// The routes that are forwarded to engines. Nothing else ever is.
+/// The APIs that are forwarded to engines. No other path is ever forwarded.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Api {
     Chat,
@@ -21,7 +21,7 @@ pub enum Api {
     Translation,
 }
 
-/// Whose conventions an error follows.
+/// The format of an error body: OpenAI's or Anthropic's.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Dialect {
     #[default]
@@ -75,7 +75,7 @@ impl Api {
         matches!(self, Self::Chat | Self::Completions | Self::Responses | Self::Messages)
     }
 
-    /// Its request is a multipart form, and is charged by the length of the audio.
+    /// Whether this is an audio API, whose requests are multipart forms and are charged by the audio's duration.
     pub fn takes_audio(self) -> bool {
         matches!(self, Self::Transcription | Self::Translation)
     }
@@ -105,7 +105,7 @@ impl Api {
     }
 }
 
-/// A model as `/v1/models` has it.
+/// One entry of the gateway's `/v1/models` list.
 pub struct ModelCard {
     pub name: Arc<str>,
     /// `None` until an engine has reported it.
@@ -116,7 +116,8 @@ impl ModelCard {
     fn json(&self, created: u64) -> Value {
         let mut card = json!({"id": &*self.name, "object": "model", "created": created, "owned_by": "llmgw"});
         if let Some(tokens) = self.context_tokens {
-            // Clients that were written for vLLM, OpenRouter, Anthropic and llama.cpp each read another name.
+            // Clients written for vLLM, OpenRouter, Anthropic and llama.cpp each look for the context length under a
+            // different field name.
             for name in ["max_model_len", "context_length", "max_input_tokens"] {
                 card[name] = tokens.into();
             }

@@ -12,21 +12,22 @@ pub(crate) enum Kind {
     Array,
     String,
     Number,
-    /// `true`, `false`, `null`, or a mistake.
+    /// `true`, `false`, `null`, or invalid JSON.
     Other,
 }
 
-/// A string as it stands in the body, without its quotes.
+/// A JSON string as it is written in the body: still escaped, but without its quotes.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct RawString<'a> {
     pub(crate) raw: &'a str,
-    /// How many more bytes it takes here than in UTF-8.
+    /// How many bytes longer `raw` is than the decoded string.
     escape_bytes: usize,
     has_unicode_escapes: bool,
 }
 
 impl<'a> RawString<'a> {
-    /// An unpaired surrogate, which has no decoded form, leaves the string as it was written.
+    /// Returns the string with its escapes decoded. A string with an unpaired surrogate cannot be decoded, and is
+    /// returned as it was written.
     pub(crate) fn decoded(self) -> Cow<'a, str> {
         if self.escape_bytes == 0 {
             return self.raw.into();
@@ -34,12 +35,13 @@ impl<'a> RawString<'a> {
         serde_json::from_str::<String>(&format!("\"{}\"", self.raw)).map_or(self.raw.into(), Cow::Owned)
     }
 
-    /// Its length in UTF-8.
+    /// The length of the decoded string, in bytes.
     pub(crate) fn decoded_len(self) -> usize {
         self.raw.len() - self.escape_bytes
     }
 
-    /// One spelling for the same text, whether or not its writer escapes what is not ASCII.
+    /// Returns the JSON-escaped text in a form that does not depend on whether the client wrote non-ASCII characters as
+    /// `\u` escapes.
     pub(crate) fn canonical(self) -> Cow<'a, str> {
         if !self.has_unicode_escapes {
             return self.raw.into();
@@ -49,7 +51,8 @@ impl<'a> RawString<'a> {
     }
 }
 
-/// The bytes in UTF-8 of the code unit with these four hexadecimal digits. Two surrogates make four.
+/// Returns the UTF-8 length of the character that a `\u` escape with these digits stands for. A surrogate counts as two
+/// bytes, so a pair counts as four.
 fn utf8_len(digits: [u8; 4]) -> usize {
     let unit = digits.iter().fold(0, |unit, digit| unit * 16 + char::from(*digit).to_digit(16).unwrap_or(0));
     char::from_u32(unit).map_or(2, char::len_utf8)
@@ -76,7 +79,7 @@ impl<'a> Cursor<'a> {
         self.position
     }
 
-    /// Moves to the next value and says what it is.
+    /// Skips whitespace and returns the kind of the next value, without consuming the value.
     pub(crate) fn peek(&mut self) -> Kind {
         match self.next_token() {
             Some(b'{') => Kind::Object,
@@ -87,7 +90,7 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    /// `member` gets each key and where it starts, and must consume the value.
+    /// Consumes an object. `member` is called with each key and the key's offset, and must consume the value.
     pub(crate) fn object(
         &mut self,
         mut member: impl FnMut(&mut Self, RawString<'a>, usize) -> Result<(), Error>,
@@ -101,7 +104,7 @@ impl<'a> Cursor<'a> {
         })
     }
 
-    /// `item` must consume one value.
+    /// Consumes an array. `item` is called for each element, and must consume it.
     pub(crate) fn array(&mut self, item: impl FnMut(&mut Self) -> Result<(), Error>) -> Result<(), Error> {
         self.collection(b'[', b']', item)
     }
@@ -257,7 +260,8 @@ fn plain_run(bytes: &[u8]) -> usize {
 /// Does the same as `plain_run`, eight bytes at a time.
 fn short_plain_run(bytes: &[u8]) -> usize {
     const ONES: u64 = u64::MAX / 255;
-    // Subtracting makes a byte's top bit rise exactly when the byte was smaller than what was subtracted.
+    // The subtraction sets the top bit of a byte that is below `bound`. A borrow can also mark later bytes, which is
+    // harmless because only the first match is used.
     let below = |word: u64, bound: u8| word.wrapping_sub(ONES * u64::from(bound)) & !word;
     let equal = |word: u64, byte: u8| below(word ^ (ONES * u64::from(byte)), 1);
     let (words, tail) = bytes.as_chunks::<8>();

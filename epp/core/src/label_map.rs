@@ -1,10 +1,10 @@
-//! A bounded number of names with a value each, for labels whose values clients can choose.
+//! A map with a bounded number of entries, which limits the cardinality of labels whose values clients can choose.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use crate::Time;
 
-/// Stands for every name that has no place of its own.
+/// The name of the entry that is shared by all names that do not fit in the map.
 const OTHER: &str = "other";
 
 #[derive(Debug)]
@@ -20,7 +20,8 @@ impl<T: Default> LabelMap<T> {
         Self { capacity, named: BTreeMap::new(), other: None }
     }
 
-    /// A name keeps its place for as long as it is used.
+    /// Returns the value for `name`, or the shared `other` value if the name is new and the map is full. A name keeps
+    /// its entry until `forget_idle` finds it unused.
     pub fn entry(&mut self, name: &Arc<str>, now: Time) -> &mut T {
         let has_place = self.named.len() < self.capacity || self.named.contains_key(name);
         if !has_place || &**name == OTHER {

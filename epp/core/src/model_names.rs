@@ -8,15 +8,15 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::dispatch::ModelRoute;
 
-/// `T` stands for a model.
+/// Maps served names and aliases to models. `T` is the caller's handle for a model.
 #[derive(Debug)]
 pub(crate) struct ModelNames<T> {
     exact: FxHashMap<Arc<str>, Vec<Target<T>>>,
-    /// For the names that no model has exactly.
+    /// The wildcard aliases, which are tried only if a name is not in `exact`.
     wildcards: Vec<(Wildcard, Vec<Target<T>>)>,
 }
 
-/// A model behind a name. Only a weighted alias has several.
+/// A model that a name resolves to. Only a weighted alias has several targets.
 #[derive(Debug)]
 pub(crate) struct Target<T> {
     pub(crate) model: T,
@@ -61,7 +61,7 @@ impl<T: Clone> ModelNames<T> {
         self.exact.get(name).or_else(matching).map_or(&[], Vec::as_slice)
     }
 
-    /// The model of a name that is not weighted. No wildcard counts.
+    /// Looks up `name` without trying wildcard aliases. For a weighted alias, this returns its first model.
     pub(crate) fn exactly(&self, name: &str) -> Option<&T> {
         Some(&self.exact.get(name)?.first()?.model)
     }
@@ -73,7 +73,7 @@ impl<T: Clone> ModelNames<T> {
         names
     }
 
-    /// One of the models behind `name` that are permitted, and always the same for a conversation.
+    /// Chooses one of the permitted models that `name` resolves to, by weight. A conversation always gets the same one.
     pub(crate) fn choose(
         &self,
         name: &str,

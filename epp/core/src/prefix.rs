@@ -9,10 +9,11 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub(crate) const BYTES_PER_TOKEN: u64 = 4;
-/// No more of a prompt is hashed.
+/// At most this many bytes of a prompt are hashed.
 pub(crate) const MAX_BYTES: usize = 4 << 20;
 
-/// Blocks grow along a prompt: a long one then costs few entries, and a match is still right to within an eighth.
+/// Returns the byte offset at which the first `blocks` blocks end. Later blocks are larger, so a long prompt needs few
+/// entries, and a match is still accurate to 256 bytes or an eighth of its length.
 fn block_end(blocks: usize) -> usize {
     let small = blocks.min(32);
     let medium = (blocks - small).min(56);
@@ -31,7 +32,7 @@ pub(crate) struct Prefix {
 }
 
 impl Prefix {
-    /// Where the content is cut into `parts` makes no difference.
+    /// Hashes the concatenation of `parts`. The result does not depend on where the content is split.
     pub(crate) fn of<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Self {
         let mut hashes = Vec::new();
         let mut begun = Vec::new();
@@ -52,7 +53,7 @@ impl Prefix {
         Self { hashes: hashes.into(), bytes }
     }
 
-    /// Matches only prompts with the same salt.
+    /// Returns a copy that matches only prompts with the same salt.
     pub(crate) fn salted(&self, salt: u64) -> Self {
         Self { hashes: self.hashes.iter().map(|hash| hash ^ salt).collect(), bytes: self.bytes }
     }
@@ -72,12 +73,13 @@ impl Prefix {
 pub(crate) struct IndexCapacity {
     /// The prompt text that would fill the engine's cache.
     pub(crate) bytes: usize,
-    /// The text that the engine has been sent and has not yet processed. It may refuse that, and then evicts nothing for it.
+    /// The bytes of prompts that the engine has been sent but has not yet processed. The index may exceed `bytes` by
+    /// this much, because the engine may still reject those prompts and evict nothing for them.
     pub(crate) pending_bytes: usize,
     pub(crate) blocks: usize,
 }
 
-/// One replica's blocks, which leave in the order in which the engine evicts its own.
+/// The blocks that one replica is assumed to have cached. They are evicted in the same LRU order as the engine's own.
 pub(crate) struct PrefixIndex {
     sizes: LruMap<u64, u16, UnlimitedCompact, FxBuildHasher>,
     bytes: usize,
@@ -136,7 +138,7 @@ impl PrefixIndex {
         self.trim(room);
     }
 
-    /// Evicts what the engine has evicted for the prompts that it has since processed.
+    /// Evicts the oldest blocks until the index fits `room`, which shrinks as the engine processes its pending prompts.
     pub(crate) fn trim(&mut self, room: IndexCapacity) {
         while self.bytes > room.bytes.saturating_add(room.pending_bytes) {
             let Some((_, evicted)) = self.sizes.pop_oldest() else { break };

@@ -1,4 +1,4 @@
-//! How fast a model's engines are, learned from the requests that pass.
+//! Estimates how fast a model's engines prefill and decode, from the requests that they serve.
 
 use std::time::Duration;
 
@@ -6,28 +6,30 @@ use crate::Time;
 
 /// The decay factor of the moving sums.
 const DECAY: f64 = 0.995;
-/// Below this, a chat template's own tokens outweigh the prompt's.
+/// Samples of fewer tokens are ignored, because the chat template's own tokens would outweigh the prompt's.
 const MIN_SAMPLE_TOKENS: u64 = 256;
 pub(crate) const USUAL_PREFILL_SECONDS: f64 = 100e-6;
 const USUAL_OUTPUT_TOKENS: u64 = 512;
-/// Attention makes a prompt token dearer the more context it follows. These are the costs that are tried for one token
-/// of context, in prompt tokens. Real engines have from 1/14,000 to 1/37,000.
+/// A prompt token takes longer to prefill the more context precedes it. These are the candidates for the extra cost per
+/// token of context, relative to a token without context. Real engines range from 1/14,000 to 1/37,000.
 const ATTENTION_COSTS: [f64; 6] = [0.0, 1.0 / 128e3, 1.0 / 64e3, 1.0 / 32e3, 1.0 / 16e3, 1.0 / 8e3];
-/// Loading a token from CPU memory, in prompt tokens: about 128 KB at 40 GB/s, against 14 µs, for an 8B model.
+/// The cost of loading one token's KV cache from CPU memory, relative to prefilling the token. For an 8B model, that is
+/// about 128 KB at 40 GB/s, against 14 µs of prefill.
 const OFFLOAD_COST: f64 = 0.2;
-/// Another of [`ATTENTION_COSTS`] replaces the one in use only if it leaves less than this share of the error.
+/// Another of [`ATTENTION_COSTS`] replaces the current one only if its residual is below this share of the current
+/// one's.
 const CLEARLY_BETTER: f64 = 0.8;
 
-/// A prompt's part that an engine must compute, and the part before it that it has cached.
+/// A prompt's tokens, split into the prefix that the engine has cached and the rest, which it must compute.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Prefill {
     pub(crate) cached_tokens: f64,
     pub(crate) uncached_tokens: f64,
-    /// The part of the cached ones that must be loaded from CPU memory.
+    /// The part of `cached_tokens` that must be loaded from CPU memory.
     pub(crate) offloaded_tokens: f64,
 }
 
-/// The shares of a prompt that a replica has cached at all, and only in CPU memory.
+/// The share of a prompt that a replica has cached in any tier, and the share that it has only in CPU memory.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Cached {
     pub(crate) share: f64,
@@ -75,13 +77,13 @@ impl LinearFit {
         Some(self.yy - self.y * self.y / self.count - self.slope()? * covariance)
     }
 
-    /// Whether it explains more than half of the samples' variance.
+    /// Whether the line explains more than half of the samples' variance.
     fn fits_well(&self) -> bool {
         let variation = self.yy - self.y * self.y / self.count;
         self.residual().is_some_and(|residual| residual < variation / 2.0)
     }
 
-    /// `None` if the samples are too few or too alike to show one.
+    /// `None` if there are too few samples, or their `x` values are too close together to give a slope.
     fn slope(&self) -> Option<f64> {
         let spread = self.count * self.xx - self.x * self.x;
         (self.count >= 4.0 && spread > self.x * self.x / 100.0)
@@ -105,7 +107,7 @@ impl LinearFit {
 /// A model's measured prefill and decode rates. Times are those of a replica of capacity 1.
 #[derive(Debug, Default)]
 pub(crate) struct Rates {
-    /// Time to the first token against the prefill's cost, for prompts that had the engine's prefill to themselves.
+    /// Time to first token against prefill cost, sampled from prompts that the engine prefilled with no other prompt.
     /// There is a line for each of [`ATTENTION_COSTS`].
     prefill: [LinearFit; ATTENTION_COSTS.len()],
     /// The index of the line in `prefill` that fits best.
@@ -114,7 +116,7 @@ pub(crate) struct Rates {
     decode: LinearFit,
     /// The engine's count of a prompt's tokens against our estimate.
     tokenizer: LinearFit,
-    /// Output against uncached input, of which only the means are used.
+    /// Output tokens against uncached prompt tokens. Only the two means are used.
     lengths: LinearFit,
     /// The engine's count of cached tokens against what the prefix index led us to expect.
     cache_hits: LinearFit,
@@ -179,8 +181,8 @@ impl Rates {
         let line = &self.prefill[self.best_fit];
         let ratio = line.ratio().filter(|ratio| *ratio > 0.0)?;
         let Some(slope) = line.slope() else { return Some(ratio) };
-        // Where the wait for a step outweighs the prompts' sizes, the slope can come out at nothing, and so would all
-        // pacing.
+        // If the wait for the engine's next step dominates the samples, the slope can come out as zero, which would
+        // turn off prefill pacing. So unless the line fits well, the result is at least half of the plain ratio.
         let least = if slope > 0.0 && line.fits_well() { 0.0 } else { ratio / 2.0 };
         Some(slope.clamp(least, ratio))
     }
@@ -190,7 +192,7 @@ impl Rates {
         self.prefill_seconds().unwrap_or(USUAL_PREFILL_SECONDS)
     }
 
-    /// For each of a request's sequences, which produce at most `cap`.
+    /// Returns the expected output of one sequence: the model's mean output, limited to `cap`.
     pub(crate) fn likely_output_tokens(&self, cap: Option<u64>) -> u64 {
         let usual = self.lengths.mean_y().map_or(USUAL_OUTPUT_TOKENS, |mean| mean as u64);
         cap.map_or(usual, |cap| cap.min(usual))
@@ -200,14 +202,14 @@ impl Rates {
         self.decode.mean_y()
     }
 
-    /// The delay that one token of context adds to a whole response, in prompt tokens' worth of time.
+    /// The decode time that one more token of context adds to a typical response, in units of [`Self::prefill_cost`].
     pub(crate) fn context_cost(&self) -> f64 {
         let per_step =
             self.decode.slope().zip(self.decode.ratio()).map_or(0.0, |(slope, ratio)| slope.min(ratio).max(0.0));
         self.prefill_seconds().map_or(0.0, |prefill| per_step * self.lengths.mean_y().unwrap_or(0.0) / prefill)
     }
 
-    /// The engine's tokens for each one that we estimate.
+    /// The ratio of the engine's token counts to the gateway's estimates.
     pub(crate) fn token_scale(&self) -> f64 {
         self.tokenizer.ratio().map_or(1.0, |ratio| ratio.clamp(0.25, 4.0))
     }
@@ -217,7 +219,7 @@ impl Rates {
     }
 }
 
-/// The requests that a replica completes in a second of being busy.
+/// Measures how many requests a replica completes per second of busy time.
 #[derive(Debug, Default)]
 pub(crate) struct Throughput {
     gaps: LinearFit,

@@ -1,4 +1,4 @@
-//! W3C Trace Context: what a client says of its trace, and where a request's spans go in it.
+//! W3C Trace Context: parses a client's trace headers, and places the request's spans in the client's trace.
 
 use llmgw_config::settings::Tracing;
 
@@ -8,7 +8,7 @@ const SAMPLED: u128 = 1;
 /// The standard asks that at least this much of `tracestate` is kept.
 const MAX_STATE_BYTES: usize = 512;
 
-/// The values of the two headers, with repeated ones joined by commas.
+/// The values of `traceparent` and `tracestate`. Repeated headers are joined with commas.
 #[derive(Debug, Default)]
 pub struct TraceHeaders {
     parent: String,
@@ -93,7 +93,7 @@ impl TraceContext {
         format!("00-{:032x}-{:016x}-{:02x}", self.trace_id, self.engine_span, u8::from(self.is_sampled))
     }
 
-    /// `None` for a trace that nobody records.
+    /// Returns the trace id to log, or `None` if the trace is neither sampled nor started by the client.
     pub fn id_for_log(&self) -> Option<String> {
         (self.is_sampled || self.client_span.is_some()).then(|| format!("{:032x}", self.trace_id))
     }

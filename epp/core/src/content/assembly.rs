@@ -1,4 +1,4 @@
-//! Puts a stream together into the response that its request would have had without streaming.
+//! Assembles a stream's events into the response that the request would have had without streaming.
 
 use serde_json::{Value, json};
 
@@ -47,8 +47,8 @@ fn message(events: impl Iterator<Item = Value>) -> Value {
     json!({"content": blocks, "stop_reason": stop_reason})
 }
 
-/// The closing event holds the whole response. If the stream ends early, the finished items and the text after them are
-/// used.
+/// Assembles a Responses API stream. Its closing event holds the whole response. If the stream ends early, the result
+/// is built from the finished items and the text that came after them.
 fn response_object(events: impl Iterator<Item = Value>) -> Value {
     let mut items = Vec::new();
     let mut open_text = Value::Null;

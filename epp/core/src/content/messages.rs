@@ -1,4 +1,5 @@
-//! Each API's messages, as a role and a list of parts. Pictures, audio and files are named and not copied.
+//! Converts each API's messages to a role and a list of parts. For images, audio and files, only the type is recorded,
+//! not the data.
 
 use serde_json::{Value, json};
 
@@ -110,7 +111,7 @@ fn text(kind: &str, text: &Value) -> Option<Value> {
     text.as_str().filter(|text| !text.is_empty()).map(|text| json!({"type": kind, "content": text}))
 }
 
-/// Most APIs have the arguments as JSON in a string.
+/// Builds a `tool_call` part. Most APIs send the arguments as a string of JSON, which is parsed here.
 fn tool_call(id: &Value, tool: &Value, arguments: &Value) -> Value {
     let parsed = arguments.as_str().and_then(|json| serde_json::from_str::<Value>(json).ok());
     json!({"type": "tool_call", "id": name(id), "name": name(tool), "arguments": parsed.as_ref().unwrap_or(arguments)})

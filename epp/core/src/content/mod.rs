@@ -1,4 +1,4 @@
-//! A prompt and its response, in the form that OpenTelemetry's conventions for generative AI give to messages.
+//! Converts a prompt and its response to the message format of OpenTelemetry's generative AI conventions, for export.
 
 mod assembly;
 mod messages;
@@ -16,7 +16,7 @@ pub struct Content {
     pub system_instructions: Value,
     pub input_messages: Value,
     pub output_messages: Value,
-    /// Some text has been left out.
+    /// Whether text was cut or dropped to stay within the size limit.
     pub is_truncated: bool,
 }
 
@@ -28,7 +28,7 @@ impl Content {
         let mut input = messages::input(api, &request);
         let mut output = messages::output(api, &assembly::whole(api, response));
 
-        // The latest turns are the ones that differ from the request before.
+        // A long prompt keeps its latest turns, because they are what is new since the conversation's previous request.
         let mut prompt_budget = TextBudget::new(max_text_bytes);
         prompt_budget.keep_last(&mut input);
         prompt_budget.keep_last(&mut system);
@@ -43,14 +43,14 @@ impl Content {
     }
 }
 
-/// The bytes that are left for text.
+/// Tracks how many more bytes of text may be exported.
 struct TextBudget {
     left: usize,
     has_cut: bool,
 }
 
 impl TextBudget {
-    /// What a message or a part takes beside its text.
+    /// The bytes that each message or part is charged in addition to its text.
     const OVERHEAD: usize = 32;
 
     fn new(bytes: usize) -> Self {

@@ -1,4 +1,4 @@
-//! Everything that can go wrong for a client, and the one table that says how each looks.
+//! The errors that the gateway returns to clients, and the table that gives each its HTTP status and error code.
 
 mod reply;
 
@@ -133,7 +133,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Status, code and the parameter at fault.
+    /// Returns the HTTP status, the error code and the request parameter at fault.
     fn class(&self) -> (u16, &'static str, Option<&'static str>) {
         match self {
             Self::InvalidJson { .. } => (400, "invalid_json", None),

@@ -20,7 +20,7 @@ pub struct ErrorReply {
     retry_after: Option<u64>,
 }
 
-/// Where in its stream an error event stands.
+/// The position of an error event in its stream.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct StreamPosition<'a> {
     pub response_id: Option<&'a str>,
@@ -38,7 +38,8 @@ impl ErrorReply {
         self.retry_after = seconds.map(|seconds| seconds.min(MAX_RETRY_AFTER_SECONDS)).or(self.retry_after);
     }
 
-    /// Codex, which uses the Responses API, retries every status but 400, and hides the message of a 429.
+    /// Returns the HTTP status to send on `api`. A spent budget becomes a 400 on the Responses API, because Codex,
+    /// which uses that API, retries every other status and hides the message of a 429.
     pub fn status_on(&self, api: Option<Api>) -> u16 {
         if self.code == BUDGET_SPENT && api == Some(Api::Responses) { 400 } else { self.status }
     }
@@ -58,7 +59,8 @@ impl ErrorReply {
         self.json(dialect).to_string().into_bytes()
     }
 
-    /// The end of a stream whose status has been sent. Clients retry, compact or stop on it as they would on the status.
+    /// Formats the error as the last event of a stream whose HTTP status has already been sent. The event is shaped so
+    /// that clients retry, compact their context or stop, as they would on the error's own status.
     pub fn event(&self, api: Api, position: StreamPosition<'_>) -> Vec<u8> {
         let mut json = self.json(api.dialect());
         let events = match api {
@@ -83,7 +85,8 @@ impl ErrorReply {
         events.into_bytes()
     }
 
-    /// OpenAI's SDKs raise only on an event with a nested `error`, and Codex reads only `response.failed`.
+    /// Formats the two events that end a failed Responses stream. Both are needed: OpenAI's SDKs raise only on an event
+    /// with a nested `error`, and Codex reads only `response.failed`.
     fn failed_response(&self, error: Value, position: StreamPosition<'_>) -> String {
         let StreamPosition { response_id, sequence_number } = position;
         let (code, message) = match self.status {

@@ -5,10 +5,11 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::tokens;
 
-/// A value takes 32 bytes once it is read, however few it took on the wire.
+/// The size limit of a batch. It bounds memory, because each decoded value takes 32 bytes however small it was on the
+/// wire.
 const MAX_BYTES: usize = 8 << 20;
 const MAX_DEPTH: usize = 32;
-/// In the order that they have in a list, after the event's type.
+/// The fields of a `BlockStored` event, in the order in which they follow the event's type when it is sent as a list.
 const STORED_FIELDS: &[&str] =
     &["block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id", "medium", "lora_name", "extra_keys"];
 const REMOVED_FIELDS: &[&str] = &["block_hashes", "medium"];
@@ -26,7 +27,7 @@ pub(super) enum Event {
     Stored(Stored),
     Removed(Vec<u64>),
     Cleared,
-    /// The engine reuses a prompt in some other way than block by block from its start.
+    /// The engine's cache does not match prompts block by block from their start, so the index cannot model it.
     Unsupported,
 }
 
@@ -42,7 +43,7 @@ pub(super) struct Stored {
 pub(super) enum Parent {
     /// The prefix hash at the start of a prompt, which depends on the adapter and the salt.
     Root(u64),
-    /// The engine's hash.
+    /// The engine's hash of the preceding block.
     Block(u64),
 }
 
@@ -104,7 +105,8 @@ fn read_event(value: &ValueRef<'_>) -> Result<Option<Event>, Malformed> {
     })
 }
 
-/// `None` if its cache is of a kind that skips blocks, or names them by more than their own tokens.
+/// Parses a `BlockStored` event. Returns `None` if the engine's cache is not plain full or MLA attention, or if the
+/// event's token ids do not map exactly onto its blocks.
 fn read_stored(fields: Fields<'_>) -> Result<Option<Stored>, Malformed> {
     let hashes = fields.hashes()?;
     let ids = fields.get("token_ids").and_then(list).ok_or(Malformed("an event has no tokens"))?;
@@ -125,7 +127,8 @@ fn read_stored(fields: Fields<'_>) -> Result<Option<Stored>, Malformed> {
     let parent = parent.transpose()?;
     let salt_key = extras_of(0).last().and_then(text).filter(|_| parent.is_none());
     let salt = salt_key.or(fields.find("request_cache_salt").or(fields.get("cache_salt")).and_then(text));
-    // Any other key stands for media or embeddings, so no prompt of text must match that block.
+    // An extra key other than the adapter and the salt stands for media or embeddings. The content hash of such a block
+    // is altered, so that no text prompt can match it.
     let block = |(index, (hash, content)): (usize, (u64, u64))| {
         let is_text = extras_of(index).len() == usize::from(index == 0 && salt_key.is_some());
         (hash, if is_text { content } else { content ^ hash })

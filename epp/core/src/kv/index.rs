@@ -16,7 +16,7 @@ const MAX_RECOVERIES_PER_BATCH: usize = 16;
 /// The blocks in one replica's KV cache.
 #[derive(Debug, Default)]
 pub(crate) struct PreciseIndex {
-    /// The number of the batch that should come next.
+    /// The sequence number of the next expected batch.
     pub(crate) next_batch: u64,
     /// 0 until a block has been stored.
     block_size: usize,
@@ -28,7 +28,8 @@ pub(crate) struct PreciseIndex {
     ancestors: FxHashMap<u64, Box<[u64]>>,
     /// The prompts in flight on the replica, whose events may be still to come.
     in_flight: Vec<Chain>,
-    /// After events were lost, the tokens that must be stored before every missed block is either evicted or in use.
+    /// After events were lost, how many more tokens the engine must store before the index is trusted again. By then,
+    /// every block that the index missed has been evicted or is in use.
     tokens_to_relearn: u64,
     is_unsupported: bool,
 }
@@ -46,7 +47,7 @@ impl PreciseIndex {
         self.block_size().is_some() && self.tokens_to_relearn == 0
     }
 
-    /// What the engine would find in its cache. `None` if the index cannot tell.
+    /// Returns how many of the prompt's tokens the engine would find in its cache. `None` if the index cannot tell.
     pub(crate) fn cached_tokens(&self, tokens: &Tokens) -> Option<u64> {
         let chain = tokens.chain(self.block_size).filter(|_| self.is_trusted())?;
         // The last token is always computed, since that is what yields the next one.

@@ -20,7 +20,7 @@ pub enum EventSourceError {
 }
 
 impl EventSource {
-    /// The route that describes it. `None` for an engine that has no events.
+    /// The engine's HTTP path that reports its event ports. `None` for an engine that publishes no KV events.
     pub fn route(engine: EngineKind) -> Option<&'static str> {
         engine.traits().kv_events.map(|route| match route {
             KvEventsRoute::EventSources => "/kv_event_sources",

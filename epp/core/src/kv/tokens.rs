@@ -12,13 +12,14 @@ pub(crate) type Chain = Arc<[u64]>;
 #[derive(Debug, Clone)]
 pub struct Tokens {
     pub(crate) count: u64,
-    /// The served name of the model whose tokens they are.
+    /// The served name of the model whose tokenizer produced the tokens.
     pub(crate) model: Arc<str>,
-    /// For each size of block that its replicas have.
+    /// One chain for each KV block size that the model's replicas use.
     chains: Vec<(usize, Chain)>,
 }
 
-/// Engines keep apart the caches of different adapters and salts.
+/// Returns the hash that a prompt's chain starts from. It depends on the adapter and the salt, because engines do not
+/// share cached blocks across adapters or salts.
 pub(super) fn root(adapter: Option<&str>, salt: Option<&str>) -> u64 {
     xxh3_64_with_seed(salt.unwrap_or_default().as_bytes(), xxh3_64(adapter.unwrap_or_default().as_bytes()))
 }

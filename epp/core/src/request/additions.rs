@@ -5,7 +5,8 @@
 pub struct Additions {
     /// `stream_options`, for the usage of a stream.
     pub usage_option: bool,
-    /// Our cap as `max_completion_tokens`. OpenAI's reasoning models refuse `max_tokens`, and others know only that.
+    /// The gateway's output cap, sent as `max_completion_tokens`. OpenAI's reasoning models reject `max_tokens`, but
+    /// some other providers know only `max_tokens`.
     pub completion_cap: bool,
     /// `store: false`.
     pub store: bool,

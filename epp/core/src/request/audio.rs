@@ -1,6 +1,6 @@
 //! A request for a transcription or a translation, which is a multipart form.
 //!
-//! The form is written anew for the engine, so that its parser cannot find a field that ours has missed.
+//! The form is re-serialised for the engine, so that the engine's parser cannot find a field that the gateway's missed.
 
 use std::{
     convert::Infallible,
@@ -21,7 +21,7 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::body::is_true;
 use crate::{Error, error::excerpt};
 
-/// Whisper's encoder produces this many tokens. Limits and usage count audio at this rate for every model.
+/// The token rate of Whisper's encoder. Limits and usage count audio at this rate for every model.
 pub const AUDIO_TOKENS_PER_SECOND: u64 = 50;
 /// 64 kbit/s, which is usual for compressed speech.
 const COMPRESSED_BYTES_PER_SECOND: u64 = 8000;
@@ -46,7 +46,7 @@ impl Form {
         let boundary = unused_boundary(&body);
         let parts = Multipart::new(stream::iter([Ok::<_, Infallible>(body)]), clients_boundary);
         let form = Self { fields: Vec::new(), file_name: String::new(), file_type: String::new(), boundary };
-        // The whole body is at hand, so nothing is ever waited for.
+        // The whole body is in memory, so the future completes on its first poll.
         form.fill(parts).now_or_never().unwrap_or(Err(Error::InvalidForm("it ends too early".into())))
     }
 
@@ -98,7 +98,7 @@ impl Form {
         format!("multipart/form-data; boundary={}", self.boundary)
     }
 
-    /// The body for an engine that calls the model `model`.
+    /// Serialises the form for an engine, with `model` as the model's name.
     pub(super) fn write(&self, audio: &[u8], model: &str) -> Vec<u8> {
         let Self { file_name, file_type, boundary, .. } = self;
         let mut body = Vec::with_capacity(audio.len() + 1024);

@@ -47,7 +47,7 @@ const MAX_TEMPLATE_TOKENS: u64 = 512;
 const AUDIO_WINDOW_TOKENS: u64 = 30 * AUDIO_TOKENS_PER_SECOND;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
-/// An inference request: the client's bytes, and the little that the gateway needs to know of them.
+/// An inference request: the client's body, and the few properties that the gateway extracts from it.
 #[derive(Debug, Clone)]
 pub struct Request {
     pub api: Api,
@@ -67,7 +67,7 @@ pub struct Request {
     tokens: Option<Tokens>,
     /// A hash of the field that best identifies a conversation or a user.
     session: Option<u64>,
-    /// The JSON, or a form's audio.
+    /// The JSON body or, for a multipart form, the audio file.
     pub(super) bytes: Vec<u8>,
     pub(super) fields: Vec<Field>,
     pub(super) form: Option<Box<Form>>,
@@ -91,7 +91,7 @@ pub(super) enum FieldRole {
     StreamOptions,
     /// llama.cpp's `timings_per_token`.
     Timings,
-    /// A cap on the output, in a field of the request's own API or in another.
+    /// An output cap. `is_own` is set if the field belongs to the request's API, rather than to another API or engine.
     Cap {
         is_own: bool,
     },
@@ -129,7 +129,7 @@ impl Request {
         cursor.object(|cursor, key, start| {
             let name = key.decoded();
             let name_hash = xxh3_64(name.as_bytes());
-            // Parsers disagree on which of two values counts, so an engine might not read what we read.
+            // JSON parsers disagree on which of two duplicate keys wins, so the engine might see a different value.
             if fields.iter().any(|field| field.name_hash == name_hash) {
                 return Err(Error::DuplicateField(excerpt(&name)));
             }
@@ -282,7 +282,8 @@ impl Request {
         }
     }
 
-    /// The body for an engine's `/tokenize`, which takes one prompt of text, in one of two shapes.
+    /// Builds the body for an engine's `/tokenize`. Returns `None` unless this is a chat or completions request with a
+    /// single prompt, no media and at most `MAX_TOKENIZED_BYTES`.
     pub fn for_tokenizer(&self, model: &str) -> Option<Vec<u8>> {
         let own = match self.api {
             Api::Chat => "messages",
@@ -318,7 +319,7 @@ impl Request {
         self.tokens = Some(tokens);
     }
 
-    /// Counts each media part as `tokens`, in place of the usual number.
+    /// Recounts each media part as `tokens`, in place of `TOKENS_PER_MEDIA_PART`.
     pub fn set_tokens_per_media_part(&mut self, tokens: u32) {
         let parts = std::mem::take(&mut self.media_parts);
         self.prompt_tokens = self.prompt_tokens - parts * TOKENS_PER_MEDIA_PART + parts * u64::from(tokens);
@@ -423,7 +424,7 @@ pub(super) fn is_true(value: &str) -> bool {
     }
 }
 
-/// Engines also take `64.0` and `"64"` for a number.
+/// Parses a non-negative count. Like the engines, it also accepts `64.0` and `"64"`.
 pub(super) fn count_of(value: &str) -> Option<u64> {
     let number = value.trim_matches('"').trim().parse::<f64>().ok();
     number.filter(|number| *number >= 0.0).map(|number| number.ceil() as u64)

@@ -29,15 +29,16 @@ pub struct Caller {
     pub profile: Option<String>,
     /// The routing profile of the API key. Unlike `profile`, it is ignored if the settings lack it.
     pub key_profile: Option<String>,
-    /// The only replica that may answer.
+    /// The replica that the `x-llmgw-replica` header pins the request to. No other replica may serve it.
     pub pin: Option<String>,
     /// A hash of the request's session id and subagent id.
     pub session: Option<u64>,
-    /// The only endpoints that another gateway will send the request to. An entry without a port allows any port.
+    /// When the picker is another gateway's extension, the only endpoints that the gateway will send the request to. An
+    /// entry without a port allows any port.
     pub subset: Option<Vec<(IpAddr, Option<u16>)>>,
-    /// The most replicas that another gateway can try in turn.
+    /// When the picker is another gateway's extension, the number of replicas that the gateway can try in turn.
     pub max_attempts: Option<usize>,
-    /// The only fallbacks that may answer, by their served names.
+    /// The served names of the fallback models that may serve the request. `None` allows all of the model's fallbacks.
     pub fallbacks: Option<Vec<Arc<str>>>,
     /// The cache salt, which keeps this caller's prompts from matching other callers' in any cache.
     pub salt: Option<u64>,

@@ -33,7 +33,8 @@ pub(crate) enum Continuation {
 }
 
 impl Request {
-    /// `text` is the output so far, still JSON-escaped. Returns `None` if it is not safe to resume from it.
+    /// Builds the request that continues a response after `text`, the output so far, which is still JSON-escaped and
+    /// has `tokens` tokens. Returns `None` if it is not safe to resume.
     pub(crate) fn continuation(&self, text: &str, tokens: u64) -> Option<Continuation> {
         // Engines have different default lengths for a completion that has no output cap.
         let is_plain = self.api == Api::Chat || (self.api == Api::Completions && self.output_cap.binding().is_some());

@@ -20,11 +20,13 @@ const NOT_FOR_PREFILL: [&str; 5] = ["stream", "stream_options", "max_tokens", "m
 #[derive(Debug, Clone, PartialEq)]
 pub struct Handoff {
     pub replica: Arc<ReplicaSpec>,
-    /// What that engine calls the model.
+    /// The prefill engine's name for the model.
     pub model: Arc<str>,
-    /// JSON members for the decode's body, each after a comma. Empty until a sequential prefill has answered.
+    /// The JSON members to add to the decode engine's body, each preceded by a comma. With vLLM's sequential protocol,
+    /// this is empty until the prefill engine has answered.
     pub fields: String,
-    /// The prefill's cache hit. vLLM's decode engine reports every transferred token as cached.
+    /// The cached tokens that the prefill engine reported. The decode engine's count is of no use, because vLLM reports
+    /// every transferred token as cached.
     pub cached_tokens: Option<u64>,
 }
 

@@ -31,7 +31,7 @@ pub enum Call {
     },
 }
 
-/// What a request's headers say.
+/// The parsed method, path and headers of a request.
 #[derive(Debug)]
 pub struct Head {
     pub call: Result<Call, Error>,
@@ -114,7 +114,7 @@ impl Head {
                     browser.is_same_origin = value == "same-origin";
                     withheld.push(name);
                 }
-                // Envoy has removed `Upgrade` itself.
+                // Envoy strips the `Upgrade` header, so a WebSocket handshake is recognised by this one.
                 "sec-websocket-key" => is_websocket = true,
                 ":scheme" | "x-forwarded-proto" => {}
                 _ => {
@@ -219,7 +219,7 @@ fn content_type_error(api: Api, content_type: &str) -> Option<Error> {
 fn is_json(content_type: &str) -> bool {
     let lower = content_type.to_ascii_lowercase();
     let mut parts = lower.split(';').map(str::trim);
-    // The form type is what `curl -d` sends when it is not told otherwise.
+    // `curl -d` sends the URL-encoded form type by default, so that type is treated as JSON too.
     let is_json = matches!(parts.next(), Some("" | "application/json" | "application/x-www-form-urlencoded"));
     let mut charsets = parts.filter_map(|part| part.strip_prefix("charset="));
     is_json && charsets.all(|charset| matches!(charset.trim_matches('"'), "utf-8" | "utf8" | "us-ascii"))

@@ -3,7 +3,8 @@
 use serde_json::Value;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
-/// How a request is kept from reading other teams' prompts on llama.cpp, whose cache takes no salt.
+/// Whether a request may use the engine's prompt cache. llama.cpp takes no cache salt, so a request must bypass its
+/// cache while that is `Shared` with other teams.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum PromptCache {
     /// The engine takes a salt, or holds the prompts of no other team.
@@ -17,15 +18,16 @@ pub fn salt_text(salt: u64) -> String {
     format!("{salt:016x}")
 }
 
-/// The JSON value that replaces a media part's `uuid`. vLLM takes that as its cache key, without the salt.
+/// Returns the salted JSON value that replaces a media part's `uuid`. vLLM uses the `uuid` as the key of its media
+/// cache, and does not mix `cache_salt` into it.
 pub(super) fn salted_media_id(value: &[u8], salt: u64) -> String {
     format!(r#""{}-{:032x}""#, salt_text(salt), xxh3_128(value))
 }
 
-/// The JSON value that replaces `system`, and begins with a line that only this salt has.
+/// Returns the JSON value that replaces `system`: the same prompt, after a first line that is derived from the salt.
 ///
-/// llama.cpp drops `cache_prompt` on the Messages API. It matches prompts from their start, so this line ends every match
-/// with another team's prompt.
+/// llama.cpp ignores `cache_prompt` on the Messages API. It matches prompts from their start, so this line prevents a
+/// match with another team's prompt.
 pub(super) fn salted_system(value: Option<&str>, salt: Option<u64>) -> String {
     let tag = xxh3_64(&salt.unwrap_or(0).to_le_bytes()) as u32;
     let line = format!(r"[cache {tag:08x}]\n");

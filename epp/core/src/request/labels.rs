@@ -11,7 +11,7 @@ const MAX_FIELD_BYTES: usize = 4096;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Labels {
-    /// Empty if the client has named none.
+    /// Empty if the client has named no end user.
     pub end_user: String,
     /// Sorted, without duplicates.
     pub tags: Vec<String>,
@@ -54,7 +54,7 @@ fn user_in(request: &Request) -> Option<String> {
     ["safety_identifier", "user"].into_iter().find_map(|name| Some(field(name)?.as_str()?.to_owned()))
 }
 
-/// Claude Code puts its session into the user's id, which would make each session a user.
+/// Removes the session id that Claude Code puts into `user_id`. Otherwise each session would count as a separate user.
 fn without_session(user_id: &str) -> String {
     let parts: Value = serde_json::from_str(user_id).unwrap_or_default();
     let lasting =

@@ -1,4 +1,4 @@
-//! Which media references an engine may follow.
+//! Checks which media URLs an engine may fetch.
 
 use crate::{Error, json::RawString};
 

@@ -43,7 +43,7 @@ impl Multipliers {
     /// Returns false, and consumes nothing, if the field is not a multiplier.
     pub(super) fn read(&mut self, name: &str, api: Api, cursor: &mut Cursor<'_>) -> Result<bool, Error> {
         let among = |fields: &[&'static str]| fields.iter().copied().find(|field| *field == name);
-        // Engines ignore a number of choices on the other routes.
+        // On the other APIs, engines ignore `n` and similar fields.
         let takes_choices = matches!(api, Api::Chat | Api::Completions | Api::Responses);
         let (largest, field) = match (among(&CHOICE_FIELDS), among(&LOGPROB_FIELDS)) {
             (Some(field), _) if takes_choices => (&mut self.choices, field),
@@ -66,7 +66,7 @@ fn read_count(field: &'static str, cursor: &mut Cursor<'_>) -> Result<u64, Error
     }
     let value = cursor.raw_value()?;
     match value.trim_matches('"').trim() {
-        // Engines take -1 for the whole vocabulary.
+        // To an engine, -1 means the whole vocabulary.
         negative if negative.starts_with('-') => Ok(u64::MAX),
         text if value.starts_with('"') && text.contains(char::is_numeric) => {
             count_of(value).ok_or(Error::NotACount(field))
@@ -100,7 +100,7 @@ impl Request {
         }
     }
 
-    /// Counts no more choices than the engine will be asked for under these maximums.
+    /// Lowers the request's count of choices to the Model's maximum, which the rewritten body will be held to.
     pub fn limit_choices(&mut self, parameters: &Parameters) {
         let choices = &mut self.multipliers.choices;
         if let Some(maximum) = parameters.maximums.get(choices.field).filter(|_| self.api.generates()) {

@@ -5,20 +5,20 @@ use serde_json::{Value, json};
 use super::body::count_of;
 use crate::Api;
 
-/// Anthropic refuses a smaller budget for thinking.
+/// The smallest thinking budget that Anthropic accepts.
 const MIN_THINKING_TOKENS: u64 = 1024;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct OutputCap {
     largest: u64,
-    /// The cap is in a field of the request's own API, which every engine obeys.
+    /// Whether the client has set a cap in a field of the request's own API, which every engine obeys.
     is_named: bool,
-    /// Whether the client has lifted the cap with a negative number, which some engines treat as no limit.
+    /// Whether a cap field has a value that is not a valid cap, such as -1, which some engines treat as no limit.
     is_lifted: bool,
 }
 
 impl OutputCap {
-    /// The cap, if every engine is sure to stop there.
+    /// Returns the cap, if every engine is certain to obey it.
     pub(crate) fn binding(self) -> Option<u64> {
         (self.is_named && !self.is_lifted).then_some(self.largest)
     }
@@ -38,7 +38,7 @@ impl OutputCap {
     }
 }
 
-/// Only a completion can ask for no output. Elsewhere engines refuse a cap of 0, or take it for no limit.
+/// Parses a cap. On the chat and Responses APIs, 0 is not a cap, because engines reject it or treat it as no limit.
 pub(super) fn cap_of(value: &str, api: Api) -> Option<u64> {
     count_of(value).filter(|count| *count > 0 || !matches!(api, Api::Chat | Api::Responses))
 }
@@ -47,7 +47,7 @@ pub(super) fn is_own_field(name: &str, api: Api) -> bool {
     name == own_field(api) || (api == Api::Chat && name == "max_completion_tokens")
 }
 
-/// The field that every engine heeds on this API.
+/// The name of the output cap field that every engine obeys on this API.
 pub(super) fn own_field(api: Api) -> &'static str {
     if api == Api::Responses { "max_output_tokens" } else { "max_tokens" }
 }

@@ -37,7 +37,7 @@ pub(super) enum StringKind {
     Media,
     /// Anthropic's `source`, which holds a URL, inline data or more content.
     Source,
-    /// Base64, unless it is a URL after all.
+    /// Inline base64 data. A value that looks like a URL is checked like any other media URL.
     Inline,
     /// Base64 or plain text, and never fetched.
     Document,
@@ -79,10 +79,10 @@ pub(super) struct Prompt<'a> {
     text_bytes: u64,
     exact_tokens: u64,
     pub(super) media_parts: u64,
-    /// Where the values of media parts' `uuid` stand in the body.
+    /// The byte ranges of the media parts' `uuid` values in the body.
     pub(super) media_ids: Vec<Range<usize>>,
     pub(super) section: Section,
-    /// What the model will see, without the JSON around it, so that different spellings of a prompt still match.
+    /// The text of each `Section` without the JSON around it, so that prompts match however their JSON is formatted.
     content: [Vec<Cow<'a, [u8]>>; 3],
     content_room: usize,
 }
@@ -105,12 +105,12 @@ impl<'a> Prompt<'a> {
         Prefix::of(self.content.iter().flatten().map(|part| &**part))
     }
 
-    /// An estimate, except for token ids.
+    /// Returns the prompt's length in tokens. Token ids are counted exactly, and everything else is estimated.
     pub(super) fn tokens(&self) -> u64 {
         self.text_bytes.div_ceil(BYTES_PER_TOKEN) + self.exact_tokens
     }
 
-    /// Reads a value that is one prompt or a list of them, and returns how many it was.
+    /// Reads a value that is one prompt or a list of prompts, and returns the number of prompts.
     pub(super) fn read_batch(&mut self, cursor: &mut Cursor<'a>) -> Result<u64, Error> {
         if cursor.peek() != Kind::Array {
             self.read(cursor, StringKind::Content)?;
@@ -239,18 +239,20 @@ impl<'a> Prompt<'a> {
     }
 }
 
-/// `text` is still JSON, in which a line ends with an escape.
+/// Removes a leading `BILLING_LINE`. `text` is still JSON-escaped, so the line ends with the two characters `\n`.
 fn without_billing_line(text: &str) -> &str {
     if text.starts_with(BILLING_LINE) { text.split_once("\\n").map_or("", |(_, rest)| rest) } else { text }
 }
 
-/// A part that has a `uuid` may leave its data out, so only its type or its keys show what it is.
+/// Whether a part's `type` or one of its keys names a kind of media. A part with a `uuid` may omit its data, and can
+/// then be recognised only this way.
 fn names_media(name: &str) -> bool {
     let name = name.strip_prefix("input_").unwrap_or(name);
     ["image", "video", "audio"].iter().any(|kind| name.starts_with(kind))
 }
 
-/// Base64 has no colon. Some encoders escape its `+`, but any other Unicode escape could be hiding a scheme.
+/// Whether a value that should be base64 may be a URL. Base64 has no colon. Some encoders write its `+` as a Unicode
+/// escape, but any other such escape could hide a URL scheme.
 fn starts_like_url(raw: &str) -> bool {
     let start = raw[..raw.floor_char_boundary(32)].to_ascii_lowercase().replace("\\u002b", "+");
     start.contains(':') || start.match_indices("\\u").any(|(at, _)| at < 16 && at + 6 <= start.len())

@@ -1,4 +1,5 @@
-//! Splices changes into a body. Every other byte stays as it was, because key order changes what a model writes.
+//! Splices changes into a request body. All other bytes stay as they were, because the order of JSON keys can change
+//! the model's output.
 
 use std::{fmt::Write, ops::Range};
 
@@ -24,23 +25,23 @@ pub struct Rewrite<'a> {
     /// The name by which the chosen engine knows the model.
     pub model: &'a str,
     pub usage: UsageReports,
-    /// The band, as the engine counts priority.
+    /// The request's band, converted to the engine's `priority` value.
     pub priority: Option<i32>,
     pub salt: Option<u64>,
     pub media_salt: Option<u64>,
     /// Whether the engines also accept a salt for embeddings and rerank.
     pub salts_pooling: bool,
     pub prompt_cache: PromptCache,
-    /// Lowers every cap that is higher, and adds one where there is none.
+    /// The gateway's output cap. It replaces any higher cap in the body, and is added if the body has none.
     pub output_cap: Option<u64>,
     pub is_for_provider: bool,
-    /// A provider must not keep the response.
+    /// Whether the provider must be told not to store the response.
     pub forbids_store: bool,
     /// The Model's default and maximum parameters. Their output cap is already included in `output_cap`.
     pub parameters: Option<&'a Parameters>,
     /// The additions to omit, because the provider has rejected them.
     pub omitted: Additions,
-    /// Further JSON members, each after a comma.
+    /// More JSON members to append to the body, each preceded by a comma.
     pub more: &'a str,
 }
 
@@ -63,7 +64,8 @@ pub struct Withheld {
     pub final_usage: bool,
     pub running_usage: bool,
     pub timings: bool,
-    /// The stream itself. The client gets the plain response that it adds up to.
+    /// The engine is asked for a stream although the client did not ask for one. The events are assembled into a
+    /// non-streaming response.
     pub stream: bool,
 }
 
@@ -174,7 +176,7 @@ impl Request {
         }
         let is_counted_stream = self.stream && matches!(self.api, Api::Chat | Api::Completions);
         let lacks_cap = self.api == Api::Chat && self.text_of(FieldRole::Cap { is_own: true }).is_none();
-        // The Responses API stores unless it is told not to.
+        // The Responses API stores responses by default.
         let is_stored = self.api == Api::Responses && self.field("store").is_none_or(|store| store == "null");
         let lacks_default = rewrite.parameters.is_some_and(|own| self.missing_defaults(own).next().is_some());
         Additions {
@@ -245,7 +247,7 @@ impl Request {
     }
 
     fn ask_for_usage(&self, changes: &mut Changes, reports: UsageReports) -> Withheld {
-        // A plain response from llama.cpp has the counts of only one of its sequences.
+        // llama.cpp's non-streaming response has the token counts of only one sequence, so several need a stream.
         let needs_stream = !self.stream && self.sequences > 1 && reports == UsageReports::Timings;
         let can_report = matches!(self.api, Api::Chat | Api::Completions) && (self.stream || needs_stream);
         if reports == UsageReports::Unasked || !can_report {
@@ -310,7 +312,8 @@ impl Request {
         }
     }
 
-    /// Applies `changes` to the body, and removes the steering fields.
+    /// Applies `changes` to the body, and removes the steering fields (see `is_steering_field`), which clients may not
+    /// set.
     fn splice(self, changes: &Changes) -> Vec<u8> {
         let (Some(first), Some(last)) = (self.fields.first(), self.fields.last()) else { return self.bytes };
         let has_steering = self.fields.iter().any(|field| field.role == FieldRole::Steering);
@@ -318,7 +321,7 @@ impl Request {
             return self.bytes;
         }
 
-        // The largest field, which is the prompt, stays in its buffer. What stands around it is written anew.
+        // The largest unchanged field, usually the prompt, stays in its buffer. Only the text around it is rebuilt.
         let is_kept =
             |(index, field): &(usize, &Field)| field.role == FieldRole::Other && changes.replacement(*index).is_none();
         let kept = self.fields.iter().enumerate().filter(is_kept);

@@ -1,4 +1,4 @@
-//! What a request may ask of a provider that costs more than its tokens.
+//! Finds the request fields and tools for which a provider charges in addition to tokens.
 
 use crate::{
     Error,
@@ -58,7 +58,7 @@ pub(super) fn hosted_tools(tools: &str) -> Vec<String> {
         }
         if hosted.len() > MAX_TOOL_TYPES { Err(Error::InvalidRequest("too many tools")) } else { Ok(()) }
     };
-    // What is not a list of objects is refused by the provider.
+    // Errors are ignored here. The provider itself rejects a `tools` value that is not a list of objects.
     let _ = Cursor::new(tools).array(|tool| match tool.peek() {
         Kind::Object => tool.object(|cursor, key, _| read_member(cursor, key.decoded() == "type")),
         _ => tool.skip(),

@@ -1,6 +1,7 @@
-//! Changes a request that its engine has refused for a reason that the gateway can remove.
+//! Adjusts a request that its engine has rejected, when the gateway can fix the cause and send it again.
 //!
-//! The reason is a cap that does not fit the context, or a field that the gateway added and a provider does not know.
+//! The cause is an output cap that does not fit the context, or a field that the gateway added and a provider does not
+//! know.
 
 use serde_json::Value;
 
@@ -32,7 +33,7 @@ pub struct Adjustments {
 enum CapChange {
     #[default]
     None,
-    /// The client named no cap, and the context is a tighter limit than ours.
+    /// The gateway's cap is left out: the client set no cap, and the context length is the tighter limit anyway.
     Dropped,
     Lowered(u64),
 }
@@ -65,7 +66,8 @@ impl Adjustments {
         request.api.generates() && request.output_cap.binding().is_some_and(|cap| cap > USEFUL_OUTPUT_TOKENS)
     }
 
-    /// Whether the granted engine may refuse the client's own cap, although a lower one would do.
+    /// Whether the chosen engine may reject the client's output cap as too large for its context, although it would
+    /// accept a lower cap.
     pub fn may_be_needed(request: &Request, grant: &Grant) -> bool {
         let Some((cap, context)) = request.output_cap.binding().zip(grant.context_tokens) else { return false };
         request.api.generates()
@@ -74,7 +76,7 @@ impl Adjustments {
             && request.most_prompt_tokens().saturating_add(cap) > context
     }
 
-    /// Applies what has been learned to the next attempt. Returns its cap, in place of the `planned` one.
+    /// Applies the adjustments to the next attempt. Returns the output cap to use in place of `planned`.
     pub fn prepare(
         &mut self,
         request: &Request,
@@ -138,8 +140,8 @@ impl Adjustments {
         }
     }
 
-    /// `count` is the response to [`Request::for_counting`], if there is one. Returns whether a useful response may
-    /// fit.
+    /// Lowers the cap after [`Remedy::CountPrompt`]. `count` is the engine's response to [`Request::for_counting`], if
+    /// there is one. Returns whether the new cap still allows a response of useful length.
     pub fn lower_cap(&mut self, refused: RefusedCap, count: Option<&[u8]>, request: &Request) -> bool {
         let count: Value = count.and_then(|response| serde_json::from_slice(response).ok()).unwrap_or_default();
         self.fit(refused, count["count"].as_u64().or(count["input_tokens"].as_u64()), request)
@@ -170,8 +172,8 @@ impl Adjustments {
 }
 
 impl RefusedCap {
-    /// Without a token count, ever lower caps are tried. The one that the engine accepts is at least half of the free
-    /// context.
+    /// Guesses the next lower cap to try when the prompt's length is unknown. Each guess at most halves the cap, so the
+    /// one that the engine accepts is at least half of the free context.
     fn next_guess(self, request: &Request) -> u64 {
         let Some(context) = self.context_tokens else { return self.tokens / 2 };
         let likely_room = context.saturating_sub(2 * request.mean_prompt_tokens() + 128);

@@ -1,4 +1,4 @@
-//! Puts a chat or completions stream together into the plain response that the client asked for.
+//! Assembles a chat or completions stream into a non-streaming response.
 
 use std::collections::BTreeMap;
 
@@ -76,7 +76,8 @@ fn merge(whole: &mut Value, piece: Value, name: &str) {
     }
 }
 
-/// A plain message has a role and content, and its tool calls have no index.
+/// Gives a merged choice its non-streaming shape: the message has a role, its tool calls have no `index`, and without
+/// tool calls it has `content`.
 fn finished(mut choice: Value) -> Value {
     let Some(message) = choice.get_mut("message").and_then(Value::as_object_mut) else { return choice };
     message.entry("role").or_insert("assistant".into());

@@ -10,7 +10,7 @@ pub struct Usage {
     /// `None` when the engine does not say.
     pub cached: Option<u64>,
     pub completion: u64,
-    /// What a provider charges for writing to its cache beyond the price of input, in tokens of input.
+    /// The provider's surcharge for writing to its prompt cache, expressed as a number of extra input tokens.
     pub cache_write_premium: u64,
     /// The engine's final count never arrived, so these counts are partly estimates.
     pub estimated: bool,
@@ -24,7 +24,7 @@ pub struct EngineWork {
     pub has_responded: bool,
     /// Set if the engine may have generated more than it has sent.
     pub hidden: Option<HiddenOutputStart>,
-    /// What the request's caps and the context allow in all.
+    /// The most output tokens that the request's caps and the context length allow, over all its sequences.
     pub max_output: u64,
 }
 

@@ -5,16 +5,16 @@ use crate::{
     json::{Cursor, Kind},
 };
 
-/// The figures of one or more usage objects. A figure that is absent, null or nonsense is `None`.
+/// The token counts from one or more usage objects. A count that is absent, null or invalid is `None`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Counts {
-    /// OpenAI's `prompt_tokens`, which includes the cache.
+    /// OpenAI's `prompt_tokens`, which includes cached tokens.
     prompt: Option<u32>,
-    /// `input_tokens`, which includes the cache in the Responses API and leaves it out in Anthropic's.
+    /// `input_tokens`, which includes cached tokens in the Responses API, and excludes them in Anthropic's API.
     input: Option<u32>,
     output: Option<u32>,
     total: Option<u32>,
-    /// Cached tokens under any name that counts them within the prompt.
+    /// The cached tokens, from any field that counts them as part of the prompt.
     cached: Option<u32>,
     /// Anthropic's counts of cache reads and writes, which proxies also put beside `prompt_tokens`.
     cache_read: Option<u32>,
@@ -26,7 +26,7 @@ pub(super) struct Counts {
 }
 
 impl Counts {
-    /// Consumes an object.
+    /// Consumes a usage object.
     pub(super) fn read(cursor: &mut Cursor<'_>) -> Result<Self, Error> {
         let mut counts = Self::default();
         counts.read_members(cursor)?;
@@ -71,7 +71,7 @@ impl Counts {
                     self.cached = self.cached.max(Self::read(cursor)?.cached);
                     return Ok(());
                 }
-                // Anthropic, Groq and Cohere nest theirs.
+                // Anthropic, Groq and Cohere put counts in nested objects.
                 "cache_creation" | "usage" | "billed_units" | "tokens" if cursor.peek() == Kind::Object => {
                     return self.read_members(cursor);
                 }
@@ -92,7 +92,8 @@ impl Counts {
         self.output.or(self.total).is_some_and(|count| count > 0)
     }
 
-    /// Figures are running totals, so `later` ones replace these. A zero where there was a count is a placeholder.
+    /// Merges in a later report. Counts are running totals, so later ones replace earlier ones, except that a later
+    /// zero is treated as a placeholder.
     pub(super) fn update(&mut self, later: Self) {
         let counted = |figure: Option<u32>| figure.filter(|count| *count > 0);
         let latest = |new: Option<u32>, old: Option<u32>| counted(new).or(old).or(new);
@@ -118,7 +119,8 @@ impl Counts {
         self.seconds.map(u64::from)
     }
 
-    /// Anthropic charges 1.25 times the price of input for a token that it caches, and twice if that is for an hour.
+    /// Returns the surcharge for cache writes, in input tokens. Anthropic charges 1.25 times the input price for a
+    /// token that it caches, or twice the price if it caches the token for an hour.
     pub(super) fn cache_write_premium(self) -> u64 {
         let written = u64::from(self.cache_written.unwrap_or(0));
         let for_long = u64::from(self.cache_written_for_long.unwrap_or(0)).min(written);
@@ -154,7 +156,8 @@ impl Counts {
         self.cached.max(self.cache_read).map(u64::from)
     }
 
-    /// Some providers count reasoning only in the total.
+    /// Returns the output count, or the total minus the prompt if that is larger. Some providers count reasoning tokens
+    /// only in the total.
     pub(super) fn output_tokens(self) -> Option<u64> {
         let by_total =
             self.total.zip(self.prompt_tokens()).map(|(total, prompt)| u64::from(total).saturating_sub(prompt));
@@ -167,7 +170,7 @@ impl Counts {
     }
 }
 
-/// Counts also come as `12.0` and as `"12"`.
+/// Parses a count. Some upstreams send `12.0` or `"12"`.
 fn count_of(value: &str) -> Option<u32> {
     value.parse().ok().or_else(|| {
         let number: f64 = value.trim_matches('"').parse().ok()?;

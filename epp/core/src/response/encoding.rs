@@ -1,4 +1,4 @@
-//! Undoes the compression of an upstream that uses it although it was asked not to.
+//! Decompresses the response of an upstream that compressed it without being asked to.
 
 use std::io::{self, Write};
 

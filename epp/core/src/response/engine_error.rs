@@ -11,7 +11,7 @@ const MAX_MESSAGE_BYTES: usize = 4096;
 pub(crate) const LACKS_MODEL: &str = "engine_lacks_model";
 const REFUSED_KEY: &str = "engine_refused_key";
 
-/// The status that an error inside a 200 would have had on its own.
+/// Returns the HTTP status for an error that arrived in the body of a 200 response.
 pub(super) fn embedded_error_status(data: &[u8]) -> u16 {
     let json: Value = serde_json::from_slice(data).unwrap_or_default();
     let fields = fields_of(&json);
@@ -73,7 +73,8 @@ pub(super) fn normalise(status: u16, body: &[u8]) -> (ErrorReply, &'static str) 
     (reply, class)
 }
 
-/// Most engines nest an error under `error`, and SGLang does not. Google's is the first of a list.
+/// Finds the object with the error's fields. Most engines nest it under `error`, SGLang puts it at the top level, and
+/// Google wraps it in a list.
 fn fields_of(json: &Value) -> &Value {
     [&json["error"], &json["response"]["error"], &json[0]["error"]]
         .into_iter()

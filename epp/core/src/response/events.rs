@@ -23,21 +23,21 @@ pub(super) struct ParsedEvent<'a> {
     /// Every choice had finished before this event. Some proxies put the final usage beside an empty choice.
     pub(super) follows_last_finish: bool,
     pub(super) is_error: bool,
-    /// Where these members are, from the key to the end of the value.
+    /// The byte ranges of the `usage` and `timings` members, from the key to the end of the value.
     pub(super) usage_member: Option<Range<usize>>,
     pub(super) timings_member: Option<Range<usize>>,
     /// The `id` of a Responses event's `response`, as it stands in the JSON.
     pub(super) response_id: Option<&'a str>,
     counts: Counts,
     timings: Counts,
-    /// llama.cpp's report on a prefill, whose timings may be those of an earlier request.
+    /// Whether this is llama.cpp's `prompt_progress` event, whose timings may belong to an earlier request.
     is_progress: bool,
     /// The estimated tokens in a top-level `delta`.
     delta_tokens: u64,
 }
 
 impl<'a> ParsedEvent<'a> {
-    /// Reads an event's data, and tells `meter` of its output and its counts.
+    /// Parses an event's data, and records its output and token counts in `meter`.
     pub(super) fn read(data: &'a str, meter: &mut Meter) -> Result<Self, Error> {
         let mut parsed = Self { follows_last_finish: meter.have_all_finished(), ..Self::default() };
         Cursor::new(data).object(|cursor, key, start| parsed.read_member(cursor, key.raw, start, meter))?;
@@ -49,7 +49,7 @@ impl<'a> ParsedEvent<'a> {
         matches!(self.kind, "response.completed" | "response.incomplete")
     }
 
-    /// The event exists only to carry usage.
+    /// Whether the event exists only to carry usage.
     pub(super) fn is_usage_alone(&self) -> bool {
         self.usage_member.is_some() && self.choice.is_none() && self.kind.is_empty() && !self.is_error
     }
@@ -149,7 +149,7 @@ impl<'a> ParsedEvent<'a> {
     }
 }
 
-/// The tokens in a chat's delta. `None` if it holds no output.
+/// Estimates the tokens in a chat chunk's `delta`. `None` if it holds no output.
 fn read_delta(cursor: &mut Cursor<'_>) -> Result<Option<u64>, Error> {
     let mut reasoning = 0;
     let mut other = 0;

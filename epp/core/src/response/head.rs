@@ -1,4 +1,4 @@
-//! What a response's status and headers say.
+//! The status and headers of an engine's response.
 
 use std::time::SystemTime;
 
@@ -28,7 +28,7 @@ impl<'a> EngineHead<'a> {
         media_type.trim().eq_ignore_ascii_case("text/event-stream")
     }
 
-    /// `Retry-After` is a number of seconds or a date.
+    /// Parses `Retry-After`, which is either a number of seconds or a date.
     pub(super) fn retry_after_seconds(&self, now: Time) -> Option<u64> {
         let value = Some(self.retry_after.trim()).filter(|value| !value.is_empty())?;
         let seconds = match httpdate::parse_http_date(value) {

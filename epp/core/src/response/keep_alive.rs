@@ -15,7 +15,7 @@ pub struct KeepAlive {
     api: Api,
     last_event: Time,
     has_sent_event: bool,
-    /// An event that is too long to be held has been sent in part.
+    /// Whether an oversized event has been sent only in part, so that no keep-alive can be inserted.
     is_inside_event: bool,
     early_created: Option<Box<EarlyCreatedEvent>>,
 }
@@ -37,7 +37,7 @@ impl KeepAlive {
         self.last_event + INTERVAL
     }
 
-    /// What to send now. `response_id` and `model` are used if a Responses stream has not begun.
+    /// Returns the keep-alive to send now. `response_id` and `model` are used if a Responses stream has not begun.
     pub fn next(&mut self, response_id: &str, model: &str, now: Time) -> Vec<u8> {
         self.last_event = now;
         match self.api {
@@ -46,16 +46,16 @@ impl KeepAlive {
             // Only an event resets Codex's idle timer.
             Api::Responses if self.has_sent_event => b"event: keepalive\ndata: {\"type\":\"keepalive\"}\n\n".into(),
             Api::Responses => self.created_event(response_id, model, now),
-            // Any event would reach the client's code as a chunk without choices.
+            // These APIs get an SSE comment, because an event would reach the client's code as a chunk without choices.
             _ => b": keep-alive\n\n".into(),
         }
     }
 
-    /// Returns what the client gets of the engine's `events`.
+    /// Notes that the engine has sent `events`, and returns the bytes to send to the client.
     pub fn pass(&mut self, events: Vec<u8>, is_last: bool, now: Time) -> Vec<u8> {
         if let Some(last) = events.last() {
             self.is_inside_event = !matches!(last, b'\n' | b'\r');
-            // An engine's own comments do not reset every client's timer.
+            // The engine's SSE comments do not count as activity, because they do not reset every client's idle timer.
             if !events.starts_with(b":") || memchr::memmem::find(&events, b"\ndata:").is_some() {
                 self.last_event = now;
                 self.has_sent_event = true;

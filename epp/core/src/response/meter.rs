@@ -8,7 +8,7 @@ use crate::request::AUDIO_TOKENS_PER_SECOND;
 struct Tally {
     reported: Counts,
     seen: Output,
-    /// What had been seen when the output was last reported.
+    /// The value of `seen` when the engine last reported an output count.
     seen_at_report: Output,
 }
 
@@ -20,7 +20,7 @@ impl Tally {
         }
     }
 
-    /// The output, and whether that is the engine's own count of all of it.
+    /// Returns the output tokens, and whether the number is exact rather than partly estimated.
     fn output(&self, is_complete: bool) -> (u64, bool) {
         let reported = self.reported.output_tokens().unwrap_or(0);
         let unreported = (self.seen - self.seen_at_report).tokens();
@@ -71,7 +71,7 @@ impl Meter {
         }
     }
 
-    /// The output of all sequences together.
+    /// Records output that is not attributed to one sequence.
     pub(super) fn saw_text(&mut self, output: Output) {
         self.whole.seen += output;
     }
@@ -86,7 +86,8 @@ impl Meter {
         self.counts_each_sequence = true;
     }
 
-    /// Counts that came with a choice are that sequence's, except from a provider.
+    /// Records counts that the engine reported. Counts that came with a `choice` belong to that sequence, except that a
+    /// provider's counts always cover the whole response.
     pub(super) fn report(&mut self, choice: Option<usize>, counts: Counts) {
         if self.sequences.is_empty() || self.is_provider {
             return self.whole.report(counts);
@@ -165,7 +166,7 @@ impl Meter {
             sum.output += output;
             sum.is_exact &= is_exact;
         }
-        // Other engines process a prompt once for all its choices.
+        // llama.cpp counts the prompt for each sequence. Other engines process it once for all its choices.
         let choices =
             if self.counts_each_sequence { 1 } else { self.sequences.len() / expected.prompts.max(1) as usize };
         for siblings in self.sequences.chunks(choices.max(1)) {

@@ -1,7 +1,7 @@
 //! Meters an engine's response on its way to the client, and ends it cleanly when the engine does not.
 //!
-//! Begin with [`ResponseReader`], which reads one engine's response. [`Relay`] joins the responses of several, and
-//! [`EngineWork`] says what is charged for them.
+//! Begin with [`ResponseReader`], which reads one engine's response. [`Relay`] joins the responses of several engines
+//! into one, and [`EngineWork`] determines what is charged.
 
 mod adjustments;
 mod assembler;

@@ -19,12 +19,13 @@ pub(super) struct Output {
 }
 
 impl Output {
-    /// One piece, whose text has this many [`tokens_in`] it.
+    /// One piece of output, whose text [`tokens_in`] has estimated at `text_tokens`.
     pub(super) fn piece(text_tokens: u64) -> Self {
         Self { pieces: 1, text_tokens: text_tokens.max(1) }
     }
 
-    /// An engine that sends each token alone is counted exactly, although a few tokens look like two.
+    /// Returns the estimated tokens. If the estimate from the text is at most 25% above the number of pieces, the
+    /// engine is assumed to send one token per piece, and the number of pieces is used.
     pub(super) fn tokens(self) -> u64 {
         if self.text_tokens * 4 <= self.pieces * 5 { self.pieces } else { self.text_tokens }
     }
@@ -64,7 +65,8 @@ impl Class {
     }
 }
 
-/// Cuts text as tokenizers do before they merge: into words, groups of digits and runs of symbols.
+/// Estimates the tokens in `text` by splitting it as a pre-tokenizer does: into words, groups of digits and runs of
+/// symbols.
 pub(super) fn tokens_in(text: &str) -> u64 {
     let mut runs = text.as_bytes().chunk_by(|a, b| Class::of(*a) == Class::of(*b)).peekable();
     let mut tokens = 0;

@@ -1,12 +1,12 @@
-//! How engines and providers say that a prompt, or the cap on its response, does not fit.
+//! Recognises the error messages in which engines and providers say that a prompt or an output cap is too large.
 
-/// llama.cpp says this, with the status 500, of an input for embeddings or rerank.
+/// llama.cpp's wording, sent with status 500, for an embeddings or rerank input that is too long.
 pub(super) const BATCH_OVERFLOW: &str = "is too large to process";
-/// The prompt is too long, alone or together with the cap.
+/// Wordings which say that the prompt is too long, alone or together with the output cap.
 const OVERFLOW_WORDINGS: [&str; 10] = [
     // vLLM, SGLang and OpenAI.
     "context length",
-    // vLLM, when its engine and not its server notices.
+    // vLLM, when the check fails in its engine rather than in its API server.
     "maximum model length",
     // vLLM, for a cap that is above the whole context.
     "cannot be greater than max_model_len",
@@ -28,7 +28,7 @@ const OUTPUT_LIMIT_WORDINGS: [&str; 4] =
     ["supports at most ", "must be less than or equal to `", "valid range of max_tokens is [1, ", "max_tokens: * > "];
 /// Other errors about the cap, from which no limit can be parsed.
 const OTHER_CAP_WORDINGS: [&str; 3] = ["max_model_len", "tokens is too large", "maximum output tokens"];
-/// The prompt alone is too long, so lowering the cap would not help.
+/// Wordings which say that the prompt alone is too long, so that lowering the cap would not help.
 const PROMPT_ALONE_WORDINGS: [&str; 10] = [
     "your messages resulted in",
     "input exceeds the context window",
@@ -41,7 +41,8 @@ const PROMPT_ALONE_WORDINGS: [&str; 10] = [
     "exceeds the available context size",
     "prompt is too long",
 ];
-/// The words around an exact count of the prompt. vLLM's "at least" is only a lower bound, and matches none.
+/// The text before and after an exact count of the prompt's tokens. vLLM's "at least N" is only a lower bound, and
+/// deliberately matches none of these.
 const PROMPT_COUNTS: [(&str, &str); 5] = [
     ("your prompt contains ", " input tokens"),
     ("your request has ", " input tokens"),
@@ -82,7 +83,7 @@ impl Overflow {
     }
 }
 
-/// A `*` in `before` stands for another number.
+/// Finds the number between `before` and `after` in `message`. A `*` in `before` matches any other number.
 fn number_between(message: &str, before: &str, after: &str) -> Option<u64> {
     let (lead, middle) = before.split_once('*').unwrap_or((before, ""));
     message.split(lead).skip(1).find_map(|rest| {

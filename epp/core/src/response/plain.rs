@@ -20,7 +20,7 @@ pub(super) struct PlainResponse {
 }
 
 impl PlainResponse {
-    /// Returns what the client gets, which is `None` while the body may still turn out to be an error.
+    /// Returns the bytes to send to the client, or `None` while the body may still turn out to be an error.
     pub(super) fn feed(&mut self, chunk: Vec<u8>, is_last: bool) -> Option<Vec<u8>> {
         self.scanner.feed(&chunk);
         if self.is_passing {
@@ -37,7 +37,7 @@ impl PlainResponse {
         self.is_passing.then(|| std::mem::take(&mut self.held))
     }
 
-    /// The body is an error, whatever its status says.
+    /// Whether the body is an error, regardless of the HTTP status.
     pub(super) fn is_failure(&self) -> bool {
         self.scanner.is_failure()
     }
@@ -50,7 +50,7 @@ impl PlainResponse {
         std::mem::take(&mut self.held)
     }
 
-    /// Tells `meter` of the whole body.
+    /// Records the output and token counts of the complete body in `meter`.
     pub(super) fn report_to(&self, meter: &mut Meter, expected: &ExpectedResponse) {
         if self.scanner.text_bytes > 0 && expected.api.generates() {
             meter.saw_text(Output::piece(self.scanner.text_bytes.div_ceil(BYTES_PER_TOKEN)));

@@ -18,12 +18,12 @@ use crate::{
     tenancy::longest_output,
 };
 
-/// Events before the first token are held up to this size.
+/// At most this many bytes of events are held back while waiting for the first token.
 const MAX_HELD_BYTES: usize = 1 << 20;
 /// The largest non-streaming response that is assembled from a stream.
 const MAX_ASSEMBLED: ByteSize = ByteSize::mib(64);
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
-/// How a stream of events can begin.
+/// The prefixes with which an SSE stream can begin.
 const FIELD_NAMES: [&[u8]; 5] = [b"data:", b"event:", b"id:", b"retry:", b":"];
 
 /// What the request tells us about the response to expect.
@@ -77,7 +77,7 @@ impl ExpectedResponse {
         }
     }
 
-    /// The work of an engine that has been given the prompt, and has shown nothing yet.
+    /// Returns the estimated work of an engine that has received the prompt but has sent no output yet.
     pub fn prefill(&self) -> EngineWork {
         EngineWork { usage: Meter::new(self).usage(self, false), ..EngineWork::default() }
     }
@@ -92,7 +92,7 @@ pub struct Step {
 }
 
 impl Step {
-    /// Ends a response of which the client has been sent nothing.
+    /// Returns the step that answers with `error`, for a client that has been sent nothing yet.
     pub fn refusal(error: Error) -> Self {
         Self {
             opening: Some(Opening::Error(error.reply().into())),
@@ -122,7 +122,7 @@ pub enum Ending {
     },
     /// The client has been told of this error.
     Failed(Error),
-    /// The body has no place for this error, so the connection must be reset.
+    /// Part of a non-streaming body has been sent, so the error can be signalled only by resetting the connection.
     Aborted(Error),
 }
 
@@ -136,7 +136,7 @@ pub struct ResponseReader {
     decoder: Option<Box<Decoder>>,
     body: Body,
     retry_after: Option<u64>,
-    /// When the engine said that its response is a stream.
+    /// When the response was first seen to be a stream, from its content type or its first bytes.
     stream_began: Option<Time>,
     last_event: Time,
     /// The engine's headers do not describe the body that the client gets.
@@ -150,7 +150,8 @@ enum Body {
     Awaited,
     /// The format is detected from the first bytes, because the headers may be wrong.
     Unknown(Vec<u8>),
-    /// `held` waits for the first token, so that a failure until then can still have its own status.
+    /// Events are buffered in `held` until the first token, so that an earlier failure can still be sent as an HTTP
+    /// error status.
     Events {
         stream: EventStream,
         held: Vec<u8>,
@@ -225,7 +226,8 @@ impl ResponseReader {
         }
     }
 
-    /// Ends the response now, in the cleanest way that is left.
+    /// Ends the response now with `error`: as an HTTP error if nothing has been sent, as an error event in a stream, or
+    /// else by aborting. A stream that has already ended keeps its own ending.
     pub fn interrupt(&mut self, error: Error) -> Step {
         if !self.is_opened {
             return Step::refusal(error);
@@ -270,12 +272,12 @@ impl ResponseReader {
         self.deadlines
     }
 
-    /// Whether the engine is asked for a stream, which it may be although the client has not asked for one.
+    /// Whether the engine is asked for a stream. This can be true even if the client did not ask for one.
     pub fn asks_for_stream(&self) -> bool {
         self.expected.stream || self.expected.withheld.stream
     }
 
-    /// When the engine began a stream that the client is to get as one.
+    /// When the engine's stream began. `None` unless the client also asked for a stream.
     pub fn stream_began(&self) -> Option<Time> {
         self.stream_began
             .filter(|_| self.expected.stream && matches!(self.body, Body::Unknown(_) | Body::Events { .. }))
@@ -286,7 +288,7 @@ impl ResponseReader {
         self.replaces_content_headers
     }
 
-    /// The engine's counts, as far as they have come. An engine that refused the request or never saw it did no work.
+    /// Returns the usage so far. It is zero if the engine rejected the request or never received it.
     pub fn usage(&self) -> Usage {
         match &self.body {
             Body::EngineError { .. } | Body::Unreachable => Usage::default(),
@@ -310,7 +312,7 @@ impl ResponseReader {
         }
     }
 
-    /// The output of a stream so far.
+    /// The number of output tokens that a stream has carried so far.
     pub fn streamed_tokens(&self) -> u64 {
         if self.stream().is_some() && self.meter.has_output() { self.meter.output_so_far() } else { 0 }
     }
@@ -452,7 +454,7 @@ impl ResponseReader {
         Step { opening, body, ending: end.ending }
     }
 
-    /// What follows the engine's latest events, if the stream ends with them.
+    /// Returns the closing bytes and the ending if the stream ends after the latest events, or else an empty step.
     fn end_events(&mut self, is_last: bool, is_whole: bool) -> Step {
         let dropped_error = self.stream().map(EventStream::state).filter(|state| state.error_was_dropped);
         if let Some(data) = dropped_error.and_then(|state| state.error.as_ref()) {

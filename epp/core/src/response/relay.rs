@@ -22,19 +22,19 @@ pub struct Relay {
     pub adjustments: Adjustments,
     request: Request,
     settings: Arc<Settings>,
-    /// What a budget lets the whole response generate.
+    /// The gateway's output cap for the whole response, across all attempts.
     cap: Option<Cap>,
     mode: ResponseMode,
     transcript: Transcript,
     /// The size of the response in bytes, whether sent or buffered.
     size: usize,
-    /// What the client has been sent so far, with the prompt as the first engine to answer counted it.
+    /// The usage of the output that earlier attempts have sent to the client. The prompt is counted once.
     delivered: Usage,
     /// The outcome of the current attempt once it has ended, whatever the client is told.
     outcome: Option<Outcome>,
     /// The current attempt has failed, but not because an engine crashed or hung.
     is_harmless: bool,
-    /// How the latest attempt ended, and what a client that has been sent nothing would be told.
+    /// How the latest attempt ended, and the error reply to use if the client has been sent nothing yet.
     failure: Option<(Ending, Option<Box<ErrorReply>>)>,
 }
 
@@ -51,7 +51,7 @@ enum ResponseMode {
 #[derive(Debug)]
 pub struct Retry {
     pub request: Request,
-    /// The attempt that failed added to the response.
+    /// Whether the failed attempt sent any output to the client.
     pub made_progress: bool,
     /// Set if no replica is at fault, and the same one will take the request once it is adjusted.
     pub remedy: Option<Remedy>,
@@ -60,7 +60,7 @@ pub struct Retry {
 /// What the relay does after an attempt has ended.
 enum NextAction {
     Retry(Box<Retry>),
-    /// At most the closing events are missing.
+    /// The response is complete, except perhaps for its closing events.
     Complete,
     GiveUp,
 }
@@ -88,8 +88,8 @@ impl Relay {
         &self.request
     }
 
-    /// An engine is about to be called, under this `cap` on the whole response. Returns what is left of it for that
-    /// engine.
+    /// Starts a new attempt. `cap` limits the whole response, and the result is the part of it that remains for this
+    /// attempt.
     pub fn begin_attempt(&mut self, cap: Option<Cap>) -> Option<u64> {
         if self.delivered.completion > self.transcript.history.carried_tokens {
             self.policy.note_resume();
@@ -105,7 +105,8 @@ impl Relay {
         cap.map(|cap| cap.tokens.saturating_sub(self.delivered.completion).max(1))
     }
 
-    /// The current attempt could not connect, or its prefill was refused.
+    /// Notes that the current attempt failed without harming an engine: it could not connect, or its prefill was
+    /// refused.
     pub fn note_harmless(&mut self) {
         self.is_harmless = true;
     }
@@ -248,7 +249,8 @@ impl Relay {
         } else {
             attempt.prompt.saturating_sub(carried_tokens)
         };
-        // That the next replica had to process the prompt again is no fault of the client's.
+        // The earlier cached count is kept, because the client is not at fault if the next replica had to prefill
+        // again.
         let cached = self.delivered.cached.map(|cached| cached.min(prompt));
         Usage { prompt, cached, completion: carried_tokens + attempt.completion, estimated, ..attempt }
     }

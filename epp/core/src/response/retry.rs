@@ -1,4 +1,4 @@
-//! When a relayed request is tried again, and where.
+//! Decides whether a relayed request is retried, and which replicas the retry avoids.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -19,7 +19,7 @@ pub struct RetryPolicy {
     resumes: u32,
     /// The number of engines that received the request and then failed it.
     engine_failures: u32,
-    /// The replicas that have failed without adding to the response, since the last one that added to it.
+    /// The replicas that have failed without sending output, since the last attempt that did send some.
     without_progress: Vec<SocketAddr>,
 }
 
@@ -48,7 +48,8 @@ impl RetryPolicy {
     /// Counts the failure, and returns whether another engine might do better and may still be asked.
     pub(super) fn allows_retry(&mut self, failure: Failure<'_>) -> bool {
         let is_retryable = match failure.ending {
-            // llama.cpp answers 500 to a request that it does not understand, and so would its peers.
+            // A 500 is retried only in mid-stream. llama.cpp answers 500 to a request that it cannot parse, and every
+            // other replica would do the same.
             Ending::EngineError { status, .. } => {
                 matches!(status, 429 | 502..) || (*status == 500 && failure.has_begun)
             }
@@ -70,7 +71,7 @@ impl RetryPolicy {
         is_retryable && has_tries_left && self.allows_after_engine_failure(failure)
     }
 
-    /// A request that crashes or hangs engines must not be taken to all of them.
+    /// Limits the retries after crashes and hangs, so that one request cannot bring down every replica in turn.
     fn allows_after_engine_failure(&mut self, failure: Failure<'_>) -> bool {
         if failure.is_harmless || matches!(failure.ending, Ending::EngineError { status: 429 | 503, .. }) {
             return true;
@@ -78,19 +79,21 @@ impl RetryPolicy {
         self.count_engine_failure()
     }
 
-    /// Counts the grant's prefill if that has broken off, and returns whether its replica may be sent the request.
+    /// Calls [`Self::count_prefill`], and returns whether the request may be sent to the grant's replica.
     pub fn allows(&mut self, grant: &Grant) -> bool {
         let survives_prefill = self.count_prefill(grant);
-        // A pick falls on a replica that has failed already only when no other is left.
+        // The dispatcher picks a replica that has already failed only if no other is left, so the request gives up
+        // then.
         survives_prefill && !self.without_progress.contains(&grant.replicas[0].address)
     }
 
-    /// Counts the grant's prefill if that has broken off. Returns whether an engine may still be sent the request.
+    /// Counts an engine failure if the grant's prefill replica failed while processing the prompt. Returns whether the
+    /// request may still be sent to an engine.
     pub fn count_prefill(&mut self, grant: &Grant) -> bool {
         !grant.has_broken_prefill || self.count_engine_failure()
     }
 
-    /// Returns whether another engine may be sent the request.
+    /// Counts an engine failure, and returns whether the request may be sent to another engine.
     fn count_engine_failure(&mut self) -> bool {
         self.engine_failures += 1;
         self.engine_failures <= self.max_resumes.max(1)

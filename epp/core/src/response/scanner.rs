@@ -1,4 +1,4 @@
-//! Follows a JSON body of any size without holding it, for its usage, its text and any error.
+//! Scans a JSON response of any size without buffering it, to find its usage, the length of its text and any error.
 
 use memchr::memchr2;
 
@@ -13,13 +13,13 @@ pub(super) enum Captured {
     Timings,
 }
 
-/// What a member's name says of its value.
+/// The kind of a member's value, as determined by its key.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 enum Member {
     Counts(Captured),
     Results,
     Error,
-    /// Its value may be the word `error`.
+    /// A top-level `object` or `type`, which marks an error if its value is `"error"`.
     Label,
     Text,
     Duration,
@@ -31,7 +31,7 @@ enum Member {
 #[derive(Debug, Default)]
 pub(super) struct Scanner {
     depth: u32,
-    /// The depth of a response's own members.
+    /// The depth of a response's top-level members: 1, or 2 in a list of responses. 0 until the first bracket.
     top: u32,
     /// The body does not begin as a JSON object or array.
     is_not_json: bool,
@@ -153,7 +153,7 @@ impl Scanner {
     /// Advances past the next quote or escape.
     fn read_string(&mut self, chunk: &[u8], position: usize) -> usize {
         if std::mem::take(&mut self.after_backslash) {
-            // The four digits after a `u` will be counted, and stand for about three bytes.
+            // A `\u` escape is counted as three bytes: its four digits are added later, so one is subtracted here.
             if self.member == Member::Text {
                 self.text_bytes =
                     if chunk[position] == b'u' { self.text_bytes.saturating_sub(1) } else { self.text_bytes + 1 };

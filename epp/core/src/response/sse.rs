@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use memchr::memchr2;
 
-/// A longer event is passed on unread.
+/// An event that is longer than this is forwarded without being parsed.
 pub(super) const MAX_EVENT_BYTES: usize = 4 << 20;
 
 pub(super) enum Piece<'a> {
@@ -77,7 +77,7 @@ impl Splitter {
         }
     }
 
-    /// The start of an event that never ended.
+    /// Takes the buffered bytes of the last event, which has no closing blank line.
     pub(super) fn take_rest(&mut self) -> Vec<u8> {
         std::mem::take(&mut self.carry)
     }
@@ -87,7 +87,7 @@ impl Splitter {
     }
 }
 
-/// The data of each whole event of a stream that is all at hand.
+/// Returns the data of each complete event in a fully buffered stream.
 pub(crate) fn data_of_events(stream: Vec<u8>) -> Vec<String> {
     let mut found = Vec::new();
     Splitter::default().feed(stream, |piece| {

@@ -25,11 +25,11 @@ pub(super) struct EventStream {
 /// What is known about a stream from its events so far.
 #[derive(Debug, Default)]
 pub(super) struct StreamState {
-    /// Events with data. Comments keep a connection alive, but they are not progress.
+    /// The number of events with data. SSE comments keep a connection alive, but do not count as progress.
     pub(super) events: u64,
     /// The engine has finished the prefill.
     pub(super) is_decoding: bool,
-    /// The stream's closing event came.
+    /// Whether the stream's closing event has arrived.
     pub(super) is_closed: bool,
     /// The data of the first error event.
     pub(super) error: Option<Vec<u8>>,
@@ -66,12 +66,13 @@ impl EventStream {
         &self.processor.state
     }
 
-    /// Returns what the client gets.
+    /// Processes a chunk, and returns the bytes to send to the client.
     pub(super) fn feed(&mut self, chunk: Vec<u8>, is_last: bool, meter: &mut Meter, now: Time) -> Vec<u8> {
         let mut out = Vec::with_capacity(chunk.len());
         self.splitter.feed(chunk, |piece| self.processor.take(piece, meter, &mut out, now));
         if is_last {
-            // A last event may lack its blank line. If it was cut short instead, it would spoil the error after it.
+            // The last event may lack its blank line, and is still forwarded if its data is complete. A truncated event
+            // is dropped, because it would corrupt the error event that follows.
             let rest = self.splitter.take_rest();
             let is_whole = sse::data_of(&rest).map_or_else(|| self.is_whole(meter), |data| sse::is_whole_data(&data));
             if is_whole {
@@ -85,7 +86,7 @@ impl EventStream {
         out
     }
 
-    /// Whether the stream lacks nothing, if it ends here.
+    /// Whether the stream could end here without counting as truncated.
     pub(super) fn is_whole(&self, meter: &Meter) -> bool {
         let state = self.state();
         state.is_closed
@@ -98,7 +99,7 @@ impl EventStream {
         self.splitter.is_inside_sent_event()
     }
 
-    /// When an event that is held back must be let go.
+    /// When the event that is being held back must be sent.
     pub(super) fn release_due(&self) -> Option<Time> {
         self.processor.withholding.due()
     }

@@ -31,10 +31,11 @@ pub(super) struct StreamHistory {
     pub(super) text: Vec<String>,
     /// The tokens that earlier engines generated, which are part of the current engine's prompt.
     pub(super) carried_tokens: u64,
-    /// There has been more than text: a tool call, reasoning, or what could not be read.
+    /// Whether the stream has carried anything but text, such as a tool call, reasoning or an unparsable event. Such a
+    /// stream cannot be resumed.
     pub(super) has_non_text: bool,
     pub(super) finished_choices: u32,
-    /// An error event, which is kept back. What follows it is dropped.
+    /// The attempt's error event, which is held back in case a retry succeeds. The events after it are dropped.
     pub(super) error: Option<Vec<u8>>,
     has_usage: bool,
     /// The prompt's tokens, if a usage event has given them.
@@ -44,7 +45,7 @@ pub(super) struct StreamHistory {
     identity: [Option<String>; 3],
 }
 
-/// Where the parts of a chunk are in its data.
+/// A parsed stream chunk. The ranges are byte offsets in the event's data.
 #[derive(Default)]
 struct Chunk<'a> {
     identity: [Option<Range<usize>>; 3],
@@ -57,7 +58,8 @@ struct Chunk<'a> {
 }
 
 impl Transcript {
-    /// `events` are whole, but for an oversized one, or the last of a stream. Returns what the client gets.
+    /// Records `events`, and returns the bytes to send to the client. Only an oversized event or the stream's last
+    /// event may be incomplete.
     pub(super) fn pass(&mut self, events: Vec<u8>, is_last: bool) -> Vec<u8> {
         let mut out = Vec::with_capacity(events.len());
         self.splitter.feed(events, |piece| self.history.forward(piece, &mut out));
@@ -68,7 +70,8 @@ impl Transcript {
         out
     }
 
-    /// What must come before an event of our own.
+    /// Returns the blank line that ends a partly sent event, if there is one, so that the gateway can add its own
+    /// event.
     pub(super) fn end_of_event(&self) -> &'static [u8] {
         if self.splitter.is_inside_sent_event() { b"\n\n" } else { b"" }
     }
@@ -103,7 +106,7 @@ impl Transcript {
 }
 
 impl StreamHistory {
-    /// Writes what the client gets of a piece.
+    /// Records `piece`, and writes the bytes for the client to `out`.
     fn forward(&mut self, piece: Piece<'_>, out: &mut Vec<u8>) {
         let event = match piece {
             _ if self.error.is_some() => return self.record_after_error(&piece),
@@ -140,7 +143,7 @@ impl StreamHistory {
         }
     }
 
-    /// A Responses stream's failure takes two events.
+    /// Appends a `response.failed` event to the held error, because a Responses stream reports a failure in two events.
     fn record_after_error(&mut self, piece: &Piece<'_>) {
         if let (Some(error), Piece::Event(event)) = (&mut self.error, piece)
             && event.starts_with(b"event: response.failed")
@@ -180,7 +183,7 @@ impl StreamHistory {
             copied = at.end;
         }
         event += &data[copied..];
-        // Data that came in several lines would otherwise lose all but its first.
+        // Multi-line data is joined into one line, because only the first line would have the `data:` prefix.
         event.replace('\n', " ") + "\n\n"
     }
 

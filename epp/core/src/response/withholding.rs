@@ -17,7 +17,8 @@ const ENVELOPE: [&str; 8] = ["id", "object", "created", "model", "choices", "usa
 #[derive(Debug)]
 pub(super) struct Withholding {
     withheld: Withheld,
-    /// An event that finishes a choice. Engines move members from it to the usage event, such as llama.cpp's `timings`.
+    /// The event that finished a choice, held back until the usage event arrives. When asked for usage, engines move
+    /// members such as llama.cpp's `timings` from this event to the usage event, and they must be moved back.
     finish: Vec<u8>,
     held_at: Time,
     has_running_usage: bool,
@@ -37,7 +38,7 @@ impl Withholding {
         Self { withheld, finish: Vec::new(), held_at: Time::ZERO, has_running_usage: false, last: Destination::Client }
     }
 
-    /// Writes what the client gets of an `event` that has this `data`.
+    /// Writes `event` to `out` without the withheld members, or holds it back or drops it. `data` is the event's data.
     pub(super) fn filter(&mut self, event: &[u8], data: &str, parsed: &ParsedEvent<'_>, out: &mut Vec<u8>, now: Time) {
         if self.withheld.final_usage && parsed.is_usage_alone() {
             return self.drop_usage_event(event, data, parsed, out);
@@ -54,7 +55,7 @@ impl Withholding {
         self.last = if is_held { Destination::Held } else { Destination::Client };
     }
 
-    /// Writes bytes that were not read.
+    /// Forwards bytes that were not parsed, after any event that is being held back.
     pub(super) fn pass(&mut self, bytes: &[u8], out: &mut Vec<u8>) {
         self.release(out);
         out.extend_from_slice(bytes);
@@ -119,7 +120,7 @@ impl Withholding {
             }
             None => {
                 out.extend_from_slice(&finish);
-                // An event without choices breaks some clients, which a fingerprint alone is not worth.
+                // An event without choices breaks some clients, so it is not sent only to carry `system_fingerprint`.
                 let has_useful_members = extras.iter().any(|extra| extra.key != "system_fingerprint");
                 if let Some(usage) = parsed.usage_member.clone().filter(|_| has_useful_members) {
                     sse::write_with_data(out, event, &without_member(data, usage));

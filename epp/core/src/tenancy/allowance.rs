@@ -1,4 +1,4 @@
-//! Keeps a response within what its request has reserved of a budget, and what its Model allows.
+//! Computes the output cap that keeps a response within its budget reservation and its Model's limits.
 
 use llmgw_tenancy::{Amount, Price};
 
@@ -8,19 +8,19 @@ use crate::{Api, dispatch::Grant, request::Request};
 pub(crate) const ASSUMED_LONGEST_OUTPUT: u64 = 128 << 10;
 /// An upper bound on the output tokens, which exceeds every model's context length.
 const MAX_OUTPUT_TOKENS: u64 = 1 << 32;
-/// All engines but llama.cpp stop a completion here if it has no cap.
+/// The length at which all engines but llama.cpp stop a completion that has no cap.
 const DEFAULT_COMPLETION_CAP: u64 = 16;
 
-/// What a request may cost.
+/// The most that a request may cost.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Allowance(pub Amount);
 
-/// A limit that we put on each sequence of a response.
+/// An output cap that the gateway puts on each sequence of a response.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Cap {
     pub tokens: u64,
-    /// The prompt's length is an estimate, so the engine may find that the two do not fit its context together.
-    /// The context is then the tighter limit, and the request can be sent again without the cap.
+    /// Whether the engine may find that the prompt, whose length is only estimated, and this cap together exceed its
+    /// context. The context is then the tighter limit, and the request can be sent again without the cap.
     pub may_be_refused: bool,
 }
 
@@ -48,7 +48,8 @@ impl Cap {
 }
 
 impl Allowance {
-    /// The cap for a model whose replica is not known yet. `None` if it pays for the longest response.
+    /// Returns the output cap that this allowance pays for, without the Model's own limits. `None` if it pays for the
+    /// longest possible response.
     pub fn cap(self, request: &Request, price: Price, context_tokens: Option<u64>) -> Option<Cap> {
         let affordable = price.output_for(self.0, request.prompt_tokens) / request.all_sequences();
         let affordable = affordable.max(1);

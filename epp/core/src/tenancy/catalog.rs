@@ -58,7 +58,8 @@ impl ModelCatalog {
                 tokens_per_media_part: route.tokens_per_media_part,
             });
             names.add(route, &entry);
-            // A list of models allows an adapter only by the adapter's own name.
+            // Each adapter gets its own entry, because a `models` allowlist permits an adapter only by the adapter's
+            // own name.
             for name in route.adapters.iter().map(|adapter| adapter.name.clone()) {
                 let own =
                     CatalogEntry { served_name: name.clone(), aliases: Vec::new(), fallbacks: Vec::new(), ..*entry };
@@ -115,7 +116,8 @@ impl ModelCatalog {
         })
     }
 
-    /// No budget is checked for a free model, so under a budget it falls back only on other free ones.
+    /// Returns the model with the fallbacks that the key may use. No budget is checked for a free model, so if the key
+    /// has a budget, a free model may fall back only to other free models.
     fn choice(&self, entry: &CatalogEntry, api: Api, identity: &Identity) -> ModelChoice {
         let must_be_free = entry.price_on(api).is_free() && identity.has_budget();
         let fallbacks = entry.fallbacks.iter().filter_map(|name| self.names.exactly(name));
@@ -129,7 +131,8 @@ impl ModelCatalog {
 }
 
 impl ModelSelection {
-    /// Reserves enough for a fallback that is about to answer at `price`.
+    /// Raises the price used for the reservation, because a fallback model with this `price` is about to serve the
+    /// request.
     pub fn allow_for(&mut self, price: Price) {
         self.price = max_price(self.price, price);
     }
@@ -150,7 +153,8 @@ impl CatalogEntry {
         Price { input, cached_input: input, output: Amount(0) }
     }
 
-    /// Every level that has a list of models must include this model, under any of its names.
+    /// Whether the key may use this model. Every level with a `models` allowlist must list it under one of its names,
+    /// and an external model also needs `allowExternal`.
     fn is_allowed(&self, identity: &Identity) -> bool {
         let is_mine = |name: &String| **name == *self.served_name || self.aliases.contains(name);
         (!self.is_external || identity.allows_external())

@@ -9,19 +9,20 @@ use crate::{Error, dispatch::Forecast, request::Request, response::Usage};
 
 /// An estimate of the output takes at most `1 / GUESSED_PARTS` of any limit.
 const GUESSED_PARTS: u64 = 4;
-/// A budget that cannot pay for a response of this length refuses a request that named no cap.
+/// A request without an output cap is rejected if its budget cannot pay for this many output tokens.
 const SHORTEST_USEFUL_OUTPUT: u64 = 64;
 
 /// The tokens and cost that a request asks to reserve against its rate limits and budgets.
 #[derive(Debug, Clone)]
 pub struct QuotaClaim {
     pub org: ScopeId,
-    /// The levels that have something to count, from the org down.
+    /// The key's scopes that have a rate limit or a budget, from the org down.
     pub scopes: Vec<Arc<Scope>>,
     pub at: Millis,
     /// For `tpm`: the input that is not expected to be cached, and the expected output.
     pub tokens: u64,
-    /// What every budget must cover: the prompt, and the shortest response worth giving. Zero is exempt from budgets.
+    /// The cost that every budget must cover: the prompt and the shortest useful response. A claim that costs zero is
+    /// exempt from budgets.
     pub cost: Amount,
     /// The additional cost of the longest possible response. The budgets grant as much of it as they can spare.
     pub extra_cost: Amount,
@@ -109,7 +110,8 @@ impl QuotaClaim {
     }
 }
 
-/// A large cap says little about a response's length, and our guess must not be what keeps a request from fitting.
+/// Estimates the output tokens to reserve against `tpm`. A large cap says little about a response's length, so the
+/// usual output is assumed instead, and lowered so that this guess alone never makes the request exceed a `tpm` limit.
 fn expected_output(request: &Request, usual_output: u64, uncached: u64, identity: &Identity) -> u64 {
     let sequences = u64::from(request.sequences);
     match request.output_cap.binding() {
@@ -122,7 +124,8 @@ fn expected_output(request: &Request, usual_output: u64, uncached: u64, identity
     }
 }
 
-/// The least output for which the request is still admitted. A client's own cap is never lowered below the usual.
+/// Returns the output tokens that the budgets must cover for the request to be admitted. If the client has set a cap,
+/// this is the lower of that cap and `usual_output`, for each sequence.
 fn shortest_output(request: &Request, usual_output: u64, price: Price, identity: &Identity) -> u64 {
     let sequences = u64::from(request.sequences);
     if let Some(cap) = request.output_cap.binding() {

@@ -49,7 +49,7 @@ impl Directory {
         self.keys.len()
     }
 
-    /// The key that a token with these claims stands for.
+    /// Returns the API key that a JWT with these claims maps to.
     pub fn key_for(&self, issuer: &str, claims: &Claims) -> Result<ScopeId, TokenError> {
         self.rules.find(issuer, claims).map(|key| key.id)
     }

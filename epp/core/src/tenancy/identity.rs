@@ -43,7 +43,7 @@ impl Identity {
         self.limits().flat_map(|limits| limits.tags.iter().flatten())
     }
 
-    /// Where its prompts and responses are exported, if anywhere.
+    /// Where the key's prompts and responses are exported, if anywhere.
     pub fn export_to(&self) -> Option<&str> {
         self.nearest(|limits| limits.export_to.as_deref())
     }

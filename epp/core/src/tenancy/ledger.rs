@@ -9,12 +9,14 @@ use super::{
     window::{REQUESTS, TOKENS, Window},
 };
 
-/// A request whose longest response would leave others too little of a budget gets one part in this many of it.
-/// The part shrinks as more requests are open, so that a burst leaves room for its last ones.
+/// If a request's longest response would leave other requests too little of a budget, it gets only 1/N of what is free.
+/// N grows from `FEWEST_PARTS` to `MOST_PARTS` with the number of open requests, so that a burst leaves room for its
+/// last requests.
 const FEWEST_PARTS: u64 = 4;
 const MOST_PARTS: u64 = 16;
 
-/// Takes the number of other pickers, and returns what is exceeded and the wait in seconds.
+/// A limit check. Its last argument is the number of other pickers. It returns the exceeded limit, if any, and the wait
+/// in seconds.
 type Check = fn(&Account, &Scope, &QuotaClaim, u64) -> Option<(LimitKind, i64)>;
 
 /// The in-memory rate limit and budget counters of every scope.
@@ -47,7 +49,7 @@ impl Ledger {
         self.other_pickers = pickers.saturating_sub(1).into();
     }
 
-    /// Reserves at every level, or at none.
+    /// Checks the claim against the limits of all its scopes, and reserves it in all of them or in none.
     pub fn reserve(&mut self, claim: &QuotaClaim) -> Verdict {
         let second = claim.at / 1000;
         for scope in &claim.scopes {
@@ -132,7 +134,7 @@ impl Ledger {
         LimitUse { requests: totals[REQUESTS], tokens: totals[TOKENS], open_requests: account.open }
     }
 
-    /// Requests that hold a reservation.
+    /// The number of requests that hold a reservation.
     pub fn open(&self) -> usize {
         self.open
     }
@@ -158,7 +160,7 @@ impl Ledger {
         refusals.min_by_key(|refusal| (!matches!(refusal.bound, LimitKind::Spent(_)), -refusal.wait_seconds))
     }
 
-    /// The claim's cost, and as much of its extra cost as every budget can spare.
+    /// Returns the amount to reserve: the claim's `cost`, plus as much of its `extra_cost` as every budget can spare.
     fn affordable(&self, claim: &QuotaClaim) -> Amount {
         let wanted = i128::from(claim.extra_cost.0);
         let mut granted = wanted;
@@ -166,7 +168,8 @@ impl Ledger {
             for period in Period::BOTH {
                 let Some(room) = account.room(scope, period, claim, self.other_pickers) else { continue };
                 let free = room.unreserved / i128::from(self.other_pickers + 1);
-                // The largest share must stay free for others.
+                // The full extra cost is granted only if `1 / FEWEST_PARTS` of the free budget remains for other
+                // requests.
                 if free - wanted < free / i128::from(FEWEST_PARTS) {
                     granted = granted.min(free / i128::from(MOST_PARTS.min(FEWEST_PARTS + account.open)));
                 }
@@ -205,7 +208,8 @@ impl Account {
         bounds.min_by_key(|bound| !matches!(bound, LimitKind::Spent(_))).map(|bound| (bound, 0))
     }
 
-    /// A claim that is larger than a whole limit fits only in an empty minute.
+    /// Checks `rpm`, `tpm` and `concurrency`. A claim that is larger than a whole limit is admitted only if the window
+    /// has counted nothing against that limit.
     fn over_rate(&self, scope: &Scope, claim: &QuotaClaim, others: u64) -> Option<(LimitKind, i64)> {
         let second = claim.at / 1000;
         let room = |limit: Option<u64>, wanted: u64| limit.map(|limit| limit.saturating_sub(wanted) / (others + 1));

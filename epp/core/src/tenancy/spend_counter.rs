@@ -3,15 +3,16 @@
 
 use llmgw_tenancy::{Amount, Millis, Period, Spend, SpendHistory};
 
-/// A moment that lies further ahead than this was read from a clock that has since stepped back.
+/// A timestamp that is more than this far in the future shows that the clock has since stepped back.
 const CLOCK_TOLERANCE: Millis = 1000;
 
 #[derive(Debug, Default)]
 pub(super) struct SpendCounter {
     pub(super) history: SpendHistory,
-    /// When a figure from elsewhere last raised the day, and the month.
+    /// When a figure from the store or Redis last raised the daily spend, and the monthly spend.
     raised_at: [Millis; 2],
-    /// What was charged here since a figure from elsewhere last covered it.
+    /// For the day and the month, what this picker has charged that no figure from the store or Redis has confirmed
+    /// yet.
     unconfirmed: [Spend; 2],
 }
 

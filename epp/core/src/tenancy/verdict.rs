@@ -11,9 +11,9 @@ use crate::Error;
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Verdict {
     pub refusal: Option<Refusal>,
-    /// A budget did not cover the request, so it goes on at no cost.
+    /// Whether a budget did not cover the request, so that the free fallback model serves it.
     pub waived: bool,
-    /// What the request holds of every budget.
+    /// The amount that the request has reserved in each of its budgets.
     pub reserved: Amount,
     /// One reading for each of the claim's scopes. The readings include this request if it was admitted.
     pub readings: Vec<LimitReading>,

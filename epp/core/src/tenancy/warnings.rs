@@ -1,4 +1,4 @@
-//! What a request is told before a limit refuses it: budgets that are nearly spent, and observed limits that it passes.
+//! Warns a client about budgets that are nearly spent, and about observed (unenforced) limits that its request exceeds.
 
 use llmgw_tenancy::{Amount, BudgetId, BudgetUse, Level, Period, Scope};
 

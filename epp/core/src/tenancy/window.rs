@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-/// A second leaves the window this long after it began, so no span of a minute ever holds more than the limit.
+/// The seconds for which each one-second bucket stays in the window. With 61, no 60-second span can exceed the limit.
 pub(super) const SPAN: i64 = 61;
 pub(super) const REQUESTS: usize = 0;
 pub(super) const TOKENS: usize = 1;
@@ -15,7 +15,8 @@ pub(super) struct Window {
     debt: Debt,
 }
 
-/// A request that is larger than a whole `tpm` takes more than a minute to pay off.
+/// The period for which a request larger than the whole `tpm` limit blocks other requests. It lasts as long as the
+/// limit takes to allow that many tokens, which is a minute or more.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 struct Debt {
     since: i64,
@@ -31,7 +32,7 @@ impl Debt {
 
 impl Window {
     pub(super) fn slide(&mut self, now: i64) {
-        // Counts from a clock that has since stepped back would block requests until it got there again.
+        // If the clock has stepped back, counts dated in the future would block requests until it caught up.
         if self.seconds.back().is_some_and(|(latest, _)| *latest > now + SPAN) {
             self.seconds.clear();
             self.totals = [0; 2];
@@ -84,7 +85,7 @@ impl Window {
         (self.debt.until > now).then(|| self.debt.until - now)
     }
 
-    /// Seconds until the total is down to `room`.
+    /// Returns the seconds until the window's total of `kind` has fallen to `room`.
     pub(super) fn wait_for(&self, kind: usize, room: u64, now: i64) -> i64 {
         let mut total = self.totals[kind];
         let last_to_go = self.seconds.iter().find(|(_, counts)| {

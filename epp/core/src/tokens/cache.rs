@@ -1,4 +1,4 @@
-//! The tokens whose signatures have been verified.
+//! Caches the JWTs whose signatures have been verified.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use schnellru::{LruMap, Unlimited};
 
 use super::VerifiedToken;
 
-/// About 40,000 tokens of service accounts. One that is pushed out is only verified again.
+/// Enough for about 40,000 service account tokens. An evicted token is simply verified again.
 const MAX_BYTES: usize = 32 << 20;
 const BYTES_PER_ENTRY: usize = 200;
 

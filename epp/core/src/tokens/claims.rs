@@ -1,4 +1,4 @@
-//! A token's claims, as rules see them.
+//! A JWT's claims, flattened for matching against token rules.
 
 use llmgw_config::Wildcard;
 use llmgw_tenancy::TokenRule;
@@ -10,7 +10,7 @@ const MAX_VALUES: usize = 1024;
 /// Limits the size of the flattened claims, in which a list's name is repeated for each of its values.
 const MAX_BYTES: usize = 128 << 10;
 
-/// Names and values. A nested claim is named `outer/inner`, and a list has a pair for each of its values.
+/// A JWT's claims as name-value pairs. A nested claim is named `outer/inner`, and a list has one pair for each value.
 #[derive(Debug, Default)]
 pub struct Claims {
     pairs: Vec<(Box<str>, Box<str>)>,

@@ -16,7 +16,7 @@ use super::{Claims, TokenError};
 use crate::error::excerpt;
 
 const MAX_TOKEN_BYTES: usize = 16 << 10;
-/// How far an issuer's clock may be ahead. An expiry gets no such allowance.
+/// How far an issuer's clock may be ahead when `nbf` and `iat` are checked. `exp` gets no such allowance.
 const CLOCK_SKEW: Millis = 60_000;
 /// Limits the work for a token that has no key id, or an id that several keys share.
 const MAX_KEYS_TRIED: usize = 3;
@@ -71,7 +71,8 @@ impl Issuers {
         Self(issuers.iter().map(|(name, settings)| (name.as_str().into(), issuer(settings))).collect())
     }
 
-    /// Returns false if the settings have no such issuer. Keys that cannot verify a signature are left out.
+    /// Replaces an issuer's keys with those in `jwks`, leaving out any that cannot verify a signature. Returns false if
+    /// the settings have no issuer of this name, or give it another URL.
     pub fn set_keys(&mut self, name: &str, url: &str, jwks: &str) -> bool {
         let matches_url = |issuer: &&mut Issuer| issuer.settings.url.as_deref().is_none_or(|own| own == url);
         let Some(issuer) = self.0.get_mut(name).filter(matches_url) else { return false };
@@ -117,7 +118,7 @@ impl Issuers {
         Ok(UnverifiedToken { issuer: name.clone(), claims, text, expires_at, algorithm, keys })
     }
 
-    /// False once it has expired, or its issuer has withdrawn the key that signed it.
+    /// False once the token has expired, or its issuer has withdrawn the key that signed it.
     pub fn still_accepts(&self, token: &VerifiedToken, now: Millis) -> bool {
         let has_key = |issuer: &Issuer| issuer.keys.iter().any(|key| Arc::ptr_eq(key, &token.key));
         now < token.expires_at && self.0.get(&token.issuer).is_some_and(has_key)

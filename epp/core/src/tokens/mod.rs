@@ -1,4 +1,5 @@
-//! JWTs in place of keys. A token is read and checked, its signature is verified once, and a rule maps its claims to a key.
+//! Authentication with JWTs in place of API keys. A token is parsed and checked, its signature is verified once, and a
+//! rule maps its claims to an API key.
 
 mod cache;
 mod claims;
@@ -12,7 +13,8 @@ pub use claims::Claims;
 pub use issuers::{Issuers, UnverifiedToken, VerifiedToken};
 pub(crate) use rules::RuleIndex;
 
-/// Why a JWT is refused. Only the last two depend on the tenancy tree, and they are told only for a valid token.
+/// Why a JWT is rejected. Only `NoRule` and `SeveralTeams` depend on the tenancy tree, and they are reported only for a
+/// valid token.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum TokenError {
     #[error("it is not a signed JWT with `iss`, `aud` and `exp`")]
@@ -29,7 +31,7 @@ pub enum TokenError {
     Expired,
     #[error("it is not valid yet")]
     NotYetValid,
-    /// With the issuer's name in the settings.
+    /// Holds the issuer's name in the settings.
     #[error("its signing key is not known; if that is new, try again in a few seconds")]
     UnknownKey(String),
     #[error("its signature is wrong")]

@@ -10,7 +10,7 @@ use super::{Claims, TokenError};
 /// The bucket of the rules that have a wildcard in every claim.
 const ONLY_WILDCARDS: u64 = 0;
 
-/// Keys that have a rule, by a hash of one claim that it needs.
+/// The API keys that have a token rule, indexed by the hash of one claim that the rule requires.
 #[derive(Debug, Default)]
 pub(crate) struct RuleIndex(HashMap<u64, Vec<Arc<Scope>>, rustc_hash::FxBuildHasher>);
 
@@ -30,8 +30,8 @@ impl RuleIndex {
         }
     }
 
-    /// The most specific rule wins, and then the first path. A token that matches rules of two teams is rejected, so
-    /// that no team can capture another's prompts.
+    /// Finds the key for a token. The most specific rule wins, and ties go to the key whose path sorts first. A token
+    /// that matches rules of two teams is rejected, so that no team can capture another's prompts.
     pub(crate) fn find(&self, issuer: &str, claims: &Claims) -> Result<&Arc<Scope>, TokenError> {
         let buckets = claims.pairs().map(|(name, value)| hash_of(name, value)).chain([ONLY_WILDCARDS]);
         let mut best: Option<(_, &Arc<Scope>)> = None;
