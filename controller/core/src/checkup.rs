@@ -27,7 +27,7 @@ pub struct CheckupInputs {
     pub has_auth: bool,
     pub is_store_up: bool,
     pub is_store_lost: bool,
-    /// The gateways that hold keys and are disconnected, but have not reported a shutdown.
+    /// The gateways that hold API keys and are disconnected, but have not reported a shutdown.
     pub gateways_away: Vec<String>,
     pub is_state_saved: bool,
     pub has_bad_files: bool,

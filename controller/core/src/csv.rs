@@ -3,10 +3,10 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 
-/// Without it, Excel takes UTF-8 for the local code page. It would trip scripts, so plain ASCII goes without.
+/// Without this mark, Excel reads UTF-8 as the local code page. The mark can break scripts, so ASCII output omits it.
 const BYTE_ORDER_MARK: &str = "\u{feff}";
 
-/// `columns` names the items' fields as JSON does.
+/// Renders a header row and one row for each item. `columns` holds the JSON names of the fields to include.
 pub fn render(columns: &[&str], items: &[impl Serialize]) -> String {
     let mut text = columns.join(",") + "\r\n";
     for item in items {
@@ -23,7 +23,7 @@ fn cell(value: &Value) -> String {
         Value::String(text) => text.clone(),
         other => other.to_string(),
     };
-    // In many locales a spreadsheet splits at `;` whatever the quotes say, so a formula could begin there too.
+    // In many locales a spreadsheet splits cells at `;` even inside quotes, so a formula could also begin after one.
     let guarded = text.split_inclusive([';', '\t', '\r', '\n']).map(|part| {
         let is_formula = part.trim_start_matches([' ', '"']).starts_with(['=', '+', '-', '@', '＝', '＋', '－', '＠']);
         if is_formula { format!("'{part}") } else { part.to_owned() }

@@ -2,7 +2,7 @@
 
 use sha2::{Digest, Sha256};
 
-/// Without the letters that look like digits.
+/// Crockford's base 32, which omits `i`, `l`, `o` and `u`.
 const ALPHABET: &[u8; 32] = b"0123456789abcdefghjkmnpqrstvwxyz";
 
 #[derive(Debug)]
@@ -21,7 +21,7 @@ impl Entropy {
         Sha256::new().chain_update(self.seed).chain_update(self.drawn.to_le_bytes()).finalize().into()
     }
 
-    /// Returns a random string of `length` characters, and of at most 32.
+    /// Returns a random string of `length` characters, up to a maximum of 32.
     pub(crate) fn word(&mut self, length: usize) -> String {
         self.bytes().iter().take(length).map(|byte| char::from(ALPHABET[usize::from(byte % 32)])).collect()
     }

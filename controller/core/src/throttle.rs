@@ -86,7 +86,7 @@ impl Throttle {
     }
 }
 
-/// An IPv6 host has a whole /64 to choose from.
+/// The network that a client is limited by: its IPv4 address, or its IPv6 /64, since one host can use a whole /64.
 fn network(address: Option<IpAddr>) -> u128 {
     match address.map(|address| address.to_canonical()) {
         Some(IpAddr::V4(address)) => address.to_bits().into(),

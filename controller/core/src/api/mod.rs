@@ -24,7 +24,7 @@ pub const PREFIX: &str = "/admin/v1";
 /// A route that takes an `I` and responds with an `R`.
 pub struct Endpoint<I, R> {
     pub method: Method,
-    /// It has at most one parameter, which is `{name}`.
+    /// The path below [`PREFIX`]. It has at most one parameter, which is `{name}`.
     pub path: &'static str,
     pub input: Input,
     pub format: Format,
@@ -95,7 +95,7 @@ impl ErrorResponse {
     }
 }
 
-/// A time that JSON holds in RFC 3339's form, to the second. A time beyond that form's range is null.
+/// A time that is written to JSON as an RFC 3339 string, to the second. A time outside that format's range is null.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Timestamp(pub Millis);
 

@@ -1,4 +1,4 @@
-//! How many replicas of each profile a model should have. It looks at no fleet: all that it needs is passed in.
+//! Decides how many replicas of each profile a model should have. All inputs are passed in, so it needs no `Fleet`.
 
 use std::time::Duration;
 
@@ -10,7 +10,8 @@ use super::{
 };
 use crate::Scaling;
 
-/// A queue overstates the shortage, so a model grows to at most twice its serving replicas, or by this many.
+/// A queue overstates the shortage, so a scale-up adds at most as many replicas as are serving, or this many if that is
+/// more.
 const MIN_GROWTH_LIMIT: u32 = 4;
 /// The mean time per output token (TPOT) is kept to this share of the SLO, since the SLO is a 99th percentile.
 const TPOT_LIMIT_SHARE: f64 = 0.7;
@@ -23,16 +24,17 @@ const MIN_BUSY_SHARE: f64 = 0.2;
 /// What the autoscaler knows about one model. All counts are by profile.
 pub(crate) struct Inputs<'a> {
     pub(crate) scaling: &'a Scaling,
-    /// Work is in requests a second if every profile has a benchmark, and otherwise in sequences.
+    /// Each profile's throughput curve. The unit of work is requests a second if every profile has an applied benchmark
+    /// (`is_measured`), and otherwise open sequences.
     pub(crate) curves: Vec<ThroughputCurve>,
     pub(crate) is_measured: bool,
     pub(crate) tpot_limit: Option<Duration>,
     /// The autoscaler's previous decision.
     pub(crate) wanted: Counts,
     pub(crate) placed: Counts,
-    /// Ready, and in some picker's rotation.
+    /// The replicas that are ready, and that at least one picker can use.
     pub(crate) serving: Counts,
-    /// Ready, but ejected by every picker.
+    /// The replicas that are ready, but that every picker has ejected.
     pub(crate) ejected: Counts,
     /// The load that the model's external endpoints cannot take, or `None` if there is none.
     pub(crate) load: Option<Load>,
@@ -47,7 +49,8 @@ pub(crate) struct Inputs<'a> {
 
 /// The autoscaler's view of the free hardware. Each call scans every node, so it is made only when the mix may change.
 pub(crate) trait Hardware {
-    /// `work` is that of one replica of each profile.
+    /// Finds each profile's cost, and the cheapest mix with a capacity of `need`. `work` holds the capacity of one
+    /// replica of each profile.
     fn options(&self, work: &[f64], need: f64) -> MixOptions;
     /// Whether `more` replicas fit in addition to those that the model has.
     fn has_room_for(&self, more: &Counts) -> bool;
@@ -56,7 +59,7 @@ pub(crate) trait Hardware {
 #[derive(Debug, PartialEq)]
 pub(crate) struct Decision {
     pub(crate) mix: Counts,
-    /// Set if the hardware was searched: why the mix may have changed.
+    /// The reason to log if the mix has changed. It is set only if the hardware was searched.
     pub(crate) reason: Option<String>,
 }
 
@@ -81,7 +84,8 @@ pub(crate) fn decide(inputs: &Inputs<'_>, hardware: &impl Hardware, demand: &mut
         _ if before == 0 || !inputs.may_search => return unchanged(mix),
         Advice::Stay | Advice::Idle => return unchanged(mix),
         Advice::Grow(need) => {
-            // Pickers that can reach no replica at all would eject every new one too.
+            // Replace no more ejected replicas than are serving. If the pickers can reach no replica at all, they would
+            // eject every new one too.
             let replacements = total(&inputs.ejected).min(total(serving));
             let max_replicas = total(serving) + total(serving).max(MIN_GROWTH_LIMIT) + replacements;
             let need = need + out_of_rotation;
@@ -134,8 +138,9 @@ fn observe(inputs: &Inputs<'_>, work: &[f64], demand: &mut Demand, now: Time) ->
         && inputs.load.is_some()
         && let Some(token_latency) = demand.token_latency()
     {
-        // A replica is slowed in proportion to its requests, where its open sequences rise much faster. So this is the
-        // part of the load that would not shrink on more replicas.
+        // Open sequences overstate the load, because they rise faster than the request rate as batching slows each
+        // stream. The slowdown itself is proportional to the request rate, so use it to estimate the part of the load
+        // that would remain on more replicas.
         let busy_share = 1.0 - token_latency.unloaded / token_latency.mean;
         let busy = busy_share * capacity * scaling.target_utilization;
         for_requests = for_requests * (1.0 - busy_share) + busy.min(for_requests * MAX_INFERRED_LOAD);
@@ -158,7 +163,8 @@ fn observe(inputs: &Inputs<'_>, work: &[f64], demand: &mut Demand, now: Time) ->
     }
 }
 
-/// What `load` sequences ask of the `ready` replicas, or of one of the first profile if there are none.
+/// Converts `load` open sequences into units of work on the `ready` replicas. If none is ready, it assumes one replica
+/// of the first profile.
 fn work_of(load: f64, curves: &[ThroughputCurve], ready: &Counts) -> f64 {
     let first = [1];
     let counts = if total(ready) == 0 { &first[..] } else { ready };
@@ -187,7 +193,7 @@ mod tests {
         serde_json::from_str(r#"{"max": 100, "targetUtilization": 1}"#).unwrap()
     }
 
-    /// Each runs 32 sequences.
+    /// The inputs for a model with four replicas of 32 slots each.
     fn four_replicas(scaling: &Scaling, load: Load, ejected: u32) -> Inputs<'_> {
         Inputs {
             scaling,
@@ -206,7 +212,7 @@ mod tests {
         }
     }
 
-    /// What they become after five minutes of this load.
+    /// The number of replicas that a model with four is scaled to after five minutes of this load.
     fn replicas_for(load: Load, ejected: u32) -> u32 {
         let scaling = scaling();
         let mut inputs = four_replicas(&scaling, load, ejected);

@@ -1,9 +1,10 @@
 //! When a model should have more replicas, or fewer.
 //!
-//! Pickers count open sequences. Those rise faster than the requests behind them, since a fuller batch is slower, and
-//! a fleet that was sized by them would swing. So where there is a benchmark, its curve turns them back into requests.
-//! Where there is none, the pace of the streams tells how much of them is due to that slowing.
-//! Real requests differ from a benchmark's, so answers that miss the SLO on replicas that should suffice add a margin.
+//! Pickers report load as open sequences. That count rises faster than the request rate, because a fuller batch is
+//! slower, so a fleet that was sized by it would oscillate. If there is a benchmark, its curve converts sequences back
+//! into a request rate. Otherwise, the time per token shows how much of the count is due to the slowdown. Real requests
+//! differ from a benchmark's, so a safety margin grows when responses miss the SLO although there should be enough
+//! replicas.
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -20,7 +21,8 @@ const COOLDOWNS_TO_STAY_GONE: u32 = 6;
 const ADDED_HEADROOM_HALF_LIFE: Duration = Duration::from_secs(12 * 3600);
 /// Some requests miss the SLO on any fleet, so the margin for SLO misses is capped.
 const MAX_MARGIN: f64 = 1.5;
-/// The margin moves by the share of misses above or below its target in this time. Faster, it would outrun the replicas.
+/// Over this time, the margin changes by the difference between the SLO miss rate and its target. A faster change would
+/// not leave new replicas time to start and take effect.
 const MARGIN_TIME: Duration = Duration::from_secs(600);
 /// Caps how far the SLO miss rate counts as above its target, so that a burst of misses has a bounded effect.
 const MAX_EXCESS: f64 = 0.2;
@@ -85,7 +87,8 @@ pub(crate) struct TokenLatency {
 pub(crate) struct Demand {
     /// The capacity that the load needs, on average over the window.
     need: f64,
-    /// The peaks of `need` within the cooldown, each later and lower than the one before.
+    /// The peaks of `need` within the scale-down cooldown, each later and lower than the one before. The first is the
+    /// maximum.
     peaks: VecDeque<(Time, f64)>,
     margin: f64,
     /// The load, averaged over the window.
@@ -98,7 +101,7 @@ pub(crate) struct Demand {
     shrunk_at: Option<Time>,
     added_headroom: f64,
     reviewed_at: Time,
-    /// Nothing is known of the load before this.
+    /// The time since which the load has been fully reported. A scale-down waits for one cooldown after it.
     watched_since: Time,
 }
 
@@ -136,7 +139,7 @@ impl Demand {
         self.shrunk_at = Some(now);
     }
 
-    /// True once in each cooldown.
+    /// Whether it is time to look for a cheaper mix. Returns true at most once in each scale-down cooldown.
     pub(crate) fn is_time_to_review(&mut self, scaling: &Scaling, now: Time) -> bool {
         let is_due = now >= self.reviewed_at + scaling.scale_down_cooldown;
         if is_due {
@@ -196,7 +199,8 @@ impl Demand {
         })
     }
 
-    /// `capacity` is that of the replicas that are wanted, started or not.
+    /// Says whether to scale. `capacity` covers all wanted replicas that are not ejected, even those that have not
+    /// started.
     pub(crate) fn advise(&self, capacity: f64, scaling: &Scaling, now: Time) -> Advice {
         let has_cooled = |cooldown| self.grown_at.is_none_or(|at| now >= at + cooldown);
         let cooldown = scaling.scale_down_cooldown;

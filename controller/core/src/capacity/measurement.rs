@@ -77,15 +77,15 @@ pub struct Sample {
 /// What a replica serves within the SLO.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Capacity {
-    /// The last step that met the SLO.
+    /// The step with the highest concurrency before the first SLO miss.
     pub(crate) at_slo: Step,
     pub(crate) requests_per_second: f64,
-    /// The sequences that it should run at once, and those that may wait behind them.
+    /// The number of sequences that the replica should run at once. `waiting` more may queue inside the engine.
     pub(crate) batch: u32,
     pub(crate) waiting: u32,
     /// The ramp ended within the SLO, with throughput still rising and slots to spare.
     pub(crate) is_cut_short: bool,
-    /// Requests a second by concurrency, rising in both.
+    /// Points of (concurrency, requests a second). Neither value ever decreases.
     pub(crate) curve: Vec<(f64, f64)>,
 }
 
@@ -103,7 +103,8 @@ impl Step {
         let [tpot_p50_ms, _, tpot_p99_ms] = quantiles(|sample| {
             sample.total.saturating_sub(sample.ttft) / sample.output_tokens.saturating_sub(1).max(1)
         });
-        // Counting the answers in a window would depend on where it was cut.
+        // Derive the throughput from the latencies (Little's law). A count of responses in a time window would depend
+        // on where the window ends.
         let busy: f64 = samples.iter().map(|sample| sample.total.as_secs_f64()).sum();
         let per_second = |count: f64| if busy > 0.0 { rounded(count * f64::from(concurrency) / busy) } else { 0.0 };
         let cached: Option<f64> = samples.iter().map(|sample| sample.cached_share).sum();
@@ -140,13 +141,13 @@ impl Ramp {
         if let Some(bad) = self.steps.get(passed.len()).map(|step| step.concurrency) {
             return (bad - good > (good / PRECISION).max(1)).then_some(good.midpoint(bad));
         }
-        // Without a limit on the first token, the engine's queue could grow for ever.
+        // Without a TTFT limit, a longer queue in the engine never misses the SLO, so stop when throughput levels off.
         let is_flat =
             matches!(passed, [.., early, _, late] if late.requests_per_second * KNEE < early.requests_per_second);
         (good < max_concurrency && !(is_flat && slo.ttft_p99.is_none())).then(|| (good * 2).clamp(1, max_concurrency))
     }
 
-    /// An estimate of the most steps that remain.
+    /// Estimates an upper bound on the number of steps that remain.
     pub fn steps_left(&self, slo: &Slo, max_concurrency: u32) -> u32 {
         let passed = self.within(slo);
         let good = passed.last().map_or(1, |step| step.concurrency);
@@ -165,7 +166,8 @@ impl Ramp {
         &self.steps[..self.steps.iter().take_while(|step| step.meets(slo)).count()]
     }
 
-    /// `slots` is the engine's own limit on its batch. `None` if even one request misses the SLO.
+    /// Derives a replica's capacity from the ramp. `slots` is the engine's largest batch. `None` if even one request at
+    /// a time misses the SLO.
     pub(crate) fn capacity(&self, slo: &Slo, slots: Option<u32>) -> Option<Capacity> {
         let steps = self.within(slo);
         let at_slo = steps.last()?.clone();

@@ -18,11 +18,11 @@ pub(crate) struct ReplicaKind {
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Mix {
-    /// By kind.
+    /// The number of replicas of each kind.
     pub(crate) counts: Vec<u32>,
     /// Whether the mix does all the work. If not, it is the largest mix that was found to fit.
     pub(crate) is_enough: bool,
-    /// The search ran to its end.
+    /// The search finished within its budget, so it skipped no candidate for lack of time.
     pub(crate) is_proven: bool,
 }
 
@@ -46,7 +46,7 @@ pub(crate) fn cheapest(kinds: &[ReplicaKind], free: &[u32], work: f64, max_repli
 struct Search<'a> {
     kinds: &'a [ReplicaKind],
     free: &'a [u32],
-    /// How many of each kind would fit if there were no other.
+    /// For each kind, the number of replicas that would fit if no other kind were placed.
     alone: Vec<u32>,
     counts: Vec<u32>,
     best: BestMix,
@@ -90,7 +90,8 @@ impl Search<'_> {
         self.counts[index] = 0;
     }
 
-    /// Doing the work comes first. Cost tells apart only mixes that do all of it.
+    /// Whether a mix beats the best so far. Less undone work wins, and cost decides only between mixes that do all the
+    /// work.
     fn improves(&self, lacking: f64, cost: f64) -> bool {
         let BestMix { lacking: best_lacking, cost: best_cost, .. } = self.best;
         if best_lacking > EPSILON {
@@ -100,7 +101,8 @@ impl Search<'_> {
         }
     }
 
-    /// What would be lacking and spent at best, if replicas could be split and did not compete for GPUs.
+    /// Lower bounds on the undone work and on the added cost, assuming that replicas can be fractional and do not
+    /// compete for GPUs.
     fn bound(&self, rest: &[usize], lacking: f64, replicas_left: u32) -> (f64, f64) {
         let mut left = lacking;
         let mut cost = 0.0_f64;
@@ -126,7 +128,7 @@ impl Search<'_> {
             self.counts[index] = candidate;
             let chosen = self.kinds.iter().map(|kind| &kind.footprint).zip(self.counts.iter().copied());
             let mut chosen = Vec::from_iter(chosen.filter(|(_, count)| *count > 0));
-            // Small shards fill the gaps that large ones leave.
+            // Pack the largest shards first, so that small shards can fill the gaps.
             chosen.sort_by_key(|(footprint, _)| Reverse((footprint.size, footprint.nodes)));
             if pack(&chosen, self.free) {
                 fits = candidate

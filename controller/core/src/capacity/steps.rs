@@ -1,15 +1,15 @@
 //! Which replicas to add or remove. Each step leads towards the cheapest mix, without restarting what already runs.
 
-/// A replica is exchanged for others only if that saves this share.
+/// Running replicas are swapped for the ideal mix only if that saves more than this share of the cost.
 const MIN_SWAP_SAVING: f64 = 0.2;
 
-/// Replicas by profile, highest priority first.
+/// The number of replicas of each profile, highest priority first.
 pub(crate) type Counts = Vec<u32>;
 
 /// What the hardware offers a model. Each field is indexed by profile.
 pub(crate) struct MixOptions {
     pub(crate) work: Vec<f64>,
-    /// Infinite where there is no room.
+    /// The cost of one replica. It is infinite if the profile has no room, or is the model's only profile.
     pub(crate) cost: Vec<f64>,
     /// The cheapest mix that fits on the hardware, or else the largest.
     pub(crate) ideal: Counts,
@@ -68,7 +68,8 @@ impl MixOptions {
     fn remove(&self, mix: &mut Counts, placed: &Counts, spare: f64) -> bool {
         let is_needless = |own: usize| mix[own] > self.ideal[own].min(placed[own]);
         let can_go = (0..mix.len()).rev().filter(|own| self.work[*own] <= spare && mix[*own] > 0);
-        // Otherwise the cheap half of a swap could go, instead of what it replaces.
+        // When scaling down by load, keep the placed replicas that the ideal mix has. Otherwise a swap could lose its
+        // new, cheap replicas instead of the ones that they replace.
         let can_go = can_go.filter(|own| is_needless(*own) || spare.is_infinite());
         let worst = least(can_go, |own| (mix[own] <= placed[own], !is_needless(own), -self.price(own)));
         let Some(worst) = worst else { return false };

@@ -117,7 +117,7 @@ impl AgentHandler<'_> {
     /// Starts to track a replica that an agent reports, unless it is already known.
     fn adopt(&mut self, spec: &Arc<ReplicaSpec>, reporter: &str, now: Time) {
         if let Some(known) = self.replicas.get(&spec.id) {
-            // The node may have been deleted, and have come back.
+            // Restore the shard's allocation, which is missing if the node was deleted and has since reconnected.
             if let Some((node, rank)) = self.nodes.get_mut(reporter).zip(known.spec.rank_of(reporter))
                 && node.allocations.iter().all(|allocation| allocation.replica.id != spec.id)
             {
@@ -130,10 +130,11 @@ impl AgentHandler<'_> {
         if !is_valid || self.nodes.by_name.len() + unknown_nodes > MAX_NODES {
             return;
         }
-        // Another agent that is connected would have reported its shard, and the replica would be known.
+        // If another connected agent had its shard, it would have reported it, and the replica would already be known.
         let presence = |node: &str| if self.nodes.is_connected(node) { Presence::Absent } else { Presence::Unheard };
         let mut replica = Replica::new(spec.clone(), presence);
-        // No pod is made before its Replica, so this one was given up or deleted. It may still have requests.
+        // On Kubernetes, a Replica resource is always created before its pods, so an unknown replica has been given up
+        // or deleted. It is drained, because it may still have requests.
         if self.nodes.cluster.is_some() {
             replica.phase = Phase::Draining { since: now, withdrawn: None };
         }

@@ -105,7 +105,8 @@ impl BenchmarkRun {
     }
 }
 
-/// The replica that is named, or one of an idle model's, or else a place for a new one.
+/// Chooses the benchmark's target: the named replica or endpoint, an existing replica if the model is idle, or else a
+/// placement for a new replica. For a Model without profiles, the default is its first endpoint.
 pub(super) fn choose(
     fleet: Snapshot<'_>,
     state: &ModelState,
@@ -151,7 +152,7 @@ pub(super) fn choose(
     }
 }
 
-/// The Models whose benchmark runs on a routed replica while clients ask for them.
+/// The Models whose benchmark runs on a replica that is in the routes, and that clients are sending requests to.
 pub(super) fn shared_with_clients(fleet: Snapshot<'_>) -> Vec<String> {
     let is_shared = |state: &&ModelState| {
         let replica = state.benchmark_run.as_ref().and_then(|benchmark_run| fleet.replicas.get(&benchmark_run.replica));

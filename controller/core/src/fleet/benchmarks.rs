@@ -1,4 +1,4 @@
-//! The measurements that a model keeps, and whether they still hold.
+//! A model's stored benchmark results, and whether they are still valid.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +19,7 @@ pub(super) struct Benchmarks(pub(super) BTreeMap<String, Results>);
 #[serde(rename_all = "camelCase")]
 pub(super) struct Results {
     pub(super) latest: Measurement,
-    /// The measurement in use. A later one replaces it only when that is applied too.
+    /// The measurement that routing, admission and scaling use. A newer one replaces it only when it is applied.
     pub(super) applied: Option<Measurement>,
     /// The engine version of the profile's newest replica, when it last had one.
     engine_version: Option<String>,
@@ -58,7 +58,7 @@ impl Benchmarks {
         let fresh = found.iter().filter(|(.., staleness)| staleness.is_none());
         let newest = fresh.max_by_key(|(_, measurement, _)| measurement.measured_at).map(|(_, newest, _)| newest.shape);
         let validity = |profile: &Profile, measurement: &Measurement| match newest {
-            // Requests a second compare only if the requests are alike.
+            // Request rates are comparable between profiles only if they were measured with the same token counts.
             Some(Shape { prompt_tokens, output_tokens }) if newest != Some(measurement.shape) => {
                 Validity::Stale(format!(
                     "another profile has since been measured with {prompt_tokens} + {output_tokens} tokens a request"
@@ -90,7 +90,7 @@ impl Benchmarks {
         self.0.insert(profile.into(), Results { engine_version: latest.engine_version.clone(), latest, applied });
     }
 
-    /// Puts the profile's latest measurement in force, if that still holds.
+    /// Applies the profile's latest measurement. Fails if it is stale, misses the SLO, or never saturated the replica.
     pub(super) fn apply(&mut self, model: &Model, profile: &str) -> Result<(), AdminError> {
         let evaluated = self.evaluate(model, |results| Some(&results.latest));
         let validity =
@@ -112,7 +112,8 @@ impl Benchmarks {
         Err(AdminError::Unusable(why))
     }
 
-    /// `replicas` are oldest first. Returns whether any profile's version has changed.
+    /// Records the engine version of each profile's newest replica, and returns whether any has changed. `replicas`
+    /// must be sorted oldest first.
     pub(super) fn note_engine_versions(&mut self, replicas: &[&Replica]) -> bool {
         let mut has_changed = false;
         for (profile, results) in &mut self.0 {

@@ -22,7 +22,7 @@ use crate::node::{Node, NodeRecord};
 pub struct Checkpoint {
     epoch: u64,
     nodes: BTreeMap<String, NodeRecord>,
-    /// These replicas stay routed until their agents report. From then on, the reports count.
+    /// After a restart, these replicas stay in the routes until their agents report. The reports then take precedence.
     replicas: Vec<Replica>,
     models: BTreeMap<String, History>,
 }
@@ -59,12 +59,12 @@ impl Checkpoint {
         Ok(())
     }
 
-    /// The names of the Models that it has known.
+    /// The names of the Models that have a history in the checkpoint.
     pub fn models(&self) -> impl Iterator<Item = &str> {
         self.models.keys().map(String::as_str)
     }
 
-    /// Keeps only what an operator has made: cordons and benchmarks. For a start that has no engine to adopt.
+    /// Clears each Model's history except for its benchmarks. Used at a start that has no running engine to adopt.
     pub fn forget_runs(&mut self) {
         self.models.retain(|_, history| history.benchmarks != Benchmarks::default());
         for history in self.models.values_mut() {
@@ -74,7 +74,8 @@ impl Checkpoint {
         }
     }
 
-    /// For a controller that starts together with its only agent, and so has no routes to keep up meanwhile.
+    /// Drops all replicas, and all nodes except `node`. Used by a controller that starts together with its only agent,
+    /// and so has no routes to preserve until the agent reports.
     pub fn confined_to(mut self, node: &str) -> Self {
         let record = self.nodes.remove(node).unwrap_or_default();
         Self { nodes: [(node.into(), record)].into(), replicas: Vec::new(), ..self }

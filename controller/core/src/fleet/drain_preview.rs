@@ -56,7 +56,7 @@ impl DrainPreview {
         let mut simulation = DrainSimulation { fleet, nodes, cordon, serving: BTreeMap::new(), now };
         let replicas = leaving.iter().map(|(state, replica)| simulation.drain(state, replica)).collect();
         let has_stopped = |(state, replica): &&(&ModelState, &Replica)| {
-            // A provider is no stand-in, since most keys may not use one.
+            // Providers do not count as a substitute for replicas, because most keys may not use them.
             fleet.is_serving(replica)
                 && simulation.serving.get(state.name()) == Some(&0)
                 && state.model.endpoints.is_empty()
@@ -71,7 +71,7 @@ struct DrainSimulation<'a> {
     /// A copy of the nodes, with the cordon applied and with the replacements that have been placed so far.
     nodes: ByName<Node>,
     cordon: Cordon,
-    /// By Model, the replicas that serve throughout.
+    /// For each Model, the number of replicas that keep serving throughout the drain.
     serving: BTreeMap<&'a str, u32>,
     now: Time,
 }

@@ -1,4 +1,4 @@
-//! Keeps nodes that are not on the fabric they claim out of replicas on several nodes.
+//! Finds the nodes that are not on the fabric that they claim, so that multi-node replicas avoid them.
 
 use std::collections::BTreeMap;
 
@@ -27,7 +27,7 @@ pub(super) fn verify(nodes: &mut Nodes, outbox: &mut Outbox) {
         return;
     }
     let mut groups = BTreeMap::<(&str, &Rails), Vec<Claimant<'_>>>::new();
-    // A node whose agent is away has last been seen with these ports, and answers no ping.
+    // A node whose agent is disconnected is checked by its last reported ports, and is left out of the pings.
     for (name, node) in nodes.by_name.iter().filter(|(_, node)| !node.record.is_lost) {
         for attachment in node.attachments.iter().filter(|attachment| !attachment.active.is_empty()) {
             let pings = node.pings.as_deref().filter(|_| node.is_connected());

@@ -121,7 +121,8 @@ impl FailureHandler<'_> {
     /// Counts an engine's failure against the shard's GPUs, which are quarantined after too many.
     fn blame_gpus(&mut self, spec: &ReplicaSpec, shard: &ShardSpec) {
         let Some(node) = self.nodes.get_mut(&shard.node) else { return };
-        // A replica that is waiting for a restart may have loaded older files than the current ones.
+        // The failure points to the GPUs if another replica of the same workload has been ready since before this one
+        // was created. A replica that is waiting for a restart does not count, because it may have loaded older files.
         let has_same_files =
             |other| self.models.get(&spec.model).is_some_and(|state| !state.history.restarting.contains(other));
         let is_witnessed = self.replicas.of_model(&spec.model).any(|other| {

@@ -49,7 +49,7 @@ impl HealthProblem {
         let ready = Vec::from_iter(fleet.replicas.of_model(&model.name).filter(|replica| replica.is_ready()));
         let outside = model.endpoints.len() + model.providers.len();
         if !fleet.pickers.are_watching() {
-            // If there has never been a gateway, only the agents' reports count.
+            // If there has never been a gateway, the health of replicas is judged by the agents' reports alone.
             let is_unknown = outside > 0 || (!ready.is_empty() && fleet.pickers.are_missed(now));
             if !is_unknown {
                 return None;

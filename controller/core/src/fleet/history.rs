@@ -26,17 +26,18 @@ pub(super) struct History {
     /// The workloads of the model's current spec.
     workloads: Vec<Workload>,
     pub(super) backoff: Backoff,
-    /// Failures of those workloads since one last became available.
+    /// The number of failures of the current workloads since a replica of one last became available.
     pub(super) failures_in_a_row: u32,
     pub(super) last_failure: Option<FailureView>,
-    /// The profiles that last served the whole model.
+    /// The last profiles that were proven to work. A failing rollout falls back to them.
     pub(super) last_good: Vec<Profile>,
     pub(super) last_good_backoff: Backoff,
-    /// GPUs that old replicas have left for their replacements, or that were taken from other models.
+    /// The GPUs that are reserved for this model, because its old replicas were stopped to make room for their
+    /// replacements, or because other models were preempted for it.
     pub(super) vacated: BTreeSet<String>,
-    /// The autoscaler's replicas by profile, once it has decided.
+    /// The number of replicas that the autoscaler wants of each profile. `None` until its first decision.
     pub(super) mix: Option<BTreeMap<String, u32>>,
-    /// The revision of each remote source.
+    /// The revision that each remote source of weights is pinned to.
     pub(super) pins: BTreeMap<String, String>,
     pub(super) benchmarks: Benchmarks,
     setbacks: Vec<NodeFailures>,
@@ -95,7 +96,8 @@ impl History {
 
     /// Resets the failure history if the model's workloads have changed.
     pub(super) fn follow(&mut self, model: &Model) {
-        // The annotation of a Model that is seen for the first time may be of any age.
+        // A Model that is seen for the first time may carry an old restart annotation, which must not trigger a
+        // restart.
         if self.workloads.is_empty() {
             self.note_restart_annotation(model);
         }
@@ -158,7 +160,8 @@ impl History {
     pub(super) fn record(&mut self, replica: &Replica, failure: FailureView, settings: &Controller, now: Time) {
         let is_current = self.is_current(&replica.spec.workload);
         let is_models_fault = failure.cause != Cause::Disruption;
-        // A disruption before it was ever ready may come again at every start.
+        // If a replica was disrupted before it ever became ready, the same may happen at every start, so back off then
+        // too.
         let may_recur = is_models_fault || replica.ready_since.is_none();
         let replica = &replica.spec;
         if may_recur {
@@ -171,7 +174,8 @@ impl History {
         if may_recur && is_current {
             let profile = replica.workload.profile.clone();
             let node = failure.node.clone();
-            // Missing weights will still be missing next time, while a crash may be chance.
+            // A missing prerequisite, such as the weights, will still be missing next time, so avoid the node at once.
+            // A crash may not happen again.
             let weight = if failure.cause == Cause::Prerequisite { AVOID_AFTER_FAILURES } else { 1 };
             let count = self.recent_failures(&profile, &node) + weight;
             self.setbacks.retain(|other| (&other.profile, &other.node) != (&profile, &node));

@@ -2,11 +2,11 @@
 
 use super::replica::Replica;
 
-/// Why a replica should be somewhere else. Weakest first.
+/// Why a replica should move to other nodes. The weakest reason comes first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Displacement {
-    /// One of the replica's GPUs or nodes is unhealthy, or it has no partner on its fabric. It stops only once a
-    /// replacement is ready.
+    /// One of the replica's GPUs or nodes is unhealthy, or it is a prefill replica with no decode replica on its
+    /// fabric. It stops only once a replacement is ready.
     Unhealthy,
     /// Its node is draining or has left its pool.
     Evicted,
@@ -17,7 +17,7 @@ pub(super) enum Displacement {
 /// One live replica in a [`LiveReplicas`].
 pub(super) struct LiveReplica<'a> {
     pub(super) replica: &'a Replica,
-    /// Its workload is one of the model's, and no restart is to replace it.
+    /// The replica matches the model's current spec, and is not waiting to be replaced by a restart.
     pub(super) is_current: bool,
     pub(super) displacement: Option<Displacement>,
     /// Pickers can use the replica. A replica that is to stay must also have been ready for `minReady`.

@@ -1,4 +1,4 @@
-//! The fleet as the controller sees it, and the steps that bring it to what the catalog asks.
+//! The controller's view of the fleet, and the reconciliation that makes the fleet match the catalog.
 //!
 //! Callers pass in reports, call [`Fleet::reconcile`], save [`Fleet::checkpoint`], and only then act on the result.
 //! [`Fleet`] only ties its parts together. Begin with `model` for what is held for each Model, `rollout` for what is
@@ -189,7 +189,8 @@ impl Fleet {
         self.agents().disconnected(name, now);
     }
 
-    /// `stream` stands for one watch. Returns whether the report changes more than the size of loads.
+    /// Records a report from the picker whose watch stream has the id `stream`. Returns whether anything has changed
+    /// besides the load figures.
     pub fn picker_reported(&mut self, stream: u64, report: PickerReport) -> bool {
         self.pickers.record_report(stream, report)
     }
@@ -198,12 +199,12 @@ impl Fleet {
         self.pickers.record_disconnect(stream, now);
     }
 
-    /// `stream` stands for one picker's stream of observations.
+    /// Records a picker's ejections and request outcomes. `stream` is the id of the stream that they arrived on.
     pub fn picker_observed(&mut self, stream: u64, observation: Observation, now: Time) {
         self.pickers.observations.add(stream, observation, now);
     }
 
-    /// An earlier controller had pickers, so without one the Models' health is unknown.
+    /// Records that an earlier controller had pickers, so that the Models' health is unknown until a picker reports.
     pub fn expect_pickers(&mut self) {
         self.pickers.observations.has_had_any = true;
     }
@@ -256,7 +257,7 @@ impl Fleet {
         self.agents().issue_commands();
     }
 
-    /// Returns whether any Model's health has changed by what the pickers see, or no longer see.
+    /// Re-evaluates each Model's health from the pickers' current observations. Returns whether any has changed.
     pub fn review_health(&mut self, now: Time) -> bool {
         self.pickers.observations.expire(now);
         let problems = Vec::from_iter(self.models.iter().map(|state| HealthProblem::of(self.snapshot(), state, now)));
@@ -295,19 +296,19 @@ impl Fleet {
 
     // Admin commands.
 
-    /// A weaker cordon does not undo a stronger one.
+    /// Cordons or drains a node. A weaker cordon does not replace a stronger one.
     pub fn cordon(&mut self, name: &str, cordon: Cordon) -> Result<(), AdminError> {
         self.check_can_save()?;
         self.nodes.cordon(name, cordon, &mut self.outbox)
     }
 
-    /// Also releases its GPUs from quarantine.
+    /// Ends a node's cordon or drain, and releases its GPUs from quarantine.
     pub fn uncordon(&mut self, name: &str) -> Result<(), AdminError> {
         self.check_can_save()?;
         self.nodes.uncordon(name, &mut self.outbox)
     }
 
-    /// Gives up a node's replicas at once, and stops expecting it.
+    /// Forgets a disconnected node, and stops its replicas without a drain.
     pub fn delete_node(&mut self, name: &str) -> Result<(), AdminError> {
         self.check_can_save()?;
         self.nodes.delete(name, &mut self.replicas, &mut self.outbox)
@@ -408,12 +409,13 @@ impl Fleet {
         self.models.iter().flat_map(BenchmarkView::all_of).collect()
     }
 
-    /// The replicas that further nodes would make room for.
+    /// The replicas that cannot be placed until more nodes are added.
     pub fn unplaced(&self, now: Time) -> Vec<Unplaced> {
         self.models.iter().filter_map(|state| Unplaced::of(self.snapshot(), state, now)).collect()
     }
 
-    /// The replica and the rank of each shard that was placed before `time`, and whose agent may not have got its pod yet.
+    /// The replica id and the rank of each shard that was placed before `time`, and whose pod may still be unscheduled.
+    /// Shards on disconnected nodes are left out.
     pub fn shards_pending_since(&self, time: Time) -> Vec<(String, usize)> {
         let mut pending = Vec::new();
         for replica in self.replicas.iter().filter(|replica| replica.is_live() && replica.spec.created < time) {
@@ -426,7 +428,7 @@ impl Fleet {
         pending
     }
 
-    /// Whether a shard's replica has been given up, and no agent is left that would stop it.
+    /// Whether a shard is orphaned: its replica is no longer tracked, and its node is lost, so no agent will stop it.
     pub fn is_stray(&self, replica: &str, node: &str) -> bool {
         self.has_settled() && self.replicas.get(replica).is_none() && self.nodes.is_lost(node)
     }
@@ -444,7 +446,7 @@ impl Fleet {
         DrainPreview::of(self.snapshot(), node, cordon, now)
     }
 
-    /// The cheapest replicas that serve a load.
+    /// Finds the cheapest mix of replicas that serves `target_rps` requests a second.
     pub fn plan(&self, model: &str, target_rps: f64) -> Result<PlanView, AdminError> {
         Ok(plan::plan(self.snapshot(), self.models.find(model)?, target_rps))
     }
@@ -454,7 +456,7 @@ impl Fleet {
         self.replicas.node_of(replica, rank)
     }
 
-    /// The pickers for which drains wait, although they are not connected.
+    /// The names of the disconnected pickers that drains still wait for.
     pub fn cut_off_pickers(&self) -> Vec<String> {
         self.pickers.cut_off()
     }

@@ -24,7 +24,7 @@ use crate::{
 /// A Model's spec, together with the controller's state for it.
 #[derive(Debug)]
 pub(super) struct ModelState {
-    /// With `scaling`, its `replicas` are the autoscaler's latest decision.
+    /// The spec. If it has `scaling`, `replicas` holds the autoscaler's latest decision.
     pub(super) model: Model,
     /// The only field that is saved in the checkpoint.
     pub(super) history: History,
@@ -34,7 +34,7 @@ pub(super) struct ModelState {
     pub(super) shortfall: Option<Shortfall>,
     /// The problem that the last health review found.
     problem: Option<HealthProblem>,
-    /// When its next step was last worked out.
+    /// When the planner last finished with this Model.
     pub(super) planned_at: Time,
     /// How often placement has begun to fail, by reason.
     pub(super) schedule_failures: BTreeMap<Reason, u64>,
@@ -46,14 +46,14 @@ pub(super) struct ModelState {
     pub(super) demand: Option<Demand>,
     pub(super) next_search: Time,
     pub(super) next_preemption: Time,
-    /// Other models' replicas are draining for it.
+    /// Whether other models' replicas are draining to make room for this one.
     pub(super) awaits_room: bool,
-    /// The Model that does its prefill, or those whose prefill it does.
+    /// For a decode Model, the name of its prefill Model. For a prefill Model, the names of its decode Models.
     pub(super) partners: Vec<String>,
 }
 
 impl ModelState {
-    /// [`Self::update`] must follow.
+    /// The caller must then call [`Self::update`] to finish the initialisation.
     pub(super) fn new(model: &Model, history: History) -> Self {
         let mut model = model.clone();
         if model.scaling.is_some() {
@@ -100,7 +100,8 @@ impl ModelState {
         self.review_benchmarks(outbox);
     }
 
-    /// Must wait until the controller knows all replicas.
+    /// Drops removed replicas from a running restart, and starts a new restart if the annotation has changed. Call it
+    /// only once the controller knows all replicas.
     pub(super) fn follow_restarts(&mut self, replicas: &Replicas, outbox: &mut Outbox) {
         self.history.restarting.retain(|id| replicas.get(id).is_some());
         if self.history.note_restart_annotation(&self.model) {
@@ -163,7 +164,7 @@ impl ModelState {
         has_changed
     }
 
-    /// A model's only profile needs no name.
+    /// Looks up a profile by name. The name may be left out if the model has only one profile.
     pub(super) fn profile(&self, name: Option<&str>) -> Result<&Profile, AdminError> {
         let model = &self.model;
         let known = Vec::from_iter(model.profiles.iter().map(|profile| &*profile.workload.profile)).join(", ");
@@ -225,7 +226,7 @@ impl ModelState {
         }
     }
 
-    /// Must follow every change to the Model or its measurements.
+    /// Recomputes `measured_capacity`. Call it after every change to the Model or its measurements.
     fn review_benchmarks(&mut self, outbox: &mut Outbox) {
         let mut measured_capacity = BTreeMap::new();
         for (profile, _, validity) in self.history.benchmarks.evaluate(&self.model, |results| results.applied.as_ref())
@@ -248,7 +249,7 @@ impl ModelState {
         }
         if measured_capacity != self.measured_capacity {
             self.measured_capacity = measured_capacity;
-            // The demand's averages were in another unit of work.
+            // Discard the load history, because the unit in which it was measured has changed.
             self.demand = None;
         }
     }

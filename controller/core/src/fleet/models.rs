@@ -1,4 +1,4 @@
-//! The state of every Model, and how Models stand to one another.
+//! The state of every Model, and the relations between Models: planning order and prefill pairing.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
@@ -8,12 +8,13 @@ use crate::{Model, placement::WantedShards};
 #[derive(Debug, Default)]
 pub(super) struct Models {
     by_name: BTreeMap<String, ModelState>,
-    /// As of the last [`Self::count_wanted_shards`].
+    /// The further shards that Models want, as of the last [`Self::count_wanted_shards`].
     pub(super) wanted_shards: WantedShards,
 }
 
 impl Models {
-    /// `remembered` has what an earlier controller knew of Models that are new to this one.
+    /// Replaces the set of Models, and keeps the state of those that remain. A new Model takes its history from
+    /// `remembered`, which comes from the checkpoint.
     pub(super) fn replace(
         &mut self,
         models: Vec<Model>,
@@ -39,7 +40,7 @@ impl Models {
         self.by_name.get_mut(name)
     }
 
-    /// For a name that an operator has given.
+    /// Like [`Self::get`], but returns an error for the admin API if the Model is unknown.
     pub(super) fn find(&self, name: &str) -> Result<&ModelState, AdminError> {
         self.get(name).ok_or_else(|| AdminError::UnknownModel(name.into()))
     }

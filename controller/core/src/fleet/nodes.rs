@@ -16,7 +16,7 @@ use crate::{
     node::{AgentLink, Node},
 };
 
-/// After this a lost node is forgotten, unless it is cordoned.
+/// A lost node is forgotten once it has been silent for this long, unless it is cordoned.
 const KEEP_LOST: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Debug, Default)]
@@ -59,7 +59,7 @@ impl Nodes {
         self.by_name.values().all(|node| node.is_connected() || node.record.is_lost)
     }
 
-    /// When many agents go missing together, the likelier fault is the controller's own network.
+    /// Whether so many agents are disconnected at once that the controller's own network is the likelier fault.
     pub(super) fn are_in_outage(&self, settings: &Controller) -> bool {
         let expected = || self.by_name.values().filter(|node| node.is_expected());
         let missing = expected().filter(|node| !node.is_connected()).count();

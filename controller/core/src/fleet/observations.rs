@@ -11,7 +11,8 @@ use crate::traffic::{ENGINE_BUSY, ErrorClass};
 
 /// Pickers report every second. An observation that is older than this is dropped.
 pub const OBSERVATION_LIFETIME: Duration = Duration::from_secs(8);
-/// A Model's health is judged by the requests in this window, and by older ones if these are too few.
+/// A Model's health is judged by the requests in this window. If there are fewer than `ENOUGH_REQUESTS`, the window
+/// grows, up to `MAX_WINDOW`.
 const WINDOW: Duration = Duration::from_secs(10);
 const MAX_WINDOW: Duration = Duration::from_secs(60);
 const ENOUGH_REQUESTS: u64 = 5;
@@ -23,11 +24,11 @@ const MAX_MODELS: usize = 10_000;
 /// One picker's view, as of now.
 #[derive(Debug, Clone, Default)]
 pub struct Observation {
-    /// Each replica or endpoint that it has ejected, with the reason.
+    /// Each replica or endpoint that the picker has ejected, with the reason.
     pub ejected: BTreeMap<String, String>,
-    /// The served names for which it has nothing in rotation.
+    /// The served names for which the picker has no usable endpoint.
     pub unusable: BTreeSet<String>,
-    /// Since its last observation.
+    /// The requests that have ended since the picker's previous observation.
     pub outcomes: Vec<Outcomes>,
 }
 
@@ -53,9 +54,9 @@ pub(super) enum RequestProblem {
 /// Each picker's latest observation, and the last minute of request outcomes.
 #[derive(Debug, Default)]
 pub(super) struct Observations {
-    /// By stream, with the time at which each came.
+    /// Each picker's latest observation and its time of arrival, by stream id.
     latest: BTreeMap<u64, (Observation, Time)>,
-    /// By served name, oldest first.
+    /// The one-second buckets of each served name, oldest first.
     seconds: BTreeMap<String, VecDeque<OutcomeBucket>>,
     /// There has been a picker, for this controller or for an earlier one.
     pub(super) has_had_any: bool,
@@ -67,7 +68,8 @@ struct OutcomeBucket {
     at: Time,
     answered: u64,
     errors: BTreeMap<(ErrorClass, String), u64>,
-    /// Some team had answers and no failure. So another team's bad requests cannot make a Model look down.
+    /// At least one team got responses and no failure. This keeps one team's failing requests from making the whole
+    /// Model look down.
     has_served_team: bool,
 }
 
@@ -140,7 +142,8 @@ impl Observations {
         match (common(ErrorClass::Failed), common(ErrorClass::Overloaded)) {
             (Some((code, count)), _) if count > answered && !has_served_team => Some(RequestProblem::MostFail(code)),
             (Some((code, _)), _) => Some(RequestProblem::SomeFail(code)),
-            // Where a queue is full, long answers may be under way. An engine that only refuses has none.
+            // With a full queue, no completed response may just mean that long ones are still running. If the engine
+            // itself refuses requests and completes none, it counts as failing.
             (None, Some((code, _))) if code == ENGINE_BUSY && answered == 0 => Some(RequestProblem::MostFail(code)),
             (None, Some((code, _))) => Some(RequestProblem::Overloaded(code)),
             (None, None) => common(ErrorClass::NoReplica).map(|_| RequestProblem::NoReplica),
@@ -152,7 +155,8 @@ impl Observations {
 mod tests {
     use super::*;
 
-    /// Each team sends so many requests that are answered, and so many that end with this class of error.
+    /// Adds one observation every `step` seconds. Each entry of `teams` holds a team's answered requests, its failed
+    /// requests, and their error class.
     fn run(
         observations: &mut Observations,
         seconds: std::ops::Range<u64>,

@@ -9,20 +9,20 @@ use llmgw_fleet::{Load, Time};
 
 use super::observations::Observations;
 
-/// A picker whose stream broke is back within this time, if it is alive and can reach the controller.
+/// A picker whose stream broke reconnects within this time, if it is alive and can reach the controller.
 pub(super) const RECONNECT_GRACE: Duration = Duration::from_secs(5);
 const TIME_TO_IDLE: Duration = Duration::from_secs(300);
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct PickerReport {
-    /// `HOST/ADDRESS`, for as long as it may have requests.
+    /// The picker's name, as `HOST/ADDRESS`. `None` once it has stopped serving and can have no more requests.
     pub serving_as: Option<String>,
     /// The generation of this controller's routes that the picker has applied, or 0 if it has applied none.
     pub generation: u64,
-    /// Endpoints that have left its routes, and that its requests may still be using.
+    /// The endpoints that are no longer in the picker's routes, but may still have its requests in flight.
     pub lingering: BTreeSet<String>,
     pub ejected: BTreeSet<String>,
-    /// By the served name of each model that has been asked for lately.
+    /// The load of each model that has had recent requests, by served name.
     pub loads: BTreeMap<String, Load>,
 }
 
@@ -117,7 +117,8 @@ impl Pickers {
         now >= self.incomplete_until && !self.reports.is_empty()
     }
 
-    /// Whether any picker can say how the Models are doing. One that has frozen still has its stream for a while.
+    /// Whether any picker is reporting on the Models' health. Recent observations decide this if there have ever been
+    /// any, because a frozen picker's stream stays open for a while.
     pub(super) fn are_watching(&self) -> bool {
         let observations = &self.observations;
         if observations.has_had_any { observations.pickers().next().is_some() } else { !self.reports.is_empty() }
@@ -135,7 +136,8 @@ impl Pickers {
         is_ejected.then(|| reason().map_or("", String::as_str))
     }
 
-    /// One picker that cannot reach an engine may have a fault of its own.
+    /// Whether every connected picker has ejected the replica. An ejection by only some may be those pickers' own
+    /// fault.
     pub(super) fn have_all_ejected(&self, replica: &str) -> bool {
         !self.reports.is_empty() && self.reports.values().all(|report| report.ejected.contains(replica))
     }

@@ -19,7 +19,8 @@ pub(super) fn pin_weights(models: &mut Models, replicas: &mut Replicas, outbox: 
         replica.is_live() && spec.download.is_some() && (replica.pin.is_none() || !is_known())
     };
     let mut unpinned = Vec::from_iter(replicas.iter_mut().filter(|replica| needs_pin(replica)));
-    // A controller without a checkpoint learns the revision from the replicas that run it.
+    // Go through the oldest replicas first, so that a controller without a checkpoint pins the revision that already
+    // runs.
     unpinned.sort_by_key(|replica| replica.spec.created);
     for replica in unpinned {
         let Some(history) = models.get_mut(&replica.spec.model).map(|state| &mut state.history) else { continue };

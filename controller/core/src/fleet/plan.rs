@@ -14,7 +14,8 @@ use crate::{
     placement::FreeCapacity,
 };
 
-/// `work` is what a replica of each of `profiles` does. The model's own hardware counts as free.
+/// Finds the cheapest mix with a capacity of `need`, and passes it to `read`. `work` holds the capacity of one replica
+/// of each of `profiles`. The hardware of the model's own replicas counts as free.
 pub(super) fn cheapest_mix<T>(
     fleet: Snapshot<'_>,
     state: &ModelState,

@@ -1,4 +1,4 @@
-//! Taking GPUs from models of lower priority. Nothing is stopped unless a replica fits where it was.
+//! Takes GPUs from models of lower priority. Replicas are stopped only if that makes room for a new one.
 
 use std::{
     cmp::Reverse,
@@ -15,7 +15,7 @@ use crate::{
     placement::{FreeCapacity, PoolCapacity},
 };
 
-/// A search that finds nothing goes through every node, so it is not repeated sooner.
+/// A search for victims scans every node, so one that finds none is not repeated within this time.
 const SEARCH_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]

@@ -1,4 +1,4 @@
-//! What a pass learns of a model: that it has recovered, or that a revision works.
+//! Detects that a model has recovered from its failures, or that a new revision works.
 
 use llmgw_fleet::Time;
 
@@ -23,7 +23,7 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    /// `None` if there is nothing to learn, as in most passes.
+    /// `None` if there is nothing to record, as in most passes.
     pub(super) fn of(fleet: Snapshot<'_>, state: &ModelState, now: Time) -> Option<Self> {
         let ModelState { model, history, .. } = state;
         // Having scaled to zero proves nothing, and is no reason to forget what last worked.
@@ -41,7 +41,7 @@ impl Progress {
             live_replicas.count(|entry| works(entry) && entry.replica.spec.created >= history.backoff.failed_at) > 0;
         let is_complete = live_replicas.count(works) >= model.replicas;
         let outdated: Vec<&LiveReplica<'_>> = live_replicas.stale().filter(|entry| !entry.is_current).collect();
-        // A replica of a profile that has not changed says nothing about one that has.
+        // A working replica of an unchanged profile does not prove that a changed profile works.
         let is_proof = |entry: &LiveReplica<'_>| works(entry) && !history.is_last_good(&entry.replica.spec.workload);
         let is_proven = live_replicas.count(works) > 0
             && (is_complete || live_replicas.count(is_proof) > 0 || !history.is_rolling());

@@ -24,11 +24,13 @@ use crate::{
     placement::{Placement, PlacementHistory},
 };
 
-/// Bounds how long a pass takes, and how many commands it leaves.
+/// Bounds how long a pass takes, and how many commands it queues.
 const MAX_STEPS_PER_MODEL: usize = 64;
-/// In a large fleet, this leaves the rest of a burst of placements to later passes.
+/// Caps the nodes that one pass scans, summed over its placement searches. In a large fleet, a burst of placements is
+/// therefore spread over several passes.
 const MAX_NODES_SEARCHED: usize = 6000;
-/// Leaves room for the suffixes of ids and pods within a 63-byte label.
+/// The most bytes of a model's name that a replica id uses. This leaves room for the suffixes of the id and the pod
+/// name within Kubernetes' 63-byte limit on labels.
 const MAX_ID_STEM: usize = 40;
 
 /// One reconciliation pass. Passes run only after the controller has heard from its agents.
@@ -81,7 +83,8 @@ impl Pass<'_> {
         }
     }
 
-    /// A replica that was started for a benchmark ends with it, or with the controller that ran it.
+    /// Marks the benchmarks that share their replica with clients, and retires the benchmark replicas that are no
+    /// longer needed, including those that an earlier controller left behind.
     fn update_benchmark_runs(&mut self) {
         for name in benchmark_run::shared_with_clients(self.snapshot()) {
             if let Some(benchmark_run) = self.models.get_mut(&name).and_then(|state| state.benchmark_run.as_mut()) {

@@ -16,10 +16,10 @@ use crate::{ByName, node::Node};
 pub(super) struct Replica {
     pub(super) spec: Arc<ReplicaSpec>,
     pub(super) phase: Phase,
-    /// By rank.
+    /// The state of each shard, indexed by rank.
     pub(super) members: Vec<Member>,
     pub(super) ready_since: Option<Time>,
-    /// The revision of its remote weights, once that is settled.
+    /// The revision that the replica's remote weights are pinned to, once it is known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) pin: Option<String>,
 }
@@ -30,7 +30,7 @@ pub(super) enum Phase {
     Live,
     Draining {
         since: Time,
-        /// The first generation of this controller's routes that lacks it.
+        /// The first generation of this controller's routes that no longer includes the replica.
         #[serde(skip)]
         withdrawn: Option<u64>,
     },
@@ -53,9 +53,9 @@ pub(super) struct Member {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) enum Presence {
-    /// This controller has placed it, and its agent has yet to answer.
+    /// This controller has placed the shard, and its agent has not reported it yet.
     Placed,
-    /// Another shard names it, and its own agent has not reported.
+    /// The shard is known only from another shard's report or from the checkpoint. Its own agent has not reported.
     Unheard,
     Reported {
         state: ShardState,
@@ -70,7 +70,7 @@ pub(super) enum Presence {
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         lacks_tool_parser: bool,
     },
-    /// Its agent does not have it.
+    /// The agent on the shard's node does not have the shard.
     Absent,
 }
 
@@ -103,7 +103,7 @@ impl Member {
         if let Presence::Reported { failure, .. } = &self.presence { failure.as_ref() } else { None }
     }
 
-    /// A shard downloads, and is prepared, only once its pod is bound.
+    /// Whether the shard's pod may still be unscheduled. A download or a state beyond `Pending` shows that it is bound.
     pub(super) fn may_lack_pod(&self) -> bool {
         self.state() <= Some(ShardState::Pending) && self.download.is_none()
     }
@@ -133,7 +133,8 @@ impl Replica {
         self.phase == Phase::Live
     }
 
-    /// A leader answers only once its workers have joined, so a worker of which nothing is known does not count against it.
+    /// Whether the replica is live and its shards are ready. A worker whose agent has not reported counts as ready,
+    /// because the leader becomes ready only after all its workers have joined.
     pub(super) fn is_ready(&self) -> bool {
         let is_ready = |member: &Member| member.state() == Some(ShardState::Ready);
         self.is_live()
@@ -157,7 +158,8 @@ impl Replica {
         };
     }
 
-    /// A leader whose worker has died accepts requests and answers none, and its health check does not show it.
+    /// Whether the agent of any worker shard is disconnected. If that worker has died, the leader still accepts
+    /// requests and passes its health check, but never responds.
     pub(super) fn has_silent_worker(&self, nodes: &ByName<Node>) -> bool {
         self.spec.shards.iter().skip(1).any(|shard| !nodes.get(&shard.node).is_some_and(Node::is_connected))
     }
@@ -174,7 +176,7 @@ impl Replica {
             // No engine starts until every node has what it needs.
             (Phase::Live, Some(ShardState::Prepared)) if self.members.iter().all(is_prepared) => {
                 let Presence::Reported { port, address, .. } = self.members[0].presence else { return None };
-                // A pod has no address until it is started, so its workers follow it.
+                // The leader's pod has no address until it has started, so the workers start after the leader.
                 let can_start = rank == 0 || self.address().is_some();
                 can_start.then_some(ShardCommand::Start { leader_port: port?, leader_address: address })
             }

@@ -57,7 +57,8 @@ impl Replicas {
         }
     }
 
-    /// What is left on a lost node is dealt with if its agent returns and reports it.
+    /// Removes the stopping replicas whose shards are all gone or on lost nodes. A shard on a lost node is cleaned up
+    /// if its agent returns and reports it.
     pub(super) fn remove_finished(&mut self, is_lost: impl Fn(&str) -> bool, outbox: &mut Outbox) {
         let is_finished = |replica: &Replica| {
             let mut shards = replica.spec.shards.iter().zip(&replica.members);

@@ -1,4 +1,4 @@
-//! The next thing to do for one model. It follows from the replicas that exist, and never from what was done before.
+//! Plans the next step for one model. The step follows from the current state, so no plan is kept between passes.
 
 use std::{borrow::Cow, cmp::Reverse, fmt};
 
@@ -15,7 +15,8 @@ use crate::{
     placement::{Placement, Reason, Rejection},
 };
 
-/// How many outdated replicas are tried singly as the one to stop. Each try runs a whole placement.
+/// The most outdated replicas for which the planner checks whether stopping that one alone makes room. Each check runs
+/// a whole placement.
 const MAX_TRIES: usize = 16;
 
 /// The next action for one model.
@@ -32,7 +33,7 @@ pub(super) enum Step {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct Shortfall {
     pub(super) rejections: Vec<Rejection>,
-    /// There would be room, if more replicas could be stopped.
+    /// There would be room if `maxUnavailable` allowed more replicas to stop.
     pub(super) is_over_budget: bool,
 }
 
@@ -119,7 +120,7 @@ impl<'a> Planner<'a> {
         self.is_halted() && entry.displacement.is_none() && self.history.is_last_good(&entry.replica.spec.workload)
     }
 
-    /// While a new revision fails, gaps are filled with the last one that worked.
+    /// While a new revision is failing, replaces missing replicas with the last revision that worked.
     fn fall_back(&self) -> Option<Step> {
         let allowed_gap = if self.history.is_abandoned() { 0 } else { self.model.rollout.max_unavailable };
         let sound =
@@ -200,7 +201,8 @@ impl<'a> Planner<'a> {
             }
             is_over_budget = true;
         }
-        // A replica that is starting will raise the budget.
+        // Report no shortfall while a replica is starting: once it is available, `maxUnavailable` lets another one
+        // stop.
         let is_stuck =
             !is_over_budget || self.live_replicas.count(|entry| entry.should_stay() && !entry.is_available) == 0;
         Step::Wait(is_stuck.then_some(Shortfall { rejections, is_over_budget }))

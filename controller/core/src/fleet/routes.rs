@@ -26,12 +26,12 @@ pub struct Route {
     pub is_relayed: bool,
     pub has_precise_index: bool,
     pub adapters: Vec<Adapter>,
-    /// `Prefill::model` is a served name here.
+    /// Here, `Prefill::model` holds the prefill Model's served name, and not its resource name.
     pub prefill: Option<Prefill>,
     pub only_prefills: bool,
     pub endpoints: Vec<Endpoint>,
     pub providers: Vec<Provider>,
-    /// It has providers, and is not meant to have endpoints.
+    /// The Model is served only by providers: it has neither profiles nor `endpoints`.
     pub is_external: bool,
     /// For how long a request waits while there is no endpoint. Pickers have a limit of their own.
     pub hold: Option<Duration>,
@@ -98,9 +98,10 @@ fn route_of(fleet: Snapshot<'_>, state: &ModelState, is_in_outage: bool, now: Ti
     }
 }
 
-/// An engine answers only to the name that it was started with. So after a renaming, the name with the most replicas serves.
+/// The served name to route under. An engine responds only to the name that it was started with, so after a rename this
+/// is the name that the most ready replicas have.
 ///
-/// With another name and other weights, a replica is another model, and must not answer for this one.
+/// A replica whose name and weights both differ from the spec runs a different model, and is not counted.
 fn name_in_use<'a>(models: &Models, model: &'a Model, ready: impl Iterator<Item = &'a Replica>) -> &'a str {
     let mut counts = BTreeMap::from([(model.served_name.as_str(), model.endpoints.len())]);
     for workload in ready.map(|replica| &replica.spec.workload) {

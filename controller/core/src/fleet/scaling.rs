@@ -1,4 +1,4 @@
-//! Gives the autoscaler what it needs to know of a model, and records its decision. The planner then gets the replicas.
+//! Builds the autoscaler's inputs for a model, and records its decision. The planner then adds or retires replicas.
 
 use std::{slice, time::Duration};
 
@@ -23,7 +23,7 @@ use crate::{
 
 /// The concurrency that is assumed for an engine whose limit is unknown.
 const DEFAULT_CONCURRENCY: u32 = 32;
-/// The search for a mix goes through every node.
+/// The time between searches for a mix, each of which scans every node. A shorter cooldown overrides it.
 const SEARCH_INTERVAL: Duration = Duration::from_secs(15);
 
 /// `None` for a model that does not scale.

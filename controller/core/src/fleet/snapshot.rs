@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{Cordon, Model, Profile, node::Membership, placement::Request};
 
-/// For a placement that waits for no replica to leave.
+/// The `leaving` set for a placement that counts no existing replica's GPUs as free.
 pub(super) const NONE_LEAVING: &BTreeSet<&str> = &BTreeSet::new();
 
 #[derive(Clone, Copy)]

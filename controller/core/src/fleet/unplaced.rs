@@ -20,21 +20,22 @@ pub struct Unplaced {
     /// The pool that should grow.
     pub pool: Pool,
     pub replicas: u32,
-    /// Where the Model's replicas that have found a place are starting.
+    /// The nodes on which the Model's placed replicas are still starting.
     pub nodes_taken: BTreeSet<String>,
 }
 
 impl Unplaced {
     pub(super) fn of(fleet: Snapshot<'_>, state: &ModelState, now: Time) -> Option<Self> {
         let ModelState { model, history, shortfall, .. } = state;
-        // Placement does not count CPUs and memory, so only the scheduler can tell that they are lacking.
+        // Placement does not count CPUs and memory, so only the Kubernetes scheduler can tell that a node lacks them.
         let was_refused = history.failures_in_a_row > 0
             && history.last_failure.as_ref().is_some_and(|failure| failure.message.starts_with(UNSCHEDULABLE));
         if shortfall.is_none() && !was_refused {
             return None;
         }
         let live_replicas = fleet.live_replicas(state, now);
-        // Such a replica is only retrying a node that has already refused it.
+        // A pending replica on a node that has already refused its profile is only a retry, and does not count as
+        // placed.
         let is_retry = |entry: &LiveReplica<'_>| {
             let spec = &entry.replica.spec;
             spec.shards.iter().zip(&entry.replica.members).any(|(shard, member)| {
@@ -42,7 +43,7 @@ impl Unplaced {
             })
         };
         let placed = live_replicas.count(|entry| entry.should_stay() && !(was_refused && is_retry(entry)));
-        // The replicas that a rollout replaces leave their own room behind.
+        // A rollout reuses the room of the replicas that it replaces, so it needs new nodes only for its surge.
         let staying = live_replicas.count(|entry| entry.displacement.is_none());
         let surge = model.replicas.saturating_add(model.rollout.max_surge).saturating_sub(staying).max(1);
         let missing = model.replicas.saturating_sub(placed).min(surge);
@@ -66,7 +67,8 @@ impl Unplaced {
     }
 }
 
-/// A pod of a `Pinned` Pool requests no GPU, so it would find room on any node.
+/// Whether a node autoscaler could add a node to this pool for the workload. A `Pinned` Pool cannot grow, because its
+/// pods request no GPU and would therefore fit on any existing node.
 fn could_grow_for(pool: &Pool, workload: &Workload) -> bool {
     pool.gpu_class == workload.gpu_class
         && pool.pod_options.gpu_allocation == GpuAllocation::DevicePlugin

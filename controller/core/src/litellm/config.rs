@@ -48,11 +48,11 @@ pub struct Converted {
     pub settings: Value,
     /// API keys, by the names of their files.
     pub keys: BTreeMap<String, String>,
-    /// What was not carried over, or needs a look. None holds a secret.
+    /// Notes on what was not converted or needs checking. They never contain a secret.
     pub notes: Vec<String>,
 }
 
-/// `key_directory` is where the gateways will find the files with the keys.
+/// Converts LiteLLM's configuration. `key_directory` is where the gateways will find the API key files.
 pub fn convert_config(config: Value, environment: Variables, key_directory: &str) -> Result<Converted, ConfigError> {
     let mut config = Fields::of(Some(config));
     let Some(Value::Array(entries)) = config.take("model_list") else { return Err(ConfigError::NoModels) };
@@ -189,7 +189,8 @@ impl Converter {
     }
 
     fn take_price(&mut self, place: &str, is_external: bool, params: &mut Fields, info: &mut Fields) -> Option<Value> {
-        // For other models, LiteLLM's cost for a second is that of the time that a request takes.
+        // LiteLLM's `input_cost_per_second` is for a second of audio only on transcription models. On other models it
+        // is for a second of request time.
         let takes_audio = info.0.get("mode").is_some_and(|mode| mode == "audio_transcription");
         let mut given = Map::new();
         for (theirs, ours, factor) in PRICES.into_iter().filter(|(_, ours, _)| takes_audio || *ours != "audioMinute") {
@@ -326,7 +327,8 @@ impl Converter {
     }
 }
 
-/// A value that llmgw would refuse as a default stays in `params`.
+/// Takes the request defaults out of `params`. A value that llmgw would refuse stays there, and is reported as not
+/// carried over.
 fn take_defaults(params: &mut Fields, variables: &Variables) -> Option<Value> {
     let extra = Fields::of(params.take("extra_body")).0;
     let plain = REQUEST_FIELDS.into_iter().filter_map(|name| Some((name.to_owned(), params.take(name)?)));

@@ -41,7 +41,7 @@ const OLLAMA_URL: &str = "http://localhost:11434";
 
 pub(super) type Variables = BTreeMap<String, String>;
 
-/// A mapping whose fields are taken out as they are carried over. What is left has not been.
+/// A mapping whose fields are removed as they are converted, so that the remaining ones can be reported.
 #[derive(Debug, Default)]
 pub(super) struct Fields(pub(super) Map<String, Value>);
 
@@ -105,7 +105,7 @@ pub(super) enum Destination {
         url: EndpointUrl,
         engine: &'static str,
     },
-    /// `settings` are those of a provider, without its key.
+    /// An external provider. `settings` is its entry in the `providers` setting, without the API key.
     Service {
         name: String,
         settings: Value,
@@ -119,16 +119,18 @@ pub(super) struct Deployment {
     pub(super) model: String,
     pub(super) destination: Destination,
     pub(super) key: ApiKey,
-    /// LiteLLM sends it the key of the service whose prefix it has, although it is not that service.
+    /// LiteLLM sent this deployment the default key of its prefix's service, such as `OPENAI_API_KEY`, although it is
+    /// not that service. That key is not carried over.
     pub(super) lacks_default_key: bool,
 }
 
 impl Deployment {
-    /// Takes what it needs out of `litellm_params`. The error says why it cannot be carried over.
+    /// Reads a deployment, and removes the fields that it uses from `params`. The error says why it cannot be
+    /// converted.
     pub(super) fn read(params: &mut Fields, variables: &Variables) -> Result<Self, String> {
         let written = params.take_text("model", variables).ok_or("it has no `model`, or its variable is not set")?;
         let (prefix, model) = split_model(&written, params.take_text("custom_llm_provider", variables));
-        // LiteLLM's hints at how to call an Azure deployment.
+        // Strip the prefixes that only tell LiteLLM how to call an Azure deployment.
         let hint = ["responses/", "o_series/", "gpt5_series/"].into_iter().find(|hint| model.starts_with(hint));
         let model = model[hint.map_or(0, str::len)..].to_owned();
         if model.contains('*') {

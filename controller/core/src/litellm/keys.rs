@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::{ModelGroups, limits::limits_of};
 use crate::tenancy::{ImportedKey, ImportedScope};
 
-/// LiteLLM's own pages log in with keys of this team.
+/// LiteLLM's web UI creates its session keys in this team.
 const DASHBOARD_TEAM: &str = "litellm-dashboard";
 const DEFAULT_NAME: &str = "default";
 /// This leaves room for the suffix that tells equal names apart.
@@ -40,7 +40,8 @@ pub struct KeyImport {
     pub notes: Vec<String>,
 }
 
-/// Each file is its name and its text, which may hold several pages. `org` is for all that has no organization.
+/// Builds the scopes to import. `files` holds each file's name and text, which may contain several pages. Teams and
+/// keys that have no LiteLLM organization go into `org`.
 pub fn read_key_exports(
     files: &[(String, String)],
     org: &Path,
@@ -122,7 +123,7 @@ struct TreeBuilder<'a> {
     rows: &'a Rows,
     org: &'a Path,
     groups: &'a ModelGroups,
-    /// By the parent's path and LiteLLM's id.
+    /// The path of each scope added so far, by its parent's path and its LiteLLM id.
     paths: BTreeMap<(Option<Path>, String), Path>,
     taken: BTreeSet<Path>,
     import: KeyImport,
@@ -207,7 +208,7 @@ impl TreeBuilder<'_> {
         user.and_then(|user| text(user, "user_email")).or(user_id).unwrap_or(DEFAULT_NAME).into()
     }
 
-    /// The path of what LiteLLM knows as `id`. It is added, with the limits in `row`, the first time.
+    /// Returns the path of the scope whose LiteLLM id is `id`. The first call adds the scope, with the limits in `row`.
     fn scope(&mut self, parent: Option<Path>, id: &str, name: &str, row: &Value) -> Result<Path, ExportError> {
         let identity = (parent, id.to_owned());
         if let Some(path) = self.paths.get(&identity) {
@@ -219,7 +220,8 @@ impl TreeBuilder<'_> {
             path = below(&format!("{}-{:08x}", path.name(), xxhash_rust::xxh3::xxh3_64(id.as_bytes()) as u32))?;
         }
         let (limits, notes) = limits_of(row, self.groups);
-        // In LiteLLM, only its list of models keeps a key from outside services.
+        // LiteLLM restricts access to external providers only through lists of models, so every imported org allows
+        // them.
         let limits = Limits { allow_external: identity.0.is_none().then_some(true), ..limits };
         self.import.notes.extend(notes.into_iter().map(|note| format!("{path}: {note}")));
         self.note_once(
@@ -252,7 +254,7 @@ fn sanitized_name(name: &str) -> String {
     }
 }
 
-/// LiteLLM takes a time without a zone for UTC.
+/// Parses a LiteLLM timestamp. One without a time zone is in UTC.
 fn millis_of(time: &str) -> Option<Millis> {
     let in_utc = || Some(time.parse::<DateTime>().ok()?.to_zoned(TimeZone::UTC).ok()?.timestamp());
     time.parse::<Timestamp>().ok().or_else(in_utc).map(Timestamp::as_millisecond)

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::ModelGroups;
 
-/// In a list of models, each of these leaves the choice to the levels above.
+/// In a list of models, each of these names means that this level adds no restriction of its own.
 const ALL_MODELS: [&str; 3] = ["all-proxy-models", "all-team-models", "*"];
 const NO_MODELS: &str = "no-default-models";
 const WITHOUT_EQUIVALENT: [&str; 8] = [
@@ -27,7 +27,7 @@ const MONTH_SECONDS: f64 = 30.0 * DAY_SECONDS;
 
 /// Converts a row's limits, and returns notes on how the result differs from LiteLLM's.
 pub(super) fn limits_of(row: &Value, groups: &ModelGroups) -> (Limits, Vec<String>) {
-    // A row's own value outranks that of the budget which it refers to.
+    // A row's own value takes precedence over the value in its linked budget.
     let field = |name: &str| if row[name].is_null() { &row["litellm_budget_table"][name] } else { &row[name] };
     let number = |name: &str| field(name).as_f64().or_else(|| field(name).as_str()?.parse().ok());
     let counts = ["rpm_limit", "tpm_limit", "max_parallel_requests"].map(|name| number(name).map(|count| count as u64));
@@ -45,7 +45,7 @@ pub(super) fn limits_of(row: &Value, groups: &ModelGroups) -> (Limits, Vec<Strin
     (limits, notes)
 }
 
-/// In LiteLLM an empty list allows every model.
+/// Converts a list of allowed models. Returns `None` if it allows all of them, as an empty list does in LiteLLM.
 fn models_of(listed: &Value, groups: &ModelGroups) -> Option<Vec<String>> {
     let names = Vec::from_iter(listed.as_array()?.iter().filter_map(Value::as_str));
     if names.is_empty() || names.iter().any(|name| ALL_MODELS.contains(name)) {

@@ -23,7 +23,8 @@ struct Upstream {
 }
 
 impl Upstreams {
-    /// Returns the name of a provider with these settings and this key. It is none of `taken`.
+    /// Finds or adds a provider with these settings and this key, and returns its name. Providers that are listed in
+    /// `taken` are not reused.
     pub(super) fn provider(&mut self, hint: &str, settings: Value, key: ApiKey, taken: &[Value]) -> String {
         let is_same = |upstream: &&Upstream| upstream.settings == settings && upstream.key == key;
         let mut same = self.providers.iter().filter(is_same);
@@ -35,7 +36,7 @@ impl Upstreams {
         name
     }
 
-    /// Returns the name of a credential that takes this key to this URL alone.
+    /// Finds or adds a credential that sends this key only to this URL, and returns its name.
     pub(super) fn credential(&mut self, url: &EndpointUrl, key: ApiKey) -> String {
         let settings = json!({"urls": [url.to_string()]});
         if let Some(known) =
@@ -89,7 +90,7 @@ impl Upstreams {
     }
 }
 
-/// A name for a resource or a setting that resembles `hint`.
+/// Derives a valid resource or setting name from `hint`, and appends a number if that name is taken.
 pub(super) fn unused_name(hint: &str, is_taken: impl Fn(&str) -> bool) -> String {
     let lower = hint.to_ascii_lowercase();
     let words = Vec::from_iter(lower.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()));

@@ -8,7 +8,7 @@ use super::{GpuLabels, Node};
 
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 
-/// The default is a node that the cluster does not have.
+/// The relevant state of a Kubernetes Node. The default value stands for a node that is not in the cluster.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct ClusterNode {
     pub exists: bool,
@@ -16,11 +16,12 @@ pub struct ClusterNode {
     pub is_cordoned: bool,
     pub labels: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
-    /// What the device plugin offers.
+    /// The number of GPUs that the device plugin advertises.
     pub allocatable_gpus: u32,
-    /// What pods that are not llmgw's have requested.
+    /// The number of GPUs that pods other than llmgw's have requested.
     pub foreign_gpus: u32,
-    /// Those of them that an engine could take, by its PriorityClass. `None` stands for a Pool that names no class.
+    /// How many of the `foreign_gpus` an engine's pod could preempt, by that pod's PriorityClass. The key `None` is for
+    /// a Pool that names no class.
     pub preemptible_gpus: BTreeMap<Option<String>, u32>,
     pub gpu_labels: GpuLabels,
 }
@@ -39,7 +40,8 @@ impl Node {
         self.record.cordon.is_some() || self.cluster.as_ref().is_some_and(|cluster| cluster.is_cordoned)
     }
 
-    /// Whether the replica could not be placed here again. Some autoscalers taint a node, where `kubectl` cordons it.
+    /// Whether the replica is on this node and could not be placed here again, because of a cordon or a taint. Some
+    /// node autoscalers taint a node that they drain, instead of cordoning it.
     pub(crate) fn is_closed_to(&self, replica: &str) -> bool {
         let Some(allocation) = self.allocations.iter().find(|allocation| allocation.replica.id == replica) else {
             return false;
@@ -55,7 +57,7 @@ impl Node {
         self.evictions = evictions.into_iter().filter(|replica| self.is_closed_to(replica)).collect();
     }
 
-    /// A shard there can be told to stop, and will.
+    /// Whether a command to stop a shard would be carried out: the agent is connected and the Node is not unready.
     pub(crate) fn can_stop_shards(&self) -> bool {
         self.is_connected() && !self.is_unready()
     }
@@ -86,7 +88,8 @@ impl Node {
             .iter()
             .filter(|allocation| allocation.holds_gpus && !leaving.contains(&*allocation.replica.id));
         let taken = staying.map(|allocation| allocation.gpus().len()).sum::<usize>() + cluster.foreign_gpus as usize;
-        // Without a device plugin, only DRA claims can have the cards, and only the scheduler counts other pods' claims.
+        // Without a device plugin, GPUs are available only through DRA claims. Other pods' claims are not counted here,
+        // and are left to the scheduler.
         let offered =
             if cluster.allocatable_gpus == 0 { self.hardware.gpus.len() } else { cluster.allocatable_gpus as usize };
         (offered + self.preemptible_gpus()).saturating_sub(taken)

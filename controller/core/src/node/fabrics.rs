@@ -1,11 +1,12 @@
-//! Whether nodes that claim one fabric are on one. Only nodes with equal rails could share a replica, so only they are compared.
+//! Checks that the nodes which claim a fabric really share it. Only nodes with equal `Rails` (link layer and port
+//! speeds) can share a replica, so only those are compared.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use llmgw_fleet::{LinkLayer, Ping, PingTarget, Port};
 use xxhash_rust::xxh3::xxh3_64;
 
-/// Every node pings this many common nodes, so that a few miscabled nodes cannot split the ring.
+/// The number of anchor nodes, which every node pings, so that a few miscabled nodes cannot split the ring.
 const ANCHORS: usize = 3;
 
 /// A node that claims to be on a fabric.
@@ -23,16 +24,17 @@ pub(crate) fn mismatches<'a>(fabric: &str, claimants: &[Claimant<'a>]) -> BTreeM
     let (unreached, reached) = by_ping(fabric, &Vec::from_iter(claimants));
     let peers = Vec::from_iter(claimants.iter().filter(|claimant| !found.contains_key(claimant.node)));
     found.extend(by_lid(&peers));
-    // A ping is proof, while nodes hear of a new subnet manager at different times, and virtual functions share a LID.
+    // A successful ping overrides the subnet and LID checks. Those can be wrong, because nodes learn of a new subnet
+    // manager at different times, and virtual functions share a LID.
     found.retain(|node, _| !reached.contains(node));
     unreached.into_iter().chain(found).collect()
 }
 
-/// Whom each claimant should ping: the anchors, and the next in a ring.
+/// The ping targets of each claimant: the anchor nodes, and its successor in a ring of the nodes that can ping.
 pub(crate) fn targets<'a>(fabric: &str, claimants: &[Claimant<'a>]) -> Vec<(&'a str, PingTarget)> {
     let can_ping = |own: &&Claimant<'_>| own.pings.is_some() && own.ports.iter().all(|port| port.guid.is_some());
     let mut ring = Vec::from_iter(claimants.iter().filter(can_ping));
-    // By hash, so that a node which joins changes few others' targets.
+    // Order the ring by hash, so that a new node changes the targets of few other nodes.
     ring.sort_by_cached_key(|claimant| xxh3_64(claimant.node.as_bytes()));
     let mut targets = Vec::new();
     for (place, own) in ring.iter().enumerate() {
@@ -49,7 +51,7 @@ pub(crate) fn targets<'a>(fabric: &str, claimants: &[Claimant<'a>]) -> Vec<(&'a 
     targets
 }
 
-/// The key that more claimants have than any other.
+/// The most frequent key, or `None` if there is a tie.
 fn commonest<K: Ord>(keys: impl Iterator<Item = K>) -> Option<K> {
     let mut counts = BTreeMap::<K, usize>::new();
     for key in keys {
@@ -62,7 +64,8 @@ fn commonest<K: Ord>(keys: impl Iterator<Item = K>) -> Option<K> {
     if is_tied { None } else { Some(key) }
 }
 
-/// RoCE is routed, so its prefixes say nothing. Each rail may be a subnet of its own.
+/// Describes the InfiniBand subnets of a node's ports, each of which may be on its own subnet. `None` if any is
+/// unknown, or for RoCE, whose prefixes prove nothing because it is routed.
 fn subnets_of(claimant: &Claimant<'_>) -> Option<String> {
     let subnet = |port: &Port| {
         let manager = port.sm_lid.filter(|lid| *lid != 0 && port.link_layer == LinkLayer::InfiniBand)?;
@@ -80,7 +83,8 @@ fn by_subnet<'a>(claimants: &[Claimant<'a>]) -> BTreeMap<&'a str, String> {
     odd.map(|(node, subnets)| (*node, format!("its subnet has {subnets}, and {others}"))).collect()
 }
 
-/// Two subnets with the default prefix, and their managers at one LID, still hand out the same LIDs twice.
+/// Finds nodes that have the same LID, and so must be on different subnets. This tells apart two subnets that both have
+/// the default prefix and their subnet managers at the same LID.
 fn by_lid<'a>(claimants: &[&Claimant<'a>]) -> BTreeMap<&'a str, String> {
     let mut holders = BTreeMap::new();
     let mut found = BTreeMap::new();
@@ -102,7 +106,8 @@ fn by_lid<'a>(claimants: &[&Claimant<'a>]) -> BTreeMap<&'a str, String> {
 /// and the members of that group.
 fn by_ping<'a>(fabric: &str, claimants: &[&Claimant<'a>]) -> (BTreeMap<&'a str, String>, BTreeSet<&'a str>) {
     let pings = |own: &Claimant<'a>| own.pings.into_iter().flatten().filter(|ping| ping.fabric == fabric);
-    // Until a node has had its own turn, others' failures to reach it may be theirs.
+    // Judge only the nodes that have reported pings of their own. Before that, a failed ping to a node may be the
+    // sender's fault.
     let tested = Vec::from_iter(claimants.iter().filter(|claimant| pings(claimant).next().is_some()));
     let places = BTreeMap::from_iter(tested.iter().enumerate().map(|(place, claimant)| (claimant.node, place)));
     let mut edges = Vec::new();

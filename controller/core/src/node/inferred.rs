@@ -1,4 +1,4 @@
-//! A node's GPUs as far as Kubernetes tells of them, for an agent that cannot reach the driver.
+//! Infers a node's GPUs from its Kubernetes labels and Pools, when its agent cannot reach the driver.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use crate::Pool;
 
 const FROM_LABELS: &str = "labels";
 const FROM_POOL: &str = "pool";
-/// GKE and Karpenter name a node's cards in these, but not their exact memory.
+/// The labels in which GKE and Karpenter name a node's GPU model. They do not give its exact memory.
 const CLOUD_LABELS: [&str; 2] = ["cloud.google.com/gke-accelerator", "karpenter.k8s.aws/instance-gpu-name"];
 
 /// What GPU feature discovery and the cloud have labelled a node with.
@@ -41,7 +41,8 @@ impl GpuLabels {
         }
     }
 
-    /// A Pool that selects every node is not believed against a label that names another card.
+    /// Whether the node's GPU class may be taken from `pool`. A Pool without a node selector is ignored if the node's
+    /// labels name another GPU model.
     fn allow(&self, pool: &Pool, class: &str) -> bool {
         let agrees = |product: &String| class.starts_with(&format!("{}-", class::model(product)));
         !pool.node_selector.is_empty() || self.product.as_ref().is_none_or(agrees)
@@ -49,7 +50,7 @@ impl GpuLabels {
 }
 
 impl Node {
-    /// Their health and topology are then unknown.
+    /// Whether the GPUs were inferred and not read from the driver. Their health and topology are then unknown.
     pub(crate) fn has_inferred_gpus(&self) -> bool {
         [FROM_LABELS, FROM_POOL].contains(&self.hardware.source.as_str())
     }
@@ -60,7 +61,8 @@ impl Node {
             return;
         };
         let labels = &cluster.gpu_labels;
-        // Labels and the device plugin go away for a moment when they restart, which must not move what runs.
+        // GPU labels and allocatable GPUs vanish briefly when their DaemonSets restart. That must not move running
+        // replicas, so the class and the number of the GPUs in use take precedence.
         let holders = || self.allocations.iter().filter(|allocation| allocation.holds_gpus);
         let class_in_use = holders().find_map(|allocation| allocation.replica.workload.gpu_class.as_ref());
         let gpus_in_use: usize = holders().map(|allocation| allocation.gpus().len()).sum();
@@ -69,7 +71,7 @@ impl Node {
         let class_of_pool =
             selecting.find_map(|pool| pool.gpu_class.as_ref().filter(|class| labels.allow(pool, class)));
         let class = class_in_use.or(labels.class.as_ref()).or(class_of_pool);
-        // A device plugin that shares cards offers more than there are.
+        // Prefer the label's count, because a device plugin that shares GPUs advertises more than the node has.
         let count = (labels.count.unwrap_or(cluster.allocatable_gpus) as usize).max(gpus_in_use).min(MAX_GPUS);
         let is_mig = labels.product.as_ref().is_some_and(|product| product.contains("-MIG-"));
         let card = |class: &String, index: usize| Gpu {

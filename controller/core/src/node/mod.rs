@@ -18,9 +18,9 @@ pub(crate) use pools::{Attachment, Membership, Rails};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// Enough to tell a bad GPU from a good one.
+/// The most failures that are remembered for one GPU.
 const MAX_STRIKES: usize = 128;
-/// Further cards of a node are not used.
+/// A node's GPUs beyond this number are not used, because a `gpu_mask` has one bit for each.
 const MAX_GPUS: usize = u64::BITS as usize;
 
 /// A node's hardware, its agent's connection, its pools, and the shards that are placed on it.
@@ -30,24 +30,24 @@ pub(crate) struct Node {
     pub(crate) info: Option<NodeInfo>,
     /// Changed only by [`Self::set_hardware`].
     pub(crate) hardware: Hardware,
-    /// Its cards all have one name and class.
+    /// Whether all the node's GPUs have the same name and class.
     pub(crate) is_uniform: bool,
     pub(crate) probe_error: Option<String>,
     /// `None` outside Kubernetes.
     pub(crate) cluster: Option<ClusterNode>,
-    /// The replicas that Kubernetes has tried to evict since it closed the node.
+    /// The replicas that Kubernetes has tried to evict since the node was cordoned or tainted.
     pub(crate) evictions: BTreeSet<String>,
     pub(crate) link: AgentLink,
     pub(crate) record: NodeRecord,
     pub(crate) attachments: Vec<Attachment>,
-    /// Why it does not seem to be on a fabric that it claims, by fabric.
+    /// For each fabric that the node claims but does not seem to be on, the reason.
     pub(crate) mismatches: BTreeMap<String, String>,
-    /// `None` unless its agent runs `ibping`.
+    /// The agent's latest ping results. `None` unless it runs `ibping`.
     pub(crate) pings: Option<Vec<Ping>>,
-    /// What its agent has been told on the present stream.
+    /// The ping targets that were last sent on the agent's current stream.
     pub(crate) ping_targets: Option<Vec<PingTarget>>,
     pub(crate) cached_weights: Vec<String>,
-    /// In order of preference.
+    /// The pools that the node is in, in order of preference.
     pub(crate) memberships: Vec<Membership>,
     pub(crate) allocations: Vec<Allocation>,
 }
@@ -70,11 +70,11 @@ impl Default for AgentLink {
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct NodeRecord {
     pub(crate) cordon: Option<Cordon>,
-    /// It has been silent for long enough that nobody waits for it.
+    /// The agent has been disconnected for so long that the controller no longer waits for it.
     pub(crate) is_lost: bool,
-    /// By GPU.
+    /// The recent engine failures on each GPU, by UUID, newest first.
     strikes: BTreeMap<String, Vec<Strike>>,
-    /// Until when, by GPU.
+    /// The end of each GPU's quarantine, by UUID.
     pub(crate) quarantined: BTreeMap<String, Time>,
 }
 
@@ -107,7 +107,7 @@ pub(crate) struct Allocation {
     pub(crate) rank: usize,
     /// A bit mask of the shard's GPUs by their index on the node, which saves placement from comparing UUIDs.
     gpu_mask: u64,
-    /// Its GPUs are not yet known to be free.
+    /// The shard may still be using its GPUs.
     pub(crate) holds_gpus: bool,
     /// The replica is neither draining nor stopping.
     pub(crate) is_live: bool,
@@ -161,7 +161,7 @@ impl Node {
         holder.map(|allocation| &*allocation.replica)
     }
 
-    /// A quick count, which leaves out faults and other pods.
+    /// A quick count of the GPUs that no shard holds. It includes faulty GPUs and those that other pods use.
     pub(crate) fn unheld_gpus(&self) -> u32 {
         let held: usize = self
             .allocations
@@ -206,7 +206,7 @@ impl Node {
         })
     }
 
-    /// Whether it takes new replicas on GPUs.
+    /// Whether new GPU replicas may be placed on the node.
     pub(crate) fn is_open(&self) -> bool {
         self.can_stop_shards() && !self.is_cordoned() && self.probe_error.is_none()
     }
@@ -221,7 +221,7 @@ fn has_bit(mask: u64, index: usize) -> bool {
 }
 
 impl NodeRecord {
-    /// Recent failures that are a reason to keep this revision off the GPU.
+    /// Counts the GPU's recent failures that were of this revision, or of a workload that ran well elsewhere.
     pub(crate) fn strikes_against(&self, gpu: &str, revision: &str) -> u32 {
         let strikes = self.strikes.get(gpu).into_iter().flatten();
         strikes.filter(|strike| strike.is_witnessed || strike.revision == revision).count() as u32

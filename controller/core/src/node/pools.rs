@@ -25,7 +25,7 @@ pub(crate) struct Attachment {
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Rails {
     link_layer: LinkLayer,
-    /// In Mb/s, for each port in turn. `None` is down.
+    /// Each port's rate in Mb/s, or `None` if the port is down.
     rates: Vec<Option<u64>>,
 }
 
@@ -38,7 +38,7 @@ pub(crate) struct Membership {
     pub(crate) cost: f64,
     /// No Pool resource declares this pool.
     pub(crate) is_implicit: bool,
-    /// Set on Kubernetes.
+    /// `None` outside Kubernetes.
     pub(crate) pod_options: Option<Arc<PodOptions>>,
 }
 
@@ -59,7 +59,8 @@ impl Node {
         for pool in own.iter().filter(|pool| pool.fabric_name().is_none_or(|name| fabrics.contains(&name))) {
             let is_same =
                 |older: &Membership| older.gpu_class == pool.gpu_class && older.fabric.as_deref() == pool.fabric_name();
-            // The kubelet would hand out a card that is pinned.
+            // `Pinned` and `DevicePlugin` pools cannot share a node, because the kubelet could give a pinned GPU to
+            // another pod.
             let conflicts = |older: &Membership| {
                 let differs = older
                     .pod_options
@@ -72,7 +73,7 @@ impl Node {
                 memberships.push(Membership { pod_options, ..Membership::declared(pool) });
             }
         }
-        // On Kubernetes, only what a Pool grants is used.
+        // On Kubernetes there are no implicit pools: llmgw uses only the hardware that a Pool declares.
         if self.cluster.is_some() {
             self.memberships = memberships;
             return;
@@ -123,7 +124,8 @@ fn attachments(ports: &[Port], pools: &[&Pool]) -> Vec<Attachment> {
         }
     }
     let attachment = |(fabric, mut ports): (&str, Vec<&Port>)| {
-        // One label may cover both kinds of port, which cannot reach each other.
+        // A fabric label may cover both InfiniBand and RoCE ports, which cannot reach each other, so keep only one
+        // kind.
         let link_layer = ports.iter().map(|port| port.link_layer).min().unwrap_or_default();
         ports.retain(|port| port.link_layer == link_layer);
         let rate = |port: &&Port| port.active.then(|| (port.rate_gbps.unwrap_or(0.0) * 1000.0) as u64);

@@ -6,12 +6,12 @@ use llmgw_fleet::Workload;
 
 use crate::{ByName, node::Node};
 
-/// Further shards of one size that Models want.
+/// How many more shards of one size the Models want.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Wanted {
-    /// For the replicas that they lack, or that a request would start from zero.
+    /// The shards of missing replicas, including the first replica of a Model that has scaled to zero.
     pub(crate) now: u32,
-    /// Also for scaling up, and for one more replica in a rollout or after a failure.
+    /// Like `now`, but also counts scaling up to the maximum, and one more replica for a rollout or after a failure.
     pub(crate) later: u32,
 }
 
@@ -50,7 +50,7 @@ impl Scarcity {
 }
 
 impl Sizes {
-    /// Whether a node has room for fewer of them, once `taken` of its `free` GPUs are gone.
+    /// Whether taking `taken` of a node's `free` GPUs leaves room for fewer shards of any of these sizes.
     pub(super) fn lose_room(&self, free: u32, taken: u32) -> bool {
         self.0.iter().any(|size| (free - taken) / size < free / size)
     }

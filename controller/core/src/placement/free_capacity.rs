@@ -12,7 +12,7 @@ pub(crate) struct FreeCapacity<'a> {
     /// The node of each bin.
     pub(crate) nodes: Vec<&'a str>,
     pub(crate) pool_capacities: Vec<PoolCapacity>,
-    /// From the pools that have no room.
+    /// The reasons of the pools that have no room.
     pub(crate) rejections: Vec<Rejection>,
 }
 
@@ -30,7 +30,7 @@ pub(crate) struct PoolCapacity {
 /// The room that one replica needs, and the bins that it may use.
 #[derive(Debug, Clone)]
 pub(crate) struct Footprint {
-    /// What a shard takes of a bin.
+    /// How much of a bin one shard takes: its number of GPUs, or 1 for a CPU replica.
     pub(crate) size: u32,
     pub(crate) nodes: u32,
     pub(crate) bins: Vec<usize>,
@@ -49,7 +49,7 @@ impl Footprint {
     }
 }
 
-/// Whether so many of each fit together, when they are placed in this order.
+/// Whether the given number of replicas of each footprint all fit, when they are placed in this order.
 pub(crate) fn pack(replicas: &[(&Footprint, u32)], free: &[u32]) -> bool {
     let mut free = free.to_vec();
     for &(footprint, count) in replicas {

@@ -16,7 +16,7 @@ pub(super) struct GpuScore {
     pub(super) splits_nvlink: bool,
     pub(super) hca_distance: u32,
     splits_numa: bool,
-    /// The tightest group that fits leaves the larger ones whole.
+    /// The size of the NVLink or NUMA group that the GPUs come from. Using the smallest keeps larger groups whole.
     group_size: usize,
 }
 

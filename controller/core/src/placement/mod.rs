@@ -23,7 +23,7 @@ use crate::{
     node::{Membership, Node, Rails},
 };
 
-/// Failures after which a profile is tried on every other node and profile before the same node.
+/// After this many recent failures of a profile on a node, that pair is used only if no other node or profile fits.
 pub(crate) const AVOID_AFTER_FAILURES: u32 = 2;
 
 /// The part of a model's history that placement uses.
@@ -39,14 +39,14 @@ pub(crate) trait PlacementHistory {
 pub(crate) struct Request<'a> {
     pub(crate) nodes: &'a ByName<Node>,
     pub(crate) model: &'a str,
-    /// The models with whose replicas its own are paired.
+    /// The prefill or decode Models that this model is paired with.
     pub(crate) partners: &'a [String],
     /// Highest priority first.
     pub(crate) profiles: &'a [Profile],
     pub(crate) spread: Spread,
     pub(crate) wanted_shards: &'a WantedShards,
     pub(crate) history: &'a dyn PlacementHistory,
-    /// Replicas whose room counts as free.
+    /// The ids of the replicas whose GPUs and CPU places count as free.
     pub(crate) leaving: &'a BTreeSet<&'a str>,
     /// GPUs that are kept for other models.
     pub(crate) withheld: &'a BTreeSet<&'a str>,
@@ -63,7 +63,7 @@ pub(crate) struct Placement {
     score: Score,
 }
 
-/// What one pool can do for one profile.
+/// The best placement for one profile in one pool, or the reason why there is none.
 pub(crate) type PoolResult = Result<Placement, Rejection>;
 
 impl<'a> Request<'a> {
@@ -112,7 +112,7 @@ impl<'a> Request<'a> {
         let mut pools: BTreeMap<&str, PoolCandidates<'_>> = BTreeMap::new();
         for (name, node) in self.nodes {
             let of_class = node.memberships.iter().filter(|membership| membership.gpu_class == workload.gpu_class);
-            // For a replica that needs no fabric, the node counts in its first pool alone.
+            // For a replica that needs no fabric, a node is considered only in its first pool of the class.
             for membership in of_class.take(if workload.needs_fabric() { usize::MAX } else { 1 }) {
                 let candidates = pools.entry(&membership.pool).or_insert_with(|| PoolCandidates::of(membership));
                 match search.offers(name, node, membership) {
@@ -134,7 +134,7 @@ impl<'a> Request<'a> {
     }
 }
 
-/// Why no pod of the pool could have the node's GPUs.
+/// Why Kubernetes could not run one of the pool's pods on this node, or `None` if it could.
 pub(crate) fn pod_obstacle(node: &Node, pool: &Membership, uses_dra: bool) -> Option<String> {
     cluster::check(node, pool, uses_dra).err().map(|obstacle| obstacle.describe().1.into())
 }
@@ -142,7 +142,7 @@ pub(crate) fn pod_obstacle(node: &Node, pool: &Membership, uses_dra: bool) -> Op
 /// One pool's nodes, sorted into those that could take a shard and those that could not.
 struct PoolCandidates<'a> {
     pool: &'a Membership,
-    /// By what the shards of a replica must have in common.
+    /// The offers, grouped by GPU name and rails, which must be the same for all shards of a replica.
     offers: BTreeMap<(&'a str, Option<&'a Rails>), Vec<Offer<'a>>>,
     obstacles: BTreeMap<Obstacle, Vec<&'a str>>,
 }

@@ -20,12 +20,13 @@ use crate::{
 pub(super) struct Score {
     /// Recent failures of this profile on the node and the GPUs.
     failures: u32,
-    /// For decode, that the fabric has neither half yet. For prefill, its replicas there for each thousand of decode's.
+    /// For a decode replica, 1 if the fabric has no prefill or decode replica of the pair yet. For a prefill replica,
+    /// the number of prefill replicas that the fabric would have for every 1000 decode replicas.
     unpaired: u32,
-    /// Only for a model that asks to be spread: its replicas in the zone, and on the node.
+    /// With `spread`, the number of the model's replicas in the same zone and, in `crowded_node`, on the same node.
     crowded_zone: u32,
     crowded_node: u32,
-    /// Other pods would have to end.
+    /// Kubernetes would have to preempt other pods.
     preempts: u32,
     /// The pool's cost, in thousandths.
     cost: u64,
@@ -33,11 +34,11 @@ pub(super) struct Score {
     split_nvlink: u32,
     /// A CPU replica would compete with engines on GPUs.
     beside_gpus: u32,
-    /// It takes room that a larger model needs now.
+    /// The shard takes room that a model with larger shards needs now.
     blocks_larger: u32,
     /// Losing the node would lose every replica of the model.
     holds_every_sibling: u32,
-    /// It takes room that a larger model may need later.
+    /// The shard takes room that a model with larger shards may need later.
     fragments: u32,
     siblings_on_node: u32,
     /// The weights would have to be downloaded.
@@ -46,7 +47,7 @@ pub(super) struct Score {
     opens_empty_node: u32,
     siblings_on_fabric: u32,
     gpus_left_over: u32,
-    /// From each GPU to its nearest port on the fabric.
+    /// The sum of the distances from each GPU to its nearest port on the fabric.
     hca_distance: u32,
 }
 
@@ -79,7 +80,7 @@ pub(super) struct Offer<'a> {
     pub(super) node: &'a str,
     address: IpAddr,
     pub(super) gpus: Vec<&'a Gpu>,
-    /// The free cards of their kind, or the free places for CPU replicas.
+    /// The node's number of free GPUs of this kind, or of free places for CPU replicas.
     pub(super) room: u32,
     /// Set for a replica that needs a fabric.
     pub(super) attachment: Option<&'a Attachment>,
@@ -98,7 +99,7 @@ impl Offer<'_> {
     }
 }
 
-/// The search for one profile. Siblings are the model's replicas that are staying.
+/// The search for one profile. Siblings are the model's live, up-to-date replicas on nodes that are not draining.
 pub(super) struct Search<'a> {
     request: Request<'a>,
     workload: &'a Workload,
@@ -222,7 +223,7 @@ impl<'a> Search<'a> {
         let mut free = node.free_gpus(self.request.leaving);
         let is_empty = free.len() == node.hardware.gpus.len();
         free.retain(|gpu| !self.request.withheld.contains(gpu.uuid.as_str()));
-        // Otherwise it would not be in a pool of this class.
+        // A node with only one kind of GPU needs no filter, because it is in a pool of this class.
         if !node.is_uniform {
             free.retain(|gpu| gpu.class == *class);
             free.sort_by_key(|gpu| &gpu.name);

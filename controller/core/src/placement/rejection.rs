@@ -84,7 +84,8 @@ impl Rejection {
         Self { profile: workload.profile.clone(), pool: None, reason: "no_pool", message, has_avoided_nodes: false }
     }
 
-    /// `able` holds the nodes that could take a shard, in groups that cannot be mixed.
+    /// Explains why a pool has no room. `able` holds the nodes that could take a shard, grouped by GPU name and rails.
+    /// A replica cannot span groups.
     pub(super) fn of_pool(
         workload: &Workload,
         pool: &Membership,

@@ -28,7 +28,8 @@ pub(super) fn field_errors(model: &Model) -> Vec<FieldError> {
     let mut names = HashSet::<&String>::from_iter(model.own_names());
     for (index, Adapter { name, source }) in model.adapters.iter().enumerate() {
         let mut refuse = |field, why: &str| field_errors.push((format!("spec.adapters[{index}].{field}"), why.into()));
-        // SGLang is told `NAME=PATH`, and asked for `MODEL:NAME`.
+        // SGLang's command line takes `NAME=PATH`, and its requests use `MODEL:NAME`, so a name cannot contain `=` or
+        // `:`.
         if !is_model_name(name) || name.starts_with(['-', '{']) || name.contains(['=', ':', ',']) {
             refuse(
                 "name",

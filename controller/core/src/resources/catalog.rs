@@ -19,7 +19,7 @@ pub struct ResourceFile {
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Catalog {
     pub models: Vec<Model>,
-    /// Oldest first, which in files is as they are read.
+    /// Oldest first. Pools from files are in the order in which they were read.
     pub pools: Vec<Pool>,
     /// The names of Pools that exist but are invalid. Their replicas keep running.
     pub rejected_pools: Vec<String>,
@@ -37,7 +37,7 @@ impl Catalog {
             || earlier.teams.iter().any(|old| self.teams.iter().all(|team| team.name != old.name))
     }
 
-    /// All or nothing: any mistake in any file rejects the set.
+    /// Reads and validates the resource files. A mistake in any file rejects all of them.
     pub fn from_files(files: &[ResourceFile], settings: &Settings) -> Result<Self, Problems> {
         let mut problems = Vec::new();
         let mut read = Vec::new();

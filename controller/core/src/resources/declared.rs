@@ -1,4 +1,4 @@
-//! Resources that come one at a time, from Kubernetes. Unlike with files, a mistake in one holds up no other.
+//! Validates resources from Kubernetes one by one. Unlike with files, an invalid resource does not block the others.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -20,7 +20,7 @@ pub struct Object {
     /// In seconds since the Unix epoch.
     pub created: i64,
     pub spec: Value,
-    /// The value of [`super::RESTART_ANNOTATION`]. A change of it does not count as a generation.
+    /// The value of [`super::RESTART_ANNOTATION`]. Changing it does not increase `generation`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restart_annotation: Option<String>,
 }
@@ -117,7 +117,8 @@ fn cluster_errors(model: &Model, settings: &Settings) -> Vec<(String, String)> {
 }
 
 impl Declared {
-    /// Each list is whole. `recall` gives the version of a Model that was last accepted by an earlier controller.
+    /// Builds the catalog from the complete lists of Models and Pools. `recall` returns the version of a Model that an
+    /// earlier controller last accepted.
     pub fn update<'a>(
         &mut self,
         models: impl Iterator<Item = &'a Object>,
@@ -125,7 +126,7 @@ impl Declared {
         recall: impl Fn(&str) -> Option<Object>,
         settings: &Settings,
     ) -> Catalog {
-        // It was accepted under other settings, which are no reason to stop its engines.
+        // A recalled Model is not validated again, because a change of settings must not stop its engines.
         let recall = |name: &str| {
             recall(name).and_then(|old| Some((old.clone(), old.read("Model", Model::read_accepted).ok()?)))
         };
@@ -137,7 +138,8 @@ impl Declared {
         Catalog { rejected_pools, models: self.admit_models(), pools, teams: Vec::new() }
     }
 
-    /// A name stays with the Model that has it, and a free one goes to the oldest that asks.
+    /// Resolves name conflicts, and returns the Models that are in force. A Model keeps the names that it already has,
+    /// and an unclaimed name goes to the oldest Model that asks for it.
     fn admit_models(&mut self) -> Vec<Model> {
         let mut entries = oldest_first(&mut self.models);
         let mut name_owners = NameOwners::default();
@@ -149,7 +151,7 @@ impl Declared {
                 name_owners.claim(old);
             }
         }
-        // The second round hands out what the first has freed.
+        // The second round admits the Models that want a name which another Model released in the first.
         for _ in 0..2 {
             for entry in &mut entries {
                 if let Some((_, old)) = &entry.accepted {
@@ -161,7 +163,8 @@ impl Declared {
                 }
             }
         }
-        // A restart does not wait for a rejected spec to be mended.
+        // The restart annotation comes from the latest version, so that a restart works even while the spec is
+        // rejected.
         let in_force = |entry: &&mut Entry<Model>| {
             let restart_annotation = entry.latest.restart_annotation.clone();
             Some(Model { restart_annotation, ..entry.accepted.as_ref()?.1.clone() })
@@ -174,7 +177,7 @@ impl Declared {
         for (index, model) in models.iter().enumerate() {
             owners.entry(model.name.clone()).or_insert(index);
         }
-        // A fallback may be applied after the Model that names it.
+        // A missing fallback is only a warning, because its Model may be created later.
         for index in 0..models.len() {
             let other = |name: &String| {
                 let model = owners.get(name).filter(|owner| **owner != index).map(|owner| &models[*owner]);
@@ -237,7 +240,7 @@ impl NameOwners {
 }
 
 impl<T: Clone> Entry<T> {
-    /// The version that is in force, if one can be.
+    /// Accepts the latest version if it is valid and has no conflict. Returns the version that is in force, if any.
     fn admit(&mut self, conflict: impl Fn(&T) -> Option<Rejected>) -> Option<T> {
         let checked = match &self.read {
             Ok(new) => match conflict(new) {

@@ -27,7 +27,7 @@ pub struct Endpoint {
     pub engine: EngineKind,
     pub pool: String,
     pub max_concurrency: Option<u32>,
-    /// Requests that may wait inside the engine, if that has been measured.
+    /// The number of requests that may queue inside the engine, if a benchmark has determined it.
     pub target_waiting: Option<u32>,
     pub priority: u32,
     pub weight: u32,
@@ -153,7 +153,8 @@ impl Endpoint {
         })
     }
 
-    /// The field that would send a key or a prompt where the operator has not allowed it, and why.
+    /// Checks that the endpoint sends no key or prompt where the settings forbid it. Returns the field at fault and the
+    /// reason.
     fn first_error_under(&self, settings: &Settings) -> Option<(&'static str, String)> {
         let mut providers = settings.providers.values().filter_map(|provider| provider.url.parse::<EndpointUrl>().ok());
         if self.url.is_hosted_service() || providers.any(|provider| provider.covers(&self.url)) {

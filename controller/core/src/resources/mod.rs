@@ -79,7 +79,7 @@ struct Resource<Spec> {
     _status: IgnoredAny,
 }
 
-/// Kubernetes owns this object, so its other fields pass.
+/// A resource's metadata. Unknown fields are ignored, because Kubernetes adds its own.
 #[derive(Deserialize)]
 struct Metadata {
     name: String,

@@ -50,14 +50,14 @@ pub enum Spread {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Model {
     pub name: String,
-    /// Kubernetes' count of its changes.
+    /// The resource's `metadata.generation`, if it has one.
     pub generation: Option<u64>,
     /// The value of [`super::RESTART_ANNOTATION`].
     pub restart_annotation: Option<String>,
     pub served_name: String,
     pub aliases: Vec<String>,
     pub weighted_aliases: Vec<WeightedAlias>,
-    /// Served names, once the model is in a [`crate::Catalog`].
+    /// The fallback models. Building a [`crate::Catalog`] resolves each to its served name.
     pub fallbacks: Vec<String>,
     pub routing_profile: Option<String>,
     pub price: Price,
@@ -71,7 +71,7 @@ pub struct Model {
     /// Engines that something else runs.
     pub endpoints: Vec<Endpoint>,
     pub providers: Vec<Provider>,
-    /// Engines that llmgw runs, of any of the profiles. With `scaling`, the fleet sets it.
+    /// The number of replicas that llmgw should run, over all profiles. With `scaling`, the autoscaler sets it.
     pub replicas: u32,
     pub scaling: Option<Scaling>,
     pub slo: Option<Slo>,
@@ -248,7 +248,7 @@ impl Model {
         self.scaling.map_or(self.replicas, |scaling| scaling.min)
     }
 
-    /// Checks all that one document can show. Names are checked against other models by the catalog.
+    /// Reads a Model, and runs the checks that need only its own document. The catalog checks names across Models.
     pub(super) fn read(document: &Document) -> Result<Self, Problems> {
         let (model, problems) = Self::read_with_problems(document)?;
         Problems(problems).or(model)

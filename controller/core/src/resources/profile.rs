@@ -20,7 +20,7 @@ use super::{DURATION_PATTERN, adapters};
 
 const DEFAULT_PRIORITY: u32 = 100;
 const DEFAULT_WEIGHT: u32 = 100;
-/// Replicas carry their arguments in every report.
+/// Arguments are limited in size, because every agent report includes them for each replica.
 const MAX_ARGUMENT_BYTES: usize = 32 << 10;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -271,7 +271,8 @@ impl ProfileSpec {
     }
 }
 
-/// vLLM takes the size for all of a rank's `workers` in GiB, and SGLang for each of them in GB.
+/// The arguments that offload KV cache to CPU memory. vLLM takes the total for a data-parallel rank in GiB, and SGLang
+/// takes the size for each of the rank's `workers` in GB.
 fn offload_args(engine: EngineKind, ByteSize(bytes): ByteSize, workers: u32) -> Vec<String> {
     let line = match engine {
         EngineKind::Vllm => format!("--kv-offloading-size {}", bytes as f64 / f64::from(1 << 30)),

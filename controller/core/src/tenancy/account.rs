@@ -46,7 +46,7 @@ pub struct Account {
     pub project: Option<ScopeId>,
     /// Empty for an account that signs in through OpenID.
     pub password_hash: String,
-    /// Set if its holder signs in at the OpenID provider, whose groups then decide its team and its role.
+    /// Set if the user signs in at the OpenID provider. Their groups then decide the account's team and role.
     pub identity: Option<Identity>,
     /// Oldest first.
     pub sessions: Vec<Session>,
@@ -130,7 +130,8 @@ impl Tree {
         self.team_of(account).filter(|_| account.role == Role::TeamAdmin && account.check_active().is_ok())
     }
 
-    /// The part of the tree that `account` may see: a team admin's team, and a member's project. `None` for all of it.
+    /// The root of the subtree that `account` may see: the team for a team admin, and their own project for a member.
+    /// `None` if the account may see everything.
     pub fn visible_path_of(&self, account: &Account) -> Result<Option<&Path>, AccountError> {
         if account.role.sees_everything() {
             return Ok(None);

@@ -1,4 +1,4 @@
-//! The gateways that hold keys, and which revision of them each has confirmed.
+//! Tracks the gateways that hold API keys, and the revision of the keys that each has confirmed.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! What the groups that the OpenID provider reports give a person: teams, and a role.
+//! Maps the groups that the OpenID provider reports for a person to teams and a role.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -17,13 +17,13 @@ pub struct Person {
     pub groups: Vec<String>,
 }
 
-/// What the provider last said of a subject.
+/// The groups that the provider last reported for a user, and when it did.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct GroupConfirmation {
     /// `None` if the provider has not reported any yet, as after a restore or after an operator linked the account.
     pub groups: Option<Vec<String>>,
     pub at: Millis,
-    /// With a refresh token, when the provider was last asked again.
+    /// When the controller last tried to refresh the groups. `None` if there is no refresh token.
     pub asked_at: Option<Millis>,
 }
 
@@ -31,7 +31,8 @@ impl GroupConfirmation {
     /// Returns the user's groups, or `None` if they are unknown. Groups that are unconfirmed for too long count as
     /// empty.
     pub fn groups_at(&self, now: Millis, settings: &Oidc) -> Option<&[String]> {
-        // After the controller has been down, the provider is asked again before the groups expire.
+        // Measure up to the last attempt to refresh, so that groups do not expire merely because the controller was
+        // down.
         let tried_until = self.asked_at.unwrap_or(now);
         if tried_until - self.at > millis(settings.max_unconfirmed) { Some(&[]) } else { self.groups.as_deref() }
     }
@@ -40,7 +41,7 @@ impl GroupConfirmation {
 /// The team and the role that each group gives, from the settings and from Team resources.
 pub struct GroupMap<'a>(HashMap<&'a str, Vec<(Option<&'a Scope>, Role)>>);
 
-/// All that one person's groups give.
+/// The access that one person's groups grant.
 #[derive(Debug, Default)]
 pub struct Access<'a> {
     /// The granted teams, with the role in each.
@@ -92,7 +93,8 @@ impl<'a> Access<'a> {
         self.teams.is_empty() && self.overall_role.is_none()
     }
 
-    /// An account is in one team: the `preferred` one while it is granted, and otherwise the first with the highest role.
+    /// Chooses an account's single team and its role. The team is `preferred` if the groups still grant it, and
+    /// otherwise the first team with the highest role.
     pub(super) fn place(&self, preferred: Option<&Path>) -> (Option<&'a Path>, Role) {
         let kept = preferred.and_then(|team| self.teams.get_key_value(team));
         let kept_suspended =

@@ -1,8 +1,8 @@
-//! Whether a gateway's keys come from this store, and whether the store knows all that the gateway does.
+//! Detects a lost, replaced or rolled-back store, by comparing its version with that of a gateway's keys.
 
 use llmgw_tenancy::{Millis, StoreVersion};
 
-/// What the store says of itself, and of the version that a gateway has.
+/// The facts from the store that are needed to compare it with one gateway's version of the keys.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct StoreHistory {
     pub version: StoreVersion,
@@ -24,7 +24,7 @@ pub enum StoreRelation {
     StoreLost,
     /// The gateway has the keys of another store.
     Foreign,
-    /// The store has been set back, and must first learn what the gateway knows.
+    /// The store has been rolled back, and must first take over the gateway's newer state.
     GatewayAhead,
 }
 

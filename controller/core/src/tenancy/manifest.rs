@@ -1,4 +1,4 @@
-//! The tenancy tree as files.
+//! Reads the files of `llmgw ctl apply`, which declare orgs, teams, projects and keys.
 
 use std::collections::BTreeMap;
 
@@ -22,7 +22,7 @@ pub struct Declaration {
     pub limits: Option<Limits>,
 }
 
-/// A name with nothing after it is null.
+/// Child scopes by name. A value is optional, because YAML reads `name:` with nothing after it as null.
 type Named<T> = Option<BTreeMap<String, Option<T>>>;
 
 #[derive(Deserialize)]
@@ -64,7 +64,7 @@ struct Key {
     limits: Option<Limits>,
 }
 
-/// A field with all its lines commented out is empty, and not absent.
+/// Reads a null field as empty and not as absent. A field is null when all the lines below it are commented out.
 fn stated<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserializer: D) -> Result<Option<T>, D::Error> {
     Ok(Some(Option::deserialize(deserializer)?.unwrap_or_default()))
 }
@@ -98,7 +98,7 @@ impl Node for Key {
     }
 }
 
-/// The one tree that the files make together. Parents come before their children.
+/// Merges the files into one list of declarations. Parents come before their children.
 pub fn read_manifest(files: &[ResourceFile]) -> Result<Vec<Declaration>, Problems> {
     let mut reader = Reader::default();
     for file in files {

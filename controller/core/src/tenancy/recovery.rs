@@ -1,4 +1,4 @@
-//! Brings an older tree up to date with what has been withdrawn since, so that access which was taken away stays away.
+//! Applies later revocations and rotations to a restored tree, so that a restore does not give access back.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,23 +8,23 @@ use serde_json::json;
 
 use super::{Account, AccountChange, AccountStatus, Change, Entry, Groups, Note, TenancyError, Tree};
 
-/// Stands for a secret's first characters, which gateways are not told.
+/// The placeholder prefix for a secret that is recovered from a gateway, since gateways do not receive prefixes.
 const UNKNOWN_PREFIX: &str = "unknown";
 
-/// What was carried over, for whoever has asked for the restore.
+/// The keys whose later changes a restore has kept or undone, for the report to the operator.
 #[derive(Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct CarriedOver {
     pub revoked_keys: Vec<Path>,
     pub rotated_keys: Vec<Path>,
-    /// Revoked since, and brought back because they were named.
+    /// The keys that were revoked after the backup, and work again because the operator asked to revive them.
     pub revived_keys: Vec<Path>,
 }
 
 /// Builds the [`Change`] that applies later revocations to a restored tree.
 pub struct Recovery<'a> {
     older: &'a Tree,
-    /// Keys at or below these paths come back.
+    /// The keys at or below these paths are restored even if they were revoked after the backup.
     revive: &'a [Path],
     now: Millis,
     entries: BTreeMap<ScopeId, Entry>,
@@ -52,12 +52,14 @@ impl<'a> Recovery<'a> {
     /// Carries revocations over from the store that is being replaced. `deleted_accounts` has the time at which each
     /// address was last deleted.
     ///
-    /// Limits, and the orgs, teams and projects that were deleted, come back as they were. They give nobody access.
+    /// Limits, and deleted orgs, teams and projects, are restored as the backup has them, since they give nobody
+    /// access.
     pub fn learn_from_store(&mut self, newer: &Tree, deleted_accounts: &BTreeMap<String, Millis>) {
         let personal = BTreeSet::from_iter(self.older.accounts.all().filter_map(|account| account.project));
         for new in newer.entries() {
             let Some(old) = self.older.get(new.scope.id) else {
-                // A later backup may have it alive.
+                // Keep the record of the deletion, in case a newer backup in which the scope still exists is restored
+                // later.
                 if new.deleted_at.is_some() {
                     self.entries.insert(new.scope.id, new.clone());
                 }
@@ -88,7 +90,7 @@ impl<'a> Recovery<'a> {
 
     /// Takes over the whole state of a gateway that has a later version of the same store.
     ///
-    /// `is_newer_here` tells the paths that have been changed in the older tree since, and are left alone.
+    /// `is_newer_here` says whether a path has been changed in the restored tree since. Such paths are left alone.
     pub fn learn_from_gateway(&mut self, mut scopes: Vec<Scope>, is_newer_here: impl Fn(&Path) -> bool) {
         let alive = BTreeSet::from_iter(scopes.iter().map(|scope| scope.id));
         let has_newer_within = |top: &Path| self.older.within(top).any(|entry| is_newer_here(&entry.scope.path));
@@ -114,7 +116,7 @@ impl<'a> Recovery<'a> {
                 None => self.add(Scope { secrets: with_prefixes(scope.secrets, &[]), ..scope }),
             }
         }
-        // A gateway knows no accounts, only what has become of their projects.
+        // Gateways do not know about accounts, so suspend each account whose project has been deleted or suspended.
         for account in self.older.accounts.all().filter(|account| account.check_active().is_ok()) {
             let project = account.project.and_then(|id| self.entries.get(&id));
             if project.is_some_and(|project| project.deleted_at.is_some() || project.scope.is_suspended) {
@@ -139,7 +141,7 @@ impl<'a> Recovery<'a> {
 
     pub fn finish(mut self) -> (Change, CarriedOver) {
         let mut entries = Vec::from_iter(self.entries.into_values());
-        // A path is free for a new scope only once the old one is deleted.
+        // Deletions come first, because a new scope may reuse the path of a deleted one.
         entries.sort_by_key(|entry| (entry.deleted_at.is_none(), entry.scope.path.level()));
         self.carried.revoked_keys.sort();
         self.carried.rotated_keys.sort();

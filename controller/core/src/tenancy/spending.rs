@@ -10,7 +10,7 @@ use super::Tree;
 /// A key, a time and a cost.
 pub type Charge = (ScopeId, Millis, Amount);
 
-/// What the stored usage comes to, by day and by month.
+/// The cost of the stored usage for each scope, by day and by month.
 #[derive(Debug, Default)]
 pub struct Spending {
     by_scope: FxHashMap<ScopeId, SpendHistory>,

@@ -14,7 +14,7 @@ use super::{AccountChange, Accounts, Change};
 pub struct Entry {
     pub scope: Scope,
     pub created_at: Millis,
-    /// What is deleted or revoked stays, so that its usage keeps its owner.
+    /// When the scope was deleted or revoked. The entry is kept, so that its past usage can still be attributed.
     pub deleted_at: Option<Millis>,
     pub link: Option<Link>,
     /// The OpenID groups of a team.
@@ -48,7 +48,7 @@ impl Entry {
         Self { scope, created_at, deleted_at: None, link: None, groups: Groups::default(), delivered_in: None }
     }
 
-    /// The name of the Team resource that owns it.
+    /// The name of the Team resource that owns the scope, if any.
     pub fn resource(&self) -> Option<&str> {
         match &self.scope.owner {
             Some(Owner::Team(name)) => Some(name),
@@ -56,7 +56,7 @@ impl Entry {
         }
     }
 
-    /// Whether this is a key's newest secret, and no rotation has set an end to it.
+    /// Whether `secret` is the key's newest secret, and no rotation has given it an expiry.
     pub fn has_current_secret(&self, secret: &str) -> bool {
         let newest = self.scope.secrets.last();
         newest.is_some_and(|own| own.hash == llmgw_tenancy::secret::hash(secret) && own.expires_at.is_none())
@@ -69,7 +69,7 @@ impl fmt::Display for SecretName {
     }
 }
 
-/// A key's unspent claim link. The secret is made only when it is claimed, so there is none to steal before.
+/// A key's unused claim link. The secret is generated only when the link is claimed, so it cannot be stolen earlier.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Link {
     pub token_hash: Hash,

@@ -1,7 +1,7 @@
-//! Requests whose usage so far is in the store, and that are still open at a picker.
+//! Tracks the requests that are still open at a picker, and whose usage so far is already in the store.
 //!
-//! Their reservations hold their budgets meanwhile, so that usage must not count as spend too. One that is no longer heard
-//! of has gone with its picker, and counts from then on.
+//! An open request's reservation already counts against its budgets, so its partial usage must not count as spend too.
+//! If a request is no longer reported, its picker is assumed to be gone, and its usage counts from then on.
 
 use std::collections::HashMap;
 
@@ -24,8 +24,8 @@ pub struct RequestKey {
 pub struct Unfinished(HashMap<RequestKey, (Amount, Millis)>);
 
 impl Unfinished {
-    /// Records a request's cost so far, or `None` if it has ended. Returns what must be added to spend, beside the
-    /// change in the store.
+    /// Records a request's cost so far, or its end if `cost` is `None`. Returns the correction to add to spend, on top
+    /// of the change in the stored usage.
     pub fn update(&mut self, request: RequestKey, cost: Option<Amount>, now: Millis) -> Charge {
         let key = request.key;
         let at = request.at;

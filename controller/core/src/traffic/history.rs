@@ -13,16 +13,16 @@ pub const RESOLUTIONS: [Resolution; 2] =
     [Resolution { step: MINUTE, kept_for: 26 * HOUR }, Resolution { step: 15 * MINUTE, kept_for: 8 * 24 * HOUR }];
 /// The team or model name of a row that sums over all of them. No real name has a control character.
 pub const ALL: &str = "\u{1}";
-/// The teams or the models that have no row of their own.
+/// The team or model name of a row that sums over those that have no row of their own.
 pub const OTHER: &str = "(other)";
 /// The most rows by team and model in one time step. Beyond it, each team gets one row for its other models. Beyond
 /// twice as many, further teams share one row.
 const MAX_DETAILED_ROWS: usize = 1000;
-/// The steps whose rows are remembered, so that they can be counted.
+/// The number of recent time steps whose series are remembered, in order to enforce `MAX_DETAILED_ROWS`.
 const OPEN_STEPS: usize = 32;
 /// This limit is reached only while the store is unavailable.
 const MAX_UNSTORED_ROWS: usize = 50_000;
-/// The upper bounds of a histogram's buckets, in milliseconds. The last bucket has all that is longer too.
+/// The upper bounds of a histogram's buckets, in milliseconds. The last bucket also holds all larger values.
 const BOUNDS: [u32; BUCKETS] = [
     1, 10, 20, 35, 60, 100, 170, 300, 500, 850, 1500, 2500, 4000, 6500, 10_000, 17_000, 30_000, 60_000, 120_000,
     300_000,
@@ -42,7 +42,7 @@ pub struct Series {
     pub model: String,
 }
 
-/// Older steps come first.
+/// Identifies a stored row. Keys sort by time, oldest first.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RowKey {
     pub at: Millis,
@@ -59,7 +59,7 @@ impl Histogram {
         *bucket = bucket.saturating_add(count);
     }
 
-    /// In milliseconds, taking each bucket's values to be spread evenly.
+    /// Estimates a quantile in milliseconds, by linear interpolation within its bucket.
     pub fn quantile(&self, quantile: f64) -> Option<f64> {
         let mut rank = self.0.iter().map(|count| *count as f64).sum::<f64>() * quantile;
         let mut lower = 0.0;
@@ -80,7 +80,7 @@ pub struct Sums {
     /// Answered within the SLO.
     pub goodput: i64,
     pub failed: i64,
-    /// Refused for want of room or of a replica.
+    /// Refused because of overload, or because there was no replica.
     pub shed: i64,
     pub limited: i64,
     pub invalid: i64,
@@ -130,7 +130,7 @@ impl Sums {
         (self.prompt_tokens > 0).then(|| (self.cached_tokens as f64 / self.prompt_tokens as f64).min(1.0))
     }
 
-    /// The requests that failed or were refused, but for those that were at fault themselves.
+    /// The requests that failed, were shed or hit a limit. Invalid requests are not counted.
     pub fn unserved(&self) -> i64 {
         self.failed.saturating_add(self.shed).saturating_add(self.limited)
     }
@@ -159,7 +159,7 @@ impl Sums {
 #[derive(Debug, Default)]
 pub struct Recorder {
     unstored: BTreeMap<RowKey, Sums>,
-    /// The teams' series that each step has, by its start and its length.
+    /// The per-team series that each time step has, by the step's start and length.
     known: BTreeMap<(Millis, Millis), HashSet<Series>>,
 }
 
@@ -188,7 +188,7 @@ impl Recorder {
         std::mem::take(&mut self.unstored)
     }
 
-    /// Also for the rows that the store did not take.
+    /// Adds `sums` to a pending row. Also used to put back the rows that could not be written to the store.
     pub fn add_row(&mut self, key: RowKey, sums: Sums) {
         self.unstored.entry(key).or_default().add(sums.values());
         if self.unstored.len() > MAX_UNSTORED_ROWS {

@@ -1,4 +1,4 @@
-//! Requests over all pickers, for people to look at: the last minute by model here, and the last week in [`history`].
+//! Traffic statistics over all pickers, for display: the last minute by model here, and the last week in [`history`].
 
 pub mod history;
 
@@ -26,10 +26,10 @@ pub const NO_REPLICA_CODES: [&str; 4] = ["no_replica", "model_starting", "not_re
 pub enum ErrorClass {
     /// An engine or the gateway failed.
     Failed,
-    /// It found no room in a queue, or waited too long.
+    /// The request found no room in a queue, or waited too long.
     Overloaded,
     NoReplica,
-    /// A rate limit or a budget refused it.
+    /// A rate limit or a budget refused the request.
     Limited,
     /// The request or its key was at fault.
     Invalid,
@@ -65,7 +65,7 @@ pub struct Counts {
     pub prompt_tokens: u64,
     pub cached_tokens: u64,
     pub completion_tokens: u64,
-    /// How many first tokens took about so many milliseconds.
+    /// A histogram of the time to first token: the number of requests, by approximate milliseconds.
     pub ttft_ms: BTreeMap<u32, u64>,
 }
 
@@ -88,7 +88,7 @@ pub struct Rates {
 #[derive(Debug)]
 pub struct Traffic {
     began: Time,
-    /// By their numbers since the epoch, oldest first.
+    /// Each slice's number since the Unix epoch and its counts by model, oldest first.
     slices: VecDeque<(u64, BTreeMap<String, Counts>)>,
 }
 

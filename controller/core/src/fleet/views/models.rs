@@ -148,7 +148,7 @@ fn replica_status(
         _ if fleet.is_settling => (ModelStatus::Unknown, Some("the controller is waiting for agents".into())),
         _ if is_rolling => (ModelStatus::RollingOut, download),
         _ if download.is_some() => (ModelStatus::Downloading, download),
-        // The message comes later, from the pickers' reports.
+        // `Assessment::new` adds the message, from the pickers' reports.
         _ if counts.ejected > 0 => (ModelStatus::Failing, None),
         _ if state.awaits_room && counts.live < model.replicas => {
             (ModelStatus::Starting, Some("replicas of other models are draining to make room".into()))

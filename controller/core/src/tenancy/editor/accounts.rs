@@ -66,9 +66,9 @@ pub enum Amendment {
 }
 
 impl Editor<'_> {
-    /// `team` is as the person typed it: a team's path, or its name alone.
+    /// Creates an account that waits for approval. `team` is what the user typed: a team's path, its name, or nothing.
     pub fn sign_up(&mut self, email: Email, password_hash: String, team: &str) -> Result<(), TenancyError> {
-        // A store that is empty may be waiting for its backup.
+        // Refuse sign-ups while the store is empty, because a backup may be about to be restored into it.
         if self.tree.accounts.all().next().is_none() && self.tree.live_count() == 0 {
             return Err(AccountError::NotSetUp.into());
         }
@@ -107,7 +107,7 @@ impl Editor<'_> {
         Ok(())
     }
 
-    /// `by` is `None` for whoever holds the admin token.
+    /// Applies `amendment` on behalf of the account `by`, which is `None` for the holder of the admin token.
     pub fn amend(&mut self, by: Option<AccountId>, email: &Email, amendment: Amendment) -> Result<(), TenancyError> {
         let mut account = self.account(email)?;
         let by = by.map(|id| self.active(id)).transpose()?;
@@ -173,7 +173,8 @@ impl Editor<'_> {
         }
     }
 
-    /// Ends every session. `old_hash` is the one that its holder has matched, unless this is a reset.
+    /// Sets a password, and ends all the account's sessions. `old_hash` is the hash that the user's old password was
+    /// verified against, or `None` for a reset.
     pub fn set_password(
         &mut self,
         email: &Email,
@@ -195,13 +196,14 @@ impl Editor<'_> {
         Ok(())
     }
 
-    /// Returns the session's token. `matched_hash` shuts out a password that was changed while it was being checked.
+    /// Opens a session, and returns its token. `matched_hash` is the hash that the password was verified against. The
+    /// login fails if the password has changed since.
     pub fn log_in(&mut self, email: &Email, matched_hash: &str) -> Result<String, TenancyError> {
         let account = self.account(email).ok().filter(|account| account.password_hash == matched_hash);
         self.open_session(account.ok_or(AccountError::WrongPassword)?, Millis::MAX)
     }
 
-    /// A further session for the holder of this one, as for `llmgw ctl`. Both end at the same time.
+    /// Opens another session for the user of `token`, such as for `llmgw ctl`. It expires no later than the original.
     pub fn share_session(&mut self, token: &str) -> Result<String, TenancyError> {
         let account =
             self.tree.accounts.logged_in(token, self.now).ok_or(AccountError::Forbidden("the session has ended"))?;
@@ -239,7 +241,7 @@ impl Editor<'_> {
         let tree = self.tree;
         let is_member = |account: &&Account| tree.project_of(account).is_some_and(|own| own.scope.path.is_within(top));
         for account in tree.accounts.all().filter(is_member).filter(|account| !account.role.sees_everything()) {
-            // Its groups may give it another team.
+            // An OpenID account lapses instead of being suspended, because its groups may grant it another team.
             if account.identity.is_some() {
                 sign_on::set_lapsed(self, account.clone(), true);
                 continue;
@@ -357,7 +359,8 @@ impl Tree {
         let is_own_team = |path: &Path| self.team_administered_by(by).is_some_and(|team| team.scope.path == *path);
         let refusal = match (by.role, amendment) {
             (Role::Viewer, _) => "your role can only read",
-            // This keeps the last operator from locking everyone out.
+            // On their own account, operators may change only the team and the budget. This keeps the last operator
+            // from locking everyone out.
             (
                 Role::Operator,
                 Amendment::Assign { role: None | Some(Role::Operator), .. } | Amendment::MonthlyBudget(_),

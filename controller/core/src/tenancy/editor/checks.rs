@@ -1,4 +1,4 @@
-//! The mistakes in limits and token rules, with those that only the settings can show.
+//! Validates limits and token rules, including the names in them that refer to the settings.
 
 use llmgw_config::Settings;
 use llmgw_tenancy::{Limits, TokenRule};

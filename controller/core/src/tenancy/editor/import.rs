@@ -1,4 +1,4 @@
-//! Takes in teams and keys that were made elsewhere.
+//! Imports teams and keys that were created in another system, such as LiteLLM.
 
 use std::collections::HashSet;
 

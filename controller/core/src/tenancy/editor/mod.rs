@@ -1,4 +1,4 @@
-//! Works out a change to the tree without making it, so that the store can take it first.
+//! Computes a change to the tree without applying it, so that it can be written to the store first.
 
 mod accounts;
 mod checks;
@@ -76,7 +76,7 @@ pub enum Issued {
         token: String,
         expires_at: Millis,
     },
-    /// The controller writes a new one into this Secret.
+    /// The controller will write the key's new secret into this Kubernetes Secret.
     InSecret(SecretName),
 }
 
@@ -90,7 +90,7 @@ pub struct Change {
 }
 
 impl Change {
-    /// Whether it ends, or sets an end to, a secret or an account's access.
+    /// Whether the change takes away access, now or after an overlap: that of a key, a team or an account.
     pub fn withdraws(&self) -> bool {
         const WITHDRAWALS: [&str; 7] = [
             "key.revoke",
@@ -143,7 +143,7 @@ pub struct Editor<'a> {
 }
 
 impl<'a> Editor<'a> {
-    /// Keys are derived from `seed`, so it must be secret and new.
+    /// New secrets are derived from `seed`, so it must be secret and never reused.
     pub fn new(tree: &'a Tree, settings: &'a Settings, seed: [u8; 32], now: Millis) -> Self {
         Self {
             tree,
@@ -165,7 +165,8 @@ impl<'a> Editor<'a> {
         self.notes.push(note);
     }
 
-    /// A key has no secret until one is [issued](Self::issue).
+    /// Creates a scope, and its missing ancestors if `parents` is set. A new key has no secret until one is
+    /// [issued](Self::issue).
     pub fn create(
         &mut self,
         path: &Path,
@@ -179,7 +180,7 @@ impl<'a> Editor<'a> {
         if let Some(missing) = path.parent().filter(|parent| parents && self.find(parent).is_err()) {
             self.create(&missing, Limits::default(), None, true)?;
         }
-        // A Team lists all its projects. Keys may also be made by hand.
+        // A Team resource declares all of its team's projects, so none can be added by hand. Keys can be.
         let team = path.parent().filter(|_| path.level() == Level::Project && self.find(path).is_err());
         if let Some(team) = team.and_then(|team| self.find(&team).ok()) {
             refuse_if_owned(team)?;
@@ -205,10 +206,12 @@ impl<'a> Editor<'a> {
         Ok(self.stage(Entry::new(scope, self.now), "create", detail))
     }
 
-    /// Revokes the keys among what it deletes, and ends the access of the deleted teams' accounts.
+    /// Deletes a scope, and everything below it if `recursive`. Deleted keys are revoked, and the members of deleted
+    /// teams lose their access.
     pub fn delete(&mut self, path: &Path, recursive: bool) -> Result<(), TenancyError> {
         self.find(path)?;
-        // A team whose resource is missing has nobody else to delete it.
+        // A team that is suspended because its Team resource is missing may be deleted by hand, since nothing else
+        // would delete it.
         let is_orphan = |entry: &Entry| self.tree.lineage(entry.scope.id).any(|above| above.scope.is_suspended);
         for entry in self.tree.within(path).filter(|entry| !is_orphan(entry)) {
             refuse_if_owned(entry)?;
@@ -240,7 +243,7 @@ impl<'a> Editor<'a> {
         self.set_limits(path, limits)
     }
 
-    /// Raises a budget until `top_up.until`. It is no part of what a Team declares, so any team can have one.
+    /// Raises a budget until `top_up.until`. Team resources do not declare top-ups, so this also works on their scopes.
     pub fn top_up(&mut self, path: &Path, top_up: TopUp) -> Result<(), TenancyError> {
         let mut entry = self.find(path)?.clone();
         entry.scope.top_ups.retain(|earlier| self.now < earlier.until);
@@ -268,7 +271,7 @@ impl<'a> Editor<'a> {
         Ok(())
     }
 
-    /// Lets JWTs stand for a key that has just been created.
+    /// Makes a newly created key accept the JWTs that match `rule`.
     pub fn accept_tokens(&mut self, path: &Path, rule: TokenRule) -> Result<(), TenancyError> {
         let first_error = (path.level() != Level::Key).then(|| "is for keys".into());
         if let Some(why) = first_error.or_else(|| rule_error(&rule, self.settings)) {
@@ -282,7 +285,8 @@ impl<'a> Editor<'a> {
         Ok(())
     }
 
-    /// One key must not get the requests that are meant for another. Within a team, the more specific rule gets them.
+    /// Fails if `rule` overlaps that of another team's key, or equals that of another key in the same team. Rules may
+    /// overlap within a team, where the more specific one wins.
     fn refuse_if_taken(&self, path: &Path, rule: &TokenRule) -> Result<(), TenancyError> {
         let competes = |other: &Entry| match other.scope.token_rule.as_deref() {
             Some(other_rule) if other.scope.path.team() != path.team() => other_rule.overlaps(rule),
@@ -297,7 +301,8 @@ impl<'a> Editor<'a> {
         }
     }
 
-    /// Gives a key a new secret. Its older ones go on working for `overlap`, which for a link begins with the claim.
+    /// Gives a key a new secret. Its older secrets keep working for `overlap`. With a link, that time starts when the
+    /// link is claimed.
     pub fn issue(&mut self, path: &Path, delivery: Delivery, overlap: Millis) -> Result<Issued, TenancyError> {
         let mut entry = self.find(path)?.clone();
         if path.level() != Level::Key || entry.scope.expires_at.is_some_and(|at| at <= self.now) {

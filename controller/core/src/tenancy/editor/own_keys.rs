@@ -40,7 +40,8 @@ impl Editor<'_> {
         Ok(self.add_secret(self.find(&path)?.clone(), 0, "issue"))
     }
 
-    /// Returns a new secret, which replaces any before it.
+    /// Issues a new secret for the user's playground key, which is created if it is missing. Earlier secrets end at
+    /// once.
     pub fn renew_playground_key(&mut self, by: AccountId) -> Result<String, TenancyError> {
         let (_, path) = self.own_key(by, PLAYGROUND_KEY)?;
         if self.find(&path).is_err() {
@@ -49,7 +50,8 @@ impl Editor<'_> {
         Ok(self.add_secret(self.find(&path)?.clone(), 0, "issue"))
     }
 
-    /// A member or a viewer reaches their own keys, a team admin the team's, and an operator all.
+    /// Revokes a key on behalf of the account `by`. Members and viewers may revoke their own keys, team admins their
+    /// team's keys, and operators any key.
     pub fn revoke_as(&mut self, by: AccountId, key: &Path) -> Result<(), TenancyError> {
         let by = self.active(by)?;
         let reach = self.tree.team_administered_by(&by).or_else(|| self.tree.project_of(&by));
@@ -57,14 +59,15 @@ impl Editor<'_> {
         if key.level() != Level::Key || !is_reached {
             return Err(AccountError::Forbidden("that is not a key of yours to revoke").into());
         }
-        // A playground key would be created again, without the limits that it has been given.
+        // A revoked playground key would be created again on next use, which would remove any limits that were set on
+        // it.
         if self.tree.is_playground_key(key) {
             return Err(AccountError::Forbidden("the chat page's key cannot be revoked here").into());
         }
         self.delete(key, false)
     }
 
-    /// The paths of the project and of the key.
+    /// Returns the path of the account's project, and the path that a key called `name` has in it.
     fn own_key(&self, by: AccountId, name: &str) -> Result<(Path, Path), AccountError> {
         let project = self.tree.project_of(&self.active(by)?);
         let project = project.ok_or(AccountError::Forbidden("you are in no team, so you can have no keys"))?;

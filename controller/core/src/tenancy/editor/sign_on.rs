@@ -8,7 +8,8 @@ use serde_json::json;
 use super::{AccountChange, AccountError, Editor, Note, TenancyError};
 use crate::tenancy::{Access, Account, AccountId, AccountStatus, GroupMap, Identity, Person};
 
-/// Returns the session's token. `matched_hash` is that of a password which the person has given for their address.
+/// Signs a person in, creating or linking their account if needed, and returns the session's token. `matched_hash` is
+/// set if they have also given the password of an existing account with their address.
 pub fn sign_in(editor: &mut Editor<'_>, person: &Person, matched_hash: Option<&str>) -> Result<String, TenancyError> {
     let tree = editor.tree;
     let access = GroupMap::new(tree, &editor.settings.console.oidc).access_of(&person.groups);
@@ -19,7 +20,7 @@ pub fn sign_in(editor: &mut Editor<'_>, person: &Person, matched_hash: Option<&s
     let account = match (known, tree.accounts.find(&person.email)) {
         (Some(known), _) => known.clone(),
         (None, None) => create(editor, person)?,
-        // Anyone can have signed up with this address, so nothing of that account is kept.
+        // Anyone could have signed up with this address, so the pending account is deleted and not linked.
         (None, Some(pending)) if pending.status == AccountStatus::Pending => {
             editor.note(Note::new("account.delete", &pending.email, json!({"because": "its address has signed in"})));
             editor.accounts.push(AccountChange::Remove(pending.id));
@@ -37,9 +38,11 @@ pub fn sign_in(editor: &mut Editor<'_>, person: &Person, matched_hash: Option<&s
     editor.open_session(account, Millis::MAX)
 }
 
-/// Gives each account what its groups give now. `groups_of` is `None` for one whose groups are not known.
+/// Updates each account's team and role from its groups. `groups_of` returns `None` if the groups are unknown, and the
+/// account is then left alone.
 ///
-/// Returns the accounts that could not be moved, each with the reason. Those have lapsed, and hold up no other.
+/// Returns the accounts that could not be moved, each with the reason. They are marked as lapsed, and do not block the
+/// others.
 pub fn follow_groups<'g>(
     editor: &mut Editor<'_>,
     groups_of: impl Fn(&Identity) -> Option<&'g [String]>,
@@ -64,7 +67,7 @@ pub fn choose_team(editor: &mut Editor<'_>, id: AccountId, groups: &[String], te
     if !access.teams.contains_key(team) {
         return Err(AccountError::Forbidden("none of your groups gives you that team").into());
     }
-    // A move there and back would give them a new project, without these.
+    // Moving to another team and back would give the user a new project, and so remove the limits on this one.
     if editor.tree.project_of(&account).is_some_and(|project| project.scope.limits != Limits::default()) {
         return Err(
             AccountError::Forbidden("you have limits of your own in this team; ask its admin to lift them").into()
@@ -76,7 +79,7 @@ pub fn choose_team(editor: &mut Editor<'_>, id: AccountId, groups: &[String], te
 
 /// Links an account to an OpenID subject. Its password and sessions end, since they would bypass the provider.
 pub(super) fn link(editor: &mut Editor<'_>, mut account: Account, issuer: &str, subject: &str) -> Account {
-    // Another subject at the same provider is another person, whose keys must not live on the new holder's groups.
+    // A different subject at the same provider is a different person, so the previous holder's keys are revoked.
     if account.identity.as_ref().is_some_and(|earlier| earlier.issuer == issuer) {
         editor.leave_team(&mut account);
     }

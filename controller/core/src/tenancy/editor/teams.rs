@@ -11,10 +11,10 @@ use crate::{
     tenancy::{Entry, Tree},
 };
 
-/// For how long pods can go on with the key that a Secret had before.
+/// How long the previous secret keeps working after a new one is issued for a Kubernetes Secret.
 const DELIVERY_OVERLAP: Millis = 86_400_000;
 
-/// Creates the team's org too, if that is missing.
+/// Makes the team's part of the tree match the Team resource. Creates the org too, if it is missing.
 pub fn apply(editor: &mut Editor<'_>, team: &Team) -> Result<(), TenancyError> {
     let tree = editor.tree;
     let is_in_place = tree.find(&team.path).is_some_and(|own| own.resource() == Some(&team.name));
@@ -35,7 +35,7 @@ pub fn apply(editor: &mut Editor<'_>, team: &Team) -> Result<(), TenancyError> {
     }
     set_groups_and_resume(editor, team)?;
     remove_undeclared(editor, team);
-    // Last, so that a rule can move from one key to another.
+    // Token rules are checked for conflicts last, so that a rule can move from one key to another.
     for TeamScope { path, token_rule, .. } in &team.scopes {
         if let Some(rule) = token_rule.as_ref().filter(|_| editor.staged.contains_key(path)) {
             editor.refuse_if_taken(path, rule)?;
@@ -57,7 +57,8 @@ pub fn apply_withdrawals(editor: &mut Editor<'_>, team: &Team) -> Result<(), Ten
     }
     for declared in team.scopes.iter().filter(|scope| scope.path.level() == Level::Key) {
         let Some(key) = tree.find(&declared.path).filter(is_own) else { continue };
-        // A new rule may be what is refused.
+        // A changed token rule may be why the Team is refused, so the old rule is removed and the new one is not
+        // applied.
         let token_rule = declared.token_rule.clone().filter(|rule| key.scope.token_rule.as_deref() == Some(rule));
         set_credentials(editor, &TeamScope { token_rule, ..declared.clone() })?;
     }
@@ -90,7 +91,7 @@ pub fn suspend(editor: &mut Editor<'_>, resource: &str) {
     }
 }
 
-/// Returns a new secret, for the key's Secret.
+/// Issues a new secret for a key, and returns it to be written to the key's Kubernetes Secret.
 pub fn issue_for_delivery(editor: &mut Editor<'_>, key: &Path) -> Result<String, TenancyError> {
     let entry = editor.find(key)?.clone();
     Ok(editor.add_secret(entry, DELIVERY_OVERLAP, "issue"))
@@ -128,7 +129,8 @@ fn set_credentials(editor: &mut Editor<'_>, declared: &TeamScope) -> Result<(), 
     if key.scope.token_rule.as_deref() == declared.token_rule.as_ref() && key.delivered_in == declared.secret {
         return Ok(());
     }
-    // Whoever could read the earlier Secret must not keep the key.
+    // If the key was delivered in a Secret, its secrets end, so that the readers of that Secret lose access. They also
+    // end if the key now accepts JWTs.
     let ends_secrets = declared.token_rule.is_some() || key.delivered_in.is_some();
     let withdraws = key.scope.token_rule.is_some() || (ends_secrets && !key.scope.secrets.is_empty());
     if ends_secrets {
