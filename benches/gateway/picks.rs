@@ -97,7 +97,7 @@ fn parse_times(escape_every: usize) -> Vec<f64> {
     (0..1000).map(time).collect()
 }
 
-/// Microseconds to queue this many requests of 100 tenants behind a full replica, and to serve them all.
+/// Microseconds to queue this many requests of 100 tenants behind a busy replica, and to serve them all.
 pub(crate) fn queue_time(depth: u64) -> f64 {
     let mut dispatcher = fleet_with(&format!("admission: {{queueCapacityPerBand: {depth}}}"), 1, KV_TOKENS);
     let demand = |number: u64| {
@@ -105,7 +105,7 @@ pub(crate) fn queue_time(depth: u64) -> f64 {
         demand.caller.tenant = (number % 100).to_string().into();
         demand
     };
-    let demands = Vec::from_iter((0..depth + 256).map(demand));
+    let demands = Vec::from_iter((0..depth).map(demand));
     let mut tickets = Vec::new();
     let started = Instant::now();
     for demand in demands {
