@@ -122,17 +122,21 @@ fn a_500_counts_against_vllm_but_not_against_llama_cpp() {
 }
 
 #[test]
-fn streams_that_time_out_after_the_engine_has_finished_do_not_eject_it() {
-    let mut rig = Fixture::new("", vec![model("m", &["a"], None)]);
-    let sent = rig.send_many(3);
-    for request in &sent {
-        rig.token(*request);
+fn streams_that_time_out_eject_the_replica_only_if_its_engine_has_not_finished() {
+    for (running, health_status) in [(0, HealthStatus::Healthy), (3, HealthStatus::Ejected)] {
+        let mut rig = Fixture::new("", vec![model("m", &["a"], None)]);
+        let sent = rig.send_many(3);
+        for request in &sent {
+            rig.token(*request);
+        }
+        rig.scrape("a", stats(running, 0, 5));
+        for request in &sent {
+            rig.finish(*request, Outcome::TimedOut);
+        }
+        rig.wait(5.0);
+        rig.respond_to_canaries(|_| Outcome::TimedOut);
+        assert_eq!(rig.status("a").health_status, health_status);
     }
-    rig.scrape("a", stats(0, 0, 5));
-    for request in &sent {
-        rig.finish(*request, Outcome::TimedOut);
-    }
-    assert_eq!(rig.status("a").health_status, HealthStatus::Healthy);
 }
 
 #[test]
