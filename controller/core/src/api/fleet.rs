@@ -92,10 +92,10 @@ pub enum BenchmarkProgress {
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Activity {
     pub pickers: usize,
-    /// The highest band comes first.
+    /// The names of the priority bands, highest first.
     pub bands: Vec<String>,
     pub total: Rates,
-    /// By served name.
+    /// Each Model's activity, by served name.
     pub models: BTreeMap<String, ModelActivity>,
     /// The endpoints that have a request or a fault.
     pub endpoints: BTreeMap<String, EndpointActivity>,
@@ -119,7 +119,7 @@ pub struct ModelActivity {
     pub oldest_wait_ms: Option<u64>,
     /// Every endpoint that the Model is routed to.
     pub endpoints: Vec<String>,
-    /// At least one picker has no usable replica of the Model.
+    /// Whether at least one picker has no usable replica of the Model.
     pub unusable: bool,
 }
 

@@ -11,12 +11,12 @@ use super::{ChangeReport, Timestamp};
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct ReportQuery {
-    /// In milliseconds since the Unix epoch. For sums, the default is the start of the month.
+    /// The start of the range, in milliseconds since the Unix epoch. For sums, the default is the start of the month.
     pub from: Option<Millis>,
-    /// The end, which is left out.
+    /// The exclusive end of the range, in milliseconds since the Unix epoch.
     pub to: Option<Millis>,
     pub under: Option<Path>,
-    /// A served name.
+    /// Include only the model with this served name.
     pub model: Option<String>,
     /// Sum for each scope of this level.
     pub level: Option<Level>,
@@ -28,7 +28,7 @@ pub struct ReportQuery {
     pub by_tag: bool,
     /// Sum for each period of this length.
     pub period: Option<Interval>,
-    /// A status such as 429, a class such as 5xx, `error`, `failed`, `no-room`, `limit` or `invalid`.
+    /// Include only requests with this status: a code such as 429, a class such as 5xx, `error`, `failed`, `no-room`, `limit` or `invalid`.
     pub status: Option<String>,
     /// How many of the latest rows to list. The default is 100.
     pub limit: Option<u32>,
@@ -87,12 +87,12 @@ pub struct UsageRow {
     pub tag: Option<String>,
     pub requests: i64,
     pub failed: i64,
-    /// The requests whose tokens are estimates.
+    /// The number of requests whose token counts are estimates.
     pub estimated: i64,
     pub prompt_tokens: i64,
     pub cached_tokens: i64,
     pub completion_tokens: i64,
-    /// A decimal amount.
+    /// The total cost, as a decimal amount.
     pub cost: String,
 }
 
@@ -109,7 +109,7 @@ pub struct RequestRecord {
     pub served_model: String,
     pub pool: Option<String>,
     pub status: i64,
-    /// The engine gave no final count, so the tokens are estimates.
+    /// Whether the token counts are estimates, because the engine reported no final usage.
     pub estimated: bool,
     pub prompt_tokens: Option<i64>,
     pub cached_tokens: Option<i64>,
@@ -131,7 +131,7 @@ pub struct RequestRecord {
 pub struct AuditEntry {
     pub at: Timestamp,
     pub actor: String,
-    /// A kind and a verb, such as `key.revoke`.
+    /// What was done, as a kind and a verb, such as `key.revoke`.
     pub action: String,
     pub subject: String,
     pub detail: Value,
@@ -140,7 +140,7 @@ pub struct AuditEntry {
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RestoreQuery {
-    /// Give up everything in the store, except its revocations and rotations.
+    /// Discard everything in the store, except its revocations and rotations.
     #[serde(default)]
     pub replace: bool,
     /// Paths, one on each line, whose keys come back although they were revoked after the backup.
@@ -154,9 +154,9 @@ pub struct RestoreReport {
     #[serde(flatten)]
     pub report: ChangeReport,
     pub rows: u64,
-    /// The time of the backup's last change, if nothing knew of later changes to keys.
+    /// The time of the backup's last change, if no record of later changes to keys was found.
     pub keys_as_of: Option<Timestamp>,
-    /// The same time, if only gateways knew of later changes. They know nothing of accounts.
+    /// The time of the backup's last change, if later changes were known only to gateways, which hold no accounts.
     pub accounts_as_of: Option<Timestamp>,
     /// Keys that were revoked after the backup, and stay revoked.
     pub revoked_keys: Vec<Path>,

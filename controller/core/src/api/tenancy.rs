@@ -45,7 +45,7 @@ pub struct NewScope {
     pub path: Path,
     #[serde(default)]
     pub limits: Limits,
-    /// Also create the missing levels above it.
+    /// Also create any missing parent scopes.
     #[serde(default)]
     pub parents: bool,
     /// When a key stops working, in milliseconds since the Unix epoch.
@@ -99,9 +99,9 @@ pub struct LimitsPatch {
 pub struct TopUpRequest {
     pub path: Path,
     pub amount: Amount,
-    /// By default the month, or the day if only the day has a budget.
+    /// The budget period to top up. By default the month, or the day if only the day has a budget.
     pub period: Option<Period>,
-    /// In milliseconds since the Unix epoch. The default is the end of the current period.
+    /// When the top-up expires, in milliseconds since the Unix epoch. The default is the end of the current period.
     pub until: Option<Millis>,
 }
 
@@ -139,12 +139,12 @@ pub struct ScopeView {
     /// `active`, `suspended` or `deleted`. A key can also be `revoked`, `expired`, `unclaimed` or `unissued`.
     pub state: String,
     pub limits: Limits,
-    /// A decimal amount, or null if the caller may not see it.
+    /// Today's spending as a decimal amount, or null if the caller may not see it.
     pub spent_today: Option<String>,
     pub spent_this_month: Option<String>,
     pub created_at: Timestamp,
     pub deleted_at: Option<Timestamp>,
-    /// The Team resource that owns it.
+    /// The Team resource that owns this scope.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resource: Option<String>,
     #[serde(default)]
@@ -218,7 +218,7 @@ pub struct AccountView {
     pub team: Option<Path>,
     /// The project that holds the person's own keys.
     pub project: Option<Path>,
-    /// With `subject`, the person's identity at the OpenID provider.
+    /// The OpenID provider at which `subject` identifies the person.
     pub issuer: Option<String>,
     pub subject: Option<String>,
     pub created_at: Timestamp,
@@ -227,7 +227,7 @@ pub struct AccountView {
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SessionView {
-    /// It is `admin` for the admin token.
+    /// The caller's email address, or `admin` for the admin token.
     pub email: String,
     pub role: Role,
     pub team: Option<Path>,

@@ -19,11 +19,11 @@ pub struct Measurement {
     /// The revision of the profile's workload.
     pub revision: String,
     pub engine_version: Option<String>,
-    /// In seconds since the Unix epoch.
+    /// When the benchmark ran, in seconds since the Unix epoch.
     pub measured_at: u64,
     #[serde(flatten)]
     pub shape: Shape,
-    /// Clients' requests reached the replica meanwhile.
+    /// Whether clients' requests reached the replica during the benchmark.
     pub had_traffic: bool,
     /// The first ramp has no shared prefix, and is the one that capacity is derived from.
     pub ramps: Vec<Ramp>,
@@ -42,7 +42,7 @@ pub struct Shape {
 pub struct Ramp {
     /// How much of each prompt all requests share.
     pub prefix_percent: u32,
-    /// By concurrency.
+    /// The ramp's steps, in order of concurrency.
     pub steps: Vec<Step>,
 }
 

@@ -10,7 +10,7 @@ use super::{
     benchmarks::Benchmarks,
     history::History,
     nodes::Nodes,
-    replica::{Member, Phase, Presence, Replica},
+    replica::{Phase, Presence, Replica, TrackedShard},
     replicas::Replicas,
     snapshot::Snapshot,
 };
@@ -83,10 +83,10 @@ impl Checkpoint {
 
     pub(super) fn of(fleet: Snapshot<'_>, epoch: u64) -> Self {
         let remembered = |replica: &Replica| {
-            let member = |member: &Member| {
+            let member = |member: &TrackedShard| {
                 let presence =
                     if member.presence == Presence::Placed { Presence::Unheard } else { member.presence.clone() };
-                Member::new(presence)
+                TrackedShard::new(presence)
             };
             Replica {
                 members: replica.members.iter().map(member).collect(),

@@ -16,7 +16,7 @@ use crate::{ByName, Cordon, node::Node, placement::Request};
 #[serde(rename_all = "camelCase")]
 pub struct DrainPreview {
     pub replicas: Vec<ReplicaDrainPreview>,
-    /// Those that answer now, and would have nothing to answer with for a time or for good.
+    /// The Models that serve now, but would be unavailable temporarily or permanently.
     pub models_stopped: Vec<String>,
 }
 
@@ -26,18 +26,18 @@ pub struct ReplicaDrainPreview {
     pub name: String,
     pub model: String,
     pub fate: DrainOutcome,
-    /// The fate in words.
+    /// A description of what would happen to the replica.
     pub message: String,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum DrainOutcome {
     Stays,
-    /// It serves until its replacement is ready.
+    /// The replica serves until its replacement is ready.
     Moves,
-    /// It stops before its replacement is ready.
+    /// The replica stops before its replacement is ready.
     Restarts,
-    /// It has no replacement.
+    /// The replica stops and has no replacement.
     Stops,
 }
 

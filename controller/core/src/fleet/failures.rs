@@ -12,7 +12,7 @@ use super::{
     replicas::Replicas,
     views::FailureView,
 };
-use crate::node::{Node, Strike};
+use crate::node::{GpuFailure, Node};
 
 /// Why a replica must change its phase.
 enum ReplicaProblem {
@@ -135,9 +135,9 @@ impl FailureHandler<'_> {
         // The controller cannot tell which GPUs the kubelet gave the pod, so all of them are suspects.
         let all = || node.hardware.gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
         let suspects = if spec.counts_gpus() && !shard.gpus.is_empty() { all() } else { shard.gpus.clone() };
-        let strike = Strike { at: self.now, revision: spec.workload.revision(), is_witnessed };
+        let strike = GpuFailure { at: self.now, revision: spec.workload.revision(), is_witnessed };
         for gpu in &suspects {
-            if node.record.strike(gpu, strike.clone(), self.settings) {
+            if node.record.record_gpu_failure(gpu, strike.clone(), self.settings) {
                 let why = format!("{gpu} keeps failing what runs well elsewhere");
                 self.outbox.warn("GPU quarantined", Subject::node(&shard.node), why);
             }

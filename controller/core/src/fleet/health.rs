@@ -13,15 +13,15 @@ const MAX_NAMED: usize = 3;
 /// What a client can expect of a Model. Worst first.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub enum Health {
-    /// It does not answer.
+    /// The Model does not answer.
     Failing,
-    /// It answers, but some of its replicas or its requests fail.
+    /// The Model answers, but some of its replicas or its requests fail.
     Degraded,
     #[default]
     Unknown,
-    /// It does not answer yet, and nothing has gone wrong.
+    /// The Model does not answer yet, and nothing has gone wrong.
     Starting,
-    /// It has no replica, on purpose.
+    /// The Model has no replica, on purpose.
     Idle,
     Ready,
 }
@@ -50,7 +50,7 @@ impl HealthProblem {
         let outside = model.endpoints.len() + model.providers.len();
         if !fleet.pickers.are_watching() {
             // If there has never been a gateway, the health of replicas is judged by the agents' reports alone.
-            let is_unknown = outside > 0 || (!ready.is_empty() && fleet.pickers.are_missed(now));
+            let is_unknown = outside > 0 || (!ready.is_empty() && fleet.pickers.are_expected(now));
             if !is_unknown {
                 return None;
             }

@@ -95,7 +95,7 @@ impl History {
     }
 
     /// Resets the failure history if the model's workloads have changed.
-    pub(super) fn follow(&mut self, model: &Model) {
+    pub(super) fn reset_if_workloads_changed(&mut self, model: &Model) {
         // A Model that is seen for the first time may carry an old restart annotation, which must not trigger a
         // restart.
         if self.workloads.is_empty() {

@@ -86,7 +86,7 @@ impl ModelState {
 
     /// Replaces the spec with the catalog's current one.
     pub(super) fn update(&mut self, mut model: Model, outbox: &mut Outbox) {
-        self.history.follow(&model);
+        self.history.reset_if_workloads_changed(&model);
         match model.scaling {
             Some(scaling) => {
                 let decided = self.history.mix.as_ref().map(|mix| mix.values().sum());

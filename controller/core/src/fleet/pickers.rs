@@ -125,7 +125,7 @@ impl Pickers {
     }
 
     /// Whether there have been pickers, or may be some that have not found this controller yet.
-    pub(super) fn are_missed(&self, now: Time) -> bool {
+    pub(super) fn are_expected(&self, now: Time) -> bool {
         self.observations.has_had_any || now < self.incomplete_until
     }
 

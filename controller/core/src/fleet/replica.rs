@@ -17,7 +17,7 @@ pub(super) struct Replica {
     pub(super) spec: Arc<ReplicaSpec>,
     pub(super) phase: Phase,
     /// The state of each shard, indexed by rank.
-    pub(super) members: Vec<Member>,
+    pub(super) members: Vec<TrackedShard>,
     pub(super) ready_since: Option<Time>,
     /// The revision that the replica's remote weights are pinned to, once it is known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -40,7 +40,7 @@ pub(super) enum Phase {
 /// The state of one shard of a replica.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Member {
+pub(super) struct TrackedShard {
     pub(super) presence: Presence,
     /// The last command sent on the node's current stream, with its sequence number.
     #[serde(skip)]
@@ -90,7 +90,7 @@ pub(super) enum ShardCommand {
     Forget,
 }
 
-impl Member {
+impl TrackedShard {
     pub(super) fn new(presence: Presence) -> Self {
         Self { presence, sent: None, download: None }
     }
@@ -115,7 +115,7 @@ impl Member {
 
 impl Replica {
     pub(super) fn new(spec: Arc<ReplicaSpec>, presence_of: impl Fn(&str) -> Presence) -> Self {
-        let members = spec.shards.iter().map(|shard| Member::new(presence_of(&shard.node))).collect();
+        let members = spec.shards.iter().map(|shard| TrackedShard::new(presence_of(&shard.node))).collect();
         let pin = spec.download.as_ref().and_then(|download| download.revision.clone());
         Self { spec, phase: Phase::Live, members, ready_since: None, pin }
     }
@@ -136,7 +136,7 @@ impl Replica {
     /// Whether the replica is live and its shards are ready. A worker whose agent has not reported counts as ready,
     /// because the leader becomes ready only after all its workers have joined.
     pub(super) fn is_ready(&self) -> bool {
-        let is_ready = |member: &Member| member.state() == Some(ShardState::Ready);
+        let is_ready = |member: &TrackedShard| member.state() == Some(ShardState::Ready);
         self.is_live()
             && self.members.first().is_some_and(is_ready)
             && self.members.iter().all(|member| is_ready(member) || member.presence == Presence::Unheard)
@@ -166,7 +166,7 @@ impl Replica {
 
     pub(super) fn next_command(&self, rank: usize, nodes: &ByName<Node>) -> Option<ShardCommand> {
         let member = &self.members[rank];
-        let is_prepared = |member: &Member| member.state() >= Some(ShardState::Prepared);
+        let is_prepared = |member: &TrackedShard| member.state() >= Some(ShardState::Prepared);
         match (self.phase, member.state()) {
             (Phase::Live, None) => (member.presence == Presence::Placed).then_some(ShardCommand::Prepare),
             (Phase::Live, Some(ShardState::Pending)) => {

@@ -43,7 +43,7 @@ impl GpuLabels {
 
     /// Whether the node's GPU class may be taken from `pool`. A Pool without a node selector is ignored if the node's
     /// labels name another GPU model.
-    fn allow(&self, pool: &Pool, class: &str) -> bool {
+    fn agree_with_pool(&self, pool: &Pool, class: &str) -> bool {
         let agrees = |product: &String| class.starts_with(&format!("{}-", class::model(product)));
         !pool.node_selector.is_empty() || self.product.as_ref().is_none_or(agrees)
     }
@@ -69,7 +69,7 @@ impl Node {
 
         let mut selecting = pools.iter().filter(|pool| pool.selects(&cluster.labels));
         let class_of_pool =
-            selecting.find_map(|pool| pool.gpu_class.as_ref().filter(|class| labels.allow(pool, class)));
+            selecting.find_map(|pool| pool.gpu_class.as_ref().filter(|class| labels.agree_with_pool(pool, class)));
         let class = class_in_use.or(labels.class.as_ref()).or(class_of_pool);
         // Prefer the label's count, because a device plugin that shares GPUs advertises more than the node has.
         let count = (labels.count.unwrap_or(cluster.allocatable_gpus) as usize).max(gpus_in_use).min(MAX_GPUS);

@@ -73,27 +73,27 @@ pub(crate) struct NodeRecord {
     /// The agent has been disconnected for so long that the controller no longer waits for it.
     pub(crate) is_lost: bool,
     /// The recent engine failures on each GPU, by UUID, newest first.
-    strikes: BTreeMap<String, Vec<Strike>>,
+    strikes: BTreeMap<String, Vec<GpuFailure>>,
     /// The end of each GPU's quarantine, by UUID.
     pub(crate) quarantined: BTreeMap<String, Time>,
 }
 
-/// Weakest first.
+/// How far to take a node out of use, from the mildest option to the strongest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub enum Cordon {
-    /// It gets no new replicas.
+    /// The node gets no new replicas.
     Closed,
-    /// Its replicas also leave, as fast as their models allow.
+    /// The node gets no new replicas, and its replicas are moved as fast as their Models allow.
     Draining,
-    /// They leave whatever that costs their models.
+    /// The node's replicas are removed even if that makes their Models unavailable.
     Forced,
 }
 
 /// An engine failure that is counted against a GPU.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Strike {
+pub(crate) struct GpuFailure {
     pub(crate) at: Time,
     pub(crate) revision: String,
     /// The same workload was running well elsewhere, so the GPU is the likelier culprit.
@@ -222,13 +222,13 @@ fn has_bit(mask: u64, index: usize) -> bool {
 
 impl NodeRecord {
     /// Counts the GPU's recent failures that were of this revision, or of a workload that ran well elsewhere.
-    pub(crate) fn strikes_against(&self, gpu: &str, revision: &str) -> u32 {
+    pub(crate) fn gpu_failure_count(&self, gpu: &str, revision: &str) -> u32 {
         let strikes = self.strikes.get(gpu).into_iter().flatten();
         strikes.filter(|strike| strike.is_witnessed || strike.revision == revision).count() as u32
     }
 
     /// Records a failure on the GPU. Returns whether that puts the GPU in quarantine.
-    pub(crate) fn strike(&mut self, gpu: &str, strike: Strike, settings: &Controller) -> bool {
+    pub(crate) fn record_gpu_failure(&mut self, gpu: &str, strike: GpuFailure, settings: &Controller) -> bool {
         let until = strike.at + settings.quarantine_for;
         let strikes = self.strikes.entry(gpu.into()).or_default();
         strikes.insert(0, strike);

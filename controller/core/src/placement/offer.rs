@@ -228,7 +228,7 @@ impl<'a> Search<'a> {
             free.retain(|gpu| gpu.class == *class);
             free.sort_by_key(|gpu| &gpu.name);
         }
-        let strikes = |gpu: &Gpu| node.record.strikes_against(&gpu.uuid, &self.revision);
+        let strikes = |gpu: &Gpu| node.record.gpu_failure_count(&gpu.uuid, &self.revision);
         let mut offers = Vec::new();
         for alike in free.chunk_by(|a, b| node.is_uniform || a.name == b.name) {
             let count = self.workload.gpus_per_node as usize;

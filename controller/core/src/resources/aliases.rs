@@ -12,7 +12,7 @@ pub struct WeightedAlias {
     /// What clients send as `model`. It may have one `*`.
     #[schemars(length(max = 253))]
     pub name: String,
-    /// This Model's part, out of the sum of all the weights for the name.
+    /// This Model's share of the alias's traffic, relative to the sum of all the weights for the name.
     pub weight: u32,
 }
 

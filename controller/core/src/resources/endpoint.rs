@@ -42,7 +42,7 @@ pub struct Endpoint {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "a mapping such as {url: \"http://10.0.0.5:8000\"}")]
 pub(super) struct EndpointSpec {
-    /// As in `http://10.0.0.5:8000` or `https://gpu.example.com/llm/v1`.
+    /// The engine's URL, such as `http://10.0.0.5:8000` or `https://gpu.example.com/llm/v1`.
     #[schemars(length(max = 2048), pattern("^ *https?://"))]
     url: String,
     /// A key of the setting `credentials`, which has the engine's API key or its certificate authority.
@@ -51,29 +51,29 @@ pub(super) struct EndpointSpec {
     /// What the engine calls the model. The served name if left out.
     #[schemars(length(max = 253))]
     model: Option<String>,
-    /// `vllm` if left out.
+    /// The kind of engine. `vllm` if left out.
     #[serde(default)]
     engine: EngineKind,
-    /// For headers, logs and metrics. Its host and port if left out.
+    /// The endpoint's name in headers, logs and metrics. Its host and port if left out.
     #[schemars(pattern(OBJECT_NAME_PATTERN))]
     name: Option<String>,
-    /// Endpoints that fill up together. `external` if left out.
+    /// The name of a group of endpoints that share a priority and fill up together. `external` if left out.
     #[schemars(pattern(OBJECT_NAME_PATTERN))]
     pool: Option<String>,
     /// The sequences that the engine runs at once. Learned if left out.
     #[schemars(range(min = 1, max = 1_000_000))]
     max_concurrency: Option<u32>,
-    /// Higher is filled first. 100 if left out.
+    /// Endpoints with a higher priority get requests first. 100 if left out.
     priority: Option<u32>,
-    /// Its capacity, where 100 is usual.
+    /// The endpoint's capacity relative to others. 100 if left out.
     #[schemars(range(min = 1, max = 100_000))]
     weight: Option<u32>,
-    /// Its half of an answer, where a Model's `prefill` splits the work. Both halves if left out.
+    /// Whether the engine does prefill or decode, when a Model's `prefill` separates them. Both if left out.
     role: Option<Role>,
-    /// Only endpoints with the same are paired.
+    /// The engine's network fabric. Prefill and decode endpoints are paired only on the same fabric.
     #[schemars(pattern(OBJECT_NAME_PATTERN))]
     fabric: Option<String>,
-    /// Where SGLang's prefill waits for its decode. 8998 if left out.
+    /// The port on which an SGLang prefill engine accepts decode engines. 8998 if left out.
     bootstrap_port: Option<u16>,
 }
 

@@ -89,11 +89,11 @@ pub struct Model {
 ]))]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Rollout {
-    /// Replicas beyond the wanted number, while there is room for them. 1 if left out.
+    /// The most extra replicas to run during a rollout, if there is room. 1 if left out.
     pub max_surge: u32,
-    /// Replicas that may be stopped before their replacements are there, when there is no room. 1 if left out.
+    /// The most replicas to stop before their replacements are ready, when there is no room for extra ones. 1 if left out.
     pub max_unavailable: u32,
-    /// For how long a new replica must be ready before an old one goes. `5s` if left out.
+    /// How long a new replica must be ready before an old one is stopped. `5s` if left out.
     #[serde(deserialize_with = "duration")]
     #[schemars(with = "String", pattern(DURATION_PATTERN))]
     pub min_ready: Duration,
@@ -105,17 +105,17 @@ impl Default for Rollout {
     }
 }
 
-/// Units for a million tokens, with up to 6 decimal places.
+/// Prices in budget units per million tokens, with up to 6 decimal places.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct PriceSpec {
-    /// For the prompt. It and `output` are required, unless the price has only `audioMinute`.
+    /// The price of a million prompt tokens. It and `output` are required, unless the price has only `audioMinute`.
     input: Option<Amount>,
-    /// For the part of a prompt that the engine had cached. As `input` if left out.
+    /// The price of a million prompt tokens that the engine had cached. As `input` if left out.
     cached_input: Option<Amount>,
-    /// For the answer, reasoning included.
+    /// The price of a million output tokens, reasoning included.
     output: Option<Amount>,
-    /// Units for a minute of audio that is transcribed or translated. As 3,000 tokens of input if left out.
+    /// The price of a minute of audio that is transcribed or translated. As 3,000 tokens of input if left out.
     audio_minute: Option<Amount>,
 }
 
@@ -150,7 +150,7 @@ struct ModelSpec {
     #[serde(default)]
     #[schemars(inner(pattern(NAME_PATTERN)))]
     aliases: Vec<String>,
-    /// Names that it shares with other Models. Each gets conversations in proportion to its weight.
+    /// Aliases shared with other Models. Each Model gets conversations in proportion to its weight.
     #[serde(default)]
     weighted_aliases: Vec<WeightedAlias>,
     /// Default and maximum values for the fields of a request.
@@ -159,24 +159,24 @@ struct ModelSpec {
     /// The models that answer when this one has no working replica, in order.
     #[serde(default)]
     fallbacks: Vec<String>,
-    /// How a replica is picked for a request. The setting `routing.defaultProfile` if left out.
+    /// The routing profile that picks a replica for a request. The setting `routing.defaultProfile` if left out.
     routing_profile: Option<String>,
     /// With `Relay` the picker calls the engine, and another replica continues a stream whose engine dies. `Direct` if left out.
     delivery: Option<Delivery>,
-    /// With `Precise` pickers follow the engines' own reports of what they have cached. `Approximate` if left out.
+    /// How pickers track cached prefixes. `Precise` uses the engines' own KV cache events. `Approximate` if left out.
     prefix_index: Option<PrefixIndex>,
     /// LoRA adapters, each of which is served under its own name.
     #[serde(default)]
     #[schemars(length(max = MAX_ADAPTERS))]
     adapters: Vec<Adapter>,
-    /// Has another Model's replicas read long prompts, and hand their KV cache to those with `role: Decode`.
+    /// Has another Model prefill long prompts and transfer the KV cache to this Model's replicas with `role: Decode`.
     prefill: Option<Prefill>,
     /// What requests cost against budgets. 1 unit for a million tokens of any kind if left out.
     price: Option<PriceSpec>,
-    /// What an image or another media part is taken to be, until the engine has counted. 1,000 if left out.
+    /// The tokens assumed for an image or other media part until the engine reports usage. 1,000 if left out.
     #[schemars(range(max = MAX_MEDIA_TOKENS))]
     tokens_per_media_part: Option<u32>,
-    /// Engines that something else runs.
+    /// Existing engines that llmgw routes to but does not run.
     endpoints: Option<Vec<EndpointSpec>>,
     /// Services outside the organisation, for the keys that have `allowExternal`.
     #[schemars(length(max = MAX_PROVIDERS))]
@@ -189,11 +189,11 @@ struct ModelSpec {
     source_secret: Option<String>,
     /// Lets the number of replicas follow the load, in place of `replicas`.
     scaling: Option<Scaling>,
-    /// What `ctl bench`, `ctl plan` and `scaling` take capacity to mean. The first two assume 2s and 50ms if it is left out.
+    /// The latency targets that define capacity for `ctl bench`, `ctl plan` and `scaling`. The first two assume 2s and 50ms if it is left out.
     slo: Option<Slo>,
-    /// When no GPU is free, it takes those of lower Models' replicas above their `scaling.min`. 100 if left out.
+    /// When no GPU is free, this Model preempts replicas of lower-priority Models above their `scaling.min`. 100 if left out.
     priority: Option<u32>,
-    /// Of all profiles together. 1 if left out.
+    /// The number of replicas to run, over all profiles. 1 if left out.
     #[schemars(range(max = MAX_REPLICAS))]
     replicas: Option<u32>,
     /// The engines and hardware on which a replica may run.

@@ -29,36 +29,36 @@ pub struct Pool {
     {"rule": "!has(self.tolerations) || self.tolerations.all(t, has(t.key) || t.?operator.orValue('') == 'Exists')", "fieldPath": ".tolerations", "message": "each needs a `key`, or `operator: Exists`"},
 ]))]
 struct PoolSpec {
-    /// As `kubectl get gpunodes` shows it, such as `h100-80g`. Left out for CPUs.
+    /// The GPU class, as `kubectl get gpunodes` shows it, such as `h100-80g`. Left out for CPUs.
     #[schemars(length(max = 253), pattern(OBJECT_NAME_PATTERN))]
     gpu_class: Option<String>,
     /// The InfiniBand or RoCE fabric that the nodes share. Replicas on several nodes need one.
     fabric: Option<FabricLabel>,
     /// The labels that a node must have. Every node with the class if left out.
     node_selector: Option<BTreeMap<String, String>>,
-    /// Cheaper pools are filled first. 1 if left out.
+    /// The pool's cost relative to other pools. Cheaper pools are filled first. 1 if left out.
     #[schemars(range(min = 0, max = 1_000_000))]
     relative_cost: Option<f64>,
     /// `DevicePlugin`, the default, requests nvidia.com/gpu. `Pinned` takes exact cards, and only on tainted nodes.
     gpu_allocation: Option<GpuAllocation>,
-    /// As in a pod. Nodes with other taints are not used.
+    /// The tolerations of engine pods. Nodes with other taints are not used.
     #[schemars(length(max = 64))]
     tolerations: Option<Vec<Toleration>>,
-    /// As in a pod.
+    /// The RuntimeClass of engine pods.
     runtime_class_name: Option<String>,
-    /// Engines preempt pods of a lower class, and are ended without a drain for those of a higher one. The chart's `models.priorityClassName` if left out.
+    /// The PriorityClass of engine pods. Pods of a higher class preempt them without a drain. The chart's `models.priorityClassName` if left out.
     priority_class_name: Option<String>,
-    /// What each shard of a replica on several nodes requests, such as `rdma/hca_shared_devices_a: 1`.
+    /// The RDMA resources that each pod of a multi-node replica requests, such as `rdma/hca_shared_devices_a: 1`.
     rdma_resources: Option<BTreeMap<String, Quantity>>,
-    /// RDMA devices have their node's names in a pod, so engines are told which ones to use. As `hostNetwork` if left out.
+    /// Whether RDMA devices have the same names in a pod as on its node, so that engines can be told which to use. As `hostNetwork` if left out.
     host_rdma_names: Option<bool>,
-    /// Engines use their node's network. The chart's `models.allowHostNetwork` must allow it.
+    /// Whether engine pods use their node's network. The chart's `models.allowHostNetwork` must allow it.
     host_network: Option<bool>,
-    /// For engines' pods, such as those that attach a second network.
+    /// Annotations for engine pods, such as those that attach a second network.
     pod_annotations: Option<BTreeMap<String, String>>,
-    /// For engines' pods, such as `kueue.x-k8s.io/queue-name`.
+    /// Labels for engine pods, such as `kueue.x-k8s.io/queue-name`.
     pod_labels: Option<BTreeMap<String, String>>,
-    /// With `Pinned`, where the container runtime uses CDI: the kind that has a device for each card, such as `runtime.nvidia.com/gpu`.
+    /// The CDI device kind of `Pinned` GPUs, if the container runtime uses CDI, such as `runtime.nvidia.com/gpu`.
     #[schemars(pattern("^[a-z0-9.-]+/[a-z0-9._-]+$"))]
     cdi_kind: Option<String>,
 }

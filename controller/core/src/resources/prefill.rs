@@ -13,7 +13,7 @@ pub struct Prefill {
     /// The `metadata.name` of a Model with the same weights, whose profiles have `role: Prefill`.
     #[schemars(length(max = 253), pattern(OBJECT_NAME_PATTERN))]
     pub model: String,
-    /// A prompt of which fewer tokens are uncached goes straight to decode. 1024 if left out.
+    /// A prompt with fewer uncached tokens than this goes straight to decode. 1024 if left out.
     #[serde(default = "default_min_tokens")]
     pub min_tokens: u32,
 }

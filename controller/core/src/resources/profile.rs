@@ -57,31 +57,31 @@ pub(super) struct Inherited<'a> {
     expecting = "a mapping such as {name: h100, gpuClass: h100-80g}"
 )]
 pub(super) struct ProfileSpec {
-    /// `default` if left out.
+    /// The profile's name. `default` if left out.
     #[schemars(length(max = 253), pattern(OBJECT_NAME_PATTERN))]
     name: Option<String>,
-    /// As `kubectl get gpunodes` shows it, such as `h100-80g`. Left out for CPUs.
+    /// The GPU class, as `kubectl get gpunodes` shows it, such as `h100-80g`. Left out for CPUs.
     #[schemars(pattern(OBJECT_NAME_PATTERN))]
     gpu_class: Option<String>,
-    /// `vllm` if left out.
+    /// The kind of engine. `vllm` if left out.
     #[serde(default)]
     engine: EngineKind,
-    /// The entry of the setting `agent.engines` that has its command. The engine's name if left out.
+    /// The entry of the setting `agent.engines` that starts the engine. The engine's name if left out.
     #[schemars(pattern(OBJECT_NAME_PATTERN))]
     install: Option<String>,
     /// The engine's image. Required on Kubernetes, except for `sim`.
     image: Option<String>,
-    /// As in a pod.
+    /// When to pull the engine's image, as in a pod.
     image_pull_policy: Option<PullPolicy>,
-    /// As in a pod.
+    /// The Secrets for pulling the engine's image.
     image_pull_secrets: Option<Vec<Named>>,
-    /// Other weights than the Model's, such as a quantised copy.
+    /// Weights to use instead of the Model's `source`, such as a quantised copy.
     #[schemars(length(max = 4096))]
     source: Option<String>,
     /// How vLLM starts its workers. `mp` if left out.
     #[serde(default)]
     launch_mode: LaunchMode,
-    /// Its half of an answer, where a Model's `prefill` splits the work. Both halves if left out.
+    /// Whether replicas do prefill or decode, when a Model's `prefill` separates them. Both if left out.
     role: Option<Role>,
     /// Tensor parallelism. 1 if left out.
     #[schemars(range(min = 1, max = 1024))]
@@ -89,10 +89,10 @@ pub(super) struct ProfileSpec {
     /// Pipeline parallelism. 1 if left out.
     #[schemars(range(min = 1, max = 1024))]
     pp: Option<u32>,
-    /// The nodes of one replica, which are all on one fabric. 1 if left out.
+    /// The number of nodes that one replica spans, all on one fabric. 1 if left out.
     #[schemars(range(min = 1, max = 256))]
     nodes: Option<u32>,
-    /// `tp` times `pp` over `nodes` if left out.
+    /// The GPUs that a replica uses on each node. `tp` times `pp` divided by `nodes` if left out.
     #[schemars(range(min = 1, max = 256))]
     gpus_per_node: Option<u32>,
     /// The sequences that one replica runs at once. The engine's own default if left out.
@@ -101,28 +101,28 @@ pub(super) struct ProfileSpec {
     /// CPU memory in which each data-parallel rank keeps the KV cache that its GPUs have no room for, such as `200GiB`.
     #[schemars(with = "Option<String>", length(max = 32))]
     kv_offload: Option<ByteSize>,
-    /// They follow the arguments that llmgw builds. Numbers need quotes.
+    /// Extra engine arguments, added after those that llmgw builds. Numbers need quotes.
     args: Option<Vec<String>>,
-    /// The engine's variables, by name.
+    /// The engine's environment variables, by name.
     env: Option<BTreeMap<String, String>>,
-    /// Variables whose values come from Secrets, by name.
+    /// Environment variables whose values come from Secrets, by name.
     secret_env: Option<BTreeMap<String, SecretKey>>,
-    /// Of each shard, apart from its GPUs.
+    /// The compute resources of each shard, apart from its GPUs.
     resources: Option<Resources>,
     /// Gets each shard's GPUs through DRA, from this template in the Model's namespace. It must ask for `gpusPerNode` devices.
     resource_claim_template_name: Option<String>,
     /// The most that /dev/shm may hold. As much as the pod's memory if left out.
     shared_memory: Option<Quantity>,
-    /// As in a pod, for the kinds that are listed here.
+    /// The volumes of engine pods. Only the kinds listed here are supported.
     volumes: Option<Vec<Volume>>,
-    /// As in a pod.
+    /// Where volumes are mounted in the engine's container.
     volume_mounts: Option<Vec<VolumeMount>>,
-    /// Higher is placed first, and gets requests first. 100 if left out.
+    /// A profile with a higher priority is placed first, and gets requests first. 100 if left out.
     priority: Option<u32>,
-    /// A replica's capacity, where 100 is usual.
+    /// A replica's capacity relative to others, where 100 is usual.
     #[schemars(range(min = 1, max = 100_000))]
     weight: Option<u32>,
-    /// For pulling the image and loading the weights. `20m` if left out.
+    /// The time allowed for pulling the image and loading the weights. `20m` if left out.
     #[serde(default = "default_startup_timeout", deserialize_with = "duration")]
     #[schemars(with = "String", pattern(DURATION_PATTERN))]
     startup_timeout: Duration,

@@ -10,17 +10,17 @@ pub(super) const MAX_PROVIDERS: usize = 16;
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "a mapping such as {name: acme, model: large-2}")]
 pub struct Provider {
-    /// A key of the setting `providers`.
+    /// The provider's name in the setting `providers`.
     #[schemars(length(max = 63))]
     pub name: String,
     /// What the provider calls the model.
     #[schemars(length(max = 253))]
     pub model: String,
-    /// Requests that may be open there at once. 256 if left out.
+    /// The most requests in flight at this provider. 256 if left out.
     #[serde(default = "default_concurrency")]
     #[schemars(range(min = 1, max = 1_000_000))]
     pub max_concurrency: u32,
-    /// Higher is filled first. 10 if left out, which is below the engines' 100.
+    /// Backends with a higher priority get requests first. 10 if left out, which is below the engines' 100.
     #[serde(default = "default_priority")]
     pub priority: u32,
 }

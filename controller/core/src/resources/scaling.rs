@@ -37,25 +37,25 @@ impl Default for Slo {
 ]))]
 #[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "a mapping such as {min: 1, max: 8}")]
 pub struct Scaling {
-    /// Replicas that stay, whatever the load and other Models' priority. With 0, a request starts one. 1 if left out.
+    /// The fewest replicas to keep, whatever the load and other Models' priority. With 0, a request starts one. 1 if left out.
     #[serde(default = "one")]
     #[schemars(range(max = MAX_REPLICAS))]
     pub min: u32,
-    /// Of all profiles together.
+    /// The most replicas to run, over all profiles.
     #[schemars(range(min = 1, max = MAX_REPLICAS))]
     pub max: u32,
-    /// The sequences that fill a replica of a profile without an applied benchmark. Its `maxConcurrency` if left out, or else 32.
+    /// The concurrent sequences at which a replica counts as full, unless a benchmark is applied. The profile's `maxConcurrency` if left out, or else 32.
     #[schemars(range(min = 1, max = MAX_CONCURRENCY))]
     pub target_concurrency: Option<u32>,
-    /// How full replicas are kept. The rest is for bursts, and for growth while a new one starts. 0.9 if left out.
+    /// The share of the replicas' capacity to use. The rest is headroom for bursts and growth. 0.9 if left out.
     #[serde(default = "default_utilization")]
     #[schemars(range(min = 0.05, max = 1))]
     pub target_utilization: f64,
-    /// With an `slo`, the share of answers that should meet it. While fewer do, up to half as many replicas again are kept. 0.97 if left out.
+    /// The share of responses that should meet the `slo`. While fewer do, up to 50% more replicas are kept. 0.97 if left out.
     #[serde(default = "default_attainment")]
     #[schemars(range(min = 0, max = 0.999))]
     pub target_attainment: f64,
-    /// About how long load is averaged over. `1m` if left out.
+    /// The approximate period over which load is averaged. `1m` if left out.
     #[serde(default = "seconds::<60>", deserialize_with = "duration")]
     #[schemars(with = "String", pattern(DURATION_PATTERN))]
     pub window: Duration,
@@ -63,7 +63,7 @@ pub struct Scaling {
     #[serde(default = "seconds::<15>", deserialize_with = "duration")]
     #[schemars(with = "String", pattern(DURATION_PATTERN))]
     pub scale_up_cooldown: Duration,
-    /// For how long a replica must have been needless before it goes. `10m` if left out.
+    /// How long a replica must be surplus before it is stopped. `10m` if left out.
     #[serde(default = "seconds::<600>", deserialize_with = "duration")]
     #[schemars(with = "String", pattern(DURATION_PATTERN))]
     pub scale_down_cooldown: Duration,

@@ -44,7 +44,7 @@ pub(crate) struct TeamScope {
     {"rule": "self.org == oldSelf.org && (has(self.name) ? has(oldSelf.name) && self.name == oldSelf.name : !has(oldSelf.name))", "message": "`org` and `name` cannot change, since that would revoke every key"},
 ]))]
 struct TeamSpec {
-    /// It is created if it does not exist.
+    /// The team's organisation, which is created if it does not exist.
     #[schemars(length(min = 1, max = 63))]
     org: String,
     /// The team's name in its org. That of the resource if left out.
@@ -52,33 +52,33 @@ struct TeamSpec {
     name: Option<String>,
     /// Takes over a team, projects and keys of these names that were made with `llmgw ctl`.
     adopt: Option<bool>,
-    /// They bind all of the team's keys together.
+    /// Limits on all of the team's keys together.
     limits: Option<Limits>,
     /// Groups at the OpenID provider. Their people get an account in the team when they first sign in.
     groups: Option<Groups>,
-    /// One that leaves this list is deleted, and its keys are revoked.
+    /// The team's projects. A project removed from this list is deleted, and its keys are revoked.
     projects: Option<Vec<ProjectSpec>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct ProjectSpec {
-    /// Its name in the team.
+    /// The project's name in the team.
     name: String,
-    /// They bind all of the project's keys together.
+    /// Limits on all of the project's keys together.
     limits: Option<Limits>,
-    /// Pods of these call the API with their projected token. Each counts as a key named `NAMESPACE:NAME`.
+    /// Service accounts whose pods may call the API with their projected token. Each counts as a key named `NAMESPACE:NAME`.
     service_accounts: Option<Vec<ServiceAccountSpec>>,
-    /// One that leaves this list is revoked.
+    /// The project's keys. A key removed from this list is revoked.
     keys: Option<Vec<KeySpec>>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct ServiceAccountSpec {
-    /// The service account's.
+    /// The service account's namespace.
     namespace: String,
-    /// Every service account of the namespace if left out.
+    /// The service account's name. Every service account of the namespace if left out.
     name: Option<String>,
     /// The cluster's name in the settings' `auth.issuers`. `kubernetes` if left out.
     issuer: Option<String>,
@@ -87,13 +87,13 @@ struct ServiceAccountSpec {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct KeySpec {
-    /// Its name in the project.
+    /// The key's name in the project.
     name: String,
-    /// They bind this key alone.
+    /// Limits on this key alone.
     limits: Option<Limits>,
     /// JWTs that match this rule stand for the key, which then has no secret.
     token: Option<TokenRule>,
-    /// On Kubernetes, where its secret is delivered. Without this or `token`, `llmgw ctl keys rotate` issues one.
+    /// The Kubernetes Secret to which the key's secret is written. Without this or `token`, `llmgw ctl keys rotate` issues one.
     secret: Option<SecretName>,
 }
 

@@ -18,7 +18,7 @@ const MAX_EMAIL_CHARS: usize = 63;
 
 pub type AccountId = i64;
 
-/// In lower case. ASCII alone, so that two cannot look alike.
+/// An email address in lower case. Only ASCII is allowed, so that two cannot look alike.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 pub struct Email(String);

@@ -37,7 +37,7 @@ pub enum GatewayState {
 pub struct GatewayView {
     pub name: String,
     pub state: GatewayState,
-    /// It has confirmed the revision that was asked about.
+    /// Whether the gateway has confirmed the revision that was asked about.
     pub has_confirmed: bool,
 }
 

@@ -18,7 +18,7 @@ const MAX_PROBLEMS: usize = 50;
 #[serde(deny_unknown_fields)]
 pub struct Declaration {
     pub path: Path,
-    /// `None` for a scope that is named only as the parent of others. Such a scope keeps its limits.
+    /// The scope's limits, or null for a scope that is named only as the parent of others. Such a scope keeps its limits.
     pub limits: Option<Limits>,
 }
 

@@ -5,11 +5,11 @@ mod budget_warnings;
 mod editor;
 mod gateways;
 mod groups;
-mod lineage;
 mod manifest;
 mod recovery;
 mod retention;
 mod spending;
+mod store_history;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -24,11 +24,11 @@ pub use editor::{
 pub(crate) use editor::{limits_error, rule_error};
 pub use gateways::{GatewayState, GatewayView, Gateways};
 pub use groups::{Access, GroupConfirmation, GroupMap, Person};
-pub use lineage::{StoreHistory, StoreRelation};
 pub use llmgw_config::settings::Role;
 pub use manifest::{Declaration, read_manifest};
 pub use recovery::{CarriedOver, Recovery};
 pub use retention::{HourlyCount, oldest_hours_kept};
 pub use spending::{Charge, Spending};
+pub use store_history::{StoreHistory, StoreRelation};
 pub use tree::{Entry, Groups, Link, SecretName, Tree};
 pub use unfinished::{RequestKey, Unfinished};

@@ -27,9 +27,9 @@ pub struct Entry {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Groups {
-    /// Their people get the role `member`.
+    /// Groups whose members get the role `member`.
     pub members: Vec<String>,
-    /// Their people get the role `team-admin`.
+    /// Groups whose members get the role `team-admin`.
     pub admins: Vec<String>,
 }
 
@@ -37,9 +37,9 @@ pub struct Groups {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SecretName {
-    /// It needs the RoleBinding `llmgw-team-NAME`, with the name of the Team.
+    /// The Secret's namespace. It needs the RoleBinding `llmgw-team-NAME`, with the name of the Team.
     pub namespace: String,
-    /// The Secret has the key in `api-key`.
+    /// The Secret's name. The API key is written to its `api-key` entry.
     pub name: String,
 }
 

@@ -28,14 +28,14 @@ pub struct BenchmarkView {
     pub profile: Option<String>,
     pub gpu_class: Option<String>,
     pub slo: SloView,
-    /// Why it no longer holds.
+    /// Why the measurement is out of date, if it is.
     pub stale: Option<String>,
-    /// What routing, admission and scaling follow. It may be from an earlier measurement.
+    /// The capacity that routing, admission and scaling use. It may be from an earlier measurement.
     pub applied: Option<AppliedView>,
-    /// An applied measurement has ceased to hold.
+    /// Whether the applied measurement is out of date.
     #[serde(skip)]
     pub has_lapsed: bool,
-    /// For each ramp. `None` where even one request misses the SLO.
+    /// The capacity found in each ramp, or null where even one request misses the SLO.
     pub capacities: Vec<Option<CapacityView>>,
     #[serde(flatten)]
     pub measurement: Measurement,
@@ -45,9 +45,9 @@ pub struct BenchmarkView {
 #[serde(rename_all = "camelCase")]
 pub struct CapacityView {
     pub max_concurrency_at_slo: u32,
-    /// The most of any step within the SLO.
+    /// The highest request rate of any step within the SLO.
     pub requests_per_second: f64,
-    /// A higher load was tried, and missed the SLO.
+    /// Whether a higher load was tried, and missed the SLO.
     pub is_bounded: bool,
     pub last_step: Step,
 }
@@ -67,15 +67,15 @@ pub struct AppliedView {
 pub struct PlanView {
     pub model: String,
     pub target_rps: f64,
-    /// Otherwise `mix` is the largest that fits.
+    /// Whether the target rate can be met. If not, `mix` is the largest that fits.
     pub feasible: bool,
     pub requests_per_second: f64,
     pub cost: f64,
     pub slo: SloView,
-    /// Of the requests that were measured.
+    /// The token counts of the requests that were measured.
     pub shape: Option<Shape>,
     pub mix: Vec<PlanLine>,
-    /// What was left out, and why.
+    /// What the plan left out, and why.
     pub notes: Vec<String>,
 }
 

@@ -31,15 +31,15 @@ pub struct NodeView {
     pub version: Option<String>,
     pub labels: BTreeMap<String, String>,
     pub hardware_source: String,
-    /// Its GPUs are known only through Kubernetes, so their health and topology are unknown.
+    /// Whether the node's GPUs are known only through Kubernetes, so their health and topology are unknown.
     #[serde(default)]
     pub has_inferred_gpus: bool,
     pub driver_version: Option<String>,
     pub probe_error: Option<String>,
     pub fabrics: Vec<String>,
-    /// Why it does not seem to be on a fabric that it claims, by fabric.
+    /// Why the node does not seem to be on a fabric that it claims, by fabric.
     pub fabric_mismatches: BTreeMap<String, String>,
-    /// Its agent runs `ibping`.
+    /// Whether the node's agent runs `ibping`.
     pub answers_pings: bool,
     pub cached_weights: Vec<String>,
     pub pools: Vec<String>,
@@ -53,7 +53,7 @@ pub struct NodeView {
 pub struct GpuView {
     #[serde(flatten)]
     pub gpu: Gpu,
-    /// A new replica could have it now.
+    /// Whether a new replica could use this GPU now.
     pub free: bool,
     pub replica: Option<String>,
     pub quarantined_until: Option<u64>,
@@ -71,7 +71,7 @@ pub struct PoolView {
     pub gpus: usize,
     pub free_gpus: usize,
     pub replicas: usize,
-    /// Why none of its hardware can be used, and what to set.
+    /// Why none of the pool's hardware can be used, and what to set.
     pub problem: Option<String>,
 }
 
@@ -88,24 +88,24 @@ pub struct ModelView {
     pub status: ModelStatus,
     pub message: Option<String>,
     pub priority: u32,
-    /// Those that it should have now.
+    /// The number of replicas that the Model should have now.
     pub replicas: u32,
-    /// The fewest and the most, if it scales.
+    /// The minimum and maximum number of replicas, if the Model autoscales.
     pub scaling: Option<ScalingView>,
-    /// Sequences that are queued or at engines, over all pickers.
+    /// The number of sequences that are queued or in flight, over all pickers.
     pub load: f64,
     /// The revision of each remote source.
     pub revisions: BTreeMap<String, String>,
     pub downloads: Vec<DownloadView>,
     pub ready: u32,
-    /// Ready, and made from the model as it is now.
+    /// The number of ready replicas that match the Model's current spec.
     pub up_to_date: u32,
-    /// Engines that something else runs.
+    /// The number of the Model's engines that llmgw does not run.
     pub endpoints: usize,
-    /// Those that are starting or serving.
+    /// The number of replicas that are starting or serving.
     #[serde(skip)]
     pub live: u32,
-    /// Why each pool has no room for one that it lacks.
+    /// Why each pool has no room for a missing replica.
     #[serde(skip)]
     pub rejections: Vec<String>,
     pub last_failure: Option<FailureView>,
@@ -133,16 +133,16 @@ pub struct DownloadView {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum ModelStatus {
-    /// It has all its replicas, and no others.
+    /// The Model has all its replicas, and no others.
     Ready,
-    /// It has scaled to zero, and the next request starts a replica.
+    /// The Model has scaled to zero, and the next request starts a replica.
     Idle,
     Downloading,
     Starting,
     RollingOut,
-    /// Its new revision fails, and the old one keeps serving.
+    /// The Model's new revision fails, and the old one keeps serving.
     Halted,
-    /// It answers, but some of its replicas or its requests fail.
+    /// The Model answers, but some of its replicas or its requests fail.
     Degraded,
     Failing,
     Unschedulable,
@@ -171,7 +171,7 @@ pub struct ReplicaView {
     pub profile: String,
     pub revision: String,
     pub up_to_date: bool,
-    /// It was started to be measured, and gets no requests.
+    /// Whether the replica was started for a benchmark, and so gets no requests.
     pub for_bench: bool,
     pub engine_version: Option<String>,
     pub state: ReplicaState,
@@ -189,7 +189,7 @@ pub struct ShardView {
     pub node: String,
     pub state: Option<ShardState>,
     pub gpu_count: usize,
-    /// Empty where the kubelet chooses them.
+    /// The shard's GPUs. Empty if the kubelet chooses them.
     pub gpus: Vec<String>,
     pub gpu_indices: Vec<u32>,
     pub hcas: Vec<String>,

@@ -9,9 +9,9 @@ use strum::{IntoStaticStr, VariantArray};
 pub enum NodeState {
     Ready,
     Unreachable,
-    /// It has been unreachable for so long that its replicas were given up.
+    /// The node has been unreachable for so long that its replicas were given up.
     Lost,
-    /// A new controller is waiting for its agent.
+    /// A new controller is waiting for the node's agent to connect.
     Unknown,
 }
 
@@ -24,9 +24,9 @@ impl NodeState {
 /// How far a node has been taken out of use.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema, IntoStaticStr)]
 pub enum CordonState {
-    /// It gets no new replicas.
+    /// The node gets no new replicas.
     Cordoned,
-    /// Its replicas are leaving.
+    /// The node's replicas are being moved off it.
     Draining,
     Drained,
 }
@@ -37,18 +37,18 @@ impl CordonState {
     }
 }
 
-/// Where a replica is in its life.
+/// A replica's lifecycle state.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema, IntoStaticStr, VariantArray)]
 pub enum ReplicaState {
     Pending,
     Starting,
     Ready,
-    /// Its agents last reported it ready, but every picker has ejected it.
+    /// The replica's agents last reported it ready, but every picker has ejected it.
     Unreachable,
     Draining,
     Stopping,
     Failed,
-    /// Neither an agent nor a picker can tell.
+    /// Neither an agent nor a picker can report the replica's state.
     Unknown,
 }
 

@@ -45,12 +45,12 @@ pub enum AccountError {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub enum Amendment {
-    /// Without `team`, into the one that it asked for.
+    /// Approves the account. Without `team`, it joins the team that it asked for.
     Approve {
         team: Option<Path>,
         role: Option<Role>,
     },
-    /// Another team revokes its keys.
+    /// Sets the account's team or role. Moving it to another team revokes its keys.
     Assign {
         team: Option<Path>,
         role: Option<Role>,

@@ -65,7 +65,7 @@ pub enum TenancyError {
 pub enum Delivery {
     #[default]
     Shown,
-    /// By a link that works once, for this long.
+    /// The secret is shown by a single-use link that is valid for this many milliseconds.
     LinkForMs(Millis),
 }
 
@@ -116,7 +116,7 @@ pub enum AccountChange {
     Remove(AccountId),
 }
 
-/// For the audit log. It never holds a secret.
+/// One change, as the audit log records it. It never holds a secret.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Note {
     pub action: String,
