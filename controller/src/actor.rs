@@ -49,10 +49,14 @@ impl Actor {
         self.account().is_none_or(|account| account.role.sees_everything())
     }
 
-    /// Like [`within_reach`], except that the admin token may see every path.
-    pub(crate) fn within_reach(&self, tenants: &TenantRegistry, under: Option<Path>) -> Result<Option<Path>, ApiError> {
+    /// Like [`authorize_path`], except that the admin token may see every path.
+    pub(crate) fn authorize_path(
+        &self,
+        tenants: &TenantRegistry,
+        under: Option<Path>,
+    ) -> Result<Option<Path>, ApiError> {
         match self.account() {
-            Some(account) => within_reach(tenants, account, under),
+            Some(account) => authorize_path(tenants, account, under),
             None => Ok(under),
         }
     }
@@ -60,17 +64,17 @@ impl Actor {
 
 /// Checks that `account` may see the path `under`, and returns it. If `under` is `None`, returns the highest path that
 /// the account may see, or `None` if it may see everything.
-pub(crate) fn within_reach(
+pub(crate) fn authorize_path(
     tenants: &TenantRegistry,
     account: &Account,
     under: Option<Path>,
 ) -> Result<Option<Path>, ApiError> {
-    let reach = tenants.read(|tree, _| tree.visible_path_of(account).map(|top| top.cloned()))?;
-    match (under, reach) {
+    let visible_root = tenants.read(|tree, _| tree.visible_path_of(account).map(|top| top.cloned()))?;
+    match (under, visible_root) {
         (Some(under), Some(top)) if !under.is_within(&top) => {
             Err(ApiError::Forbidden("you can see only your own team, or as a member your own keys"))
         }
-        (under, reach) => Ok(under.or(reach)),
+        (under, visible_root) => Ok(under.or(visible_root)),
     }
 }
 

@@ -57,7 +57,7 @@ impl Agents for Service {
         let _ = outbox.try_send(ToAgent::Welcome(v1::Welcome { heartbeat_interval_ms }));
         hub.change(|fleet, now| {
             fleet.agent_connected(report, now).map_err(|refusal| refuse(refusal.to_string()))?;
-            hub.sessions.lock().open(&node, id, outbox, end.clone());
+            hub.agent_streams.lock().open(&node, id, outbox, end.clone());
             Ok::<_, Status>(())
         })?;
         let epoch = hub.epoch;
@@ -69,7 +69,7 @@ impl Agents for Service {
                 return;
             }
             hub.change(|fleet, now| {
-                if hub.sessions.lock().close(&node, id) {
+                if hub.agent_streams.lock().close(&node, id) {
                     fleet.agent_disconnected(&node, now);
                 }
             });
@@ -90,10 +90,10 @@ async fn listen(hub: &Hub, node: &str, id: u64, mut inbox: Streaming<AgentMessag
                     return;
                 };
                 hub.apply_report(|fleet, now| {
-                    hub.sessions.lock().is_current(node, id) && fleet.agent_reported(report, now)
+                    hub.agent_streams.lock().is_current(node, id) && fleet.agent_reported(report, now)
                 });
             }
-            Some(FromAgent::Logs(lines)) => hub.sessions.lock().deliver_logs(node, id, lines),
+            Some(FromAgent::Logs(lines)) => hub.agent_streams.lock().deliver_logs(node, id, lines),
             Some(FromAgent::Heartbeat(_)) | None => {}
         }
     }

@@ -14,7 +14,7 @@ pub(crate) enum Caller {
     Trusted,
     Certified(Peer),
     /// The caller has no client certificate, so each call must carry a service account token.
-    Unknown(Arc<Tokens>),
+    Token(Arc<Tokens>),
 }
 
 impl Caller {
@@ -23,7 +23,7 @@ impl Caller {
         let peer = match self {
             Self::Trusted => return Ok(None),
             Self::Certified(peer) => peer.clone(),
-            Self::Unknown(tokens) => tokens.review(call).await.map_err(|error| refuse(error.to_string()))?,
+            Self::Token(tokens) => tokens.review(call).await.map_err(|error| refuse(error.to_string()))?,
         };
         if peer.role != role {
             let credential = self.credential_kind();
@@ -36,7 +36,7 @@ impl Caller {
     }
 
     pub(crate) fn credential_kind(&self) -> &'static str {
-        if matches!(self, Self::Unknown(_)) { "token" } else { "certificate" }
+        if matches!(self, Self::Token(_)) { "token" } else { "certificate" }
     }
 }
 

@@ -38,7 +38,7 @@ pub(crate) async fn read_log(hub: &Hub, replica: String, query: LogQuery) -> Res
     let LogQuery { rank, tail, cursor } = query;
     let node = hub.read(|fleet, _| fleet.node_of(&replica, rank).map(String::from))?;
     let request = ReadLogs { request: hub.new_id(), replica, cursor, tail: tail.unwrap_or(DEFAULT_TAIL) };
-    let response = hub.sessions.lock().read_logs(&node, request).ok_or_else(|| ApiError::NoAgent(node.clone()))?;
+    let response = hub.agent_streams.lock().read_logs(&node, request).ok_or_else(|| ApiError::NoAgent(node.clone()))?;
     let Ok(Ok(page)) = timeout(LOG_TIMEOUT, response).await else { return Err(ApiError::NoAgent(node)) };
     match page.error {
         Some(error) => Err(ApiError::NoLog(error)),

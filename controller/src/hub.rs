@@ -23,14 +23,14 @@ use tokio::{
 use tracing::{error, info, warn};
 
 use crate::{
-    journal::StateFile,
     oidc::Provider,
     passwords::Passwords,
     seed::random_seed,
     state::{
-        budgets::Budgets, console::Console, insight::Insight, publisher::Publisher, sessions::Sessions,
+        agent_streams::AgentStreams, budgets::Budgets, console::Console, insight::Insight, publisher::Publisher,
         task_failures::TaskFailures, tenants::TenantRegistry,
     },
+    state_file::StateFile,
     store::Store,
 };
 
@@ -44,7 +44,7 @@ const EVENTS_BUFFERED: usize = 4096;
 /// Where the fleet's checkpoint is saved for the next controller.
 pub(crate) enum StateBackend {
     /// A file, which is written before the commands of each pass are sent.
-    Journal(Arc<StateFile>),
+    File(Arc<StateFile>),
     /// The Kubernetes API server, which another task writes to. The channel asks that task for a flush.
     Mirror(mpsc::Sender<oneshot::Sender<io::Result<()>>>),
 }
@@ -65,7 +65,7 @@ pub(crate) struct Hub {
     /// By issuer. Notifying one fetches that issuer's keys before the refresh is due.
     pub(crate) issuer_refresh: BTreeMap<String, Notify>,
     /// Lock order: `fleet` first, then this.
-    pub(crate) sessions: Mutex<Sessions>,
+    pub(crate) agent_streams: Mutex<AgentStreams>,
     pub(crate) cannot_save: AtomicBool,
     /// The gauge from [`crate::Source::validity`], if the source has one.
     pub(crate) resources_valid: OnceLock<Gauge>,
@@ -105,7 +105,7 @@ impl Hub {
             insight: Insight::new(now),
             console: Console::new(xxhash_rust::xxh3::xxh3_64(&random_seed()?)),
             passwords: Passwords::default(),
-            sessions: Mutex::default(),
+            agent_streams: Mutex::default(),
             cannot_save: AtomicBool::new(false),
             resources_valid: OnceLock::new(),
             fleet: Mutex::new(fleet),
@@ -195,8 +195,8 @@ impl Hub {
             }
             // A failed write does not stop the fleet, since agents would report nearly all of the checkpoint to the
             // next controller.
-            if let StateBackend::Journal(journal) = &self.backend {
-                let _ = self.write(journal).await;
+            if let StateBackend::File(state_file) = &self.backend {
+                let _ = self.write(state_file).await;
             }
             self.publish_and_send_commands();
             tokio::time::sleep(pause).await;
@@ -213,16 +213,16 @@ impl Hub {
     fn publish_and_send_commands(&self) {
         self.publish();
         let mut fleet = self.fleet.lock();
-        let mut sessions = self.sessions.lock();
+        let mut agent_streams = self.agent_streams.lock();
         for (node, command) in fleet.take_commands() {
-            sessions.command(&node, command);
+            agent_streams.command(&node, command);
         }
     }
 
     /// Returns once the current checkpoint is durable.
     pub(crate) async fn save(&self) -> io::Result<()> {
         let flushes = match &self.backend {
-            StateBackend::Journal(journal) => return self.write(journal).await,
+            StateBackend::File(state_file) => return self.write(state_file).await,
             StateBackend::Mirror(flushes) => flushes,
         };
         let (done, result) = oneshot::channel();
@@ -230,16 +230,16 @@ impl Hub {
         result.await.map_err(io::Error::other)?
     }
 
-    async fn write(&self, journal: &Arc<StateFile>) -> io::Result<()> {
+    async fn write(&self, state_file: &Arc<StateFile>) -> io::Result<()> {
         let mut saved = self.saved.lock().await;
         let Some(checkpoint) =
             self.read(|fleet, _| fleet.checkpoint()).filter(|checkpoint| saved.as_deref() != Some(checkpoint))
         else {
             return Ok(());
         };
-        let journal = journal.clone();
+        let state_file = state_file.clone();
         let checkpoint = Arc::new(checkpoint);
-        let result = spawn_blocking(move || journal.save(&checkpoint).map(|()| checkpoint)).await?;
+        let result = spawn_blocking(move || state_file.save(&checkpoint).map(|()| checkpoint)).await?;
         let was_failing = self.cannot_save.swap(result.is_err(), Ordering::Relaxed);
         if !was_failing && let Err(error) = &result {
             error!(%error, "the controller's state cannot be saved");

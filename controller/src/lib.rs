@@ -18,7 +18,6 @@ mod handler;
 mod http_client;
 mod hub;
 mod insight;
-mod journal;
 pub mod kubernetes;
 mod metrics;
 mod model_route;
@@ -29,6 +28,7 @@ mod seed;
 mod server;
 mod source;
 mod state;
+mod state_file;
 mod store;
 mod tenancy;
 mod tokens;
@@ -40,13 +40,13 @@ use std::{
 };
 
 pub use files::{Files, read_tree as read_manifest_files};
-pub use journal::StateFile;
 use llmgw_config::{Problems, Settings};
 use llmgw_controller_core::Fleet;
 pub use llmgw_controller_core::{Catalog, Checkpoint, Model, tenancy::read_manifest};
 use llmgw_proto::transport::Listener;
 use prometheus_client::registry::Registry;
 pub use source::Source;
+pub use state_file::StateFile;
 pub use store::{OpenError, Store, StoreError};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -65,17 +65,17 @@ pub struct Controller<S> {
 }
 
 impl<S: Source> Controller<S> {
-    /// `checkpoint` is what the previous controller saved in `journal`.
+    /// `checkpoint` is what the previous controller saved in `state_file`.
     pub fn new(
         source: S,
-        journal: StateFile,
+        state_file: StateFile,
         checkpoint: Option<Checkpoint>,
         store: Store,
         settings: Arc<Settings>,
         registry: &mut Registry,
     ) -> io::Result<Self> {
         let fleet = |seed, now| Fleet::new(settings.controller.clone(), source.catalog(), checkpoint, seed, now);
-        let hub = Hub::new(settings.clone(), store, StateBackend::Journal(Arc::new(journal)), fleet)?;
+        let hub = Hub::new(settings.clone(), store, StateBackend::File(Arc::new(state_file)), fleet)?;
         registry.register_collector(Box::new(metrics::Exporter(Arc::new(OnceLock::from(hub.clone())))));
         Ok(Self { hub, source })
     }

@@ -33,8 +33,8 @@ pub(crate) async fn serve(connection: Connection, hub: Arc<Hub>, tokens: Option<
         certificate = shown.as_ref().map(|ClientCertificate { holder, expiry }| {
             CertificateRegistration::new(&hub, format!("{} {}", holder.role, holder.name), *expiry)
         });
-        let unknown = tokens.filter(|_| hub.settings.tls.is_some()).map_or(Caller::Trusted, Caller::Unknown);
-        let caller = shown.map_or(unknown, |shown| Caller::Certified(shown.holder));
+        let without_certificate = tokens.filter(|_| hub.settings.tls.is_some()).map_or(Caller::Trusted, Caller::Token);
+        let caller = shown.map_or(without_certificate, |shown| Caller::Certified(shown.holder));
         let agents = agents::Service { hub: hub.clone(), caller: caller.clone(), stop: stop.clone() };
         let tenants = tenancy::Service::new(hub.clone(), caller.clone(), stop.clone());
         let insight = insight::Service { hub: hub.clone(), caller: caller.clone(), stop: stop.clone() };

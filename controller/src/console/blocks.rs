@@ -2,9 +2,9 @@
 
 use super::{
     chart::Chart,
+    formatting::{NOTHING, count, or_nothing, url},
     pages::fleet::FleetDiagram,
     snippets::Snippet,
-    words::{NOTHING, count, or_nothing, url},
 };
 
 /// One section of a page, which `block.html` renders.

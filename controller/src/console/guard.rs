@@ -18,7 +18,7 @@ use llmgw_proto::envoy::{CLIENT_HEADER, CSRF_HEADER, MAX_FORM_BYTES};
 use llmgw_tenancy::secret;
 use subtle::ConstantTimeEq;
 
-use super::{blocks::Block, page::Page, words::url};
+use super::{blocks::Block, formatting::url, page::Page};
 use crate::{actor::logged_in, error::ApiError, hub::Hub, seed::random_seed, state::tenants::now, store::StoreError};
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \

@@ -2,13 +2,13 @@
 
 mod blocks;
 mod chart;
+mod formatting;
 mod guard;
 mod once;
 mod page;
 mod pages;
 mod routes;
 mod snippets;
-mod words;
 
 use std::sync::Arc;
 

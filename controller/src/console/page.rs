@@ -8,9 +8,9 @@ use tracing::warn;
 
 use super::{
     blocks::{Block, Cell, Form},
+    formatting::{sentence, url},
     guard::{ErrorPage, RequestContext},
     pages::assets,
-    words::{sentence, url},
 };
 use crate::{error::ApiError, state::tenants::RegistryError, store::StoreError};
 

@@ -19,17 +19,17 @@ const MAX_ITEMS: usize = 32;
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Condition {
-    /// What it is about.
+    /// The name of the condition, such as `Ready`.
     r#type: &'static str,
-    /// `True`, `False` or `Unknown`.
+    /// Whether the condition holds: `True`, `False` or `Unknown`.
     status: &'static str,
-    /// Why, in one word.
+    /// A one-word, machine-readable reason for the condition's status.
     reason: String,
-    /// Why, for people.
+    /// A human-readable explanation of the condition's status. It may be empty.
     message: String,
-    /// The generation that it is about.
+    /// The `metadata.generation` that the condition describes.
     observed_generation: Option<u64>,
-    /// When `status` last changed.
+    /// The time when the condition's `status` last changed.
     #[schemars(extend("format" = "date-time"))]
     last_transition_time: Option<String>,
 }
@@ -62,63 +62,63 @@ pub(super) fn wrong_namespace_message(home: &str) -> String {
     format!("llmgw runs only the Models in the namespace {home}")
 }
 
-/// How far the Model has come.
+/// The observed state of the Model.
 #[derive(Default, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct ModelStatus {
-    /// The generation that the controller has acted on.
+    /// The `metadata.generation` that the controller has acted on.
     observed_generation: u64,
-    /// `Accepted`: the spec is in force. `Available`: it can answer. `Ready`: it has all its replicas, none out of date.
+    /// The Model's conditions. `Accepted`: its spec is valid and applied. `Available`: it can answer requests. `Ready`: it has all its replicas, and none is out of date.
     conditions: Vec<Condition>,
-    /// Ready, Idle, Starting, Degraded, Failing or Unknown, as the console and the alerts have it.
+    /// The Model's health, as in the console and alerts: Ready, Idle, Starting, Degraded, Failing or Unknown.
     health: Option<&'static str>,
-    /// What clients send as `model`.
+    /// The name that clients send in a request's `model` field.
     served_name: Option<String>,
-    /// What the spec that is in force asks for, or the autoscaler.
+    /// The number of replicas that the applied spec or the autoscaler asks for.
     desired_replicas: u32,
-    /// Those that are starting or serving.
+    /// The number of replicas that are starting or serving.
     replicas: u32,
-    /// Those that are serving.
+    /// The number of replicas that are serving requests.
     ready_replicas: u32,
-    /// Those that are serving, and were made from this spec.
+    /// The number of serving replicas that match the Model's current spec.
     updated_replicas: u32,
-    /// Selects the pods that serve HTTP, for an autoscaler.
+    /// The label selector for the Model's pods that serve HTTP, for use by an autoscaler.
     selector: String,
-    /// Why each pool has no room for a replica that is lacking.
+    /// The reasons why a missing replica cannot be placed in each pool.
     placement: Option<Vec<String>>,
-    /// The revision that all replicas have, for each `hf://` or `s3://` source.
+    /// The revision of the weights that all replicas use, for each `hf://` or `s3://` source.
     revisions: Option<BTreeMap<String, String>>,
-    /// The nodes that are downloading its weights.
+    /// The progress of each node that is downloading the Model's weights.
     downloads: Option<Vec<Download>>,
-    /// The latest replica to fail since the profiles last changed.
+    /// The most recent replica failure since the Model's profiles last changed.
     last_failure: Option<Failure>,
-    /// When a replica is next tried, after a failure.
+    /// The time when the controller will next try to start a replica after a failure.
     retry_at: Option<String>,
 }
 
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 struct Download {
-    /// Its name.
+    /// The name of the node that is downloading the weights.
     node: String,
-    /// What it has so far.
+    /// The number of bytes downloaded so far.
     done_bytes: u64,
-    /// 0 until the files are listed.
+    /// The total size of the download in bytes, or 0 until the files have been listed.
     total_bytes: u64,
 }
 
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 struct Failure {
-    /// Its name.
+    /// The name of the replica that failed.
     replica: String,
-    /// Where the shard that failed was.
+    /// The node that ran the failed shard.
     node: String,
-    /// When it failed.
+    /// The time when the replica failed.
     time: Option<String>,
-    /// What went wrong, in the engine's words if it had any.
+    /// The cause of the failure, using the engine's own error message if there was one.
     message: String,
-    /// The end of that shard's log.
+    /// The last lines of the failed shard's log.
     log_tail: Vec<String>,
 }
 
@@ -181,21 +181,21 @@ impl ModelStatus {
     }
 }
 
-/// What the Pool holds.
+/// The observed state of the Pool.
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct PoolStatus {
-    /// The generation that the controller has acted on.
+    /// The `metadata.generation` that the controller has acted on.
     observed_generation: u64,
-    /// `Accepted`: the spec is in force. `Ready`: it also has a node that can be used.
+    /// The Pool's conditions. `Accepted`: its spec is valid and applied. `Ready`: it also has a usable node.
     conditions: Vec<Condition>,
-    /// Those that match it, and that no older Pool has taken.
+    /// The number of nodes that match the Pool and whose hardware no older Pool has claimed.
     nodes: usize,
-    /// On those nodes.
+    /// The number of GPUs of the Pool's class on its nodes.
     gpus: usize,
-    /// Those that a new replica could have.
+    /// The number of the Pool's GPUs that are available to a new replica.
     free_gpus: usize,
-    /// That were placed in it.
+    /// The number of replicas placed in the Pool.
     replicas: usize,
 }
 
@@ -221,41 +221,41 @@ impl PoolStatus {
     }
 }
 
-/// What was placed, and where. It never changes.
+/// What the replica runs and where it was placed. It cannot be changed.
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [{"rule": "self == oldSelf", "message": "cannot be changed; edit the Model"}]))]
 pub(super) struct ReplicaSpec {
-    /// The Model that owns it.
+    /// The name of the Model that owns the replica.
     pub(super) model: String,
-    /// The one of the Model's that it runs.
+    /// The name of the Model's profile that the replica runs.
     profile: String,
-    /// Differs between replicas whose engines were started differently.
+    /// A hash of the replica's workload. It differs between replicas whose engines are configured differently.
     revision: String,
-    /// Whose hardware it has.
+    /// The name of the Pool whose hardware the replica uses.
     pool: String,
-    /// Set when it has several nodes.
+    /// The network fabric that the replica uses. It is set when the replica needs one, as when it spans several nodes.
     fabric: Option<String>,
-    /// By rank. The pod of rank N is named REPLICA-N.
+    /// The nodes that the replica runs on, in rank order. The pod of rank N is named REPLICA-N.
     #[schemars(length(max = 256), inner(length(max = 253)))]
     nodes: Vec<String>,
-    /// On each of them.
+    /// The number of GPUs that the replica uses on each of its nodes.
     gpus_per_node: usize,
 }
 
-/// How it is doing.
+/// The observed state of the replica.
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct ReplicaStatus {
-    /// `Ready`: it gets requests.
+    /// The replica's conditions. `Ready`: it can receive requests.
     conditions: Vec<Condition>,
-    /// Pending, Starting, Ready, Unreachable, Draining, Stopping, Failed or Unknown.
+    /// The replica's state: Pending, Starting, Ready, Unreachable, Draining, Stopping, Failed or Unknown.
     state: &'static str,
-    /// It was made from the Model as that is now.
+    /// Whether the replica matches its Model's current spec.
     up_to_date: bool,
-    /// Where it serves.
+    /// The address at which the replica serves requests.
     endpoint: Option<String>,
-    /// By rank, as each agent last reported it.
+    /// The state of each of the replica's shards in rank order, as last reported by its node's agent.
     shard_states: Vec<&'static str>,
 }
 
@@ -276,59 +276,59 @@ pub(super) fn of_replica(view: ReplicaView) -> (ReplicaSpec, ReplicaStatus) {
     (ReplicaSpec { model, profile, revision, pool, fabric, nodes, gpus_per_node }, status)
 }
 
-/// What the node's agent has found.
+/// The node's hardware and state, as reported by its agent.
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct NodeStatus {
-    /// `Ready`: its agent is connected, and can probe the hardware. `FabricMismatch`: it does not seem to be on a fabric that it claims.
+    /// The node's conditions. `Ready`: its agent is connected and can probe the hardware. `FabricMismatch`: the node does not appear to be on a fabric that it is declared to be on.
     conditions: Vec<Condition>,
-    /// Ready, Unreachable, Lost or Unknown, and then any of Cordoned, Draining and Drained.
+    /// The node's state: Ready, Unreachable, Lost or Unknown, followed by Cordoned, Draining or Drained if one applies.
     state: String,
-    /// The number of each class, as in `8 x h100-80g`.
+    /// The number of GPUs of each class on the node, such as `8 x h100-80g`.
     classes: String,
-    /// Those that a new replica could have.
+    /// The number of the node's GPUs that are available to a new replica.
     free_gpus: usize,
-    /// Those that its ports are known to be on.
+    /// The network fabrics that the node is known to be attached to.
     fabrics: Vec<String>,
-    /// Those that it is in.
+    /// The pools that the node belongs to.
     pools: Vec<String>,
-    /// Those that have a shard here.
+    /// The replicas that have a shard on the node.
     replicas: Vec<String>,
-    /// Where its GPUs are known from: nvml, nvidia-smi, labels, pool, simulated or none.
+    /// The source of the node's GPU information: nvml, nvidia-smi, labels, pool, simulated or none.
     source: String,
-    /// NVIDIA's.
+    /// The version of the NVIDIA driver on the node.
     driver_version: Option<String>,
-    /// llmgw's.
+    /// The version of the llmgw agent on the node.
     agent_version: Option<String>,
-    /// In the order of their bus ids.
+    /// The node's GPUs, ordered by PCI bus ID.
     gpus: Vec<Gpu>,
-    /// InfiniBand and RoCE.
+    /// The node's InfiniBand and RoCE ports.
     ports: Vec<Port>,
 }
 
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 struct Gpu {
-    /// As the driver has it.
+    /// The GPU's UUID, as reported by the driver.
     uuid: String,
-    /// What a Pool and a profile call it.
+    /// The GPU's class, such as `h100-80g`, by which Pools and profiles select it.
     class: String,
-    /// The one that has it pinned.
+    /// The replica that this particular GPU is assigned to, if any.
     replica: Option<String>,
-    /// Why it is not used.
+    /// The reason why the GPU cannot be used, if any.
     problem: Option<String>,
 }
 
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 struct Port {
-    /// The device and the port's number.
+    /// The port's device name and port number, such as `mlx5_0:1`.
     name: String,
-    /// It is up.
+    /// Whether the port's link is up.
     active: bool,
-    /// Rounded down.
+    /// The port's link rate in gigabits per second, rounded down.
     rate_gbps: Option<u32>,
-    /// From a Pool, or from the agent's settings.
+    /// The fabric that the port is on, according to a Pool or the agent's settings.
     fabric: Option<String>,
 }
 

@@ -169,7 +169,7 @@ impl Store {
     }
 
     /// Runs `work` with a timeout, so that a database that hangs does not block every later write.
-    pub(crate) async fn within<T>(
+    pub(crate) async fn with_timeout<T>(
         &self,
         time_limit: Duration,
         work: impl Future<Output = Result<T, StoreError>>,

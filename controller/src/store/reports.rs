@@ -126,12 +126,17 @@ impl Store {
         };
         let entries =
             self.latest(&select("audit", "revision DESC, step DESC"), values(), limit, read_audit_entry).await?;
-        let early = self.latest(&select("early_audit", "at DESC"), values(), limit, read_audit_entry).await?;
-        Ok(merged(early, entries, limit, |entry| entry.at))
+        let without_teams = self.latest(&select("early_audit", "at DESC"), values(), limit, read_audit_entry).await?;
+        Ok(merged(without_teams, entries, limit, |entry| entry.at))
     }
 
     /// Adds audit entries to a store without teams. An entry in the `audit` table would make the store seem in use.
-    pub(crate) async fn add_early_audit(&self, actor: &str, notes: &[Note], now: Millis) -> Result<(), StoreError> {
+    pub(crate) async fn add_audit_without_teams(
+        &self,
+        actor: &str,
+        notes: &[Note],
+        now: Millis,
+    ) -> Result<(), StoreError> {
         let row = |note: &Note| {
             [
                 now.into(),

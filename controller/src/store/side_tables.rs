@@ -5,6 +5,7 @@ use super::{Store, StoreError, rows::query, traffic};
 
 const STATEMENTS: [&str; 6] = [
     "CREATE TABLE IF NOT EXISTS runtime_state (name TEXT PRIMARY KEY, json TEXT NOT NULL)",
+    // Holds the audit entries that were made while the store had no teams.
     "CREATE TABLE IF NOT EXISTS early_audit (at BIGINT NOT NULL, actor TEXT NOT NULL, action TEXT NOT NULL, \
      subject TEXT NOT NULL, detail TEXT NOT NULL)",
     "CREATE TABLE IF NOT EXISTS request_errors (at BIGINT NOT NULL, request_id TEXT NOT NULL, key_path TEXT NOT NULL, \

@@ -57,7 +57,7 @@ impl Store {
                 remove_progress(&mut transaction, &request, &mut hours).await?;
             }
             let unfinished = Some(record).filter(|record| record.status == UNFINISHED_STATUS);
-            stored.progress.push((request, unfinished.map(|record| Amount(sums_of(record)[6]))));
+            stored.progress.push((request, unfinished.map(cost_of)));
             records.extend(unfinished);
         }
 
@@ -253,8 +253,13 @@ fn sums_of(record: &UsageRecord) -> [i64; 7] {
         tokens(record.prompt_tokens),
         tokens(record.cached_tokens),
         tokens(record.completion_tokens),
-        record.cost.clamp(0, Amount::MAX.0),
+        cost_of(record).0,
     ]
+}
+
+/// Returns the record's cost, clamped to the valid range.
+fn cost_of(record: &UsageRecord) -> Amount {
+    Amount(record.cost.clamp(0, Amount::MAX.0))
 }
 
 fn request_row(record: &UsageRecord, at: Millis, sums: &[i64; 7]) -> impl Iterator<Item = Cell> {

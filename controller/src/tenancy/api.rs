@@ -61,7 +61,7 @@ pub(crate) fn router() -> Router<Arc<Hub>> {
 async fn list(ApiCall { hub, actor, input, .. }: ApiCall<ScopeQuery>) -> Result<List<ScopeView>, ApiError> {
     let ScopeQuery { level, under, all } = input;
     hub.tenants.loaded().await?;
-    let under = actor.within_reach(&hub.tenants, under)?;
+    let under = actor.authorize_path(&hub.tenants, under)?;
     let last_uses = if level == Level::Key { hub.tenants.store.last_uses(None).await? } else { Default::default() };
 
     let state = hub.tenants.state.lock();
@@ -152,7 +152,7 @@ async fn show_limits(ApiCall { hub, actor, input, .. }: ApiCall<PathQuery>) -> R
     let PathQuery { path } = input;
     let models = hub.publisher.models();
     hub.tenants.loaded().await?;
-    actor.within_reach(&hub.tenants, Some(path.clone()))?;
+    actor.authorize_path(&hub.tenants, Some(path.clone()))?;
     let state = hub.tenants.state.lock();
     let entry = state.tree.find(&path).ok_or_else(|| RegistryError::from(TenancyError::NotFound(path.clone())))?;
     let mut view = views::limits_view(&state, entry, &models, now());

@@ -43,7 +43,7 @@ const LINE_TIMEOUT: Duration = Duration::from_secs(20);
 /// Narrows a query to what the caller may see.
 async fn authorise(query: &mut ReportQuery, tenants: &TenantRegistry, actor: &Actor) -> Result<(), ApiError> {
     tenants.loaded().await?;
-    query.under = actor.within_reach(tenants, query.under.take())?;
+    query.under = actor.authorize_path(tenants, query.under.take())?;
     Ok(check_path(query, tenants)?)
 }
 

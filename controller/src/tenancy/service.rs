@@ -53,7 +53,7 @@ impl Service {
     /// pod is deleted.
     fn gateway_name(&self, claimed: &str) -> String {
         match (&self.caller, self.authenticated_name.get()) {
-            (Caller::Unknown(_), Some(Some(pod))) => format!("{POD_PREFIX}{pod}"),
+            (Caller::Token(_), Some(Some(pod))) => format!("{POD_PREFIX}{pod}"),
             _ => claimed.into(),
         }
     }

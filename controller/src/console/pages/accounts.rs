@@ -5,13 +5,13 @@ use llmgw_controller_core::tenancy::{Account, AccountError, AccountStatus, Amend
 use llmgw_tenancy::Period;
 use serde::Deserialize;
 
-use super::{ContextExtension, Posted, keys::budget_cell, parse_field, reach};
+use super::{ContextExtension, Posted, keys::budget_cell, parse_field, visible_root};
 use crate::{
     console::{
         blocks::{Block, Button, Cell, Field, Form, Table, paged},
+        formatting::{date, money, url},
         guard::RequestContext,
         page::{Page, PageResult, done},
-        words::{date, money, url},
     },
     error::ApiError,
     handler::Params,
@@ -62,7 +62,7 @@ enum AccountAction {
 pub(in crate::console) async fn list(Extension(context): ContextExtension, query: Params<Search>) -> PageResult {
     let Query(Search { find, page: number }) = query?;
     let me = context.me()?;
-    let team = reach(&context)?;
+    let team = visible_root(&context)?;
     let wanted = find.trim().to_lowercase();
     let (table, pager) = context.hub.tenants.read(|tree, spending| {
         let is_wanted = |account: &Account| {

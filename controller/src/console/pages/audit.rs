@@ -10,8 +10,8 @@ use super::{ContextExtension, parse_field};
 use crate::{
     console::{
         blocks::{Block, Cell, Field, Form, Table},
+        formatting::time,
         page::{Page, PageResult},
-        words::time,
     },
     handler::Params,
     store::Filter,

@@ -6,7 +6,7 @@ use llmgw_tenancy::{Path, instant};
 use crate::{
     console::{
         blocks::{Block, Cell, Table, Tone},
-        words::{exact_money, money, time, url},
+        formatting::{exact_money, money, time, url},
     },
     hub::Hub,
 };

@@ -8,8 +8,8 @@ use super::ContextExtension;
 use crate::{
     console::{
         blocks::{Block, Button, Cell, Table, Tone},
+        formatting::{sentence, url},
         page::{Page, PageResult},
-        words::{sentence, url},
     },
     handler::Params,
 };

@@ -9,12 +9,12 @@ use llmgw_controller_core::{
 use llmgw_tenancy::{Level, Millis, Period};
 use serde::Deserialize;
 
-use super::{ContextExtension, non_empty, parse_time_field, within_reach};
+use super::{ContextExtension, authorize_path, non_empty, parse_time_field};
 use crate::{
     console::{
         blocks::{Field, Form},
+        formatting::date,
         page::PageResult,
-        words::date,
     },
     error::ApiError,
     handler::Params,
@@ -71,7 +71,7 @@ pub(in crate::console) async fn download(
     if from >= to {
         return Err(ApiError::Invalid("the first day must not be after the last").into());
     }
-    let filter = Filter { from, to, under: within_reach(&context, &form.under)?, model: None };
+    let filter = Filter { from, to, under: authorize_path(&context, &form.under)?, model: None };
     let groups = ReportQuery {
         level: chosen::<Level>(&form.level)?,
         period: chosen::<Interval>(&form.interval)?,

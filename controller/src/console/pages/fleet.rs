@@ -10,8 +10,8 @@ use super::ContextExtension;
 use crate::{
     console::{
         blocks::{Block, Field, Form, Tone, paged},
+        formatting::{UNKNOWN, count, part_of, url},
         page::{Page, PageResult},
-        words::{UNKNOWN, count, part_of, url},
     },
     handler::Params,
 };

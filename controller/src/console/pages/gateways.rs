@@ -8,8 +8,8 @@ use super::{ContextExtension, MAX_ROWS};
 use crate::{
     console::{
         blocks::{Cell, Table, Tone},
+        formatting::{count, date, sentence},
         page::{Page, PageResult},
-        words::{count, date, sentence},
     },
     insight::checkup,
 };

@@ -13,9 +13,9 @@ use super::{
 use crate::{
     console::{
         blocks::{Block, Button, Cell, Field, Form, Table},
+        formatting::{NOTHING, ago, date, exact_money, money},
         guard::RequestContext,
         page::{Page, PageResult, done},
-        words::{NOTHING, ago, date, exact_money, money},
     },
     error::ApiError,
     state::tenants::now,

@@ -17,10 +17,10 @@ use super::ContextExtension;
 use crate::{
     console::{
         blocks::{Block, Cell, Table},
+        formatting::{count, exact_money, url},
         guard::RequestContext,
         page::{Page, PageResult},
         snippets::{DEFAULT_CONTEXT_TOKENS, for_agents, for_sdks},
-        words::{count, exact_money, url},
     },
     error::ApiError,
     handler::Params,

@@ -10,7 +10,7 @@ use super::keys::budget_cell;
 use crate::{
     console::{
         blocks::{Cell, Table},
-        words::{NOTHING, UNKNOWN, count, exact_money, money, time},
+        formatting::{NOTHING, UNKNOWN, count, exact_money, money, time},
     },
     hub::Hub,
     insight::limit_uses,

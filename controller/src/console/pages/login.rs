@@ -17,9 +17,9 @@ use crate::{
     actor::logged_in,
     console::{
         blocks::{Block, Field, Form},
+        formatting::url,
         guard::RequestContext,
         page::{Page, PageResult, done},
-        words::url,
     },
     error::ApiError,
     handler::Params,

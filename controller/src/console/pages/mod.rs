@@ -71,13 +71,13 @@ fn parse_time_field(text: &str) -> Result<Option<Millis>, ApiError> {
 }
 
 /// Returns the highest path that the user may see: a team admin's team or a member's project. `None` means everything.
-fn reach(context: &RequestContext) -> Result<Option<Path>, ApiError> {
-    actor::within_reach(&context.hub.tenants, context.me()?, None)
+fn visible_root(context: &RequestContext) -> Result<Option<Path>, ApiError> {
+    actor::authorize_path(&context.hub.tenants, context.me()?, None)
 }
 
-/// Parses `under` and checks that the user may see it. If it is empty, returns the same as [`reach`].
-fn within_reach(context: &RequestContext, under: &str) -> Result<Option<Path>, ApiError> {
-    let Some(under) = actor::within_reach(&context.hub.tenants, context.me()?, parse_field(under)?)? else {
+/// Parses `under` and checks that the user may see it. If it is empty, returns the same as [`visible_root`].
+fn authorize_path(context: &RequestContext, under: &str) -> Result<Option<Path>, ApiError> {
+    let Some(under) = actor::authorize_path(&context.hub.tenants, context.me()?, parse_field(under)?)? else {
         return Ok(None);
     };
     // A mistyped path must give an error, or it would look like a path without requests.

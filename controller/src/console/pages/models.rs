@@ -13,9 +13,9 @@ use super::{ContextExtension, Named, Posted, change_fleet};
 use crate::{
     console::{
         blocks::{Block, Button, Cell, Table, Tone, paged},
+        formatting::{NOTHING, ago, count, rate, sentence, time, url},
         guard::RequestContext,
         page::{Page, PageResult, done},
-        words::{NOTHING, ago, count, rate, sentence, time, url},
     },
     handler::{Params, read_log},
     insight::current_activity,

@@ -16,9 +16,9 @@ use super::{
 use crate::{
     console::{
         blocks::{Block, Button, Cell, Table, Tone},
+        formatting::{rate, sentence, url},
         guard::RequestContext,
         page::{Page, PageResult, done},
-        words::{rate, sentence, url},
     },
     handler::Params,
 };

@@ -16,8 +16,8 @@ use super::{ContextExtension, budgets, traffic};
 use crate::{
     console::{
         blocks::{Block, Problem, Tone},
+        formatting::{UNKNOWN, count, part_of, rate, url},
         page::{Page, PageResult},
-        words::{UNKNOWN, count, part_of, rate, url},
     },
     hub::Hub,
     insight::{checkup, current_activity},

@@ -8,13 +8,13 @@ use llmgw_proto::UNFINISHED_STATUS;
 use llmgw_tenancy::{Millis, Path};
 use serde::Deserialize;
 
-use super::{ContextExtension, non_empty, parse_field, parse_time_field, reach, within_reach};
+use super::{ContextExtension, authorize_path, non_empty, parse_field, parse_time_field, visible_root};
 use crate::{
     console::{
         blocks::{Block, Cell, Field, Form, Table, Tone},
+        formatting::{NOTHING, count, field_time, latency, money, percent, time, url},
         guard::RequestContext,
         page::{Page, PageResult},
-        words::{NOTHING, count, field_time, latency, money, percent, time, url},
     },
     error::ApiError,
     handler::Params,
@@ -81,7 +81,7 @@ impl Search {
             return Err(ApiError::Invalid("the start must be before the end"));
         }
         let to = self.before.or(to).unwrap_or(Millis::MAX);
-        let filter = Filter { from, to, under: within_reach(context, &self.under)?, model: non_empty(&self.model) };
+        let filter = Filter { from, to, under: authorize_path(context, &self.under)?, model: non_empty(&self.model) };
         Ok(RequestSearch {
             filter,
             id: non_empty(&self.id),
@@ -135,8 +135,8 @@ async fn list(context: &RequestContext, search: &Search) -> Result<Vec<Block>, A
         ["Request", "Time (UTC)", "Key", "Model", "Status", "Why", "Input", "Output", "Queued", "First token", "Took"];
     let nothing =
         if search.from.is_empty() && search.to.is_empty() { "None in the last day." } else { "None in this time." };
-    let reach = reach(context)?;
-    let table = Table::new("", &headings, requests.iter().map(|request| row(request, reach.as_ref())), nothing);
+    let visible_root = visible_root(context)?;
+    let table = Table::new("", &headings, requests.iter().map(|request| row(request, visible_root.as_ref())), nothing);
     let has_estimate = requests.iter().any(|request| request.estimated);
     let note = has_estimate
         .then(|| Block::Note("≈ marks an estimate, for a request whose engine gave no final count.".into()));
@@ -147,12 +147,12 @@ async fn list(context: &RequestContext, search: &Search) -> Result<Vec<Block>, A
 }
 
 async fn find(context: &RequestContext, search: &Search, id: &str) -> Result<Vec<Block>, ApiError> {
-    let reach = reach(context)?;
-    let is_within_reach = |request: &Explanation| {
+    let visible_root = visible_root(context)?;
+    let is_visible = |request: &Explanation| {
         let key = request.key.as_ref().and_then(|key| key.parse::<Path>().ok());
-        reach.as_ref().is_none_or(|top| key.is_some_and(|key| key.is_within(top)))
+        visible_root.as_ref().is_none_or(|top| key.is_some_and(|key| key.is_within(top)))
     };
-    let recent = explain(&context.hub, id).await.filter(is_within_reach);
+    let recent = explain(&context.hub, id).await.filter(is_visible);
     // If the picker says that the request is unfinished or never queued, the store is skipped: searching for a usage
     // record that does not exist would scan a whole day.
     let may_be_stored = recent.as_ref().is_none_or(|request| request.finished && request.queue.is_some());
@@ -171,13 +171,13 @@ async fn find(context: &RequestContext, search: &Search, id: &str) -> Result<Vec
     Ok(blocks)
 }
 
-fn row(request: &RequestRecord, reach: Option<&Path>) -> Vec<Cell> {
+fn row(request: &RequestRecord, visible_root: Option<&Path>) -> Vec<Cell> {
     let at = request.at.0;
     let link = url(
         "/console/requests",
         &[("id", &request.request_id), ("from", &field_time(at)), ("to", &field_time(at + 60_000))],
     );
-    let key = reach.and_then(|top| request.key.strip_prefix(&format!("{top}/"))).unwrap_or(&request.key);
+    let key = visible_root.and_then(|top| request.key.strip_prefix(&format!("{top}/"))).unwrap_or(&request.key);
     let why = [&request.reason, &request.code].into_iter().flatten().find(|why| !why.is_empty());
     let took = |millis: Option<i64>| Cell::number(millis.map(|millis| latency(millis as f64)));
     vec![

@@ -19,9 +19,9 @@ use crate::{
     access::people::confirmation_of,
     console::{
         blocks::{Block, Cell, Field, Form},
+        formatting::url,
         guard::RequestContext,
         page::{Page, PageResult, done},
-        words::url,
     },
     error::ApiError,
     handler::Params,

@@ -8,14 +8,14 @@ use llmgw_controller_core::traffic::history::{MINUTE, OTHER, RESOLUTIONS, Sums};
 use llmgw_tenancy::{Level, Millis};
 use serde::Deserialize;
 
-use super::{ContextExtension, non_empty, parse_time_field, within_reach};
+use super::{ContextExtension, authorize_path, non_empty, parse_time_field};
 use crate::{
     console::{
         blocks::{Block, Cell, Field, Form, Table},
         chart::{Chart, Unit},
+        formatting::{count, field_time, latency, percent, url},
         guard::RequestContext,
         page::{Page, PageResult},
-        words::{count, field_time, latency, percent, url},
     },
     error::ApiError,
     handler::Params,
@@ -121,7 +121,7 @@ pub(in crate::console) async fn show(Extension(context): ContextExtension, query
 async fn history(context: &RequestContext, selection: &Selection) -> Result<[Block; 2], ApiError> {
     let store = &context.hub.tenants.store;
     let filter = selection.filter()?;
-    if within_reach(context, &selection.team)?.is_some_and(|path| path.level() != Level::Team) {
+    if authorize_path(context, &selection.team)?.is_some_and(|path| path.level() != Level::Team) {
         return Err(ApiError::Invalid("a team is written as ORG/TEAM"));
     }
     let groups = store.traffic_by(&filter, selection.by).await?;

@@ -8,14 +8,14 @@ use llmgw_controller_core::tenancy::{Spending, Tree};
 use llmgw_tenancy::{Amount, Level, Millis, Path, Period};
 use serde::Deserialize;
 
-use super::{ContextExtension, MAX_ROWS, budgets, export, keys, reach, within_reach};
+use super::{ContextExtension, MAX_ROWS, authorize_path, budgets, export, keys, visible_root};
 use crate::{
     console::{
         blocks::{Block, Cell, Field, Form, Table},
         chart::{Chart, Unit},
+        formatting::{count, money, percent, url},
         guard::RequestContext,
         page::{Page, PageResult},
-        words::{count, money, percent, url},
     },
     handler::Params,
     state::tenants::now,
@@ -40,8 +40,8 @@ pub(in crate::console) async fn show(Extension(context): ContextExtension, query
     let Query(Selection { under, period }) = query?;
     let tenants = &context.hub.tenants;
     let now = now();
-    let reach = reach(&context)?;
-    let under = within_reach(&context, &under)?;
+    let visible_root = visible_root(&context)?;
+    let under = authorize_path(&context, &under)?;
     let (from, to, interval) = time_range(&period, now);
     let filter = Filter { from, to, under: under.clone(), model: None };
     let level = level_below(under.as_ref());
@@ -51,7 +51,8 @@ pub(in crate::console) async fn show(Extension(context): ContextExtension, query
     let keys = key_table(&context, under.as_ref()).await?;
     let link = |path: &str| url("/console/usage", &[("under", path), ("period", &period)]);
     let by_owner = tenants.read(|tree, spending| owner_table(tree, spending, under.as_ref(), owners, link));
-    let up_link = under.as_ref().filter(|path| Some(*path) != reach.as_ref()).map(|path| link_to_parent(path, link));
+    let up_link =
+        under.as_ref().filter(|path| Some(*path) != visible_root.as_ref()).map(|path| link_to_parent(path, link));
     let (notices, by_label) = match &under {
         Some(path) if path.level() > Level::Org => {
             (budgets::notices(&context.hub, path), label_tables(&tenants.store, &filter).await?)

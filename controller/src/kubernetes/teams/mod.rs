@@ -26,15 +26,15 @@ use crate::{
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// Whether the Team is in force.
+/// The observed state of the Team.
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct TeamStatus {
-    /// The generation that the controller has acted on.
+    /// The `metadata.generation` that the controller has acted on.
     observed_generation: u64,
-    /// `Ready`: the spec is in force, and every key is in its Secret.
+    /// The Team's conditions. `Ready`: its spec is applied, and every key has been written to its Secret.
     conditions: Vec<Condition>,
-    /// The team's name for `llmgw ctl`.
+    /// The path that identifies the team in `llmgw ctl` commands.
     path: Option<String>,
 }
 

@@ -70,7 +70,10 @@ pub(super) async fn keep_storing(tenants: &TenantRegistry) -> Infallible {
 async fn store(tenants: &TenantRegistry, actor: &str, notes: &[Note]) -> Result<(), RegistryError> {
     if tenants.read(|tree, _| tree.entries().next().is_none()) {
         let _writer = tenants.lock_writer().await?;
-        return Ok(tenants.store.within(WRITE_TIMEOUT, tenants.store.add_early_audit(actor, notes, now())).await?);
+        return Ok(tenants
+            .store
+            .with_timeout(WRITE_TIMEOUT, tenants.store.add_audit_without_teams(actor, notes, now()))
+            .await?);
     }
     let edit = tenants.edit(actor, |editor| {
         for note in notes {

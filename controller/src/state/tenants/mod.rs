@@ -232,14 +232,14 @@ impl TenantRegistry {
         let is_loaded = *self.is_loaded.borrow();
         // This query fails on a store that has been emptied. That is not an error here, and leads to a reload.
         let revision = async { Ok(self.store.revision().await.ok()) };
-        if is_loaded && self.store.within(WRITE_TIMEOUT, revision).await? == Some(known.revision) {
+        if is_loaded && self.store.with_timeout(WRITE_TIMEOUT, revision).await? == Some(known.revision) {
             return Ok(());
         }
-        self.store.within(READ_ALL_TIMEOUT, self.store.migrate()).await?;
-        let (tree, version) = self.store.within(READ_ALL_TIMEOUT, self.store.tree()).await?;
-        let charges = self.store.within(READ_ALL_TIMEOUT, self.store.charges(now())).await?;
+        self.store.with_timeout(READ_ALL_TIMEOUT, self.store.migrate()).await?;
+        let (tree, version) = self.store.with_timeout(READ_ALL_TIMEOUT, self.store.tree()).await?;
+        let charges = self.store.with_timeout(READ_ALL_TIMEOUT, self.store.charges(now())).await?;
         if !is_loaded || version.is_blank() {
-            self.store.within(READ_ALL_TIMEOUT, upkeep::load_saved_state(self)).await?;
+            self.store.with_timeout(READ_ALL_TIMEOUT, upkeep::load_saved_state(self)).await?;
         }
         let has_had_store = !known.is_blank() || self.store.marker.exists().await;
         if !version.is_blank() && version.store_id != known.store_id {
@@ -289,7 +289,7 @@ impl TenantRegistry {
     }
 
     async fn write<T>(&self, work: impl Future<Output = Result<T, StoreError>>) -> Result<T, StoreError> {
-        track_health(self.store.within(WRITE_TIMEOUT, work).await, &self.cannot_write, "written to")
+        track_health(self.store.with_timeout(WRITE_TIMEOUT, work).await, &self.cannot_write, "written to")
     }
 
     /// Runs a short query on the tables other than the tree. It takes the write lock, so it waits for a restore.
@@ -299,7 +299,7 @@ impl TenantRegistry {
     ) -> Result<T, RegistryError> {
         let _writer = self.lock_writer().await?;
         self.refuse_if_lost()?;
-        Ok(self.store.within(WRITE_TIMEOUT, work).await?)
+        Ok(self.store.with_timeout(WRITE_TIMEOUT, work).await?)
     }
 
     /// Returns the change that `edit` would make, without applying it.
@@ -423,7 +423,7 @@ impl TenantRegistry {
         self.records_stored.fetch_add(stored.records as u64, Ordering::Relaxed);
         // A repeated batch may have been stored by another controller, so this one has not counted it.
         let recounted = if needed_recount || stored.had_repeats {
-            Some(self.store.within(READ_ALL_TIMEOUT, self.store.charges(now())).await?)
+            Some(self.store.with_timeout(READ_ALL_TIMEOUT, self.store.charges(now())).await?)
         } else {
             None
         };

@@ -67,7 +67,7 @@ async fn store_relation(tenants: &TenantRegistry, known: StoreVersion) -> Result
     if tenants.state.lock().has_been_at(known) {
         return Ok(StoreRelation::Known);
     }
-    let lineage = tenants.store.within(WRITE_TIMEOUT, tenants.store.lineage(known)).await?;
+    let lineage = tenants.store.with_timeout(WRITE_TIMEOUT, tenants.store.lineage(known)).await?;
     let store_relation = lineage.store_relation(known);
     if store_relation == StoreRelation::StoreLost {
         tenants.set_lost(lineage.version);
@@ -82,8 +82,10 @@ pub(crate) async fn take_offer(tenants: &TenantRegistry, offer: Offer) -> Result
     match store_relation(tenants, offer.version).await? {
         StoreRelation::Known => {}
         StoreRelation::GatewayAhead => {
-            let newer_here =
-                tenants.store.within(READ_ALL_TIMEOUT, tenants.store.subjects_since(offer.version.changed_at)).await?;
+            let newer_here = tenants
+                .store
+                .with_timeout(READ_ALL_TIMEOUT, tenants.store.subjects_since(offer.version.changed_at))
+                .await?;
             let (mut change, carried) = tenants.read(|tree, _| {
                 let mut recovery = Recovery::new(tree, &[], now())?;
                 recovery.learn_from_gateway(offer.scopes, |path| newer_here.contains(&**path.text()));

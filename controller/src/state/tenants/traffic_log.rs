@@ -42,14 +42,14 @@ async fn store(tenants: &TenantRegistry) {
     let store = &tenants.store;
     let Ok(_writer) = tenants.lock_writer().await else { return };
     let rows = log.history.lock().take();
-    if !rows.is_empty() && store.within(WRITE_TIMEOUT, store.add_traffic(&rows)).await.is_err() {
+    if !rows.is_empty() && store.with_timeout(WRITE_TIMEOUT, store.add_traffic(&rows)).await.is_err() {
         let mut history = log.history.lock();
         for (key, sums) in rows {
             history.add_row(key, sums);
         }
     }
     let errors = Vec::from(std::mem::take(&mut *log.errors.lock()));
-    if !errors.is_empty() && store.within(WRITE_TIMEOUT, store.add_errors(&errors, now())).await.is_err() {
+    if !errors.is_empty() && store.with_timeout(WRITE_TIMEOUT, store.add_errors(&errors, now())).await.is_err() {
         log.add_errors(errors);
     }
 }
@@ -57,12 +57,12 @@ async fn store(tenants: &TenantRegistry) {
 pub(super) async fn prune(tenants: &TenantRegistry) {
     let store = &tenants.store;
     while let Ok(writer) = tenants.lock_writer().await
-        && let Ok(true) = store.within(WRITE_TIMEOUT, store.prune_traffic(now())).await
+        && let Ok(true) = store.with_timeout(WRITE_TIMEOUT, store.prune_traffic(now())).await
     {
         drop(writer);
         sleep(TICK / 5).await;
     }
     if let Ok(_writer) = tenants.lock_writer().await {
-        let _ = store.within(WRITE_TIMEOUT, store.prune_errors(now())).await;
+        let _ = store.with_timeout(WRITE_TIMEOUT, store.prune_errors(now())).await;
     }
 }

@@ -77,7 +77,7 @@ async fn refill_reserve(tenants: &TenantRegistry) {
 
 async fn save_runtime_state(tenants: &TenantRegistry, name: &'static str, json: String, saved: &mut String) {
     if let Ok(_writer) = tenants.lock_writer().await
-        && tenants.store.within(WRITE_TIMEOUT, tenants.store.save_runtime_state(name, json.clone())).await.is_ok()
+        && tenants.store.with_timeout(WRITE_TIMEOUT, tenants.store.save_runtime_state(name, json.clone())).await.is_ok()
     {
         *saved = json;
     }
@@ -87,7 +87,8 @@ async fn save_runtime_state(tenants: &TenantRegistry, name: &'static str, json: 
 /// to another controller that shares the store.
 async fn merge_stored_confirmations(tenants: &TenantRegistry) {
     if !tenants.gateways.away().is_empty()
-        && let Ok(Some(stored)) = tenants.store.within(WRITE_TIMEOUT, tenants.store.load_runtime_state(GATEWAYS)).await
+        && let Ok(Some(stored)) =
+            tenants.store.with_timeout(WRITE_TIMEOUT, tenants.store.load_runtime_state(GATEWAYS)).await
     {
         tenants.gateways.change(|gateways| gateways.take_confirmations(&stored));
     }
@@ -101,7 +102,7 @@ pub(super) async fn keep_pruning(tenants: &TenantRegistry) -> Infallible {
     loop {
         let [requests, hours] = [usage.retention, usage.hourly_retention].map(|age| now().saturating_sub(millis(age)));
         while let Ok(writer) = tenants.lock_writer().await
-            && let Ok(true) = store.within(WRITE_TIMEOUT, store.prune(requests, hours)).await
+            && let Ok(true) = store.with_timeout(WRITE_TIMEOUT, store.prune(requests, hours)).await
         {
             drop(writer);
             sleep(TICK / 5).await;
@@ -115,14 +116,14 @@ pub(super) async fn keep_pruning(tenants: &TenantRegistry) -> Infallible {
 /// Limits the request records after `since` to `usage.maxRequests`. `pruned_until` avoids scanning the same rows again.
 async fn prune_largest_teams(tenants: &TenantRegistry, since: Millis, pruned_until: &mut BTreeMap<ScopeId, Millis>) {
     let store = &tenants.store;
-    let Ok(counts) = store.within(READ_ALL_TIMEOUT, store.hourly_counts(since)).await else { return };
+    let Ok(counts) = store.with_timeout(READ_ALL_TIMEOUT, store.hourly_counts(since)).await else { return };
     let oldest_kept = oldest_hours_kept(counts, tenants.settings.usage.max_requests);
     pruned_until.retain(|team, _| oldest_kept.contains_key(team));
     for (team, end) in oldest_kept {
         let start = pruned_until.entry(team).or_insert(since);
         while *start < end {
             let Ok(writer) = tenants.lock_writer().await else { return };
-            let Ok(next) = store.within(WRITE_TIMEOUT, store.prune_team(team, *start..end)).await else { return };
+            let Ok(next) = store.with_timeout(WRITE_TIMEOUT, store.prune_team(team, *start..end)).await else { return };
             *start = next;
             drop(writer);
             sleep(TICK / 5).await;

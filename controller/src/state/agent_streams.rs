@@ -11,25 +11,25 @@ const MAX_LOG_READS: usize = 16;
 
 /// The agents' open streams, by node name.
 #[derive(Default)]
-pub(crate) struct Sessions(HashMap<String, Session>);
+pub(crate) struct AgentStreams(HashMap<String, AgentStream>);
 
-struct Session {
+struct AgentStream {
     id: u64,
     outbox: mpsc::Sender<ToAgent>,
     log_reads: HashMap<u64, oneshot::Sender<LogLines>>,
     end: CancellationToken,
 }
 
-impl Sessions {
+impl AgentStreams {
     /// Registers a node's stream, and ends its earlier stream if there is one.
     pub(crate) fn open(&mut self, node: &str, id: u64, outbox: mpsc::Sender<ToAgent>, end: CancellationToken) {
-        if let Some(replaced) = self.0.insert(node.into(), Session { id, outbox, log_reads: HashMap::new(), end }) {
+        if let Some(replaced) = self.0.insert(node.into(), AgentStream { id, outbox, log_reads: HashMap::new(), end }) {
             replaced.end.cancel();
         }
     }
 
     pub(crate) fn is_current(&self, node: &str, id: u64) -> bool {
-        self.0.get(node).is_some_and(|session| session.id == id)
+        self.0.get(node).is_some_and(|stream| stream.id == id)
     }
 
     /// Removes a node's stream. Returns false if a newer stream has replaced it.
@@ -38,26 +38,26 @@ impl Sessions {
     }
 
     pub(crate) fn command(&mut self, node: &str, command: Command) {
-        let Some(session) = self.0.get(node).filter(|session| !session.end.is_cancelled()) else { return };
-        if session.outbox.try_send(ToAgent::Command(command.into())).is_err() {
-            session.end.cancel();
+        let Some(stream) = self.0.get(node).filter(|stream| !stream.end.is_cancelled()) else { return };
+        if stream.outbox.try_send(ToAgent::Command(command.into())).is_err() {
+            stream.end.cancel();
         }
     }
 
     /// `None` if the agent is not connected, or has too many reads under way.
     pub(crate) fn read_logs(&mut self, node: &str, read: ReadLogs) -> Option<oneshot::Receiver<LogLines>> {
-        let session = self.0.get_mut(node)?;
-        session.log_reads.retain(|_, reader| !reader.is_closed());
-        let permit = session.outbox.try_reserve().ok().filter(|_| session.log_reads.len() < MAX_LOG_READS)?;
+        let stream = self.0.get_mut(node)?;
+        stream.log_reads.retain(|_, reader| !reader.is_closed());
+        let permit = stream.outbox.try_reserve().ok().filter(|_| stream.log_reads.len() < MAX_LOG_READS)?;
         let (reply, answer) = oneshot::channel();
-        session.log_reads.insert(read.request, reply);
+        stream.log_reads.insert(read.request, reply);
         permit.send(ToAgent::ReadLogs(read));
         Some(answer)
     }
 
     pub(crate) fn deliver_logs(&mut self, node: &str, id: u64, lines: LogLines) {
-        let session = self.0.get_mut(node).filter(|session| session.id == id);
-        if let Some(reader) = session.and_then(|session| session.log_reads.remove(&lines.request)) {
+        let stream = self.0.get_mut(node).filter(|stream| stream.id == id);
+        if let Some(reader) = stream.and_then(|stream| stream.log_reads.remove(&lines.request)) {
             let _ = reader.send(lines);
         }
     }
