@@ -18,14 +18,14 @@ const DEFAULT_SUBNET_PREFIX: u64 = 0xfe80 << 48;
 ]))]
 #[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "a mapping such as {name: ib-a, hcas: [mlx5_0]}")]
 pub struct FabricLabel {
-    /// Nodes whose ports have the same name are trusted to reach one another.
+    /// The fabric's name. Nodes whose ports have the same fabric name are trusted to reach one another.
     #[schemars(length(max = 253), pattern(OBJECT_NAME_PATTERN))]
     pub name: String,
-    /// `mlx5_0` for every port of a device, or `mlx5_0:2` for one.
+    /// The RDMA devices on this fabric: `mlx5_0` for every port of a device, or `mlx5_0:2` for one port.
     #[serde(default)]
     #[schemars(inner(pattern(r"^[A-Za-z0-9_.-]+(:[0-9]{1,9})?$")))]
     pub hcas: Vec<String>,
-    /// The subnet prefix of the fabric's ports, where its subnet manager has one of its own.
+    /// The subnet prefix of the fabric's ports, if its subnet manager assigns a unique prefix.
     pub gid_prefix: Option<String>,
 }
 

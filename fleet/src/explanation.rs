@@ -24,7 +24,7 @@ pub struct Explanation {
     pub code: Option<String>,
     /// The limit that refused the request.
     pub reason: Option<String>,
-    /// Null if the request never reached a queue.
+    /// The request's time in a queue. Null if the request never reached a queue.
     pub queue: Option<QueueVisit>,
     pub wait_reason: Option<String>,
     /// The routing profile.
@@ -45,9 +45,9 @@ pub struct Explanation {
 pub struct QueueVisit {
     pub model: String,
     pub waited_ms: u64,
-    /// The requests of its own or a higher band that were in the queue when it arrived.
+    /// How many requests of the same or a higher band were in the queue when this request arrived.
     pub found_waiting: usize,
-    /// The time that it had waited in earlier attempts, which were refused.
+    /// How long the request waited in earlier attempts, which were refused.
     pub waited_before_ms: u64,
 }
 
@@ -61,11 +61,11 @@ pub struct Candidate {
     pub pool: String,
     /// `scored`, or the reason why the replica was filtered out.
     pub state: String,
-    /// Its place among the replicas to try, counted from 1.
+    /// The replica's position in the order of attempts, counted from 1.
     pub attempt: Option<usize>,
-    /// The sequences that it had in flight.
+    /// The sequences that the replica had in flight.
     pub sequences: u32,
-    /// The share of the prompt that it has cached.
+    /// The share of the prompt that the replica had cached.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub match_ratio: Option<f64>,
     /// The prefill that would come before the request's first token.

@@ -33,36 +33,36 @@ impl Hardware {
     }
 }
 
-/// `None` is unknown, which is not zero.
+/// One GPU of a node. A null value means unknown, not zero.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Gpu {
-    /// Its place in the order of bus ids, which is CUDA's under `CUDA_DEVICE_ORDER=PCI_BUS_ID`.
+    /// The GPU's index in PCI bus order, which is CUDA's order under `CUDA_DEVICE_ORDER=PCI_BUS_ID`.
     pub index: u32,
     pub uuid: String,
     pub name: String,
     pub class: String,
     pub schedulable: bool,
-    /// Why it is not schedulable.
+    /// Why the GPU is not schedulable.
     pub reason: Option<String>,
-    /// Something, llmgw's or not, holds its memory.
+    /// Whether any process, llmgw's or not, holds the GPU's memory.
     pub busy: bool,
     pub memory_mib: u64,
     pub memory_used_mib: Option<u64>,
     #[schemars(with = "Option<String>")]
     pub compute_capability: Option<Capability>,
-    /// In the form that sysfs has.
+    /// The PCI bus id, in the format that sysfs uses.
     pub bus_id: String,
     pub numa_node: Option<u32>,
     pub interconnect: Interconnect,
-    /// The same for the node's GPUs that reach one another over NVLink.
+    /// An id shared by the node's GPUs that reach one another over NVLink.
     pub nvlink_domain: Option<u32>,
-    /// The devices nearest to it on the PCIe tree, or failing that on its NUMA node.
+    /// The RDMA devices nearest to the GPU on the PCIe tree, or else those on its NUMA node.
     pub nearest_hcas: Vec<String>,
     pub ecc_enabled: Option<bool>,
-    /// Since the driver was loaded.
+    /// Uncorrected ECC errors since the driver was loaded.
     pub uncorrected_ecc_errors: Option<u64>,
-    /// The Xid errors that blame the hardware.
+    /// The Xid errors that indicate a hardware fault.
     pub xid_errors: Vec<u32>,
     pub temperature_c: Option<u32>,
     pub processes: Vec<GpuProcess>,
@@ -74,7 +74,7 @@ pub struct GpuProcess {
     pub pid: u32,
     pub name: Option<String>,
     pub memory_mib: Option<u64>,
-    /// It belongs to no shard.
+    /// Whether the process belongs to none of llmgw's shards.
     pub foreign: bool,
 }
 
@@ -131,13 +131,13 @@ pub struct Port {
     pub rate_gbps: Option<f64>,
     #[serde(serialize_with = "or_unknown")]
     pub fabric: Option<String>,
-    /// Why engines must not use it, whatever its state.
+    /// Why engines must not use the port, whatever its state.
     pub excluded: Option<String>,
     pub physical_state: Option<String>,
     pub gid_prefix: Option<String>,
-    /// The RoCE v2 entry to use. It differs from node to node.
+    /// The index of the RoCE v2 GID to use. It differs from node to node.
     pub gid_index: Option<u32>,
-    /// The second half of its first GID, on InfiniBand.
+    /// On InfiniBand, the port's GUID: the second half of its first GID.
     pub guid: Option<String>,
     pub lid: Option<u32>,
     pub sm_lid: Option<u32>,
@@ -149,9 +149,9 @@ pub struct Port {
 pub enum LinkLayer {
     #[default]
     InfiniBand,
-    /// RoCE.
+    /// RDMA over Converged Ethernet (RoCE).
     Ethernet,
-    /// A cloud provider's own transport, for example. Such a port is excluded.
+    /// Another link layer, such as a cloud provider's own transport. Such a port is excluded.
     Unknown,
 }
 

@@ -63,7 +63,7 @@ pub struct Parameters {
     /// Values for the fields that a request leaves out, such as `temperature`.
     #[schemars(schema_with = "any_mapping")]
     pub defaults: BTreeMap<String, Value>,
-    /// A higher number in one of these fields is lowered to it. `max_tokens` stands for the cap of every API.
+    /// Upper limits for numeric request fields. A higher value is lowered to the limit. `max_tokens` covers the output cap of every API.
     pub maximums: BTreeMap<String, f64>,
 }
 

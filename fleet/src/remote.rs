@@ -29,7 +29,7 @@ pub struct Download {
 #[serde(rename_all = "camelCase")]
 pub struct Progress {
     pub done_bytes: u64,
-    /// 0 until the files are listed.
+    /// The total size of the download. 0 until the files have been listed.
     pub total_bytes: u64,
 }
 

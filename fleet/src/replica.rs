@@ -47,7 +47,7 @@ pub struct Workload {
     pub role: Option<Role>,
 }
 
-/// An engine's half of an answer, where two share the work.
+/// The phase that an engine runs when prefill and decode are disaggregated.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Role {
     Prefill,
@@ -72,10 +72,10 @@ impl Role {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a mapping such as {name: support, source: /models/support-lora}")]
 pub struct Adapter {
-    /// What clients send as `model`.
+    /// The adapter's name, which clients send as `model`.
     #[schemars(length(max = 253))]
     pub name: String,
-    /// Its directory, as the engines see it.
+    /// The adapter's directory, as the engines see it.
     #[schemars(length(max = 4096), pattern("^/"))]
     pub source: String,
 }

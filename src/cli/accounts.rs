@@ -6,38 +6,38 @@ use llmgw_tenancy::Path;
 
 #[derive(Subcommand)]
 pub(crate) enum AccountCommand {
-    /// Create one that needs no approval, and print its password once
+    /// Create an account that needs no approval, and print its password once
     Create(PlaceArgs),
-    /// List them
+    /// List accounts
     List,
-    /// Let in someone who has signed up, by default to the team that they asked for
+    /// Approve an account that has signed up, by default into the team that it asked for
     Approve(PlaceArgs),
-    /// Change someone's role or team. Another team revokes their keys
+    /// Change an account's role or team. Changing the team revokes its keys
     Set(PlaceArgs),
-    /// End someone's sessions, and stop their keys
+    /// Suspend an account: end its sessions and disable its keys
     Suspend { email: String },
     /// Undo a suspension
     Reinstate { email: String },
-    /// End someone's sessions, and print a new password once
+    /// End an account's sessions, and print a new password once
     ResetPassword { email: String },
-    /// Confirm that an account is that of a person at the OpenID provider. Its password ends
+    /// Link an account to a person at the OpenID provider. The account's password stops working
     Link {
         email: String,
-        /// As the console shows it to the person when they sign in
+        /// The person's OpenID subject, which the console shows them when they sign in
         #[arg(long)]
         subject: String,
     },
-    /// Delete one, and revoke its keys. Its usage is kept
+    /// Delete an account, and revoke its keys. Its usage is kept
     Delete { email: String },
 }
 
 #[derive(Args)]
 pub(crate) struct PlaceArgs {
     pub(crate) email: String,
-    /// Only an operator or a viewer can be in none
+    /// The account's team. Only an operator or a viewer may have no team
     #[arg(long, value_name = "ORG/TEAM")]
     pub(crate) team: Option<Path>,
-    /// A new account is a member unless this says otherwise
+    /// The account's role. A new account is a member by default
     #[arg(long, value_enum)]
     pub(crate) role: Option<Role>,
 }
@@ -46,7 +46,7 @@ pub(crate) struct PlaceArgs {
 pub(crate) enum Role {
     Member,
     TeamAdmin,
-    /// Sees all that an operator sees, and changes none of it
+    /// Sees everything that an operator sees, but cannot change it
     Viewer,
     Operator,
 }

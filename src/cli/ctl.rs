@@ -14,7 +14,7 @@ use super::{
     after_help = "LLMGW_ADMIN_TOKEN holds the admin token. A server of the same user on this machine needs none, and nor does a gateway after `ctl login`."
 )]
 pub(crate) struct CtlArgs {
-    /// The controller's admin port. Of several, the first that has the answer is taken [default: the gateway of `ctl login`, or else http://127.0.0.1:9090]
+    /// URL of the controller's admin port. If several are given, the first that can answer is used [default: the gateway of `ctl login`, or else http://127.0.0.1:9090]
     #[arg(long, global = true, value_name = "URL", env = "LLMGW_SERVER", value_delimiter = ',')]
     pub(crate) server: Vec<String>,
     /// Output format
@@ -26,20 +26,20 @@ pub(crate) struct CtlArgs {
 
 #[derive(Subcommand)]
 pub(crate) enum CtlCommand {
-    /// Act as yourself from now on, with the role that you have in the console
+    /// Sign in, so that later commands run with your console account and role
     Login {
         /// The gateway, such as https://llm.example.com [default: that of the last login]
         url: Option<String>,
     },
     /// End the session of `ctl login`
     Logout,
-    /// Show who the audit log will name, and with which role
+    /// Show your name as the audit log records it, and your role
     Whoami,
     /// List nodes, pools, models, replicas or benchmarks, or show one in detail
     Get { kind: Kind, name: Option<String> },
     /// Watch pools, queues and replicas. Without a terminal, print them once
     Top {
-        /// How often to ask
+        /// How often to refresh
         #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = humantime::parse_duration)]
         interval: Duration,
     },
@@ -58,22 +58,22 @@ pub(crate) enum CtlCommand {
     /// Find the cheapest replicas that serve a load within the SLO, on the hardware that is free
     Plan {
         model: String,
-        /// Requests a second, of the size that was measured
+        /// Requests a second to serve, at the request size that was benchmarked
         #[arg(long, value_name = "RATE")]
         target_rps: f64,
     },
     /// Place no more replicas on a node
     Cordon {
         node: String,
-        /// Only say what it would mean for the node's replicas
+        /// Only print what cordoning would mean for the node's replicas
         #[arg(long)]
         dry_run: bool,
     },
-    /// Open a node again, and release its GPUs from quarantine
+    /// Allow replicas on a node again, and release its GPUs from quarantine
     Uncordon { node: String },
     /// Cordon a node, and move its replicas elsewhere
     Drain(DrainArgs),
-    /// Give up a node that will not come back
+    /// Remove a node that will not come back
     DeleteNode { node: String },
     /// Try a failing model again now, and resume its rollout
     Retry { model: String },
@@ -81,7 +81,7 @@ pub(crate) enum CtlCommand {
     Restart { model: String },
     /// Show where a recent request waited, how each replica scored, and why it was refused if it was
     Explain {
-        /// From the response's x-request-id header, or from the log
+        /// The request's id, from the response's x-request-id header or from the log
         request_id: String,
     },
     #[command(flatten)]
@@ -114,15 +114,15 @@ pub(crate) enum Kind {
 
 #[derive(Args)]
 pub(crate) struct LogsArgs {
-    /// A replica, or a model for its oldest replica
+    /// A replica's name, or a model's name to select its oldest replica
     pub(crate) name: String,
     /// Keep printing until the replica is gone
     #[arg(short, long)]
     pub(crate) follow: bool,
-    /// Which shard, of a replica on several nodes
+    /// The rank of the shard to show, for a replica that spans several nodes
     #[arg(long, default_value_t = 0)]
     pub(crate) rank: usize,
-    /// Lines to begin with
+    /// How many of the latest lines to print first
     #[arg(long, value_name = "COUNT", default_value_t = 200)]
     pub(crate) tail: u32,
     /// Print the last lines of the model's latest replica to have failed
@@ -133,13 +133,13 @@ pub(crate) struct LogsArgs {
 #[derive(Args)]
 pub(crate) struct DrainArgs {
     pub(crate) node: String,
-    /// Stop its replicas without waiting for replacements, whatever their models' maxUnavailable
+    /// Stop the node's replicas without waiting for replacements, ignoring their models' maxUnavailable
     #[arg(long)]
     pub(crate) force: bool,
     /// Only say what would move and what would stop
     #[arg(long)]
     pub(crate) dry_run: bool,
-    /// Do not ask before a Model's last replica is stopped. Without a terminal it never asks
+    /// Do not ask before a Model's last replica is stopped. Without a terminal, the command never asks
     #[arg(short, long)]
     pub(crate) yes: bool,
     /// How long to wait for the node to be empty; 0s does not wait
@@ -149,7 +149,7 @@ pub(crate) struct DrainArgs {
 
 #[derive(Subcommand)]
 pub(crate) enum CertCommand {
-    /// Create the authority: ca.pem and ca-key.pem
+    /// Create the certificate authority: ca.pem and ca-key.pem
     InitCa(CertFiles),
     /// Issue the controller's certificate: server.pem and server-key.pem
     IssueServer {
@@ -162,10 +162,10 @@ pub(crate) enum CertCommand {
     /// Issue an agent's or a picker's certificate: agent-NAME.pem or picker-NAME.pem, and its key
     #[command(group(ArgGroup::new("holder").required(true)))]
     IssueClient {
-        /// For the agent of this node
+        /// Issue the certificate for the agent of this node
         #[arg(long, value_name = "NAME", group = "holder")]
         node: Option<String>,
-        /// For a picker
+        /// Issue the certificate for the picker of this name
         #[arg(long, value_name = "NAME", group = "holder")]
         picker: Option<String>,
         #[command(flatten)]
@@ -175,10 +175,10 @@ pub(crate) enum CertCommand {
 
 #[derive(Args)]
 pub(crate) struct CertFiles {
-    /// Where the authority is, and where the new files go
+    /// Directory that holds the certificate authority and receives the new files
     #[arg(long, value_name = "DIR", default_value = ".")]
     pub(crate) dir: PathBuf,
-    /// For how long it is valid [default: 3650 for the authority, otherwise 730]
+    /// How many days the certificate is valid [default: 3650 for the authority, otherwise 730]
     #[arg(long, value_parser = clap::value_parser!(u64).range(1..=36_500))]
     pub(crate) days: Option<u64>,
     /// Replace files that exist
@@ -188,16 +188,16 @@ pub(crate) struct CertFiles {
 
 #[derive(Args)]
 pub(crate) struct EngineCheckArgs {
-    /// vllm, sglang, llamacpp or sim: check every flag that llmgw may give it
+    /// Engines for which to check every flag that llmgw may pass: vllm, sglang, llamacpp or sim
     #[arg(value_name = "ENGINE", required_unless_present = "files")]
     pub(crate) engines: Vec<EngineKind>,
     /// Also check vLLM's launch under Ray, and `ray start`
     #[arg(long)]
     pub(crate) ray: bool,
-    /// Check these Models' profiles, with their own args
+    /// Check the profiles of the Models in these files, including their own args
     #[arg(short = 'f', long = "filename", value_name = "FILE|DIR", num_args = 1..)]
     pub(crate) files: Vec<PathBuf>,
-    /// Read the help from this file, instead of running the engine
+    /// Read the engine's help text from this file, instead of running the engine
     #[arg(long, value_name = "FILE")]
     pub(crate) help_file: Option<PathBuf>,
     #[command(flatten)]

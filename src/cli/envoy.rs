@@ -24,7 +24,7 @@ pub(crate) struct FrontArgs {
     /// Certificate chain in PEM form, for serving clients over TLS
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
-    /// Its private key
+    /// Private key for --tls-cert
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
 }

@@ -71,10 +71,10 @@ pub(crate) enum ImportCommand {
 pub(crate) struct LitellmArgs {
     /// LiteLLM's config.yaml
     pub(crate) file: PathBuf,
-    /// Where to write. No file there is overwritten
+    /// Directory to write to. Existing files are not overwritten
     #[arg(long, value_name = "DIR", default_value = "llmgw")]
     pub(crate) out: PathBuf,
-    /// Where gateways will find the keys' files, such as /etc/providers with the chart [default: keys in --out]
+    /// Directory in which gateways will find the key files, such as /etc/providers with the chart [default: keys in --out]
     #[arg(long, value_name = "DIR")]
     pub(crate) key_dir: Option<PathBuf>,
 }
@@ -164,7 +164,7 @@ pub(crate) struct ControllerArgs {
     /// Take resources from Kubernetes, and keep the fleet's state there
     #[arg(long, conflicts_with = "files")]
     pub(crate) kubernetes: bool,
-    /// Where other controllers reach this one
+    /// IP address at which other controllers reach this controller
     #[arg(long, value_name = "IP", default_value = "127.0.0.1", requires = "kubernetes")]
     pub(crate) pod_address: IpAddr,
     /// Address for the admission webhook
@@ -181,7 +181,7 @@ pub(crate) struct ControllerArgs {
     /// Address for the console, if `console.enabled` is set: HOST:PORT or unix:PATH
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9080")]
     pub(crate) console_listen: Address,
-    /// Directory for the store, cordons and what else must survive a restart [default: ~/.local/state/llmgw/controller]
+    /// Directory for the store, cordons and other state that must survive a restart [default: ~/.local/state/llmgw/controller]
     #[arg(long, value_name = "DIR")]
     pub(crate) state_dir: Option<PathBuf>,
     #[command(flatten)]
@@ -201,7 +201,7 @@ pub(crate) struct EppArgs {
     /// Address for /healthz, /readyz, /metrics and `llmgw ctl`
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9091", value_parser = socket_address)]
     pub(crate) admin_listen: SocketAddr,
-    /// Directory for usage, and for the routes and keys with which to start while the controller is away [default for usage: one in ~/.local/state/llmgw/picker]
+    /// Directory for usage records, and for the saved routes and keys that let the picker start while the controller is down [default for usage: a directory in ~/.local/state/llmgw/picker]
     #[arg(long, value_name = "DIR")]
     pub(crate) state_dir: Option<PathBuf>,
     #[command(flatten)]
@@ -250,7 +250,7 @@ pub(crate) struct AgentArgs {
     /// Address for /healthz, /readyz and /metrics
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9092", value_parser = socket_address)]
     pub(crate) admin_listen: SocketAddr,
-    /// End the engines when the agent ends, instead of leaving them for the next one to adopt
+    /// Stop the engines when the agent exits, instead of leaving them for the next agent to adopt
     #[arg(long)]
     pub(crate) stop_engines_on_exit: bool,
     /// Run engines as pods
@@ -284,7 +284,7 @@ pub(crate) enum AgentCommand {
         /// Output format
         #[arg(short, long, value_enum, default_value_t = Output::Text)]
         output: Output,
-        /// A directory that stands for /sys
+        /// Directory to read in place of /sys
         #[arg(long, value_name = "DIR")]
         sysfs_root: Option<PathBuf>,
     },
@@ -303,7 +303,7 @@ pub(crate) enum Output {
 pub(crate) enum Format {
     Text,
     Json,
-    /// For `usage` and `audit`
+    /// CSV, for `usage` and `audit`
     Csv,
 }
 

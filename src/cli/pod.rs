@@ -7,7 +7,7 @@ use llmgw_config::EngineKind;
 
 use super::ConfigArg;
 
-/// What only the chart's and the agent's pods run.
+/// Commands that run only in pods that the chart or the agent creates.
 #[derive(Subcommand)]
 pub(crate) enum PodCommand {
     /// Check an engine's weights, and wait until it may start
@@ -20,7 +20,7 @@ pub(crate) enum PodCommand {
         any_format: bool,
         #[arg(long)]
         await_leader: bool,
-        /// The model's directory, by whose files the engine's parsers are chosen
+        /// The model's directory, whose files determine the engine's parsers
         #[arg(long)]
         parsers_for: Option<PathBuf>,
         #[arg(long)]
@@ -32,12 +32,12 @@ pub(crate) enum PodCommand {
     },
     /// Do nothing, as a placeholder for a node autoscaler
     Wait,
-    /// Check the settings of a release, and make the Secrets that it lacks
+    /// Check the settings of a release, and create its missing Secrets
     PrepareRelease {
-        /// Each role's, the controller's first
+        /// The settings file of each role, with the controller's first
         #[arg(long = "config", required = true)]
         configs: Vec<PathBuf>,
-        /// For the controller's certificate
+        /// The Secret for the controller's certificate
         #[arg(long, value_name = "SECRET")]
         certificate: Option<String>,
         #[arg(long = "token", value_name = "SECRET")]
@@ -45,7 +45,7 @@ pub(crate) enum PodCommand {
         #[arg(long, value_name = "SECRET")]
         password: Option<String>,
     },
-    /// Give the node's cache of weights to the agent's user
+    /// Make the agent's user the owner of the node's weight cache
     OwnCache {
         directory: PathBuf,
         #[arg(long)]
@@ -57,7 +57,7 @@ pub(crate) enum PodCommand {
         namespace: String,
         #[arg(long = "secret")]
         secrets: Vec<String>,
-        /// One for each secret
+        /// The directory to write to, one for each --secret
         #[arg(long = "to")]
         directories: Vec<PathBuf>,
     },
@@ -67,7 +67,7 @@ pub(crate) enum PodCommand {
         controller: String,
         #[arg(long)]
         gateway: String,
-        /// Only connect to it
+        /// The gateway serves TLS, so only check that it accepts a connection
         #[arg(long)]
         gateway_has_tls: bool,
     },

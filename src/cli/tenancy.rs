@@ -34,26 +34,26 @@ pub(crate) enum TenancyCommand {
 
 #[derive(Subcommand)]
 pub(crate) enum GatewayCommand {
-    /// List them, and whether each has confirmed the latest revocation
+    /// List gateways, and whether each has confirmed the latest revocation
     List,
-    /// Stop waiting for one that is gone for good
+    /// Stop waiting for a permanently removed gateway to confirm revocations
     Forget {
-        /// As `gateways list` shows it
+        /// The gateway's name, as `gateways list` shows it
         name: String,
     },
 }
 
 #[derive(Subcommand)]
 pub(crate) enum GroupCommand {
-    /// Create one, with or without limits
+    /// Create an org, team or project, with or without limits
     Create(Box<CreateArgs>),
-    /// List them, with their limits and spend
+    /// List orgs, teams or projects, with their limits and spend
     List(ListArgs),
-    /// Delete one. Its usage is kept
+    /// Delete an org, team or project. Its usage is kept
     Delete {
-        /// Its name after those above it, such as acme/search for a team
+        /// The full path, such as acme/search for a team
         path: Path,
-        /// Also delete all that is in it, and revoke its keys
+        /// Also delete everything under the path, and revoke the keys there
         #[arg(short, long)]
         recursive: bool,
     },
@@ -61,9 +61,9 @@ pub(crate) enum GroupCommand {
 
 #[derive(Subcommand)]
 pub(crate) enum KeyCommand {
-    /// Create a key, and print it once. A plain NAME goes into the project default/default/default, or after a login into your own
+    /// Create a key, and print it once. A plain NAME goes into the project default/default/default, or into your own project after `ctl login`
     Create {
-        /// When it stops working: a duration such as 90d, or a date or time
+        /// When the key expires: a duration such as 90d, or a date or time
         #[arg(long, value_name = "WHEN", value_parser = future_time)]
         expires: Option<Millis>,
         #[command(flatten)]
@@ -77,7 +77,7 @@ pub(crate) enum KeyCommand {
     List(ListArgs),
     /// Give a key a new secret. Its limits and its spend stay
     Rotate {
-        /// Its path, or the start of its secret as `keys list` shows it
+        /// The key's path, or the start of its secret as `keys list` shows it
         key: String,
         /// For how long the old secret goes on working
         #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = humantime::parse_duration)]
@@ -85,18 +85,18 @@ pub(crate) enum KeyCommand {
         #[command(flatten)]
         link: LinkArgs,
     },
-    /// Take in LiteLLM's teams and keys, so that their holders keep their keys
+    /// Import LiteLLM's teams and keys, so that the existing keys keep working
     Import(KeyImportArgs),
-    /// End a key for good
+    /// Revoke a key permanently
     Revoke {
-        /// Its path, or the start of its secret as `keys list` shows it
+        /// The key's path, or the start of its secret as `keys list` shows it
         key: String,
     },
 }
 
 #[derive(Subcommand)]
 pub(crate) enum LimitsCommand {
-    /// Show each level's limits down to PATH, and what they come to
+    /// Show the limits of each level down to PATH, and the effective limits
     #[command(alias = "show")]
     Get {
         /// ORG, ORG/TEAM, ORG/TEAM/PROJECT or ORG/TEAM/PROJECT/KEY
@@ -106,7 +106,7 @@ pub(crate) enum LimitsCommand {
     Set {
         /// ORG, ORG/TEAM, ORG/TEAM/PROJECT or ORG/TEAM/PROJECT/KEY
         path: Path,
-        /// Only report the requests that are over these counts and budgets, and refuse none
+        /// Only report the requests that exceed these limits, instead of refusing them
         #[arg(long)]
         observe: bool,
         #[command(flatten)]
@@ -116,7 +116,7 @@ pub(crate) enum LimitsCommand {
     Unset {
         /// ORG, ORG/TEAM, ORG/TEAM/PROJECT or ORG/TEAM/PROJECT/KEY
         path: Path,
-        /// Named as the flags of `limits set` are
+        /// The limits to remove, named like the flags of `limits set`
         #[arg(required = true, value_name = "LIMIT", value_delimiter = ',')]
         limits: Vec<LimitName>,
         /// Remove the observed limits of these names, and not the enforced ones
@@ -127,16 +127,16 @@ pub(crate) enum LimitsCommand {
     TopUp {
         /// ORG, ORG/TEAM, ORG/TEAM/PROJECT or ORG/TEAM/PROJECT/KEY
         path: Path,
-        /// In the units of the models' prices
+        /// The amount to add, in the units of the models' prices
         #[arg(required_unless_present = "end")]
         amount: Option<Amount>,
-        /// Which budget [default: the monthly one, or the daily one if there is only that]
+        /// Which budget to raise [default: the monthly budget, or the daily budget if there is no monthly one]
         #[arg(long, value_enum)]
         period: Option<Period>,
-        /// When it ends: a duration such as 3d, or a date or time [default: with the current day or month]
+        /// When the top-up ends: a duration such as 3d, or a date or time [default: the end of the current day or month]
         #[arg(long, value_name = "WHEN", value_parser = future_time)]
         until: Option<Millis>,
-        /// End its top-ups now
+        /// End the path's top-ups now
         #[arg(long, conflicts_with_all = ["amount", "period", "until"])]
         end: bool,
     },
@@ -144,9 +144,9 @@ pub(crate) enum LimitsCommand {
 
 #[derive(Args)]
 pub(crate) struct CreateArgs {
-    /// Its name after those above it, such as acme/search for a team
+    /// The full path, such as acme/search for a team
     pub(crate) path: Path,
-    /// Also create the levels above it that are missing
+    /// Also create any missing parent org, team or project
     #[arg(short, long)]
     pub(crate) parents: bool,
     #[command(flatten)]
@@ -155,16 +155,16 @@ pub(crate) struct CreateArgs {
 
 #[derive(Args)]
 pub(crate) struct ListArgs {
-    /// Only those in this org, team or project
+    /// List only what is in this org, team or project
     pub(crate) under: Option<Path>,
-    /// Also those that are deleted or revoked
+    /// Also list deleted and revoked entries
     #[arg(short, long)]
     pub(crate) all: bool,
 }
 
 #[derive(Args)]
 pub(crate) struct LinkArgs {
-    /// Print a link that gives its holder the key once, instead of the key
+    /// Print a one-time link that reveals the key, instead of the key itself
     #[arg(long)]
     pub(crate) link: bool,
     /// For how long the link works
@@ -180,10 +180,10 @@ pub(crate) enum Period {
 
 #[derive(Args)]
 pub(crate) struct TokenArgs {
-    /// Give the key no secret, and let JWTs of this one of `auth.issuers` stand for it
+    /// Give the key no secret, and accept JWTs from this entry of `auth.issuers` instead
     #[arg(long, value_name = "NAME", requires = "claim", conflicts_with = "link")]
     pub(crate) issuer: Option<String>,
-    /// A claim that such a JWT must have. The value may have one `*`. May be repeated
+    /// A claim that the issuer's JWTs must have. The value may have one `*`. May be repeated
     #[arg(long, value_name = "NAME=VALUE", requires = "issuer", value_parser = claim)]
     pub(crate) claim: Vec<(String, String)>,
 }
@@ -195,13 +195,13 @@ fn claim(text: &str) -> Result<(String, String), &'static str> {
 
 #[derive(Args)]
 pub(crate) struct KeyImportArgs {
-    /// The answers of LiteLLM's /key/list, /team/list, /user/list and /organization/list, or - for standard input
+    /// Files with the responses of LiteLLM's /key/list, /team/list, /user/list and /organization/list, or - for standard input
     #[arg(required = true, value_name = "FILE")]
     pub(crate) files: Vec<PathBuf>,
     /// The org for the teams and keys that have no organization
     #[arg(long, value_name = "NAME", default_value = "litellm")]
     pub(crate) org: Path,
-    /// LiteLLM's config.yaml, by which access groups and patterns in lists of models are spelled out
+    /// LiteLLM's config.yaml, used to expand access groups and patterns in lists of models
     #[arg(long, value_name = "FILE")]
     pub(crate) litellm_config: Option<PathBuf>,
     /// Only print what would change
@@ -214,7 +214,7 @@ pub(crate) struct ApplyArgs {
     /// Files and directories, which make one tree together, or - for standard input
     #[arg(short = 'f', long = "filename", value_name = "FILE|DIR", num_args = 1.., required = true)]
     pub(crate) files: Vec<PathBuf>,
-    /// In the orgs of the files, delete the other teams and projects with their keys, and revoke the other keys that `apply` has made
+    /// In the orgs that the files name, delete unlisted teams and projects with their keys, and revoke unlisted keys that `apply` created
     #[arg(long)]
     pub(crate) prune: bool,
     /// Only print what would change
@@ -225,19 +225,19 @@ pub(crate) struct ApplyArgs {
 #[derive(Args)]
 #[command(next_help_heading = "Limits")]
 pub(crate) struct LimitArgs {
-    /// Requests in any minute
+    /// The most requests in any minute
     #[arg(long, value_name = "COUNT")]
     rpm: Option<u64>,
-    /// Tokens in any minute, without cached input
+    /// The most tokens in any minute, not counting cached input
     #[arg(long, value_name = "COUNT")]
     tpm: Option<u64>,
-    /// Requests that are open at once
+    /// The most requests in flight at once
     #[arg(long, value_name = "COUNT")]
     concurrency: Option<u64>,
-    /// For each day of UTC, in the units of the models' prices
+    /// Budget for each UTC day, in the units of the models' prices
     #[arg(long, value_name = "UNITS")]
     daily_budget: Option<Amount>,
-    /// For each calendar month
+    /// Budget for each calendar month, in the units of the models' prices
     #[arg(long, value_name = "UNITS")]
     monthly_budget: Option<Amount>,
     /// The only models that may be used, with commas between them; '' allows none
@@ -252,19 +252,19 @@ pub(crate) struct LimitArgs {
     /// The routing profile of requests that name none
     #[arg(long, value_name = "NAME")]
     routing_profile: Option<String>,
-    /// Share no prefix cache with other teams, as by default; with false, share it with others that have false
+    /// Share no prefix cache with other teams (the default). Teams that set false share a cache with one another
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     isolate_cache: Option<bool>,
     /// Let requests name their replica
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     allow_pinning: Option<bool>,
-    /// Let requests go to providers outside the organisation; false also binds the levels below
+    /// Let requests go to providers outside the organisation; false also forbids it for all levels below
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     allow_external: Option<bool>,
     /// Tags for the usage of every request, with commas between them
     #[arg(long, value_name = "TAGS", value_parser = names)]
     tags: Option<Names>,
-    /// Export prompts and answers to this one of the settings' `contentExports`
+    /// Export prompts and responses to this entry of the `contentExports` setting
     #[arg(long, value_name = "NAME")]
     export_to: Option<String>,
 }

@@ -10,7 +10,7 @@ use llmgw_tenancy::{Millis, Path, millis};
 pub(crate) enum StoreCommand {
     /// Sum requests, tokens and cost
     Usage(UsageArgs),
-    /// List the latest requests, refused ones too
+    /// List the latest requests, including refused ones
     Requests(RequestsArgs),
     /// Show who changed which key, limit, node or Model, and when
     Audit(Selection),
@@ -19,14 +19,14 @@ pub(crate) enum StoreCommand {
     /// Load a backup into an empty store, from standard input for -
     Restore {
         file: PathBuf,
-        /// Give up all that is in the store, except its revocations and rotations
+        /// Replace everything in the store, except its key revocations and rotations
         #[arg(long)]
         replace: bool,
         /// Bring back the keys at or below this path, although they were revoked after the backup. May be repeated
         #[arg(long, value_name = "PATH")]
         revive: Vec<Path>,
     },
-    /// Go on with the store as it is, after the one before it was lost. Gateways give up that one's keys
+    /// Accept the current store after the previous store was lost. Gateways discard the previous store's keys
     InitStore,
 }
 
@@ -37,10 +37,10 @@ pub(crate) struct Selection {
     /// From this month, date or time, in UTC unless it has an offset [default for sums: the start of the month]
     #[arg(long, value_name = "WHEN", value_parser = time)]
     pub(crate) from: Option<Millis>,
-    /// Up to this one, which is left out
+    /// Up to, but not including, this month, date or time
     #[arg(long, value_name = "WHEN", value_parser = time)]
     pub(crate) to: Option<Millis>,
-    /// How many of the latest to show, where they are not summed
+    /// How many of the latest entries to list. Does not apply to sums
     #[arg(long, value_name = "COUNT", default_value_t = 100)]
     pub(crate) limit: u32,
 }
@@ -49,10 +49,10 @@ pub(crate) struct Selection {
 pub(crate) struct UsageArgs {
     #[command(flatten)]
     pub(crate) selection: Selection,
-    /// One row for each of these, such as team,model,day
+    /// Group the sums by these fields, such as team,model,day
     #[arg(long, value_name = "GROUPS", value_delimiter = ',', default_value = "team")]
     pub(crate) by: Vec<Group>,
-    /// Only what this model served
+    /// Only the requests that this model served
     #[arg(long, value_name = "SERVED_NAME")]
     pub(crate) model: Option<String>,
     /// List single requests instead of sums
@@ -64,10 +64,10 @@ pub(crate) struct UsageArgs {
 pub(crate) struct RequestsArgs {
     #[command(flatten)]
     pub(crate) selection: Selection,
-    /// Only those for this model
+    /// Only the requests for this model
     #[arg(long, value_name = "SERVED_NAME")]
     pub(crate) model: Option<String>,
-    /// Only a status such as 429, a class such as 5xx, error, failed, no-room, limit or invalid
+    /// Only the requests with this status: a code such as 429, a class such as 5xx, or error, failed, no-room, limit or invalid
     #[arg(long)]
     pub(crate) status: Option<String>,
 }

@@ -9,26 +9,26 @@ use crate::{Amount, Period, labels};
 const MAX_COUNT: u64 = 1_000_000_000_000;
 const MAX_MODELS: usize = 256;
 
-/// What one org, team, project or key sets. Every level's counts, budgets and models bind; of the rest, the nearest to the key does.
+/// The limits of one org, team, project or key. Rate limits, concurrency, budgets and model lists apply at every level. For most other fields, the level nearest to the key wins.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Limits {
-    /// Requests in any minute.
+    /// The most requests in any minute.
     #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
     pub rpm: Option<u64>,
-    /// Tokens in any minute, without cached input.
+    /// The most tokens in any minute, not counting cached input.
     #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
     pub tpm: Option<u64>,
-    /// Requests that are open at once.
+    /// The most requests in flight at once.
     #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
     pub concurrency: Option<u64>,
-    /// For each day of UTC, in the units of the Models' prices.
+    /// The budget for each UTC day, in the units of the Models' prices.
     #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
     pub daily_budget: Option<Amount>,
-    /// For each calendar month.
+    /// The budget for each calendar month, in the units of the Models' prices.
     #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
     pub monthly_budget: Option<Amount>,
-    /// Served names or aliases. An empty list allows none.
+    /// The models that may be used, by served name or alias. An empty list allows none.
     #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
     pub models: Option<Vec<String>>,
     /// A free model, which answers when a budget does not cover a request.
@@ -37,7 +37,7 @@ pub struct Limits {
     /// The priority band.
     #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
     pub band: Option<String>,
-    /// For requests that name none.
+    /// The routing profile for requests that do not name one.
     #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
     pub routing_profile: Option<String>,
     /// The team shares no prefix cache with other teams. This is the default.
@@ -46,37 +46,37 @@ pub struct Limits {
     /// Requests may name their replica.
     #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
     pub allow_pinning: Option<bool>,
-    /// Requests may go to a provider outside the organisation. One level must say so, and none otherwise.
+    /// Whether requests may go to a provider outside the organisation. At least one level must set true, and no level may set false.
     #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
     pub allow_external: Option<bool>,
-    /// Added to those of each request, for splitting usage.
+    /// Tags that are added to each request's own tags, for breaking down usage.
     #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
     pub tags: Option<Vec<String>>,
-    /// One of the settings' `contentExports`, which gets the prompts and the answers.
+    /// The entry of the `contentExports` setting to which prompts and responses are exported.
     #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
     pub export_to: Option<String>,
-    /// Limits that are reported when they are passed, and refuse nothing.
+    /// Limits that are only reported when they are exceeded. They refuse no requests.
     #[serde(skip_serializing_if = "Quota::is_empty")]
     pub observe: Quota,
 }
 
-/// The limits that are counted.
+/// Rate limits, a concurrency limit and budgets.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Quota {
-    /// Requests in any minute.
+    /// The most requests in any minute.
     #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
     pub rpm: Option<u64>,
-    /// Tokens in any minute, without cached input.
+    /// The most tokens in any minute, not counting cached input.
     #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
     pub tpm: Option<u64>,
-    /// Requests that are open at once.
+    /// The most requests in flight at once.
     #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
     pub concurrency: Option<u64>,
-    /// For each day of UTC.
+    /// The budget for each UTC day, in the units of the Models' prices.
     #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
     pub daily_budget: Option<Amount>,
-    /// For each calendar month.
+    /// The budget for each calendar month, in the units of the Models' prices.
     #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
     pub monthly_budget: Option<Amount>,
 }

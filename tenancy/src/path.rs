@@ -30,7 +30,7 @@ impl fmt::Display for Level {
     }
 }
 
-/// `ORG/TEAM/PROJECT/KEY`, or the start of that.
+/// The path of an org, team, project or key: `ORG/TEAM/PROJECT/KEY`, or a prefix of it.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 pub struct Path(Arc<str>);

@@ -9,13 +9,13 @@ use serde::{Deserialize, Serialize};
 const MAX_CLAIMS: usize = 8;
 const MAX_TEXT_BYTES: usize = 512;
 
-/// A JWT of this issuer that has all of these claims is used in place of the key's secret.
+/// A rule that accepts a JWT in place of a key's secret, if the JWT is from the issuer and has all of the claims.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TokenRule {
-    /// Its name in the settings' `auth.issuers`.
+    /// The issuer's name in the `auth.issuers` setting.
     pub issuer: String,
-    /// A nested claim is named as `outer/inner`. A value may have one `*`, which stands for any text.
+    /// The claims that the JWT must have. A nested claim is named as `outer/inner`. A value may have one `*`, which matches any text.
     pub claims: BTreeMap<String, String>,
 }
 

@@ -25,10 +25,10 @@ pub struct Admission {
     pub queue_capacity_per_band: usize,
     /// Requests that a replica may hold while its metrics cannot be read and its size is unknown.
     pub stale_max_inflight: u32,
-    /// Highest priority first, whatever their order in the file.
+    /// The priority bands. They are served highest priority first, whatever their order in the file.
     pub bands: Vec<Band>,
     default_band: Option<String>,
-    /// Each tenant's share of its band. One that is not listed has 1.
+    /// Each tenant's weight within its band. A tenant that is not listed has weight 1.
     pub tenant_weights: BTreeMap<String, f64>,
     /// For how long each replica in turn is kept free of lower bands' prompts. Zero turns that off.
     #[serde(deserialize_with = "duration")]

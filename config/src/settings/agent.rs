@@ -14,7 +14,7 @@ pub const PORTS_PER_SHARD: u16 = 10;
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Agent {
-    /// By default the name in the certificate, or else the host name.
+    /// The node's name. Defaults to the name in the agent's certificate, or else the host name.
     pub node_name: Option<String>,
     /// Where engines listen. By default the address from which the controller is reached.
     pub address: Option<IpAddr>,
@@ -25,25 +25,25 @@ pub struct Agent {
     #[serde(deserialize_with = "section")]
     pub fabrics: Vec<FabricLabel>,
     pub port_range: (u16, u16),
-    /// Replicas without GPUs that this node takes.
+    /// How many replicas without GPUs this node may run.
     pub cpu_replicas: u32,
-    /// By the name that a profile's `install` gives, which is by default its engine's.
+    /// The engines installed on this node, by the name in a profile's `install`, which defaults to the engine's name.
     #[serde(deserialize_with = "section")]
     pub engines: BTreeMap<String, Install>,
     #[serde(deserialize_with = "section")]
     pub gpus: Gpus,
     #[serde(deserialize_with = "section")]
     pub weights: WeightCache,
-    /// The command with which fabrics are checked, if the node has it. Empty for none.
+    /// The `ibping` command that checks fabrics, if the node has it. An empty list turns the check off.
     pub ibping: Vec<String>,
     pub sysfs_root: PathBuf,
-    /// From SIGTERM to SIGKILL.
+    /// How long an engine has to exit after SIGTERM before it gets SIGKILL.
     #[serde(deserialize_with = "duration")]
     pub stop_timeout: Duration,
     /// For how long an engine may fail to produce a token when asked.
     #[serde(deserialize_with = "duration")]
     pub stall_timeout: Duration,
-    /// Output that is kept of each shard.
+    /// How much log output is kept for each shard.
     pub log_size: ByteSize,
     pub simulate: Option<SimulatedNode>,
 }
@@ -75,9 +75,9 @@ impl Default for Agent {
 #[derive(Debug, Clone, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Install {
-    /// What stands for `vllm`, `sglang` or `llama-server`.
+    /// The command to run in place of `vllm`, `sglang` or `llama-server`.
     pub command: Vec<String>,
-    /// What stands for `ray`. By default the one beside `command`.
+    /// The command to run in place of `ray`. Defaults to the `ray` in the same directory as `command`.
     pub ray_command: Vec<String>,
     #[serde(deserialize_with = "section")]
     pub env: BTreeMap<String, String>,

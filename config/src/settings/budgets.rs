@@ -12,9 +12,9 @@ const MAX_THRESHOLDS: usize = 8;
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Budgets {
-    /// Percentages of a budget, in rising order.
+    /// The percentages of a budget at which a warning is sent, in rising order.
     pub warn_at: Vec<u32>,
-    /// Holds the URL to which each warning is posted. Such a URL is usually a secret.
+    /// A file with the URL to which each budget warning is posted.
     pub webhook_url_file: Option<PathBuf>,
 }
 

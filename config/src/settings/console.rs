@@ -12,7 +12,7 @@ use crate::units::duration;
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Console {
     pub enabled: bool,
-    /// Without them, people sign in only through `oidc`.
+    /// Whether people may sign in with a password. If false, they sign in only through `oidc`.
     pub passwords: bool,
     #[serde(deserialize_with = "section")]
     pub oidc: Oidc,
@@ -20,9 +20,9 @@ pub struct Console {
     pub signup: bool,
     #[serde(deserialize_with = "duration")]
     pub session_ttl: Duration,
-    /// That one person may hold.
+    /// The most API keys that one person may hold.
     pub max_keys: u32,
-    /// Proxies before the gateway that add to `X-Forwarded-For`.
+    /// How many proxies in front of the gateway add to `X-Forwarded-For`.
     pub trusted_proxies: u32,
 }
 

@@ -11,29 +11,29 @@ use crate::units::duration;
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Controller {
-    /// An agent that misses three of these is unreachable.
+    /// How often agents send a heartbeat. An agent that misses three is unreachable.
     #[serde(deserialize_with = "duration")]
     pub heartbeat_interval: Duration,
-    /// How long an agent must be silent before its replicas may be given up.
+    /// How long an agent must be silent before its replicas may be treated as lost.
     #[serde(deserialize_with = "duration")]
     pub lost_after: Duration,
-    /// No node is given up while more than this share of the agents is missing.
+    /// No node is treated as lost while more than this share of the agents is missing.
     pub max_missing_share: f64,
     /// How long a controller that has just started waits for agents.
     #[serde(deserialize_with = "duration")]
     pub startup_grace: Duration,
-    /// For the requests on a withdrawn replica to finish.
+    /// How long the requests on a draining replica have to finish.
     #[serde(deserialize_with = "duration")]
     pub drain_timeout: Duration,
     /// How long resource files must stay unchanged before a change that takes something away is applied.
     #[serde(deserialize_with = "duration")]
     pub removal_delay: Duration,
-    /// The wait after a model's first failure. It doubles with each one in a row.
+    /// The wait before a restart after a model's first failure. It doubles with each consecutive failure.
     #[serde(deserialize_with = "duration")]
     pub restart_backoff: Duration,
     #[serde(deserialize_with = "duration")]
     pub max_restart_backoff: Duration,
-    /// Failures within `quarantine_for` that take a GPU out of use. 0 for never.
+    /// How many failures within `quarantineFor` take a GPU out of use. 0 turns quarantine off.
     pub quarantine_after: u32,
     #[serde(deserialize_with = "duration")]
     pub quarantine_for: Duration,
@@ -74,14 +74,14 @@ impl Controller {
     }
 }
 
-/// This process's part in TLS between the controller and its agents and pickers. The files are PEM.
+/// This process's PEM files for TLS between the controller and its agents and pickers.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Tls {
     pub ca: PathBuf,
     pub cert: Option<PathBuf>,
     pub key: Option<PathBuf>,
-    /// A service account's, which a client on Kubernetes shows in place of a certificate.
+    /// A service account token file, which a client on Kubernetes presents in place of a certificate.
     pub token: Option<PathBuf>,
 }
 

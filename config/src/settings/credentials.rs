@@ -8,16 +8,16 @@ use serde::Deserialize;
 use super::{Check, is_label};
 use crate::EndpointUrl;
 
-/// A key for engines of the organisation's own. It is a setting, so that whoever writes a Model cannot send it elsewhere.
+/// An API key for the organisation's own engines. It is a setting, so that a Model's author cannot send the key elsewhere.
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Credential {
-    /// An endpoint that names the credential must be at one of these, or below it.
+    /// The URLs to which the key may be sent. An endpoint that names the credential must be at or below one of them.
     pub urls: Vec<String>,
     pub key_file: Option<PathBuf>,
     /// The header that holds the bare key, in place of `Authorization: Bearer`.
     pub key_header: Option<String>,
-    /// In place of the system's authorities.
+    /// A file of CA certificates to trust in place of the system's.
     pub ca_file: Option<PathBuf>,
 }
 

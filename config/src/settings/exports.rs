@@ -15,12 +15,12 @@ const MAX_EXPORTS: usize = 256;
 pub struct ContentExport {
     /// An OTLP/HTTP URL that ends with `/v1/traces` or `/v1/logs`.
     pub url: String,
-    /// Holds the value of the `Authorization` header.
+    /// A file with the value of the `Authorization` header.
     pub authorization_file: Option<PathBuf>,
     pub ca_file: Option<PathBuf>,
-    /// The most text of one prompt, and of one answer.
+    /// The most text that is exported of one prompt, and of one response.
     pub max_text_bytes: ByteSize,
-    /// What one picker holds for one team. Further requests are not exported.
+    /// The most content that one picker buffers for one team. Further requests are not exported.
     pub max_held_bytes: ByteSize,
 }
 

@@ -11,25 +11,25 @@ use crate::{is_secure_url, units::duration};
 const MAX_ISSUERS: usize = 64;
 const SECURE_URL_RULE: &str = "must be an https:// URL, or an http:// one on loopback";
 
-/// Someone who signs JWTs for workloads.
+/// An issuer of JWTs for workloads.
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Issuer {
-    /// Exactly as the `iss` claim has it.
+    /// The issuer's URL, exactly as in the `iss` claim.
     pub url: Option<String>,
-    /// In place of `url`: the Kubernetes cluster in which the controller runs.
+    /// Use the Kubernetes cluster in which the controller runs as the issuer, in place of `url`.
     pub in_cluster: bool,
     pub audience: String,
     pub algorithms: Vec<SigningAlgorithm>,
-    /// For an issuer without a discovery document.
+    /// The URL of the issuer's public keys, for an issuer without a discovery document.
     pub jwks_url: Option<String>,
     pub ca_file: Option<PathBuf>,
-    /// How often the controller fetches its public keys.
+    /// How often the controller fetches the issuer's public keys.
     #[serde(deserialize_with = "duration")]
     pub refresh_interval: Duration,
 }
 
-/// Only those with a public key. With a shared secret, whoever can verify a token can forge one.
+/// A JWT signing algorithm. Only public-key algorithms are allowed, because anyone who has a shared secret can forge a token.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 pub enum SigningAlgorithm {
     RS256,
@@ -92,7 +92,7 @@ pub(super) fn check_issuers(issuers: &BTreeMap<String, Issuer>, check: &mut Chec
     }
 }
 
-/// Each sees all that the one before it sees.
+/// A person's role. Each role sees everything that the role listed before it sees.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Role {
@@ -124,15 +124,15 @@ impl Role {
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Oidc {
-    /// Single sign-on is off without one.
+    /// The OpenID provider's issuer URL. Single sign-on is off if this is unset.
     pub issuer: Option<String>,
     pub client_id: String,
     pub client_secret_file: Option<PathBuf>,
     pub ca_file: Option<PathBuf>,
-    /// Beside `openid`. By default, those of `email`, `profile`, `groups` and `offline_access` that the provider lists.
+    /// The scopes to request besides `openid`. Defaults to whichever of `email`, `profile`, `groups` and `offline_access` the provider lists.
     pub scopes: Option<Vec<String>>,
     pub groups_claim: String,
-    /// Beside those that Team resources name.
+    /// The team and role that each of the provider's groups grants, in addition to the groups that Team resources name.
     #[serde(deserialize_with = "section")]
     pub groups: BTreeMap<String, GroupGrant>,
     /// How often the provider is asked for each person's groups.
@@ -143,11 +143,11 @@ pub struct Oidc {
     pub max_unconfirmed: Duration,
 }
 
-/// What the people of one group get.
+/// The team and role that the members of one group get.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct GroupGrant {
-    /// `ORG/TEAM`.
+    /// The team that the group's members join, as `ORG/TEAM`.
     pub team: Option<String>,
     pub role: Role,
 }

@@ -8,27 +8,27 @@ use serde::{Deserialize, Serialize};
 use super::Check;
 use crate::{OBJECT_NAME_RULE, is_object_name};
 
-/// What the roles must agree on with the chart, which writes this section.
+/// Settings that llmgw's processes must share with the Helm chart, which writes this section.
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Kubernetes {
-    /// The stem of the names of the Lease, the workloads and the service accounts.
+    /// The prefix of the names of the Lease, the workloads and the service accounts.
     pub name: String,
     pub namespace: String,
     pub models_namespace: String,
-    /// By default `namespace`.
+    /// The namespace in which the agents run. Defaults to `namespace`.
     pub agent_namespace: Option<String>,
-    /// llmgw's own, for the simulator and for the step before an engine starts.
+    /// llmgw's own image, which runs the simulator and the step before an engine starts.
     pub image: String,
     pub image_pull_policy: PullPolicy,
-    /// For that image, in the models' namespace.
+    /// The pull secrets for llmgw's image, in the models' namespace.
     pub image_pull_secrets: Vec<String>,
-    /// Engines may mount exactly these directories of their node. One below could be a link to anywhere.
+    /// The node directories that engines may mount. Paths must match exactly, because a subdirectory could be a link to anywhere.
     pub allowed_host_paths: Vec<String>,
     pub allow_host_network: bool,
-    /// For engines whose Pool names none. By default the chart's own.
+    /// The PriorityClass of engines whose Pool names none. Defaults to the chart's own.
     pub priority_class_name: Option<String>,
-    /// A replica that has no place leaves pods for which a node autoscaler adds nodes.
+    /// Create placeholder pods for a replica that cannot be placed, so that a node autoscaler adds nodes.
     pub placeholders: bool,
 }
 

@@ -104,7 +104,7 @@ fn section<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserialize
     Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
-/// How to read one kind of engine, where it differs from the built-in knowledge.
+/// Overrides of llmgw's built-in metric names, paths and priority order for one kind of engine.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Engine {

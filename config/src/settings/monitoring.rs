@@ -11,7 +11,7 @@ use crate::units::duration;
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Metrics {
-    /// Teams that have series of their own in one picker. The rest share one.
+    /// How many teams get their own metric series in one picker. The other teams share one series.
     pub max_teams: usize,
     /// A team that sends nothing for this long gives up its series.
     #[serde(deserialize_with = "duration")]
@@ -34,21 +34,21 @@ impl Metrics {
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Tracing {
-    /// A collector's OTLP/gRPC port. Tracing is off without one.
+    /// The URL of a collector's OTLP/gRPC port. Tracing is off if this is unset.
     pub endpoint: Option<String>,
     pub sample_ratio: f64,
     /// A client's `traceparent` decides whether its request is sampled.
     pub follow_client: bool,
     pub service_name: String,
     pub resource_attributes: BTreeMap<String, String>,
-    /// Sent with each export.
+    /// Headers that are sent with each export of traces.
     pub headers: BTreeMap<String, String>,
-    /// Replaces the system's authorities.
+    /// A file of CA certificates to trust in place of the system's.
     pub ca_file: Option<PathBuf>,
-    /// Of one export, and of the last ones when the picker stops.
+    /// The timeout for one export, and for the final exports when the picker stops.
     #[serde(deserialize_with = "duration")]
     pub timeout: Duration,
-    /// Further ones are dropped.
+    /// The most traces that may wait for export. Further traces are dropped.
     pub max_queued_traces: usize,
 }
 

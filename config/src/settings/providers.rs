@@ -8,26 +8,26 @@ use serde::Deserialize;
 
 use super::{Check, is_label};
 
-/// An OpenAI-compatible service outside the organisation. It is a setting, so that whoever writes a Model cannot send its key elsewhere.
+/// An OpenAI-compatible service outside the organisation. It is a setting, so that a Model's author cannot send its key elsewhere.
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Provider {
-    /// What stands before `/chat/completions`.
+    /// The provider's base URL: the part before `/chat/completions`.
     pub url: String,
     pub key_file: Option<PathBuf>,
     /// The header that holds the bare key, in place of `Authorization: Bearer`.
     pub key_header: Option<String>,
-    /// In place of the system's authorities.
+    /// A file of CA certificates to trust in place of the system's.
     pub ca_file: Option<PathBuf>,
-    /// Sent with every request.
+    /// Headers that are sent with every request to the provider.
     #[serde(default)]
     pub headers: BTreeMap<String, String>,
-    /// Added to every URL.
+    /// Query parameters that are added to every request to the provider.
     #[serde(default)]
     pub query: BTreeMap<String, String>,
-    /// Those that it serves. All if left out.
+    /// The APIs that the provider serves. Defaults to all APIs.
     pub apis: Option<Vec<ProviderApi>>,
-    /// Clients may have it keep their responses.
+    /// Whether clients may ask the provider to store their responses.
     #[serde(default)]
     pub allow_store: bool,
     /// Request fields and tool types that clients may use, although the Model's price does not cover them.

@@ -6,14 +6,14 @@ use serde::Deserialize;
 use super::Check;
 use crate::ByteSize;
 
-/// For Models with `delivery: Relay`.
+/// Limits for Models with `delivery: Relay`.
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Relay {
     pub max_response_bytes: ByteSize,
-    /// Of all open requests and their answers so far.
+    /// The most memory for all open Relay requests and their responses so far.
     pub max_total_bytes: ByteSize,
-    /// Of one stream. A request that crashes engines reaches one replica more than this, and at least two.
+    /// How many times one stream may be resumed. A request that crashes engines reaches one replica more than this, and at least two.
     pub max_resumes: u32,
 }
 

@@ -17,9 +17,9 @@ pub struct Routing {
     pub inject_usage: bool,
     /// Further endpoints to try after the first.
     pub retries: usize,
-    /// Faults in a row after which a replica gets a canary request, and is ejected if it fails that.
+    /// Consecutive faults after which a replica gets a canary request. The replica is ejected if the canary fails.
     pub breaker_faults: u32,
-    /// The first ejection's length. It doubles with each failed trial, up to `max_cooldown`.
+    /// How long a replica's first ejection lasts. It doubles with each failed trial, up to `maxCooldown`.
     #[serde(deserialize_with = "duration")]
     pub cooldown: Duration,
     #[serde(deserialize_with = "duration")]
@@ -32,7 +32,7 @@ pub struct Routing {
     /// A picker that starts without a controller uses routes that it saved at most this long ago.
     #[serde(deserialize_with = "duration")]
     pub endpoint_cache_max_age: Duration,
-    /// For an engine to load a LoRA adapter.
+    /// How long an engine may take to load a LoRA adapter.
     #[serde(deserialize_with = "duration")]
     pub adapter_load_timeout: Duration,
     pub default_profile: String,

@@ -29,7 +29,7 @@ impl Default for Profile {
 pub struct Picker {
     #[serde(rename = "type")]
     pub kind: PickerKind,
-    /// For softmax alone.
+    /// The softmax temperature. Other kinds of picker ignore it.
     pub temperature: f64,
 }
 
@@ -86,15 +86,15 @@ pub struct Prefix {
     pub precise: PreciseIndex,
 }
 
-/// For Models with `prefixIndex: Precise`.
+/// The prefix cache index for Models with `prefixIndex: Precise`.
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct PreciseIndex {
     #[serde(deserialize_with = "duration")]
     pub tokenize_timeout: Duration,
-    /// Further requests go on without their tokens.
+    /// The most requests that are tokenized at once. Further requests are routed without their tokens.
     pub max_tokenizing: usize,
-    /// For each replica.
+    /// The most KV cache blocks that are indexed for each replica.
     pub max_blocks: usize,
 }
 
@@ -109,7 +109,7 @@ impl Default for PreciseIndex {
 pub struct SessionAffinity {
     pub enabled: bool,
     pub header: String,
-    /// A session leaves its replica when that holds this multiple of the mean load.
+    /// A session leaves its replica when the replica's load reaches this multiple of the mean load.
     pub load_factor: f64,
 }
 
@@ -126,7 +126,7 @@ pub struct ApproxTree {
     pub enabled: bool,
     /// The share of a prompt that must match for a hit.
     pub cache_threshold: f64,
-    /// A replica's cache is ignored while its load exceeds the least by both of these.
+    /// A replica's cache is ignored while its load exceeds the lowest load both by this amount and by the factor `balanceRelThreshold`.
     pub balance_abs_threshold: u32,
     pub balance_rel_threshold: f64,
     /// Blocks remembered for all replicas together.

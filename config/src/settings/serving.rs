@@ -15,21 +15,21 @@ use crate::{
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Limits {
     pub max_request_bytes: ByteSize,
-    /// Bodies that the picker holds at once, while they upload or wait.
+    /// The total size of the request bodies that the picker may hold while they upload or wait.
     pub max_queued_bytes: ByteSize,
-    /// Envoy's heap. It holds the body of each request that an engine has, and what slow clients have yet to read.
+    /// The limit on Envoy's heap, which holds the bodies of in-flight requests and the output that slow clients have yet to read.
     pub max_envoy_bytes: ByteSize,
     pub max_header_bytes: ByteSize,
     pub max_concurrent_requests: u32,
-    /// The answers that one request may have generated: its prompts times its `n`.
+    /// The most sequences that one request may generate: its number of prompts times its `n`.
     pub max_sequences: u32,
-    /// The inputs of an embeddings request, or the documents of a rerank.
+    /// The most inputs in an embeddings request, or documents in a rerank request.
     pub max_inputs: u32,
-    /// The alternatives that a request may ask for at each token.
+    /// The most log probabilities that a request may ask for at each token.
     pub max_logprobs: u32,
     /// Hosts from which an engine may fetch images, audio and files. `*.example.com` covers subdomains.
     pub allowed_media_hosts: Vec<String>,
-    /// What an answer is expected to take of a `tpm`, unless its cap is lower.
+    /// The output tokens that a request is expected to use of a `tpm` limit, unless the request's own cap is lower.
     pub default_output_tokens: u64,
 }
 
@@ -80,25 +80,25 @@ impl Limits {
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Timeouts {
-    /// To open a connection to an engine.
+    /// The timeout for opening a connection to an engine.
     #[serde(deserialize_with = "duration")]
     pub connect: Duration,
-    /// For a client to send its whole request.
+    /// How long a client has to send its whole request.
     #[serde(deserialize_with = "duration")]
     pub upload: Duration,
-    /// From leaving the queue to a stream's first token. Unless it is set, a stream waits while its replica makes progress.
+    /// The longest time from leaving the queue to a stream's first token. If unset, a stream waits while its replica makes progress.
     #[serde(deserialize_with = "optional_duration")]
     pub first_token: Option<Duration>,
-    /// Between two events of a stream. Unless it is set, a stream waits while its replica makes progress.
+    /// The longest time between two events of a stream. If unset, a stream waits while its replica makes progress.
     #[serde(deserialize_with = "optional_duration")]
     pub idle: Option<Duration>,
-    /// From leaving the queue to the end of the answer, streamed or not.
+    /// The longest time from leaving the queue to the end of the response, streamed or not.
     #[serde(deserialize_with = "duration")]
     pub total: Duration,
-    /// For open requests to finish at shutdown.
+    /// How long open requests have to finish at shutdown.
     #[serde(deserialize_with = "duration")]
     pub drain: Duration,
-    /// After how long the engines close an idle connection.
+    /// The time after which the engines close an idle connection.
     #[serde(deserialize_with = "duration")]
     pub engine_keep_alive: Duration,
 }

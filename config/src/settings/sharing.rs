@@ -8,11 +8,11 @@ use serde::Deserialize;
 use super::{Check, Redis};
 use crate::units::duration;
 
-/// Pickers tell one another, through Redis, what they have sent where.
+/// Pickers tell one another, through Redis, which requests they have sent to which replicas.
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Sharing {
-    /// If left out, wherever there is Redis.
+    /// Whether sharing is on. By default it is on if Redis is configured.
     pub(super) enabled: Option<bool>,
     #[serde(deserialize_with = "duration")]
     pub interval: Duration,

@@ -14,14 +14,14 @@ const DAY: Duration = Duration::from_secs(86_400);
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Auth {
     pub enabled: bool,
-    /// Where people reach the gateway, for claim links.
+    /// The URL at which people reach the gateway, used in links for claiming a key.
     pub public_url: String,
-    /// While it is off, any request may go to a provider.
+    /// While auth is off, whether any request may go to an external provider.
     pub allow_external: bool,
-    /// While it is off, the web pages that may call the API, beside the gateway's own. `*` stands for all.
+    /// While auth is off, the web origins that may call the API, besides the gateway's own. `*` allows all origins.
     #[serde(deserialize_with = "section")]
     pub allowed_origins: Vec<String>,
-    /// Those whose JWTs may stand for keys, by the names that token rules use.
+    /// The issuers whose JWTs may be used in place of API keys, by the names that token rules use.
     #[serde(deserialize_with = "section")]
     pub issuers: BTreeMap<String, Issuer>,
 }
@@ -62,7 +62,7 @@ impl Auth {
     }
 }
 
-/// SQLite in the state directory, unless one of these is set.
+/// The controller's database. Defaults to SQLite in the state directory.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Store {
@@ -86,19 +86,19 @@ impl Store {
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Usage {
-    /// Of the record of each request.
+    /// How long the record of each request is kept.
     #[serde(deserialize_with = "duration")]
     pub retention: Duration,
-    /// Beyond about this many, the oldest of those records go early.
+    /// The approximate number of request records to keep. Beyond it, the oldest are deleted early.
     pub max_requests: u64,
-    /// Of the sums by hour.
+    /// How long hourly usage totals are kept.
     #[serde(deserialize_with = "duration")]
     pub hourly_retention: Duration,
-    /// The combinations of key, model, end user and tags that are summed apart, for one team in one day.
+    /// How many combinations of key, model, end user and tags get separate totals, for one team in one day.
     pub max_label_sets: u32,
-    /// Records that a picker keeps on disk until the controller has stored them.
+    /// The disk space for usage records that a picker keeps until the controller has stored them.
     pub max_journal_bytes: ByteSize,
-    /// For how long a picker that is stopping tries to deliver them.
+    /// How long a picker that is stopping tries to deliver its usage records.
     #[serde(deserialize_with = "duration")]
     pub flush_timeout: Duration,
 }
@@ -126,11 +126,11 @@ impl Usage {
     }
 }
 
-/// Without `urls`, each picker counts for itself.
+/// The Redis in which pickers count usage against limits together. Without `urls`, each picker counts on its own.
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Redis {
-    /// The server, or the sentinels, or some nodes of the cluster.
+    /// The URLs of the Redis server, of the sentinels, or of some nodes of the cluster.
     pub urls: Vec<String>,
     pub mode: RedisMode,
     /// The name under which the sentinels know the primary.

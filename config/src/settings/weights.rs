@@ -15,23 +15,23 @@ use crate::{ByteSize, units::duration};
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct WeightCache {
-    /// By default `weights` in the agent's state directory.
+    /// The cache's directory. Defaults to `weights` in the agent's state directory.
     pub directory: Option<PathBuf>,
     pub quota: ByteSize,
-    /// What a download must leave of the disk.
+    /// The disk space that a download must leave free.
     pub keep_free: ByteSize,
-    /// The same as a share of the disk, which is how a kubelet counts. The larger holds.
+    /// The share of the disk that a download must leave free. The larger of this and `keepFree` applies.
     pub keep_free_share: f64,
-    /// Outside Kubernetes, a Secret is a folder in this one, with a file for each entry.
+    /// Outside Kubernetes, the directory of Secrets. Each Secret is a subdirectory with a file for each entry.
     pub secrets_directory: Option<PathBuf>,
-    /// By default `HF_ENDPOINT`, or else Hugging Face's own.
+    /// The URL for `hf://` downloads. Defaults to `HF_ENDPOINT`, or else the Hugging Face Hub.
     pub hub_endpoint: Option<String>,
-    /// By default `AWS_ENDPOINT_URL`, or else Amazon's.
+    /// The URL for `s3://` downloads. Defaults to `AWS_ENDPOINT_URL`, or else Amazon S3.
     pub s3_endpoint: Option<String>,
-    /// A connection that brings nothing for this long is made again.
+    /// A download that receives nothing for this long reconnects.
     #[serde(deserialize_with = "duration")]
     pub stall_timeout: Duration,
-    /// The pauses between attempts without progress add up to this, and then the download fails.
+    /// A download fails once the pauses between its attempts without progress add up to this long.
     #[serde(deserialize_with = "duration")]
     pub retry_for: Duration,
 }

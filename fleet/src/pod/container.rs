@@ -27,36 +27,36 @@ pub struct Container {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Named {
-    /// Of an object in the Model's namespace.
+    /// The name of an object in the Model's namespace.
     pub name: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SecretKey {
-    /// Of a Secret in the Model's namespace.
+    /// The name of a Secret in the Model's namespace.
     pub name: String,
-    /// The entry that holds the value.
+    /// The key of the Secret's entry that holds the value.
     pub key: String,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Resources {
-    /// What the node must have free.
+    /// The resources that the node must have free for the engine.
     pub requests: BTreeMap<String, Quantity>,
-    /// The most that the engine may use.
+    /// The most of each resource that the engine may use.
     pub limits: BTreeMap<String, Quantity>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Volume {
-    /// What `volumeMounts` calls it.
+    /// The name by which `volumeMounts` refers to the volume.
     pub name: String,
-    /// A claim in the Model's namespace.
+    /// A PersistentVolumeClaim in the Model's namespace.
     pub persistent_volume_claim: Option<Claim>,
-    /// One of the chart's `models.allowedHostPaths`. A mount's `subPath` chooses a part of it.
+    /// A directory on the node, which must be one of the chart's `models.allowedHostPaths`. A mount's `subPath` selects a part of it.
     pub host_path: Option<HostPath>,
     /// A directory on an NFS server.
     pub nfs: Option<Nfs>,
@@ -64,65 +64,65 @@ pub struct Volume {
     pub config_map: Option<Named>,
     /// A Secret's entries, as files.
     pub secret: Option<Secret>,
-    /// Scratch space that goes with the pod.
+    /// Scratch space that is deleted with the pod.
     pub empty_dir: Option<EmptyDir>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Claim {
-    /// In the Model's namespace.
+    /// The name of a PersistentVolumeClaim in the Model's namespace.
     claim_name: String,
-    /// For every mount of it.
+    /// Makes every mount of the volume read-only.
     read_only: Option<bool>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct HostPath {
-    /// On the node.
+    /// The path on the node.
     pub path: String,
-    /// As in a pod: `Directory`, `DirectoryOrCreate` or `File`.
+    /// The type of the path, as in a pod's `hostPath`: `Directory`, `DirectoryOrCreate` or `File`.
     r#type: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Nfs {
-    /// A host name or an address.
+    /// The NFS server's host name or address.
     server: String,
-    /// On the server.
+    /// The exported path on the NFS server.
     path: String,
-    /// For every mount of it.
+    /// Makes every mount of the volume read-only.
     read_only: Option<bool>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Secret {
-    /// In the Model's namespace.
+    /// The name of a Secret in the Model's namespace.
     secret_name: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct EmptyDir {
-    /// `Memory`, or the node's disk if left out.
+    /// The storage medium: `Memory`, or the node's disk if left out.
     medium: Option<String>,
-    /// The pod is evicted beyond this.
+    /// The pod is evicted if the volume grows beyond this size.
     size_limit: Option<Quantity>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct VolumeMount {
-    /// Of one of `volumes`.
+    /// The name of an entry in `volumes`.
     pub name: String,
-    /// In the engine's container.
+    /// The path at which the volume is mounted in the engine's container.
     pub mount_path: String,
     /// Mounts only this part of the volume.
     pub sub_path: Option<String>,
-    /// False if left out.
+    /// Mounts the volume read-only. Defaults to false.
     pub read_only: Option<bool>,
 }
 

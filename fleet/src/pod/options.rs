@@ -38,15 +38,15 @@ pub enum GpuAllocation {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Toleration {
-    /// Every taint's, if left out.
+    /// The taint key to tolerate. Matches every key if left out.
     key: Option<String>,
-    /// `Equal` if left out.
+    /// How the taint's value is matched. Defaults to `Equal`.
     operator: Option<Operator>,
-    /// For `Equal`.
+    /// The taint value to match when the operator is `Equal`.
     value: Option<String>,
-    /// Every effect, if left out.
+    /// The taint effect to tolerate. Matches every effect if left out.
     effect: Option<Effect>,
-    /// For how long a pod stays after a `NoExecute` taint comes.
+    /// How many seconds a pod stays on a node after a `NoExecute` taint is added.
     toleration_seconds: Option<i64>,
 }
 

@@ -153,7 +153,7 @@ pub struct EngineFlags {
     /// Size of a second KV cache in CPU memory, in tokens [default: 0]
     #[arg(long)]
     offload_tokens: Option<u32>,
-    /// Time added to a step for each token that it loads from there [default: 4us]
+    /// Time added to a step for each token loaded from the CPU cache [default: 4us]
     #[arg(long, value_parser = parse_duration)]
     offload_token_time: Option<Duration>,
     /// Order the queue by the request's `priority`, lowest first

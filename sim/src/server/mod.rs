@@ -56,7 +56,7 @@ pub struct Options {
     /// Run this many copies of the engine, each with its own KV cache, behind one port
     #[arg(long, default_value_t = 1, conflicts_with = "kv_events", value_parser = clap::value_parser!(u8).range(1..), help_heading = "Engine")]
     data_parallel_size: u8,
-    /// Run this many times faster than the times above say
+    /// Run this many times faster than the configured step times
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..), help_heading = "Engine")]
     speed: u32,
     /// Refuse connections for this long, as vLLM does while it loads
@@ -66,7 +66,7 @@ pub struct Options {
     faults: Faults,
 }
 
-/// `PUT /sim/faults` replaces these while the engine runs.
+/// Faults to simulate. `PUT /sim/faults` replaces them while the engine runs.
 #[derive(Debug, Clone, Default, clap::Args, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 struct Faults {

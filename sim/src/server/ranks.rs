@@ -14,13 +14,13 @@ const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone, clap::Args)]
 pub(super) struct Ranks {
-    /// Serve only once this many ranks have met
+    /// Number of ranks that must join before the engine serves
     #[arg(long, default_value_t = 1, requires = "rendezvous", value_parser = clap::value_parser!(u16).range(1..))]
     nnodes: u16,
-    /// Only rank 0 serves HTTP
+    /// Rank of this process. Only rank 0 serves HTTP
     #[arg(long, default_value_t = 0, requires = "rendezvous")]
     node_rank: u16,
-    /// Where rank 0 waits for the others
+    /// Address at which rank 0 waits for the other ranks
     #[arg(long, value_name = "ADDRESS")]
     rendezvous: Option<SocketAddr>,
 }

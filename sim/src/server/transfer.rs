@@ -22,13 +22,13 @@ const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 #[derive(Debug, Clone, clap::Args)]
 pub(super) struct Pairing {
-    /// Do only this half of the work
+    /// Run only prefill or only decode
     #[arg(long)]
     role: Option<Role>,
-    /// vLLM's, or SGLang's with the HTTP port as the bootstrap port
+    /// KV transfer protocol: sequential is vLLM's, and concurrent is SGLang's with the HTTP port as the bootstrap port
     #[arg(long, default_value = "sequential")]
     handshake: Handshake,
-    /// A cache is handed over only within one
+    /// Name of the fabric. KV cache is transferred only between engines on the same fabric
     #[arg(long, default_value = "", hide_default_value = true)]
     fabric: String,
 }
