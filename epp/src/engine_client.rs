@@ -49,9 +49,9 @@ impl EngineClient {
 
     /// Checks that every credential's files can be used. An error is returned with the name of the credential.
     pub(crate) async fn check_credentials(&self) -> Result<(), (String, CredentialError)> {
-        for (name, own) in &self.settings.credentials {
-            let key = credential::key_header(own.key_file.as_deref(), None).await.map(drop);
-            let authorities = credential::client_builder(true, own.ca_file.as_deref()).await.map(drop);
+        for (name, credential) in &self.settings.credentials {
+            let key = credential::key_header(credential.key_file.as_deref(), None).await.map(drop);
+            let authorities = credential::client_builder(true, credential.ca_file.as_deref()).await.map(drop);
             key.and(authorities).map_err(|error| (name.clone(), error))?;
         }
         Ok(())
@@ -97,7 +97,7 @@ impl EngineClient {
         let request = Request::builder().method(method).uri(format!("http://{}{path}", engine.address));
         let sending = request.body(Full::from(body.unwrap_or_default())).map(|mut request| {
             *request.headers_mut() = headers;
-            PLAIN_CLIENT.with(|own| own.get_or_init(|| plain_client(&self.settings.timeouts)).request(request))
+            PLAIN_CLIENT.with(|client| client.get_or_init(|| plain_client(&self.settings.timeouts)).request(request))
         });
         Box::pin(async move {
             let response = sending.map_err(|_| EngineCallError::Unreachable)?.await?;
@@ -114,8 +114,10 @@ impl EngineClient {
         body: Option<Vec<u8>>,
     ) -> CallResult {
         let credential = proxy.credential.as_ref().and_then(|name| self.settings.credentials.get(name));
-        if let Some(own) = credential {
-            headers.extend(credential::key_header(own.key_file.as_deref(), own.key_header.as_deref()).await?);
+        if let Some(credential) = credential {
+            headers.extend(
+                credential::key_header(credential.key_file.as_deref(), credential.key_header.as_deref()).await?,
+            );
         }
         let client = self.client_for(&proxy, credential).await?;
         let mut request = client.request(method, format!("{}{path}", proxy.url)).headers(headers);
@@ -140,7 +142,7 @@ impl EngineClient {
         if let Some(client) = self.proxy_clients.lock().get(proxy) {
             return Ok(client.clone());
         }
-        let ca_file = credential.and_then(|own| own.ca_file.as_deref());
+        let ca_file = credential.and_then(|credential| credential.ca_file.as_deref());
         let client = credential::client_builder(proxy.url.has_tls, ca_file)
             .await?
             .no_proxy()

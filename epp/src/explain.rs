@@ -79,7 +79,7 @@ pub(crate) fn explain(hub: &Hub, request_id: &str) -> Option<Explanation> {
         .find(|(_, record)| has_id(record))
         .map(|(ticket, record)| (*ticket, record.clone()));
     if let Some((ticket, mut record)) = queued {
-        record.trace = hub.dispatch(|dispatcher, now| dispatcher.trace(ticket, now));
+        record.dispatch_trace = hub.dispatch(|dispatcher, now| dispatcher.trace(ticket, now));
         return Some(explanation(&record));
     }
     let record = hub.history.records.lock().iter().rev().find(|record| has_id(record))?.clone();
@@ -89,7 +89,7 @@ pub(crate) fn explain(hub: &Hub, request_id: &str) -> Option<Explanation> {
 fn explanation(record: &RequestLog) -> Explanation {
     let millis = |duration: Duration| duration.as_millis() as u64;
     let grant = record.grant.as_ref();
-    let trace = record.trace.as_ref();
+    let trace = record.dispatch_trace.as_ref();
     let order = |entry: &ConsideredReplica| grant?.replicas.iter().position(|replica| *replica == entry.replica);
     let candidates = trace.iter().flat_map(|trace| &trace.considered).map(|entry| candidate(entry, order(entry)));
     Explanation {

@@ -54,17 +54,17 @@ impl RelayMemory {
             return true;
         }
         let tenants = self.tenants.lock();
-        let own = tenants.get(tenant).map(|own| own.bytes.load(Relaxed));
-        let guaranteed_bytes = self.size / 2 / (tenants.len() + usize::from(own.is_none()));
-        own.unwrap_or(0) + bytes <= guaranteed_bytes / 2
+        let held = tenants.get(tenant).map(|held| held.bytes.load(Relaxed));
+        let guaranteed_bytes = self.size / 2 / (tenants.len() + usize::from(held.is_none()));
+        held.unwrap_or(0) + bytes <= guaranteed_bytes / 2
     }
 
     pub(crate) fn reservation(self: &Arc<Self>, tenant: &Arc<str>) -> MemoryReservation {
         self.reservations.fetch_add(1, Relaxed);
         let mut tenants = self.tenants.lock();
-        let own = tenants.entry(tenant.clone()).or_default();
-        own.reservations += 1;
-        MemoryReservation { memory: self.clone(), tenant: tenant.clone(), tenant_bytes: own.bytes.clone(), bytes: 0 }
+        let usage = tenants.entry(tenant.clone()).or_default();
+        usage.reservations += 1;
+        MemoryReservation { memory: self.clone(), tenant: tenant.clone(), tenant_bytes: usage.bytes.clone(), bytes: 0 }
     }
 }
 

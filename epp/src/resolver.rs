@@ -64,9 +64,9 @@ impl Resolver {
         let mut refused = BTreeSet::new();
         let models = snapshot.models.iter().map(|model| {
             let replicas = self.replicas_of(model, settings, &mut refused);
-            let providers = model.providers.iter().map(|own| {
-                let provider = Provider::new(&own.provider, &own.model, settings.providers.get(&own.provider));
-                ReplicaSpec::external(&own.name, provider, own.max_concurrency.max(1), own.priority)
+            let providers = model.providers.iter().map(|route| {
+                let provider = Provider::new(&route.provider, &route.model, settings.providers.get(&route.provider));
+                ReplicaSpec::external(&route.name, provider, route.max_concurrency.max(1), route.priority)
             });
             let active = snapshot.active_bands.iter().filter(|active| active.model == model.served_name);
             let [ttft, tpot] = [model.ttft_limit_us, model.tpot_limit_us].map(|limit| limit.map(Duration::from_micros));
@@ -74,7 +74,11 @@ impl Resolver {
                 active_bands: active.filter_map(|active| settings.admission.band_named(&active.band)).collect(),
                 served_name: model.served_name.clone(),
                 aliases: model.aliases.clone(),
-                weighted_aliases: model.weighted_aliases.iter().map(|own| (own.name.clone(), own.weight)).collect(),
+                weighted_aliases: model
+                    .weighted_aliases
+                    .iter()
+                    .map(|alias| (alias.name.clone(), alias.weight))
+                    .collect(),
                 parameters: serde_json::from_str(&model.parameters).unwrap_or_default(),
                 audio_minute_price: model.audio_minute_price.map(Amount),
                 fallbacks: model.fallbacks.clone(),
@@ -154,7 +158,7 @@ fn rejection_reason(endpoint: &Endpoint, url: &EndpointUrl, ip: IpAddr, settings
         let is_public = url.has_tls && is_public_address(ip);
         return is_public.then_some("HTTPS to a public address needs a `credential` that lists the endpoint's URL");
     }
-    let is_listed = settings.credentials.get(&endpoint.credential).is_some_and(|own| own.may_go_to(url));
+    let is_listed = settings.credentials.get(&endpoint.credential).is_some_and(|credential| credential.may_go_to(url));
     (!is_listed).then_some("this picker's setting `credentials` does not list its URL")
 }
 

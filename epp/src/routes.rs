@@ -75,8 +75,9 @@ pub(crate) async fn keep_saved(hub: &Hub, mut file: SnapshotFile) {
     let mut latest = hub.routes.subscribe();
     let mut last_saved: Option<Arc<RouteSnapshot>> = None;
     loop {
-        let current =
-            Some(latest.borrow_and_update()).filter(|own| own.is_current).and_then(|own| own.snapshot.clone());
+        let current = Some(latest.borrow_and_update())
+            .filter(|routes| routes.is_current)
+            .and_then(|routes| routes.snapshot.clone());
         if let Some(snapshot) = current {
             if last_saved.as_ref().is_some_and(|saved| Arc::ptr_eq(saved, &snapshot)) && !file.is_failing {
                 file.renew(SystemTime::now()).await;

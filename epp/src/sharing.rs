@@ -64,13 +64,13 @@ async fn exchange(
         let mut updates: Vec<(u64, PeerUpdate)> =
             others.filter_map(|(sender, bytes)| Some((sender, rmp_serde::from_slice(&bytes).ok()?))).collect();
         updates.retain(|(_, peer_update)| peer_update.epoch.is_none_or(|theirs| theirs == epoch));
-        let own = hub.dispatch(|dispatcher, now| {
+        let local_update = hub.dispatch(|dispatcher, now| {
             dispatcher.apply_peer_updates(updates, now);
             dispatcher.peer_update(now)
         });
-        let Some(mut own) = own else { continue };
-        own.epoch = Some(epoch);
-        if let Ok(bytes) = rmp_serde::to_vec_named(&own) {
+        let Some(mut local_update) = local_update else { continue };
+        local_update.epoch = Some(epoch);
+        if let Ok(bytes) = rmp_serde::to_vec_named(&local_update) {
             stream.post(own_id, &bytes).await?;
             if logged.take().is_some() {
                 info!("pickers share again");

@@ -81,7 +81,7 @@ impl Api {
     }
 
     /// This API's name in a provider's `apis` setting.
-    pub(crate) fn at_providers(self) -> Option<ProviderApi> {
+    pub(crate) fn provider_api(self) -> Option<ProviderApi> {
         match self {
             Self::Chat => Some(ProviderApi::Chat),
             Self::Completions => Some(ProviderApi::Completions),

@@ -9,6 +9,7 @@ pub mod content;
 pub mod dispatch;
 mod error;
 mod json;
+pub mod jwt;
 pub mod kv;
 mod label_map;
 mod model_names;
@@ -19,7 +20,6 @@ pub mod request;
 pub mod response;
 mod schedule;
 pub mod tenancy;
-pub mod tokens;
 pub mod trace_context;
 
 pub use api::{Api, Dialect, ModelCard, model_card, model_list};

@@ -125,7 +125,7 @@ mod tests {
     #[test]
     fn a_caller_gets_only_a_model_that_it_may_use() {
         let names = split("chat", [1, 99]);
-        assert!((0..100).all(|own| names.choose("chat", |model| *model == "stable", || own) == Some(&"stable")));
+        assert!((0..100).all(|draw| names.choose("chat", |model| *model == "stable", || draw) == Some(&"stable")));
         assert_eq!(names.choose("chat", |_| false, || 0), None);
     }
 }

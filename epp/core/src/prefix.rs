@@ -166,8 +166,8 @@ mod tests {
 
     const ROOMY: IndexCapacity = IndexCapacity { bytes: usize::MAX, pending_bytes: 0, blocks: usize::MAX };
 
-    fn prompt(shared: usize, own: u8, length: usize) -> Prefix {
-        Prefix::of([&vec![0; shared][..], &vec![own; length - shared]])
+    fn prompt(shared: usize, fill: u8, length: usize) -> Prefix {
+        Prefix::of([&vec![0; shared][..], &vec![fill; length - shared]])
     }
 
     proptest! {
@@ -191,11 +191,11 @@ mod tests {
     #[test]
     fn the_end_of_the_least_recently_used_prompt_goes_first() {
         let mut index = PrefixIndex::default();
-        for own in [1, 2, 1, 3] {
-            index.insert(&prompt(0, own, 2560), IndexCapacity { bytes: 256 * 25, ..ROOMY });
+        for fill in [1, 2, 1, 3] {
+            index.insert(&prompt(0, fill, 2560), IndexCapacity { bytes: 256 * 25, ..ROOMY });
         }
         index.insert(&prompt(0, 4, 100_000), IndexCapacity { bytes: 256 * 25, ..ROOMY });
-        assert_eq!([1, 2, 3].map(|own| index.matched(&prompt(0, own, 2560), 0)), [10, 5, 10]);
+        assert_eq!([1, 2, 3].map(|fill| index.matched(&prompt(0, fill, 2560), 0)), [10, 5, 10]);
     }
 
     #[test]

@@ -121,7 +121,7 @@ pub(crate) struct Rates {
     /// The engine's count of cached tokens against what the prefix index led us to expect.
     cache_hits: LinearFit,
     /// Like `cache_hits`, but only for requests for which the engine had no need to evict anything.
-    sure_cache_hits: LinearFit,
+    cache_hits_without_eviction: LinearFit,
 }
 
 impl Rates {
@@ -158,13 +158,13 @@ impl Rates {
         let found_tokens = expected_tokens.min(cached_tokens as f64);
         self.cache_hits.add(expected_tokens, found_tokens);
         if had_spare_cache {
-            self.sure_cache_hits.add(expected_tokens, found_tokens);
+            self.cache_hits_without_eviction.add(expected_tokens, found_tokens);
         }
     }
 
     /// False if the engines have prefix caching turned off, or their prompts differ from what we hash.
     pub(crate) fn engines_cache_prompts(&self) -> bool {
-        self.sure_cache_hits.ratio().is_none_or(|rate| rate >= 0.25)
+        self.cache_hits_without_eviction.ratio().is_none_or(|rate| rate >= 0.25)
     }
 
     /// The share of the expected cache hits that the engines really have.

@@ -58,13 +58,13 @@ impl<'a> SnapshotSlot<'a> {
 }
 
 pub(super) async fn exchange_routes(store: &mut Store, hub: &Hub, may_adopt: bool) -> Result<(), HandoverError> {
-    let own = hub.routes.borrow().snapshot.clone();
-    let version = own.as_ref().map(|own| format!("{:020}.{:020}", own.epoch, own.generation));
+    let snapshot = hub.routes.borrow().snapshot.clone();
+    let version = snapshot.as_ref().map(|snapshot| format!("{:020}.{:020}", snapshot.epoch, snapshot.generation));
     let mut slot = SnapshotSlot::new(store, hub, "routes", version);
     let lacks_controller = || may_adopt && !hub.routes.borrow().is_current;
     match slot.offer(None).await? {
         Ordering::Greater => {
-            slot.offer(own.map(|own| own.encode_to_vec())).await?;
+            slot.offer(snapshot.map(|snapshot| snapshot.encode_to_vec())).await?;
         }
         Ordering::Less if lacks_controller() => {
             if let Some(routes) = slot.fetch::<RouteSnapshot>().await?.filter(|_| lacks_controller()) {
@@ -93,10 +93,10 @@ pub(super) async fn exchange_keys(
             slot.offer(spawn_blocking(move || tenancy.snapshot().encode_to_vec()).await.ok()).await?;
         }
         Ordering::Less if lacks_controller() => {
-            let own = (tenancy.version().map(|version| version.revision), tenancy.tokens.keys_changed_at());
+            let local_version = (tenancy.version().map(|version| version.revision), tenancy.tokens.keys_changed_at());
             let is_newer = |tree: &TenantUpdate| {
                 let keys_changed_at = tree.issuer_keys.iter().map(|keys| keys.changed_at).max().unwrap_or(0);
-                (tree.version.map(|version| version.revision), keys_changed_at) > own
+                (tree.version.map(|version| version.revision), keys_changed_at) > local_version
             };
             if let Some(tree) = slot.fetch().await?.filter(|tree| lacks_controller() && is_newer(tree)) {
                 match tenancy::adopt(tenancy, hub, tree) {

@@ -2,7 +2,7 @@
 //!
 //! Each copy is a Redis list. Its first element is the journal position at which the copy ends, and the others are
 //! usage reports, oldest first. A copy must never have a gap, because the controller skips batches that are older than
-//! the latest batch that it has from the same writer (one run of a picker).
+//! the latest batch that it has from the same run of a picker.
 
 use llmgw_proto::v1::UsageReport;
 use prost::Message;
@@ -12,7 +12,7 @@ use super::{HandoverError, Store};
 use crate::tenancy::{Position, Tenancy};
 
 /// The name of the Redis set that lists the writers that have a copy.
-const WRITERS: &str = "usage-writers";
+const RUN_IDS: &str = "usage-writers";
 /// The most journal bytes that a running picker copies. A stopping picker copies everything.
 const MAX_COPIED_BYTES: u64 = 32 << 20;
 const LIFETIME_SECONDS: u32 = 30 * 86_400;
@@ -54,7 +54,7 @@ impl UsageCopy {
             return self.extend(store, tenancy, MAX_COPIED_BYTES).await;
         }
         if self.end.is_some() && tenancy.usage.waiting_bytes() == 0 {
-            store.query::<()>(cmd("DEL").arg(key_of(store, tenancy.usage.writer()))).await?;
+            store.query::<()>(cmd("DEL").arg(key_of(store, tenancy.usage.run_id()))).await?;
             *self = Self::default();
         }
         Ok(())
@@ -67,8 +67,8 @@ impl UsageCopy {
         tenancy: &Tenancy,
         max_bytes: u64,
     ) -> Result<(), HandoverError> {
-        let writer = tenancy.usage.writer();
-        let key = key_of(store, writer);
+        let run_id = tenancy.usage.run_id();
+        let key = key_of(store, run_id);
         // Start over if the copy does not end where expected, for example because Redis has restarted.
         let stored_end: Option<Position> = store.query(cmd("LINDEX").arg(&key).arg(0)).await?;
         if stored_end != self.end {
@@ -89,7 +89,7 @@ impl UsageCopy {
                 *self = Self::default();
             }
         }
-        store.query(cmd("SADD").arg(store.key(WRITERS)).arg(writer)).await
+        store.query(cmd("SADD").arg(store.key(RUN_IDS)).arg(run_id)).await
     }
 }
 
@@ -97,9 +97,9 @@ pub(super) async fn deliver_others(store: &mut Store, tenancy: &Tenancy) -> Resu
     if !tenancy.is_connected() {
         return Ok(());
     }
-    let writers: Vec<i64> = store.query(cmd("SMEMBERS").arg(store.key(WRITERS))).await?;
-    for writer in writers {
-        let key = key_of(store, writer);
+    let run_ids: Vec<i64> = store.query(cmd("SMEMBERS").arg(store.key(RUN_IDS))).await?;
+    for run_id in run_ids {
+        let key = key_of(store, run_id);
         for _ in 0..REPORTS_AT_A_TIME {
             let Some(bytes) = store.query::<Option<Vec<u8>>>(cmd("LINDEX").arg(&key).arg(1)).await? else { break };
             // The error is not logged here, because the delivery of this picker's own usage already logs it.
@@ -109,12 +109,12 @@ pub(super) async fn deliver_others(store: &mut Store, tenancy: &Tenancy) -> Resu
             store.query::<()>(cmd("EVAL").arg(REMOVE).arg(1).arg(&key).arg(bytes).arg(EMPTY_LIFETIME_SECONDS)).await?;
         }
         if !store.query::<bool>(cmd("EXISTS").arg(&key)).await? {
-            store.query::<()>(cmd("SREM").arg(store.key(WRITERS)).arg(writer)).await?;
+            store.query::<()>(cmd("SREM").arg(store.key(RUN_IDS)).arg(run_id)).await?;
         }
     }
     Ok(())
 }
 
-fn key_of(store: &Store, writer: i64) -> String {
-    store.key(&format!("usage:{writer}"))
+fn key_of(store: &Store, run_id: i64) -> String {
+    store.key(&format!("usage:{run_id}"))
 }

@@ -59,14 +59,14 @@ pub(crate) async fn keep_reporting(hub: &Arc<Hub>, controller: Channel) -> std::
 
 async fn run_stream(hub: &Arc<Hub>, controller: Channel) -> Result<(), WatchError> {
     let (responses, mut outgoing) = mpsc::channel(RESPONSES_BUFFERED);
-    let own = hub.clone();
+    let task_hub = hub.clone();
     let kind = async_stream::stream! {
-        own.insight.traffic.mark_late();
+        task_hub.insight.traffic.mark_late();
         let mut ticks = tokio::time::interval(STATS_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             let kind = tokio::select! {
-                _ = ticks.tick() => Kind::PickerStats(collect_stats(&own)),
+                _ = ticks.tick() => Kind::PickerStats(collect_stats(&task_hub)),
                 response = outgoing.recv() => match response {
                     Some(response) => Kind::Answer(response),
                     None => break,
@@ -146,7 +146,7 @@ fn collect_stats(hub: &Hub) -> PickerStats {
         caches: caches.filter(|cache| cache.capacity_tokens > 0).collect(),
         longest_waits: hub.history.longest_waits(hub.clock.now()),
         endpoints: endpoints
-            .filter(|own| own.inflight > 0 || own.is_ejected || own.metrics_error.is_some())
+            .filter(|replica| replica.inflight > 0 || replica.is_ejected || replica.metrics_error.is_some())
             .chain(left_out)
             .collect(),
         errors: hub.insight.errors.take(),

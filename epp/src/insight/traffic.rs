@@ -77,7 +77,7 @@ fn add(counts: &mut TrafficCounts, record: &RequestLog) {
     if let Some(ttft) = record.ttft {
         *counts.ttft_ms.entry(rounded(ttft)).or_default() += 1;
     }
-    if let Some(trace) = &record.trace {
+    if let Some(trace) = &record.dispatch_trace {
         *counts.queue_ms.entry(rounded(trace.waited)).or_default() += 1;
     }
     counts.failed += u64::from(record.has_failed());

@@ -24,7 +24,7 @@ pub type SharedLedger = Arc<Mutex<Ledger>>;
 pub type Decision = (Verdict, Option<Reservation>);
 
 pub trait Limiter: Send + Sync {
-    /// Reserves the claim atomically: in all of its scopes, such as the key and its team, or in none.
+    /// Reserves the quota request atomically: in all of its scopes, such as the key and its team, or in none.
     fn reserve(&self, claim: Arc<QuotaClaim>) -> BoxFuture<'_, Result<Decision, Error>>;
 
     /// Whether the counts that pickers share are unreachable.

@@ -177,9 +177,9 @@ impl Metrics {
         if let Some(reason) = record.rejection() {
             self.rejected.update([band, reason], Counter::inc);
         }
-        let (Some(grant), Some(trace)) = (&record.grant, &record.trace) else { return };
+        let (Some(grant), Some(trace)) = (&record.grant, &record.dispatch_trace) else { return };
         self.cache_decisions.update([model, grant.cache.name()], Counter::inc);
-        if grant.cache != CacheDecision::NoTree {
+        if grant.cache != CacheDecision::NotIndexed {
             self.match_ratio.update([model], |histogram| histogram.observe(grant.match_ratio));
         }
         self.duration.update([model, pool], |histogram| histogram.observe(record.duration.as_secs_f64()));

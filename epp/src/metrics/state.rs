@@ -92,7 +92,11 @@ pub(super) fn encode(hub: &Hub, encoder: &mut DescriptorEncoder<'_>) -> fmt::Res
         ),
         ("llmgw_controller_connected", "1 while the picker is watching routes", hub.metrics.controller_connected.get()),
         ("llmgw_live_pickers", "Pickers among which this one divides headroom", hub.metrics.live_pickers.get()),
-        ("llmgw_peers_heard", "Other pickers whose updates this one gets", hub.dispatch(|own, _| own.peers()) as i64),
+        (
+            "llmgw_peers_heard",
+            "Other pickers whose updates this one gets",
+            hub.dispatch(|dispatcher, _| dispatcher.peers()) as i64,
+        ),
     ] {
         encoder.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&value)?;
     }

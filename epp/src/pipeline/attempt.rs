@@ -131,15 +131,17 @@ impl Attempt {
 /// Builds the headers for a call that the picker makes itself. `passed` are the client's headers to forward.
 pub(super) fn engine_headers(cx: &Context, passed: &[(String, String)]) -> HeaderMap {
     let is_replaced = |name: &str| {
-        cx.trace_parent.as_ref().is_some_and(|own| name == PARENT_HEADER || (name == STATE_HEADER && !own.keeps_state))
+        cx.trace_parent
+            .as_ref()
+            .is_some_and(|parent| name == PARENT_HEADER || (name == STATE_HEADER && !parent.keeps_state))
     };
     let passed =
         passed.iter().map(|(name, value)| (name.as_str(), value.as_str())).filter(|(name, _)| !is_replaced(name));
-    let own = [("x-request-id", cx.request_id.as_str())];
-    let parent = cx.trace_parent.as_ref().map(|own| (PARENT_HEADER, own.header.as_str()));
+    let request_id_header = [("x-request-id", cx.request_id.as_str())];
+    let parent = cx.trace_parent.as_ref().map(|parent| (PARENT_HEADER, parent.header.as_str()));
 
     let mut headers = HeaderMap::new();
-    for (name, value) in passed.chain(own).chain(parent) {
+    for (name, value) in passed.chain(request_id_header).chain(parent) {
         if let (Ok(name), Ok(value)) = (HeaderName::try_from(name), HeaderValue::try_from(value)) {
             headers.append(name, value);
         }

@@ -155,8 +155,8 @@ impl Drop for Context {
             billing: std::mem::take(&mut self.billing),
             log: std::mem::take(&mut self.log),
             capture: self.writer.capture.take(),
-            hidden,
-            cut: self.proxied_engine.map(|engine| (std::mem::take(&mut self.request_id), engine)),
+            hidden_output: hidden,
+            unfinished_response: self.proxied_engine.map(|engine| (std::mem::take(&mut self.request_id), engine)),
             has_begun: self.writer.has_begun(),
             _open: self.open.take(),
         };

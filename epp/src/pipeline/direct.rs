@@ -58,7 +58,7 @@ fn forward(cx: &mut Context, admitted: Box<Admitted>) -> Attempt {
     let (attempt, body) = Attempt::begin(cx, request, grant, cap, deadlines);
     cx.observe(attempt.reader.work());
 
-    let mut edits = HeaderEdits::removing(head.withheld);
+    let mut edits = HeaderEdits::removing(head.removed_headers);
     edits.set("content-type", content_type);
     // A third-party gateway routes by the client's host, so `:authority` is left unchanged there.
     if cx.ext.mode() == Mode::OwnEnvoy {

@@ -54,7 +54,7 @@ pub(crate) struct RequestLog {
     has_progress_record: bool,
     /// Health checks are neither logged nor counted, because load balancers send them constantly.
     pub(super) is_health_check: bool,
-    pub(crate) trace: Option<DispatchTrace>,
+    pub(crate) dispatch_trace: Option<DispatchTrace>,
     pub(crate) grant: Option<Grant>,
     pub(crate) attempts: usize,
     /// How often the stream was resumed on another replica. `None` unless the request is relayed.
@@ -87,7 +87,7 @@ impl RequestLog {
 
     pub(super) fn left_queue(&mut self, trace: DispatchTrace) {
         if self.released.is_none() {
-            self.trace = Some(trace);
+            self.dispatch_trace = Some(trace);
         }
     }
 
@@ -173,7 +173,8 @@ impl RequestLog {
     /// Whether the request completed within its model's SLO, including the time that it waited in earlier, refused
     /// attempts.
     pub(crate) fn is_goodput(&self) -> bool {
-        let Some(trace) = self.trace.as_ref().filter(|_| self.code.is_none() && self.api.is_none_or(Api::runs_model))
+        let Some(trace) =
+            self.dispatch_trace.as_ref().filter(|_| self.code.is_none() && self.api.is_none_or(Api::runs_model))
         else {
             return false;
         };
@@ -220,7 +221,7 @@ impl RequestLog {
             completion_tokens: self.usage.completion,
             cost: cost.0,
             estimated: self.usage.estimated,
-            queue_ms: self.trace.as_ref().map(|trace| millis(trace.waited)),
+            queue_ms: self.dispatch_trace.as_ref().map(|trace| millis(trace.waited)),
             ttft_ms: self.ttft.map(millis),
             duration_ms: millis(self.duration),
             replaces_progress: self.has_progress_record,
@@ -241,7 +242,7 @@ impl RequestLog {
             status: self.status.into(),
             code: self.code.unwrap_or_default().into(),
             reason: self.refusal.as_ref().filter(quotes_no_request).map(ToString::to_string).unwrap_or_default(),
-            queue_ms: self.trace.as_ref().map(|trace| millis(trace.waited)),
+            queue_ms: self.dispatch_trace.as_ref().map(|trace| millis(trace.waited)),
             duration_ms: millis(self.duration),
             has_usage_record: self.charge.is_some(),
         }
@@ -302,7 +303,7 @@ impl RequestLog {
             key = self.key.as_deref(),
             cache = self.grant.as_ref().map(|grant| grant.cache.name()),
             predicted_cached_tokens = self.grant.as_ref().and_then(|grant| grant.cached_tokens),
-            queue_ms = self.trace.as_ref().map(|trace| millis(trace.waited)),
+            queue_ms = self.dispatch_trace.as_ref().map(|trace| millis(trace.waited)),
             ttft_ms = self.ttft.map(millis),
             duration_ms = millis(self.duration),
             prompt_tokens = usage.map(|usage| usage.prompt),

@@ -81,7 +81,7 @@ struct RelayAttempt {
     /// The prefill replica, if its failure ended the attempt.
     failed_prefill: Option<SocketAddr>,
     /// Set if the attempt failed without crashing an engine, for example because the engine was unreachable.
-    is_harmless: bool,
+    failed_without_crash: bool,
 }
 
 impl RelayedRequest {
@@ -90,7 +90,7 @@ impl RelayedRequest {
         let Admitted { request, mut head, model, grant } = *admitted;
         let now = cx.hub.clock.now();
         cx.log.released(&request, now);
-        head.withheld = Vec::new();
+        head.removed_headers = Vec::new();
         // The clone is kept for retries, because it has no spare capacity.
         let mut core = Relay::new(request.clone(), cx.hub.settings.clone());
         core.policy.count_prefill(&grant);
@@ -121,14 +121,14 @@ impl RelayedRequest {
         self.observe(cx, attempt.reader.work());
 
         let mut headers = engine_headers(cx, &self.head.passed);
-        let own = attempt.grant.engine_headers(api, attempt.reader.asks_for_stream());
-        for (name, value) in own.chain([("content-type", content_type)]) {
+        let engine_headers = attempt.grant.engine_headers(api, attempt.reader.asks_for_stream());
+        for (name, value) in engine_headers.chain([("content-type", content_type)]) {
             if let Ok(value) = value.try_into() {
                 headers.insert(name, value);
             }
         }
         let call = cx.hub.upstreams.call(attempt.replica(), api, headers, body);
-        RelayAttempt { attempt, call, prefill, failed_prefill: None, is_harmless: false }
+        RelayAttempt { attempt, call, prefill, failed_prefill: None, failed_without_crash: false }
     }
 
     /// Records this attempt's `work` on the lease, and the work of the whole response across attempts on the bill.
@@ -141,7 +141,7 @@ impl RelayedRequest {
     /// with an error if it no longer fits in the relay's memory.
     fn filter(&mut self, cx: &Context, step: Step, current: &RelayAttempt) -> (Step, Option<Box<Retry>>) {
         let attempt = &current.attempt;
-        if current.is_harmless {
+        if current.failed_without_crash {
             self.core.note_harmless();
         }
         let (step, retry) = self.core.filter(step, &attempt.reader);
@@ -271,8 +271,8 @@ impl RelayAttempt {
             EngineEvent::Chunk { bytes, is_last } => self.attempt.reader.on_body(bytes, is_last, now),
             EngineEvent::Head(head) => self.on_head(*head, now),
             EngineEvent::NoResponse(error) => {
-                self.is_harmless = error.is_unreachable();
-                if self.is_harmless {
+                self.failed_without_crash = error.is_unreachable();
+                if self.failed_without_crash {
                     let engine = self.attempt.replica().address;
                     cx.hub
                         .dispatch(|dispatcher, now| dispatcher.attempt_failed(engine, FailedAttempt::Unreachable, now));
@@ -304,7 +304,7 @@ impl RelayAttempt {
         if failure.is_none_or(|outcome| outcome == Outcome::NoVerdict) || self.attempt.has_shown_tokens() {
             return Step::default();
         }
-        self.is_harmless = !matches!(failure, Some(Outcome::Fault | Outcome::TimedOut));
+        self.failed_without_crash = !matches!(failure, Some(Outcome::Fault | Outcome::TimedOut));
         self.failed_prefill = self.attempt.grant.handoff.as_ref().map(|handoff| handoff.replica.address);
         self.attempt.reader.interrupt(Error::EngineUnreachable)
     }

@@ -15,10 +15,10 @@ pub(super) struct Settlement {
     pub(super) log: RequestLog,
     pub(super) capture: Option<Box<Capture>>,
     /// Set if the client left while the engine was generating output that it had not sent.
-    pub(super) hidden: Option<HiddenOutput>,
+    pub(super) hidden_output: Option<HiddenOutput>,
     /// The request's id and its engine, if a proxied response stopped before its end. Envoy's access log tells whether
     /// the client or the engine cut it.
-    pub(super) cut: Option<(String, SocketAddr)>,
+    pub(super) unfinished_response: Option<(String, SocketAddr)>,
     /// Whether the client has been sent a status.
     pub(super) has_begun: bool,
     /// Released last, so that a drain waits for the bill.
@@ -30,10 +30,10 @@ impl Settlement {
     /// each.
     pub(super) fn finish(mut self, hub: &Arc<Hub>) {
         // The output that was delivered is charged, whether the client or the engine cut the stream.
-        if self.hidden.is_none() && self.billing.has_responded() {
+        if self.hidden_output.is_none() && self.billing.has_responded() {
             self.billing.settle(BillingOutcome::Abandoned { hidden_tokens: 0 });
         }
-        let must_wait = self.hidden.is_some() || self.cut.is_some();
+        let must_wait = self.hidden_output.is_some() || self.unfinished_response.is_some();
         let Some(runtime) = Handle::try_current().ok().filter(|_| must_wait) else {
             return self.publish(hub, BillingOutcome::Abandoned { hidden_tokens: 0 });
         };
@@ -47,13 +47,13 @@ impl Settlement {
     }
 
     async fn determine_billing_outcome(&mut self, hub: &Hub) -> BillingOutcome {
-        if let Some((request_id, engine)) = &self.cut
+        if let Some((request_id, engine)) = &self.unfinished_response
             && hub.access_log.engine_has_failed(request_id, *engine).await
         {
             self.log.fail(if self.has_begun { &Error::Truncated } else { &Error::EngineUnreachable });
             return BillingOutcome::Failed;
         }
-        let Some(hidden) = self.hidden else { return BillingOutcome::Abandoned { hidden_tokens: 0 } };
+        let Some(hidden) = self.hidden_output else { return BillingOutcome::Abandoned { hidden_tokens: 0 } };
         hub.await_probes(|dispatcher, _| dispatcher.awaits_scrape(&hidden)).await;
         BillingOutcome::Abandoned { hidden_tokens: hub.dispatch(|dispatcher, _| dispatcher.hidden_tokens(&hidden)) }
     }

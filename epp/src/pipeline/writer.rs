@@ -229,7 +229,7 @@ fn copy_engine_headers(headers: &HeaderMap, edits: &mut HeaderEdits) {
         WITHHELD.contains(&name)
             || name.starts_with("x-llmgw-")
             || name.starts_with("x-ratelimit-")
-            || hop_by_hop.iter().any(|own| own.eq_ignore_ascii_case(name))
+            || hop_by_hop.iter().any(|listed| listed.eq_ignore_ascii_case(name))
     };
     for (name, value) in headers.iter().filter(|(name, _)| !is_withheld(name.as_str())) {
         edits.set(name.as_str(), value.as_bytes());

@@ -22,9 +22,9 @@ use llmgw_config::Settings;
 use llmgw_epp_core::{
     Error,
     dispatch::RouteTable,
+    jwt::{Claims, TokenError, VerifiedToken},
     request::Credentials,
     tenancy::{Directory, Identity, ModelCatalog},
-    tokens::{Claims, TokenError, VerifiedToken},
 };
 use llmgw_proto::{
     tls,

@@ -8,7 +8,7 @@ use std::{
 use llmgw_config::Settings;
 use llmgw_epp_core::{
     Error,
-    tokens::{Issuers, TokenCache, TokenError, UnverifiedToken, VerifiedToken},
+    jwt::{Issuers, TokenCache, TokenError, UnverifiedToken, VerifiedToken},
 };
 use llmgw_proto::v1::IssuerKeys;
 use llmgw_tenancy::{Millis, ScopeId, secret::Hash};

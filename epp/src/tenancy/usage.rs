@@ -44,7 +44,7 @@ pub(crate) struct Outbox {
 }
 
 struct Shared {
-    writer: i64,
+    run_id: i64,
     unwritten: Mutex<Vec<UsageRecord>>,
     /// The journal and the sequence number of its last batch. It is locked only on blocking threads.
     journal: Mutex<(Journal, i64)>,
@@ -62,7 +62,7 @@ impl Outbox {
             error,
         })?;
         let shared = Shared {
-            writer: crate::random_id()?,
+            run_id: crate::random_id()?,
             unwritten: Mutex::default(),
             waiting_bytes: journal.waiting_bytes().into(),
             is_journal_failing: journal.is_failing.into(),
@@ -112,8 +112,8 @@ impl Outbox {
     }
 
     /// The id that distinguishes this run of the picker from every other.
-    pub(crate) fn writer(&self) -> i64 {
-        self.shared.writer
+    pub(crate) fn run_id(&self) -> i64 {
+        self.shared.run_id
     }
 
     /// Returns a report of the undelivered batches from `start` on, and the range of positions that it covers.
@@ -138,7 +138,7 @@ impl Outbox {
                 let mut frames = Vec::new();
                 for record in unwritten.drain(..count) {
                     *sequence += 1;
-                    frames::append(&mut frames, &batch_of(record, shared.writer, *sequence).encode_to_vec());
+                    frames::append(&mut frames, &batch_of(record, shared.run_id, *sequence).encode_to_vec());
                 }
                 if !journal.append(frames) {
                     shared.count_dropped(count as u64);
@@ -174,8 +174,8 @@ impl Shared {
 }
 
 /// Wraps one record in a batch of its own, so that a corrupt journal frame loses only that record.
-fn batch_of(record: UsageRecord, writer: i64, sequence: i64) -> UsageBatch {
-    let mut batch = UsageBatch { writer, sequence, ..UsageBatch::default() };
+fn batch_of(record: UsageRecord, run_id: i64, sequence: i64) -> UsageBatch {
+    let mut batch = UsageBatch { writer: run_id, sequence, ..UsageBatch::default() };
     let list = if record.status == UNFINISHED_STATUS { &mut batch.progress } else { &mut batch.records };
     *list = vec![record];
     batch

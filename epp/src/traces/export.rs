@@ -102,12 +102,13 @@ async fn exporter(endpoint: &str, settings: &Tracing) -> Result<SpanExporter, Tr
 
 fn resource(settings: &Tracing) -> Resource {
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let own = settings.resource_attributes.iter().map(|(name, value)| KeyValue::new(name.clone(), value.clone()));
+    let configured =
+        settings.resource_attributes.iter().map(|(name, value)| KeyValue::new(name.clone(), value.clone()));
     Resource::builder()
         .with_service_name(settings.service_name.clone())
         .with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")))
         .with_attribute(KeyValue::new("host.name", host))
-        .with_attributes(own)
+        .with_attributes(configured)
         .build()
 }
 

@@ -21,7 +21,7 @@ pub(super) fn of(record: &RequestLog) -> Vec<SpanData> {
     let (Some(context), Some(api)) = (&record.context, record.api) else { return Vec::new() };
     let request = Request { record, context, api, ended: record.arrived + record.duration };
     let mut spans = vec![request.server()];
-    let (Some(queued), Some(trace)) = (record.queued, &record.trace) else { return spans };
+    let (Some(queued), Some(trace)) = (record.queued, &record.dispatch_trace) else { return spans };
     let dequeued = queued + trace.waited;
     spans.push(request.queue(trace, queued..dequeued));
     if let (Some(grant), Some(released)) = (&record.grant, record.released) {

@@ -75,7 +75,7 @@ fn parts_of_message(item: &Value) -> Vec<Value> {
         }
         Some("reasoning") => list(&item["summary"])
             .chain(list(&item["content"]))
-            .filter_map(|own| text("reasoning", &own["text"]))
+            .filter_map(|part| text("reasoning", &part["text"]))
             .collect(),
         _ if item["role"] == "tool" => vec![tool_result(&item["tool_call_id"], &item["content"])],
         _ => {
@@ -119,7 +119,7 @@ fn tool_call(id: &Value, tool: &Value, arguments: &Value) -> Value {
 
 fn tool_result(id: &Value, content: &Value) -> Value {
     let texts =
-        Vec::from_iter(content.as_str().into_iter().chain(list(content).filter_map(|own| own["text"].as_str())));
+        Vec::from_iter(content.as_str().into_iter().chain(list(content).filter_map(|part| part["text"].as_str())));
     json!({"type": "tool_call_response", "id": name(id), "response": texts.join("\n")})
 }
 

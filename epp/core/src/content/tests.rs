@@ -64,7 +64,8 @@ fn tool_calls_and_results_are_exported_alike_on_every_api_and_images_are_omitted
     ]);
     for (api, request) in [(Api::Chat, chat), (Api::Messages, messages), (Api::Responses, responses)] {
         let content = input_of(api, request, 1000);
-        let parts = Value::from_iter(content.input_messages.as_array().unwrap().iter().map(|own| own["parts"].clone()));
+        let parts =
+            Value::from_iter(content.input_messages.as_array().unwrap().iter().map(|message| message["parts"].clone()));
         assert_eq!((parts, content.is_truncated), (expected.clone(), false));
         assert_eq!(content.system_instructions[0]["content"] == "Be brief", api != Api::Chat);
     }

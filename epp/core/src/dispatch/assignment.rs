@@ -6,7 +6,7 @@ use super::{Demand, ModelId, ReplicaId, fleet::Fleet, prefill_admission::WARM_SH
 use crate::{
     Time,
     rates::Prefill,
-    replica::{Load, SHORT_PREFILL},
+    replica::{InFlightLoad, SHORT_PREFILL},
 };
 
 /// What one request adds to one replica, kept so that it can be removed when the request ends.
@@ -15,7 +15,7 @@ pub(super) struct Assignment {
     pub(super) replica: ReplicaId,
     /// The model that owns the replica. For a remote prefill, this is not the request's model.
     pub(super) model: ModelId,
-    pub(super) load: Load,
+    pub(super) load: InFlightLoad,
     /// The number of the prompt's blocks that the replica had cached before this request.
     matched_blocks: usize,
     pub(super) uncached_tokens: u64,
@@ -75,7 +75,7 @@ impl Assignment {
         let output_tokens = replica
             .output_to_reserve(model.rates.likely_output_tokens(demand.output_cap) * u64::from(demand.sequences));
         let ceiling = settings.admission.bands[flow.band].saturation_ceiling;
-        let load = Load {
+        let load = InFlightLoad {
             requests: 1,
             sequences: replica.sequences_to_count(demand.sequences, ceiling, &settings.admission),
             silent_streams: stream.into(),
@@ -101,7 +101,7 @@ impl Assignment {
         let had_spare_cache = replica.kv_usage(0, 1).is_none_or(|usage| usage < 0.5);
         let found_busy = replica.sequences() > 0;
         replica.note_busy_time(now);
-        replica.replace_load(Load::default(), load);
+        replica.replace_load(InFlightLoad::default(), load);
         if let Some(index) = &mut replica.precise
             && let Some(tokens) = tokens
         {
@@ -148,7 +148,7 @@ impl Assignment {
         self.end_loading(demand, fleet, false);
         let Some(replica) = fleet.replicas.get_mut(self.replica) else { return };
         replica.note_busy_time(now);
-        replica.replace_load(self.load, Load::default());
+        replica.replace_load(self.load, InFlightLoad::default());
         if let Some(index) = &mut replica.precise
             && let Some(tokens) = &demand.tokens
         {

@@ -119,11 +119,11 @@ impl Canary {
 
 /// A healthy replica that can be the other half of an SGLang pair.
 fn partner_of(fleet: &Fleet, id: ReplicaId, now: Time) -> Option<ReplicaId> {
-    let own = fleet.owners[id];
+    let owner = fleet.owners[id];
     let spec = Some(&fleet.replicas[id].spec).filter(|spec| spec.needs_concurrent_partner())?;
     let other_halves = fleet.models.iter().filter_map(|(decode, model)| {
         let (prefill, _) = model.prefill?;
-        if decode == own { Some(prefill) } else { (prefill == own).then_some(decode) }
+        if decode == owner { Some(prefill) } else { (prefill == owner).then_some(decode) }
     });
     let mut replicas = other_halves.flat_map(|model| fleet.replicas_of(model));
     let found =

@@ -309,7 +309,9 @@ impl Fleet {
         match event {
             ConversationEvent::Began { tokens } => conversations.count_prompt(tokens, false),
             ConversationEvent::Returned { key, is_in_time } => {
-                if let Some(returned) = conversations.by_key.remove(&key).filter(|own| own.waiting_since.is_none()) {
+                if let Some(returned) =
+                    conversations.by_key.remove(&key).filter(|conversation| conversation.waiting_since.is_none())
+                {
                     conversations.count_prompt(returned.tokens, is_in_time);
                 }
             }

@@ -37,14 +37,14 @@ impl<W> Dispatcher<W> {
     /// Whether another long prompt is ahead of this request, in its own band or a higher one, here or at a peer.
     pub(super) fn follows_long_prompt(&self, waiting: &Waiting<W>) -> bool {
         let FlowKey { model, band, tenant, .. } = waiting.flow;
-        let Some((own, higher)) = self.fleet.models[model].queues[..=band].split_last() else { return false };
+        let Some((band_queue, higher)) = self.fleet.models[model].queues[..=band].split_last() else { return false };
         let is_this_request = |ticket: &Ticket| self.waiting(*ticket).is_some_and(|other| other.rank == waiting.rank);
         if self.fleet.models[model].parked.iter().any(is_this_request) {
             return false;
         }
-        let head = own.head(Lane::Long, &[]).and_then(|ticket| self.waiting(ticket));
+        let head = band_queue.head(Lane::Long, &[]).and_then(|ticket| self.waiting(ticket));
         head.is_some_and(|head| head.rank != waiting.rank)
-            || own.peer_has_earlier_long_prompt(tenant, waiting.rank.due)
+            || band_queue.peer_has_earlier_long_prompt(tenant, waiting.rank.due)
             || higher.iter().any(|queue| queue.long_len() > 0 || !queue.peer_long_heads.is_empty())
     }
 

@@ -81,7 +81,7 @@ impl Tenant {
 
     fn level_with(&mut self, clock: f64) {
         self.served = self.served.max(clock);
-        self.served_earlier = self.served_earlier.map(|own| own.max(clock));
+        self.served_earlier = self.served_earlier.map(|earlier| earlier.max(clock));
     }
 }
 
@@ -127,8 +127,8 @@ impl BandQueue {
         let first_of = |id: &TenantId| {
             Some(self.tenants[*id].queue.range(QueueRank { lane: Lane::Long, ..QueueRank::default() }..).next()?.0.due)
         };
-        let own = self.backlogged.iter().take_while(|_| self.long_len > 0).filter_map(first_of);
-        own.chain(self.peer_long_heads.iter().map(|peer_head| peer_head.due)).min()
+        let local_heads = self.backlogged.iter().take_while(|_| self.long_len > 0).filter_map(first_of);
+        local_heads.chain(self.peer_long_heads.iter().map(|peer_head| peer_head.due)).min()
     }
 
     pub(super) fn long_len(&self) -> usize {

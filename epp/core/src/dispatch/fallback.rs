@@ -31,16 +31,18 @@ impl Fleet {
 
     /// Returns the requested model, unless a fallback has a healthier replica than any of the model's own.
     pub(super) fn best_target_model(&self, name: &str, demand: &Demand, now: Time) -> Result<ModelId, Error> {
-        let (own, model) = self.find(name)?;
+        let (requested, model) = self.find(name)?;
         let caller = &demand.caller;
         // A request for an adapter has no fallbacks, because no other model has the adapter.
         let fallbacks = if model.adapters.contains_key(name) { &[][..] } else { &model.fallbacks };
-        if fallbacks.is_empty() && self.replicas_of(own).any(|(_, replica)| self.is_usable(own, replica, demand, now)) {
-            return Ok(own);
+        if fallbacks.is_empty()
+            && self.replicas_of(requested).any(|(_, replica)| self.is_usable(requested, replica, demand, now))
+        {
+            return Ok(requested);
         }
         let is_permitted =
-            |id: &ModelId| caller.fallbacks.as_ref().is_none_or(|own| own.contains(&self.models[*id].name));
-        let options = [own].into_iter().chain(fallbacks.iter().copied().filter(is_permitted));
+            |id: &ModelId| caller.fallbacks.as_ref().is_none_or(|permitted| permitted.contains(&self.models[*id].name));
+        let options = [requested].into_iter().chain(fallbacks.iter().copied().filter(is_permitted));
         let starting_model = options.clone().find(|id| self.models[*id].cold_start_hold().is_some());
         let rank = |id| {
             let (avoided, health_status) = self.best_avoiding(id, demand, now)?;
@@ -51,7 +53,7 @@ impl Fleet {
         // A model that is about to start a replica is preferred to one that has only ejected replicas.
         let best =
             best.filter(|(_, health_status, _)| *health_status < HealthStatus::Ejected || starting_model.is_none());
-        best.map(|(.., id)| id).or(starting_model).ok_or_else(|| self.why_unserved(name, own, demand))
+        best.map(|(.., id)| id).or(starting_model).ok_or_else(|| self.why_unserved(name, requested, demand))
     }
 
     fn why_unserved(&self, name: &str, model: ModelId, demand: &Demand) -> Error {

@@ -157,7 +157,7 @@ impl<'a> FilterResult<'a> {
     /// Excludes lower-priority pools if a higher one has room, and replicas that lack the request's adapter if a
     /// replica that has it is open and not overloaded.
     fn keep_to_preferred(&mut self, pool_first: bool) {
-        let top_priority = self.in_state(Eligibility::Open).map(|entry| entry.replica.priority).max().unwrap_or(0);
+        let top_priority = self.in_state(Eligibility::Available).map(|entry| entry.replica.priority).max().unwrap_or(0);
         // A provider's lower priority applies even without `poolFirst`, because a provider costs money and takes data
         // outside the organisation.
         let is_ranked = |replica: &Replica| pool_first || replica.spec.provider.is_some();
@@ -165,7 +165,9 @@ impl<'a> FilterResult<'a> {
         if let Some(adapter) = &self.demand.adapter {
             let overload = self.overload();
             let has_it = |replica: &Replica| replica.adapters.will_have(adapter);
-            if self.in_state(Eligibility::Open).any(|entry| has_it(entry.replica) && load_of(entry.replica) <= overload)
+            if self
+                .in_state(Eligibility::Available)
+                .any(|entry| has_it(entry.replica) && load_of(entry.replica) <= overload)
             {
                 self.exclude(Eligibility::LacksAdapter, |replica| !has_it(replica));
             }
@@ -180,7 +182,7 @@ impl<'a> FilterResult<'a> {
             .iter_mut()
             .filter(|entry| matches!(entry.state, Eligibility::LowerPool | Eligibility::LacksAdapter))
         {
-            entry.state = Eligibility::Open;
+            entry.state = Eligibility::Available;
             has_reopened = true;
         }
         has_reopened
@@ -195,7 +197,7 @@ impl<'a> FilterResult<'a> {
     }
 
     pub(super) fn exclude(&mut self, state: Eligibility, applies: impl Fn(&Replica) -> bool) {
-        let open = self.entries.iter_mut().filter(|entry| entry.state == Eligibility::Open);
+        let open = self.entries.iter_mut().filter(|entry| entry.state == Eligibility::Available);
         for entry in open.filter(|entry| applies(entry.replica)) {
             entry.state = state;
         }
@@ -205,7 +207,7 @@ impl<'a> FilterResult<'a> {
     /// are ignored.
     fn overload(&self) -> f64 {
         let tree = &self.settings.routing.prefix.approx_tree;
-        let least = self.in_state(Eligibility::Open).map(|entry| load_of(entry.replica)).fold(f64::MAX, f64::min);
+        let least = self.in_state(Eligibility::Available).map(|entry| load_of(entry.replica)).fold(f64::MAX, f64::min);
         (least + f64::from(tree.balance_abs_threshold)).max(least * tree.balance_rel_threshold)
     }
 
@@ -260,7 +262,7 @@ impl<'a> FilterResult<'a> {
             quiet.map_or(0.0, |_| self.rates.usual_uncached_tokens().unwrap_or(0.0).max(self.need.tokens as f64));
 
         let mut candidates = Vec::with_capacity(self.entries.len());
-        for &FilteredReplica { id, replica, cached, .. } in self.in_state(Eligibility::Open) {
+        for &FilteredReplica { id, replica, cached, .. } in self.in_state(Eligibility::Available) {
             let sequences = replica.sequences();
             let slot_wait = prefill_seconds
                 .map_or(0.0, |seconds| replica.slot_wait_seconds(sequences) * replica.capacity / seconds);
@@ -304,7 +306,7 @@ impl<'a> FilterResult<'a> {
                 Eligibility::NotPinned
             }
             _ if self.avoided.contains(&replica.spec.address) => Eligibility::Tried,
-            _ => Eligibility::Open,
+            _ => Eligibility::Available,
         }
     }
 }

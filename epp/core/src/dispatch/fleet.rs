@@ -103,7 +103,7 @@ impl Model {
         self.is_relayed = route.is_relayed || needs_relay;
         self.has_roles = route.replicas.iter().any(|spec| spec.role.is_some());
         self.has_precise_index = route.replicas.iter().any(|spec| spec.has_kv_events);
-        self.adapters = route.adapters.drain(..).map(|own| (own.name.clone(), own.into())).collect();
+        self.adapters = route.adapters.drain(..).map(|adapter| (adapter.name.clone(), adapter.into())).collect();
         self.queues.resize_with(settings.admission.bands.len(), BandQueue::default);
         self.activity.set_reported(&route.active_bands);
         self.profile = route.routing_profile.take();
@@ -135,7 +135,7 @@ impl Model {
 
 /// A replica that has been removed from the routes.
 #[derive(Debug)]
-pub(super) struct Withdrawn {
+pub(super) struct RemovedReplica {
     pub(super) name: Arc<str>,
     /// The replica is no longer probed. If it was making progress when it left the routes, its silent streams count as
     /// alive until the drain timeout.
@@ -156,7 +156,7 @@ pub(super) struct Fleet {
     pub(super) unsent: Option<PendingUpdate>,
     pub(super) by_name_hash: FxHashMap<u64, ReplicaId>,
     /// Replicas that have left the routes, for as long as a request may be using them.
-    pub(super) withdrawn: FxHashMap<ReplicaId, Withdrawn>,
+    pub(super) removed_replicas: FxHashMap<ReplicaId, RemovedReplica>,
     pub(super) names: ModelNames<ModelId>,
 }
 
@@ -273,7 +273,7 @@ impl Fleet {
             let lately = now.saturating_sub(settings.routing.scrape_interval * MISSED_SCRAPES);
             let is_at_work = replica.has_progressed_since(lately) || replica.spec.provider.is_some();
             let alive_until = if is_at_work { now + settings.controller.drain_timeout } else { Time::ZERO };
-            self.withdrawn.insert(id, Withdrawn { name: replica.spec.name.clone(), alive_until });
+            self.removed_replicas.insert(id, RemovedReplica { name: replica.spec.name.clone(), alive_until });
         }
         self.owners.remove(id);
     }

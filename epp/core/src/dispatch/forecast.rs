@@ -36,8 +36,12 @@ impl<W> Dispatcher<W> {
 
         let assumed = demand.prompt_tokens + ASSUMED_LONGEST_OUTPUT;
         let context_of = |model: &Model| {
-            let own = model.context_tokens.unwrap_or(assumed);
-            if demand.caller.allows_external && !model.providers.is_empty() { own.max(assumed) } else { own }
+            let model_context = model.context_tokens.unwrap_or(assumed);
+            if demand.caller.allows_external && !model.providers.is_empty() {
+                model_context.max(assumed)
+            } else {
+                model_context
+            }
         };
         let context_tokens =
             self.model_and_fallbacks(id, &demand.caller).map(|id| context_of(&self.fleet.models[id])).max();
@@ -52,9 +56,9 @@ impl<W> Dispatcher<W> {
 
     /// Requests the context lengths of the engines that may answer. Returns whether a first response is still pending.
     pub fn awaits_context(&mut self, name: &str, caller: &Caller, now: Time) -> bool {
-        let Ok((own, _)) = self.fleet.find(name) else { return false };
+        let Ok((requested, _)) = self.fleet.find(name) else { return false };
         let unknown =
-            self.model_and_fallbacks(own, caller).filter(|id| self.fleet.models[*id].context_tokens.is_none());
+            self.model_and_fallbacks(requested, caller).filter(|id| self.fleet.models[*id].context_tokens.is_none());
         let mut is_awaited = false;
         for id in Vec::from_iter(unknown) {
             self.fleet.models[id].wants_context = true;
@@ -69,7 +73,7 @@ impl<W> Dispatcher<W> {
                 is_awaited = true;
             }
         }
-        self.fleet.models[own].wants_context = true;
+        self.fleet.models[requested].wants_context = true;
         is_awaited
     }
 
@@ -94,9 +98,9 @@ impl<W> Dispatcher<W> {
     }
 
     /// A model, and those of its fallbacks that the caller may use.
-    fn model_and_fallbacks(&self, own: ModelId, caller: &Caller) -> impl Iterator<Item = ModelId> {
+    fn model_and_fallbacks(&self, requested: ModelId, caller: &Caller) -> impl Iterator<Item = ModelId> {
         let is_permitted =
             |id: &ModelId| caller.fallbacks.as_ref().is_none_or(|names| names.contains(&self.fleet.models[*id].name));
-        [own].into_iter().chain(self.fleet.models[own].fallbacks.iter().copied().filter(is_permitted))
+        [requested].into_iter().chain(self.fleet.models[requested].fallbacks.iter().copied().filter(is_permitted))
     }
 }

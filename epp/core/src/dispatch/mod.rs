@@ -69,7 +69,7 @@ use crate::{
     adapter::Adapter,
     kv::Tokens,
     prefix::Prefix,
-    request::{Additions, Caller, Handoff, PromptCache},
+    request::{AddedFields, Caller, Handoff, PromptCache},
     schedule::Profile,
 };
 pub use crate::{
@@ -155,7 +155,7 @@ pub struct Grant {
     pub is_relayed: bool,
     pub parameters: Arc<Parameters>,
     /// The gateway-added request fields that the chosen replica is known to refuse, if it is a provider.
-    pub refused_additions: Additions,
+    pub refused_additions: AddedFields,
 }
 
 impl Grant {
@@ -284,7 +284,7 @@ impl<W> Dispatcher<W> {
             }
         }
         self.fleet.apply(self.ranks.expand(table), &self.settings, now);
-        // Called for its side effect: it forgets the withdrawn replicas that no request uses.
+        // Called for its side effect: it forgets the removed replicas that no request uses.
         self.lingering();
         for ticket in self.arrivals.values().copied().collect::<Vec<_>>() {
             self.retarget(ticket, now);
@@ -319,7 +319,7 @@ impl<W> Dispatcher<W> {
     }
 
     /// Records that the provider refused the request with these gateway-added fields, and accepted it without them.
-    pub fn additions_refused(&mut self, ticket: Ticket, refused: Additions) {
+    pub fn additions_refused(&mut self, ticket: Ticket, refused: AddedFields) {
         if let Some(State::InFlight(in_flight)) = self.requests.get(ticket)
             && let Some(replica) = self.fleet.replicas.get_mut(in_flight.assignment.replica)
         {

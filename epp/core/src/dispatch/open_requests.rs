@@ -193,15 +193,16 @@ impl<W> OpenRequests<W> {
         claimant: Claimant<'_>,
         now: Time,
     ) -> Option<OpenRequestId> {
-        let own = self.totals(claimant.tenant);
+        let claimant_totals = self.totals(claimant.tenant);
         let gives_way = |other: Totals| {
-            other.in_all(resource) >= own.in_all(resource) || other.in_uploads(resource) > limit / UPLOAD_SHARE_DIVISOR
+            other.in_all(resource) >= claimant_totals.in_all(resource)
+                || other.in_uploads(resource) > limit / UPLOAD_SHARE_DIVISOR
         };
         let larger = self
             .tenants
             .iter()
             .filter(|(_, other)| {
-                gives_way(**other) && other.in_uploads(resource) > own.in_uploads(resource) + claimant.more
+                gives_way(**other) && other.in_uploads(resource) > claimant_totals.in_uploads(resource) + claimant.more
             })
             .max_by_key(|(name, other)| (other.in_uploads(resource), *name));
         if let Some((larger, _)) = larger {

@@ -42,7 +42,9 @@ impl<'a> FilterResult<'a> {
         // Replicas with the same engine kind and fabric have the same partners, so the search result is reused.
         let mut found: Vec<(&Replica, Option<ReplicaId>)> = Vec::new();
         for index in 0..self.entries.len() {
-            let FilteredReplica { id, replica, state: Eligibility::Open, .. } = self.entries[index] else { continue };
+            let FilteredReplica { id, replica, state: Eligibility::Available, .. } = self.entries[index] else {
+                continue;
+            };
             if replica.spec.provider.is_some() {
                 continue;
             }

@@ -6,7 +6,7 @@ use std::{sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::conversations::ConversationEvent;
-use crate::{Time, prefix::Prefix, replica::Load};
+use crate::{Time, prefix::Prefix, replica::InFlightLoad};
 
 /// One picker's load, and what has changed there since its last update.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -15,7 +15,7 @@ pub struct PeerUpdate {
     /// The epoch of the sender's controller. It separates installations that use one Redis under one prefix.
     pub epoch: Option<u64>,
     /// The sender's whole in-flight load, by the hash of each replica's name.
-    pub(super) loads: Vec<(u64, Load)>,
+    pub(super) loads: Vec<(u64, InFlightLoad)>,
     /// The prompts that the sender has placed since its last update.
     pub(super) placements: Vec<Placement>,
     pub(super) queues: Vec<QueueUpdate>,

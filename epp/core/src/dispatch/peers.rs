@@ -12,7 +12,7 @@ use super::{
     peer_update::{PeerUpdate, Placement, QueueHead, QueueUpdate},
     waiting::FlowKey,
 };
-use crate::{Time, prefix::Prefix, replica::Load};
+use crate::{Time, prefix::Prefix, replica::InFlightLoad};
 
 const MAX_PEERS: usize = 256;
 /// Placements beyond this many blocks are left out of an update.
@@ -28,7 +28,7 @@ const PEER_TIMEOUT_INTERVALS: u32 = 50;
 pub(super) struct Peers {
     /// Each peer's latest update, without the parts that have been applied, and when it arrived.
     latest_updates: BTreeMap<u64, (PeerUpdate, Time)>,
-    last_sent: (Vec<(u64, Load)>, Time),
+    last_sent: (Vec<(u64, InFlightLoad)>, Time),
     had_queues: bool,
     last_sync: Time,
 }
@@ -190,7 +190,7 @@ impl<W> Dispatcher<W> {
         if !had_all_peers && !has_all_peers {
             return;
         }
-        let mut loads = FxHashMap::<u64, Load>::default();
+        let mut loads = FxHashMap::<u64, InFlightLoad>::default();
         let mut peer_heads = Vec::new();
         for (update, _) in self.peers.latest_updates.values().filter(|_| has_all_peers) {
             for (replica, load) in &update.loads {

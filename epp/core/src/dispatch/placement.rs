@@ -104,10 +104,10 @@ impl<W> Dispatcher<W> {
         let attempts = if demand.caller.pin.is_some() { 1 } else { settings.routing.retries + 1 };
         let attempts = attempts.min(demand.caller.max_attempts.unwrap_or(attempts));
         let picked = profile.pick(&candidates, &scores, attempts, &mut rng);
-        let ids: Vec<ReplicaId> = filtered.in_state(Eligibility::Open).map(|entry| entry.id).collect();
+        let ids: Vec<ReplicaId> = filtered.in_state(Eligibility::Available).map(|entry| entry.id).collect();
         let mut order: Vec<ReplicaId> = picked.iter().map(|index| ids[*index]).collect();
         let choice = &candidates[picked[0]];
-        let chosen = filtered.in_state(Eligibility::Open).nth(picked[0]).ok_or_else(Blocked::default)?;
+        let chosen = filtered.in_state(Eligibility::Available).nth(picked[0]).ok_or_else(Blocked::default)?;
         order.retain(|id| *id == chosen.id || filtered.can_back_up(chosen, &self.fleet.replicas[*id]));
         add_remaining_backups(&mut order, chosen, attempts, &filtered, now);
         let partner = chosen.partner;
@@ -166,7 +166,7 @@ impl<W> Dispatcher<W> {
             prompt_cache: team_salt.map_or(PromptCache::Usable, access),
             served_model: adapter.map_or(&model.name, |adapter| &adapter.name).clone(),
             engine_model: adapter
-                .map_or(engine_model.clone(), |own| own.name_at(choice.replica.spec.engine, engine_model)),
+                .map_or(engine_model.clone(), |adapter| adapter.name_at(choice.replica.spec.engine, engine_model)),
             salt: adapter.map(|adapter| adapter.salted(demand.caller.salt)).or(demand.caller.salt),
             media_salt: team_salt,
             has_broken_prefill: false,
@@ -219,7 +219,7 @@ impl<W> Dispatcher<W> {
             });
         };
         let reasons = [
-            (Eligibility::Open, WaitReason::OthersFirst),
+            (Eligibility::Available, WaitReason::OthersFirst),
             (Eligibility::LacksPrefix, WaitReason::OwnReplica),
             (Eligibility::CacheFull, WaitReason::CacheFull),
             (Eligibility::Prefilling, WaitReason::Prefilling),
@@ -301,7 +301,7 @@ impl<W> Dispatcher<W> {
         let mut elsewhere =
             candidates.iter().map(|other| other.match_ratio).chain(full.map(|entry| entry.cached.share));
         if prefix.hashes().is_empty() && filtered.tokens.is_none() {
-            CacheDecision::NoTree
+            CacheDecision::NotIndexed
         } else if is_hit(choice.match_ratio) {
             CacheDecision::Hit
         } else if elsewhere.any(is_hit) {
@@ -330,7 +330,7 @@ fn add_remaining_backups(
     let suitable = |state| filtered.in_state(state).filter(|entry| filtered.can_back_up(choice, entry.replica));
     // An open replica may have been passed over for a better one that cannot be a backup for the chosen replica.
     let passed_over =
-        Vec::from_iter(suitable(Eligibility::Open).filter(|entry| !order.contains(&entry.id)).take(attempts));
+        Vec::from_iter(suitable(Eligibility::Available).filter(|entry| !order.contains(&entry.id)).take(attempts));
     let with_room = [Eligibility::WrongRole, Eligibility::LowerPool, Eligibility::Quiet, Eligibility::CacheFull]
         .into_iter()
         .flat_map(suitable);
@@ -354,7 +354,7 @@ fn considerations(
 ) -> Vec<ConsideredReplica> {
     let others = (0..candidates.len()).filter(|index| !picked.contains(index));
     let scored = picked.iter().copied().chain(others).map(|index| scored(&candidates[index], scores[index]));
-    let unscored = filtered.entries.iter().filter(|entry| entry.state != Eligibility::Open).map(unscored);
+    let unscored = filtered.entries.iter().filter(|entry| entry.state != Eligibility::Available).map(unscored);
     scored.chain(unscored).take(MAX_CONSIDERED).collect()
 }
 

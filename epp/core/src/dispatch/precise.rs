@@ -23,9 +23,10 @@ impl<W> Dispatcher<W> {
     /// `None` unless the model has a precise index, and a healthy replica that can tokenize.
     pub fn tokenizer(&mut self, name: &str, salt: Option<u64>, now: Time) -> Option<TokenizeTarget> {
         let (id, model) = self.fleet.find(name).ok().filter(|(_, model)| model.has_precise_index)?;
-        let able = self.fleet.replicas_of(id).map(|(_, replica)| replica).filter(|own| own.spec.has_kv_events);
+        let able = self.fleet.replicas_of(id).map(|(_, replica)| replica).filter(|replica| replica.spec.has_kv_events);
         let able: Vec<_> = able.filter(|replica| replica.health.status(now) == HealthStatus::Healthy).collect();
-        let mut block_sizes: Vec<usize> = able.iter().filter_map(|own| own.precise.as_ref()?.block_size()).collect();
+        let mut block_sizes: Vec<usize> =
+            able.iter().filter_map(|replica| replica.precise.as_ref()?.block_size()).collect();
         block_sizes.sort_unstable();
         block_sizes.dedup();
         let adapter = model.adapters.get(name);

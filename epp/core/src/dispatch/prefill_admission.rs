@@ -62,7 +62,7 @@ impl FilterResult<'_> {
     /// Otherwise all stay open, and the scorers weigh each replica's backlog against what it has cached.
     pub(super) fn pace_prefills(&mut self, options: PrefillOptions, now: Time) -> bool {
         let can_begin =
-            self.in_state(Eligibility::Open).any(|entry| self.is_retry() || self.can_begin(entry, options, now));
+            self.in_state(Eligibility::Available).any(|entry| self.is_retry() || self.can_begin(entry, options, now));
         if !can_begin {
             self.exclude(Eligibility::Prefilling, |_| true);
         }
@@ -107,7 +107,7 @@ impl FilterResult<'_> {
 
     fn close(&mut self, state: Eligibility, applies: impl Fn(&Self, &FilteredReplica<'_>) -> bool) {
         for index in 0..self.entries.len() {
-            if self.entries[index].state == Eligibility::Open && applies(self, &self.entries[index]) {
+            if self.entries[index].state == Eligibility::Available && applies(self, &self.entries[index]) {
                 self.entries[index].state = state;
             }
         }
@@ -118,9 +118,9 @@ impl FilterResult<'_> {
     fn worth_waiting_for_own_replica(&self) -> Option<Time> {
         let caller = &self.demand.caller;
         let is_free_to_choose = caller.pin.is_none() && caller.subset.is_none();
-        let own = self.in_state(Eligibility::Full).find(|entry| is_free_to_choose && self.is_warm(entry))?;
-        let saved = self.prefill_cost(Cached::default()) - self.prefill_cost(own.cached);
-        let saved = own.replica.time_to_prefill(saved, Some(self.rates.likely_prefill_seconds()))?;
+        let warm_entry = self.in_state(Eligibility::Full).find(|entry| is_free_to_choose && self.is_warm(entry))?;
+        let saved = self.prefill_cost(Cached::default()) - self.prefill_cost(warm_entry.cached);
+        let saved = warm_entry.replica.time_to_prefill(saved, Some(self.rates.likely_prefill_seconds()))?;
         Some(self.demand.turn.since + saved.min(self.settings.admission.queue_ttl / 2))
     }
 

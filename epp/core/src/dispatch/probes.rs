@@ -111,10 +111,11 @@ impl<W> Dispatcher<W> {
         let Some(&model) = self.fleet.owners.get(id) else { return };
         self.fleet.replicas[id].is_llamacpp = listing.is_of_llamacpp();
         let serves_other_model = self.serves_other_model(id, listing);
-        let own = probe.start_time().map_or(EngineIdentity::Unknown, |start_time| EngineIdentity::Own { start_time });
+        let own_identity =
+            probe.start_time().map_or(EngineIdentity::Unknown, |start_time| EngineIdentity::Own { start_time });
         // This comes before the probe is applied, which would dispatch the queue to any engine that is up.
         self.update_health(id, now, |replica, _| {
-            replica.health.identity = if serves_other_model { EngineIdentity::OtherModel } else { own }
+            replica.health.identity = if serves_other_model { EngineIdentity::OtherModel } else { own_identity }
         });
         if serves_other_model {
             self.retarget_queue(model, now);
@@ -123,7 +124,7 @@ impl<W> Dispatcher<W> {
         self.probed(id, probe, now);
         let declared = self.fleet.models[model].adapters.values();
         self.fleet.replicas[id].adapters.loaded =
-            declared.filter(|own| listing.has(own)).map(|own| (own.name.clone(), own.id)).collect();
+            declared.filter(|adapter| listing.has(adapter)).map(|adapter| (adapter.name.clone(), adapter.id)).collect();
         self.dispatch_queued(model, now);
     }
 
@@ -157,7 +158,8 @@ impl<W> Dispatcher<W> {
             self.fleet.replicas[id].known_as = Some(own_name.clone());
             return false;
         }
-        let is_at_address = |other| self.fleet.replicas_of(other).any(|(_, own)| own.spec.address == spec.address);
+        let is_at_address =
+            |other| self.fleet.replicas_of(other).any(|(_, replica)| replica.spec.address == spec.address);
         let is_another_models = self.fleet.find(listed).is_ok_and(|(other, _)| !is_at_address(other));
         if spec.answers_any_name()
             && is_another_models

@@ -36,7 +36,8 @@ impl BandActivity {
         self.reported = bands.iter().fold(0, |bits, band| bits | 1 << (band % 32));
     }
 
-    pub(super) fn own(&self, now: Time) -> impl Iterator<Item = usize> {
+    /// The bands that are active at this picker, leaving out those that only other pickers report.
+    pub(super) fn local_bands(&self, now: Time) -> impl Iterator<Item = usize> {
         let bands = self.last_seen.iter().enumerate();
         bands.filter(move |(_, last)| last.is_some_and(|last| last + ACTIVE_WINDOW > now)).map(|(band, _)| band)
     }
@@ -44,7 +45,7 @@ impl BandActivity {
     /// The highest band that must yield: its saturation ceiling is below 1, and a band above it is active. All lower
     /// bands must yield too.
     pub(super) fn first_to_yield(&self, admission: &Admission, now: Time) -> Option<usize> {
-        let active = self.own(now).fold(self.reported, |bits, band| bits | 1 << band);
+        let active = self.local_bands(now).fold(self.reported, |bits, band| bits | 1 << band);
         let mut below_highest = active.trailing_zeros() as usize + 1..admission.bands.len();
         below_highest.find(|band| active & 1 << band != 0 && admission.bands[*band].saturation_ceiling < 1.0)
     }

@@ -54,8 +54,8 @@ impl SharedCaches {
         let is_complete = self.complete_from.is_some_and(|from| now >= from);
         let holds_others = |id: ReplicaId| {
             let mut users = cache_names(fleet, id).filter_map(|name| self.users.get(&name));
-            let empty_at = millis(fleet.replicas[id].empty_at);
-            !is_complete || users.any(|users| users.has_other_since(salt, empty_at))
+            let cache_empty_at = millis(fleet.replicas[id].cache_empty_at);
+            !is_complete || users.any(|users| users.has_other_since(salt, cache_empty_at))
         };
         if unsalted(fleet, replicas).any(holds_others) { PromptCache::Shared } else { PromptCache::Usable }
     }

@@ -101,10 +101,10 @@ impl<W> Dispatcher<W> {
             let claim = (tenant, self.settings.admission.weight_of(tenant), so_far + more);
             return queues.find_map(|queue| queue.greediest_by_bytes(Some(claim)));
         }
-        let own = self.open_requests.totals(tenant).requests + more;
+        let tenant_requests = self.open_requests.totals(tenant).requests + more;
         let holds_more = |ticket: &Ticket| {
             let other = self.waiting(*ticket).map(|waiting| &waiting.demand.caller.tenant);
-            other.is_some_and(|other| self.open_requests.totals(other).requests > own)
+            other.is_some_and(|other| self.open_requests.totals(other).requests > tenant_requests)
         };
         queues.filter_map(|queue| queue.greediest_by_count()).find(holds_more)
     }

@@ -42,7 +42,11 @@ impl<W> Dispatcher<W> {
         let Some(State::InFlight(in_flight)) = self.requests.get(ticket) else { return Time::ZERO };
         let assignment = in_flight.remote_prefill.as_deref().unwrap_or(&in_flight.assignment);
         let Some(replica) = self.fleet.replicas.get(assignment.replica) else {
-            return self.fleet.withdrawn.get(&assignment.replica).map_or(Time::ZERO, |draining| draining.alive_until);
+            return self
+                .fleet
+                .removed_replicas
+                .get(&assignment.replica)
+                .map_or(Time::ZERO, |draining| draining.alive_until);
         };
         // A provider exposes no progress, and its models may reason for many minutes without sending output.
         if replica.spec.provider.is_some() {

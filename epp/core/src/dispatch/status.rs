@@ -88,7 +88,8 @@ impl<W> Dispatcher<W> {
     pub(super) fn cache_status(&self, id: ModelId, now: Time) -> CacheStatus {
         let model = &self.fleet.models[id];
         let mut status = CacheStatus { model: model.name.clone(), ..CacheStatus::default() };
-        for (_, replica) in self.fleet.replicas_of(id).filter(|(_, own)| own.health.status(now) < HealthStatus::Ejected)
+        for (_, replica) in
+            self.fleet.replicas_of(id).filter(|(_, replica)| replica.health.status(now) < HealthStatus::Ejected)
         {
             let Some(capacity) = replica.retained_tokens() else { continue };
             status.engines += replica.spec.share_of_engine();
@@ -154,7 +155,7 @@ impl<W> Dispatcher<W> {
     /// Each model and band that this picker has served lately.
     pub fn active_bands(&self, now: Time) -> Vec<(Arc<str>, usize)> {
         let models = self.fleet.models.values();
-        models.flat_map(|model| model.activity.own(now).map(|band| (model.name.clone(), band))).collect()
+        models.flat_map(|model| model.activity.local_bands(now).map(|band| (model.name.clone(), band))).collect()
     }
 
     /// The replicas that have left the routes, and that a request may still be using.
@@ -162,8 +163,8 @@ impl<W> Dispatcher<W> {
         let is_used = |id: ReplicaId| {
             self.requests.values().any(|state| matches!(state, State::InFlight(in_flight) if in_flight.may_use(id)))
         };
-        self.fleet.withdrawn.retain(|id, _| is_used(*id));
-        self.fleet.withdrawn.values().map(|replica| replica.name.clone()).collect()
+        self.fleet.removed_replicas.retain(|id, _| is_used(*id));
+        self.fleet.removed_replicas.values().map(|replica| replica.name.clone()).collect()
     }
 
     pub fn ejected(&self, now: Time) -> Vec<Arc<str>> {

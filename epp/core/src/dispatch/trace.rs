@@ -73,7 +73,7 @@ pub enum ReplicaVerdict {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Eligibility {
     /// The replica can take the request. In a trace, this means that other requests were ahead in the queue.
-    Open,
+    Available,
     /// The replica has no room for the request's band.
     Full,
     /// The replica has other prompts to prefill first, or another long prompt is ahead of the request.
@@ -114,7 +114,7 @@ impl ReplicaVerdict {
 impl Eligibility {
     fn name(self) -> &'static str {
         match self {
-            Self::Open => "open",
+            Self::Available => "open",
             Self::Full => "full",
             Self::Prefilling => "prefilling",
             Self::CacheFull => "cache_full",
@@ -144,7 +144,7 @@ pub enum CacheDecision {
     /// No replica has the prompt cached, and the chosen replica's metrics cannot be read.
     Stale,
     /// The index is off, or the prompt is shorter than a block.
-    NoTree,
+    NotIndexed,
 }
 
 impl CacheDecision {
@@ -154,7 +154,7 @@ impl CacheDecision {
             Self::MissMinLoad => "miss_min_load",
             Self::BalanceOverride => "balance_override",
             Self::Stale => "stale",
-            Self::NoTree => "no_tree",
+            Self::NotIndexed => "no_tree",
         }
     }
 }

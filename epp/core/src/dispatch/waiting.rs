@@ -71,16 +71,16 @@ impl<W> Dispatcher<W> {
         if let Some(profile) = demand.caller.profile.as_deref().filter(|name| !self.profiles.contains_key(*name)) {
             return Err(Error::UnknownChoice { header: PROFILE_HEADER, value: profile.to_owned() });
         }
-        let (asked, own) = self.fleet.find(&model)?;
-        if let Some(adapter) = own.adapters.get(&model) {
+        let (asked, requested_model) = self.fleet.find(&model)?;
+        if let Some(adapter) = requested_model.adapters.get(&model) {
             let has_route = self.fleet.replicas_of(asked).any(|(_, replica)| replica.applies_adapters_on(demand.api));
-            if !has_route && !own.replicas.is_empty() {
+            if !has_route && !requested_model.replicas.is_empty() {
                 return Err(Error::AdapterRoute(model.to_string()));
             }
             demand.prefix = demand.prefix.salted(adapter.id);
             demand.adapter = Some(adapter.clone());
         }
-        let prefill = own.prefill.filter(|_| demand.can_be_split).map(|(prefill, _)| prefill);
+        let prefill = requested_model.prefill.filter(|_| demand.can_be_split).map(|(prefill, _)| prefill);
         self.note_asked(asked);
         if let Some(prefill) = prefill {
             self.note_asked(prefill);

@@ -9,8 +9,8 @@ pub(crate) use reply::CONTEXT_OVERFLOW;
 pub use reply::{ErrorReply, StreamPosition};
 
 use crate::{
+    jwt::TokenError,
     tenancy::{LimitExceeded, LimitKind},
-    tokens::TokenError,
 };
 
 /// An error that the gateway itself returns to a client.

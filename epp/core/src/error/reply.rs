@@ -133,8 +133,8 @@ impl ErrorReply {
             }
             Dialect::Anthropic => {
                 // Claude Code recognises a context overflow by the start of the error message.
-                let needs_them = self.code == CONTEXT_OVERFLOW && !self.message.starts_with("prompt is too long");
-                let lead = if needs_them { "prompt is too long: " } else { "" };
+                let needs_prefix = self.code == CONTEXT_OVERFLOW && !self.message.starts_with("prompt is too long");
+                let lead = if needs_prefix { "prompt is too long: " } else { "" };
                 let message = format!("{lead}{}", self.message);
                 json!({"type": "error", "error": {"type": kind, "message": message, "code": self.code}})
             }

@@ -66,8 +66,8 @@ impl PreciseIndex {
     }
 
     pub(crate) fn ended(&mut self, tokens: &Tokens) {
-        let own = tokens.chain(self.block_size);
-        if let Some(place) = own.and_then(|own| self.in_flight.iter().position(|other| Arc::ptr_eq(own, other))) {
+        let chain = tokens.chain(self.block_size);
+        if let Some(place) = chain.and_then(|chain| self.in_flight.iter().position(|other| Arc::ptr_eq(chain, other))) {
             self.in_flight.swap_remove(place);
         }
     }
@@ -138,8 +138,8 @@ impl PreciseIndex {
             let place = chain.windows(2).position(|pair| prefix_hash(pair[0], child) == pair[1])?;
             Some((chain[place], &chain[..place]))
         });
-        let (own, earlier) = places.next()?;
-        if places.any(|(other, _)| other != own) {
+        let (first_place, earlier) = places.next()?;
+        if places.any(|(other, _)| other != first_place) {
             return None;
         }
         let earlier: Box<[u64]> = earlier.into();
@@ -147,8 +147,8 @@ impl PreciseIndex {
             *self.prefix_hashes.entry(*prefix_hash).or_default() += 1;
         }
         self.ancestors.insert(hash, earlier);
-        self.add(hash, own);
-        Some(own)
+        self.add(hash, first_place);
+        Some(first_place)
     }
 
     fn add(&mut self, hash: u64, prefix_hash: u64) {

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use super::{Load, Replica};
+use super::{InFlightLoad, Replica};
 use crate::{Time, rates::USUAL_PREFILL_SECONDS};
 
 /// A prefill of up to this cost is short. It may pass long prefills in the picker's queue, and may be sent to an engine
@@ -109,7 +109,7 @@ impl Replica {
 
     /// Does the work of [`Self::queue_prefill`] and [`Self::prefill_ended`] for the load that peers report. `before`
     /// and `pending` are the load and the pending prefill before the report.
-    pub(super) fn prefill_changed(&mut self, before: Load, pending: f64, now: Time) {
+    pub(super) fn prefill_changed(&mut self, before: InFlightLoad, pending: f64, now: Time) {
         let after = self.known_load();
         if let Some(added @ 1..) = after.prefill().checked_sub(before.prefill()) {
             self.backlog.set(pending + added as f64, now);

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 /// The load of one request, or the sum of several. The field names are part of the wire format between pickers.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct Load {
+pub(crate) struct InFlightLoad {
     pub(crate) requests: u32,
     pub(crate) sequences: u32,
     /// Streams whose first token is still to come.
@@ -29,7 +29,7 @@ pub(crate) struct Load {
     pub(crate) short_prefill: u64,
 }
 
-impl Load {
+impl InFlightLoad {
     fn combine(self, other: Self, count: impl Fn(u32, u32) -> u32, tokens: impl Fn(u64, u64) -> u64) -> Self {
         Self {
             requests: count(self.requests, other.requests),

@@ -19,7 +19,7 @@ pub use access::{Access, Proxy};
 pub(crate) use backlog::SHORT_PREFILL;
 pub(crate) use health::EngineIdentity;
 pub use health::HealthStatus;
-pub(crate) use load::Load;
+pub(crate) use load::InFlightLoad;
 pub use provider::Provider;
 pub(crate) use room::CapacityNeed;
 pub use spec::{DataParallelRank, ReplicaSpec};
@@ -38,7 +38,7 @@ use crate::{
     kv::{PreciseIndex, Tokens},
     prefix::{Prefix, PrefixIndex},
     rates::{Cached, Throughput},
-    request::Additions,
+    request::AddedFields,
     schedule::Scores,
     scrape::EngineStats,
 };
@@ -64,9 +64,9 @@ pub(crate) struct Replica {
     pub(crate) is_llamacpp: bool,
     /// The API of the last request that ended on this replica.
     pub(crate) last_api: Option<Api>,
-    pub(crate) refused_additions: Additions,
+    pub(crate) refused_additions: AddedFields,
     /// The engine holds no prompt that was sent before this time.
-    pub(crate) empty_at: Time,
+    pub(crate) cache_empty_at: Time,
     pub(crate) index: PrefixIndex,
     /// The prefix index of the larger cache in CPU memory, which also holds all that is on the GPUs. Empty without such
     /// a cache.
@@ -82,7 +82,7 @@ pub(crate) struct Replica {
     pub(crate) round_robin_position: f64,
     backlog: Backlog,
     pub(crate) working_set: WorkingSet,
-    pub(crate) load: Load,
+    pub(crate) load: InFlightLoad,
     peer_load: Option<PeerLoad>,
     /// The replica's scores from the latest pick in which it was a candidate.
     pub(crate) scores: Scores,
@@ -118,7 +118,7 @@ struct ScrapeSnapshot {
 }
 
 impl ScrapeSnapshot {
-    fn recount(&mut self, before: Load, after: Load) {
+    fn recount(&mut self, before: InFlightLoad, after: InFlightLoad) {
         self.our_sequences = self.our_sequences.saturating_add(after.sequences).saturating_sub(before.sequences);
         self.our_tokens = self.our_tokens.saturating_add(after.context_tokens).saturating_sub(before.context_tokens);
     }
@@ -159,9 +159,9 @@ impl Replica {
             known_as: None,
             is_llamacpp: false,
             last_api: None,
-            refused_additions: Additions::default(),
-            empty_at: Time::ZERO,
-            load: Load::default(),
+            refused_additions: AddedFields::default(),
+            cache_empty_at: Time::ZERO,
+            load: InFlightLoad::default(),
             peer_load: None,
             scores: Scores::default(),
             stale: false,
@@ -233,7 +233,7 @@ impl Replica {
     }
 
     /// Replaces one request's part of the load.
-    pub(crate) fn replace_load(&mut self, old: Load, new: Load) {
+    pub(crate) fn replace_load(&mut self, old: InFlightLoad, new: InFlightLoad) {
         self.load.replace(old, new);
         self.ended_while_scraping =
             self.ended_while_scraping.saturating_add(old.sequences.saturating_sub(new.sequences));
@@ -254,11 +254,11 @@ impl Replica {
     }
 
     /// Removes the load of a request that the engine had already finished at the last scrape.
-    pub(crate) fn release(&mut self, load: Load, now: Time) {
+    pub(crate) fn release(&mut self, load: InFlightLoad, now: Time) {
         self.note_busy_time(now);
-        self.replace_load(load, Load::default());
+        self.replace_load(load, InFlightLoad::default());
         if let Some(snapshot) = &mut self.snapshot {
-            snapshot.recount(load, Load::default());
+            snapshot.recount(load, InFlightLoad::default());
         }
     }
 
@@ -297,7 +297,7 @@ impl Replica {
         }
         if restarted || (stats.work_done == Some(0) && stats.running + stats.waiting == 0) {
             // A request may have reached the engine since the scrape before this one.
-            self.empty_at = self.snapshot.map_or(now, |snapshot| snapshot.taken_at);
+            self.cache_empty_at = self.snapshot.map_or(now, |snapshot| snapshot.taken_at);
         }
         let moved = previous.is_some_and(|old| stats.has_moved_since(&old));
         if moved {
@@ -357,7 +357,7 @@ impl Replica {
 
     /// Infers the KV cache size as context tokens divided by KV usage, while the engine runs only known streams. Shared
     /// prefixes make the cache look larger than it is, so the estimate falls faster than it rises.
-    fn infer_cache_size(&mut self, stats: &EngineStats, ours: Load) {
+    fn infer_cache_size(&mut self, stats: &EngineStats, ours: InFlightLoad) {
         let are_all_ours = stats.waiting == 0 && stats.running == ours.sequences && ours.live_streams == ours.requests;
         let Some(usage) = stats.kv_usage.filter(|usage| *usage >= MIN_SAMPLE_KV_USAGE) else { return };
         if !are_all_ours || self.ended_while_scraping > 0 || ours.context_tokens < MIN_SAMPLE_CONTEXT {

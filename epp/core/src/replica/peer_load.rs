@@ -1,13 +1,13 @@
 //! The other pickers' load on a replica. It is known only while updates arrive from all of them.
 
-use super::{Load, Replica};
+use super::{InFlightLoad, Replica};
 use crate::Time;
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct PeerLoad {
     /// The number of pickers, including this one.
     pickers: u32,
-    pub(super) load: Load,
+    pub(super) load: InFlightLoad,
     /// This picker's sequences at the last peer sync.
     ours: u32,
     /// The number of consecutive syncs at which no picker had a request on the replica.
@@ -24,7 +24,7 @@ impl PeerLoad {
 
 impl Replica {
     /// The load of this picker and its peers together.
-    pub(crate) fn known_load(&self) -> Load {
+    pub(crate) fn known_load(&self) -> InFlightLoad {
         self.peer_load.map_or(self.load, |peer_load| self.load.plus(peer_load.load))
     }
 
@@ -32,7 +32,7 @@ impl Replica {
     /// prefill cost that peers have added.
     pub(crate) fn set_peer_load(
         &mut self,
-        reported: Option<(u32, Load)>,
+        reported: Option<(u32, InFlightLoad)>,
         prefill_seconds: Option<f64>,
         now: Time,
     ) -> u64 {

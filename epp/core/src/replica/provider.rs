@@ -24,14 +24,14 @@ impl Provider {
         Self {
             name: name.into(),
             model: model.into(),
-            apis: settings.and_then(|own| own.apis.clone()),
-            allowed_unpriced: settings.map(|own| own.allow_unpriced.clone()).unwrap_or_default(),
-            may_store: settings.is_some_and(|own| own.allow_store),
+            apis: settings.and_then(|provider| provider.apis.clone()),
+            allowed_unpriced: settings.map(|provider| provider.allow_unpriced.clone()).unwrap_or_default(),
+            may_store: settings.is_some_and(|provider| provider.allow_store),
         }
     }
 
     pub fn serves(&self, api: Api) -> bool {
-        api.at_providers().is_some_and(|api| self.apis.as_ref().is_none_or(|listed| listed.contains(&api)))
+        api.provider_api().is_some_and(|api| self.apis.as_ref().is_none_or(|listed| listed.contains(&api)))
     }
 
     pub(crate) fn accepts(&self, demand: &Demand) -> bool {

@@ -2,7 +2,7 @@
 
 /// A set of fields that the gateway adds.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Additions {
+pub struct AddedFields {
     /// `stream_options`, for the usage of a stream.
     pub usage_option: bool,
     /// The gateway's output cap, sent as `max_completion_tokens`. OpenAI's reasoning models reject `max_tokens`, but
@@ -14,7 +14,7 @@ pub struct Additions {
     pub defaults: bool,
 }
 
-impl Additions {
+impl AddedFields {
     pub(crate) fn is_empty(self) -> bool {
         self == Self::default()
     }

@@ -60,7 +60,7 @@ impl Form {
                 continue;
             }
             self.file_name = plain_file_name(part.file_name().unwrap_or_default());
-            self.file_type = part.content_type().map_or("application/octet-stream", |own| own.essence_str()).into();
+            self.file_type = part.content_type().map_or("application/octet-stream", |mime| mime.essence_str()).into();
             if audio.replace(part.bytes().await.map_err(unreadable)?).is_some() {
                 return Err(Error::DuplicateField(name));
             }
@@ -87,7 +87,7 @@ impl Form {
     }
 
     pub(super) fn field(&self, name: &str) -> Option<&str> {
-        self.fields.iter().find(|(own, _)| own == name).map(|(_, value)| value.trim())
+        self.fields.iter().find(|(field_name, _)| field_name == name).map(|(_, value)| value.trim())
     }
 
     pub(super) fn is_stream(&self) -> bool {

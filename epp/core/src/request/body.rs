@@ -209,8 +209,9 @@ impl Request {
     pub fn conversation(&self, caller: &Caller) -> u64 {
         let messages = self.field("messages").or(self.field("input")).filter(|_| self.api.generates());
         let by_first_message = || hash_of_first_user_message(messages?);
-        let own = caller.session.or(self.session).or_else(by_first_message).unwrap_or_else(|| xxh3_64(&self.bytes));
-        own ^ xxh3_64(caller.tenant.as_bytes())
+        let session_hash =
+            caller.session.or(self.session).or_else(by_first_message).unwrap_or_else(|| xxh3_64(&self.bytes));
+        session_hash ^ xxh3_64(caller.tenant.as_bytes())
     }
 
     /// The JSON value of a top-level member.
@@ -230,7 +231,7 @@ impl Request {
     /// Returns the request's fields and tools for which a provider would charge in addition to tokens.
     fn unpriced(&self) -> Vec<String> {
         let is_used =
-            |(name, free): &&(&str, &[&str])| self.field(name).is_some_and(|own| !unpriced::is_free(own, free));
+            |(name, free): &&(&str, &[&str])| self.field(name).is_some_and(|value| !unpriced::is_free(value, free));
         let fields = unpriced::FIELDS.iter().filter(is_used).map(|(name, _)| name.to_string());
         fields.chain(self.field("tools").into_iter().flat_map(unpriced::hosted_tools)).collect()
     }
@@ -276,7 +277,7 @@ impl Request {
             adapter: None,
             api: Some(self.api),
             can_be_split,
-            output_cap: if self.api.generates() { self.output_cap.binding() } else { Some(0) },
+            output_cap: if self.api.generates() { self.output_cap.guaranteed() } else { Some(0) },
             conversation_id,
             turn: Default::default(),
         }
@@ -285,13 +286,13 @@ impl Request {
     /// Builds the body for an engine's `/tokenize`. Returns `None` unless this is a chat or completions request with a
     /// single prompt, no media and at most `MAX_TOKENIZED_BYTES`.
     pub fn for_tokenizer(&self, model: &str) -> Option<Vec<u8>> {
-        let own = match self.api {
+        let prompt_field = match self.api {
             Api::Chat => "messages",
             Api::Completions => "prompt",
             _ => return None,
         };
         // If the body has a second prompt field, the engine might count the wrong one, or only a part of the prompt.
-        let others = PROMPT_FIELDS.map(|name| (name != own).then(|| xxh3_64(name.as_bytes())));
+        let others = PROMPT_FIELDS.map(|name| (name != prompt_field).then(|| xxh3_64(name.as_bytes())));
         let is_plain = self.fields.iter().all(|field| !others.contains(&Some(field.name_hash)))
             && self.media_parts == 0
             && self.prompts == 1

@@ -60,7 +60,7 @@ impl Caller {
 
     pub(crate) fn can_reach(&self, address: SocketAddr) -> bool {
         let covers =
-            |(ip, port): &(IpAddr, Option<u16>)| *ip == address.ip() && port.is_none_or(|own| own == address.port());
+            |(ip, port): &(IpAddr, Option<u16>)| *ip == address.ip() && port.is_none_or(|port| port == address.port());
         self.subset.as_ref().is_none_or(|subset| subset.iter().any(covers))
     }
 

@@ -37,7 +37,8 @@ impl Request {
     /// has `tokens` tokens. Returns `None` if it is not safe to resume.
     pub(crate) fn continuation(&self, text: &str, tokens: u64) -> Option<Continuation> {
         // Engines have different default lengths for a completion that has no output cap.
-        let is_plain = self.api == Api::Chat || (self.api == Api::Completions && self.output_cap.binding().is_some());
+        let is_plain =
+            self.api == Api::Chat || (self.api == Api::Completions && self.output_cap.guaranteed().is_some());
         if !is_plain || self.sequences != 1 {
             return None;
         }

@@ -5,7 +5,7 @@ use llmgw_tenancy::{
     secret::{self, Hash},
 };
 
-use crate::tokens::is_jwt;
+use crate::jwt::is_jwt;
 
 #[derive(Default)]
 pub struct Credentials {

@@ -49,7 +49,7 @@ pub struct Head {
     /// Empty while tracing is off.
     pub trace: TraceHeaders,
     /// The headers to remove. Headers can control an engine, so only a few known ones are forwarded.
-    pub withheld: Vec<String>,
+    pub removed_headers: Vec<String>,
     /// The headers that are forwarded to the engine.
     pub passed: Vec<(String, String)>,
 }
@@ -62,7 +62,7 @@ impl Head {
         let mut method = String::new();
         let mut target = String::new();
         let mut request_id = String::new();
-        let mut withheld = Vec::new();
+        let mut removed_headers = Vec::new();
         let mut passed = Vec::new();
         let mut trace = TraceHeaders::default();
         let mut invalid_header = None;
@@ -91,13 +91,13 @@ impl Head {
                 }
                 "authorization" | "x-api-key" if settings.auth.enabled => {
                     credentials.add(&name, &value);
-                    withheld.push(name);
+                    removed_headers.push(name);
                 }
                 "x-llmgw-user" | "x-llmgw-tags" => {
                     if let Err(error) = labels.read_header(&name, &value) {
                         invalid_header = Some(error);
                     }
-                    withheld.push(name);
+                    removed_headers.push(name);
                 }
                 PARENT_HEADER | STATE_HEADER | "accept" | "user-agent" | "anthropic-version" | "anthropic-beta" => {
                     if settings.tracing.endpoint.is_some() && matches!(&*name, PARENT_HEADER | STATE_HEADER) {
@@ -108,11 +108,11 @@ impl Head {
                 ":authority" => browser.host = value,
                 "origin" => {
                     browser.origin = Some(value);
-                    withheld.push(name);
+                    removed_headers.push(name);
                 }
                 "sec-fetch-site" => {
                     browser.is_same_origin = value == "same-origin";
-                    withheld.push(name);
+                    removed_headers.push(name);
                 }
                 // Envoy strips the `Upgrade` header, so a WebSocket handshake is recognised by this one.
                 "sec-websocket-key" => is_websocket = true,
@@ -121,7 +121,7 @@ impl Head {
                     if let Err(error) = caller.read_header(&name, &value, settings) {
                         invalid_header = Some(error);
                     }
-                    withheld.push(name);
+                    removed_headers.push(name);
                 }
             }
         }
@@ -150,7 +150,7 @@ impl Head {
             content_length,
             content_type,
             trace,
-            withheld,
+            removed_headers,
             passed,
         }
     }
@@ -279,12 +279,12 @@ mod tests {
     #[test]
     fn each_agent_names_its_conversation_and_a_subagent_has_its_own() {
         let session = |headers: &[(&str, &str)]| head("POST", "/v1/messages", headers).caller.session;
-        for (own, of_subagent) in [
+        for (of_agent, of_subagent) in [
             (("x-claude-code-session-id", "s"), ("x-claude-code-agent-id", "a")),
             (("session-id", "s"), ("thread-id", "a")),
         ] {
-            assert!(session(&[own]).is_some() && session(&[own]) != session(&[own, of_subagent]));
-            assert_eq!(session(&[own, of_subagent]), session(&[of_subagent, own]));
+            assert!(session(&[of_agent]).is_some() && session(&[of_agent]) != session(&[of_agent, of_subagent]));
+            assert_eq!(session(&[of_agent, of_subagent]), session(&[of_subagent, of_agent]));
         }
         let opencode = |id| session(&[("x-session-affinity", id), ("x-session-id", id), ("x-parent-session-id", "p")]);
         assert_ne!(opencode("a"), opencode("b"));
@@ -296,7 +296,7 @@ mod tests {
         let extra =
             [("authorization", "k"), ("traceparent", "t"), ("x-vllm-priority", "-9"), ("accept-encoding", "gzip")];
         assert_eq!(
-            head("POST", "/v1/completions", &extra).withheld,
+            head("POST", "/v1/completions", &extra).removed_headers,
             ["authorization", "x-vllm-priority", "accept-encoding"]
         );
     }

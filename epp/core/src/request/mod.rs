@@ -22,7 +22,7 @@ mod rewrite;
 mod tests;
 mod unpriced;
 
-pub use additions::Additions;
+pub use additions::AddedFields;
 pub use audio::AUDIO_TOKENS_PER_SECOND;
 pub use body::Request;
 pub use caller::Caller;

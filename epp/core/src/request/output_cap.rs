@@ -12,20 +12,20 @@ const MIN_THINKING_TOKENS: u64 = 1024;
 pub(crate) struct OutputCap {
     largest: u64,
     /// Whether the client has set a cap in a field of the request's own API, which every engine obeys.
-    is_named: bool,
+    is_set_in_api_field: bool,
     /// Whether a cap field has a value that is not a valid cap, such as -1, which some engines treat as no limit.
     is_lifted: bool,
 }
 
 impl OutputCap {
     /// Returns the cap, if every engine is certain to obey it.
-    pub(crate) fn binding(self) -> Option<u64> {
-        (self.is_named && !self.is_lifted).then_some(self.largest)
+    pub(crate) fn guaranteed(self) -> Option<u64> {
+        (self.is_set_in_api_field && !self.is_lifted).then_some(self.largest)
     }
 
     /// Whether the request has no cap, so that the engine's default applies.
     pub(crate) fn is_absent(self) -> bool {
-        !self.is_named && !self.is_lifted
+        !self.is_set_in_api_field && !self.is_lifted
     }
 
     pub(super) fn read(&mut self, name: &str, api: Api, value: &str) {
@@ -34,7 +34,7 @@ impl OutputCap {
             return;
         };
         self.largest = self.largest.max(count);
-        self.is_named |= is_own_field(name, api);
+        self.is_set_in_api_field |= is_own_field(name, api);
     }
 }
 

@@ -8,7 +8,7 @@ use llmgw_fleet::parameters::{CAP_FIELDS, Parameters};
 use serde_json::Value;
 
 use super::{
-    Additions,
+    AddedFields,
     body::{Field, FieldRole, Request, count_of, is_true},
     isolation::{PromptCache, kwargs_without_text, salt_text, salted_media_id, salted_system},
     output_cap::{cap_of, lower_thinking, own_field},
@@ -40,7 +40,7 @@ pub struct Rewrite<'a> {
     /// The Model's default and maximum parameters. Their output cap is already included in `output_cap`.
     pub parameters: Option<&'a Parameters>,
     /// The additions to omit, because the provider has rejected them.
-    pub omitted: Additions,
+    pub omitted: AddedFields,
     /// More JSON members to append to the body, each preceded by a comma.
     pub more: &'a str,
 }
@@ -84,7 +84,10 @@ impl<'a> Rewrite<'a> {
             priority: grant.engine_priority,
             salt: grant.salt,
             media_salt: grant.media_salt,
-            salts_pooling: grant.replicas.iter().any(|own| own.engine.traits().cache_salt == CacheSalt::AllRoutes),
+            salts_pooling: grant
+                .replicas
+                .iter()
+                .any(|replica| replica.engine.traits().cache_salt == CacheSalt::AllRoutes),
             prompt_cache: grant.prompt_cache,
             output_cap,
             is_for_provider: replica.provider.is_some(),
@@ -170,16 +173,17 @@ impl Request {
     }
 
     /// Returns the fields that `rewrite` adds to this request for a provider.
-    pub fn additions(&self, rewrite: Rewrite<'_>) -> Additions {
+    pub fn additions(&self, rewrite: Rewrite<'_>) -> AddedFields {
         if !rewrite.is_for_provider || !self.api.runs_model() {
-            return Additions::default();
+            return AddedFields::default();
         }
         let is_counted_stream = self.stream && matches!(self.api, Api::Chat | Api::Completions);
         let lacks_cap = self.api == Api::Chat && self.text_of(FieldRole::Cap { is_own: true }).is_none();
         // The Responses API stores responses by default.
         let is_stored = self.api == Api::Responses && self.field("store").is_none_or(|store| store == "null");
-        let lacks_default = rewrite.parameters.is_some_and(|own| self.missing_defaults(own).next().is_some());
-        Additions {
+        let lacks_default =
+            rewrite.parameters.is_some_and(|parameters| self.missing_defaults(parameters).next().is_some());
+        AddedFields {
             usage_option: is_counted_stream && rewrite.usage != UsageReports::Unasked && !self.asks_for_usage(),
             completion_cap: lacks_cap && rewrite.output_cap.is_some() && !rewrite.omitted.completion_cap,
             store: is_stored && rewrite.forbids_store && !rewrite.omitted.store,
@@ -279,7 +283,7 @@ impl Request {
             let count = || count_of(self.value_of(field));
             let must_change = match field.role {
                 FieldRole::Cap { is_own: false } if self.value_of(field) == "null" => false,
-                FieldRole::Cap { .. } => cap_of(self.value_of(field), self.api).is_none_or(|own| own > cap),
+                FieldRole::Cap { .. } => cap_of(self.value_of(field), self.api).is_none_or(|requested| requested > cap),
                 FieldRole::MinTokens => count().is_some_and(|least| least > cap),
                 _ => false,
             };

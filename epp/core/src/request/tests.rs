@@ -448,10 +448,10 @@ fn media_uuids_are_scoped_to_the_team_and_other_uuids_are_unchanged() {
         assert_eq!((&parts[4]["uuid"], &parts[5]["uuid"]), (&Value::Null, &json!("a")));
         [&parts[0], &parts[1], &parts[2], &parts[3]["video_url"]].map(|part| part["uuid"].as_str().unwrap().to_owned())
     };
-    let own = ids(1);
+    let ours = ids(1);
     let others = ids(2);
-    assert!(own == ids(1) && own[0] == own[1] && own[0] != own[2], "{own:?}");
-    assert!(own.iter().all(|id| !others.contains(id)));
+    assert!(ours == ids(1) && ours[0] == ours[1] && ours[0] != ours[2], "{ours:?}");
+    assert!(ours.iter().all(|id| !others.contains(id)));
 }
 
 #[test]
@@ -472,12 +472,12 @@ fn a_shared_cache_is_turned_off_on_the_responses_api_and_split_by_a_team_marker_
     for system in [json!(null), json!("Be brief."), json!([]), json!([{"type": "text", "text": "Be brief."}]), json!(5)]
     {
         let body = json!({"model": "m", "system": system, "chat_template_kwargs": {"think": false, "bos_token": "x"}});
-        let [own, others] = [1, 2].map(|salt| engine_body(Api::Messages, &body, shared(salt)));
+        let [ours, others] = [1, 2].map(|salt| engine_body(Api::Messages, &body, shared(salt)));
         let start =
             |sent: &Value| sent["system"].as_str().or(sent["system"][0]["text"].as_str()).unwrap()[..17].to_owned();
-        assert!(start(&own).starts_with("[cache ") && start(&own) != start(&others), "{own}");
-        assert_eq!(own["system"].to_string().contains("Be brief."), system.to_string().contains("Be brief."));
-        assert_eq!(own["chat_template_kwargs"], json!({"think": false}));
+        assert!(start(&ours).starts_with("[cache ") && start(&ours) != start(&others), "{ours}");
+        assert_eq!(ours["system"].to_string().contains("Be brief."), system.to_string().contains("Be brief."));
+        assert_eq!(ours["chat_template_kwargs"], json!({"think": false}));
     }
 }
 

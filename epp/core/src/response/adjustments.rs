@@ -9,7 +9,7 @@ use super::overflow::Overflow;
 use crate::{
     ErrorReply,
     dispatch::Grant,
-    request::{Additions, Request, Rewrite},
+    request::{AddedFields, Request, Rewrite},
     tenancy::Cap,
 };
 
@@ -22,9 +22,9 @@ const MAX_RESENDS: u32 = 12;
 #[derive(Debug, Default)]
 pub struct Adjustments {
     cap: CapChange,
-    omitted: Additions,
+    omitted: AddedFields,
     /// The omitted fields that the provider has rejected by name.
-    named: Additions,
+    named: AddedFields,
     resends: u32,
     sent: Sent,
 }
@@ -43,7 +43,7 @@ enum CapChange {
 struct Sent {
     our_cap: Option<u64>,
     context_tokens: Option<u64>,
-    additions: Additions,
+    additions: AddedFields,
 }
 
 /// What must happen before the request goes to the same replica again.
@@ -63,13 +63,13 @@ pub struct RefusedCap {
 impl Adjustments {
     /// Whether the model's context length is needed to tell if the request's cap fits.
     pub fn depends_on_context(request: &Request) -> bool {
-        request.api.generates() && request.output_cap.binding().is_some_and(|cap| cap > USEFUL_OUTPUT_TOKENS)
+        request.api.generates() && request.output_cap.guaranteed().is_some_and(|cap| cap > USEFUL_OUTPUT_TOKENS)
     }
 
     /// Whether the chosen engine may reject the client's output cap as too large for its context, although it would
     /// accept a lower cap.
     pub fn may_be_needed(request: &Request, grant: &Grant) -> bool {
-        let Some((cap, context)) = request.output_cap.binding().zip(grant.context_tokens) else { return false };
+        let Some((cap, context)) = request.output_cap.guaranteed().zip(grant.context_tokens) else { return false };
         request.api.generates()
             && !grant.replicas[0].engine.traits().accepts_any_output_cap
             && cap > useful_output(Some(context))
@@ -101,7 +101,7 @@ impl Adjustments {
     }
 
     /// The fields that the provider has rejected by name, and would also reject in other requests.
-    pub fn rejected_additions(&self) -> Option<Additions> {
+    pub fn rejected_additions(&self) -> Option<AddedFields> {
         Some(self.named).filter(|named| !named.is_empty())
     }
 
@@ -121,7 +121,7 @@ impl Adjustments {
         if overflow.is_prompt_alone || !request.api.generates() {
             return None;
         }
-        let Some(clients_cap) = request.output_cap.binding() else {
+        let Some(clients_cap) = request.output_cap.guaranteed() else {
             self.cap = CapChange::Dropped;
             return self.sent.our_cap.map(|_| Remedy::Resend);
         };

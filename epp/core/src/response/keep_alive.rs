@@ -104,8 +104,8 @@ fn rewrite_response_id(event: &[u8], id: &str, out: &mut Vec<u8>) {
     if json["type"] == "response.created" {
         return;
     }
-    match json.pointer_mut("/response/id").filter(|own| **own != id) {
-        Some(own) => *own = id.into(),
+    match json.pointer_mut("/response/id").filter(|event_id| **event_id != id) {
+        Some(event_id) => *event_id = id.into(),
         None => return out.extend_from_slice(event),
     }
     sse::write_with_data(out, event, &[&json.to_string()]);

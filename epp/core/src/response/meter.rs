@@ -129,7 +129,8 @@ impl Meter {
             let prompt = counted.unwrap_or(expected.prompt_tokens);
             return Usage { prompt, estimated: counted.is_none(), ..Usage::default() };
         }
-        let is_apart = self.whole.reported.is_empty() && self.sequences.iter().any(|own| !own.reported.is_empty());
+        let is_apart =
+            self.whole.reported.is_empty() && self.sequences.iter().any(|sequence| !sequence.reported.is_empty());
         let counted =
             if is_apart { self.sum_of_sequences(expected, is_complete) } else { self.of_whole(expected, is_complete) };
         let prompt = counted.prompt.unwrap_or(expected.prompt_tokens);

@@ -26,7 +26,7 @@ mod stream;
 #[cfg(test)]
 mod tests;
 mod transcript;
-mod withholding;
+mod usage_filter;
 
 pub use adjustments::{Adjustments, RefusedCap, Remedy};
 pub(crate) use assembler::Assembler;

@@ -33,7 +33,7 @@ pub struct Relay {
     /// The outcome of the current attempt once it has ended, whatever the client is told.
     outcome: Option<Outcome>,
     /// The current attempt has failed, but not because an engine crashed or hung.
-    is_harmless: bool,
+    failed_without_crash: bool,
     /// How the latest attempt ended, and the error reply to use if the client has been sent nothing yet.
     failure: Option<(Ending, Option<Box<ErrorReply>>)>,
 }
@@ -78,7 +78,7 @@ impl Relay {
             size: 0,
             delivered: Usage::default(),
             outcome: None,
-            is_harmless: false,
+            failed_without_crash: false,
             failure: None,
         }
     }
@@ -96,7 +96,7 @@ impl Relay {
         }
         self.transcript.begin_attempt(self.delivered.completion);
         self.outcome = None;
-        self.is_harmless = false;
+        self.failed_without_crash = false;
         self.cap = cap;
         if matches!(self.mode, ResponseMode::Whole(_)) {
             self.mode = ResponseMode::Unknown;
@@ -108,7 +108,7 @@ impl Relay {
     /// Notes that the current attempt failed without harming an engine: it could not connect, or its prefill was
     /// refused.
     pub fn note_harmless(&mut self) {
-        self.is_harmless = true;
+        self.failed_without_crash = true;
     }
 
     /// Takes a step from the current attempt's `reader`. Returns what to send to the client, and the retry if one is
@@ -157,11 +157,15 @@ impl Relay {
         let is_whole = ending == Ending::Complete || self.transcript.history.finished_choices >= self.request.sequences;
         let fixable = refusal.as_deref().filter(|_| !self.has_begun());
         let remedy = fixable.and_then(|refusal| self.adjustments.remedy(refusal, &self.request));
-        let failure =
-            Failure { ending: &ending, has_begun: self.has_begun(), made_progress, is_harmless: self.is_harmless };
+        let failure = Failure {
+            ending: &ending,
+            has_begun: self.has_begun(),
+            made_progress,
+            failed_without_crash: self.failed_without_crash,
+        };
         let may_retry = self.policy.allows_retry(failure);
 
-        let outcome = if self.is_harmless { Outcome::TurnedAway } else { Outcome::of(&ending) };
+        let outcome = if self.failed_without_crash { Outcome::TurnedAway } else { Outcome::of(&ending) };
         self.outcome = Some(outcome);
         // When an engine rejects a resume, the failure that interrupted the stream is the more useful one to report.
         let keeps_earlier_failure =

@@ -31,7 +31,7 @@ pub(super) struct Failure<'a> {
     pub(super) has_begun: bool,
     pub(super) made_progress: bool,
     /// The failure was not an engine crashing or hanging on the request.
-    pub(super) is_harmless: bool,
+    pub(super) failed_without_crash: bool,
 }
 
 impl RetryPolicy {
@@ -73,7 +73,7 @@ impl RetryPolicy {
 
     /// Limits the retries after crashes and hangs, so that one request cannot bring down every replica in turn.
     fn allows_after_engine_failure(&mut self, failure: Failure<'_>) -> bool {
-        if failure.is_harmless || matches!(failure.ending, Ending::EngineError { status: 429 | 503, .. }) {
+        if failure.failed_without_crash || matches!(failure.ending, Ending::EngineError { status: 429 | 503, .. }) {
             return true;
         }
         self.count_engine_failure()

@@ -8,7 +8,7 @@ use super::{
     meter::Meter,
     output::Output,
     sse::{self, Piece, Splitter},
-    withholding::Withholding,
+    usage_filter::UsageFilter,
 };
 use crate::{Api, ErrorReply, Time, error::StreamPosition};
 
@@ -45,7 +45,7 @@ struct EventProcessor {
     api: Api,
     sequences: u32,
     state: StreamState,
-    withholding: Withholding,
+    usage_filter: UsageFilter,
     /// Set if the client gets one plain response in place of the events.
     assembler: Option<Box<Assembler>>,
 }
@@ -56,7 +56,7 @@ impl EventStream {
             api: expected.api,
             sequences: expected.sequences,
             state: StreamState::default(),
-            withholding: Withholding::new(expected.withheld),
+            usage_filter: UsageFilter::new(expected.withheld),
             assembler: expected.withheld.stream.then(Box::default),
         };
         Self { splitter: Splitter::default(), processor }
@@ -78,7 +78,7 @@ impl EventStream {
             if is_whole {
                 self.processor.take(Piece::Event(&rest), meter, &mut out, now);
             }
-            self.processor.withholding.release(&mut out);
+            self.processor.usage_filter.release(&mut out);
             if is_whole && !self.is_whole(meter) {
                 out.extend_from_slice(b"\n\n");
             }
@@ -101,12 +101,12 @@ impl EventStream {
 
     /// When the event that is being held back must be sent.
     pub(super) fn release_due(&self) -> Option<Time> {
-        self.processor.withholding.due()
+        self.processor.usage_filter.due()
     }
 
     pub(super) fn release(&mut self) -> Vec<u8> {
         let mut out = Vec::new();
-        self.processor.withholding.release(&mut out);
+        self.processor.usage_filter.release(&mut out);
         out
     }
 
@@ -129,7 +129,7 @@ impl EventProcessor {
             return;
         }
         match piece {
-            Piece::LineFeed => self.withholding.line_feed(out),
+            Piece::LineFeed => self.usage_filter.line_feed(out),
             Piece::Event(event) => self.read(event, meter, out, now),
             Piece::Oversized { bytes, is_end } => {
                 if is_end {
@@ -137,34 +137,34 @@ impl EventProcessor {
                     self.state.last_event_unparsed = true;
                     meter.saw_output(0, Output::piece(1));
                 }
-                self.withholding.pass(bytes, out);
+                self.usage_filter.pass(bytes, out);
             }
         }
     }
 
     fn read(&mut self, event: &[u8], meter: &mut Meter, out: &mut Vec<u8>, now: Time) {
         let Some(data) = sse::data_of(event).filter(|data| !data.trim_ascii().is_empty()) else {
-            return self.withholding.pass(event, out);
+            return self.usage_filter.pass(event, out);
         };
         self.state.events += 1;
         self.state.last_event_unparsed = false;
         if data.trim_ascii() == b"[DONE]" {
             self.state.is_closed = true;
-            return self.withholding.pass(event, out);
+            return self.usage_filter.pass(event, out);
         }
         let text = sse::text_of(&data);
         let Ok(parsed) = ParsedEvent::read(&text, meter) else {
             // An event that cannot be parsed counts as output, so that the client does not have to wait for it.
             meter.saw_output(0, Output::piece(1));
-            return self.withholding.pass(event, out);
+            return self.usage_filter.pass(event, out);
         };
         self.note(&parsed, &data, meter);
         if self.state.error_was_dropped {
-            self.withholding.discard();
+            self.usage_filter.discard();
         } else if let Some(assembler) = &mut self.assembler {
             assembler.add(&text);
         } else {
-            self.withholding.filter(event, &text, &parsed, out, now);
+            self.usage_filter.filter(event, &text, &parsed, out, now);
         }
     }
 

@@ -165,14 +165,15 @@ impl StreamHistory {
             self.has_usage = true;
             self.prompt = read.map(|read| read.saturating_sub(self.carried_tokens));
         }
-        for (own, place) in self.identity.iter_mut().zip(&chunk.identity).filter(|(own, _)| own.is_none()) {
-            *own = place.clone().map(|place| data[place].into());
+        for (known, place) in self.identity.iter_mut().zip(&chunk.identity).filter(|(known, _)| known.is_none()) {
+            *known = place.clone().map(|place| data[place].into());
         }
     }
 
     /// Rewrites a resumed attempt's event so that it appears to come from the first engine.
     fn rewrite_resumed_event(&self, chunk: &Chunk<'_>, data: &str) -> String {
-        let identity = chunk.identity.iter().cloned().zip(self.identity.clone()).filter_map(|(at, own)| at.zip(own));
+        let identity =
+            chunk.identity.iter().cloned().zip(self.identity.clone()).filter_map(|(at, known)| at.zip(known));
         let usage = chunk.usage.clone().map(|at| (at.clone(), self.corrected_usage(&data[at])));
         let mut edits = Vec::from_iter(identity.chain(usage));
         edits.sort_by_key(|(at, _)| at.start);

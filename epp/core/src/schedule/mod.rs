@@ -1,7 +1,7 @@
 //! Scores the replicas that passed the filters, and picks among them.
 
 mod context;
-mod pickers;
+mod pick_rules;
 mod scorers;
 
 pub(crate) use context::{Candidate, ScoringContext};
@@ -40,7 +40,7 @@ impl Scores {
 #[derive(Debug)]
 pub(crate) struct Profile {
     weights: [f64; SCORER_NAMES.len()],
-    picker: Picker,
+    pick_rule: Picker,
     pub(crate) pool_first: bool,
 }
 
@@ -50,11 +50,11 @@ impl Profile {
             let least = if SCORER_NAMES[index] == "inflight" { MIN_INFLIGHT_WEIGHT } else { 0.0 };
             profile.scorers.get(SCORER_NAMES[index]).copied().unwrap_or(0.0).max(least)
         });
-        Self { weights, picker: profile.picker, pool_first: profile.pool_first }
+        Self { weights, pick_rule: profile.picker, pool_first: profile.pool_first }
     }
 
     pub(crate) fn is_round_robin(&self) -> bool {
-        self.picker.kind == PickerKind::RoundRobin
+        self.pick_rule.kind == PickerKind::RoundRobin
     }
 
     pub(crate) fn score(&self, context: &ScoringContext<'_>) -> Vec<Scores> {
@@ -80,6 +80,6 @@ impl Profile {
         count: usize,
         rng: &mut Rng,
     ) -> Vec<usize> {
-        pickers::pick(self.picker, candidates, scores, count, rng)
+        pick_rules::pick(self.pick_rule, candidates, scores, count, rng)
     }
 }

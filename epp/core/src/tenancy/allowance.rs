@@ -27,9 +27,10 @@ pub struct Cap {
 impl Cap {
     /// Returns the cap for the chosen replica: the lower of what its Model allows and what `allowance` pays for.
     pub fn of(request: &Request, grant: &Grant, allowance: Option<(Allowance, Price)>) -> Option<Self> {
-        let own = request.output_cap.binding();
+        let client_cap = request.output_cap.guaranteed();
         let default = grant.parameters.default_cap().filter(|_| request.output_cap.is_absent());
-        let maximum = grant.parameters.maximum_cap().filter(|maximum| own.is_none_or(|own| own > *maximum));
+        let maximum =
+            grant.parameters.maximum_cap().filter(|maximum| client_cap.is_none_or(|client_cap| client_cap > *maximum));
         let affordable = allowance.and_then(|(allowance, price)| allowance.cap(request, price, grant.context_tokens));
         let lowest = [default, maximum, affordable.map(|cap| cap.tokens)].into_iter().flatten().min();
         let mut tokens = lowest.filter(|_| request.api.generates())?;
@@ -65,7 +66,7 @@ impl Allowance {
 /// The most tokens that one sequence can generate.
 pub(crate) fn longest_output(request: &Request, context_tokens: Option<u64>) -> u64 {
     let room = context_tokens.map(|context| context.saturating_sub(request.least_prompt_tokens()).max(1));
-    let longest = match (request.output_cap.binding(), room) {
+    let longest = match (request.output_cap.guaranteed(), room) {
         _ if !request.api.generates() => 0,
         (Some(cap), Some(room)) => cap.min(room),
         (Some(cap), None) => cap.min(ASSUMED_LONGEST_OUTPUT),

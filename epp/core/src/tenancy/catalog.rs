@@ -61,9 +61,9 @@ impl ModelCatalog {
             // Each adapter gets its own entry, because a `models` allowlist permits an adapter only by the adapter's
             // own name.
             for name in route.adapters.iter().map(|adapter| adapter.name.clone()) {
-                let own =
+                let target =
                     CatalogEntry { served_name: name.clone(), aliases: Vec::new(), fallbacks: Vec::new(), ..*entry };
-                names.add_exact(name, own.into());
+                names.add_exact(name, target.into());
             }
         }
         Self { names }
@@ -96,7 +96,7 @@ impl ModelCatalog {
         let Some(entry) = self.names.choose(name, |entry| entry.is_allowed(identity), conversation) else {
             return Err(match self.names.targets(name).first() {
                 None => Error::UnknownModel(name.into()),
-                Some(own) if own.model.is_external && !identity.allows_external() => {
+                Some(entry) if entry.model.is_external && !identity.allows_external() => {
                     Error::ExternalForbidden(name.into())
                 }
                 Some(_) => Error::ModelForbidden(name.into()),

@@ -21,7 +21,7 @@ pub struct QuotaClaim {
     pub at: Millis,
     /// For `tpm`: the input that is not expected to be cached, and the expected output.
     pub tokens: u64,
-    /// The cost that every budget must cover: the prompt and the shortest useful response. A claim that costs zero is
+    /// The cost that every budget must cover: the prompt and the shortest useful response. A request that costs zero is
     /// exempt from budgets.
     pub cost: Amount,
     /// The additional cost of the longest possible response. The budgets grant as much of it as they can spare.
@@ -89,7 +89,7 @@ impl QuotaClaim {
         identity: &Identity,
         usual_output: u64,
     ) -> bool {
-        let may_be_long = request.output_cap.binding().is_none_or(|cap| cap > usual_output);
+        let may_be_long = request.output_cap.guaranteed().is_none_or(|cap| cap > usual_output);
         request.api.generates() && may_be_long && selection.price.output.0 > 0 && identity.has_budget()
     }
 
@@ -98,7 +98,7 @@ impl QuotaClaim {
         self.scopes.iter().all(|scope| scope.limits.enforced().is_empty())
     }
 
-    /// Returns the reason if the claim costs more than one of the scope's whole budgets.
+    /// Returns the reason if the quota request costs more than one of the scope's whole budgets.
     fn exceeds_whole_budget(&self, scope: &Scope) -> Option<String> {
         if self.may_waive {
             return None;
@@ -114,7 +114,7 @@ impl QuotaClaim {
 /// usual output is assumed instead, and lowered so that this guess alone never makes the request exceed a `tpm` limit.
 fn expected_output(request: &Request, usual_output: u64, uncached: u64, identity: &Identity) -> u64 {
     let sequences = u64::from(request.sequences);
-    match request.output_cap.binding() {
+    match request.output_cap.guaranteed() {
         _ if !request.api.generates() => 0,
         Some(cap) if cap <= usual_output => cap * sequences,
         _ => {
@@ -128,7 +128,7 @@ fn expected_output(request: &Request, usual_output: u64, uncached: u64, identity
 /// this is the lower of that cap and `usual_output`, for each sequence.
 fn shortest_output(request: &Request, usual_output: u64, price: Price, identity: &Identity) -> u64 {
     let sequences = u64::from(request.sequences);
-    if let Some(cap) = request.output_cap.binding() {
+    if let Some(cap) = request.output_cap.guaranteed() {
         return cap.min(usual_output) * sequences;
     }
     let budgets = identity.limits().flat_map(|limits| [limits.daily_budget, limits.monthly_budget]).flatten();

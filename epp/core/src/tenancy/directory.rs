@@ -8,8 +8,8 @@ use rustc_hash::FxHashMap;
 use super::Identity;
 use crate::{
     Error,
+    jwt::{Claims, RuleIndex, TokenError},
     request::Credentials,
-    tokens::{Claims, RuleIndex, TokenError},
 };
 
 /// The orgs, teams, projects and keys, indexed for authentication.
@@ -68,7 +68,7 @@ impl Directory {
         }
         let key = self.key(credentials).ok_or(Error::InvalidKey)?;
         let secret =
-            credentials.hashes.iter().flatten().find_map(|hash| key.secrets.iter().find(|own| own.hash == *hash));
+            credentials.hashes.iter().flatten().find_map(|hash| key.secrets.iter().find(|secret| secret.hash == *hash));
         let expiries = [key.expires_at, secret.and_then(|secret| secret.expires_at)];
         if expiries.into_iter().flatten().any(|expiry| expiry <= now) {
             return Err(Error::ExpiredKey);

@@ -49,7 +49,7 @@ impl Ledger {
         self.other_pickers = pickers.saturating_sub(1).into();
     }
 
-    /// Checks the claim against the limits of all its scopes, and reserves it in all of them or in none.
+    /// Checks the quota request against the limits of all its scopes, and reserves it in all of them or in none.
     pub fn reserve(&mut self, claim: &QuotaClaim) -> Verdict {
         let second = claim.at / 1000;
         for scope in &claim.scopes {
@@ -160,7 +160,7 @@ impl Ledger {
         refusals.min_by_key(|refusal| (!matches!(refusal.bound, LimitKind::Spent(_)), -refusal.wait_seconds))
     }
 
-    /// Returns the amount to reserve: the claim's `cost`, plus as much of its `extra_cost` as every budget can spare.
+    /// Returns the amount to reserve: `cost`, plus as much of `extra_cost` as every budget can spare.
     fn affordable(&self, claim: &QuotaClaim) -> Amount {
         let wanted = i128::from(claim.extra_cost.0);
         let mut granted = wanted;
@@ -179,7 +179,7 @@ impl Ledger {
     }
 }
 
-/// What a budget would have left after a claim's cost.
+/// What a budget would have left after a quota request's cost.
 struct BudgetHeadroom {
     unspent: i128,
     /// `unspent` minus the reservations of in-flight requests, here and at other pickers.
@@ -187,7 +187,7 @@ struct BudgetHeadroom {
 }
 
 impl Account {
-    /// `None` if there is no such budget, or the claim is exempt from it.
+    /// `None` if there is no such budget, or the quota request is exempt from it.
     fn room(&self, scope: &Scope, period: Period, claim: &QuotaClaim, others: u64) -> Option<BudgetHeadroom> {
         let budget = scope.budget(period, claim.at).filter(|_| claim.cost.0 > 0)?;
         let spent = self.spend.history.during(period, claim.at);
@@ -208,7 +208,7 @@ impl Account {
         bounds.min_by_key(|bound| !matches!(bound, LimitKind::Spent(_))).map(|bound| (bound, 0))
     }
 
-    /// Checks `rpm`, `tpm` and `concurrency`. A claim that is larger than a whole limit is admitted only if the window
+    /// Checks `rpm`, `tpm` and `concurrency`. A request that is larger than a whole limit is admitted only if the window
     /// has counted nothing against that limit.
     fn over_rate(&self, scope: &Scope, claim: &QuotaClaim, others: u64) -> Option<(LimitKind, i64)> {
         let second = claim.at / 1000;

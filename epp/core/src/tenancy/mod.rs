@@ -9,7 +9,7 @@ mod claim;
 mod directory;
 mod identity;
 mod ledger;
-mod profile;
+mod me;
 mod spend_counter;
 #[cfg(test)]
 mod tests;

@@ -39,8 +39,8 @@ impl SpendCounter {
     }
 
     pub(super) fn unconfirmed(&self, period: Period, at: Millis) -> Amount {
-        let own = self.unconfirmed[period as usize];
-        if own.start == period.start(at) { own.amount } else { Amount(0) }
+        let unconfirmed = self.unconfirmed[period as usize];
+        if unconfirmed.start == period.start(at) { unconfirmed.amount } else { Amount(0) }
     }
 
     /// Resets update times that lie in the future. Otherwise no charge would count until the clock reached them again.

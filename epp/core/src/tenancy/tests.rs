@@ -26,7 +26,7 @@ fn claim(limits: Limits, at: i64, tokens: u64, cost: i64) -> QuotaClaim {
     }
 }
 
-/// Reserves `claim` and, if it is admitted, charges its full cost. Returns whether it was admitted.
+/// Reserves `quota` and, if it is admitted, charges its full cost. Returns whether it was admitted.
 fn spend(ledger: &mut Ledger, claim: &QuotaClaim) -> bool {
     let is_admitted = ledger.reserve(claim).refusal.is_none();
     if is_admitted {

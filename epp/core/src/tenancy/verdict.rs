@@ -15,13 +15,13 @@ pub struct Verdict {
     pub waived: bool,
     /// The amount that the request has reserved in each of its budgets.
     pub reserved: Amount,
-    /// One reading for each of the claim's scopes. The readings include this request if it was admitted.
+    /// One reading for each of the quota request's scopes. The readings include this request if it was admitted.
     pub readings: Vec<LimitReading>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Refusal {
-    /// The index of the limiting scope among the claim's scopes.
+    /// The index of the limiting scope among the quota request's scopes.
     pub scope: usize,
     pub bound: LimitKind,
     /// The time until a per-minute limit has room again.

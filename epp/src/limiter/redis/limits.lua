@@ -69,6 +69,7 @@ local function allow_for_clock_step(level)
 end
 
 -- Switches to another day or month. The old one is saved, since a late settlement or a clock step may return to it.
+-- The fields with `Aside` in their names hold that saved period: its start, its spend and its `Raised` time.
 local function enter_period(level, period, start)
   local names = { period .. 'AsideStart', period .. 'Aside', period .. 'AsideRaised' }
   local saved = redis.call('HMGET', level.key, unpack(names))
@@ -135,7 +136,8 @@ local function load_level(index)
   if level.open == 0 then level.reserved = 0 end
   for position, period in ipairs(PERIODS) do
     if call.starts[position] ~= level[period .. 'Start'] then enter_period(level, period, call.starts[position]) end
-    -- The picker sends a lower bound on the spend, which restores spend that Redis has lost.
+    -- A floor is the picker's lower bound on the spend. Raising the count to it restores spend that Redis has lost.
+    -- The `Raised` field records when that last happened.
     local floor = level.terms.floors and level.terms.floors[position] or 0
     if floor > level[period] then
       level[period], level[period .. 'Raised'] = floor, call.now
@@ -179,7 +181,8 @@ local function over_budget(levels)
   return reserved
 end
 
--- Returns the cost, plus as much of the extra cost as every budget can spare.
+-- Returns the cost plus the extra cost. A budget is tight if the whole extra cost would leave it less than a quarter of
+-- what is free. A tight budget grants at most 1/4 to 1/16 of what is free: the more requests are open, the less.
 local function amount_to_reserve(levels)
   local granted = call.extraCost
   for _, level in ipairs(levels) do
@@ -256,7 +259,8 @@ function steps.settle(levels)
         record_debt(level, began, used.tokens)
       end
       for _, period in ipairs(PERIODS) do
-        -- A floor set after the request ended may include its cost. Later floors fix an undercount, not an overcount.
+        -- If the spend was raised to the picker's lower bound after the request ended, it may already include this cost.
+        -- The cost is then skipped, because a later lower bound corrects an undercount but never an overcount.
         if level[period .. 'Raised'] <= call.now then level[period] = level[period] + used.cost end
       end
     else

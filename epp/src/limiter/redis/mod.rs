@@ -49,11 +49,11 @@ impl RedisLimiter {
         let (tried, has_tried) = oneshot::channel();
         let settings = settings.redis.clone();
         let flag = is_down.clone();
-        let writer = crate::random_id()?;
+        let run_id = crate::random_id()?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         std::thread::Builder::new().name("redis".into()).spawn(move || {
             let _vital = vital::Guard;
-            runtime.block_on(Worker::new(settings, ledger, clock, writer, flag).run(inbox, tried));
+            runtime.block_on(Worker::new(settings, ledger, clock, run_id, flag).run(inbox, tried));
         })?;
         let _ = has_tried.await;
         Ok(Self { jobs, is_down })

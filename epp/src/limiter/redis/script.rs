@@ -26,7 +26,7 @@ const LIMIT_KINDS: [LimitKind; 7] = [
 pub(super) struct CallBuilder {
     prefix: String,
     lease_ttl: Millis,
-    writer: i64,
+    run_id: i64,
     /// Redis's clock minus ours. Windows, leases and periods use Redis's clock, so pickers' clocks need not agree.
     pub(super) skew: Millis,
 }
@@ -90,8 +90,8 @@ pub(super) struct ScriptReply {
 }
 
 impl CallBuilder {
-    pub(super) fn new(settings: &Redis, writer: i64) -> Self {
-        Self { prefix: settings.key_prefix.clone(), lease_ttl: millis(settings.lease_ttl), writer, skew: 0 }
+    pub(super) fn new(settings: &Redis, run_id: i64) -> Self {
+        Self { prefix: settings.key_prefix.clone(), lease_ttl: millis(settings.lease_ttl), run_id, skew: 0 }
     }
 
     pub(super) fn reserve(&self, id: u64, claim: &QuotaClaim, ledger: &Ledger) -> Call {
@@ -138,7 +138,7 @@ impl CallBuilder {
     fn argument(&self, step: &'static str, id: u64, claim: &QuotaClaim, now: Millis) -> Argument {
         Argument {
             step,
-            id: format!("{:x}-{id:x}", self.writer),
+            id: format!("{:x}-{id:x}", self.run_id),
             now: now + self.skew,
             began: claim.at + self.skew,
             starts: Period::BOTH.map(|period| period.start(claim.at + self.skew)),

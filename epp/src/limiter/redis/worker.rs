@@ -106,11 +106,11 @@ impl Worker {
         settings: Redis,
         ledger: SharedLedger,
         clock: Clock,
-        writer: i64,
+        run_id: i64,
         is_down: Arc<AtomicBool>,
     ) -> Self {
         Self {
-            calls: CallBuilder::new(&settings, writer),
+            calls: CallBuilder::new(&settings, run_id),
             settings: Arc::new(settings),
             ledger,
             clock,

@@ -121,7 +121,9 @@ impl Direction {
         pending.body.extend(piece.body);
         let Pending { mut headers, body } = self.pending.take_if(|_| piece.end_of_stream)?;
         let common = match headers.response.take() {
-            Some(Response::RequestHeaders(own) | Response::ResponseHeaders(own)) => own.response.unwrap_or_default(),
+            Some(Response::RequestHeaders(headers) | Response::ResponseHeaders(headers)) => {
+                headers.response.unwrap_or_default()
+            }
             _ => CommonResponse::default(),
         };
         let mut edits = HeaderEdits(common.header_mutation.clone().unwrap_or_default());

@@ -4,14 +4,14 @@ mod adapters;
 mod bands;
 mod conversations;
 mod health;
-mod holding;
-mod occupants;
 mod pairs;
 mod providers;
 mod queueing;
+mod scale_to_zero;
 mod scheduling;
 mod shared_cache;
 mod tenants;
+mod wrong_model;
 
 use std::{collections::HashMap, time::Duration};
 
@@ -146,15 +146,15 @@ impl Fixture {
     fn upload(&mut self, demand: &Demand, bytes: usize, is_last: bool) -> Result<(usize, OpenRequestId), Error> {
         let number = self.tickets.len();
         self.tickets.push(Ticket::default());
-        let holding = self.dispatcher.open(&demand.caller, number, self.now)?;
-        let held = self.dispatcher.hold_bytes(holding, bytes, is_last, self.now);
-        held.map(|()| (number, holding)).inspect_err(|_| self.dispatcher.close(holding))
+        let open_request = self.dispatcher.open(&demand.caller, number, self.now)?;
+        let held = self.dispatcher.hold_bytes(open_request, bytes, is_last, self.now);
+        held.map(|()| (number, open_request)).inspect_err(|_| self.dispatcher.close(open_request))
     }
 
     /// Uploads a whole body of `bytes`, and submits the request to the model `m`.
     fn upload_and_submit(&mut self, demand: Demand, bytes: usize) -> Result<usize, Error> {
-        let (number, holding) = self.upload(&demand, bytes, true)?;
-        let bytes = self.dispatcher.take_bytes(holding);
+        let (number, open_request) = self.upload(&demand, bytes, true)?;
+        let bytes = self.dispatcher.take_bytes(open_request);
         self.tickets[number] = self.dispatcher.submit("m".into(), demand, bytes, number, self.now).unwrap();
         Ok(number)
     }

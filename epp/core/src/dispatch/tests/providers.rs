@@ -2,10 +2,10 @@
 
 use super::*;
 
-fn with_provider(name: &str, own: &[&str]) -> ModelRoute {
-    let mut route = model(name, own, Some(1));
+fn with_provider(name: &str, replicas: &[&str]) -> ModelRoute {
+    let mut route = model(name, replicas, Some(1));
     route.replicas.push(ReplicaSpec::external("outside", Provider::new("p", "theirs", None), 2, 10));
-    ModelRoute { is_external: own.is_empty(), ..route }
+    ModelRoute { is_external: replicas.is_empty(), ..route }
 }
 
 fn allowed(tenant: &str) -> Demand {
@@ -37,8 +37,8 @@ fn a_provider_takes_overflow_that_allows_external_and_is_never_a_backup() {
 
 #[test]
 fn an_external_fallback_serves_only_callers_that_allow_external() {
-    let own = ModelRoute { fallbacks: vec!["cloud".into()], ..model("m", &["a"], None) };
-    let mut rig = Fixture::new("", vec![own, with_provider("cloud", &[])]);
+    let local = ModelRoute { fallbacks: vec!["cloud".into()], ..model("m", &["a"], None) };
+    let mut rig = Fixture::new("", vec![local, with_provider("cloud", &[])]);
     rig.probe("a", Probe::Down);
     let free = rig.submit("m", allowed("free"));
     let kept = rig.send();

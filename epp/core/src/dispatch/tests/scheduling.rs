@@ -3,9 +3,9 @@
 use super::*;
 
 /// A prompt of `shared` tokens that all prompts have in common, followed by `own` tokens that depend on `text`.
-fn prompt(shared: usize, text: u32, own: usize) -> Demand {
-    let content = [b"same".repeat(shared), text.to_le_bytes().repeat(own)].concat();
-    Demand { prefix: Prefix::of([&content[..]]), ..stream((shared + own) as u64) }
+fn prompt(shared: usize, text: u32, unique: usize) -> Demand {
+    let content = [b"same".repeat(shared), text.to_le_bytes().repeat(unique)].concat();
+    Demand { prefix: Prefix::of([&content[..]]), ..stream((shared + unique) as u64) }
 }
 
 pub(super) fn with(demand: Demand, change: impl FnOnce(&mut Caller)) -> Demand {
@@ -113,7 +113,7 @@ fn a_prompt_is_indexed_only_where_it_was_prefilled() {
 #[test]
 fn the_cache_decision_says_when_there_is_no_prefix_index_or_no_metrics() {
     let mut rig = Fixture::new("routing: {prefix: {approxTree: {enabled: false}}}", vec![model("m", &["a"], None)]);
-    assert_eq!([0; 2].map(|_| complete(&mut rig, prompt(4096, 0, 0)).1), [CacheDecision::NoTree; 2]);
+    assert_eq!([0; 2].map(|_| complete(&mut rig, prompt(4096, 0, 0)).1), [CacheDecision::NotIndexed; 2]);
     let mut rig = Fixture::new("", vec![model("m", &["a"], None)]);
     rig.probe("a", Probe::NoMetrics);
     assert_eq!(complete(&mut rig, prompt(4096, 0, 0)).1, CacheDecision::Stale);

@@ -25,14 +25,14 @@ fn paused_uploads_are_evicted_for_other_tenants_in_any_band() {
 #[test]
 fn an_upload_paused_for_two_seconds_is_evicted_even_for_its_own_tenant() {
     let mut rig = one_replica(SMALL, 100);
-    let (first, holding) = rig.upload(&stream(10), 1000, false).unwrap();
+    let (first, open_request) = rig.upload(&stream(10), 1000, false).unwrap();
     rig.wait(2.0);
     for _ in 0..4 {
         rig.upload(&stream(10), 1000, false).unwrap();
     }
     assert_eq!(rig.error(first), Some(Error::Displaced));
-    assert_eq!(rig.dispatcher.hold_bytes(holding, 1, true, rig.now), Err(Error::Displaced));
-    rig.dispatcher.close(holding);
+    assert_eq!(rig.dispatcher.hold_bytes(open_request, 1, true, rig.now), Err(Error::Displaced));
+    rig.dispatcher.close(open_request);
     assert_eq!(rig.dispatcher.held_bytes(), 4000);
 }
 
@@ -58,13 +58,13 @@ fn unread_responses_count_towards_a_teams_half_of_envoys_heap() {
     let hog = || from(GOLD, "hog", 10);
     let mut open_requests = Vec::new();
     for _ in 0..64 {
-        let (_, holding) = rig.upload(&hog(), 0, true).unwrap();
+        let (_, open_request) = rig.upload(&hog(), 0, true).unwrap();
         let request = rig.submit("m", hog());
         rig.token(request);
-        rig.dispatcher.mark_response_long(rig.tickets[request], holding);
-        open_requests.push(holding);
+        rig.dispatcher.mark_response_long(rig.tickets[request], open_request);
+        open_requests.push(open_request);
     }
-    rig.upload(&hog(), 1, false).map(|(_, holding)| rig.dispatcher.close(holding)).unwrap();
+    rig.upload(&hog(), 1, false).map(|(_, open_request)| rig.dispatcher.close(open_request)).unwrap();
     for _ in 0..2 {
         rig.wait(2.0);
         rig.scrape("a", stats(0, 0, 64));
@@ -154,8 +154,8 @@ fn a_slot_is_free_when_the_engine_has_finished_a_response_that_is_not_read() {
 fn prompts_that_an_engine_refuses_push_nothing_out_of_the_prefix_index() {
     let mut rig = one_replica("routing: {prefix: {approxTree: {defaultCacheTokens: 10000}}}", 100);
     let prompt = |fill: u8| Demand { prefix: Prefix::of([&[fill; 32_000][..]]), ..stream(8000) };
-    let own = rig.submit("m", prompt(0));
-    rig.finish(own, Outcome::Completed);
+    let own_request = rig.submit("m", prompt(0));
+    rig.finish(own_request, Outcome::Completed);
     let refused = [1, 2, 3].map(|fill| rig.submit("m", prompt(fill)));
     for request in refused {
         rig.finish(request, Outcome::NoVerdict);

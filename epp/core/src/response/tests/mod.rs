@@ -4,7 +4,7 @@ mod bodies;
 mod dialects;
 mod estimates;
 mod silence;
-mod withholding;
+mod usage_filter;
 
 use std::time::Duration;
 

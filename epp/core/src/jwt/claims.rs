@@ -55,7 +55,7 @@ impl Claims {
     }
 
     pub(super) fn values<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
-        self.pairs().filter(move |(own, _)| *own == name).map(|(_, value)| value)
+        self.pairs().filter(move |(claim, _)| *claim == name).map(|(_, value)| value)
     }
 
     pub fn subject(&self) -> &str {

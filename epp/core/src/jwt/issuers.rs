@@ -74,7 +74,8 @@ impl Issuers {
     /// Replaces an issuer's keys with those in `jwks`, leaving out any that cannot verify a signature. Returns false if
     /// the settings have no issuer of this name, or give it another URL.
     pub fn set_keys(&mut self, name: &str, url: &str, jwks: &str) -> bool {
-        let matches_url = |issuer: &&mut Issuer| issuer.settings.url.as_deref().is_none_or(|own| own == url);
+        let matches_url =
+            |issuer: &&mut Issuer| issuer.settings.url.as_deref().is_none_or(|configured| configured == url);
         let Some(issuer) = self.0.get_mut(name).filter(matches_url) else { return false };
         let mut set: Value = serde_json::from_str(jwks).unwrap_or_default();
         let listed = set.get_mut("keys").and_then(Value::as_array_mut).map(std::mem::take).unwrap_or_default();
@@ -137,7 +138,7 @@ impl Issuer {
             let common = &candidate.jwk.common;
             (header.kid.is_none() || header.kid == common.key_id)
                 && candidate.key.family() == algorithm.family()
-                && common.key_algorithm.as_ref().is_none_or(|own| own.to_string() == header.alg)
+                && common.key_algorithm.as_ref().is_none_or(|algorithm| algorithm.to_string() == header.alg)
         };
         self.keys.iter().filter(fits).take(MAX_KEYS_TRIED).cloned().collect()
     }

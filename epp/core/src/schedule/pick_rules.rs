@@ -7,7 +7,7 @@ use super::{Candidate, Scores};
 
 /// Returns up to `count` indexes into `candidates`: the chosen replica, then its backups in order of score.
 pub(super) fn pick(
-    picker: Picker,
+    rule: Picker,
     candidates: &[Candidate<'_>],
     scores: &[Scores],
     count: usize,
@@ -21,11 +21,11 @@ pub(super) fn pick(
     // A random starting index breaks ties at random.
     let start = rng.usize(..size);
     let all = || (start..size).chain(0..start);
-    let choice = match picker.kind {
+    let choice = match rule.kind {
         PickerKind::P2c if size > 1 => [start, (start + rng.usize(1..size)) % size].into_iter().max_by(by_score),
-        PickerKind::Softmax if picker.temperature > 0.0 => {
+        PickerKind::Softmax if rule.temperature > 0.0 => {
             // With Gumbel noise added, the highest logit wins as often as its softmax share.
-            let noisy = all().map(|index| (index, scores[index].total / picker.temperature - (-rng.f64().ln()).ln()));
+            let noisy = all().map(|index| (index, scores[index].total / rule.temperature - (-rng.f64().ln()).ln()));
             noisy.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(index, _)| index)
         }
         PickerKind::RoundRobin => (0..size).min_by(|a, b| {

@@ -15,7 +15,7 @@ const ENVELOPE: [&str; 8] = ["id", "object", "created", "model", "choices", "usa
 
 /// Filters events so that the client gets the stream that its own request would have produced.
 #[derive(Debug)]
-pub(super) struct Withholding {
+pub(super) struct UsageFilter {
     withheld: Withheld,
     /// The event that finished a choice, held back until the usage event arrives. When asked for usage, engines move
     /// members such as llama.cpp's `timings` from this event to the usage event, and they must be moved back.
@@ -33,7 +33,7 @@ enum Destination {
     Nowhere,
 }
 
-impl Withholding {
+impl UsageFilter {
     pub(super) fn new(withheld: Withheld) -> Self {
         Self { withheld, finish: Vec::new(), held_at: Time::ZERO, has_running_usage: false, last: Destination::Client }
     }
@@ -112,7 +112,7 @@ impl Withholding {
             Some(unclosed) => {
                 let present = members_of(&finish_data);
                 let mut parts = vec![unclosed];
-                for extra in extras.iter().filter(|extra| present.iter().all(|own| own.key != extra.key)) {
+                for extra in extras.iter().filter(|extra| present.iter().all(|member| member.key != extra.key)) {
                     parts.extend([",", extra.whole]);
                 }
                 parts.push("}");

@@ -52,8 +52,8 @@ fn an_endpoint_may_list_any_model_name_but_is_unhealthy_if_it_changes() {
 fn an_endpoint_that_lists_another_declared_model_is_ejected_unless_both_models_name_its_address() {
     for (others_replica, expected) in [("z", HealthStatus::Ejected), ("a2", HealthStatus::Healthy)] {
         let replicas = vec![ReplicaSpec { engine: EngineKind::Llamacpp, ..replica("a", None) }];
-        let own = ModelRoute { replicas, ..model("m", &[], None) };
-        let mut rig = Fixture::new("", vec![own, model("other", &[others_replica], None)]);
+        let route = ModelRoute { replicas, ..model("m", &[], None) };
+        let mut rig = Fixture::new("", vec![route, model("other", &[others_replica], None)]);
         probe_and_list(&mut rig, Probe::NoMetrics, "other");
         assert_eq!(rig.status("a").health_status, expected, "unless both Models name its address");
     }
