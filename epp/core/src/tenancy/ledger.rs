@@ -208,7 +208,7 @@ impl Account {
         bounds.min_by_key(|bound| !matches!(bound, LimitKind::Spent(_))).map(|bound| (bound, 0))
     }
 
-    /// Checks `rpm`, `tpm` and `concurrency`. A request that is larger than a whole limit is admitted only if the window
+    /// Checks `rpm`, `tpm` and `concurrency`. A request larger than a whole limit is admitted only if the window
     /// has counted nothing against that limit.
     fn over_rate(&self, scope: &Scope, claim: &QuotaClaim, others: u64) -> Option<(LimitKind, i64)> {
         let second = claim.at / 1000;
