@@ -13,7 +13,7 @@ use llmgw_epp_core::{
     Api,
     dispatch::{ModelRoute, RouteTable},
     request::{Caller, Credentials, Request},
-    tenancy::{ActualUsage, Directory, ModelCatalog, QuotaClaim},
+    tenancy::{ActualUsage, Directory, ModelCatalog, QuotaRequest},
 };
 use llmgw_proto::v1::{UsageBatch, UsageRecord};
 use llmgw_tenancy::{Amount, Limits, Scope, Secret, millis, secret};
@@ -115,7 +115,7 @@ async fn decisions(redis: &Redis) {
                 directory.identify(&credentials, now()).unwrap().apply_to(&mut Caller::default(), &settings).unwrap();
                 let identity = directory.identify(&credentials, now()).unwrap();
                 let claim = Arc::new(
-                    QuotaClaim::of(
+                    QuotaRequest::of(
                         &request,
                         &catalog.selection(&identity, Api::Chat, "sim", || 0).unwrap(),
                         &identity,

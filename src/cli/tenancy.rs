@@ -106,7 +106,7 @@ pub(crate) enum LimitsCommand {
     Set {
         /// ORG, ORG/TEAM, ORG/TEAM/PROJECT or ORG/TEAM/PROJECT/KEY
         path: Path,
-        /// Only report the requests that exceed these limits, instead of refusing them
+        /// Only report the requests that exceed these rate, concurrency and budget limits, instead of refusing them
         #[arg(long)]
         observe: bool,
         #[command(flatten)]

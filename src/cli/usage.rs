@@ -19,7 +19,8 @@ pub(crate) enum StoreCommand {
     /// Load a backup into an empty store, from standard input for -
     Restore {
         file: PathBuf,
-        /// Replace everything in the store, except its key revocations and rotations
+        /// Replace everything in the store, except key revocations and rotations, and accounts' passwords, roles,
+        /// suspensions and deletions
         #[arg(long)]
         replace: bool,
         /// Bring back the keys at or below this path, although they were revoked after the backup. May be repeated

@@ -11,7 +11,7 @@ use std::{
 use futures_util::future::join_all;
 use llmgw_config::Settings;
 use llmgw_epp::limiter::{Clock, Limiter, MemoryLimiter, RedisLimiter, Reservation, SharedLedger};
-use llmgw_epp_core::tenancy::{ActualUsage, LimitKind, QuotaClaim, Verdict};
+use llmgw_epp_core::tenancy::{ActualUsage, LimitKind, QuotaRequest, Verdict};
 use llmgw_tenancy::{Amount, Period, Scope, Spend};
 use llmgw_testkit::{Redis, tools, until};
 use serde_json::{Value, json};
@@ -69,7 +69,7 @@ impl Fixture {
         cost: i64,
         may_waive: bool,
     ) -> (Verdict, Option<Reservation>) {
-        let claim = QuotaClaim {
+        let quota = QuotaRequest {
             org: chain[0].id,
             scopes: chain.into(),
             at: self.now(),
@@ -78,7 +78,7 @@ impl Fixture {
             extra_cost: Amount(0),
             may_waive,
         };
-        self.limiter.reserve(Arc::new(claim)).await.unwrap()
+        self.limiter.reserve(Arc::new(quota)).await.unwrap()
     }
 
     /// Decides on a request that needs `cost` and could use up to `extra` more.
@@ -90,7 +90,7 @@ impl Fixture {
     ) -> (Verdict, Option<Reservation>) {
         let cost = Amount(cost);
         let extra_cost = Amount(extra);
-        let claim = QuotaClaim {
+        let quota = QuotaRequest {
             org: chain[0].id,
             scopes: chain.into(),
             at: self.now(),
@@ -99,7 +99,7 @@ impl Fixture {
             extra_cost,
             may_waive: false,
         };
-        self.limiter.reserve(Arc::new(claim)).await.unwrap()
+        self.limiter.reserve(Arc::new(quota)).await.unwrap()
     }
 
     async fn reserve(&self, chain: &[Arc<Scope>], tokens: u64, cost: i64) -> Reservation {

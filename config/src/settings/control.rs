@@ -33,7 +33,8 @@ pub struct Controller {
     pub restart_backoff: Duration,
     #[serde(deserialize_with = "duration")]
     pub max_restart_backoff: Duration,
-    /// How many failures within `quarantineFor` take a GPU out of use. 0 turns quarantine off.
+    /// How many failures within `quarantineFor`, of workloads that ran well elsewhere, take a GPU out of use. 0 turns
+    /// quarantine off.
     pub quarantine_after: u32,
     #[serde(deserialize_with = "duration")]
     pub quarantine_for: Duration,

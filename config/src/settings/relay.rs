@@ -11,7 +11,8 @@ use crate::ByteSize;
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Relay {
     pub max_response_bytes: ByteSize,
-    /// The most memory for all open Relay requests and their responses so far.
+    /// The memory budget for one picker's open Relay requests and their responses so far. Above half of it, new
+    /// requests are delivered `Direct`. Usage can reach twice this value.
     pub max_total_bytes: ByteSize,
     /// How many times one stream may be resumed. A request that crashes engines reaches one replica more than this, and at least two.
     pub max_resumes: u32,

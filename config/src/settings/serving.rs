@@ -29,7 +29,8 @@ pub struct Limits {
     pub max_logprobs: u32,
     /// Hosts from which an engine may fetch images, audio and files. `*.example.com` covers subdomains.
     pub allowed_media_hosts: Vec<String>,
-    /// The output tokens that a request is expected to use of a `tpm` limit, unless the request's own cap is lower.
+    /// The output tokens that each sequence of a request is expected to use of a `tpm` limit, unless the request's own
+    /// cap is lower.
     pub default_output_tokens: u64,
 }
 

@@ -14,7 +14,7 @@ const DAY: Duration = Duration::from_secs(86_400);
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Auth {
     pub enabled: bool,
-    /// The URL at which people reach the gateway, used in links for claiming a key.
+    /// The URL at which people reach the gateway, used in the console and in links for claiming a key.
     pub public_url: String,
     /// While auth is off, whether any request may go to an external provider.
     pub allow_external: bool,

@@ -276,7 +276,7 @@ pub(super) fn of_replica(view: ReplicaView) -> (ReplicaSpec, ReplicaStatus) {
     (ReplicaSpec { model, profile, revision, pool, fabric, nodes, gpus_per_node }, status)
 }
 
-/// The node's hardware and state, as reported by its agent.
+/// The observed hardware and state of the node.
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct NodeStatus {

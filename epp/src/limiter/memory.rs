@@ -3,7 +3,7 @@
 use std::{future::ready, sync::Arc};
 
 use futures_util::future::BoxFuture;
-use llmgw_epp_core::{Error, tenancy::QuotaClaim};
+use llmgw_epp_core::{Error, tenancy::QuotaRequest};
 
 use super::{Clock, Decision, Limiter, Reservation, SharedLedger};
 
@@ -20,8 +20,8 @@ impl MemoryLimiter {
 }
 
 impl Limiter for MemoryLimiter {
-    fn reserve(&self, claim: Arc<QuotaClaim>) -> BoxFuture<'_, Result<Decision, Error>> {
-        let verdict = self.ledger.lock().reserve(&claim);
+    fn reserve(&self, quota: Arc<QuotaRequest>) -> BoxFuture<'_, Result<Decision, Error>> {
+        let verdict = self.ledger.lock().reserve(&quota);
         let reservation = verdict.refusal.is_none().then(|| {
             let ledger = self.ledger.clone();
             let clock = self.clock.clone();
@@ -29,9 +29,9 @@ impl Limiter for MemoryLimiter {
             Reservation::new(move |used| {
                 let mut ledger = ledger.lock();
                 let now = clock();
-                ledger.release(&claim, reserved, used, now);
+                ledger.release(&quota, reserved, used, now);
                 if let Some(used) = used {
-                    ledger.charge(&claim, used.cost, now);
+                    ledger.charge(&quota, used.cost, now);
                 }
             })
         });

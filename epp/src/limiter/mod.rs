@@ -8,7 +8,7 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use llmgw_epp_core::{
     Error,
-    tenancy::{ActualUsage, Ledger, QuotaClaim, Verdict},
+    tenancy::{ActualUsage, Ledger, QuotaRequest, Verdict},
 };
 use llmgw_tenancy::Millis;
 use parking_lot::Mutex;
@@ -25,7 +25,7 @@ pub type Decision = (Verdict, Option<Reservation>);
 
 pub trait Limiter: Send + Sync {
     /// Reserves the quota request atomically: in all of its scopes, such as the key and its team, or in none.
-    fn reserve(&self, claim: Arc<QuotaClaim>) -> BoxFuture<'_, Result<Decision, Error>>;
+    fn reserve(&self, quota: Arc<QuotaRequest>) -> BoxFuture<'_, Result<Decision, Error>>;
 
     /// Whether the counts that pickers share are unreachable.
     fn is_degraded(&self) -> bool {

@@ -7,7 +7,7 @@ use llmgw_epp_core::{
     dispatch::Forecast,
     request::{Head, Request},
     response::Adjustments,
-    tenancy::{Allowance, Identity, ModelCatalog, ModelSelection, QuotaClaim, Verdict, Warnings},
+    tenancy::{Allowance, Identity, ModelCatalog, ModelSelection, QuotaRequest, Verdict, Warnings},
 };
 use llmgw_tenancy::Level;
 
@@ -111,19 +111,19 @@ async fn open_account(cx: &mut Context, for_key: &KeySelection, request: &Reques
     let KeySelection { tenancy, identity, catalog, selection } = for_key;
     let usual_output = cx.hub.settings.limits.default_output_tokens;
     let forecast = forecast(&cx.hub, for_key, request, head).await;
-    let claim = Arc::new(QuotaClaim::of(request, selection, identity, forecast, usual_output, wall_clock())?);
+    let quota = Arc::new(QuotaRequest::of(request, selection, identity, forecast, usual_output, wall_clock())?);
     let key_id = identity.scope(Level::Key).id;
     let mut account =
-        Account { key_id, at: claim.at, catalog: catalog.clone(), reservation: None, allowance: None, forecast };
+        Account { key_id, at: quota.at, catalog: catalog.clone(), reservation: None, allowance: None, forecast };
     let mut is_waived = false;
-    if !claim.scopes.is_empty() {
-        let (verdict, reservation) = match tenancy.limiter.reserve(claim.clone()).await {
-            Err(Error::LimiterDown) if claim.is_only_observed() => (Verdict::default(), None),
+    if !quota.scopes.is_empty() {
+        let (verdict, reservation) = match tenancy.limiter.reserve(quota.clone()).await {
+            Err(Error::LimiterDown) if quota.is_only_observed() => (Verdict::default(), None),
             decision => decision?,
         };
-        cx.writer.add_headers(verdict.headers(&claim));
-        warn_of_limits(cx, tenancy, &claim, &verdict);
-        if let Some(error) = verdict.error(&claim) {
+        cx.writer.add_headers(verdict.headers(&quota));
+        warn_of_limits(cx, tenancy, &quota, &verdict);
+        if let Some(error) = verdict.error(&quota) {
             return Err(error);
         }
         is_waived = verdict.waived;
@@ -137,8 +137,8 @@ async fn open_account(cx: &mut Context, for_key: &KeySelection, request: &Reques
     Ok(is_waived)
 }
 
-fn warn_of_limits(cx: &mut Context, tenancy: &Tenancy, claim: &QuotaClaim, verdict: &Verdict) {
-    let mut warnings = Warnings::of(claim, verdict, &tenancy.ledger.lock(), &cx.hub.settings.budgets.warn_at);
+fn warn_of_limits(cx: &mut Context, tenancy: &Tenancy, quota: &QuotaRequest, verdict: &Verdict) {
+    let mut warnings = Warnings::of(quota, verdict, &tenancy.ledger.lock(), &cx.hub.settings.budgets.warn_at);
     cx.writer.add_headers(warnings.headers());
     tenancy.notices.add_exhausted(warnings.exhausted.drain(..));
     cx.log.warnings = (warnings != Warnings::default()).then(|| warnings.into());
@@ -156,7 +156,7 @@ async fn forecast(
     if !identity.has_budget() && !identity.has_tpm() {
         return Forecast::default();
     }
-    if QuotaClaim::depends_on_context(request, selection, identity, hub.settings.limits.default_output_tokens) {
+    if QuotaRequest::depends_on_context(request, selection, identity, hub.settings.limits.default_output_tokens) {
         hub.await_probes(|dispatcher, now| dispatcher.awaits_context(model, &head.caller, now)).await;
     }
     let demand = request.demand(head.caller.clone());

@@ -28,7 +28,8 @@ pub struct ReportQuery {
     pub by_tag: bool,
     /// Sum for each period of this length.
     pub period: Option<Interval>,
-    /// Include only requests with this status: a code such as 429, a class such as 5xx, `error`, `failed`, `no-room`, `limit` or `invalid`.
+    /// In the list of requests, include only those with this status: a code such as 429, a class such as 5xx, `error`,
+    /// `failed`, `no-room`, `limit` or `invalid`.
     pub status: Option<String>,
     /// How many of the latest rows to list. The default is 100.
     pub limit: Option<u32>,

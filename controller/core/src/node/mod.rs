@@ -84,7 +84,7 @@ pub(crate) struct NodeRecord {
 pub enum Cordon {
     /// The node gets no new replicas.
     Closed,
-    /// The node gets no new replicas, and its replicas are moved as fast as their Models allow.
+    /// The node gets no new replicas, and its replicas are moved or stopped as fast as their Models allow.
     Draining,
     /// The node's replicas are removed even if that makes their Models unavailable.
     Forced,

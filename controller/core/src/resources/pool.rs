@@ -46,9 +46,11 @@ struct PoolSpec {
     tolerations: Option<Vec<Toleration>>,
     /// The RuntimeClass of engine pods.
     runtime_class_name: Option<String>,
-    /// The PriorityClass of engine pods. Pods of a higher class preempt them without a drain. The chart's `models.priorityClassName` if left out.
+    /// The PriorityClass of engine pods. They preempt pods of a lower class, and pods of a higher class preempt them
+    /// without a drain. The chart's `models.priorityClassName` if left out.
     priority_class_name: Option<String>,
-    /// The RDMA resources that each pod of a multi-node replica requests, such as `rdma/hca_shared_devices_a: 1`.
+    /// The RDMA resources that each pod requests if its replica spans several nodes or has a `role`, such as
+    /// `rdma/hca_shared_devices_a: 1`.
     rdma_resources: Option<BTreeMap<String, Quantity>>,
     /// Whether RDMA devices have the same names in a pod as on its node, so that engines can be told which to use. As `hostNetwork` if left out.
     host_rdma_names: Option<bool>,

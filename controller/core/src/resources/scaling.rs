@@ -44,7 +44,8 @@ pub struct Scaling {
     /// The most replicas to run, over all profiles.
     #[schemars(range(min = 1, max = MAX_REPLICAS))]
     pub max: u32,
-    /// The concurrent sequences at which a replica counts as full, unless a benchmark is applied. The profile's `maxConcurrency` if left out, or else 32.
+    /// The concurrent sequences at which a replica counts as full, unless its profile has an applied benchmark. The
+    /// profile's `maxConcurrency` if left out, or else 32.
     #[schemars(range(min = 1, max = MAX_CONCURRENCY))]
     pub target_concurrency: Option<u32>,
     /// The share of the replicas' capacity to use. The rest is headroom for bursts and growth. 0.9 if left out.

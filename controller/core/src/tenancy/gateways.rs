@@ -88,7 +88,7 @@ impl Gateways {
     }
 
     /// Adds the gateways that an earlier controller knew.
-    pub fn recall(&mut self, earlier: Self) {
+    pub fn merge_earlier(&mut self, earlier: Self) {
         for (name, gateway) in earlier.0 {
             self.0.entry(name).or_insert(gateway);
         }

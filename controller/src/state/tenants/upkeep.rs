@@ -27,7 +27,7 @@ pub(super) async fn load_saved_state(tenants: &TenantRegistry) -> Result<(), Sto
     let longest_request = tenants.settings.admission.longest_wait() + tenants.settings.timeouts.total;
     let unfinished = tenants.store.unfinished(now().saturating_sub(millis(longest_request))).await?;
 
-    tenants.gateways.change(|known| known.recall(gateways));
+    tenants.gateways.change(|known| known.merge_earlier(gateways));
     let mut state = tenants.state.lock();
     state.cache_users = cache_users;
     for (name, keys) in key_sets.into_iter().filter(|(name, _)| tenants.settings.auth.issuers.contains_key(name)) {

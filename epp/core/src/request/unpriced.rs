@@ -23,8 +23,9 @@ pub(super) const FIELDS: [(&str, &[&str]); 13] = [
     ("provider", &[]),
     ("route", &[]),
 ];
-/// The type prefixes of tools that the client runs itself. A provider runs any other tool, and charges for each call.
-const CLIENTS_TOOLS: [&str; 11] = [
+/// The type prefixes of tools that cost only tokens: the tools that the client runs, and remote MCP servers. A provider
+/// charges for each call of any other tool.
+const FREE_TOOLS: [&str; 11] = [
     "function",
     "custom",
     "namespace",
@@ -53,7 +54,7 @@ pub(super) fn hosted_tools(tools: &str) -> Vec<String> {
             return cursor.skip();
         }
         let kind = excerpt(&cursor.string()?.decoded());
-        if !CLIENTS_TOOLS.iter().any(|start| kind.starts_with(start)) && !hosted.contains(&kind) {
+        if !FREE_TOOLS.iter().any(|start| kind.starts_with(start)) && !hosted.contains(&kind) {
             hosted.push(kind);
         }
         if hosted.len() > MAX_TOOL_TYPES { Err(Error::InvalidRequest("too many tools")) } else { Ok(()) }

@@ -4,7 +4,7 @@ use llmgw_tenancy::{Amount, Millis, Period, Scope, ScopeId, Spend, SpendHistory}
 use rustc_hash::FxHashMap;
 
 use super::{
-    ActualUsage, LimitKind, LimitReading, QuotaClaim, Refusal, Verdict,
+    ActualUsage, LimitKind, LimitReading, QuotaRequest, Refusal, Verdict,
     spend_counter::SpendCounter,
     window::{REQUESTS, TOKENS, Window},
 };
@@ -17,7 +17,7 @@ const MOST_PARTS: u64 = 16;
 
 /// A limit check. Its last argument is the number of other pickers. It returns the exceeded limit, if any, and the wait
 /// in seconds.
-type Check = fn(&Account, &Scope, &QuotaClaim, u64) -> Option<(LimitKind, i64)>;
+type Check = fn(&Account, &Scope, &QuotaRequest, u64) -> Option<(LimitKind, i64)>;
 
 /// The in-memory rate limit and budget counters of every scope.
 #[derive(Debug, Default)]
@@ -50,17 +50,17 @@ impl Ledger {
     }
 
     /// Checks the quota request against the limits of all its scopes, and reserves it in all of them or in none.
-    pub fn reserve(&mut self, claim: &QuotaClaim) -> Verdict {
-        let second = claim.at / 1000;
-        for scope in &claim.scopes {
+    pub fn reserve(&mut self, quota: &QuotaRequest) -> Verdict {
+        let second = quota.at / 1000;
+        for scope in &quota.scopes {
             self.accounts.entry(scope.id).or_default().window.slide(second);
         }
-        let uncovered = self.worst_refusal(claim, Account::over_budget);
-        let waived = claim.may_waive && uncovered.is_some();
-        let refusal = uncovered.filter(|_| !waived).or_else(|| self.worst_refusal(claim, Account::over_rate));
-        let reserved = if waived || refusal.is_some() { Amount(0) } else { self.affordable(claim) };
+        let uncovered = self.worst_refusal(quota, Account::over_budget);
+        let waived = quota.may_waive && uncovered.is_some();
+        let refusal = uncovered.filter(|_| !waived).or_else(|| self.worst_refusal(quota, Account::over_rate));
+        let reserved = if waived || refusal.is_some() { Amount(0) } else { self.affordable(quota) };
         if refusal.is_none() {
-            self.hold(claim, reserved);
+            self.hold(quota, reserved);
         }
         let reading = |Account { window, open, .. }: &Account| LimitReading {
             requests: window.totals[REQUESTS] * (self.other_pickers + 1),
@@ -68,51 +68,51 @@ impl Ledger {
             open_requests: open * (self.other_pickers + 1),
             reset_seconds: window.reset(second),
         };
-        let readings = self.accounts_of(claim).map(|(_, account)| reading(account)).collect();
+        let readings = self.accounts_of(quota).map(|(_, account)| reading(account)).collect();
         Verdict { refusal, waived, reserved, readings }
     }
 
     /// Counts a request that has been admitted.
-    pub fn hold(&mut self, claim: &QuotaClaim, reserved: Amount) {
+    pub fn hold(&mut self, quota: &QuotaRequest, reserved: Amount) {
         self.open += 1;
-        let second = claim.at / 1000;
-        for scope in &claim.scopes {
+        let second = quota.at / 1000;
+        for scope in &quota.scopes {
             let account = self.accounts.entry(scope.id).or_default();
-            account.spend.allow_for_clock_step(claim.at);
+            account.spend.allow_for_clock_step(quota.at);
             account.window.slide(second);
-            account.window.add(second, [1, claim.tokens]);
-            account.window.add_debt(second, claim.tokens, scope.limits.tpm);
+            account.window.add(second, [1, quota.tokens]);
+            account.window.add_debt(second, quota.tokens, scope.limits.tpm);
             account.open += 1;
             account.reserved = account.reserved.saturating_add(reserved.0);
         }
     }
 
     /// Undoes [`Self::hold`], except for what was `used`. `used` is `None` if no engine received the request.
-    pub fn release(&mut self, claim: &QuotaClaim, reserved: Amount, used: Option<ActualUsage>, now: Millis) {
+    pub fn release(&mut self, quota: &QuotaRequest, reserved: Amount, used: Option<ActualUsage>, now: Millis) {
         self.open -= 1;
-        let began = claim.at / 1000;
+        let began = quota.at / 1000;
         let tokens = used.map_or(0, |used| used.tokens);
-        for scope in &claim.scopes {
+        for scope in &quota.scopes {
             let Some(account) = self.accounts.get_mut(&scope.id) else { continue };
             account.open = account.open.saturating_sub(1);
             account.reserved = (account.reserved - reserved.0).max(0);
-            account.window.refund(began, [used.is_none().into(), claim.tokens.saturating_sub(tokens)]);
-            let excess = tokens.saturating_sub(claim.tokens);
+            account.window.refund(began, [used.is_none().into(), quota.tokens.saturating_sub(tokens)]);
+            let excess = tokens.saturating_sub(quota.tokens);
             if excess > 0 {
                 account.window.add(now / 1000, [0, excess]);
                 account.window.add_debt(now / 1000, excess, scope.limits.tpm);
             }
-            if account.window.cancel_debt(began, claim.tokens, scope.limits.tpm) {
+            if account.window.cancel_debt(began, quota.tokens, scope.limits.tpm) {
                 account.window.add_debt(began, tokens, scope.limits.tpm);
             }
         }
     }
 
     /// Adds the cost of a request that `ended` to the spend of every level.
-    pub fn charge(&mut self, claim: &QuotaClaim, cost: Amount, ended: Millis) {
-        for scope in &claim.scopes {
+    pub fn charge(&mut self, quota: &QuotaRequest, cost: Amount, ended: Millis) {
+        for scope in &quota.scopes {
             if let Some(account) = self.accounts.get_mut(&scope.id) {
-                account.spend.charge(claim.at, cost, ended);
+                account.spend.charge(quota.at, cost, ended);
             }
         }
     }
@@ -147,26 +147,26 @@ impl Ledger {
         self.accounts.retain(|id, _| exists(*id));
     }
 
-    fn accounts_of<'a>(&'a self, claim: &'a QuotaClaim) -> impl Iterator<Item = (&'a Scope, &'a Account)> {
-        claim.scopes.iter().filter_map(|scope| Some((&**scope, self.accounts.get(&scope.id)?)))
+    fn accounts_of<'a>(&'a self, quota: &'a QuotaRequest) -> impl Iterator<Item = (&'a Scope, &'a Account)> {
+        quota.scopes.iter().filter_map(|scope| Some((&**scope, self.accounts.get(&scope.id)?)))
     }
 
     /// Returns the refusal to report. A spent budget takes precedence, followed by the refusal with the longest wait.
-    fn worst_refusal(&self, claim: &QuotaClaim, check: Check) -> Option<Refusal> {
-        let refusals = self.accounts_of(claim).enumerate().filter_map(|(index, (scope, account))| {
-            let (bound, wait_seconds) = check(account, scope, claim, self.other_pickers)?;
+    fn worst_refusal(&self, quota: &QuotaRequest, check: Check) -> Option<Refusal> {
+        let refusals = self.accounts_of(quota).enumerate().filter_map(|(index, (scope, account))| {
+            let (bound, wait_seconds) = check(account, scope, quota, self.other_pickers)?;
             Some(Refusal { scope: index, bound, wait_seconds })
         });
         refusals.min_by_key(|refusal| (!matches!(refusal.bound, LimitKind::Spent(_)), -refusal.wait_seconds))
     }
 
     /// Returns the amount to reserve: `cost`, plus as much of `extra_cost` as every budget can spare.
-    fn affordable(&self, claim: &QuotaClaim) -> Amount {
-        let wanted = i128::from(claim.extra_cost.0);
+    fn affordable(&self, quota: &QuotaRequest) -> Amount {
+        let wanted = i128::from(quota.extra_cost.0);
         let mut granted = wanted;
-        for (scope, account) in self.accounts_of(claim).filter(|_| wanted > 0) {
+        for (scope, account) in self.accounts_of(quota).filter(|_| wanted > 0) {
             for period in Period::BOTH {
-                let Some(room) = account.room(scope, period, claim, self.other_pickers) else { continue };
+                let Some(room) = account.room(scope, period, quota, self.other_pickers) else { continue };
                 let free = room.unreserved / i128::from(self.other_pickers + 1);
                 // The full extra cost is granted only if `1 / FEWEST_PARTS` of the free budget remains for other
                 // requests.
@@ -175,7 +175,7 @@ impl Ledger {
                 }
             }
         }
-        Amount(claim.cost.0 + granted as i64)
+        Amount(quota.cost.0 + granted as i64)
     }
 }
 
@@ -188,17 +188,17 @@ struct BudgetHeadroom {
 
 impl Account {
     /// `None` if there is no such budget, or the quota request is exempt from it.
-    fn room(&self, scope: &Scope, period: Period, claim: &QuotaClaim, others: u64) -> Option<BudgetHeadroom> {
-        let budget = scope.budget(period, claim.at).filter(|_| claim.cost.0 > 0)?;
-        let spent = self.spend.history.during(period, claim.at);
-        let unspent = i128::from(budget.0) - i128::from(spent.0) - i128::from(claim.cost.0);
+    fn room(&self, scope: &Scope, period: Period, quota: &QuotaRequest, others: u64) -> Option<BudgetHeadroom> {
+        let budget = scope.budget(period, quota.at).filter(|_| quota.cost.0 > 0)?;
+        let spent = self.spend.history.during(period, quota.at);
+        let unspent = i128::from(budget.0) - i128::from(spent.0) - i128::from(quota.cost.0);
         let reserved = i128::from(self.reserved);
-        let at_others = i128::from(others) * (i128::from(self.spend.unconfirmed(period, claim.at).0) + reserved);
+        let at_others = i128::from(others) * (i128::from(self.spend.unconfirmed(period, quota.at).0) + reserved);
         Some(BudgetHeadroom { unspent, unreserved: unspent - reserved - at_others })
     }
 
-    fn over_budget(&self, scope: &Scope, claim: &QuotaClaim, others: u64) -> Option<(LimitKind, i64)> {
-        let bound_of = |period| match self.room(scope, period, claim, others)? {
+    fn over_budget(&self, scope: &Scope, quota: &QuotaRequest, others: u64) -> Option<(LimitKind, i64)> {
+        let bound_of = |period| match self.room(scope, period, quota, others)? {
             BudgetHeadroom { unspent: ..0, .. } => Some(LimitKind::Spent(period)),
             BudgetHeadroom { unreserved: ..0, .. } => Some(LimitKind::Reserved(period)),
             BudgetHeadroom { .. } => None,
@@ -210,8 +210,8 @@ impl Account {
 
     /// Checks `rpm`, `tpm` and `concurrency`. A request larger than a whole limit is admitted only if the window
     /// has counted nothing against that limit.
-    fn over_rate(&self, scope: &Scope, claim: &QuotaClaim, others: u64) -> Option<(LimitKind, i64)> {
-        let second = claim.at / 1000;
+    fn over_rate(&self, scope: &Scope, quota: &QuotaRequest, others: u64) -> Option<(LimitKind, i64)> {
+        let second = quota.at / 1000;
         let room = |limit: Option<u64>, wanted: u64| limit.map(|limit| limit.saturating_sub(wanted) / (others + 1));
         let in_window = |bound, kind: usize, room: Option<u64>| {
             let room = room.filter(|room| self.window.totals[kind] > *room)?;
@@ -219,7 +219,7 @@ impl Account {
         };
         let excesses = [
             in_window(LimitKind::Requests, REQUESTS, room(scope.limits.rpm, 1)),
-            in_window(LimitKind::Tokens, TOKENS, room(scope.limits.tpm, claim.tokens)),
+            in_window(LimitKind::Tokens, TOKENS, room(scope.limits.tpm, quota.tokens)),
             scope.limits.tpm.and(self.window.wait_for_debt(second)).map(|wait| (LimitKind::Tokens, wait)),
             room(scope.limits.concurrency, 1).filter(|room| self.open > *room).map(|_| (LimitKind::Concurrency, 0)),
         ];

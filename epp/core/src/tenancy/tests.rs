@@ -14,8 +14,8 @@ fn scope(id: i64, path: &str, limits: Limits) -> Scope {
     Scope::new(id, (id > 1).then_some(id - 1), path.parse().unwrap(), limits)
 }
 
-fn claim(limits: Limits, at: i64, tokens: u64, cost: i64) -> QuotaClaim {
-    QuotaClaim {
+fn quota(limits: Limits, at: i64, tokens: u64, cost: i64) -> QuotaRequest {
+    QuotaRequest {
         org: 1,
         scopes: vec![Arc::new(scope(1, "o", limits))],
         at,
@@ -27,11 +27,11 @@ fn claim(limits: Limits, at: i64, tokens: u64, cost: i64) -> QuotaClaim {
 }
 
 /// Reserves `quota` and, if it is admitted, charges its full cost. Returns whether it was admitted.
-fn spend(ledger: &mut Ledger, claim: &QuotaClaim) -> bool {
-    let is_admitted = ledger.reserve(claim).refusal.is_none();
+fn spend(ledger: &mut Ledger, quota: &QuotaRequest) -> bool {
+    let is_admitted = ledger.reserve(quota).refusal.is_none();
     if is_admitted {
-        ledger.release(claim, claim.cost, Some(ActualUsage { tokens: claim.tokens, cost: claim.cost }), claim.at);
-        ledger.charge(claim, claim.cost, claim.at);
+        ledger.release(quota, quota.cost, Some(ActualUsage { tokens: quota.tokens, cost: quota.cost }), quota.at);
+        ledger.charge(quota, quota.cost, quota.at);
     }
     is_admitted
 }
@@ -48,7 +48,7 @@ proptest! {
             at += gap;
             let within = |span| admitted.iter().filter(move |(then, _)| at - then <= span).fold((1, tokens), |sum, (_, tokens)| (sum.0 + 1, sum.1 + tokens));
             let fits = |(requests, tokens): (u64, u64)| requests <= 12 && tokens <= 500;
-            if spend(&mut ledger, &claim(Limits { rpm: Some(12), tpm: Some(500), ..Limits::default() }, at, tokens, 0)) {
+            if spend(&mut ledger, &quota(Limits { rpm: Some(12), tpm: Some(500), ..Limits::default() }, at, tokens, 0)) {
                 prop_assert!(fits(within(60_000)));
                 admitted.push((at, tokens));
             } else {
@@ -68,7 +68,7 @@ proptest! {
             let mut ledger = Ledger::default();
             ledger.set_pickers(pickers);
             ledger.learn(1, Period::BOTH.map(|period| Spend { start: period.start(NOON), amount: Amount(400) }), NOON);
-            total += costs.iter().filter(|cost| spend(&mut ledger, &claim(limits.clone(), NOON, 1, **cost))).sum::<i64>();
+            total += costs.iter().filter(|cost| spend(&mut ledger, &quota(limits.clone(), NOON, 1, **cost))).sum::<i64>();
         }
         prop_assert!((950..1000 + 50 * i64::from(pickers - 1) + 1).contains(&total), "{total}");
     }
@@ -91,12 +91,12 @@ fn a_key_is_valid_only_with_all_its_ancestors_and_until_it_expires() {
 }
 
 /// Like `spend`, but also returns the values of the warning headers.
-fn warned(ledger: &mut Ledger, claim: &QuotaClaim) -> (bool, String) {
-    let verdict = ledger.reserve(claim);
-    let headers = Warnings::of(claim, &verdict, ledger, &[80, 100]).headers();
+fn warned(ledger: &mut Ledger, quota: &QuotaRequest) -> (bool, String) {
+    let verdict = ledger.reserve(quota);
+    let headers = Warnings::of(quota, &verdict, ledger, &[80, 100]).headers();
     if verdict.refusal.is_none() {
-        ledger.release(claim, verdict.reserved, Some(ActualUsage { tokens: claim.tokens, cost: claim.cost }), claim.at);
-        ledger.charge(claim, claim.cost, claim.at);
+        ledger.release(quota, verdict.reserved, Some(ActualUsage { tokens: quota.tokens, cost: quota.cost }), quota.at);
+        ledger.charge(quota, quota.cost, quota.at);
     }
     (verdict.refusal.is_none(), headers.map(|(_, value)| value).collect())
 }
@@ -105,10 +105,10 @@ fn warned(ledger: &mut Ledger, claim: &QuotaClaim) -> (bool, String) {
 fn a_budget_warns_before_it_refuses_and_a_top_up_expires() {
     let mut ledger = Ledger::default();
     let limits = Limits { daily_budget: Some(Amount(100)), ..Limits::default() };
-    assert_eq!(warned(&mut ledger, &claim(limits.clone(), NOON, 1, 40)), (true, String::new()));
+    assert_eq!(warned(&mut ledger, &quota(limits.clone(), NOON, 1, 40)), (true, String::new()));
     // This request costs more than is left. Only 40% of the budget is spent, so there is no warning.
-    assert_eq!(warned(&mut ledger, &claim(limits.clone(), NOON, 1, 70)), (false, String::new()));
-    let mut request = claim(limits, NOON, 1, 40);
+    assert_eq!(warned(&mut ledger, &quota(limits.clone(), NOON, 1, 70)), (false, String::new()));
+    let mut request = quota(limits, NOON, 1, 40);
     assert_eq!(warned(&mut ledger, &request), (true, String::new()));
     request.cost = Amount(15);
     assert_eq!(warned(&mut ledger, &request), (true, "org daily 80%".into()));
@@ -124,7 +124,7 @@ fn a_budget_warns_before_it_refuses_and_a_top_up_expires() {
 fn an_observe_only_limit_is_reported_and_refuses_nothing() {
     let mut ledger = Ledger::default();
     let observe = Quota { rpm: Some(1), tpm: Some(25), monthly_budget: Some(Amount(35)), ..Quota::default() };
-    let request = claim(Limits { observe, ..Limits::default() }, NOON, 10, 10);
+    let request = quota(Limits { observe, ..Limits::default() }, NOON, 10, 10);
     for expected in ["", "org rpm", "org rpm, org tpm", "org rpm, org tpm, org monthlyBudget"] {
         assert_eq!(warned(&mut ledger, &request), (true, expected.into()));
     }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use llmgw_tenancy::{Amount, Limits, Period, Scope, instant};
 
-use super::QuotaClaim;
+use super::QuotaRequest;
 use crate::Error;
 
 /// Whether a limiter has admitted a request, and what it has reserved.
@@ -75,18 +75,18 @@ impl fmt::Display for LimitExceeded {
 }
 
 impl Verdict {
-    pub fn error(&self, claim: &QuotaClaim) -> Option<Error> {
+    pub fn error(&self, quota: &QuotaRequest) -> Option<Error> {
         let Refusal { scope, bound, wait_seconds } = self.refusal?;
         let wait_seconds = wait_seconds.max(1) as u64;
-        let message = claim.scopes.get(scope).map(|scope| describe(bound, scope, claim)).unwrap_or_default();
+        let message = quota.scopes.get(scope).map(|scope| describe(bound, scope, quota)).unwrap_or_default();
         Some(Error::Limited(Box::new(LimitExceeded { bound, wait_seconds, message })))
     }
 
     /// Returns OpenAI's rate limit headers, each for the level that has the least left.
-    pub fn headers(&self, claim: &QuotaClaim) -> Vec<(&'static str, String)> {
+    pub fn headers(&self, quota: &QuotaRequest) -> Vec<(&'static str, String)> {
         let mut headers = Vec::new();
         let mut add = |names: [&'static str; 3], limit: fn(&Limits) -> Option<u64>, used: fn(&LimitReading) -> u64| {
-            let levels = claim.scopes.iter().zip(&self.readings).filter_map(|(scope, reading)| {
+            let levels = quota.scopes.iter().zip(&self.readings).filter_map(|(scope, reading)| {
                 limit(&scope.limits).map(|limit| (limit.saturating_sub(used(reading)), limit, reading.reset_seconds))
             });
             if let Some((left, limit, reset)) = levels.min() {
@@ -107,13 +107,13 @@ impl Verdict {
     }
 }
 
-fn describe(bound: LimitKind, Scope { path, limits, .. }: &Scope, claim: &QuotaClaim) -> String {
+fn describe(bound: LimitKind, Scope { path, limits, .. }: &Scope, quota: &QuotaRequest) -> String {
     let owner = format!("{} `{path}`", path.level());
     let count = |limit: Option<u64>| limit.unwrap_or_default();
     match bound {
         LimitKind::Requests => format!("The {owner} has reached its limit of {} requests a minute.", count(limits.rpm)),
         LimitKind::Tokens => {
-            format!("The {owner} has {} tokens a minute, and no room now for {} more.", count(limits.tpm), claim.tokens)
+            format!("The {owner} has {} tokens a minute, and no room now for {} more.", count(limits.tpm), quota.tokens)
         }
         LimitKind::Concurrency => {
             format!("The {owner} has reached its limit of {} open requests.", count(limits.concurrency))
@@ -124,7 +124,7 @@ fn describe(bound: LimitKind, Scope { path, limits, .. }: &Scope, claim: &QuotaC
             "What is left of the {}'s {} budget does not cover this request. The budget resets at {}.",
             path.level(),
             period.adjective(),
-            instant(period.end(claim.at)).unwrap_or_default()
+            instant(period.end(quota.at)).unwrap_or_default()
         ),
         LimitKind::Reserved(period) => {
             format!("Open requests have reserved the rest of the {} budget of the {owner}.", period.adjective())

@@ -2,7 +2,7 @@
 
 use llmgw_tenancy::{Amount, BudgetId, BudgetUse, Level, Period, Scope};
 
-use super::{Ledger, LimitReading, QuotaClaim, Verdict};
+use super::{Ledger, LimitReading, QuotaRequest, Verdict};
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Warnings {
@@ -17,13 +17,13 @@ pub struct Warnings {
 }
 
 impl Warnings {
-    pub fn of(claim: &QuotaClaim, verdict: &Verdict, ledger: &Ledger, thresholds: &[u32]) -> Self {
+    pub fn of(quota: &QuotaRequest, verdict: &Verdict, ledger: &Ledger, thresholds: &[u32]) -> Self {
         let mut warnings = Self::default();
-        for (scope, reading) in claim.scopes.iter().zip(&verdict.readings) {
+        for (scope, reading) in quota.scopes.iter().zip(&verdict.readings) {
             warnings.observe_counts(scope, reading);
-            let spend = |period| ledger.spend(scope.id).during(period, claim.at);
-            for budget in scope.budget_uses(claim.at, spend) {
-                warnings.add_budget(scope, budget, claim, thresholds);
+            let spend = |period| ledger.spend(scope.id).during(period, quota.at);
+            for budget in scope.budget_uses(quota.at, spend) {
+                warnings.add_budget(scope, budget, quota, thresholds);
             }
         }
         warnings
@@ -42,18 +42,18 @@ impl Warnings {
         }
     }
 
-    fn add_budget(&mut self, scope: &Scope, budget: BudgetUse, claim: &QuotaClaim, thresholds: &[u32]) {
+    fn add_budget(&mut self, scope: &Scope, budget: BudgetUse, quota: &QuotaRequest, thresholds: &[u32]) {
         let level = scope.path.level();
-        let has_cost = claim.cost.0 > 0;
+        let has_cost = quota.cost.0 > 0;
         if !budget.is_enforced {
-            if has_cost && budget.spent.0.saturating_add(claim.cost.0) > budget.budget.0 {
+            if has_cost && budget.spent.0.saturating_add(quota.cost.0) > budget.budget.0 {
                 self.observed.push((level, if budget.period == Period::Day { "dailyBudget" } else { "monthlyBudget" }));
             }
             return;
         }
-        let has_run_out = has_cost && budget.has_run_out_for(claim.cost);
+        let has_run_out = has_cost && budget.has_run_out_for(quota.cost);
         if has_run_out {
-            self.exhausted.push((budget.id(scope.id, claim.at), budget.spent));
+            self.exhausted.push((budget.id(scope.id, quota.at), budget.spent));
         }
         if let Some(percent) = budget.reached(thresholds, has_run_out).max() {
             self.budgets.push((level, budget.period, percent));

@@ -14,7 +14,7 @@ use std::{
 
 use futures_util::future::BoxFuture;
 use llmgw_config::Settings;
-use llmgw_epp_core::{Error, tenancy::QuotaClaim};
+use llmgw_epp_core::{Error, tenancy::QuotaRequest};
 use llmgw_proto::vital;
 use tokio::sync::{mpsc, oneshot};
 
@@ -61,12 +61,12 @@ impl RedisLimiter {
 }
 
 impl Limiter for RedisLimiter {
-    fn reserve(&self, claim: Arc<QuotaClaim>) -> BoxFuture<'_, Result<Decision, Error>> {
+    fn reserve(&self, quota: Arc<QuotaRequest>) -> BoxFuture<'_, Result<Decision, Error>> {
         Box::pin(async move {
             let settlement = self.jobs.clone().try_reserve_owned().map_err(|_| Error::Overloaded)?;
             let (decision_sender, decision) = oneshot::channel();
             self.jobs
-                .try_send(Job::Reserve(claim, worker::Requester { decision_sender, settlement }))
+                .try_send(Job::Reserve(quota, worker::Requester { decision_sender, settlement }))
                 .map_err(|_| Error::Overloaded)?;
             decision.await.map_err(|_| Error::ShuttingDown)?
         })

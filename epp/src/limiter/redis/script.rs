@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use llmgw_config::settings::Redis;
-use llmgw_epp_core::tenancy::{ActualUsage, Ledger, LimitKind, LimitReading, QuotaClaim, Refusal, Verdict};
+use llmgw_epp_core::tenancy::{ActualUsage, Ledger, LimitKind, LimitReading, QuotaRequest, Refusal, Verdict};
 use llmgw_tenancy::{Amount, Millis, Period, ScopeId, Spend, millis};
 use redis::{ErrorKind, RedisResult, Script, ServerErrorKind};
 use serde::Serialize;
@@ -94,9 +94,9 @@ impl CallBuilder {
         Self { prefix: settings.key_prefix.clone(), lease_ttl: millis(settings.lease_ttl), run_id, skew: 0 }
     }
 
-    pub(super) fn reserve(&self, id: u64, claim: &QuotaClaim, ledger: &Ledger) -> Call {
-        let mut argument = self.argument("reserve", id, claim, claim.at);
-        for (level, scope) in argument.levels.iter_mut().zip(&claim.scopes) {
+    pub(super) fn reserve(&self, id: u64, quota: &QuotaRequest, ledger: &Ledger) -> Call {
+        let mut argument = self.argument("reserve", id, quota, quota.at);
+        for (level, scope) in argument.levels.iter_mut().zip(&quota.scopes) {
             let limits = &scope.limits;
             let spend = ledger.spend(scope.id);
             let floor = |period: Period| spend.during(period, argument.began).0;
@@ -104,29 +104,29 @@ impl CallBuilder {
                 rpm: limits.rpm,
                 tpm: limits.tpm,
                 concurrency: limits.concurrency,
-                day: scope.budget(Period::Day, claim.at).map(|budget| budget.0),
-                month: scope.budget(Period::Month, claim.at).map(|budget| budget.0),
+                day: scope.budget(Period::Day, quota.at).map(|budget| budget.0),
+                month: scope.budget(Period::Month, quota.at).map(|budget| budget.0),
                 floors: Some(Period::BOTH.map(floor)),
             };
         }
-        self.call(claim, &argument)
+        self.call(quota, &argument)
     }
 
-    pub(super) fn renew(&self, id: u64, claim: &QuotaClaim, reserved: Amount, now: Millis) -> Call {
-        self.call(claim, &Argument { reserved: Some(reserved.0), ..self.argument("renew", id, claim, now) })
+    pub(super) fn renew(&self, id: u64, quota: &QuotaRequest, reserved: Amount, now: Millis) -> Call {
+        self.call(quota, &Argument { reserved: Some(reserved.0), ..self.argument("renew", id, quota, now) })
     }
 
     pub(super) fn settle(
         &self,
         id: u64,
-        claim: &QuotaClaim,
+        quota: &QuotaRequest,
         reserved: Option<Amount>,
         used: Option<ActualUsage>,
         ended: Millis,
     ) -> Call {
         let used = used.map(|used| Charge { tokens: used.tokens, cost: used.cost.0 });
         let reserved = reserved.map(|amount| amount.0);
-        self.call(claim, &Argument { used, reserved, ..self.argument("settle", id, claim, ended) })
+        self.call(quota, &Argument { used, reserved, ..self.argument("settle", id, quota, ended) })
     }
 
     /// A test write to the shard of `org`. It fails on a read-only replica, a full server or a dead cluster shard.
@@ -135,21 +135,21 @@ impl CallBuilder {
         Call { keys: self.keys(org, 0).into(), argument: serde_json::to_vec(&argument).unwrap_or_default() }
     }
 
-    fn argument(&self, step: &'static str, id: u64, claim: &QuotaClaim, now: Millis) -> Argument {
+    fn argument(&self, step: &'static str, id: u64, quota: &QuotaRequest, now: Millis) -> Argument {
         Argument {
             step,
             id: format!("{:x}-{id:x}", self.run_id),
             now: now + self.skew,
-            began: claim.at + self.skew,
-            starts: Period::BOTH.map(|period| period.start(claim.at + self.skew)),
+            began: quota.at + self.skew,
+            starts: Period::BOTH.map(|period| period.start(quota.at + self.skew)),
             ttl: self.lease_ttl,
-            tokens: claim.tokens,
-            cost: claim.cost.0,
-            extra_cost: claim.extra_cost.0,
-            may_waive: claim.may_waive,
+            tokens: quota.tokens,
+            cost: quota.cost.0,
+            extra_cost: quota.extra_cost.0,
+            may_waive: quota.may_waive,
             reserved: None,
             used: None,
-            levels: claim
+            levels: quota
                 .scopes
                 .iter()
                 .map(|scope| LevelLimits { tpm: scope.limits.tpm, ..LevelLimits::default() })
@@ -157,8 +157,8 @@ impl CallBuilder {
         }
     }
 
-    fn call(&self, claim: &QuotaClaim, argument: &Argument) -> Call {
-        let keys = claim.scopes.iter().flat_map(|scope| self.keys(claim.org, scope.id)).collect();
+    fn call(&self, quota: &QuotaRequest, argument: &Argument) -> Call {
+        let keys = quota.scopes.iter().flat_map(|scope| self.keys(quota.org, scope.id)).collect();
         Call { keys, argument: serde_json::to_vec(argument).unwrap_or_default() }
     }
 
@@ -210,8 +210,8 @@ impl ScriptReply {
         }
     }
 
-    pub(super) fn update_ledger(&self, claim: &QuotaClaim, ledger: &mut Ledger, now: Millis) {
-        for (scope, &[.., day_start, day, month_start, month]) in claim.scopes.iter().zip(&self.levels) {
+    pub(super) fn update_ledger(&self, quota: &QuotaRequest, ledger: &mut Ledger, now: Millis) {
+        for (scope, &[.., day_start, day, month_start, month]) in quota.scopes.iter().zip(&self.levels) {
             let spend =
                 [(day_start, day), (month_start, month)].map(|(start, amount)| Spend { start, amount: Amount(amount) });
             ledger.learn(scope.id, spend, now);

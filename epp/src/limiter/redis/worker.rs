@@ -13,7 +13,7 @@ use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnord
 use llmgw_config::settings::{Redis, WhenDown};
 use llmgw_epp_core::{
     Error,
-    tenancy::{ActualUsage, QuotaClaim, Verdict},
+    tenancy::{ActualUsage, QuotaRequest, Verdict},
 };
 use llmgw_tenancy::{Amount, Millis, ScopeId, millis};
 use tokio::{
@@ -41,7 +41,7 @@ const UPKEEP_PER_TICK: usize = 500;
 const MAX_DEFERRED: usize = 20_000;
 
 pub(super) enum Job {
-    Reserve(Arc<QuotaClaim>, Requester),
+    Reserve(Arc<QuotaRequest>, Requester),
     Settle { id: u64, used: Option<ActualUsage>, ended: Millis },
     Flush(oneshot::Sender<()>),
 }
@@ -52,7 +52,7 @@ pub(super) struct Requester {
 }
 
 struct OpenReservation {
-    claim: Arc<QuotaClaim>,
+    quota: Arc<QuotaRequest>,
     reserved: Amount,
     /// When the lease was last written to Redis, or `None` if Redis may not have it.
     leased_at: Option<Millis>,
@@ -60,7 +60,7 @@ struct OpenReservation {
 
 struct Settlement {
     id: u64,
-    claim: Arc<QuotaClaim>,
+    quota: Arc<QuotaRequest>,
     /// `None` if Redis's reply to the reservation was lost.
     reserved: Option<Amount>,
     used: Option<ActualUsage>,
@@ -69,7 +69,7 @@ struct Settlement {
 }
 
 enum Operation {
-    Reserve(u64, Arc<QuotaClaim>, Requester),
+    Reserve(u64, Arc<QuotaRequest>, Requester),
     Settle(Settlement),
     Upkeep,
 }
@@ -140,7 +140,7 @@ impl Worker {
                 Some(done) = self.running.next() => self.finish(done),
                 _ = ticks.tick() => self.on_tick(),
                 job = jobs.recv() => match job {
-                    Some(Job::Reserve(claim, requester)) => self.reserve(claim, requester),
+                    Some(Job::Reserve(quota, requester)) => self.reserve(quota, requester),
                     Some(Job::Settle { id, used, ended }) => self.settle(id, used, ended),
                     Some(Job::Flush(done)) => idle_waiters.push(done),
                     None => return,
@@ -152,24 +152,24 @@ impl Worker {
         }
     }
 
-    fn reserve(&mut self, claim: Arc<QuotaClaim>, requester: Requester) {
+    fn reserve(&mut self, quota: Arc<QuotaRequest>, requester: Requester) {
         self.next_id += 1;
         if self.connection.is_none() {
-            return self.decide_locally(self.next_id, claim, requester);
+            return self.decide_locally(self.next_id, quota, requester);
         }
-        let call = self.calls.reserve(self.next_id, &claim, &self.ledger.lock());
-        self.send(call, claim.org, Operation::Reserve(self.next_id, claim, requester));
+        let call = self.calls.reserve(self.next_id, &quota, &self.ledger.lock());
+        self.send(call, quota.org, Operation::Reserve(self.next_id, quota, requester));
     }
 
-    fn decide_locally(&mut self, id: u64, claim: Arc<QuotaClaim>, requester: Requester) {
+    fn decide_locally(&mut self, id: u64, quota: Arc<QuotaRequest>, requester: Requester) {
         if self.settings.when_down == WhenDown::Refuse {
             let _ = requester.decision_sender.send(Err(Error::LimiterDown));
             return;
         }
-        let verdict = self.ledger.lock().reserve(&claim);
+        let verdict = self.ledger.lock().reserve(&quota);
         self.send_decision(
             id,
-            OpenReservation { claim, reserved: verdict.reserved, leased_at: None },
+            OpenReservation { quota, reserved: verdict.reserved, leased_at: None },
             verdict,
             requester,
         );
@@ -196,9 +196,9 @@ impl Worker {
     }
 
     fn settle(&mut self, id: u64, used: Option<ActualUsage>, ended: Millis) {
-        let Some(OpenReservation { claim, reserved, leased_at }) = self.reservations.remove(&id) else { return };
-        self.ledger.lock().release(&claim, reserved, used, ended);
-        let mut settlement = Settlement { id, claim, reserved: Some(reserved), used, ended, is_in_ledger: false };
+        let Some(OpenReservation { quota, reserved, leased_at }) = self.reservations.remove(&id) else { return };
+        self.ledger.lock().release(&quota, reserved, used, ended);
+        let mut settlement = Settlement { id, quota, reserved: Some(reserved), used, ended, is_in_ledger: false };
         if self.connection.is_some() {
             return self.send_settlement(settlement);
         }
@@ -216,7 +216,7 @@ impl Worker {
         }
         settlement.is_in_ledger = true;
         if let Some(used) = settlement.used {
-            self.ledger.lock().charge(&settlement.claim, used.cost, settlement.ended);
+            self.ledger.lock().charge(&settlement.quota, used.cost, settlement.ended);
         }
     }
 
@@ -228,8 +228,8 @@ impl Worker {
 
     fn send_settlement(&mut self, settlement: Settlement) {
         let call =
-            self.calls.settle(settlement.id, &settlement.claim, settlement.reserved, settlement.used, settlement.ended);
-        self.send(call, settlement.claim.org, Operation::Settle(settlement));
+            self.calls.settle(settlement.id, &settlement.quota, settlement.reserved, settlement.used, settlement.ended);
+        self.send(call, settlement.quota.org, Operation::Settle(settlement));
     }
 
     fn send(&self, call: Call, org: ScopeId, step: Operation) {
@@ -264,38 +264,38 @@ impl Worker {
         };
         let now = (self.clock)();
         match (step, reply) {
-            (Operation::Reserve(id, claim, requester), Some(reply)) => {
+            (Operation::Reserve(id, quota, requester), Some(reply)) => {
                 let verdict = reply.verdict();
-                reply.update_ledger(&claim, &mut self.ledger.lock(), now);
+                reply.update_ledger(&quota, &mut self.ledger.lock(), now);
                 if verdict.refusal.is_none() {
-                    self.ledger.lock().hold(&claim, verdict.reserved);
+                    self.ledger.lock().hold(&quota, verdict.reserved);
                 }
                 self.send_decision(
                     id,
-                    OpenReservation { claim, reserved: verdict.reserved, leased_at: Some(now) },
+                    OpenReservation { quota, reserved: verdict.reserved, leased_at: Some(now) },
                     verdict,
                     requester,
                 );
             }
-            (Operation::Reserve(id, claim, requester), None) => {
+            (Operation::Reserve(id, quota, requester), None) => {
                 // Redis may have created the lease anyway, or may still do so. The local decision therefore gets a new
                 // id.
                 self.defer_settlement(Settlement {
                     id,
-                    claim: claim.clone(),
+                    quota: quota.clone(),
                     reserved: None,
                     used: None,
                     ended: now,
                     is_in_ledger: true,
                 });
                 self.next_id += 1;
-                self.decide_locally(self.next_id, claim, requester);
+                self.decide_locally(self.next_id, quota, requester);
             }
             (Operation::Settle(mut settlement), Some(reply)) => {
                 if !reply.is_waived_or_charged {
                     self.charge_locally(&mut settlement);
                 }
-                reply.update_ledger(&settlement.claim, &mut self.ledger.lock(), now);
+                reply.update_ledger(&settlement.quota, &mut self.ledger.lock(), now);
             }
             (Operation::Settle(mut settlement), None) => {
                 self.charge_locally(&mut settlement);
@@ -329,7 +329,7 @@ impl Worker {
             self.reservations.iter_mut().filter(|(_, open_reservation)| open_reservation.leased_at.is_none_or(is_due));
         let renewals = renewals.take(UPKEEP_PER_TICK).map(|(id, open_reservation)| {
             open_reservation.leased_at = Some(now);
-            (self.calls.renew(*id, &open_reservation.claim, open_reservation.reserved, now), open_reservation.claim.org)
+            (self.calls.renew(*id, &open_reservation.quota, open_reservation.reserved, now), open_reservation.quota.org)
         });
         for (call, org) in Vec::from_iter(renewals) {
             self.send(call, org, Operation::Upkeep);

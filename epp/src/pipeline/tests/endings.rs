@@ -1,6 +1,6 @@
 //! Tests that a request's reservation, usage record and metrics agree, however and at whatever stage it ends.
 
-use llmgw_epp_core::{request::Credentials, tenancy::QuotaClaim};
+use llmgw_epp_core::{request::Credentials, tenancy::QuotaRequest};
 use llmgw_tenancy::Period;
 use prometheus_client::{encoding::text, registry::Registry};
 
@@ -121,7 +121,7 @@ impl Case {
         assert_eq!(ledger.spend(KEY_ID).during(Period::Day, record.at).0 as u64, cost, "the spend in {self:?}");
         // Exactly what is left of the budget can be reserved again.
         let left = Amount(1_000_000 - record.cost);
-        let probe = QuotaClaim {
+        let probe = QuotaRequest {
             org: 1,
             scopes: vec![key.into()],
             at: record.at,

@@ -26,7 +26,7 @@ impl NodeState {
 pub enum CordonState {
     /// The node gets no new replicas.
     Cordoned,
-    /// The node's replicas are being moved off it.
+    /// The node's replicas are being moved or stopped.
     Draining,
     Drained,
 }

@@ -164,7 +164,7 @@ fn a_gateway_is_waited_for_until_it_confirms_stops_or_is_forgotten() {
     gateways.confirm("confirms", 7);
     gateways.stop("stops", 100);
     let mut next_controllers = Gateways::default();
-    next_controllers.recall(serde_json::from_str(&serde_json::to_string(&gateways).unwrap()).unwrap());
+    next_controllers.merge_earlier(serde_json::from_str(&serde_json::to_string(&gateways).unwrap()).unwrap());
     assert!(next_controllers.forget("forgotten"));
     let lagging = |now| {
         let views = next_controllers.views(7, now).into_iter().filter(|view| !view.has_confirmed);

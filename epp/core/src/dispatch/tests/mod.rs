@@ -79,7 +79,7 @@ impl Fixture {
     fn new(settings: &str, models: Vec<ModelRoute>) -> Self {
         let settings = Settings::parse("settings", settings.as_bytes(), SCORER_NAMES).unwrap();
         let dispatcher = Dispatcher::new(Arc::new(settings), 1);
-        let mut rig = Self {
+        let mut fixture = Self {
             dispatcher,
             now: Time::from_secs(1000),
             tickets: Vec::new(),
@@ -87,8 +87,8 @@ impl Fixture {
             traces: HashMap::new(),
             canaries: Vec::new(),
         };
-        rig.apply(models, 1);
-        rig
+        fixture.apply(models, 1);
+        fixture
     }
 
     fn apply(&mut self, models: Vec<ModelRoute>, pickers: u32) {

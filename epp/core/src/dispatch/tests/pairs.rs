@@ -21,27 +21,27 @@ fn splittable(tokens: u64) -> Demand {
 
 #[test]
 fn a_withdrawn_prefill_replica_counts_as_in_use_until_the_first_token() {
-    let mut rig = paired(EngineKind::Vllm, |_| {});
-    let request = rig.submit("m", splittable(100));
-    assert_eq!([rig.inflight("p"), rig.inflight("d")], [1, 1]);
-    rig.dispatcher.prefill_ended(rig.tickets[request], Outcome::Completed, rig.now);
-    assert_eq!([rig.inflight("p"), rig.inflight("d")], [0, 1]);
-    rig.apply(vec![model("m", &["d"], Some(8))], 1);
-    assert_eq!(rig.dispatcher.lingering(), ["p".into()]);
-    rig.token(request);
-    assert!(rig.dispatcher.lingering().is_empty());
+    let mut fixture = paired(EngineKind::Vllm, |_| {});
+    let request = fixture.submit("m", splittable(100));
+    assert_eq!([fixture.inflight("p"), fixture.inflight("d")], [1, 1]);
+    fixture.dispatcher.prefill_ended(fixture.tickets[request], Outcome::Completed, fixture.now);
+    assert_eq!([fixture.inflight("p"), fixture.inflight("d")], [0, 1]);
+    fixture.apply(vec![model("m", &["d"], Some(8))], 1);
+    assert_eq!(fixture.dispatcher.lingering(), ["p".into()]);
+    fixture.token(request);
+    assert!(fixture.dispatcher.lingering().is_empty());
 }
 
 #[test]
 fn a_canary_for_disaggregated_sglang_goes_to_a_prefill_and_a_decode() {
-    let mut rig = paired(EngineKind::Sglang, |_| {});
+    let mut fixture = paired(EngineKind::Sglang, |_| {});
     for _ in 0..3 {
-        let request = rig.submit("m", splittable(100));
-        rig.dispatcher.prefill_ended(rig.tickets[request], Outcome::Completed, rig.now);
-        rig.finish(request, Outcome::InternalError);
+        let request = fixture.submit("m", splittable(100));
+        fixture.dispatcher.prefill_ended(fixture.tickets[request], Outcome::Completed, fixture.now);
+        fixture.finish(request, Outcome::InternalError);
     }
-    rig.take_events();
-    let request = rig.canaries[0].next_request(14).unwrap();
+    fixture.take_events();
+    let request = fixture.canaries[0].next_request(14).unwrap();
     let sent = [request.to_suspect, request.to_partner.unwrap()].map(|(replica, body)| {
         let body: serde_json::Value = serde_json::from_slice(&body).unwrap();
         format!("{} {} {}", replica.name, body["model"], body["bootstrap_room"])
@@ -51,32 +51,32 @@ fn a_canary_for_disaggregated_sglang_goes_to_a_prefill_and_a_decode() {
 
 #[test]
 fn a_decode_replica_does_not_count_as_stalled_while_the_prefill_runs() {
-    let mut rig = paired(EngineKind::Vllm, |_| {});
-    let request = rig.submit("m", splittable(100));
-    let is_ejected_a_minute_later = |rig: &mut Fixture| {
+    let mut fixture = paired(EngineKind::Vllm, |_| {});
+    let request = fixture.submit("m", splittable(100));
+    let is_ejected_a_minute_later = |fixture: &mut Fixture| {
         for _ in 0..30 {
-            rig.wait(2.0);
-            rig.scrape("d", stats(0, 0, 0));
+            fixture.wait(2.0);
+            fixture.scrape("d", stats(0, 0, 0));
         }
-        rig.status("d").health_status == HealthStatus::Ejected
+        fixture.status("d").health_status == HealthStatus::Ejected
     };
-    assert!(!is_ejected_a_minute_later(&mut rig));
-    rig.dispatcher.prefill_ended(rig.tickets[request], Outcome::Completed, rig.now);
-    assert!(is_ejected_a_minute_later(&mut rig));
+    assert!(!is_ejected_a_minute_later(&mut fixture));
+    fixture.dispatcher.prefill_ended(fixture.tickets[request], Outcome::Completed, fixture.now);
+    assert!(is_ejected_a_minute_later(&mut fixture));
 }
 
 #[test]
 fn sglang_decode_is_preferred_to_a_provider_for_short_prompts_and_falls_back_when_prefill_is_down() {
     let provider = ReplicaSpec::external("outside", Provider::new("p", "x", None), 9, 10);
-    let mut rig = paired(EngineKind::Sglang, |route| {
+    let mut fixture = paired(EngineKind::Sglang, |route| {
         route.fallbacks.push("other".into());
         route.replicas.push(provider);
     });
     let mut short = splittable(10);
     short.caller.allows_external = true;
-    let request = rig.submit("m", short);
-    assert_eq!(rig.route(request), ["d"]);
-    rig.probe("p", Probe::Down);
-    let request = rig.submit("m", splittable(10));
-    assert_eq!(rig.route(request), ["o"]);
+    let request = fixture.submit("m", short);
+    assert_eq!(fixture.route(request), ["d"]);
+    fixture.probe("p", Probe::Down);
+    let request = fixture.submit("m", splittable(10));
+    assert_eq!(fixture.route(request), ["o"]);
 }

@@ -14,7 +14,7 @@ const SHORTEST_USEFUL_OUTPUT: u64 = 64;
 
 /// The tokens and cost that a request asks to reserve against its rate limits and budgets.
 #[derive(Debug, Clone)]
-pub struct QuotaClaim {
+pub struct QuotaRequest {
     pub org: ScopeId,
     /// The key's scopes that have a rate limit or a budget, from the org down.
     pub scopes: Vec<Arc<Scope>>,
@@ -48,7 +48,7 @@ impl ActualUsage {
     }
 }
 
-impl QuotaClaim {
+impl QuotaRequest {
     /// `usual_output` is what one sequence is expected to generate.
     pub fn of(
         request: &Request,
@@ -67,7 +67,7 @@ impl QuotaClaim {
         let cost = selection.price.cost(prompt, 0, shortest).max(Amount((!selection.price.is_free()).into()));
         let highest_cost = selection.highest_price.cost(prompt, 0, longest).max(cost);
 
-        let claim = Self {
+        let quota = Self {
             org: identity.scope(Level::Org).id,
             scopes: identity.chain.iter().filter(|scope| scope.limits.is_metered()).cloned().collect(),
             at,
@@ -76,9 +76,9 @@ impl QuotaClaim {
             extra_cost: Amount(if identity.has_budget() { highest_cost.0 - cost.0 } else { 0 }),
             may_waive: selection.free.is_some(),
         };
-        match claim.scopes.iter().find_map(|scope| claim.exceeds_whole_budget(scope)) {
+        match quota.scopes.iter().find_map(|scope| quota.exceeds_whole_budget(scope)) {
             Some(reason) => Err(Error::NeverFits(reason)),
-            None => Ok(claim),
+            None => Ok(quota),
         }
     }
 
