@@ -85,14 +85,16 @@ spec:
                       type: string
                       maxLength: 253
                     weight:
-                      description: This Model's part, out of the sum of all the weights for the name.
+                      description: >-
+                        This Model's share of the alias's traffic, relative to the sum of all the
+                        weights for the name.
                       type: integer
                       minimum: 0
                   required:
                   - name
                   - weight
                 description: >-
-                  Names that it shares with other Models. Each gets conversations in proportion
+                  Aliases shared with other Models. Each Model gets conversations in proportion
                   to its weight.
               parameters:
                 type: object
@@ -106,8 +108,8 @@ spec:
                     additionalProperties:
                       type: number
                     description: >-
-                      A higher number in one of these fields is lowered to it. `max_tokens` stands
-                      for the cap of every API.
+                      Upper limits for numeric request fields. A higher value is lowered to the
+                      limit. `max_tokens` covers the output cap of every API.
                 description: Default and maximum values for the fields of a request.
               fallbacks:
                 type: array
@@ -117,8 +119,8 @@ spec:
               routingProfile:
                 type: string
                 description: >-
-                  How a replica is picked for a request. The setting `routing.defaultProfile` if
-                  left out.
+                  The routing profile that picks a replica for a request. The setting
+                  `routing.defaultProfile` if left out.
               delivery:
                 type: string
                 enum:
@@ -133,8 +135,8 @@ spec:
                 - Approximate
                 - Precise
                 description: >-
-                  With `Precise` pickers follow the engines' own reports of what they have
-                  cached. `Approximate` if left out.
+                  How pickers track cached prefixes. `Precise` uses the engines' own KV cache
+                  events. `Approximate` if left out.
               adapters:
                 type: array
                 items:
@@ -142,11 +144,11 @@ spec:
                   type: object
                   properties:
                     name:
-                      description: What clients send as `model`.
+                      description: The adapter's name, which clients send as `model`.
                       type: string
                       maxLength: 253
                     source:
-                      description: Its directory, as the engines see it.
+                      description: The adapter's directory, as the engines see it.
                       type: string
                       maxLength: 4096
                       pattern: ^/
@@ -167,11 +169,11 @@ spec:
                     type: integer
                     minimum: 0
                     description: >-
-                      A prompt of which fewer tokens are uncached goes straight to decode. 1024 if
+                      A prompt with fewer uncached tokens than this goes straight to decode. 1024 if
                       left out.
                 required:
                 - model
-                description: "Has another Model's replicas read long prompts, and hand their KV cache to those with `role: Decode`."
+                description: "Has another Model prefill long prompts and transfer the KV cache to this Model's replicas with `role: Decode`."
               price:
                 type: object
                 properties:
@@ -179,22 +181,24 @@ spec:
                     type: number
                     minimum: 0
                     description: >-
-                      For the prompt. It and `output` are required, unless the price has only
-                      `audioMinute`.
+                      The price of a million prompt tokens. It and `output` are required, unless the
+                      price has only `audioMinute`.
                   cachedInput:
                     type: number
                     minimum: 0
-                    description: For the part of a prompt that the engine had cached. As `input` if left out.
+                    description: >-
+                      The price of a million prompt tokens that the engine had cached. As `input` if
+                      left out.
                   output:
                     type: number
                     minimum: 0
-                    description: For the answer, reasoning included.
+                    description: The price of a million output tokens, reasoning included.
                   audioMinute:
                     type: number
                     minimum: 0
                     description: >-
-                      Units for a minute of audio that is transcribed or translated. As 3,000 tokens
-                      of input if left out.
+                      The price of a minute of audio that is transcribed or translated. As 3,000
+                      tokens of input if left out.
                 description: >-
                   What requests cost against budgets. 1 unit for a million tokens of any kind if
                   left out.
@@ -202,8 +206,8 @@ spec:
                 type: integer
                 minimum: 0
                 description: >-
-                  What an image or another media part is taken to be, until the engine has
-                  counted. 1,000 if left out.
+                  The tokens assumed for an image or other media part until the engine reports
+                  usage. 1,000 if left out.
                 maximum: 1000000
               endpoints:
                 type: array
@@ -211,7 +215,9 @@ spec:
                   type: object
                   properties:
                     url:
-                      description: As in `http://10.0.0.5:8000` or `https://gpu.example.com/llm/v1`.
+                      description: >-
+                        The engine's URL, such as `http://10.0.0.5:8000` or
+                        `https://gpu.example.com/llm/v1`.
                       type: string
                       maxLength: 2048
                       pattern: ^ *https?://
@@ -226,7 +232,7 @@ spec:
                       type: string
                       maxLength: 253
                     engine:
-                      description: "`vllm` if left out."
+                      description: The kind of engine. `vllm` if left out.
                       type: string
                       enum:
                       - vllm
@@ -234,11 +240,13 @@ spec:
                       - llamacpp
                       - sim
                     name:
-                      description: For headers, logs and metrics. Its host and port if left out.
+                      description: The endpoint's name in headers, logs and metrics. Its host and port if left out.
                       type: string
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     pool:
-                      description: Endpoints that fill up together. `external` if left out.
+                      description: >-
+                        The name of a group of endpoints that share a priority and fill up together.
+                        `external` if left out.
                       type: string
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     maxConcurrency:
@@ -247,41 +255,45 @@ spec:
                       minimum: 1
                       maximum: 1000000
                     priority:
-                      description: Higher is filled first. 100 if left out.
+                      description: Endpoints with a higher priority get requests first. 100 if left out.
                       type: integer
                       minimum: 0
                     weight:
-                      description: Its capacity, where 100 is usual.
+                      description: The endpoint's capacity relative to others. 100 if left out.
                       type: integer
                       minimum: 1
                       maximum: 100000
                     role:
                       description: >-
-                        Its half of an answer, where a Model's `prefill` splits the work. Both halves
-                        if left out.
+                        Whether the engine does prefill or decode, when a Model's `prefill` separates
+                        them. Both if left out.
                       type: string
                       enum:
                       - Prefill
                       - Decode
                     fabric:
-                      description: Only endpoints with the same are paired.
+                      description: >-
+                        The engine's network fabric. Prefill and decode endpoints are paired only on
+                        the same fabric.
                       type: string
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     bootstrapPort:
-                      description: Where SGLang's prefill waits for its decode. 8998 if left out.
+                      description: >-
+                        The port on which an SGLang prefill engine accepts decode engines. 8998 if left
+                        out.
                       type: integer
                       minimum: 0
                       maximum: 65535
                   required:
                   - url
-                description: Engines that something else runs.
+                description: Existing engines that llmgw routes to but does not run.
               providers:
                 type: array
                 items:
                   type: object
                   properties:
                     name:
-                      description: A key of the setting `providers`.
+                      description: The provider's name in the setting `providers`.
                       type: string
                       maxLength: 63
                     model:
@@ -289,12 +301,14 @@ spec:
                       type: string
                       maxLength: 253
                     maxConcurrency:
-                      description: Requests that may be open there at once. 256 if left out.
+                      description: The most requests in flight at this provider. 256 if left out.
                       type: integer
                       minimum: 1
                       maximum: 1000000
                     priority:
-                      description: Higher is filled first. 10 if left out, which is below the engines' 100.
+                      description: >-
+                        Backends with a higher priority get requests first. 10 if left out, which is
+                        below the engines' 100.
                       type: integer
                       minimum: 0
                   required:
@@ -322,38 +336,38 @@ spec:
                     type: integer
                     minimum: 0
                     description: >-
-                      Replicas that stay, whatever the load and other Models' priority. With 0, a
-                      request starts one. 1 if left out.
+                      The fewest replicas to keep, whatever the load and other Models' priority. With
+                      0, a request starts one. 1 if left out.
                     maximum: 10000
                   max:
                     type: integer
                     minimum: 1
-                    description: Of all profiles together.
+                    description: The most replicas to run, over all profiles.
                     maximum: 10000
                   targetConcurrency:
                     type: integer
                     minimum: 1
-                    description: >-
-                      The sequences that fill a replica of a profile without an applied benchmark.
-                      Its `maxConcurrency` if left out, or else 32.
+                    description: |-
+                      The concurrent sequences at which a replica counts as full, unless its profile has an applied benchmark. The
+                      profile's `maxConcurrency` if left out, or else 32.
                     maximum: 1000000
                   targetUtilization:
                     type: number
                     description: >-
-                      How full replicas are kept. The rest is for bursts, and for growth while a new
-                      one starts. 0.9 if left out.
+                      The share of the replicas' capacity to use. The rest is headroom for bursts and
+                      growth. 0.9 if left out.
                     minimum: 0.05
                     maximum: 1
                   targetAttainment:
                     type: number
                     description: >-
-                      With an `slo`, the share of answers that should meet it. While fewer do, up to
-                      half as many replicas again are kept. 0.97 if left out.
+                      The share of responses that should meet the `slo`. While fewer do, up to 50%
+                      more replicas are kept. 0.97 if left out.
                     minimum: 0
                     maximum: 0.999
                   window:
                     type: string
-                    description: About how long load is averaged over. `1m` if left out.
+                    description: The approximate period over which load is averaged. `1m` if left out.
                     pattern: ^ *([0-9]+(\.[0-9]+)? *[a-zµ]+ *)+$
                   scaleUpCooldown:
                     type: string
@@ -361,9 +375,7 @@ spec:
                     pattern: ^ *([0-9]+(\.[0-9]+)? *[a-zµ]+ *)+$
                   scaleDownCooldown:
                     type: string
-                    description: >-
-                      For how long a replica must have been needless before it goes. `10m` if left
-                      out.
+                    description: How long a replica must be surplus before it is stopped. `10m` if left out.
                     pattern: ^ *([0-9]+(\.[0-9]+)? *[a-zµ]+ *)+$
                   idleTimeout:
                     type: string
@@ -395,18 +407,18 @@ spec:
                     pattern: ^ *([0-9]+(\.[0-9]+)? *[a-zµ]+ *)+$
                 minProperties: 1
                 description: >-
-                  What `ctl bench`, `ctl plan` and `scaling` take capacity to mean. The first two
-                  assume 2s and 50ms if it is left out.
+                  The latency targets that define capacity for `ctl bench`, `ctl plan` and
+                  `scaling`. The first two assume 2s and 50ms if it is left out.
               priority:
                 type: integer
                 minimum: 0
                 description: >-
-                  When no GPU is free, it takes those of lower Models' replicas above their
-                  `scaling.min`. 100 if left out.
+                  When no GPU is free, this Model preempts replicas of lower-priority Models
+                  above their `scaling.min`. 100 if left out.
               replicas:
                 type: integer
                 minimum: 0
-                description: Of all profiles together. 1 if left out.
+                description: The number of replicas to run, over all profiles. 1 if left out.
                 maximum: 10000
               profiles:
                 type: array
@@ -414,16 +426,18 @@ spec:
                   type: object
                   properties:
                     name:
-                      description: "`default` if left out."
+                      description: The profile's name. `default` if left out.
                       type: string
                       maxLength: 253
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     gpuClass:
-                      description: As `kubectl get gpunodes` shows it, such as `h100-80g`. Left out for CPUs.
+                      description: >-
+                        The GPU class, as `kubectl get gpunodes` shows it, such as `h100-80g`. Left out
+                        for CPUs.
                       type: string
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     engine:
-                      description: "`vllm` if left out."
+                      description: The kind of engine. `vllm` if left out.
                       type: string
                       enum:
                       - vllm
@@ -432,7 +446,7 @@ spec:
                       - sim
                     install:
                       description: >-
-                        The entry of the setting `agent.engines` that has its command. The engine's
+                        The entry of the setting `agent.engines` that starts the engine. The engine's
                         name if left out.
                       type: string
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
@@ -440,25 +454,25 @@ spec:
                       description: The engine's image. Required on Kubernetes, except for `sim`.
                       type: string
                     imagePullPolicy:
-                      description: As in a pod.
+                      description: When to pull the engine's image, as in a pod.
                       type: string
                       enum:
                       - Always
                       - IfNotPresent
                       - Never
                     imagePullSecrets:
-                      description: As in a pod.
+                      description: The Secrets for pulling the engine's image.
                       type: array
                       items:
                         type: object
                         properties:
                           name:
-                            description: Of an object in the Model's namespace.
+                            description: The name of an object in the Model's namespace.
                             type: string
                         required:
                         - name
                     source:
-                      description: Other weights than the Model's, such as a quantised copy.
+                      description: Weights to use instead of the Model's `source`, such as a quantised copy.
                       type: string
                       maxLength: 4096
                     launchMode:
@@ -469,8 +483,8 @@ spec:
                       - ray
                     role:
                       description: >-
-                        Its half of an answer, where a Model's `prefill` splits the work. Both halves
-                        if left out.
+                        Whether replicas do prefill or decode, when a Model's `prefill` separates them.
+                        Both if left out.
                       type: string
                       enum:
                       - Prefill
@@ -486,12 +500,14 @@ spec:
                       minimum: 1
                       maximum: 1024
                     nodes:
-                      description: The nodes of one replica, which are all on one fabric. 1 if left out.
+                      description: The number of nodes that one replica spans, all on one fabric. 1 if left out.
                       type: integer
                       minimum: 1
                       maximum: 256
                     gpusPerNode:
-                      description: "`tp` times `pp` over `nodes` if left out."
+                      description: >-
+                        The GPUs that a replica uses on each node. `tp` times `pp` divided by `nodes`
+                        if left out.
                       type: integer
                       minimum: 1
                       maximum: 256
@@ -509,42 +525,44 @@ spec:
                       type: string
                       maxLength: 32
                     args:
-                      description: They follow the arguments that llmgw builds. Numbers need quotes.
+                      description: >-
+                        Extra engine arguments, added after those that llmgw builds. Numbers need
+                        quotes.
                       type: array
                       items:
                         type: string
                     env:
-                      description: The engine's variables, by name.
+                      description: The engine's environment variables, by name.
                       type: object
                       additionalProperties:
                         type: string
                     secretEnv:
-                      description: Variables whose values come from Secrets, by name.
+                      description: Environment variables whose values come from Secrets, by name.
                       type: object
                       additionalProperties:
                         type: object
                         properties:
                           name:
-                            description: Of a Secret in the Model's namespace.
+                            description: The name of a Secret in the Model's namespace.
                             type: string
                           key:
-                            description: The entry that holds the value.
+                            description: The key of the Secret's entry that holds the value.
                             type: string
                         required:
                         - name
                         - key
                     resources:
-                      description: Of each shard, apart from its GPUs.
+                      description: The compute resources of each shard, apart from its GPUs.
                       type: object
                       properties:
                         requests:
-                          description: What the node must have free.
+                          description: The resources that the node must have free for the engine.
                           type: object
                           additionalProperties:
                             x-kubernetes-int-or-string: true
                             pattern: ^[0-9]+(\.[0-9]*)?(|m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)$
                         limits:
-                          description: The most that the engine may use.
+                          description: The most of each resource that the engine may use.
                           type: object
                           additionalProperties:
                             x-kubernetes-int-or-string: true
@@ -559,37 +577,37 @@ spec:
                       x-kubernetes-int-or-string: true
                       pattern: ^[0-9]+(\.[0-9]*)?(|m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)$
                     volumes:
-                      description: As in a pod, for the kinds that are listed here.
+                      description: The volumes of engine pods. Only the kinds listed here are supported.
                       type: array
                       items:
                         type: object
                         properties:
                           name:
-                            description: What `volumeMounts` calls it.
+                            description: The name by which `volumeMounts` refers to the volume.
                             type: string
                           persistentVolumeClaim:
-                            description: A claim in the Model's namespace.
+                            description: A PersistentVolumeClaim in the Model's namespace.
                             type: object
                             properties:
                               claimName:
-                                description: In the Model's namespace.
+                                description: The name of a PersistentVolumeClaim in the Model's namespace.
                                 type: string
                               readOnly:
-                                description: For every mount of it.
+                                description: Makes every mount of the volume read-only.
                                 type: boolean
                             required:
                             - claimName
                           hostPath:
                             description: >-
-                              One of the chart's `models.allowedHostPaths`. A mount's `subPath` chooses a
-                              part of it.
+                              A directory on the node, which must be one of the chart's
+                              `models.allowedHostPaths`. A mount's `subPath` selects a part of it.
                             type: object
                             properties:
                               path:
-                                description: On the node.
+                                description: The path on the node.
                                 type: string
                               type:
-                                description: "As in a pod: `Directory`, `DirectoryOrCreate` or `File`."
+                                description: "The type of the path, as in a pod's `hostPath`: `Directory`, `DirectoryOrCreate` or `File`."
                                 type: string
                             required:
                             - path
@@ -598,13 +616,13 @@ spec:
                             type: object
                             properties:
                               server:
-                                description: A host name or an address.
+                                description: The NFS server's host name or address.
                                 type: string
                               path:
-                                description: On the server.
+                                description: The exported path on the NFS server.
                                 type: string
                               readOnly:
-                                description: For every mount of it.
+                                description: Makes every mount of the volume read-only.
                                 type: boolean
                             required:
                             - server
@@ -614,7 +632,7 @@ spec:
                             type: object
                             properties:
                               name:
-                                description: Of an object in the Model's namespace.
+                                description: The name of an object in the Model's namespace.
                                 type: string
                             required:
                             - name
@@ -623,55 +641,59 @@ spec:
                             type: object
                             properties:
                               secretName:
-                                description: In the Model's namespace.
+                                description: The name of a Secret in the Model's namespace.
                                 type: string
                             required:
                             - secretName
                           emptyDir:
-                            description: Scratch space that goes with the pod.
+                            description: Scratch space that is deleted with the pod.
                             type: object
                             properties:
                               medium:
-                                description: "`Memory`, or the node's disk if left out."
+                                description: "The storage medium: `Memory`, or the node's disk if left out."
                                 type: string
                               sizeLimit:
-                                description: The pod is evicted beyond this.
+                                description: The pod is evicted if the volume grows beyond this size.
                                 x-kubernetes-int-or-string: true
                                 pattern: ^[0-9]+(\.[0-9]*)?(|m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)$
                         required:
                         - name
                     volumeMounts:
-                      description: As in a pod.
+                      description: Where volumes are mounted in the engine's container.
                       type: array
                       items:
                         type: object
                         properties:
                           name:
-                            description: Of one of `volumes`.
+                            description: The name of an entry in `volumes`.
                             type: string
                           mountPath:
-                            description: In the engine's container.
+                            description: The path at which the volume is mounted in the engine's container.
                             type: string
                           subPath:
                             description: Mounts only this part of the volume.
                             type: string
                           readOnly:
-                            description: False if left out.
+                            description: Mounts the volume read-only. Defaults to false.
                             type: boolean
                         required:
                         - name
                         - mountPath
                     priority:
-                      description: Higher is placed first, and gets requests first. 100 if left out.
+                      description: >-
+                        A profile with a higher priority is placed first, and gets requests first. 100
+                        if left out.
                       type: integer
                       minimum: 0
                     weight:
-                      description: A replica's capacity, where 100 is usual.
+                      description: A replica's capacity relative to others, where 100 is usual.
                       type: integer
                       minimum: 1
                       maximum: 100000
                     startupTimeout:
-                      description: For pulling the image and loading the weights. `20m` if left out.
+                      description: >-
+                        The time allowed for pulling the image and loading the weights. `20m` if left
+                        out.
                       type: string
                       pattern: ^ *([0-9]+(\.[0-9]+)? *[a-zµ]+ *)+$
                   x-kubernetes-validations:
@@ -709,17 +731,19 @@ spec:
                   maxSurge:
                     type: integer
                     minimum: 0
-                    description: Replicas beyond the wanted number, while there is room for them. 1 if left out.
+                    description: >-
+                      The most extra replicas to run during a rollout, if there is room. 1 if left
+                      out.
                   maxUnavailable:
                     type: integer
                     minimum: 0
                     description: >-
-                      Replicas that may be stopped before their replacements are there, when there is
-                      no room. 1 if left out.
+                      The most replicas to stop before their replacements are ready, when there is no
+                      room for extra ones. 1 if left out.
                   minReady:
                     type: string
                     description: >-
-                      For how long a new replica must be ready before an old one goes. `5s` if left
+                      How long a new replica must be ready before an old one is stopped. `5s` if left
                       out.
                     pattern: ^ *([0-9]+(\.[0-9]+)? *[a-zµ]+ *)+$
                 x-kubernetes-validations:
@@ -764,30 +788,30 @@ spec:
               observedGeneration:
                 type: integer
                 minimum: 0
-                description: The generation that the controller has acted on.
+                description: The `metadata.generation` that the controller has acted on.
               conditions:
                 type: array
                 items:
                   type: object
                   properties:
                     type:
-                      description: What it is about.
+                      description: The name of the condition, such as `Ready`.
                       type: string
                     status:
-                      description: "`True`, `False` or `Unknown`."
+                      description: "Whether the condition holds: `True`, `False` or `Unknown`."
                       type: string
                     reason:
-                      description: Why, in one word.
+                      description: A one-word, machine-readable reason for the condition's status.
                       type: string
                     message:
-                      description: Why, for people.
+                      description: A human-readable explanation of the condition's status. It may be empty.
                       type: string
                     observedGeneration:
-                      description: The generation that it is about.
+                      description: The `metadata.generation` that the condition describes.
                       type: integer
                       minimum: 0
                     lastTransitionTime:
-                      description: When `status` last changed.
+                      description: The time when the condition's `status` last changed.
                       type: string
                       format: date-time
                   required:
@@ -795,97 +819,99 @@ spec:
                   - status
                   - reason
                   - message
-                description: "`Accepted`: the spec is in force. `Available`: it can answer. `Ready`: it has all its replicas, none out of date."
+                description: "The Model's conditions. `Accepted`: its spec is valid and applied. `Available`: it can answer requests. `Ready`: it has all its replicas, and none is out of date."
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - type
               health:
                 type: string
-                description: >-
-                  Ready, Idle, Starting, Degraded, Failing or Unknown, as the console and the
-                  alerts have it.
+                description: "The Model's health, as in the console and alerts: Ready, Idle, Starting, Degraded, Failing or Unknown."
               servedName:
                 type: string
-                description: What clients send as `model`.
+                description: The name that clients send in a request's `model` field.
               desiredReplicas:
                 type: integer
                 minimum: 0
-                description: What the spec that is in force asks for, or the autoscaler.
+                description: The number of replicas that the applied spec or the autoscaler asks for.
               replicas:
                 type: integer
                 minimum: 0
-                description: Those that are starting or serving.
+                description: The number of replicas that are starting or serving.
               readyReplicas:
                 type: integer
                 minimum: 0
-                description: Those that are serving.
+                description: The number of replicas that are serving requests.
               updatedReplicas:
                 type: integer
                 minimum: 0
-                description: Those that are serving, and were made from this spec.
+                description: The number of serving replicas that match the Model's current spec.
               selector:
                 type: string
-                description: Selects the pods that serve HTTP, for an autoscaler.
+                description: >-
+                  The label selector for the Model's pods that serve HTTP, for use by an
+                  autoscaler.
               placement:
                 type: array
                 items:
                   type: string
-                description: Why each pool has no room for a replica that is lacking.
+                description: The reasons why a missing replica cannot be placed in each pool.
               revisions:
                 type: object
                 additionalProperties:
                   type: string
-                description: The revision that all replicas have, for each `hf://` or `s3://` source.
+                description: >-
+                  The revision of the weights that all replicas use, for each `hf://` or `s3://`
+                  source.
               downloads:
                 type: array
                 items:
                   type: object
                   properties:
                     node:
-                      description: Its name.
+                      description: The name of the node that is downloading the weights.
                       type: string
                     doneBytes:
-                      description: What it has so far.
+                      description: The number of bytes downloaded so far.
                       type: integer
                       minimum: 0
                     totalBytes:
-                      description: 0 until the files are listed.
+                      description: The total size of the download in bytes, or 0 until the files have been listed.
                       type: integer
                       minimum: 0
                   required:
                   - node
                   - doneBytes
                   - totalBytes
-                description: The nodes that are downloading its weights.
+                description: The progress of each node that is downloading the Model's weights.
               lastFailure:
                 type: object
                 properties:
                   replica:
                     type: string
-                    description: Its name.
+                    description: The name of the replica that failed.
                   node:
                     type: string
-                    description: Where the shard that failed was.
+                    description: The node that ran the failed shard.
                   time:
                     type: string
-                    description: When it failed.
+                    description: The time when the replica failed.
                   message:
                     type: string
-                    description: What went wrong, in the engine's words if it had any.
+                    description: The cause of the failure, using the engine's own error message if there was one.
                   logTail:
                     type: array
                     items:
                       type: string
-                    description: The end of that shard's log.
+                    description: The last lines of the failed shard's log.
                 required:
                 - replica
                 - node
                 - message
                 - logTail
-                description: The latest replica to fail since the profiles last changed.
+                description: The most recent replica failure since the Model's profiles last changed.
               retryAt:
                 type: string
-                description: When a replica is next tried, after a failure.
+                description: The time when the controller will next try to start a replica after a failure.
             required:
             - observedGeneration
             - conditions
@@ -894,7 +920,7 @@ spec:
             - readyReplicas
             - updatedReplicas
             - selector
-            description: How far the Model has come.
+            description: The observed state of the Model.
         required:
         - spec
 ---
@@ -963,7 +989,9 @@ spec:
             properties:
               gpuClass:
                 type: string
-                description: As `kubectl get gpunodes` shows it, such as `h100-80g`. Left out for CPUs.
+                description: >-
+                  The GPU class, as `kubectl get gpunodes` shows it, such as `h100-80g`. Left out
+                  for CPUs.
                 maxLength: 253
                 pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
               fabric:
@@ -971,7 +999,9 @@ spec:
                 properties:
                   name:
                     type: string
-                    description: Nodes whose ports have the same name are trusted to reach one another.
+                    description: >-
+                      The fabric's name. Nodes whose ports have the same fabric name are trusted to
+                      reach one another.
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                   hcas:
@@ -979,12 +1009,12 @@ spec:
                     items:
                       type: string
                       pattern: ^[A-Za-z0-9_.-]+(:[0-9]{1,9})?$
-                    description: "`mlx5_0` for every port of a device, or `mlx5_0:2` for one."
+                    description: "The RDMA devices on this fabric: `mlx5_0` for every port of a device, or `mlx5_0:2` for one port."
                   gidPrefix:
                     type: string
                     description: >-
-                      The subnet prefix of the fabric's ports, where its subnet manager has one of
-                      its own.
+                      The subnet prefix of the fabric's ports, if its subnet manager assigns a unique
+                      prefix.
                 required:
                 - name
                 x-kubernetes-validations:
@@ -1002,7 +1032,9 @@ spec:
                 description: The labels that a node must have. Every node with the class if left out.
               relativeCost:
                 type: number
-                description: Cheaper pools are filled first. 1 if left out.
+                description: >-
+                  The pool's cost relative to other pools. Cheaper pools are filled first. 1 if
+                  left out.
                 minimum: 0
                 maximum: 1000000
               gpuAllocation:
@@ -1017,66 +1049,70 @@ spec:
                   type: object
                   properties:
                     key:
-                      description: Every taint's, if left out.
+                      description: The taint key to tolerate. Matches every key if left out.
                       type: string
                     operator:
-                      description: "`Equal` if left out."
+                      description: How the taint's value is matched. Defaults to `Equal`.
                       type: string
                       enum:
                       - Equal
                       - Exists
                     value:
-                      description: For `Equal`.
+                      description: The taint value to match when the operator is `Equal`.
                       type: string
                     effect:
-                      description: Every effect, if left out.
+                      description: The taint effect to tolerate. Matches every effect if left out.
                       type: string
                       enum:
                       - NoSchedule
                       - PreferNoSchedule
                       - NoExecute
                     tolerationSeconds:
-                      description: For how long a pod stays after a `NoExecute` taint comes.
+                      description: How many seconds a pod stays on a node after a `NoExecute` taint is added.
                       type: integer
-                description: As in a pod. Nodes with other taints are not used.
+                description: The tolerations of engine pods. Nodes with other taints are not used.
                 maxItems: 64
               runtimeClassName:
                 type: string
-                description: As in a pod.
+                description: The RuntimeClass of engine pods.
               priorityClassName:
                 type: string
-                description: >-
-                  Engines preempt pods of a lower class, and are ended without a drain for those
-                  of a higher one. The chart's `models.priorityClassName` if left out.
+                description: |-
+                  The PriorityClass of engine pods. They preempt pods of a lower class, and pods of a higher class preempt them
+                  without a drain. The chart's `models.priorityClassName` if left out.
               rdmaResources:
                 type: object
                 additionalProperties:
                   x-kubernetes-int-or-string: true
                   pattern: ^[0-9]+(\.[0-9]*)?(|m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)$
-                description: "What each shard of a replica on several nodes requests, such as `rdma/hca_shared_devices_a: 1`."
+                description: |-
+                  The RDMA resources that each pod requests if its replica spans several nodes or has a `role`, such as
+                  `rdma/hca_shared_devices_a: 1`.
               hostRdmaNames:
                 type: boolean
                 description: >-
-                  RDMA devices have their node's names in a pod, so engines are told which ones
-                  to use. As `hostNetwork` if left out.
+                  Whether RDMA devices have the same names in a pod as on its node, so that
+                  engines can be told which to use. As `hostNetwork` if left out.
               hostNetwork:
                 type: boolean
                 description: >-
-                  Engines use their node's network. The chart's `models.allowHostNetwork` must
-                  allow it.
+                  Whether engine pods use their node's network. The chart's
+                  `models.allowHostNetwork` must allow it.
               podAnnotations:
                 type: object
                 additionalProperties:
                   type: string
-                description: For engines' pods, such as those that attach a second network.
+                description: Annotations for engine pods, such as those that attach a second network.
               podLabels:
                 type: object
                 additionalProperties:
                   type: string
-                description: For engines' pods, such as `kueue.x-k8s.io/queue-name`.
+                description: Labels for engine pods, such as `kueue.x-k8s.io/queue-name`.
               cdiKind:
                 type: string
-                description: "With `Pinned`, where the container runtime uses CDI: the kind that has a device for each card, such as `runtime.nvidia.com/gpu`."
+                description: >-
+                  The CDI device kind of `Pinned` GPUs, if the container runtime uses CDI, such
+                  as `runtime.nvidia.com/gpu`.
                 pattern: ^[a-z0-9.-]+/[a-z0-9._-]+$
             description: "Hardware that is granted to llmgw: one GPU class on one fabric."
             x-kubernetes-validations:
@@ -1092,30 +1128,30 @@ spec:
               observedGeneration:
                 type: integer
                 minimum: 0
-                description: The generation that the controller has acted on.
+                description: The `metadata.generation` that the controller has acted on.
               conditions:
                 type: array
                 items:
                   type: object
                   properties:
                     type:
-                      description: What it is about.
+                      description: The name of the condition, such as `Ready`.
                       type: string
                     status:
-                      description: "`True`, `False` or `Unknown`."
+                      description: "Whether the condition holds: `True`, `False` or `Unknown`."
                       type: string
                     reason:
-                      description: Why, in one word.
+                      description: A one-word, machine-readable reason for the condition's status.
                       type: string
                     message:
-                      description: Why, for people.
+                      description: A human-readable explanation of the condition's status. It may be empty.
                       type: string
                     observedGeneration:
-                      description: The generation that it is about.
+                      description: The `metadata.generation` that the condition describes.
                       type: integer
                       minimum: 0
                     lastTransitionTime:
-                      description: When `status` last changed.
+                      description: The time when the condition's `status` last changed.
                       type: string
                       format: date-time
                   required:
@@ -1123,26 +1159,28 @@ spec:
                   - status
                   - reason
                   - message
-                description: "`Accepted`: the spec is in force. `Ready`: it also has a node that can be used."
+                description: "The Pool's conditions. `Accepted`: its spec is valid and applied. `Ready`: it also has a usable node."
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - type
               nodes:
                 type: integer
                 minimum: 0
-                description: Those that match it, and that no older Pool has taken.
+                description: >-
+                  The number of nodes that match the Pool and whose hardware no older Pool has
+                  claimed.
               gpus:
                 type: integer
                 minimum: 0
-                description: On those nodes.
+                description: The number of GPUs of the Pool's class on its nodes.
               freeGpus:
                 type: integer
                 minimum: 0
-                description: Those that a new replica could have.
+                description: The number of the Pool's GPUs that are available to a new replica.
               replicas:
                 type: integer
                 minimum: 0
-                description: That were placed in it.
+                description: The number of replicas placed in the Pool.
             required:
             - observedGeneration
             - conditions
@@ -1150,7 +1188,7 @@ spec:
             - gpus
             - freeGpus
             - replicas
-            description: What the Pool holds.
+            description: The observed state of the Pool.
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -1207,7 +1245,7 @@ spec:
             properties:
               org:
                 type: string
-                description: It is created if it does not exist.
+                description: The team's organisation, which is created if it does not exist.
                 minLength: 1
                 maxLength: 63
               name:
@@ -1226,28 +1264,28 @@ spec:
                   rpm:
                     type: integer
                     minimum: 0
-                    description: Requests in any minute.
+                    description: The most requests in any minute.
                   tpm:
                     type: integer
                     minimum: 0
-                    description: Tokens in any minute, without cached input.
+                    description: The most tokens in any minute, not counting cached input.
                   concurrency:
                     type: integer
                     minimum: 0
-                    description: Requests that are open at once.
+                    description: The most requests in flight at once.
                   dailyBudget:
                     type: number
                     minimum: 0
-                    description: For each day of UTC, in the units of the Models' prices.
+                    description: The budget for each UTC day, in the units of the Models' prices.
                   monthlyBudget:
                     type: number
                     minimum: 0
-                    description: For each calendar month.
+                    description: The budget for each calendar month, in the units of the Models' prices.
                   models:
                     type: array
                     items:
                       type: string
-                    description: Served names or aliases. An empty list allows none.
+                    description: The models that may be used, by served name or alias. An empty list allows none.
                   budgetFallback:
                     type: string
                     description: A free model, which answers when a budget does not cover a request.
@@ -1256,7 +1294,7 @@ spec:
                     description: The priority band.
                   routingProfile:
                     type: string
-                    description: For requests that name none.
+                    description: The routing profile for requests that do not name one.
                   isolateCache:
                     type: boolean
                     description: The team shares no prefix cache with other teams. This is the default.
@@ -1266,41 +1304,43 @@ spec:
                   allowExternal:
                     type: boolean
                     description: >-
-                      Requests may go to a provider outside the organisation. One level must say so,
-                      and none otherwise.
+                      Whether requests may go to a provider outside the organisation. At least one
+                      level must set true, and no level may set false.
                   tags:
                     type: array
                     items:
                       type: string
-                    description: Added to those of each request, for splitting usage.
+                    description: Tags that are added to each request's own tags, for breaking down usage.
                   exportTo:
                     type: string
-                    description: One of the settings' `contentExports`, which gets the prompts and the answers.
+                    description: >-
+                      The entry of the `contentExports` setting to which prompts and responses are
+                      exported.
                   observe:
                     type: object
                     properties:
                       rpm:
                         type: integer
                         minimum: 0
-                        description: Requests in any minute.
+                        description: The most requests in any minute.
                       tpm:
                         type: integer
                         minimum: 0
-                        description: Tokens in any minute, without cached input.
+                        description: The most tokens in any minute, not counting cached input.
                       concurrency:
                         type: integer
                         minimum: 0
-                        description: Requests that are open at once.
+                        description: The most requests in flight at once.
                       dailyBudget:
                         type: number
                         minimum: 0
-                        description: For each day of UTC.
+                        description: The budget for each UTC day, in the units of the Models' prices.
                       monthlyBudget:
                         type: number
                         minimum: 0
-                        description: For each calendar month.
-                    description: Limits that are reported when they are passed, and refuse nothing.
-                description: They bind all of the team's keys together.
+                        description: The budget for each calendar month, in the units of the Models' prices.
+                    description: Limits that are only reported when they are exceeded. They refuse no requests.
+                description: Limits on all of the team's keys together.
               groups:
                 type: object
                 properties:
@@ -1308,12 +1348,12 @@ spec:
                     type: array
                     items:
                       type: string
-                    description: Their people get the role `member`.
+                    description: Groups whose members get the role `member`.
                   admins:
                     type: array
                     items:
                       type: string
-                    description: Their people get the role `team-admin`.
+                    description: Groups whose members get the role `team-admin`.
                 description: >-
                   Groups at the OpenID provider. Their people get an account in the team when
                   they first sign in.
@@ -1323,34 +1363,34 @@ spec:
                   type: object
                   properties:
                     name:
-                      description: Its name in the team.
+                      description: The project's name in the team.
                       type: string
                     limits:
-                      description: They bind all of the project's keys together.
+                      description: Limits on all of the project's keys together.
                       type: object
                       properties:
                         rpm:
-                          description: Requests in any minute.
+                          description: The most requests in any minute.
                           type: integer
                           minimum: 0
                         tpm:
-                          description: Tokens in any minute, without cached input.
+                          description: The most tokens in any minute, not counting cached input.
                           type: integer
                           minimum: 0
                         concurrency:
-                          description: Requests that are open at once.
+                          description: The most requests in flight at once.
                           type: integer
                           minimum: 0
                         dailyBudget:
-                          description: For each day of UTC, in the units of the Models' prices.
+                          description: The budget for each UTC day, in the units of the Models' prices.
                           type: number
                           minimum: 0
                         monthlyBudget:
-                          description: For each calendar month.
+                          description: The budget for each calendar month, in the units of the Models' prices.
                           type: number
                           minimum: 0
                         models:
-                          description: Served names or aliases. An empty list allows none.
+                          description: The models that may be used, by served name or alias. An empty list allows none.
                           type: array
                           items:
                             type: string
@@ -1361,7 +1401,7 @@ spec:
                           description: The priority band.
                           type: string
                         routingProfile:
-                          description: For requests that name none.
+                          description: The routing profile for requests that do not name one.
                           type: string
                         isolateCache:
                           description: The team shares no prefix cache with other teams. This is the default.
@@ -1371,54 +1411,56 @@ spec:
                           type: boolean
                         allowExternal:
                           description: >-
-                            Requests may go to a provider outside the organisation. One level must say so,
-                            and none otherwise.
+                            Whether requests may go to a provider outside the organisation. At least one
+                            level must set true, and no level may set false.
                           type: boolean
                         tags:
-                          description: Added to those of each request, for splitting usage.
+                          description: Tags that are added to each request's own tags, for breaking down usage.
                           type: array
                           items:
                             type: string
                         exportTo:
-                          description: One of the settings' `contentExports`, which gets the prompts and the answers.
+                          description: >-
+                            The entry of the `contentExports` setting to which prompts and responses are
+                            exported.
                           type: string
                         observe:
-                          description: Limits that are reported when they are passed, and refuse nothing.
+                          description: Limits that are only reported when they are exceeded. They refuse no requests.
                           type: object
                           properties:
                             rpm:
-                              description: Requests in any minute.
+                              description: The most requests in any minute.
                               type: integer
                               minimum: 0
                             tpm:
-                              description: Tokens in any minute, without cached input.
+                              description: The most tokens in any minute, not counting cached input.
                               type: integer
                               minimum: 0
                             concurrency:
-                              description: Requests that are open at once.
+                              description: The most requests in flight at once.
                               type: integer
                               minimum: 0
                             dailyBudget:
-                              description: For each day of UTC.
+                              description: The budget for each UTC day, in the units of the Models' prices.
                               type: number
                               minimum: 0
                             monthlyBudget:
-                              description: For each calendar month.
+                              description: The budget for each calendar month, in the units of the Models' prices.
                               type: number
                               minimum: 0
                     serviceAccounts:
                       description: >-
-                        Pods of these call the API with their projected token. Each counts as a key
-                        named `NAMESPACE:NAME`.
+                        Service accounts whose pods may call the API with their projected token. Each
+                        counts as a key named `NAMESPACE:NAME`.
                       type: array
                       items:
                         type: object
                         properties:
                           namespace:
-                            description: The service account's.
+                            description: The service account's namespace.
                             type: string
                           name:
-                            description: Every service account of the namespace if left out.
+                            description: The service account's name. Every service account of the namespace if left out.
                             type: string
                           issuer:
                             description: The cluster's name in the settings' `auth.issuers`. `kubernetes` if left out.
@@ -1426,40 +1468,40 @@ spec:
                         required:
                         - namespace
                     keys:
-                      description: One that leaves this list is revoked.
+                      description: The project's keys. A key removed from this list is revoked.
                       type: array
                       items:
                         type: object
                         properties:
                           name:
-                            description: Its name in the project.
+                            description: The key's name in the project.
                             type: string
                           limits:
-                            description: They bind this key alone.
+                            description: Limits on this key alone.
                             type: object
                             properties:
                               rpm:
-                                description: Requests in any minute.
+                                description: The most requests in any minute.
                                 type: integer
                                 minimum: 0
                               tpm:
-                                description: Tokens in any minute, without cached input.
+                                description: The most tokens in any minute, not counting cached input.
                                 type: integer
                                 minimum: 0
                               concurrency:
-                                description: Requests that are open at once.
+                                description: The most requests in flight at once.
                                 type: integer
                                 minimum: 0
                               dailyBudget:
-                                description: For each day of UTC, in the units of the Models' prices.
+                                description: The budget for each UTC day, in the units of the Models' prices.
                                 type: number
                                 minimum: 0
                               monthlyBudget:
-                                description: For each calendar month.
+                                description: The budget for each calendar month, in the units of the Models' prices.
                                 type: number
                                 minimum: 0
                               models:
-                                description: Served names or aliases. An empty list allows none.
+                                description: The models that may be used, by served name or alias. An empty list allows none.
                                 type: array
                                 items:
                                   type: string
@@ -1470,7 +1512,7 @@ spec:
                                 description: The priority band.
                                 type: string
                               routingProfile:
-                                description: For requests that name none.
+                                description: The routing profile for requests that do not name one.
                                 type: string
                               isolateCache:
                                 description: The team shares no prefix cache with other teams. This is the default.
@@ -1480,39 +1522,41 @@ spec:
                                 type: boolean
                               allowExternal:
                                 description: >-
-                                  Requests may go to a provider outside the organisation. One level must say so,
-                                  and none otherwise.
+                                  Whether requests may go to a provider outside the organisation. At least one
+                                  level must set true, and no level may set false.
                                 type: boolean
                               tags:
-                                description: Added to those of each request, for splitting usage.
+                                description: Tags that are added to each request's own tags, for breaking down usage.
                                 type: array
                                 items:
                                   type: string
                               exportTo:
-                                description: One of the settings' `contentExports`, which gets the prompts and the answers.
+                                description: >-
+                                  The entry of the `contentExports` setting to which prompts and responses are
+                                  exported.
                                 type: string
                               observe:
-                                description: Limits that are reported when they are passed, and refuse nothing.
+                                description: Limits that are only reported when they are exceeded. They refuse no requests.
                                 type: object
                                 properties:
                                   rpm:
-                                    description: Requests in any minute.
+                                    description: The most requests in any minute.
                                     type: integer
                                     minimum: 0
                                   tpm:
-                                    description: Tokens in any minute, without cached input.
+                                    description: The most tokens in any minute, not counting cached input.
                                     type: integer
                                     minimum: 0
                                   concurrency:
-                                    description: Requests that are open at once.
+                                    description: The most requests in flight at once.
                                     type: integer
                                     minimum: 0
                                   dailyBudget:
-                                    description: For each day of UTC.
+                                    description: The budget for each UTC day, in the units of the Models' prices.
                                     type: number
                                     minimum: 0
                                   monthlyBudget:
-                                    description: For each calendar month.
+                                    description: The budget for each calendar month, in the units of the Models' prices.
                                     type: number
                                     minimum: 0
                           token:
@@ -1520,12 +1564,12 @@ spec:
                             type: object
                             properties:
                               issuer:
-                                description: Its name in the settings' `auth.issuers`.
+                                description: The issuer's name in the `auth.issuers` setting.
                                 type: string
                               claims:
                                 description: >-
-                                  A nested claim is named as `outer/inner`. A value may have one `*`, which
-                                  stands for any text.
+                                  The claims that the JWT must have. A nested claim is named as `outer/inner`. A
+                                  value may have one `*`, which matches any text.
                                 type: object
                                 additionalProperties:
                                   type: string
@@ -1534,15 +1578,17 @@ spec:
                             - claims
                           secret:
                             description: >-
-                              On Kubernetes, where its secret is delivered. Without this or `token`, `llmgw
-                              ctl keys rotate` issues one.
+                              The Kubernetes Secret to which the key's secret is written. Without this or
+                              `token`, `llmgw ctl keys rotate` issues one.
                             type: object
                             properties:
                               namespace:
-                                description: It needs the RoleBinding `llmgw-team-NAME`, with the name of the Team.
+                                description: >-
+                                  The Secret's namespace. It needs the RoleBinding `llmgw-team-NAME`, with the
+                                  name of the Team.
                                 type: string
                               name:
-                                description: The Secret has the key in `api-key`.
+                                description: The Secret's name. The API key is written to its `api-key` entry.
                                 type: string
                             required:
                             - namespace
@@ -1551,7 +1597,9 @@ spec:
                         - name
                   required:
                   - name
-                description: One that leaves this list is deleted, and its keys are revoked.
+                description: >-
+                  The team's projects. A project removed from this list is deleted, and its keys
+                  are revoked.
             required:
             - org
             description: A team, with all that it needs to use the models.
@@ -1564,30 +1612,30 @@ spec:
               observedGeneration:
                 type: integer
                 minimum: 0
-                description: The generation that the controller has acted on.
+                description: The `metadata.generation` that the controller has acted on.
               conditions:
                 type: array
                 items:
                   type: object
                   properties:
                     type:
-                      description: What it is about.
+                      description: The name of the condition, such as `Ready`.
                       type: string
                     status:
-                      description: "`True`, `False` or `Unknown`."
+                      description: "Whether the condition holds: `True`, `False` or `Unknown`."
                       type: string
                     reason:
-                      description: Why, in one word.
+                      description: A one-word, machine-readable reason for the condition's status.
                       type: string
                     message:
-                      description: Why, for people.
+                      description: A human-readable explanation of the condition's status. It may be empty.
                       type: string
                     observedGeneration:
-                      description: The generation that it is about.
+                      description: The `metadata.generation` that the condition describes.
                       type: integer
                       minimum: 0
                     lastTransitionTime:
-                      description: When `status` last changed.
+                      description: The time when the condition's `status` last changed.
                       type: string
                       format: date-time
                   required:
@@ -1595,17 +1643,17 @@ spec:
                   - status
                   - reason
                   - message
-                description: "`Ready`: the spec is in force, and every key is in its Secret."
+                description: "The Team's conditions. `Ready`: its spec is applied, and every key has been written to its Secret."
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - type
               path:
                 type: string
-                description: The team's name for `llmgw ctl`.
+                description: The path that identifies the team in `llmgw ctl` commands.
             required:
             - observedGeneration
             - conditions
-            description: Whether the Team is in force.
+            description: The observed state of the Team.
         required:
         - spec
 ---
@@ -1675,30 +1723,36 @@ spec:
             properties:
               model:
                 type: string
-                description: The Model that owns it.
+                description: The name of the Model that owns the replica.
               profile:
                 type: string
-                description: The one of the Model's that it runs.
+                description: The name of the Model's profile that the replica runs.
               revision:
                 type: string
-                description: Differs between replicas whose engines were started differently.
+                description: >-
+                  A hash of the replica's workload. It differs between replicas whose engines are
+                  configured differently.
               pool:
                 type: string
-                description: Whose hardware it has.
+                description: The name of the Pool whose hardware the replica uses.
               fabric:
                 type: string
-                description: Set when it has several nodes.
+                description: >-
+                  The network fabric that the replica uses. It is set when the replica needs one,
+                  as when it spans several nodes.
               nodes:
                 type: array
                 items:
                   type: string
                   maxLength: 253
-                description: By rank. The pod of rank N is named REPLICA-N.
+                description: >-
+                  The nodes that the replica runs on, in rank order. The pod of rank N is named
+                  REPLICA-N.
                 maxItems: 256
               gpusPerNode:
                 type: integer
                 minimum: 0
-                description: On each of them.
+                description: The number of GPUs that the replica uses on each of its nodes.
             required:
             - model
             - profile
@@ -1706,7 +1760,7 @@ spec:
             - pool
             - nodes
             - gpusPerNode
-            description: What was placed, and where. It never changes.
+            description: What the replica runs and where it was placed. It cannot be changed.
             x-kubernetes-validations:
             - rule: self == oldSelf
               message: cannot be changed; edit the Model
@@ -1719,23 +1773,23 @@ spec:
                   type: object
                   properties:
                     type:
-                      description: What it is about.
+                      description: The name of the condition, such as `Ready`.
                       type: string
                     status:
-                      description: "`True`, `False` or `Unknown`."
+                      description: "Whether the condition holds: `True`, `False` or `Unknown`."
                       type: string
                     reason:
-                      description: Why, in one word.
+                      description: A one-word, machine-readable reason for the condition's status.
                       type: string
                     message:
-                      description: Why, for people.
+                      description: A human-readable explanation of the condition's status. It may be empty.
                       type: string
                     observedGeneration:
-                      description: The generation that it is about.
+                      description: The `metadata.generation` that the condition describes.
                       type: integer
                       minimum: 0
                     lastTransitionTime:
-                      description: When `status` last changed.
+                      description: The time when the condition's `status` last changed.
                       type: string
                       format: date-time
                   required:
@@ -1743,30 +1797,32 @@ spec:
                   - status
                   - reason
                   - message
-                description: "`Ready`: it gets requests."
+                description: "The replica's conditions. `Ready`: it can receive requests."
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - type
               state:
                 type: string
-                description: Pending, Starting, Ready, Unreachable, Draining, Stopping, Failed or Unknown.
+                description: "The replica's state: Pending, Starting, Ready, Unreachable, Draining, Stopping, Failed or Unknown."
               upToDate:
                 type: boolean
-                description: It was made from the Model as that is now.
+                description: Whether the replica matches its Model's current spec.
               endpoint:
                 type: string
-                description: Where it serves.
+                description: The address at which the replica serves requests.
               shardStates:
                 type: array
                 items:
                   type: string
-                description: By rank, as each agent last reported it.
+                description: >-
+                  The state of each of the replica's shards in rank order, as last reported by
+                  its node's agent.
             required:
             - conditions
             - state
             - upToDate
             - shardStates
-            description: How it is doing.
+            description: The observed state of the replica.
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -1833,23 +1889,23 @@ spec:
                   type: object
                   properties:
                     type:
-                      description: What it is about.
+                      description: The name of the condition, such as `Ready`.
                       type: string
                     status:
-                      description: "`True`, `False` or `Unknown`."
+                      description: "Whether the condition holds: `True`, `False` or `Unknown`."
                       type: string
                     reason:
-                      description: Why, in one word.
+                      description: A one-word, machine-readable reason for the condition's status.
                       type: string
                     message:
-                      description: Why, for people.
+                      description: A human-readable explanation of the condition's status. It may be empty.
                       type: string
                     observedGeneration:
-                      description: The generation that it is about.
+                      description: The `metadata.generation` that the condition describes.
                       type: integer
                       minimum: 0
                     lastTransitionTime:
-                      description: When `status` last changed.
+                      description: The time when the condition's `status` last changed.
                       type: string
                       format: date-time
                   required:
@@ -1857,89 +1913,87 @@ spec:
                   - status
                   - reason
                   - message
-                description: "`Ready`: its agent is connected, and can probe the hardware. `FabricMismatch`: it does not seem to be on a fabric that it claims."
+                description: "The node's conditions. `Ready`: its agent is connected and can probe the hardware. `FabricMismatch`: the node does not appear to be on a fabric that it is declared to be on."
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - type
               state:
                 type: string
-                description: >-
-                  Ready, Unreachable, Lost or Unknown, and then any of Cordoned, Draining and
-                  Drained.
+                description: "The node's state: Ready, Unreachable, Lost or Unknown, followed by Cordoned, Draining or Drained if one applies."
               classes:
                 type: string
-                description: The number of each class, as in `8 x h100-80g`.
+                description: The number of GPUs of each class on the node, such as `8 x h100-80g`.
               freeGpus:
                 type: integer
                 minimum: 0
-                description: Those that a new replica could have.
+                description: The number of the node's GPUs that are available to a new replica.
               fabrics:
                 type: array
                 items:
                   type: string
-                description: Those that its ports are known to be on.
+                description: The network fabrics that the node is known to be attached to.
               pools:
                 type: array
                 items:
                   type: string
-                description: Those that it is in.
+                description: The pools that the node belongs to.
               replicas:
                 type: array
                 items:
                   type: string
-                description: Those that have a shard here.
+                description: The replicas that have a shard on the node.
               source:
                 type: string
-                description: "Where its GPUs are known from: nvml, nvidia-smi, labels, pool, simulated or none."
+                description: "The source of the node's GPU information: nvml, nvidia-smi, labels, pool, simulated or none."
               driverVersion:
                 type: string
-                description: NVIDIA's.
+                description: The version of the NVIDIA driver on the node.
               agentVersion:
                 type: string
-                description: llmgw's.
+                description: The version of the llmgw agent on the node.
               gpus:
                 type: array
                 items:
                   type: object
                   properties:
                     uuid:
-                      description: As the driver has it.
+                      description: The GPU's UUID, as reported by the driver.
                       type: string
                     class:
-                      description: What a Pool and a profile call it.
+                      description: The GPU's class, such as `h100-80g`, by which Pools and profiles select it.
                       type: string
                     replica:
-                      description: The one that has it pinned.
+                      description: The replica that this particular GPU is assigned to, if any.
                       type: string
                     problem:
-                      description: Why it is not used.
+                      description: The reason why the GPU cannot be used, if any.
                       type: string
                   required:
                   - uuid
                   - class
-                description: In the order of their bus ids.
+                description: The node's GPUs, ordered by PCI bus ID.
               ports:
                 type: array
                 items:
                   type: object
                   properties:
                     name:
-                      description: The device and the port's number.
+                      description: The port's device name and port number, such as `mlx5_0:1`.
                       type: string
                     active:
-                      description: It is up.
+                      description: Whether the port's link is up.
                       type: boolean
                     rateGbps:
-                      description: Rounded down.
+                      description: The port's link rate in gigabits per second, rounded down.
                       type: integer
                       minimum: 0
                     fabric:
-                      description: From a Pool, or from the agent's settings.
+                      description: The fabric that the port is on, according to a Pool or the agent's settings.
                       type: string
                   required:
                   - name
                   - active
-                description: InfiniBand and RoCE.
+                description: The node's InfiniBand and RoCE ports.
             required:
             - conditions
             - state
@@ -1951,4 +2005,4 @@ spec:
             - source
             - gpus
             - ports
-            description: What the node's agent has found.
+            description: The observed hardware and state of the node.
