@@ -15,7 +15,7 @@ pub struct EngineTraits {
     pub runs_on_several_nodes: bool,
     /// The engine accepts a prefix of a flag's name, as Python's argparse does.
     pub accepts_abbreviated_flags: bool,
-    /// The spellings of the flag that sets its batch size. llmgw uses the first.
+    /// The spellings of the flag that sets its batch size, if it has one. llmgw uses the first.
     pub slot_flags: &'static [&'static str],
     /// The batch size applies to each data-parallel rank, and not to all of them together.
     pub has_slots_per_rank: bool,
@@ -85,6 +85,7 @@ pub enum KvEventsRoute {
 /// The requests whose cached prompts an engine keeps apart by `cache_salt`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum CacheSalt {
+    /// The engine takes no salt. While several teams use it, requests carry llama.cpp's `cache_prompt: false` instead.
     Unsupported,
     /// The salt applies to generation requests, but not to embeddings or rerank.
     Generation,
@@ -94,7 +95,10 @@ pub enum CacheSalt {
 /// How an engine is asked for the usage so far in each chunk of a stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum RunningUsage {
+    /// With `stream_options.continuous_usage_stats`. This also suits an engine that ignores the option and reports
+    /// usage only at the end.
     ContinuousUsageStats,
+    /// With llama.cpp's `timings_per_token`.
     TimingsPerToken,
 }
 

@@ -31,7 +31,7 @@ const SPEAKS_PLAIN_HTTP: &str = "would lock llmgw out: it speaks plain HTTP to a
 const HIDES_FLAGS: &str = "names a file that llmgw cannot read; put its flags in `args`";
 const OPENS_THE_NODE: &str = "would let callers reach the node's files or change the server";
 /// Each entry is an engine (`None` for all engines), the flags that are refused for it, and the reason.
-const REFUSED_FLAGS: [(Option<EngineKind>, &[&str], &str); 20] = [
+const REFUSED_FLAGS: &[(Option<EngineKind>, &[&str], &str)] = &[
     (None, &["--host", "--port", "--uds", "--listen"], "is chosen by the agent"),
     (None, &["--model", "--model-path"], "is set from `source`"),
     (Some(EngineKind::Llamacpp), &["-m"], "is set from `source`"),
@@ -100,7 +100,7 @@ fn topology_error(workload: &Workload) -> Option<(&'static str, String)> {
     // Attention DP shares the tensor-parallel GPUs, and plain DP multiplies them.
     let fills_gpus = ranks == gpus || ranks.saturating_mul(workload.data_parallel()) == gpus;
     let (field, why) = match engine {
-        EngineKind::Llamacpp if nodes > 1 => ("nodes", "must be 1: llama.cpp runs on one node"),
+        _ if nodes > 1 && !engine.traits().runs_on_several_nodes => ("nodes", "must be 1: the engine runs on one node"),
         EngineKind::Llamacpp if !has_gpus && ranks > 1 => ("tp", "must be 1 for llama.cpp without GPUs"),
         _ if workload.role.is_some() && engine.traits().disaggregation.is_none() => ("role", "needs vLLM or SGLang"),
         EngineKind::Vllm if workload.role == Some(Role::Decode) && pp > 1 => ("pp", "must be 1 for vLLM's decode"),

@@ -39,7 +39,7 @@ async fn an_invalid_resource_is_refused_at_apply_even_without_a_controller() {
         (resource("Model", "x", json!({"profiles": [sim, sim]})), "must each have a `name` of their own"),
         (model("x", 1, json!({"engine": "vllm"})), "spec.profiles[0].image: Invalid value"),
         (model("x", 1, json!({"engine": "vllm", "image": "i"})), "is required: the path of the weights"),
-        (model("x", 1, json!({"engine": "tgi"})), "supported values: \"vllm\""),
+        (model("x", 1, json!({"engine": "none"})), "supported values: \"vllm\""),
         (model("x", 1, json!({"tp": 3, "nodes": 2})), "must divide tp x pp"),
         (model("x", 1, json!({"gpuclass": "a"})), "unknown field \"spec.profiles[0].gpuclass\""),
         (resource("Pool", "x", json!({"gpuAllocation": "Pinned"})), "only with a `gpuClass`"),

@@ -275,7 +275,7 @@ mod tests {
                 "routing:\n  profiles:\n    p:\n      scorers: {luck: 1}\n",
                 "s.yaml:4: routing.profiles.p.scorers.luck: is not",
             ),
-            ("engines:\n  tgi: {}\n", "s.yaml:2: engines.tgi: "),
+            ("engines:\n  unknown: {}\n", "s.yaml:2: engines.unknown: "),
             ("engines:\n  vllm:\n    metrics: {running: ''}\n", "s.yaml:3: engines.vllm.metrics.running: "),
             ("agent:\n  portRange: [20000, 20003]\n", "s.yaml:2: agent.portRange: must be [FIRST, LAST]"),
             ("agent:\n  fabrics:\n  - {name: a}\n", "s.yaml:3: agent.fabrics[0]: needs `hcas` or `gidPrefix`"),

@@ -225,8 +225,10 @@ impl Shard<'_> {
 
     /// The engine's own step, with its batch size and the profile's arguments.
     fn serve(&self, subcommand: &[&str], mut line: CommandLine<'_>, wait_for: Option<SocketAddr>) -> Step {
-        if let Some(slots) = self.workload.max_concurrency {
-            line.set(self.workload.engine.traits().slot_flags[0], slots);
+        if let Some(slots) = self.workload.max_concurrency
+            && let Some(flag) = self.workload.engine.traits().slot_flags.first()
+        {
+            line.set(flag, slots);
         }
         let program = self.command.iter().cloned().chain(subcommand.iter().map(|word| (*word).into())).collect();
         Step { wait_for, program, args: [line.args, self.workload.args.clone()].concat() }

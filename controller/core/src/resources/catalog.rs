@@ -298,7 +298,7 @@ mod tests {
             (model("a", "  providers: [{name: p, model: x}]"), "m.yaml:6: spec.providers[0].name: the setting"),
             (model("a", "  aliases: []"), "m.yaml:5: spec.profiles: is required, unless there are `endpoints`"),
             (model("a", "  endpoints:\n  - url: a:1"), "m.yaml:7: spec.endpoints[0].url: must look like"),
-            (model("a", "  endpoints:\n  - url: http://a\n    engine: tgi"), "m.yaml:8: spec.endpoints[0].engine: "),
+            (model("a", "  endpoints:\n  - url: http://a\n    engine: none"), "m.yaml:8: spec.endpoints[0].engine: "),
             (
                 model("a", "  endpoints:\n  - url: http://a\n  - url: http://A:80"),
                 "m.yaml:8: spec.endpoints[1].url: is listed twice",
