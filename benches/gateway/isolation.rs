@@ -19,7 +19,7 @@ use crate::{live, measure::print_header, plot};
 /// The flood must outgrow the replicas, and three of the 8B preset would run all of it at once.
 const ENGINE: Preset = Preset::Qwen32bH100;
 const COLUMNS: [&str; 6] =
-    ["Platinum prompt", "Set-up", "TTFT p50, ms", "TTFT p99, ms", "p99 over idle's", "Bronze throughput"];
+    ["Platinum prompt", "Set-up", "TTFT p50, ms", "TTFT p99, ms", "p99 relative to idle", "Bronze throughput"];
 
 fn print_row(prompt_tokens: u32, name: &str, [served, idle, direct]: [&[Served]; 3], end: Duration) {
     let [p50, p99] = [0.5, 0.99].map(|share| flood::platinum_ttft(served, share) * 1e3);

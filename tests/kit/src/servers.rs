@@ -1,6 +1,7 @@
 //! A real Redis and a real PostgreSQL, for one test each.
 
 use std::{
+    collections::BTreeSet,
     fs,
     net::{IpAddr, TcpListener},
     path::PathBuf,
@@ -116,6 +117,12 @@ impl Redis {
 
     pub fn leases(&self) -> usize {
         self.ask::<Vec<String>>("KEYS *:leases").len()
+    }
+
+    /// The name of each lease at any level, including those that have expired but are not yet removed.
+    pub fn lease_names(&self) -> BTreeSet<String> {
+        let sets: Vec<String> = self.ask("KEYS *:leases");
+        sets.iter().flat_map(|set| self.ask::<Vec<String>>(&format!("ZRANGE {set} 0 -1"))).collect()
     }
 }
 

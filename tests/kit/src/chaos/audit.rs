@@ -63,6 +63,13 @@ pub(super) async fn fleet_recovers(rig: &Rig) {
     .await;
 }
 
+/// The leases of killed pickers go away. The clients must still be sending, because Redis removes an expired lease only
+/// when another request counts against the same limit.
+pub(super) async fn orphaned_leases_expire(rig: &Rig) {
+    let earlier = rig.redis.lease_names();
+    until("no lease from before the recovery is left", async || rig.redis.lease_names().is_disjoint(&earlier)).await;
+}
+
 fn sorted(texts: impl Iterator<Item = String>) -> Vec<String> {
     let mut texts = Vec::from_iter(texts);
     texts.sort();

@@ -69,6 +69,7 @@ pub async fn run(plan: Plan) -> Report {
         if step.is_end { rig.heal(step.fault).await } else { rig.inject(step.fault).await }
     }
     audit::fleet_recovers(&rig).await;
+    audit::orphaned_leases_expire(&rig).await;
     stop.cancel();
     let sent = traffic.await.unwrap();
     let memory = memory.await.unwrap();
