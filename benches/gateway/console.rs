@@ -1,6 +1,6 @@
 //! How long the console's pages take with a large fleet and a busy traffic history.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use llmgw_controller_core::traffic::history::{ALL, BUCKETS, OTHER, RESOLUTIONS, Sums};
@@ -16,10 +16,14 @@ use serde_json::json;
 use sqlx::{AssertSqlSafe, Connection, SqliteConnection, sqlite::SqliteConnectOptions};
 use tonic::Streaming;
 
-use crate::measure::{median, print_header};
+use crate::{
+    measure::{median, print_header},
+    tenancy,
+};
 
 const NODES: usize = 1000;
 const MODELS: usize = 200;
+const REPLICAS: usize = 5;
 const TEAMS: usize = 1000;
 const LOADS: usize = 21;
 const HEARTBEAT: Duration = Duration::from_secs(5);
@@ -41,7 +45,7 @@ const PAGES: [(&str, &str); 11] = [
 
 pub(crate) async fn run() {
     let profile = json!({"engine": "sim", "gpuClass": "h100-80g", "tp": 4});
-    let spec = json!({"replicas": 5, "profiles": [profile]});
+    let spec = json!({"replicas": REPLICAS, "profiles": [profile]});
     let models = String::from_iter((0..MODELS).map(|number| managed(&format!("m{number}"), spec.clone())));
     let site = Site::start(&models, "console: {enabled: true}", 1).await;
     site.ctl("teams create -p org/team-0").await;
@@ -49,7 +53,7 @@ pub(crate) async fn run() {
     let operator = Visitor::logged_in(&site.gateways[0].client, "operator@example.com", &password).await;
 
     let _agents = connect_agents(&site).await;
-    let all_replicas = format!(" of {}<", MODELS * 5);
+    let all_replicas = format!(" of {}<", MODELS * REPLICAS);
     until("the replicas are placed", async || {
         operator.page("/console/fleet").await.replace(',', "").contains(&all_replicas)
     })
@@ -116,7 +120,7 @@ async fn write_history(site: &Site) -> f64 {
         "INSERT OR REPLACE INTO traffic SELECT $1, value ->> 0, $2, 'default', value ->> 1{counts} FROM json_each($3)"
     );
     let series = json!(series()).to_string();
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as i64;
+    let now = tenancy::now();
     let mut rows = 0;
     for (resolution, span) in RESOLUTIONS.iter().zip(HISTORY_SPANS) {
         let step = resolution.step;

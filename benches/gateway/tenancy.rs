@@ -25,7 +25,7 @@ use crate::measure::{median, peak_mebibytes, print_header, quantile};
 const KEYS: i64 = 100_000;
 const TEAMS: i64 = 30;
 
-fn now() -> i64 {
+pub(crate) fn now() -> i64 {
     millis(SystemTime::UNIX_EPOCH.elapsed().unwrap())
 }
 

@@ -116,13 +116,16 @@ impl Redis {
     }
 
     pub fn leases(&self) -> usize {
-        self.ask::<Vec<String>>("KEYS *:leases").len()
+        self.lease_sets().len()
     }
 
     /// The name of each lease at any level, including those that have expired but are not yet removed.
     pub fn lease_names(&self) -> BTreeSet<String> {
-        let sets: Vec<String> = self.ask("KEYS *:leases");
-        sets.iter().flat_map(|set| self.ask::<Vec<String>>(&format!("ZRANGE {set} 0 -1"))).collect()
+        self.lease_sets().iter().flat_map(|set| self.ask::<Vec<String>>(&format!("ZRANGE {set} 0 -1"))).collect()
+    }
+
+    fn lease_sets(&self) -> Vec<String> {
+        self.ask("KEYS *:leases")
     }
 }
 
