@@ -1,20 +1,12 @@
 //! How long the console's pages take with a large fleet and a busy traffic history.
 
-use std::time::Duration;
-
-use futures_util::{StreamExt, stream};
 use llmgw_controller_core::traffic::history::{ALL, BUCKETS, OTHER, RESOLUTIONS, Sums};
-use llmgw_proto::{
-    transport::Address,
-    v1::{AgentMessage, ControlMessage, Heartbeat, agent_message::Kind, agents_client::AgentsClient},
-};
 use llmgw_testkit::{
-    Site, Visitor, managed, until,
+    IdleAgents, Site, Visitor, managed, until,
     virtual_cluster::{hardware, report_of},
 };
 use serde_json::json;
 use sqlx::{AssertSqlSafe, Connection, SqliteConnection, sqlite::SqliteConnectOptions};
-use tonic::Streaming;
 
 use crate::{
     measure::{median, print_header},
@@ -26,7 +18,6 @@ const MODELS: usize = 200;
 const REPLICAS: usize = 5;
 const TEAMS: usize = 1000;
 const LOADS: usize = 21;
-const HEARTBEAT: Duration = Duration::from_secs(5);
 /// How much history is written at each of [`RESOLUTIONS`], in milliseconds: an hour and a day.
 const HISTORY_SPANS: [i64; 2] = [3_600_000, 86_400_000];
 const PAGES: [(&str, &str); 11] = [
@@ -52,7 +43,12 @@ pub(crate) async fn run() {
     let password = site.ctl("accounts create operator@example.com --role operator").await;
     let operator = Visitor::logged_in(&site.gateways[0].client, "operator@example.com", &password).await;
 
-    let _agents = connect_agents(&site).await;
+    let reports = (0..NODES).map(|number| {
+        let name = format!("node-{number}");
+        let fabric = format!("ib-{}", number % 4);
+        report_of(&name, hardware(&name, "H100", 8, &[&fabric]))
+    });
+    let _agents = IdleAgents::connect(&site, reports).await;
     let all_replicas = format!(" of {}<", MODELS * REPLICAS);
     until("the replicas are placed", async || {
         operator.page("/console/fleet").await.replace(',', "").contains(&all_replicas)
@@ -76,25 +72,6 @@ pub(crate) async fn run() {
     let kept_steps: i64 = RESOLUTIONS.iter().map(|resolution| resolution.kept_for / resolution.step).sum();
     let gigabytes = kept_steps as f64 * series().len() as f64 * row_bytes / 1e9;
     println!("\nA row of the history takes {row_bytes:.0} bytes, and a whole history would take {gigabytes:.1} GB.");
-}
-
-/// Each agent reports 8 GPUs, and then only sends heartbeats for as long as its stream is kept.
-async fn connect_agents(site: &Site) -> Vec<Streaming<ControlMessage>> {
-    let controller: Address = site.files.socket("controller").parse().unwrap();
-    let mut client = AgentsClient::new(controller.connect(None).await.unwrap());
-    let mut streams = Vec::new();
-    for number in 0..NODES {
-        let name = format!("node-{number}");
-        let report = report_of(&name, hardware(&name, "H100", 8, &[&format!("ib-{}", number % 4)]));
-        let heartbeats = stream::repeat(()).then(async |()| {
-            tokio::time::sleep(HEARTBEAT).await;
-            Kind::Heartbeat(Heartbeat {})
-        });
-        let messages = stream::iter([Kind::Report(report.into())]).chain(heartbeats);
-        let response = client.attend(messages.map(|kind| AgentMessage { kind: Some(kind) })).await;
-        streams.push(response.unwrap().into_inner());
-    }
-    streams
 }
 
 /// The team and the Model of each row of a time step, when the teams have as many rows as the history keeps.

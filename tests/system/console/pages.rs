@@ -1,13 +1,12 @@
 //! The operators' pages: escaping, large fleets and request lookup.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::collections::BTreeSet;
 
 use futures_util::{StreamExt, stream};
-use llmgw_proto::{
-    transport::Address,
-    v1::{AgentMessage, Heartbeat, agent_message::Kind, agents_client::AgentsClient},
+use llmgw_testkit::{
+    IdleAgents,
+    virtual_cluster::{hardware, report_of},
 };
-use llmgw_testkit::virtual_cluster::{hardware, report_of};
 
 use super::*;
 
@@ -99,21 +98,14 @@ async fn the_fleet_page_maps_a_thousand_nodes_and_draws_them_a_page_at_a_time() 
     let site = Site::start(&resources, &format!("{ENABLED}controller: {{startupGrace: 1s}}"), 1).await;
     let password = site.ctl("accounts create operator@example.com --role operator").await;
     let operator = Visitor::logged_in(&site.gateways[0].client, "operator@example.com", &password).await;
-    let channel = site.files.socket("controller").parse::<Address>().unwrap().connect(None).await.unwrap();
-    let mut agents = Vec::new();
-    for number in 0..1000 {
+    let reports = (0..1000).map(|number| {
         let name = format!("node-{number:04}");
         let fabric = format!("ib-{}", number % 4);
         let mut report = report_of(&name, hardware(&name, "H100", 8, &[&fabric]));
         report.hardware.gpus[0].schedulable = number != 777;
-        let heartbeats =
-            stream::repeat(AgentMessage { kind: Some(Kind::Heartbeat(Heartbeat {})) }).then(async |heartbeat| {
-                tokio::time::sleep(Duration::from_secs(5)).await;
-                heartbeat
-            });
-        let messages = stream::iter([AgentMessage { kind: Some(Kind::Report(report.into())) }]).chain(heartbeats);
-        agents.push(AgentsClient::new(channel.clone()).attend(messages).await.unwrap());
-    }
+        report
+    });
+    let _agents = IdleAgents::connect(&site, reports).await;
     let mut first = String::new();
     until("the replicas are placed", async || {
         first = operator.page("/console/fleet").await;
