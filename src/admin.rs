@@ -36,7 +36,7 @@ pub(crate) async fn start(
     let api = if api.has_routes() { require_admin_token(api) } else { api };
     let router =
         api.route("/healthz", get(async || "ok\n")).route("/readyz", get(readiness)).route("/metrics", get(metrics));
-    tokio::spawn(llmgw_proto::vital::task(axum::serve(listener, router).into_future()));
+    tokio::spawn(llmgw_proto::exit_on_panic::task(axum::serve(listener, router).into_future()));
     Ok(bound)
 }
 

@@ -17,7 +17,7 @@ use llmgw_config::Settings;
 use llmgw_controller::{Controller, Files, StateFile, Store};
 use llmgw_envoy::{Envoy, Sockets};
 use llmgw_epp::Picker;
-use llmgw_proto::{transport::Address, vital};
+use llmgw_proto::{exit_on_panic, transport::Address};
 use prometheus_client::registry::Registry;
 use tempfile::TempDir;
 use tokio_util::sync::CancellationToken;
@@ -74,7 +74,7 @@ pub(crate) async fn run(args: UpArgs, settings: Arc<Settings>) -> Result<()> {
     let stop = CancellationToken::new();
     let console = if settings.console.enabled { Some(bind(&console_address(sockets.path())).await?) } else { None };
     let listener = bind(&address).await?;
-    let controller = tokio::spawn(vital::task(controller.run(listener, console, stop.clone())));
+    let controller = tokio::spawn(exit_on_panic::task(controller.run(listener, console, stop.clone())));
     let gateway = Gateway {
         args,
         settings,

@@ -29,7 +29,7 @@ pub use engine_check::{Finding, check_engines};
 pub use identity::node_name;
 use llmgw_agent_core::engines::UnknownInstall;
 use llmgw_config::Settings;
-use llmgw_proto::{tls::TlsError, transport::Address, vital};
+use llmgw_proto::{exit_on_panic, tls::TlsError, transport::Address};
 pub use pods::{ParserRequest, prepare_pod};
 pub use process::{HUGE_PAGES_VARIABLE, SHIM_COMMAND, is_state_dir, run_shim};
 use prometheus_client::registry::Registry;
@@ -117,15 +117,15 @@ impl Agent {
         let is_in_pod = matches!(options.engines, Engines::Pods(_));
         let driver = Arc::new(Driver::new(options.node_name, options.settings, runtime, cache, records));
         registry.register_collector(Box::new(metrics::Exporter(driver.clone())));
-        tasks.spawn(vital::task(driver.clone().run(is_in_pod)));
+        tasks.spawn(exit_on_panic::task(driver.clone().run(is_in_pod)));
         let pinging = driver.clone();
-        tasks.spawn(vital::task(async move { pinging.pinger.run().await }));
+        tasks.spawn(exit_on_panic::task(async move { pinging.pinger.run().await }));
         Ok(Self { driver, tasks, link: JoinSet::new() })
     }
 
     /// Connects to the controller, and reconnects whenever the stream breaks.
     pub fn connect(&mut self, controller: Address) {
-        self.link.spawn(vital::task(link::stay_connected(self.driver.clone(), controller)));
+        self.link.spawn(exit_on_panic::task(link::stay_connected(self.driver.clone(), controller)));
     }
 
     /// Tells whether it has a stream to the controller.

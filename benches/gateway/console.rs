@@ -2,7 +2,7 @@
 
 use llmgw_controller_core::traffic::history::{ALL, BUCKETS, OTHER, RESOLUTIONS, Sums};
 use llmgw_testkit::{
-    IdleAgents, Site, Visitor, managed, until,
+    ConsoleClient, IdleAgents, Site, managed, until,
     virtual_cluster::{hardware, report_of},
 };
 use serde_json::json;
@@ -41,7 +41,7 @@ pub(crate) async fn run() {
     let site = Site::start(&models, "console: {enabled: true}", 1).await;
     site.ctl("teams create -p org/team-0").await;
     let password = site.ctl("accounts create operator@example.com --role operator").await;
-    let operator = Visitor::logged_in(&site.gateways[0].client, "operator@example.com", &password).await;
+    let operator = ConsoleClient::logged_in(&site.gateways[0].client, "operator@example.com", &password).await;
 
     let reports = (0..NODES).map(|number| {
         let name = format!("node-{number}");

@@ -250,7 +250,7 @@ async fn agent(controller: Address, tls: Tls, name: String, route_delays: Arc<Mu
                     Command::Drain(replica) => set_state(&replica, ShardState::Draining),
                     Command::Stop(replica) => set_state(&replica, ShardState::Stopped),
                     Command::Forget(replica) => report.shards.retain(|shard| shard.replica.id != replica),
-                    Command::Doubt(_) | Command::Pin { .. } | Command::Ping(_) => {}
+                    Command::Suspect(_) | Command::Pin { .. } | Command::Ping(_) => {}
                 }
                 report.commands_handled += 1;
             }

@@ -202,9 +202,8 @@ pub(crate) async fn write_backup(site: &Site, keys: i64) {
     let empty = site.ctl("backup -").await;
     let mut lines = Vec::from_iter(empty.lines().take(2).map(String::from));
     for Scope { id, parent, path, limits, secrets, .. } in tree(keys) {
-        let hex = |secret: &Secret| String::from_iter(secret.hash.iter().map(|byte| format!("{byte:02x}")));
-        let secrets =
-            Vec::from_iter(secrets.iter().map(|secret| json!({"sha256": hex(secret), "prefix": secret.prefix})));
+        let describe = |secret: &Secret| json!({"sha256": hex::encode(secret.hash), "prefix": secret.prefix});
+        let secrets = Vec::from_iter(secrets.iter().map(describe));
         lines.push(
             json!([
                 id,

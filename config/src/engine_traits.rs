@@ -12,13 +12,25 @@ pub struct EngineTraits {
     /// The engine is part of llmgw's own binary, and so needs no image.
     pub is_built_in: bool,
     pub weights: WeightsFormat,
+    /// Which layout it loads from a repository that has Mistral's consolidated weights beside the usual shards.
+    pub consolidated_weights: ConsolidatedWeights,
+    /// The lowest compute capability, as major and minor, on which it runs FP8. `None` if it has neither
+    /// `--quantization` nor `--dtype`.
+    pub min_fp8_capability: Option<(u32, u32)>,
     pub runs_on_several_nodes: bool,
+    pub runs_under_ray: bool,
+    /// The flag that makes its `serve` subcommand list all of its flags.
+    pub serve_help_flag: &'static str,
     /// The engine accepts a prefix of a flag's name, as Python's argparse does.
     pub accepts_abbreviated_flags: bool,
     /// The spellings of the flag that sets its batch size, if it has one. llmgw uses the first.
     pub slot_flags: &'static [&'static str],
     /// The batch size applies to each data-parallel rank, and not to all of them together.
     pub has_slots_per_rank: bool,
+    /// The flags that make its data-parallel ranks share one copy's GPUs.
+    pub dp_attention_flags: &'static [&'static str],
+    /// The spellings of the flag that multiplies its workers for context parallelism.
+    pub context_parallel_flags: &'static [&'static str],
     /// Which names the engine uses for its tool call and reasoning parsers, or `None` if it needs no parsers.
     pub parser_names: Option<ParserNames>,
 
@@ -67,6 +79,14 @@ pub enum WeightsFormat {
     GgufFile,
     /// It loads none.
     Unneeded,
+}
+
+/// When an engine loads `consolidated.safetensors`, unless a flag chooses the layout.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ConsolidatedWeights {
+    Always,
+    /// Only if the source contains one of these names.
+    OnlyFor(&'static [&'static str]),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -123,10 +143,16 @@ pub(crate) const VLLM: EngineTraits = EngineTraits {
     name: "vllm",
     is_built_in: false,
     weights: WeightsFormat::Directory,
+    consolidated_weights: ConsolidatedWeights::Always,
+    min_fp8_capability: Some((7, 5)),
     runs_on_several_nodes: true,
+    runs_under_ray: true,
+    serve_help_flag: "--help=all",
     accepts_abbreviated_flags: true,
     slot_flags: &["--max-num-seqs"],
     has_slots_per_rank: true,
+    dp_attention_flags: &[],
+    context_parallel_flags: &["--prefill-context-parallel-size", "-pcp"],
     parser_names: Some(ParserNames::Vllm),
     health_path: "/health",
     version_paths: &["/version"],
@@ -153,10 +179,16 @@ pub(crate) const SGLANG: EngineTraits = EngineTraits {
     name: "sglang",
     is_built_in: false,
     weights: WeightsFormat::Directory,
+    consolidated_weights: ConsolidatedWeights::OnlyFor(&["mistral-large-3", "mistral-small-4", "leanstral"]),
+    min_fp8_capability: Some((8, 0)),
     runs_on_several_nodes: true,
+    runs_under_ray: false,
+    serve_help_flag: "--help",
     accepts_abbreviated_flags: true,
     slot_flags: &["--max-running-requests"],
     has_slots_per_rank: false,
+    dp_attention_flags: &["--enable-dp-attention"],
+    context_parallel_flags: &[],
     parser_names: Some(ParserNames::Sglang),
     // Its /health generates a token, and takes a second over it.
     health_path: "/ready",
@@ -185,10 +217,16 @@ pub(crate) const LLAMACPP: EngineTraits = EngineTraits {
     name: "llamacpp",
     is_built_in: false,
     weights: WeightsFormat::GgufFile,
+    consolidated_weights: ConsolidatedWeights::Always,
+    min_fp8_capability: None,
     runs_on_several_nodes: false,
+    runs_under_ray: false,
+    serve_help_flag: "--help",
     accepts_abbreviated_flags: false,
     slot_flags: &["--parallel", "-np"],
     has_slots_per_rank: false,
+    dp_attention_flags: &[],
+    context_parallel_flags: &[],
     parser_names: None,
     health_path: "/health",
     version_paths: &["/props"],
@@ -217,9 +255,13 @@ pub(crate) const SIM: EngineTraits = EngineTraits {
     name: "sim",
     is_built_in: true,
     weights: WeightsFormat::Unneeded,
+    min_fp8_capability: None,
+    runs_under_ray: false,
+    serve_help_flag: "--help",
     accepts_abbreviated_flags: false,
     slot_flags: &["--slots"],
     has_slots_per_rank: false,
+    context_parallel_flags: &[],
     parser_names: None,
     ..VLLM
 };

@@ -6,7 +6,7 @@ use axum::{Extension, Router, middleware::from_fn_with_state};
 use llmgw_controller_core::{
     AdminError, Cordon, DrainPreview, Fleet,
     api::{DrainQuery, Empty, LogQuery, PreviewQuery, endpoints, openapi},
-    tenancy::Note,
+    tenancy::AuditEvent,
     views::PlacementView,
 };
 use serde_json::json;
@@ -68,14 +68,14 @@ async fn command(
     action: &'static str,
     act: fn(&mut Fleet, &str) -> Result<(), AdminError>,
 ) -> Result<Empty, ApiError> {
-    let note = Note::new(action, &call.name, json!({}));
-    change(&call.hub, call.actor.name(), note, |fleet| act(fleet, &call.name)).await
+    let event = AuditEvent::new(action, &call.name, json!({}));
+    change(&call.hub, call.actor.name(), event, |fleet| act(fleet, &call.name)).await
 }
 
 async fn drain(ApiCall { hub, actor, name, input }: ApiCall<DrainQuery>) -> Result<Empty, ApiError> {
     let cordon = if input.force { Cordon::Forced } else { Cordon::Draining };
     let detail = if input.force { json!({"force": true}) } else { json!({}) };
-    change(&hub, actor.name(), Note::new("node.drain", &name, detail), |fleet| fleet.cordon(&name, cordon)).await
+    change(&hub, actor.name(), AuditEvent::new("node.drain", &name, detail), |fleet| fleet.cordon(&name, cordon)).await
 }
 
 async fn preview(ApiCall { hub, name, input, .. }: ApiCall<PreviewQuery>) -> Result<DrainPreview, ApiError> {

@@ -6,7 +6,7 @@ use axum::extract::{Query, State, rejection::QueryRejection};
 use llmgw_controller_core::{
     AdminError, Fleet,
     api::{Empty, LogPage, LogQuery},
-    tenancy::Note,
+    tenancy::AuditEvent,
 };
 use llmgw_proto::v1::ReadLogs;
 use tokio::time::timeout;
@@ -19,15 +19,15 @@ const DEFAULT_TAIL: u32 = 200;
 pub(crate) type Params<T> = Result<Query<T>, QueryRejection>;
 pub(crate) type Shared = State<Arc<Hub>>;
 
-/// Changes the fleet, and returns only once the change would survive a restart. `note` is its entry in the audit log.
+/// Changes the fleet, and returns only once the change would survive a restart. `event` is its entry in the audit log.
 pub(crate) async fn change(
     hub: &Hub,
     actor: &str,
-    note: Note,
+    event: AuditEvent,
     act: impl FnOnce(&mut Fleet) -> Result<(), AdminError>,
 ) -> Result<Empty, ApiError> {
     hub.change(|fleet, _| act(fleet))?;
-    hub.tenants.fleet_audit.add(actor, note);
+    hub.tenants.fleet_audit.add(actor, event);
     hub.save().await?;
     hub.tenants.fleet_audit.flush().await;
     Ok(Empty {})

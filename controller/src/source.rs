@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use llmgw_controller_core::{Catalog, tenancy::Note};
+use llmgw_controller_core::{Catalog, tenancy::AuditEvent};
 use prometheus_client::metrics::gauge::Gauge;
 use serde_json::json;
 
@@ -32,8 +32,8 @@ pub(crate) async fn follow(mut source: impl Source, hub: &Hub, on_change: impl F
     loop {
         source.changed().await;
         let catalog = source.catalog();
-        for note in audit_notes(&before, &catalog) {
-            hub.tenants.fleet_audit.add(ACTOR, note);
+        for event in audit_events_between(&before, &catalog) {
+            hub.tenants.fleet_audit.add(ACTOR, event);
         }
         on_change(&catalog);
         before.clone_from(&catalog);
@@ -41,24 +41,24 @@ pub(crate) async fn follow(mut source: impl Source, hub: &Hub, on_change: impl F
     }
 }
 
-fn audit_notes(before: &Catalog, after: &Catalog) -> Vec<Note> {
+fn audit_events_between(before: &Catalog, after: &Catalog) -> Vec<AuditEvent> {
     let models = differences("model", &before.models, &after.models, |model| &model.name);
     let mut pools = differences("pool", &before.pools, &after.pools, |pool| &pool.name);
-    pools.retain(|note| !after.rejected_pools.contains(&note.subject));
+    pools.retain(|event| !after.rejected_pools.contains(&event.subject));
     [models, pools].concat()
 }
 
-fn differences<T: PartialEq>(kind: &str, before: &[T], after: &[T], name_of: fn(&T) -> &str) -> Vec<Note> {
-    let note = |verb, name: &str| Note::new(format!("{kind}.{verb}"), name, json!({}));
+fn differences<T: PartialEq>(kind: &str, before: &[T], after: &[T], name_of: fn(&T) -> &str) -> Vec<AuditEvent> {
+    let event = |verb, name: &str| AuditEvent::new(format!("{kind}.{verb}"), name, json!({}));
     let mut gone = BTreeMap::from_iter(before.iter().map(|old| (name_of(old), old)));
-    let mut notes = Vec::new();
+    let mut audit_events = Vec::new();
     for new in after {
         match gone.remove(name_of(new)) {
-            None => notes.push(note("create", name_of(new))),
-            Some(old) if old != new => notes.push(note("update", name_of(new))),
+            None => audit_events.push(event("create", name_of(new))),
+            Some(old) if old != new => audit_events.push(event("update", name_of(new))),
             Some(_) => {}
         }
     }
-    notes.extend(gone.into_keys().map(|name| note("delete", name)));
-    notes
+    audit_events.extend(gone.into_keys().map(|name| event("delete", name)));
+    audit_events
 }

@@ -40,7 +40,7 @@ impl History {
         let mut records = self.records.lock();
         records.push_back(record);
         // The evicted record is freed only after the lock has been released.
-        let _oldest = (records.len() > self.capacity).then(|| records.pop_front());
+        let _oldest = if records.len() > self.capacity { records.pop_front() } else { None };
         drop(records);
     }
 

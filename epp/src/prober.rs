@@ -9,7 +9,7 @@ use llmgw_epp_core::{
     dispatch::{Probe, ReplicaId, ReplicaSpec},
     scrape::{self, MissingMetric, NO_METRICS, Scrape},
 };
-use llmgw_proto::vital;
+use llmgw_proto::exit_on_panic;
 use tokio::{sync::Notify, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
@@ -53,8 +53,9 @@ impl Probers {
         let mut old = std::mem::take(&mut self.feeds);
         for replica in replicas.iter().filter(|replica| replica.spec.has_kv_events) {
             let follow = || kv_feed::follow(self.hub.clone(), replica.id, replica.spec.clone());
-            let task =
-                old.remove(&replica.id).unwrap_or_else(|| AbortOnDropHandle::new(tokio::spawn(vital::task(follow()))));
+            let task = old
+                .remove(&replica.id)
+                .unwrap_or_else(|| AbortOnDropHandle::new(tokio::spawn(exit_on_panic::task(follow()))));
             self.feeds.insert(replica.id, task);
         }
         let mut old = std::mem::take(&mut self.running);
@@ -63,7 +64,7 @@ impl Probers {
             let task = old.remove(&replica.id).unwrap_or_else(|| {
                 let wanted = wakers.entry(replica.id).or_default().clone();
                 let prober = Prober { hub: self.hub.clone(), id: replica.id, spec: replica.spec };
-                AbortOnDropHandle::new(tokio::spawn(vital::task(prober.run(wanted))))
+                AbortOnDropHandle::new(tokio::spawn(exit_on_panic::task(prober.run(wanted))))
             });
             self.running.insert(replica.id, task);
         }

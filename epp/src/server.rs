@@ -10,10 +10,10 @@ use envoy_types::pb::envoy::service::{
 use llmgw_proto::{
     duplex,
     envoy::PROCESS,
+    exit_on_panic,
     tls::Acceptor,
     transport::{Connection, Listener},
     v1::drain_server::DrainServer,
-    vital,
 };
 use tokio::{
     sync::{mpsc, watch},
@@ -99,7 +99,7 @@ impl Server {
         let cut = self.cut.clone();
         let connections = self.connections.clone();
         std::thread::Builder::new().name("picker".into()).spawn(move || {
-            let _vital = vital::Guard;
+            let _exit_on_panic = exit_on_panic::Guard;
             runtime.block_on(async {
                 while let Some(connection) = accepted.recv().await {
                     let services = services.clone();

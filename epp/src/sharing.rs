@@ -82,6 +82,7 @@ async fn exchange(
 impl PeerStream {
     async fn open(settings: &Redis, attempt: usize) -> Result<Self, RedisConnectionError> {
         let connection = RedisConnection::open(settings, attempt).await?;
+        // Pickers of different releases share this key during an upgrade, so its name cannot change.
         let key = format!("{}:bulletins", settings.key_prefix);
         let find_newest = redis::cmd("XREVRANGE").arg(&key).arg(&["+", "-", "COUNT", "1"]).take();
         let mut stream = Self { connection, key, time_limit: settings.timeout, last_read: "0-0".into() };

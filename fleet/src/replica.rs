@@ -126,16 +126,13 @@ impl Workload {
 
     /// The GPUs that a replica needs. SGLang's data-parallel attention shares those of one copy.
     pub fn gpus_needed(&self) -> u32 {
-        let shares_gpus = self.engine == EngineKind::Sglang && self.arguments().has_any(&["--enable-dp-attention"]);
+        let shares_gpus = self.arguments().has_any(self.engine.traits().dp_attention_flags);
         self.workers().saturating_mul(if shares_gpus { 1 } else { self.data_parallel() })
     }
 
     /// The workers of one copy of the model, each of which takes a GPU.
     pub fn workers(&self) -> u32 {
-        let context_parallel = match self.engine {
-            EngineKind::Vllm => self.size_in(&["--prefill-context-parallel-size", "-pcp"]),
-            _ => 1,
-        };
+        let context_parallel = self.size_in(self.engine.traits().context_parallel_flags);
         (self.tp * self.pp).saturating_mul(context_parallel)
     }
 

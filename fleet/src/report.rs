@@ -26,7 +26,7 @@ pub enum Command {
         leader_address: Option<IpAddr>,
     },
     /// Another shard's agent has fallen silent, so watch this engine more closely for a while.
-    Doubt(String),
+    Suspect(String),
     /// The replica's route has been withdrawn. The engine keeps running.
     Drain(String),
     Stop(String),

@@ -114,7 +114,7 @@ fn topology_error(workload: &Workload) -> Option<(&'static str, String)> {
         EngineKind::Sglang if nodes > 1 && fills_gpus && ranks < gpus => {
             ("nodes", "must be 1 for SGLang's `--dp-size`; raise `replicas` instead")
         }
-        _ if workload.launch_mode == LaunchMode::Ray && (engine != EngineKind::Vllm || !has_gpus) => {
+        _ if workload.launch_mode == LaunchMode::Ray && (!engine.traits().runs_under_ray || !has_gpus) => {
             ("launchMode", "can be `ray` only for vLLM on GPUs")
         }
         _ if !has_gpus && gpus_per_node > 0 => ("gpusPerNode", "needs a `gpuClass`"),
@@ -151,11 +151,8 @@ fn arg_error(workload: &Workload, arg: &str) -> Option<String> {
 pub fn fit(workload: &Workload, capability: Option<Capability>) -> Result<Option<String>, String> {
     let Some(capability) = capability else { return Ok(None) };
     let engine = workload.engine;
-    let least_for_fp8 = match engine {
-        EngineKind::Vllm => Capability(7, 5),
-        EngineKind::Sglang => Capability(8, 0),
-        EngineKind::Llamacpp | EngineKind::Sim => return Ok(None),
-    };
+    let Some((major, minor)) = engine.traits().min_fp8_capability else { return Ok(None) };
+    let least_for_fp8 = Capability(major, minor);
     let lacks = |what: &str, least: Capability| {
         Err(format!("{what} on {engine} needs compute capability {least}, and the GPU has {capability}"))
     };

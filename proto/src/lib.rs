@@ -8,10 +8,10 @@ mod convert;
 mod cork;
 pub mod duplex;
 pub mod envoy;
+pub mod exit_on_panic;
 mod reconnect;
 pub mod tls;
 pub mod transport;
-pub mod vital;
 
 pub use reconnect::Reconnect;
 

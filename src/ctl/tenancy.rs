@@ -8,7 +8,7 @@ use llmgw_controller_core::{
         ApplyRequest, ChangeReport, DeleteQuery, Endpoint, GatewayQuery, ImportRequest, LimitsPatch, LimitsView,
         NewScope, PathQuery, RotateRequest, ScopeQuery, ScopeView, TopUpRequest, TopUpView, endpoints,
     },
-    tenancy::{Delivery, GatewayView, Note},
+    tenancy::{AuditEvent, Delivery, GatewayView},
 };
 use llmgw_tenancy::{
     Level, Limits, Path, TokenRule, millis,
@@ -282,7 +282,7 @@ fn describe_report(report: &ChangeReport) -> String {
     }
 }
 
-fn describe_change(change: &Note) -> String {
+fn describe_change(change: &AuditEvent) -> String {
     let action = show(&change.action);
     let (level, verb) = action.split_once('.').unwrap_or_default();
     let done = match verb {

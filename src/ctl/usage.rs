@@ -101,3 +101,36 @@ fn print(response: &impl Serialize, rows: &[impl Serialize], columns: &[&str], f
     };
     Ok(io::stdout().write_all(text.as_bytes())?)
 }
+
+#[cfg(test)]
+mod tests {
+    use llmgw_controller_core::api::{AuditEntry, RequestRecord, UsageRow};
+    use schemars::{JsonSchema, schema_for};
+
+    use super::*;
+
+    fn assert_are_fields_of<T: JsonSchema>(columns: &[&str]) {
+        let schema = json!(schema_for!(T));
+        for column in columns {
+            assert!(schema["properties"].get(column).is_some(), "{} has no field {column}", T::schema_name());
+        }
+    }
+
+    #[test]
+    fn every_column_names_a_field_of_its_row() {
+        assert_are_fields_of::<RequestRecord>(USAGE_RECORD_COLUMNS);
+        assert_are_fields_of::<RequestRecord>(REQUEST_COLUMNS);
+        assert_are_fields_of::<AuditEntry>(AUDIT_COLUMNS);
+        for (_, level) in LEVELS {
+            let query = ReportQuery {
+                level: Some(level),
+                period: Some(Interval::Day),
+                by_model: true,
+                by_user: true,
+                by_tag: true,
+                ..ReportQuery::default()
+            };
+            assert_are_fields_of::<UsageRow>(&query.usage_columns());
+        }
+    }
+}

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use llmgw_testkit::{Client, Origin, Visitor, resource, tools};
+use llmgw_testkit::{Client, ConsoleClient, Origin, resource, tools};
 use serde_json::{Value, json};
 use tokio::{io::AsyncWriteExt, process::Command};
 
@@ -173,12 +173,12 @@ pub(crate) async fn new_key(limits: &str) -> (String, String) {
 }
 
 /// An operator in the team of [`new_key`], who is logged in through the gateway's Service.
-pub(crate) async fn new_operator() -> Visitor {
+pub(crate) async fn new_operator() -> ConsoleClient {
     let email = format!("{:x}@example.com", SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos());
     let password = ctl(&format!("accounts create {email} --role operator --team tests/a")).await;
     let client = Client::new(service_address().await);
     until("the console answers", async || client.get("/").await.is_ok_and(|response| response.status == 200)).await;
-    Visitor::logged_in(&client, &email, &password).await
+    ConsoleClient::logged_in(&client, &email, &password).await
 }
 
 /// The image of the installed release.

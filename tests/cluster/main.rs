@@ -1,4 +1,7 @@
-//! The chart on a real cluster of three nodes, with simulated GPUs and engines. The tests share it, so they run one at a time.
+//! The chart on a real cluster of three nodes, with simulated GPUs and engines. The tests share it, so they run one at a
+//! time.
+//!
+//! Begin with `kubectl.rs`, which has the helpers that every test uses. Each other module tests one topic.
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "helpers fail as tests do")]
 

@@ -1,6 +1,6 @@
 //! Budget warnings, top-ups, and limits that are observed but not enforced.
 
-use llmgw_testkit::{Admin, Mock, Redis, Sim, Site, Visitor, model, tools, until};
+use llmgw_testkit::{Admin, ConsoleClient, Mock, Redis, Sim, Site, model, tools, until};
 use serde_json::{Value, json};
 
 use crate::{FAST, assert_error, chat, redis_settings};
@@ -38,7 +38,7 @@ async fn a_budget_warns_once_at_each_threshold_and_a_top_up_expires() {
     assert_eq!(spend(&site, 1).await.header(WARNING), "team monthly 80%");
     assert_eq!(site.gateways[0].admin.metric("llmgw_team_budget_used_ratio", &["acme/a", "month"]).await, 0.8);
     let password = site.ctl("accounts create member@example.com --team acme/a").await;
-    let member = Visitor::logged_in(&site.gateways[0].client, "member@example.com", &password).await;
+    let member = ConsoleClient::logged_in(&site.gateways[0].client, "member@example.com", &password).await;
     assert!(member.page("/console/keys").await.contains("The team acme/a has spent 80% of its monthly budget."));
 
     site.restart_controller().await;

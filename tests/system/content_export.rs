@@ -1,6 +1,6 @@
 //! Exporting prompts and completions as OpenTelemetry events.
 
-use llmgw_testkit::{Mock, Sim, Site, Visitor, model};
+use llmgw_testkit::{ConsoleClient, Mock, Sim, Site, model};
 use opentelemetry_proto::tonic::{
     collector::{logs::v1::ExportLogsServiceRequest, trace::v1::ExportTraceServiceRequest},
     common::v1::{KeyValue, any_value},
@@ -41,7 +41,7 @@ async fn only_teams_that_opt_in_are_exported_and_a_hung_collector_blocks_no_requ
     let as_logs = site.key("acme/b/p/k").await;
     let private = site.key("acme/c/p/k").await;
     let password = site.ctl("accounts create member@example.com --team acme/a").await;
-    let member = Visitor::logged_in(&gateway.client, "member@example.com", &password).await;
+    let member = ConsoleClient::logged_in(&gateway.client, "member@example.com", &password).await;
     for page in ["/console/keys", "/chat"] {
         assert!(member.page(page).await.contains("answers of the team acme/a are exported"), "{page}");
     }

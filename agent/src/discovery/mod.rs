@@ -63,7 +63,7 @@ impl Discovery {
     pub(crate) fn start(node: String, settings: Arc<Settings>, is_in_pod: bool) -> Self {
         let (sender, mut requests) = mpsc::channel::<Reply>(1);
         std::thread::spawn(move || {
-            let _vital = llmgw_proto::vital::Guard;
+            let _exit_on_panic = llmgw_proto::exit_on_panic::Guard;
             let library = std::cell::OnceCell::new();
             let xids = XidFile::open(settings.agent.weights.directory.as_deref());
             let mut driver = NvmlProbe::new(&library, &settings.agent.gpus.driver_roots, xids);

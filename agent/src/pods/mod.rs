@@ -389,7 +389,7 @@ fn watch(pods: Api<Pod>, which: watcher::Config, tasks: &mut JoinSet<()>) -> ref
         pod.metadata.managed_fields = None;
     });
     let mut changes = changes.reflect(writer).boxed();
-    tasks.spawn(llmgw_proto::vital::task(async move {
+    tasks.spawn(llmgw_proto::exit_on_panic::task(async move {
         while let Some(change) = changes.next().await {
             if let Err(error) = change {
                 warn!(%error, "the watch of engine pods failed; trying again");

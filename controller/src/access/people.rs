@@ -115,7 +115,7 @@ async fn follow_groups(hub: &Hub) -> Result<(), RegistryError> {
     let follow = |editor: &mut Editor<'_>| Ok(sign_on::follow_groups(editor, groups_of));
     let (problems, change) = tenants.dry_run_edit(follow)?;
     hub.task_failures.set_all(TaskFailureKind::Account, problems);
-    if !change.notes.is_empty() {
+    if !change.audit_events.is_empty() {
         tenants.edit_without_waiting(ACTOR, follow).await?;
     }
 

@@ -54,7 +54,7 @@ impl Reconciler {
             let ((), planned) = tenants.dry_run_edit(change)?;
             if planned.withdraws() && !may_withdraw {
                 is_complete = false;
-            } else if !planned.notes.is_empty() {
+            } else if !planned.audit_events.is_empty() {
                 tenants.edit_without_waiting(ACTOR, change).await?;
             }
             Ok::<_, RegistryError>(())

@@ -15,7 +15,7 @@ use llmgw_controller_core::{
     BenchEngine, BenchTarget, Readiness,
     api::{BenchmarkProgress, BenchmarkRequest, BenchmarkUpdate},
     capacity::{Measurement, Ramp, Sample, Shape, Step},
-    tenancy::Note,
+    tenancy::AuditEvent,
     views::BenchmarkView,
 };
 use llmgw_load::closed_loop::{Load, Round, Timing};
@@ -53,7 +53,9 @@ pub(super) async fn run(
     check(&request).map_err(ApiError::Invalid)?;
     let target = hub
         .change(|fleet, now| fleet.begin_bench(&model, request.profile.as_deref(), request.replica.as_deref(), now))?;
-    hub.tenants.fleet_audit.add(actor.name(), Note::new("benchmark.run", &model, json!({"replica": target.replica})));
+    hub.tenants
+        .fleet_audit
+        .add(actor.name(), AuditEvent::new("benchmark.run", &model, json!({"replica": target.replica})));
     let run = Run {
         hub,
         model,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use axum::Router;
 use llmgw_controller_core::{
     api::{Empty, List, PlanQuery, ProfileQuery, endpoints},
-    tenancy::Note,
+    tenancy::AuditEvent,
     views::{BenchmarkView, PlanView},
 };
 use serde_json::json;
@@ -34,13 +34,13 @@ async fn list(call: ApiCall) -> Result<List<BenchmarkView>, ApiError> {
 }
 
 async fn apply(ApiCall { hub, actor, name, input }: ApiCall<ProfileQuery>) -> Result<Empty, ApiError> {
-    let note = Note::new("benchmark.apply", &name, json!({"profile": input.profile}));
-    change(&hub, actor.name(), note, |fleet| fleet.apply_measurement(&name, input.profile.as_deref())).await
+    let event = AuditEvent::new("benchmark.apply", &name, json!({"profile": input.profile}));
+    change(&hub, actor.name(), event, |fleet| fleet.apply_measurement(&name, input.profile.as_deref())).await
 }
 
 async fn forget(ApiCall { hub, actor, name, input }: ApiCall<ProfileQuery>) -> Result<Empty, ApiError> {
-    let note = Note::new("benchmark.forget", &name, json!({"profile": input.profile}));
-    change(&hub, actor.name(), note, |fleet| fleet.forget_measurement(&name, input.profile.as_deref())).await
+    let event = AuditEvent::new("benchmark.forget", &name, json!({"profile": input.profile}));
+    change(&hub, actor.name(), event, |fleet| fleet.forget_measurement(&name, input.profile.as_deref())).await
 }
 
 async fn plan(ApiCall { hub, name, input, .. }: ApiCall<PlanQuery>) -> Result<PlanView, ApiError> {

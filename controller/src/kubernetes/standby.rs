@@ -50,11 +50,9 @@ impl Standby {
     /// changes.
     pub(super) fn proxy_connection(&self, connection: Connection, port: u16) {
         let mut leader = self.leader.clone();
-        let (Some(address), Some(caller), Ok(permit)) =
-            (*leader.borrow_and_update(), connection.into_tcp(), self.permits.clone().try_acquire_owned())
-        else {
-            return;
-        };
+        let Some(address) = *leader.borrow_and_update() else { return };
+        let Some(caller) = connection.into_tcp() else { return };
+        let Ok(permit) = self.permits.clone().try_acquire_owned() else { return };
         tokio::spawn(async move {
             let splice = async {
                 let mut onward = TcpStream::connect((address, port)).await?;

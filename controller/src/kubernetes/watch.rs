@@ -35,7 +35,7 @@ where
     let events = watcher::watcher(api, config).default_backoff().filter_map(move |event| {
         std::future::ready(event.inspect_err(|error| warn!(path, %error, "a watch failed; trying again")).ok())
     });
-    tasks.spawn(llmgw_proto::vital::task(follow(events, keep, sender)));
+    tasks.spawn(llmgw_proto::exit_on_panic::task(follow(events, keep, sender)));
     let _ = receiver.changed().await;
     receiver
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use llmgw_controller_core::tenancy::{Note, StoreHistory};
+use llmgw_controller_core::tenancy::{AuditEvent, StoreHistory};
 use llmgw_tenancy::{Millis, StoreVersion};
 use serde_json::{Value, json};
 use sqlx::AnyConnection;
@@ -17,9 +17,9 @@ const KNOWN_UNTIL: &str = "knownUntil";
 
 /// Builds the audit entry for such an action. It records that all withdrawals of access up to `known_until` have been
 /// carried over.
-pub(crate) fn store_note(action: &str, known_until: Millis, mut detail: Value) -> Note {
+pub(crate) fn store_event(action: &str, known_until: Millis, mut detail: Value) -> AuditEvent {
     detail[KNOWN_UNTIL] = json!(known_until);
-    Note::new(action, "", detail)
+    AuditEvent::new(action, "", detail)
 }
 
 impl Store {
@@ -38,10 +38,10 @@ impl Store {
         if lineage.has_scopes && lineage.has_gateways_change {
             return Ok(lineage);
         }
-        let notes = sqlx::query_as("SELECT action, at, detail FROM audit WHERE action IN ($1, $2, $3)");
-        let notes: Vec<(String, Millis, String)> =
-            notes.bind(RESTORE).bind(INIT).bind(RECOVER).fetch_all(&mut *snapshot).await?;
-        for (action, at, detail) in notes {
+        let audit_events = sqlx::query_as("SELECT action, at, detail FROM audit WHERE action IN ($1, $2, $3)");
+        let audit_events: Vec<(String, Millis, String)> =
+            audit_events.bind(RESTORE).bind(INIT).bind(RECOVER).fetch_all(&mut *snapshot).await?;
+        for (action, at, detail) in audit_events {
             let detail: Value = serde_json::from_str(&detail).unwrap_or_default();
             lineage.known_until = lineage.known_until.max(detail[KNOWN_UNTIL].as_i64().unwrap_or(0));
             lineage.replaced_at = lineage.replaced_at.max((action != RECOVER).then_some(at));

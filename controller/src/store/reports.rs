@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use llmgw_controller_core::{
     api::{AuditEntry, Interval, Timestamp},
-    tenancy::Note,
+    tenancy::AuditEvent,
 };
 use llmgw_tenancy::{Level, Millis, Path, Period};
 
@@ -134,21 +134,21 @@ impl Store {
     pub(crate) async fn add_audit_without_teams(
         &self,
         actor: &str,
-        notes: &[Note],
+        audit_events: &[AuditEvent],
         now: Millis,
     ) -> Result<(), StoreError> {
-        let row = |note: &Note| {
+        let row = |event: &AuditEvent| {
             [
                 now.into(),
                 actor.into(),
-                (&*note.action).into(),
-                (&*note.subject).into(),
-                Cell::from(&*note.detail.to_string()),
+                (&*event.action).into(),
+                (&*event.subject).into(),
+                Cell::from(&*event.detail.to_string()),
             ]
         };
         let columns = ["at", "actor", "action", "subject", "detail"];
         let mut transaction = self.begin().await?;
-        insert(&mut transaction, "early_audit", &columns, notes.iter().flat_map(row).collect(), "").await?;
+        insert(&mut transaction, "early_audit", &columns, audit_events.iter().flat_map(row).collect(), "").await?;
         Ok(transaction.commit().await?)
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use llmgw_controller_core::tenancy::{Change, Entry, Groups, Link, Note, SecretName, Tree};
+use llmgw_controller_core::tenancy::{AuditEvent, Change, Entry, Groups, Link, SecretName, Tree};
 use llmgw_tenancy::{Millis, Owner, Scope, ScopeId, Secret, StoreVersion, TokenRule, TopUp, secret::Hash};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -109,7 +109,7 @@ pub(super) async fn write(
     for account in &change.accounts {
         accounts::write(connection, account).await?;
     }
-    audit(connection, &change.notes, version.revision, actor, version.changed_at).await
+    audit(connection, &change.audit_events, version.revision, actor, version.changed_at).await
 }
 
 pub(super) async fn revision(connection: &mut AnyConnection) -> Result<i64, StoreError> {
@@ -130,16 +130,16 @@ pub(super) async fn tree(connection: &mut AnyConnection) -> Result<Tree, StoreEr
 
 async fn audit(
     connection: &mut AnyConnection,
-    notes: &[Note],
+    audit_events: &[AuditEvent],
     revision: i64,
     actor: &str,
     now: Millis,
 ) -> Result<(), StoreError> {
-    let row = |(step, note): (i64, &Note)| {
-        let texts = [actor, &note.action, &note.subject, &note.detail.to_string()].map(Cell::from);
+    let row = |(step, event): (i64, &AuditEvent)| {
+        let texts = [actor, &event.action, &event.subject, &event.detail.to_string()].map(Cell::from);
         [revision, step, now].map(Cell::from).into_iter().chain(texts)
     };
-    AUDIT.insert(connection, (0..).zip(notes).flat_map(row).collect(), "").await
+    AUDIT.insert(connection, (0..).zip(audit_events).flat_map(row).collect(), "").await
 }
 
 fn cells_of(Entry { scope, created_at, deleted_at, link, groups, delivered_in }: &Entry) -> [Cell; 9] {

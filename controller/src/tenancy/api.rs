@@ -8,7 +8,7 @@ use llmgw_controller_core::{
         ApplyRequest, ChangeReport, DeleteQuery, Empty, GatewayQuery, ImportRequest, LimitsPatch, LimitsView, List,
         NewScope, PathQuery, RotateRequest, ScopeQuery, ScopeView, Timestamp, TopUpRequest, endpoints,
     },
-    tenancy::{self, Account, Delivery, GatewayView, Issued, Note, TenancyError},
+    tenancy::{self, Account, AuditEvent, Delivery, GatewayView, Issued, TenancyError},
 };
 use llmgw_tenancy::{Level, Limits, Path, Period, TopUp};
 use serde_json::json;
@@ -205,7 +205,7 @@ async fn forget_gateway(ApiCall { hub, actor, input, .. }: ApiCall<GatewayQuery>
     if !is_forgotten {
         return Err(ApiError::UnknownGateway(name));
     }
-    hub.tenants.fleet_audit.add(actor.name(), Note::new("gateway.forget", name, json!({})));
+    hub.tenants.fleet_audit.add(actor.name(), AuditEvent::new("gateway.forget", name, json!({})));
     hub.tenants.fleet_audit.flush().await;
     Ok(Empty {})
 }

@@ -99,5 +99,5 @@ pub(super) fn change_report(edited: EditOutcome, mut warnings: Vec<String>) -> C
         format!("the gateway {name} is stopped; if it starts soon without the controller, it has its older keys")
     }));
     let unconfirmed_gateways = unconfirmed.into_iter().map(|gateway| gateway.name).collect();
-    ChangeReport { changes: edited.notes, warnings, unconfirmed_gateways, ..ChangeReport::default() }
+    ChangeReport { changes: edited.audit_events, warnings, unconfirmed_gateways, ..ChangeReport::default() }
 }

@@ -108,7 +108,9 @@ impl Wait<'_> {
                 .inspect_err(|_| dispatcher.release_bytes(bytes))
         })?;
         self.cx.lease = Some(Lease::new(hub.clone(), ticket));
-        let _queued = decision.is_empty().then(|| hub.history.note_queued(ticket, self.cx.log.clone()));
+        // `ctl explain` can find the request for as long as this guard lives.
+        let _queued =
+            if decision.is_empty() { Some(hub.history.note_queued(ticket, self.cx.log.clone())) } else { None };
 
         let (grant, trace) =
             self.wait_with_keep_alives(decision, Some(ticket)).await?.map_err(|_| Error::ShuttingDown)?;

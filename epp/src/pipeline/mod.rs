@@ -96,7 +96,7 @@ pub(crate) fn process(
 
 /// Runs the request's steps. Each step is boxed, so that a long stream does not keep the memory of the other steps.
 async fn serve(cx: &mut Context) -> Result<(), EarlyExit> {
-    let Some(admitted) = Box::pin(admit(cx)).await? else { return Ok(()) };
+    let Some(admitted) = Box::pin(run_until_granted(cx)).await? else { return Ok(()) };
     if relay::is_chosen(cx, &admitted) {
         Box::pin(relay::run(cx, admitted)).await
     } else {
@@ -105,7 +105,7 @@ async fn serve(cx: &mut Context) -> Result<(), EarlyExit> {
 }
 
 /// Runs the steps up to the grant of a replica. Returns `None` if the picker has answered the request itself.
-async fn admit(cx: &mut Context) -> Result<Option<Box<Admitted>>, EarlyExit> {
+async fn run_until_granted(cx: &mut Context) -> Result<Option<Box<Admitted>>, EarlyExit> {
     let mut head = cx.ext.read_head(&cx.hub.settings).await?;
     let identity = identify::identify(cx, &mut head).await?;
     let api = match head.call.clone()? {

@@ -122,7 +122,10 @@ impl Watcher<'_> {
             }
         }
         // The old tree is freed only after the write lock is released, so that requests do not wait for that.
-        let _old = self.partial_snapshot.take_if(|_| update.ends_tree).and_then(|whole| current.replace(whole));
+        let _old_tree = match self.partial_snapshot.take_if(|_| update.ends_tree) {
+            Some(complete_tree) => current.replace(complete_tree),
+            None => None,
+        };
         if update.ends_tree || update.version.is_some() {
             *tenancy.version.write() = update.version.map(Into::into);
         }

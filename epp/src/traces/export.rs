@@ -62,7 +62,7 @@ impl Export {
         };
         Ok(Self {
             closing,
-            task: AbortOnDropHandle::new(tokio::spawn(llmgw_proto::vital::task(sender.run()))),
+            task: AbortOnDropHandle::new(tokio::spawn(llmgw_proto::exit_on_panic::task(sender.run()))),
             time_limit: settings.timeout,
         })
     }

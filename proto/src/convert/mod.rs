@@ -66,7 +66,7 @@ impl From<Command> for v1::Command {
                 };
                 Kind::Ping(v1::PingTargets { targets: targets.into_iter().map(target).collect() })
             }
-            Command::Doubt(replica) => Kind::Doubt(replica),
+            Command::Suspect(replica) => Kind::Suspect(replica),
             Command::Drain(replica) => Kind::Drain(replica),
             Command::Stop(replica) => Kind::Stop(replica),
             Command::Forget(replica) => Kind::Forget(replica),
@@ -95,7 +95,7 @@ impl TryFrom<v1::Command> for Command {
                 };
                 Self::Ping(ping.targets.into_iter().map(target).collect())
             }
-            Kind::Doubt(replica) => Self::Doubt(replica),
+            Kind::Suspect(replica) => Self::Suspect(replica),
             Kind::Drain(replica) => Self::Drain(replica),
             Kind::Stop(replica) => Self::Stop(replica),
             Kind::Forget(replica) => Self::Forget(replica),

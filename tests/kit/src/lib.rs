@@ -8,6 +8,7 @@
 
 pub mod chaos;
 mod cluster;
+mod console_client;
 mod deployment;
 mod engines;
 pub mod flood;
@@ -26,12 +27,12 @@ pub mod virtual_agents;
 pub mod virtual_cluster;
 pub mod virtual_day;
 pub mod virtual_fleet;
-mod visitor;
 pub mod workload;
 
 use std::time::{Duration, Instant};
 
 pub use cluster::{Cluster, kill, marked_processes, own_address};
+pub use console_client::ConsoleClient;
 pub use deployment::Deployment;
 pub use engines::{Mock, Received, ScriptedStream, Sim};
 pub use gateway::{Admin, Gateway, model};
@@ -44,7 +45,6 @@ pub use servers::{Postgres, Redis};
 pub use site::{Site, SiteGateway};
 pub use tls_proxy::TlsProxy;
 pub use traffic::{Sent, Traffic};
-pub use visitor::Visitor;
 
 /// The limit of every wait. It is long enough for a loaded machine, and no passing test reaches it.
 pub const WAIT_TIMEOUT: Duration = Duration::from_secs(90);

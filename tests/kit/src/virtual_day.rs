@@ -229,7 +229,7 @@ impl Node {
                 Command::Drain(id) => self.set_state(&id, ShardState::Draining),
                 Command::Stop(id) => self.set_state(&id, ShardState::Stopped),
                 Command::Forget(id) => self.report.shards.retain(|shard| shard.replica.id != id),
-                Command::Doubt(_) | Command::Pin { .. } | Command::Ping(_) => {}
+                Command::Suspect(_) | Command::Pin { .. } | Command::Ping(_) => {}
             }
         }
         if !loaded.is_empty() || self.report.commands_handled > before {

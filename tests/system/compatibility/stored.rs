@@ -6,7 +6,7 @@ use std::{
     time::SystemTime,
 };
 
-use llmgw_testkit::{Admin, Client, Deployment, Postgres, Process, Sim, Site, Visitor, model, tools, until};
+use llmgw_testkit::{Admin, Client, ConsoleClient, Deployment, Postgres, Process, Sim, Site, model, tools, until};
 use serde_json::{Value, json};
 
 use super::{RELEASES, Release};
@@ -76,7 +76,7 @@ async fn assert_store_is_intact(release: &Release, site: &Site) {
     site.until_status(clients["keys"]["limited"]["secret"].as_str().unwrap(), 200).await;
     assert_keys_get_recorded_responses(release, gateway).await;
     for (email, password) in clients["passwords"].as_object().unwrap() {
-        Visitor::logged_in(gateway, email, password.as_str().unwrap()).await;
+        ConsoleClient::logged_in(gateway, email, password.as_str().unwrap()).await;
     }
 }
 

@@ -74,7 +74,7 @@ fn the_table_has_every_route_of_the_console() {
 async fn each_route_enforces_its_roles_and_every_change_needs_a_csrf_token_and_is_audited() {
     let gateway = gateway(&managed("sim", json!({"profiles": [{"engine": "sim"}]})), json!({})).await;
     let replica = gateway.settled("sim", 1).await[0]["name"].as_str().unwrap().to_owned();
-    let mut visitors = vec![Visitor::new(&gateway.client).await];
+    let mut visitors = vec![ConsoleClient::new(&gateway.client).await];
     for role in &ROLES[1..] {
         visitors.push(new_user(&gateway, role, &format!("--team acme/a --role {role}")).await);
     }
@@ -84,7 +84,7 @@ async fn each_route_enforces_its_roles_and_every_change_needs_a_csrf_token_and_i
             let target = target.replace("REPLICA", &replica);
             let form = form.replace("ROLE", role);
             let fields = Vec::from_iter(form.split('&').filter_map(|field| field.split_once('=')));
-            let send = async |visitor: &Visitor| match method {
+            let send = async |visitor: &ConsoleClient| match method {
                 "GET" => visitor.get(&target).await,
                 "POST" => visitor.post(&target, &fields).await,
                 _ => visitor.chat(&chat(1, false)).await,
@@ -95,7 +95,7 @@ async fn each_route_enforces_its_roles_and_every_change_needs_a_csrf_token_and_i
             if is_allowed && method != "GET" {
                 let other_users_token = visitors[(rank + 1) % ROLES.len()].csrf.clone();
                 for csrf in [other_users_token, "none".into()] {
-                    assert_eq!(send(&Visitor { csrf, ..visitor.clone() }).await.status, 403, "{case}");
+                    assert_eq!(send(&ConsoleClient { csrf, ..visitor.clone() }).await.status, 403, "{case}");
                 }
                 assert_eq!(audit().await.len(), before, "{case}");
             }

@@ -20,7 +20,7 @@ async fn site(settings: &str, gateways: usize) -> (Sim, Site, String) {
 #[tokio::test]
 async fn suspending_an_account_stops_its_sessions_and_its_keys_at_every_gateway() {
     let (_sim, mut site, password) = site(ENABLED, 2).await;
-    let mut member = Visitor::logged_in(&site.gateways[0].client, EMAIL, &password).await;
+    let mut member = ConsoleClient::logged_in(&site.gateways[0].client, EMAIL, &password).await;
     let key = member.new_key("k").await;
     let team_key = site.key("acme/a/app/k").await;
     assert_eq!(member.chat(&chat(1, true)).await.status, 200);
@@ -56,7 +56,7 @@ async fn suspending_an_account_stops_its_sessions_and_its_keys_at_every_gateway(
 #[tokio::test]
 async fn the_playground_obeys_its_users_limits_and_the_api_survives_a_console_outage() {
     let (_sim, mut site, password) = site(ENABLED, 1).await;
-    let member = Visitor::logged_in(&site.gateways[0].client, EMAIL, &password).await;
+    let member = ConsoleClient::logged_in(&site.gateways[0].client, EMAIL, &password).await;
     site.ctl(&format!("limits set acme/a/{EMAIL} --rpm 1")).await;
     let key = site.key("acme/a/app/k").await;
     assert_eq!(member.chat(&chat(5, true)).await.status, 200);
@@ -82,8 +82,8 @@ async fn the_playground_obeys_its_users_limits_and_the_api_survives_a_console_ou
 async fn guesses_are_throttled_and_a_new_password_ends_other_sessions() {
     let (_sim, site, password) = site(ENABLED, 1).await;
     let client = &site.gateways[0].client;
-    let mut this_session = Visitor::logged_in(client, EMAIL, &password).await;
-    let other_session = Visitor::logged_in(client, " Member@Example.COM", &password).await;
+    let mut this_session = ConsoleClient::logged_in(client, EMAIL, &password).await;
+    let other_session = ConsoleClient::logged_in(client, " Member@Example.COM", &password).await;
     let change = |new| [("password", password.trim()), ("new", new), ("again", new)];
     assert_page_contains(
         &this_session.post("/console/password", &change("too short")).await,
@@ -98,7 +98,7 @@ async fn guesses_are_throttled_and_a_new_password_ends_other_sessions() {
         (200, 303)
     );
 
-    let mut stranger = Visitor::new(client).await;
+    let mut stranger = ConsoleClient::new(client).await;
     for (next, location) in
         [("/chat", "/chat"), ("//example.com", "/console/keys"), ("/console/\r\nx: y", "/console/keys")]
     {
@@ -129,7 +129,7 @@ async fn guesses_are_throttled_and_a_new_password_ends_other_sessions() {
 #[tokio::test]
 async fn behind_a_proxy_one_browsers_guesses_do_not_lock_out_another() {
     let (_sim, site, password) = site("console: {enabled: true, trustedProxies: 1}", 1).await;
-    let visitor = Visitor::new(&site.gateways[0].client).await;
+    let visitor = ConsoleClient::new(&site.gateways[0].client).await;
     let log_in = async |password: &str, forwarded_for: &str| {
         let fields = [("email", EMAIL), ("password", password.trim())];
         visitor.post_with("/console/login", &fields, &[("x-forwarded-for", forwarded_for)]).await.status
@@ -141,7 +141,7 @@ async fn behind_a_proxy_one_browsers_guesses_do_not_lock_out_another() {
     assert_eq!((statuses[0], statuses.contains(&429), log_in(&password, "192.0.2.2").await), (401, true, 303));
 
     // Where the proxy has ended TLS, the cookie is a secure one, for the playground too.
-    let member = Visitor::logged_in(&visitor.client, EMAIL, &password).await;
+    let member = ConsoleClient::logged_in(&visitor.client, EMAIL, &password).await;
     let secure = ("x-forwarded-proto", "https");
     for (prefix, is_known) in [("", false), ("__Host-", true)] {
         let headers = [("cookie", &*format!("{prefix}{}", member.cookie)), ("x-llmgw-csrf", &member.csrf), secure];
@@ -160,16 +160,16 @@ async fn signing_up_needs_approval_and_can_be_disabled() {
     assert_page_contains(&sign_up(client, EMAIL, "absent").await, 400, "No team has that name");
     assert_eq!(sign_up(client, EMAIL, "a").await.status, 303);
     assert_eq!(sign_up(client, "eager@example.com", "").await.status, 303);
-    let mut eager = Visitor::new(client).await;
+    let mut eager = ConsoleClient::new(client).await;
     let mut statuses = Vec::new();
     for _ in 0..10 {
         statuses.push(eager.log_in("eager@example.com", PASSWORD).await.status);
     }
     assert!(statuses[0] == 403 && statuses.contains(&429), "{statuses:?}");
     assert_page_contains(&sign_up(client, "MEMBER@example.com", "a").await, 409, "already");
-    assert_page_contains(&Visitor::new(client).await.log_in(EMAIL, PASSWORD).await, 403, "waiting for approval");
+    assert_page_contains(&ConsoleClient::new(client).await.log_in(EMAIL, PASSWORD).await, 403, "waiting for approval");
     assert!(open.ctl(&format!("accounts approve {EMAIL}")).await.contains("approved: role=member team=acme/a"));
-    Visitor::logged_in(client, EMAIL, PASSWORD).await;
+    ConsoleClient::logged_in(client, EMAIL, PASSWORD).await;
 
     let settings = json!({"auth": {"enabled": true, "publicUrl": "https://llm.example.com"}, "console": {"enabled": true, "signup": false}});
     let closed = Gateway::up("", &settings.to_string()).await;
@@ -185,7 +185,7 @@ async fn accounts_are_restored_from_a_backup_that_holds_no_plaintext_secret() {
     }
     let (_sim, first, password) = site(ENABLED, 1).await;
     let postgres = Postgres::start().await;
-    let member = Visitor::logged_in(&first.gateways[0].client, EMAIL, &password).await;
+    let member = ConsoleClient::logged_in(&first.gateways[0].client, EMAIL, &password).await;
     let key = member.new_key("k").await;
     let path = first.files.path("backup");
     first.ctl("backup backup").await;
@@ -198,10 +198,10 @@ async fn accounts_are_restored_from_a_backup_that_holds_no_plaintext_secret() {
     let second = Site::start("", &format!("{ENABLED}store: {{postgresUrl: '{}'}}", postgres.url), 1).await;
     second.ctl(&format!("restore {}", path.display())).await;
     assert_eq!(second.items("accounts list").await, first.items("accounts list").await);
-    let moved = Visitor { client: second.gateways[0].client.clone(), ..member };
+    let moved = ConsoleClient { client: second.gateways[0].client.clone(), ..member };
     assert!(moved.page("/console/keys").await.contains(&key[..17]));
     second.ctl(&format!("accounts set {EMAIL} --role operator")).await;
-    let operator = Visitor::logged_in(&moved.client, EMAIL, &password).await;
+    let operator = ConsoleClient::logged_in(&moved.client, EMAIL, &password).await;
     for page in ["usage?under=acme/a/member@example.com", "requests?under=acme&model=m", "audit?subject=acme"] {
         operator.page(&format!("/console/{page}")).await;
     }

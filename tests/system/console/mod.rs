@@ -10,7 +10,7 @@ mod sign_on;
 mod terminal;
 mod workflows;
 
-use llmgw_testkit::{Sim, Site, Visitor, managed, model, own_address, until};
+use llmgw_testkit::{ConsoleClient, Sim, Site, managed, model, own_address, until};
 
 use crate::*;
 
@@ -31,15 +31,15 @@ async fn gateway(resources: &str, engines: Value) -> Gateway {
 }
 
 /// Creates the account `NAME@example.com`, and logs in.
-async fn new_user(gateway: &Gateway, name: &str, flags: &str) -> Visitor {
+async fn new_user(gateway: &Gateway, name: &str, flags: &str) -> ConsoleClient {
     let email = format!("{name}@example.com");
     let password = gateway.ctl(&format!("accounts create {email} {flags}")).await.unwrap();
-    Visitor::logged_in(&gateway.client, &email, &password).await
+    ConsoleClient::logged_in(&gateway.client, &email, &password).await
 }
 
 async fn sign_up(client: &Client, email: &str, team: &str) -> HttpResponse {
     let fields = [("email", email), ("team", team), ("new", PASSWORD), ("again", PASSWORD)];
-    Visitor::new(client).await.post("/console/signup", &fields).await
+    ConsoleClient::new(client).await.post("/console/signup", &fields).await
 }
 
 #[track_caller]

@@ -97,7 +97,7 @@ async fn the_fleet_page_maps_a_thousand_nodes_and_draws_them_a_page_at_a_time() 
     let resources = String::from_iter((0..200).map(|number| managed(&format!("m{number}"), spec(number))));
     let site = Site::start(&resources, &format!("{ENABLED}controller: {{startupGrace: 1s}}"), 1).await;
     let password = site.ctl("accounts create operator@example.com --role operator").await;
-    let operator = Visitor::logged_in(&site.gateways[0].client, "operator@example.com", &password).await;
+    let operator = ConsoleClient::logged_in(&site.gateways[0].client, "operator@example.com", &password).await;
     let reports = (0..1000).map(|number| {
         let name = format!("node-{number:04}");
         let fabric = format!("ib-{}", number % 4);
@@ -138,7 +138,7 @@ async fn a_request_is_found_whichever_gateway_handled_it_and_shows_in_the_charts
     let sim = Sim::start(FAST).await;
     let mut site = Site::start(&model("sim", &[sim.address], json!({})), ENABLED, 2).await;
     let password = site.ctl("accounts create operator@example.com --role operator").await;
-    let operator = Visitor::logged_in(&site.gateways[0].client, "operator@example.com", &password).await;
+    let operator = ConsoleClient::logged_in(&site.gateways[0].client, "operator@example.com", &password).await;
     let key = site.key("acme/a/app/k").await;
     let served = site.gateways[1].chat(&key, &chat(7, true)).await;
     let refused = site.gateways[1].chat("wrong", &chat(1, true)).await;

@@ -36,7 +36,7 @@ impl Fixture {
         let site = Site::start(&resources, &settings, 1).await;
         let gateway = site.gateways[0].address;
         provider.ask(json!({"isDown": false, "redirectUri": format!("http://{gateway}/console/sso/callback")})).await;
-        let visitor = Visitor::new(&site.gateways[0].client).await;
+        let visitor = ConsoleClient::new(&site.gateways[0].client).await;
         until("the provider is found", async || visitor.get("/console/sso").await.status == 303).await;
         Self {
             site,
@@ -106,7 +106,7 @@ async fn groups_decide_a_users_team_and_leaving_them_disables_the_users_key() {
     until("the new role holds", async || fixture.account("member").await["role"] == "team-admin").await;
 
     let cookie = fixture.browser.ask(json!(["cookie", "member"])).await;
-    let session = Visitor::with_cookie(&gateway, &cookie).await;
+    let session = ConsoleClient::with_cookie(&gateway, &cookie).await;
     assert_eq!(session.get("/console/accounts").await.status, 200);
     fixture.set_groups("member", &["everyone"]).await;
     fixture.site.until_status(&key, 403).await;
@@ -127,7 +127,7 @@ async fn groups_decide_a_users_team_and_leaving_them_disables_the_users_key() {
         assert_page_contains(&session.post(path, &fields).await, 403, "turned off");
     }
     // A sign-in ends only in the browser that began it.
-    let begun = Visitor::new(&gateway).await.get("/console/sso").await;
+    let begun = ConsoleClient::new(&gateway).await.get("/console/sso").await;
     let state = begun.header("location").split(['?', '&']).find(|pair| pair.starts_with("state=")).unwrap();
     assert_page_contains(&session.get(&format!("/console/sso/callback?code=1&{state}")).await, 403, "another browser");
 }
@@ -140,7 +140,7 @@ async fn a_matching_email_address_alone_does_not_link_an_existing_account() {
     let mut fixture = Fixture::start(true).await;
     let gateway = fixture.site.gateways[0].client.clone();
     let password = fixture.site.ctl("accounts create old@example.com --team acme/search").await;
-    let before = Visitor::logged_in(&gateway, "old@example.com", &password).await;
+    let before = ConsoleClient::logged_in(&gateway, "old@example.com", &password).await;
     let key = before.new_key("kept").await;
 
     fixture.set_person("unverified", "old@example.com", false, &["searchers"]).await;
@@ -155,7 +155,7 @@ async fn a_matching_email_address_alone_does_not_link_an_existing_account() {
     assert!(page.contains("kept") && fixture.account("old").await["subject"] == "old", "{page}");
     fixture.site.until_status(&key, 200).await;
     assert_eq!(before.get("/console/keys").await.status, 303);
-    assert_eq!(Visitor::new(&gateway).await.log_in("old@example.com", &password).await.status, 401);
+    assert_eq!(ConsoleClient::new(&gateway).await.log_in("old@example.com", &password).await.status, 401);
 
     fixture.site.ctl("accounts create other@example.com --team acme/search").await;
     fixture.site.ctl("accounts link other@example.com --subject unverified").await;
@@ -166,5 +166,5 @@ async fn a_matching_email_address_alone_does_not_link_an_existing_account() {
     fixture.set_groups("chief", &["platform"]).await;
     fixture.assert_sign_in_shows("chief", "Overview").await;
     assert_eq!(fixture.account("chief").await["team"], Value::Null);
-    assert_eq!(Visitor::new(&gateway).await.log_in("chief@example.com", PASSWORD).await.status, 401);
+    assert_eq!(ConsoleClient::new(&gateway).await.log_in("chief@example.com", PASSWORD).await.status, 401);
 }

@@ -15,7 +15,7 @@ use super::*;
 struct Terminal(TempDir);
 
 impl Terminal {
-    async fn log_in(gateway: &Gateway, visitor: &Visitor) -> Self {
+    async fn log_in(gateway: &Gateway, visitor: &ConsoleClient) -> Self {
         let terminal = Self(tempfile::tempdir().unwrap());
         let mut login = terminal.command(&format!("login http://{}/", gateway.address));
         let mut login = login.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();

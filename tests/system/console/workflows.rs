@@ -11,9 +11,9 @@ fn cell(page: &str, name: &str, heading: &str) -> Option<String> {
     Some(markup.split('<').filter_map(|part| Some(part.split_once('>')?.1)).collect::<String>().trim().into())
 }
 
-async fn log_in(site: &Site, name: &str, flags: &str) -> Visitor {
+async fn log_in(site: &Site, name: &str, flags: &str) -> ConsoleClient {
     let password = site.ctl(&format!("accounts create {name}@example.com {flags}")).await;
-    Visitor::logged_in(&site.gateways[0].client, &format!("{name}@example.com"), &password).await
+    ConsoleClient::logged_in(&site.gateways[0].client, &format!("{name}@example.com"), &password).await
 }
 
 async fn assert_refusals_are_searchable_and_survive_a_controller_restart(store: &str) {
@@ -65,7 +65,7 @@ async fn assert_refusals_are_searchable_and_survive_a_controller_restart(store: 
     assert_page_contains(&operator.get("/console/traffic?team=acme/c").await, 404, "There is no team");
 
     let refused = responses[2].header("x-request-id");
-    let count_rows = async |visitor: &Visitor, query: &str| {
+    let count_rows = async |visitor: &ConsoleClient, query: &str| {
         visitor.page(&format!("/console/requests?{query}")).await.matches("data-label=\"Status\"").count()
     };
     for (query, members_rows, operators_rows) in [

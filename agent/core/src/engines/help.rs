@@ -61,9 +61,8 @@ pub fn program_flags(workloads: &[Workload], host: &Host) -> Result<Vec<ProgramF
         for launch in launches(workload) {
             for step in plan(&launch, host)?.steps {
                 let usage = program_flags.entry(step.program.clone()).or_insert_with(|| {
-                    let is_vllm =
-                        workload.engine == EngineKind::Vllm && step.program.last().is_some_and(|word| word == "serve");
-                    let help_flag = if is_vllm { "--help=all" } else { "--help" };
+                    let is_serve = step.program.last().is_some_and(|word| word == "serve");
+                    let help_flag = if is_serve { workload.engine.traits().serve_help_flag } else { "--help" };
                     ProgramFlags {
                         program: step.program,
                         help_flag,

@@ -9,8 +9,8 @@ use super::ProbeKind;
 const READINESS_INTERVAL: Duration = Duration::from_millis(200);
 /// One lost answer may be the agent's own fault, as when its machine was suspended.
 const MIN_UNANSWERED: u32 = 2;
-/// After `Command::Doubt`, the stall timeout is divided by this.
-const DOUBT_DIVISOR: u32 = 6;
+/// After `Command::Suspect`, the stall timeout is divided by this.
+const SUSPECT_DIVISOR: u32 = 6;
 
 /// Schedules an engine's probes, and tracks when it last made progress.
 #[derive(Debug)]
@@ -20,23 +20,23 @@ pub(super) struct HealthCheck {
     progress_at: Time,
     stats: Option<EngineStats>,
     unanswered: u32,
-    doubted_at: Option<Time>,
+    suspected_at: Option<Time>,
 }
 
 impl HealthCheck {
     pub(super) fn new(now: Time) -> Self {
-        Self { in_flight: None, next_at: now, progress_at: now, stats: None, unanswered: 0, doubted_at: None }
+        Self { in_flight: None, next_at: now, progress_at: now, stats: None, unanswered: 0, suspected_at: None }
     }
 
-    pub(super) fn doubt(&mut self, now: Time) {
-        self.doubted_at = Some(now);
+    pub(super) fn suspect(&mut self, now: Time) {
+        self.suspected_at = Some(now);
         self.next_at = now;
         self.progress_at = now;
     }
 
     fn limit(&self, stall_timeout: Duration, now: Time) -> Duration {
-        if self.doubted_at.is_some_and(|since| now < since + stall_timeout) {
-            stall_timeout / DOUBT_DIVISOR
+        if self.suspected_at.is_some_and(|since| now < since + stall_timeout) {
+            stall_timeout / SUSPECT_DIVISOR
         } else {
             stall_timeout
         }

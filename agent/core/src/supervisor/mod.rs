@@ -193,7 +193,7 @@ impl Supervisor {
             Command::Start { replica, leader_port, leader_address } => {
                 (replica, &move |shard| shard.start(leader_port, leader_address, now))
             }
-            Command::Doubt(replica) => (replica, &|shard| shard.doubt(now)),
+            Command::Suspect(replica) => (replica, &|shard| shard.suspect(now)),
             Command::Drain(replica) => (replica, &|shard| shard.drain(now)),
             Command::Stop(replica) => (replica, &|shard| shard.stop(now)),
             Command::Forget(replica) => (replica, &Shard::forget),

@@ -159,8 +159,8 @@ impl Shard {
         }
     }
 
-    pub(super) fn doubt(&mut self, now: Time) {
-        self.health.doubt(now);
+    pub(super) fn suspect(&mut self, now: Time) {
+        self.health.suspect(now);
     }
 
     pub(super) fn drain(&mut self, now: Time) {

@@ -1,10 +1,7 @@
 //! Mistral's repositories have their weights in two layouts. An engine loads only one of them.
 
-use llmgw_config::EngineKind;
+use llmgw_config::engine_traits::ConsolidatedWeights;
 use llmgw_fleet::Workload;
-
-/// SGLang loads these in Mistral's own form, whatever else is there.
-const ONLY_CONSOLIDATED_ON_SGLANG: [&str; 3] = ["mistral-large-3", "mistral-small-4", "leanstral"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Layout {
@@ -21,10 +18,10 @@ impl Layout {
         let source = workload.source.to_lowercase();
         let is_consolidated = match given("--load-format").or(given("--config-format")) {
             Some(format) => format == "mistral",
-            None if workload.engine == EngineKind::Sglang => {
-                ONLY_CONSOLIDATED_ON_SGLANG.iter().any(|name| source.contains(name))
-            }
-            None => true,
+            None => match workload.engine.traits().consolidated_weights {
+                ConsolidatedWeights::Always => true,
+                ConsolidatedWeights::OnlyFor(names) => names.iter().any(|name| source.contains(name)),
+            },
         };
         if is_consolidated { Self::Consolidated } else { Self::Shards }
     }

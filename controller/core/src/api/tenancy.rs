@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::Timestamp;
-use crate::tenancy::{Amendment, Declaration, Delivery, Email, ImportedScope, Note, Role};
+use crate::tenancy::{Amendment, AuditEvent, Declaration, Delivery, Email, ImportedScope, Role};
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -109,7 +109,7 @@ pub struct TopUpRequest {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ChangeReport {
-    pub changes: Vec<Note>,
+    pub changes: Vec<AuditEvent>,
     pub warnings: Vec<String>,
     /// The gateways that may still accept keys which the change has taken away.
     #[serde(default)]

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::node::{
     AgentLink, Rails,
-    fabrics::{self, Claimant},
+    fabrics::{self, FabricMember},
 };
 
 /// The result of the fabric checks for one node.
@@ -26,21 +26,21 @@ pub(super) fn verify(nodes: &mut Nodes, outbox: &mut Outbox) {
     if !std::mem::take(&mut nodes.fabrics_have_changed) {
         return;
     }
-    let mut groups = BTreeMap::<(&str, &Rails), Vec<Claimant<'_>>>::new();
+    let mut groups = BTreeMap::<(&str, &Rails), Vec<FabricMember<'_>>>::new();
     // A node whose agent is disconnected is checked by its last reported ports, and is left out of the pings.
     for (name, node) in nodes.by_name.iter().filter(|(_, node)| !node.record.is_lost) {
         for attachment in node.attachments.iter().filter(|attachment| !attachment.active.is_empty()) {
             let pings = node.pings.as_deref().filter(|_| node.is_connected());
-            let claimant = Claimant { node: name, ports: &attachment.active, pings };
-            groups.entry((&attachment.fabric, &attachment.rails)).or_default().push(claimant);
+            let member = FabricMember { node: name, ports: &attachment.active, pings };
+            groups.entry((&attachment.fabric, &attachment.rails)).or_default().push(member);
         }
     }
     let mut findings = BTreeMap::<String, NodeResult>::new();
-    for ((fabric, _), claimants) in groups {
-        for (node, why) in fabrics::mismatches(fabric, &claimants) {
+    for ((fabric, _), members) in groups {
+        for (node, why) in fabrics::mismatches(fabric, &members) {
             findings.entry(node.into()).or_default().mismatches.insert(fabric.into(), why);
         }
-        for (node, target) in fabrics::targets(fabric, &claimants) {
+        for (node, target) in fabrics::targets(fabric, &members) {
             findings.entry(node.into()).or_default().targets.push(target);
         }
     }

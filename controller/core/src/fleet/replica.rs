@@ -84,7 +84,7 @@ pub(super) enum ShardCommand {
         leader_address: Option<IpAddr>,
     },
     /// Tells the leader's agent that a worker's agent is disconnected, so that the worker may have died.
-    Doubt,
+    Suspect,
     Drain,
     Stop,
     Forget,
@@ -181,7 +181,7 @@ impl Replica {
                 can_start.then_some(ShardCommand::Start { leader_port: port?, leader_address: address })
             }
             (Phase::Live, Some(ShardState::Ready)) if rank == 0 && self.has_silent_worker(nodes) => {
-                Some(ShardCommand::Doubt)
+                Some(ShardCommand::Suspect)
             }
             (Phase::Draining { .. }, Some(ShardState::Ready)) => Some(ShardCommand::Drain),
             (Phase::Stopping, Some(state)) if state.is_over() => Some(ShardCommand::Forget),
@@ -198,7 +198,7 @@ impl Replica {
             ShardCommand::Start { leader_port, leader_address } => {
                 Command::Start { replica, leader_port, leader_address }
             }
-            ShardCommand::Doubt => Command::Doubt(replica),
+            ShardCommand::Suspect => Command::Suspect(replica),
             ShardCommand::Drain => Command::Drain(replica),
             ShardCommand::Stop => Command::Stop(replica),
             ShardCommand::Forget => Command::Forget(replica),

@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_64;
 const ANCHORS: usize = 3;
 
 /// A node that claims to be on a fabric.
-pub(crate) struct Claimant<'a> {
+pub(crate) struct FabricMember<'a> {
     pub(crate) node: &'a str,
     /// The node's active ports.
     pub(crate) ports: &'a [Port],
@@ -19,10 +19,10 @@ pub(crate) struct Claimant<'a> {
 }
 
 /// The nodes that do not seem to be on the fabric, each with the reason.
-pub(crate) fn mismatches<'a>(fabric: &str, claimants: &[Claimant<'a>]) -> BTreeMap<&'a str, String> {
-    let mut found = by_subnet(claimants);
-    let (unreached, reached) = by_ping(fabric, &Vec::from_iter(claimants));
-    let peers = Vec::from_iter(claimants.iter().filter(|claimant| !found.contains_key(claimant.node)));
+pub(crate) fn mismatches<'a>(fabric: &str, members: &[FabricMember<'a>]) -> BTreeMap<&'a str, String> {
+    let mut found = by_subnet(members);
+    let (unreached, reached) = by_ping(fabric, &Vec::from_iter(members));
+    let peers = Vec::from_iter(members.iter().filter(|member| !found.contains_key(member.node)));
     found.extend(by_lid(&peers));
     // A successful ping overrides the subnet and LID checks. Those can be wrong, because nodes learn of a new subnet
     // manager at different times, and virtual functions share a LID.
@@ -30,12 +30,12 @@ pub(crate) fn mismatches<'a>(fabric: &str, claimants: &[Claimant<'a>]) -> BTreeM
     unreached.into_iter().chain(found).collect()
 }
 
-/// The ping targets of each claimant: the anchor nodes, and its successor in a ring of the nodes that can ping.
-pub(crate) fn targets<'a>(fabric: &str, claimants: &[Claimant<'a>]) -> Vec<(&'a str, PingTarget)> {
-    let can_ping = |own: &&Claimant<'_>| own.pings.is_some() && own.ports.iter().all(|port| port.guid.is_some());
-    let mut ring = Vec::from_iter(claimants.iter().filter(can_ping));
+/// The ping targets of each member: the anchor nodes, and its successor in a ring of the nodes that can ping.
+pub(crate) fn targets<'a>(fabric: &str, members: &[FabricMember<'a>]) -> Vec<(&'a str, PingTarget)> {
+    let can_ping = |own: &&FabricMember<'_>| own.pings.is_some() && own.ports.iter().all(|port| port.guid.is_some());
+    let mut ring = Vec::from_iter(members.iter().filter(can_ping));
     // Order the ring by hash, so that a new node changes the targets of few other nodes.
-    ring.sort_by_cached_key(|claimant| xxh3_64(claimant.node.as_bytes()));
+    ring.sort_by_cached_key(|member| xxh3_64(member.node.as_bytes()));
     let mut targets = Vec::new();
     for (place, own) in ring.iter().enumerate() {
         let places = BTreeSet::from_iter((0..ANCHORS.min(ring.len())).chain([(place + 1) % ring.len()]));
@@ -66,17 +66,17 @@ fn commonest<K: Ord>(keys: impl Iterator<Item = K>) -> Option<K> {
 
 /// Describes the InfiniBand subnets of a node's ports, each of which may be on its own subnet. `None` if any is
 /// unknown, or for RoCE, whose prefixes prove nothing because it is routed.
-fn subnets_of(claimant: &Claimant<'_>) -> Option<String> {
+fn subnets_of(member: &FabricMember<'_>) -> Option<String> {
     let subnet = |port: &Port| {
         let manager = port.sm_lid.filter(|lid| *lid != 0 && port.link_layer == LinkLayer::InfiniBand)?;
         Some(format!("prefix {} with its manager at LID {manager}", port.gid_prefix.as_ref()?))
     };
-    let subnets: BTreeSet<String> = claimant.ports.iter().map(subnet).collect::<Option<_>>()?;
+    let subnets: BTreeSet<String> = member.ports.iter().map(subnet).collect::<Option<_>>()?;
     Some(Vec::from_iter(subnets).join(" and "))
 }
 
-fn by_subnet<'a>(claimants: &[Claimant<'a>]) -> BTreeMap<&'a str, String> {
-    let known = Vec::from_iter(claimants.iter().filter_map(|claimant| Some((claimant.node, subnets_of(claimant)?))));
+fn by_subnet<'a>(members: &[FabricMember<'a>]) -> BTreeMap<&'a str, String> {
+    let known = Vec::from_iter(members.iter().filter_map(|member| Some((member.node, subnets_of(member)?))));
     let usual = commonest(known.iter().map(|(_, subnets)| subnets));
     let others = usual.map_or("as many nodes have another".into(), |usual| format!("most nodes have {usual}"));
     let odd = known.iter().filter(|(_, subnets)| Some(subnets) != usual);
@@ -85,17 +85,17 @@ fn by_subnet<'a>(claimants: &[Claimant<'a>]) -> BTreeMap<&'a str, String> {
 
 /// Finds nodes that have the same LID, and so must be on different subnets. This tells apart two subnets that both have
 /// the default prefix and their subnet managers at the same LID.
-fn by_lid<'a>(claimants: &[&Claimant<'a>]) -> BTreeMap<&'a str, String> {
+fn by_lid<'a>(members: &[&FabricMember<'a>]) -> BTreeMap<&'a str, String> {
     let mut holders = BTreeMap::new();
     let mut found = BTreeMap::new();
-    for claimant in claimants {
-        let ports = claimant.ports.iter().enumerate().filter(|(_, port)| port.link_layer == LinkLayer::InfiniBand);
+    for member in members {
+        let ports = member.ports.iter().enumerate().filter(|(_, port)| port.link_layer == LinkLayer::InfiniBand);
         for (rail, port, lid) in ports.filter_map(|(rail, port)| Some((rail, port, port.lid.filter(|lid| *lid != 0)?)))
         {
-            let holder = *holders.entry((rail, &port.gid_prefix, port.sm_lid, lid)).or_insert(claimant.node);
-            if holder != claimant.node {
+            let holder = *holders.entry((rail, &port.gid_prefix, port.sm_lid, lid)).or_insert(member.node);
+            if holder != member.node {
                 let why = |other| format!("node {other} also has LID {lid}, so they are on different subnets");
-                found.extend([(claimant.node, why(holder)), (holder, why(claimant.node))]);
+                found.extend([(member.node, why(holder)), (holder, why(member.node))]);
             }
         }
     }
@@ -104,15 +104,15 @@ fn by_lid<'a>(claimants: &[&Claimant<'a>]) -> BTreeMap<&'a str, String> {
 
 /// Groups the nodes by successful pings. Returns the nodes that cannot reach the largest group, each with the reason,
 /// and the members of that group.
-fn by_ping<'a>(fabric: &str, claimants: &[&Claimant<'a>]) -> (BTreeMap<&'a str, String>, BTreeSet<&'a str>) {
-    let pings = |own: &Claimant<'a>| own.pings.into_iter().flatten().filter(|ping| ping.fabric == fabric);
+fn by_ping<'a>(fabric: &str, members: &[&FabricMember<'a>]) -> (BTreeMap<&'a str, String>, BTreeSet<&'a str>) {
+    let pings = |own: &FabricMember<'a>| own.pings.into_iter().flatten().filter(|ping| ping.fabric == fabric);
     // Judge only the nodes that have reported pings of their own. Before that, a failed ping to a node may be the
     // sender's fault.
-    let tested = Vec::from_iter(claimants.iter().filter(|claimant| pings(claimant).next().is_some()));
-    let places = BTreeMap::from_iter(tested.iter().enumerate().map(|(place, claimant)| (claimant.node, place)));
+    let tested = Vec::from_iter(members.iter().filter(|member| pings(member).next().is_some()));
+    let places = BTreeMap::from_iter(tested.iter().enumerate().map(|(place, member)| (member.node, place)));
     let mut edges = Vec::new();
-    for (from, claimant) in tested.iter().enumerate() {
-        edges.extend(pings(claimant).filter_map(|ping| Some((from, *places.get(&*ping.node)?, ping.is_reached))));
+    for (from, member) in tested.iter().enumerate() {
+        edges.extend(pings(member).filter_map(|ping| Some((from, *places.get(&*ping.node)?, ping.is_reached))));
     }
     let mut groups = Vec::from_iter(0..tested.len());
     for &(from, to, _) in edges.iter().filter(|(.., is_reached)| *is_reached) {

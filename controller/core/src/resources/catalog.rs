@@ -94,7 +94,7 @@ impl Catalog {
                         problems.push(document.problem(&field, "names an adapter, which cannot be a fallback"))
                     }
                     Some(owner) if owner.only_prefills() => {
-                        problems.push(document.problem(&field, "names a Model that only reads prompts"))
+                        problems.push(document.problem(&field, "names a Model that only does prefill"))
                     }
                     Some(owner) => fallbacks.push(owner.served_name.clone()),
                 }

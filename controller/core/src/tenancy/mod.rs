@@ -18,7 +18,7 @@ mod unfinished;
 pub use account::{Account, AccountId, AccountStatus, Accounts, Email, Identity, Session};
 pub use budget_warnings::{BudgetWarning, budget_warnings};
 pub use editor::{
-    AccountChange, AccountError, Amendment, Change, Delivery, Editor, ImportedKey, ImportedScope, Issued, Note,
+    AccountChange, AccountError, Amendment, AuditEvent, Change, Delivery, Editor, ImportedKey, ImportedScope, Issued,
     PLAYGROUND_KEY, TenancyError, apply, import, sign_on, teams,
 };
 pub(crate) use editor::{limits_error, rule_error};

@@ -6,7 +6,7 @@ use llmgw_tenancy::{Level, Millis, Path, Scope, ScopeId, Secret};
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Account, AccountChange, AccountStatus, Change, Entry, Groups, Note, TenancyError, Tree};
+use super::{Account, AccountChange, AccountStatus, AuditEvent, Change, Entry, Groups, TenancyError, Tree};
 
 /// The placeholder prefix for a secret that is recovered from a gateway, since gateways do not receive prefixes.
 const UNKNOWN_PREFIX: &str = "unknown";
@@ -29,7 +29,7 @@ pub struct Recovery<'a> {
     now: Millis,
     entries: BTreeMap<ScopeId, Entry>,
     accounts: Vec<AccountChange>,
-    notes: Vec<Note>,
+    audit_events: Vec<AuditEvent>,
     carried: CarriedOver,
 }
 
@@ -44,7 +44,7 @@ impl<'a> Recovery<'a> {
             now,
             entries: BTreeMap::new(),
             accounts: Vec::new(),
-            notes: Vec::new(),
+            audit_events: Vec::new(),
             carried: CarriedOver::default(),
         })
     }
@@ -80,7 +80,7 @@ impl<'a> Recovery<'a> {
             match newer.accounts.get(old.id) {
                 Some(new) if new != old => self.keep_account(old, new, newer),
                 None if was_deleted => {
-                    self.notes.push(Note::new("account.delete", &old.email, json!({})));
+                    self.audit_events.push(AuditEvent::new("account.delete", &old.email, json!({})));
                     self.accounts.push(AccountChange::Remove(old.id));
                 }
                 _ => {}
@@ -121,7 +121,7 @@ impl<'a> Recovery<'a> {
             let project = account.project.and_then(|id| self.entries.get(&id));
             if project.is_some_and(|project| project.deleted_at.is_some() || project.scope.is_suspended) {
                 let suspended = Account { status: AccountStatus::Suspended, sessions: Vec::new(), ..account.clone() };
-                self.notes.push(Note::new("account.suspend", &account.email, json!({})));
+                self.audit_events.push(AuditEvent::new("account.suspend", &account.email, json!({})));
                 self.accounts.push(AccountChange::Put(suspended.into()));
             }
         }
@@ -146,7 +146,7 @@ impl<'a> Recovery<'a> {
         self.carried.revoked_keys.sort();
         self.carried.rotated_keys.sort();
         self.carried.revived_keys.sort();
-        (Change { entries, accounts: self.accounts, notes: self.notes }, self.carried)
+        (Change { entries, accounts: self.accounts, audit_events: self.audit_events }, self.carried)
     }
 
     fn update(&mut self, old: &Entry, mut new: Entry) {
@@ -160,10 +160,10 @@ impl<'a> Recovery<'a> {
         }
         if is_key && new.deleted_at.is_some() {
             self.carried.revoked_keys.push(path.clone());
-            self.notes.push(Note::new("key.revoke", path, json!({})));
+            self.audit_events.push(AuditEvent::new("key.revoke", path, json!({})));
         } else if is_key && new.scope.secrets != old.scope.secrets {
             self.carried.rotated_keys.push(path.clone());
-            self.notes.push(Note::new("key.rotate", path, json!({})));
+            self.audit_events.push(AuditEvent::new("key.rotate", path, json!({})));
         }
         if new != *old {
             self.entries.insert(new.scope.id, new);

@@ -26,7 +26,7 @@ use axum::{Extension, Form, extract::rejection::FormRejection};
 use jiff::{civil::DateTime, tz::Offset};
 use llmgw_controller_core::{
     AdminError, Fleet,
-    tenancy::{Note, TenancyError},
+    tenancy::{AuditEvent, TenancyError},
 };
 use llmgw_tenancy::{Millis, Path};
 use serde::Deserialize;
@@ -93,7 +93,7 @@ async fn change_fleet(
     subject: &str,
     act: impl FnOnce(&mut Fleet) -> Result<(), AdminError>,
 ) -> Result<(), ApiError> {
-    handler::change(&context.hub, context.me()?.email.text(), Note::new(action, subject, json!({})), act)
+    handler::change(&context.hub, context.me()?.email.text(), AuditEvent::new(action, subject, json!({})), act)
         .await
         .map(drop)
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, convert::Infallible, time::Duration};
 
-use llmgw_controller_core::tenancy::Note;
+use llmgw_controller_core::tenancy::AuditEvent;
 use llmgw_tenancy::{Millis, instant};
 use tokio::{
     sync::watch,
@@ -18,7 +18,7 @@ const MAX_DELAY: Duration = Duration::from_secs(3);
 
 struct Entry {
     actor: String,
-    note: Note,
+    event: AuditEvent,
     at: Millis,
 }
 
@@ -26,10 +26,10 @@ struct Entry {
 pub(crate) struct FleetAudit(watch::Sender<VecDeque<Entry>>);
 
 impl FleetAudit {
-    pub(crate) fn add(&self, actor: &str, note: Note) {
-        info!(actor, action = note.action, subject = note.subject, "fleet changed");
+    pub(crate) fn add(&self, actor: &str, event: AuditEvent) {
+        info!(actor, action = event.action, subject = event.subject, "fleet changed");
         self.0.send_modify(|waiting| match waiting.len() {
-            ..MAX_WAITING => waiting.push_back(Entry { actor: actor.into(), note, at: now() }),
+            ..MAX_WAITING => waiting.push_back(Entry { actor: actor.into(), event, at: now() }),
             _ => warn!("too many changes wait for the audit log, so this one is only in this log"),
         });
     }
@@ -40,15 +40,15 @@ impl FleetAudit {
     }
 
     /// Returns the oldest run of entries that have the same actor.
-    fn next_batch(&self) -> Option<(String, Vec<Note>)> {
+    fn next_batch(&self) -> Option<(String, Vec<AuditEvent>)> {
         let waiting = self.0.borrow();
         let actor = &waiting.front()?.actor;
         let dated = |entry: &Entry| {
-            let mut note = entry.note.clone();
+            let mut event = entry.event.clone();
             if now() - entry.at > llmgw_tenancy::millis(MAX_DELAY) {
-                note.detail["madeAt"] = instant(entry.at).into();
+                event.detail["madeAt"] = instant(entry.at).into();
             }
-            note
+            event
         };
         Some((actor.clone(), waiting.iter().take_while(|entry| entry.actor == *actor).map(dated).collect()))
     }
@@ -59,25 +59,25 @@ pub(super) async fn keep_storing(tenants: &TenantRegistry) -> Infallible {
     tenants.until_loaded().await;
     loop {
         let _ = queue.0.subscribe().wait_for(|waiting| !waiting.is_empty()).await;
-        let Some((actor, notes)) = queue.next_batch() else { continue };
-        match store(tenants, &actor, &notes).await {
-            Ok(()) => queue.0.send_modify(|waiting| drop(waiting.drain(..notes.len()))),
+        let Some((actor, audit_events)) = queue.next_batch() else { continue };
+        match store(tenants, &actor, &audit_events).await {
+            Ok(()) => queue.0.send_modify(|waiting| drop(waiting.drain(..audit_events.len()))),
             Err(_) => sleep(TICK * 4).await,
         }
     }
 }
 
-async fn store(tenants: &TenantRegistry, actor: &str, notes: &[Note]) -> Result<(), RegistryError> {
+async fn store(tenants: &TenantRegistry, actor: &str, audit_events: &[AuditEvent]) -> Result<(), RegistryError> {
     if tenants.read(|tree, _| tree.entries().next().is_none()) {
         let _writer = tenants.lock_writer().await?;
         return Ok(tenants
             .store
-            .with_timeout(WRITE_TIMEOUT, tenants.store.add_audit_without_teams(actor, notes, now()))
+            .with_timeout(WRITE_TIMEOUT, tenants.store.add_audit_without_teams(actor, audit_events, now()))
             .await?);
     }
     let edit = tenants.edit(actor, |editor| {
-        for note in notes {
-            editor.note(note.clone());
+        for event in audit_events {
+            editor.audit(event.clone());
         }
         Ok(())
     });

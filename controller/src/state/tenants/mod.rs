@@ -17,7 +17,9 @@ use std::{
 };
 
 use llmgw_config::Settings;
-use llmgw_controller_core::tenancy::{Change, Editor, GatewayView, Note, Spending, TenancyError, Tree, Unfinished};
+use llmgw_controller_core::tenancy::{
+    AuditEvent, Change, Editor, GatewayView, Spending, TenancyError, Tree, Unfinished,
+};
 use llmgw_proto::v1::UsageBatch;
 use llmgw_tenancy::{CacheUsers, Millis, StoreVersion, millis};
 use parking_lot::Mutex;
@@ -117,7 +119,7 @@ struct PendingChange {
 /// The outcome of an edit.
 #[derive(Default)]
 pub(crate) struct EditOutcome {
-    pub(crate) notes: Vec<Note>,
+    pub(crate) audit_events: Vec<AuditEvent>,
     /// The change is in force, but has not been written to the store yet.
     pub(crate) is_unstored: bool,
     /// If the change removes access, the gateways that have not confirmed it.
@@ -328,7 +330,7 @@ impl TenantRegistry {
         Ok((result, edited))
     }
 
-    /// As [`Self::edit`], but a dry run changes nothing, and only returns the notes of the change.
+    /// As [`Self::edit`], but a dry run changes nothing, and only returns the audit events of the change.
     pub(crate) async fn edit_or_dry_run<T>(
         &self,
         actor: &str,
@@ -339,7 +341,7 @@ impl TenantRegistry {
             return self.edit(actor, edit).await;
         }
         let (result, change) = self.dry_run_edit(edit)?;
-        Ok((result, EditOutcome { notes: change.notes, ..EditOutcome::default() }))
+        Ok((result, EditOutcome { audit_events: change.audit_events, ..EditOutcome::default() }))
     }
 
     /// As [`Self::edit`], but does not wait for gateways to confirm. Background tasks use it.
@@ -352,7 +354,7 @@ impl TenantRegistry {
         let is_caught_up = self.catch_up(&mut writer).await;
         self.refuse_if_lost()?;
         let (result, change) = self.dry_run_edit(edit)?;
-        if change.notes.is_empty() {
+        if change.audit_events.is_empty() {
             return Ok((result, EditOutcome::default()));
         }
         let needs_confirmation = change.needs_confirmation();
@@ -402,11 +404,11 @@ impl TenantRegistry {
             state.last_withdrawal = version.revision;
         }
         self.push_change(&change, version);
-        let notes = std::mem::take(&mut change.notes);
+        let audit_events = std::mem::take(&mut change.audit_events);
         state.tree.apply(change);
         state.version = version;
         state.is_lost = false;
-        Ok(EditOutcome { notes, is_unstored, ..EditOutcome::default() })
+        Ok(EditOutcome { audit_events, is_unstored, ..EditOutcome::default() })
     }
 
     pub(crate) async fn add_usage(&self, batches: &[UsageBatch]) -> Result<(), RegistryError> {

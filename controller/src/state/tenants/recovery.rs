@@ -9,7 +9,7 @@ use serde_json::json;
 use tracing::{error, warn};
 
 use super::{READ_ALL_TIMEOUT, RegistryError, TenantRegistry, WRITE_TIMEOUT, now};
-use crate::store::history::{INIT, RECOVER, RESTORE, store_note};
+use crate::store::history::{INIT, RECOVER, RESTORE, store_event};
 
 /// After the controller starts, gateways are expected to reconnect and offer their trees within this time.
 const GATEWAY_RECONNECT_GRACE: Duration = Duration::from_secs(2);
@@ -91,7 +91,7 @@ pub(crate) async fn take_offer(tenants: &TenantRegistry, offer: Offer) -> Result
                 recovery.learn_from_gateway(offer.scopes, |path| newer_here.contains(&**path.text()));
                 Ok::<_, RegistryError>(recovery.finish())
             })?;
-            change.notes.push(store_note(RECOVER, offer.version.changed_at, json!({})));
+            change.audit_events.push(store_event(RECOVER, offer.version.changed_at, json!({})));
             let revoked = carried.revoked_keys.len();
             let rotated = carried.rotated_keys.len();
             warn!(revoked, rotated, "the store lacked changes that a gateway has, and has taken them over");
@@ -156,7 +156,11 @@ pub(crate) async fn restore(
     }
     let (mut change, carried) = recovery.finish();
     let rows = restored.rows;
-    change.notes.push(store_note(RESTORE, known_until.unwrap_or(0).max(backup.changed_at), json!({"rows": rows})));
+    change.audit_events.push(store_event(
+        RESTORE,
+        known_until.unwrap_or(0).max(backup.changed_at),
+        json!({"rows": rows}),
+    ));
     restored.commit(&change, actor, now()).await?;
 
     *tenants.offer.lock() = None;
@@ -169,7 +173,7 @@ pub(crate) async fn restore(
 pub(crate) async fn init(tenants: &TenantRegistry, actor: &str) -> Result<(), RegistryError> {
     let mut writer = tenants.lock_writer().await?;
     tenants.catch_up(&mut writer).await?;
-    let change = Change { notes: vec![store_note(INIT, now(), json!({}))], ..Change::default() };
+    let change = Change { audit_events: vec![store_event(INIT, now(), json!({}))], ..Change::default() };
     tenants.commit_change(&mut writer, change, actor, StoreVersion::next_after_replacement, Ok(())).await?;
     *tenants.offer.lock() = None;
     Ok(())

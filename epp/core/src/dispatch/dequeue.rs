@@ -70,7 +70,7 @@ impl<W> Dispatcher<W> {
         while let Some(ticket) = self.fleet.models[id].queues[band].head(Lane::Long, &[]) {
             let Err(blocked) = self.place(ticket, PlacementScope::Anywhere, now) else { continue };
             self.await_room(id, blocked, now);
-            if blocked.block_reason != BlockReason::LongPrefill || blocked.by_pin_alone {
+            if blocked.block_reason != BlockReason::LongPrefill || blocked.only_excluded_have_room {
                 self.change_lane(ticket, Lane::Main);
             }
             return;
@@ -86,7 +86,7 @@ impl<W> Dispatcher<W> {
                 self.await_room(id, blocked, now);
             }
             match blocked.block_reason {
-                _ if blocked.by_pin_alone => self.park(ticket, now),
+                _ if blocked.only_excluded_have_room => self.park(ticket, now),
                 BlockReason::LongPrefill => {
                     self.change_lane(ticket, Lane::Long);
                     // The request was filtered as if it were behind the lane's head, but it may now be the head itself.

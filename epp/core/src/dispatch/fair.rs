@@ -269,15 +269,15 @@ impl BandQueue {
         self.greediest(|tenant| tenant.queue.len()).map(|(_, ticket)| ticket)
     }
 
-    /// Like [`Self::greediest_by_count`], but by bytes. `claimant` is a tenant's name, its weight and the bytes that it
-    /// wants to add. Returns `None` if the claimant would then hold at least as large a share.
-    pub(super) fn greediest_by_bytes(&self, claimant: Option<(&str, f64, usize)>) -> Option<Ticket> {
+    /// Like [`Self::greediest_by_count`], but by bytes. `requester` is a tenant's name, its weight and the bytes that it
+    /// wants to add. Returns `None` if the requester would then hold at least as large a share.
+    pub(super) fn greediest_by_bytes(&self, requester: Option<(&str, f64, usize)>) -> Option<Ticket> {
         let (share, ticket) = self.greediest(|tenant| tenant.queued_bytes)?;
-        let claimant_share = claimant.map_or(f64::MIN, |(name, weight, more)| {
+        let requester_share = requester.map_or(f64::MIN, |(name, weight, more)| {
             let queued_bytes = self.by_name.get(name).map_or(0, |id| self.tenants[*id].queued_bytes);
             (queued_bytes + more) as f64 / weight
         });
-        (share > claimant_share).then_some(ticket)
+        (share > requester_share).then_some(ticket)
     }
 
     fn greediest(&self, amount: impl Fn(&Tenant) -> usize) -> Option<(f64, Ticket)> {

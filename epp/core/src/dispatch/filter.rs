@@ -54,7 +54,7 @@ pub(super) struct FilterOptions {
     /// A request at another picker comes first by band or fair share.
     pub(super) is_outranked: bool,
     /// Another long prompt is ahead of this request, here or at another picker.
-    pub(super) must_queue: bool,
+    pub(super) follows_long_prompt: bool,
 }
 
 /// One replica, with the filters' result for the request.
@@ -78,7 +78,7 @@ impl<'a> FilterResult<'a> {
         fleet: &'a Fleet,
         flow: FlowKey,
         demand: &'a Demand,
-        FilterOptions { pool_first, scope, is_outranked, must_queue }: FilterOptions,
+        FilterOptions { pool_first, scope, is_outranked, follows_long_prompt }: FilterOptions,
         settings: &'a Settings,
         now: Time,
     ) -> Option<Self> {
@@ -141,7 +141,7 @@ impl<'a> FilterResult<'a> {
         if model.has_roles {
             filtered.pair_up(fleet, model, now);
         }
-        let options = PrefillOptions { band: flow.band, must_queue, protects_conversations, urgency };
+        let options = PrefillOptions { band: flow.band, follows_long_prompt, protects_conversations, urgency };
         filtered.protect_caches(options, now);
         loop {
             filtered.keep_to_preferred(pool_first);

@@ -16,7 +16,7 @@ const UNREAD_RESPONSE_BYTES: usize = 2 << 20;
 
 /// A request that needs more of a resource than is left.
 #[derive(Clone, Copy)]
-pub(super) struct Claimant<'a> {
+pub(super) struct Requester<'a> {
     pub(super) tenant: &'a str,
     pub(super) band: usize,
     pub(super) open_request: Option<OpenRequestId>,
@@ -181,35 +181,36 @@ impl<W> OpenRequests<W> {
         Closed { held_bytes, waker: request.upload.map(|upload| upload.waker) }
     }
 
-    /// Chooses the upload to displace for `claimant`, which needs more of a resource whose total is `limit`.
+    /// Chooses the upload to displace for `requester`, which needs more of a resource whose total is `limit`.
     ///
     /// The first choice is the longest idle upload of the tenant whose uploads hold the most, if they hold more than
-    /// the claimant's would. The second is an upload that has been idle for [`PAUSED_AFTER`]. A tenant is exempt if it
-    /// holds less than the claimant's tenant and is not hoarding (see [`UPLOAD_SHARE_DIVISOR`]).
+    /// the requester's would. The second is an upload that has been idle for [`PAUSED_AFTER`]. A tenant is exempt if it
+    /// holds less than the requester's tenant and is not hoarding (see [`UPLOAD_SHARE_DIVISOR`]).
     pub(super) fn upload_to_displace(
         &self,
         resource: Resource,
         limit: usize,
-        claimant: Claimant<'_>,
+        requester: Requester<'_>,
         now: Time,
     ) -> Option<OpenRequestId> {
-        let claimant_totals = self.totals(claimant.tenant);
+        let requester_totals = self.totals(requester.tenant);
         let gives_way = |other: Totals| {
-            other.in_all(resource) >= claimant_totals.in_all(resource)
+            other.in_all(resource) >= requester_totals.in_all(resource)
                 || other.in_uploads(resource) > limit / UPLOAD_SHARE_DIVISOR
         };
         let larger = self
             .tenants
             .iter()
             .filter(|(_, other)| {
-                gives_way(**other) && other.in_uploads(resource) > claimant_totals.in_uploads(resource) + claimant.more
+                gives_way(**other)
+                    && other.in_uploads(resource) > requester_totals.in_uploads(resource) + requester.more
             })
             .max_by_key(|(name, other)| (other.in_uploads(resource), *name));
         if let Some((larger, _)) = larger {
             return self.longest_idle_upload(resource, |tenant| tenant == &**larger, None).map(|(id, _)| id);
         }
         let (id, last_activity_at) =
-            self.longest_idle_upload(resource, |tenant| gives_way(self.totals(tenant)), claimant.open_request)?;
+            self.longest_idle_upload(resource, |tenant| gives_way(self.totals(tenant)), requester.open_request)?;
         (now >= last_activity_at + PAUSED_AFTER).then_some(id)
     }
 

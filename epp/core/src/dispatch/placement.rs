@@ -27,8 +27,8 @@ pub(super) struct Blocked {
     pub(super) need: CapacityNeed,
     /// When to try again: the end of a quiet turn, of a replica's pending prefills, or of the wait for a peer sync.
     pub(super) until: Option<Time>,
-    /// Other replicas have room, but the request is pinned.
-    pub(super) by_pin_alone: bool,
+    /// Other replicas have room, but the request is pinned elsewhere or has already tried them.
+    pub(super) only_excluded_have_room: bool,
     /// A replica has room, but prefill admission does not let the request start there yet.
     pub(super) is_deferred: bool,
     pub(super) block_reason: BlockReason,
@@ -39,19 +39,19 @@ impl Blocked {
     fn without_candidates(filtered: &FilterResult<'_>, now: Time) -> Self {
         let any_is = |state: Eligibility| filtered.in_state(state).next().is_some();
         let is_deferred = filtered.is_deferred();
-        let by_pin_alone = !is_deferred && (any_is(Eligibility::NotPinned) || any_is(Eligibility::Tried));
+        let only_excluded_have_room = !is_deferred && (any_is(Eligibility::NotPinned) || any_is(Eligibility::Tried));
         let turns = filtered.turns.as_ref().filter(|_| any_is(Eligibility::Quiet));
         let end_of_quiet = turns
             .map(|turns| turns.next_opening(filtered.in_state(Eligibility::Quiet).map(|entry| entry.replica), now));
         let until = end_of_quiet.into_iter().chain(filtered.next_prefill_opening(now)).min();
-        Self { need: filtered.need, until, by_pin_alone, is_deferred, block_reason: filtered.block_reason() }
+        Self { need: filtered.need, until, only_excluded_have_room, is_deferred, block_reason: filtered.block_reason() }
     }
 }
 
 /// What stands in the way of a blocked request, which decides whether later requests may pass it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum BlockReason {
-    /// No replica has room, so the requests behind it wait too.
+    /// No replica has room, or can begin even a short prefill, so the requests behind it wait too.
     #[default]
     NoRoom,
     /// The request must wait because its prefill is long. Shorter prompts may pass it.
@@ -263,7 +263,7 @@ impl<W> Dispatcher<W> {
             pool_first: profile.1.pool_first,
             scope,
             is_outranked: self.is_outranked(waiting.flow, now),
-            must_queue: self.follows_long_prompt(waiting),
+            follows_long_prompt: self.follows_long_prompt(waiting),
         };
         let filtered = FilterResult::new(&self.fleet, waiting.flow, &waiting.demand, options, &self.settings, now)?;
         Some((waiting, profile, filtered))

@@ -31,7 +31,7 @@ const BRIEF_SHARE_OF_HOLD: f64 = 1.0 / 24.0;
 pub(super) struct PrefillOptions {
     pub(super) band: usize,
     /// Another long prompt is ahead of this request.
-    pub(super) must_queue: bool,
+    pub(super) follows_long_prompt: bool,
     /// Conversations dominate the model's load, and its engines do cache them.
     pub(super) protects_conversations: bool,
     /// The longest wait in the request's band, as a share of `Admission::longest_hold`.
@@ -86,16 +86,16 @@ impl FilterResult<'_> {
         let is_long = |entry: &FilteredReplica<'_>| {
             entry.state == Eligibility::CacheFull || !(self.is_short(entry) || self.is_warm(entry))
         };
-        let is_deferred =
+        let defers_long_prefill =
             self.in_state(Eligibility::Prefilling).chain(self.in_state(Eligibility::CacheFull)).any(is_long);
         let is_too_large = |entry: &FilteredReplica<'_>| entry.replica.is_large_for(self.need) && !self.need.is_overdue;
         let mut unavailable = self
             .in_state(Eligibility::Full)
             .chain(self.in_state(Eligibility::Quiet))
             .chain(self.in_state(Eligibility::Prefilling));
-        if is_deferred && unavailable.all(is_long) {
+        if defers_long_prefill && unavailable.all(is_long) {
             BlockReason::LongPrefill
-        } else if is_deferred
+        } else if defers_long_prefill
             || self.in_state(Eligibility::LacksPrefix).next().is_some()
             || self.in_state(Eligibility::Full).any(is_too_large)
         {
@@ -144,7 +144,7 @@ impl FilterResult<'_> {
 
     fn can_begin(&self, entry: &FilteredReplica<'_>, options: PrefillOptions, now: Time) -> bool {
         let prefills_elsewhere = entry.partner.is_some() || entry.replica.spec.provider.is_some();
-        let has_turn = !options.must_queue || self.is_short(entry);
+        let has_turn = !options.follows_long_prompt || self.is_short(entry);
         prefills_elsewhere || self.is_warm(entry) || (has_turn && self.excess_prefill(entry, now) == 0.0)
     }
 

@@ -2,7 +2,7 @@
 
 use super::{
     DispatchTrace, Dispatcher, Event, OpenRequestId, Ticket,
-    open_requests::{Claimant, Resource, UPLOAD_SHARE_DIVISOR},
+    open_requests::{Requester, Resource, UPLOAD_SHARE_DIVISOR},
 };
 use crate::{Error, Time, request::Caller};
 
@@ -15,11 +15,11 @@ impl<W> Dispatcher<W> {
     pub fn open(&mut self, caller: &Caller, waker: W, now: Time) -> Result<OpenRequestId, Error> {
         let limit = self.settings.limits.max_concurrent_requests as usize;
         if self.open_requests.len() >= limit {
-            let claimant = Claimant { tenant: &caller.tenant, band: caller.band, open_request: None, more: 1 };
+            let requester = Requester { tenant: &caller.tenant, band: caller.band, open_request: None, more: 1 };
             let is_small =
                 (self.open_requests.totals(&caller.tenant).requests + 1) * 2 <= self.open_requests.most_requests();
             let may_overflow = is_small && self.open_requests.len() < limit + limit.div_ceil(OVERFLOW_DIVISOR);
-            if !self.displace(Resource::Requests, limit, claimant, 0, now) && !may_overflow {
+            if !self.displace(Resource::Requests, limit, requester, 0, now) && !may_overflow {
                 return Err(Error::Overloaded);
             }
         }
@@ -36,9 +36,9 @@ impl<W> Dispatcher<W> {
             return Err(Error::Overloaded);
         }
         let limit = limits.max_queued_bytes.0;
-        let claimant = Claimant { tenant: &tenant, band, open_request: Some(id), more: bytes };
+        let requester = Requester { tenant: &tenant, band, open_request: Some(id), more: bytes };
         while self.held_bytes + bytes > limit {
-            if !self.displace(Resource::Bytes, limit, claimant, so_far, now) {
+            if !self.displace(Resource::Bytes, limit, requester, so_far, now) {
                 return Err(Error::Overloaded);
             }
         }
@@ -60,12 +60,19 @@ impl<W> Dispatcher<W> {
         self.held_bytes -= self.open_requests.close(id).held_bytes;
     }
 
-    /// Displaces one request that ranks below the claimant. Returns whether there was one.
-    fn displace(&mut self, resource: Resource, limit: usize, claimant: Claimant<'_>, so_far: usize, now: Time) -> bool {
-        let Claimant { tenant, band, .. } = claimant;
+    /// Displaces one request that ranks below the requester. Returns whether there was one.
+    fn displace(
+        &mut self,
+        resource: Resource,
+        limit: usize,
+        requester: Requester<'_>,
+        so_far: usize,
+        now: Time,
+    ) -> bool {
+        let Requester { tenant, band, .. } = requester;
         // Uploads are displaced first, because they count against no key's limits and their band gives them no
         // priority.
-        if let Some(id) = self.open_requests.upload_to_displace(resource, limit, claimant, now) {
+        if let Some(id) = self.open_requests.upload_to_displace(resource, limit, requester, now) {
             let closed = self.open_requests.close(id);
             self.held_bytes -= closed.held_bytes;
             if let Some(waker) = closed.waker {
@@ -77,7 +84,7 @@ impl<W> Dispatcher<W> {
         if in_other_uploads > limit / UPLOAD_SHARE_DIVISOR {
             return false;
         }
-        let queued = self.lowest_below(band).or_else(|| self.greediest_in_band(resource, claimant, so_far));
+        let queued = self.lowest_below(band).or_else(|| self.greediest_in_band(resource, requester, so_far));
         let Some(ticket) = queued else { return false };
         self.refuse(ticket, Error::Displaced, now);
         true
@@ -93,9 +100,9 @@ impl<W> Dispatcher<W> {
         })
     }
 
-    /// Picks a request to displace from the claimant's own band, of a tenant that holds more than the claimant.
-    fn greediest_in_band(&self, resource: Resource, claimant: Claimant<'_>, so_far: usize) -> Option<Ticket> {
-        let Claimant { tenant, band, more, .. } = claimant;
+    /// Picks a request to displace from the requester's own band, of a tenant that holds more than the requester.
+    fn greediest_in_band(&self, resource: Resource, requester: Requester<'_>, so_far: usize) -> Option<Ticket> {
+        let Requester { tenant, band, more, .. } = requester;
         let mut queues = self.fleet.models.values().filter_map(|model| model.queues.get(band));
         if resource == Resource::Bytes {
             let claim = (tenant, self.settings.admission.weight_of(tenant), so_far + more);

@@ -15,7 +15,7 @@ use std::{
 use futures_util::future::BoxFuture;
 use llmgw_config::Settings;
 use llmgw_epp_core::{Error, tenancy::QuotaRequest};
-use llmgw_proto::vital;
+use llmgw_proto::exit_on_panic;
 use tokio::sync::{mpsc, oneshot};
 
 use self::worker::{Job, Worker};
@@ -52,7 +52,7 @@ impl RedisLimiter {
         let run_id = crate::random_id()?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         std::thread::Builder::new().name("redis".into()).spawn(move || {
-            let _vital = vital::Guard;
+            let _exit_on_panic = exit_on_panic::Guard;
             runtime.block_on(Worker::new(settings, ledger, clock, run_id, flag).run(inbox, tried));
         })?;
         let _ = has_tried.await;

@@ -10,7 +10,7 @@ use http::Method;
 use serde_json::Value;
 
 use super::{
-    clients::{self, Ask, RequestOutcome, Sent},
+    clients::{self, RequestOutcome, RequestSpec, Sent},
     rig::{GATEWAYS, KEYS, MODELS, NODES, PRICE, Rig, name_of},
     schedule::Component,
 };
@@ -26,7 +26,7 @@ pub(super) fn every_request_ended_properly(sent: &[Sent]) {
     );
     assert!(improper.is_empty(), "{} requests, such as {:#?}", improper.len(), &improper[..improper.len().min(5)]);
     for model in MODELS {
-        let own = || sent.iter().filter(|sent| sent.ask.model == model && sent.ending != RequestOutcome::Left);
+        let own = || sent.iter().filter(|sent| sent.request.model == model && sent.ending != RequestOutcome::Left);
         let whole = own().filter(|sent| matches!(sent.ending, RequestOutcome::Whole(_))).count();
         let all = own().count();
         assert!(whole * 3 > all, "only {whole} of {all} answers of {model} were whole");
@@ -78,8 +78,9 @@ fn sorted(texts: impl Iterator<Item = String>) -> Vec<String> {
 
 pub(super) async fn serves_every_model(rig: &Rig) {
     for (gateway, model) in (0..GATEWAYS).flat_map(|gateway| MODELS.map(|model| (gateway, model))) {
-        let ask = Ask { gateway, key: 0, model, words: 1, tokens: 2, stream: true, leaves: false };
-        let is_served = async || matches!(clients::send(&rig.targets(), ask, 0).await.ending, RequestOutcome::Whole(_));
+        let request = RequestSpec { gateway, key: 0, model, words: 1, tokens: 2, stream: true, leaves: false };
+        let is_served =
+            async || matches!(clients::send(&rig.targets(), request, 0).await.ending, RequestOutcome::Whole(_));
         until(&format!("gateway {gateway} serves {model}"), is_served).await;
     }
 }
@@ -122,12 +123,12 @@ pub(super) async fn usage_adds_up(rig: &Rig, sent: &[Sent]) -> usize {
         assert_eq!((sums[0]["requests"].as_u64(), micros(&sums[0]["cost"])), (Some(records.len() as u64), stored));
 
         let mut unrecorded = 0;
-        for sent in sent.iter().filter(|sent| sent.ask.key == key) {
+        for sent in sent.iter().filter(|sent| sent.request.key == key) {
             let killed_its_picker = |(gateway, at): &(usize, _)| {
-                *gateway == sent.ask.gateway && (sent.began..sent.ended + MAX_JOURNAL_DELAY).contains(at)
+                *gateway == sent.request.gateway && (sent.began..sent.ended + MAX_JOURNAL_DELAY).contains(at)
             };
             let may_be_lost = rig.picker_deaths.iter().any(killed_its_picker);
-            let max_cost = cost([sent.ask.words * 2 + 20, sent.ask.tokens]);
+            let max_cost = cost([sent.request.words * 2 + 20, sent.request.tokens]);
             match (by_id.get(&*sent.id), &sent.ending) {
                 (Some(record), _) if record["status"] == UNFINISHED_STATUS => {
                     damaged += usize::from(!may_be_lost);
@@ -136,7 +137,7 @@ pub(super) async fn usage_adds_up(rig: &Rig, sent: &[Sent]) -> usize {
                 (Some(record), RequestOutcome::Whole(reported)) => {
                     assert_eq!((&record["status"], tokens_of(record)), (&200.into(), *reported))
                 }
-                (Some(record), _) => assert!(tokens_of(record)[1] <= sent.ask.tokens, "{record} for {sent:?}"),
+                (Some(record), _) => assert!(tokens_of(record)[1] <= sent.request.tokens, "{record} for {sent:?}"),
                 (None, ending) if may_be_lost => {
                     lost += usize::from(matches!(ending, RequestOutcome::Whole(_)));
                     unrecorded += max_cost;

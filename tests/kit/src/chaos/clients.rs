@@ -23,7 +23,7 @@ pub(super) struct Targets {
 
 /// The parameters of one request.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Ask {
+pub(super) struct RequestSpec {
     pub(super) gateway: usize,
     pub(super) key: usize,
     pub(super) model: &'static str,
@@ -62,7 +62,7 @@ impl RequestOutcome {
 /// One request and its outcome.
 #[derive(Debug)]
 pub(super) struct Sent {
-    pub(super) ask: Ask,
+    pub(super) request: RequestSpec,
     /// The request id, which is empty if no response headers arrived.
     pub(super) id: String,
     pub(super) began: Instant,
@@ -80,7 +80,7 @@ async fn run_client(targets: Targets, mut rng: Rng, stop: CancellationToken) -> 
     let mut sent = Vec::new();
     while !stop.is_cancelled() && sent.len() < MAX_REQUESTS_PER_CLIENT {
         let stream = rng.u8(..4) > 0;
-        let ask = Ask {
+        let request = RequestSpec {
             gateway: rng.usize(..targets.gateways.len()),
             key: rng.usize(..targets.keys.len()),
             model: rng.choice(MODELS).unwrap(),
@@ -89,52 +89,52 @@ async fn run_client(targets: Targets, mut rng: Rng, stop: CancellationToken) -> 
             stream,
             leaves: stream && rng.u8(..10) == 0,
         };
-        sent.push(send(&targets, ask, rng.u32(..)).await);
+        sent.push(send(&targets, request, rng.u32(..)).await);
         tokio::time::sleep(Duration::from_millis(rng.u64(75..200))).await;
     }
     sent
 }
 
 /// Each `topic` makes another prompt, so that the prefix indexes keep turning over.
-pub(super) async fn send(targets: &Targets, ask: Ask, topic: u32) -> Sent {
-    let messages = json!([{"role": "user", "content": format!("{:05x} ", topic >> 12).repeat(ask.words as usize)}]);
-    let options = ask.stream.then(|| json!({"include_usage": true}));
-    let body = json!({"model": ask.model, "messages": messages, "max_tokens": ask.tokens, "stream": ask.stream, "stream_options": options});
+pub(super) async fn send(targets: &Targets, request: RequestSpec, topic: u32) -> Sent {
+    let messages = json!([{"role": "user", "content": format!("{:05x} ", topic >> 12).repeat(request.words as usize)}]);
+    let options = request.stream.then(|| json!({"include_usage": true}));
+    let body = json!({"model": request.model, "messages": messages, "max_tokens": request.tokens, "stream": request.stream, "stream_options": options});
     let began = Instant::now();
     let mut id = String::new();
     let exchange = async {
-        let headers = [("x-api-key", &*targets.keys[ask.key])];
+        let headers = [("x-api-key", &*targets.keys[request.key])];
         let response =
-            targets.gateways[ask.gateway].open(Method::POST, "/v1/chat/completions", &headers, body.to_string());
+            targets.gateways[request.gateway].open(Method::POST, "/v1/chat/completions", &headers, body.to_string());
         let response = response.await.ok()?;
         id = response.header("x-request-id").into();
-        if ask.leaves && response.status == 200 {
+        if request.leaves && response.status == 200 {
             return Some(RequestOutcome::Left);
         }
         let response = response.finish().await.ok()?;
-        Some(classify(&response, ask))
+        Some(classify(&response, request))
     };
     let ending = match tokio::time::timeout(WAIT_TIMEOUT, exchange).await {
         Ok(Some(ending)) => ending,
         Ok(None) => RequestOutcome::ConnectionCut,
         Err(_) => RequestOutcome::Hung,
     };
-    Sent { ask, id, began, ended: Instant::now(), ending }
+    Sent { request, id, began, ended: Instant::now(), ending }
 }
 
-fn classify(response: &HttpResponse, ask: Ask) -> RequestOutcome {
-    let is_stream = ask.stream && response.status == 200;
+fn classify(response: &HttpResponse, request: RequestSpec) -> RequestOutcome {
+    let is_stream = request.stream && response.status == 200;
     let events = if is_stream { response.events() } else { vec![response.json()] };
     let last = events.last().unwrap_or(&Value::Null);
     let has_text =
         |event: &&Value| event["choices"][0]["delta"]["content"].as_str().is_some_and(|text| !text.is_empty());
     let is_complete = !is_stream
-        || (events.iter().filter(has_text).count() as u64 == ask.tokens
+        || (events.iter().filter(has_text).count() as u64 == request.tokens
             && response.body.ends_with(b"data: [DONE]\n\n"));
     let usage = ["prompt_tokens", "completion_tokens"].map(|name| last["usage"][name].as_u64().unwrap_or(0));
     match (response.status, last["error"]["code"].as_str()) {
         (200 | 429 | 502..=504, Some(code)) => RequestOutcome::Error(code.into()),
-        (200, None) if is_complete && usage[1] == ask.tokens => RequestOutcome::Whole(usage),
+        (200, None) if is_complete && usage[1] == request.tokens => RequestOutcome::Whole(usage),
         (status, _) => RequestOutcome::Wrong(format!("{status}: {}", response.text())),
     }
 }

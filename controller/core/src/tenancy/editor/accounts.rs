@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::{AccountChange, Editor, Note, TenancyError, sign_on};
+use super::{AccountChange, AuditEvent, Editor, TenancyError, sign_on};
 use crate::tenancy::{Account, AccountId, AccountStatus, Email, Entry, Role, Session, Tree};
 
 const MAX_ACCOUNTS: usize = 100_000;
@@ -126,7 +126,7 @@ impl Editor<'_> {
             (Amendment::Approve { .. }, _) => invalid_change("has been approved already"),
             (Amendment::Delete, _) => {
                 self.leave_team(&mut account);
-                self.note(Note::new("account.delete", email, json!({})));
+                self.audit(AuditEvent::new("account.delete", email, json!({})));
                 self.accounts.push(AccountChange::Remove(account.id));
                 Ok(())
             }
@@ -346,7 +346,7 @@ impl Editor<'_> {
     }
 
     pub(super) fn stage_account(&mut self, account: Account, verb: &str, detail: Value) {
-        self.note(Note::new(format!("account.{verb}"), &account.email, detail));
+        self.audit(AuditEvent::new(format!("account.{verb}"), &account.email, detail));
         self.accounts.push(AccountChange::Put(account.into()));
     }
 }

@@ -86,7 +86,7 @@ pub struct Change {
     /// Parents first.
     pub entries: Vec<Entry>,
     pub accounts: Vec<AccountChange>,
-    pub notes: Vec<Note>,
+    pub audit_events: Vec<AuditEvent>,
 }
 
 impl Change {
@@ -101,7 +101,7 @@ impl Change {
             "account.lapse",
             "account.delete",
         ];
-        self.notes.iter().any(|note| WITHDRAWALS.contains(&note.action.as_str()))
+        self.audit_events.iter().any(|event| WITHDRAWALS.contains(&event.action.as_str()))
     }
 
     /// Whether gateways must confirm the change. An account without a project does not concern them.
@@ -118,13 +118,13 @@ pub enum AccountChange {
 
 /// One change, as the audit log records it. It never holds a secret.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct Note {
+pub struct AuditEvent {
     pub action: String,
     pub subject: String,
     pub detail: Value,
 }
 
-impl Note {
+impl AuditEvent {
     pub fn new(action: impl Into<String>, subject: impl ToString, detail: Value) -> Self {
         Self { action: action.into(), subject: subject.to_string(), detail }
     }
@@ -139,7 +139,7 @@ pub struct Editor<'a> {
     staged: BTreeMap<Path, Entry>,
     /// In order, so a later change to an account replaces an earlier one.
     accounts: Vec<AccountChange>,
-    notes: Vec<Note>,
+    audit_events: Vec<AuditEvent>,
 }
 
 impl<'a> Editor<'a> {
@@ -152,17 +152,21 @@ impl<'a> Editor<'a> {
             entropy: Entropy::new(seed),
             staged: BTreeMap::new(),
             accounts: Vec::new(),
-            notes: Vec::new(),
+            audit_events: Vec::new(),
         }
     }
 
     pub fn finish(self) -> Change {
-        Change { entries: self.staged.into_values().collect(), accounts: self.accounts, notes: self.notes }
+        Change {
+            entries: self.staged.into_values().collect(),
+            accounts: self.accounts,
+            audit_events: self.audit_events,
+        }
     }
 
     /// Adds to the audit log.
-    pub fn note(&mut self, note: Note) {
-        self.notes.push(note);
+    pub fn audit(&mut self, event: AuditEvent) {
+        self.audit_events.push(event);
     }
 
     /// Creates a scope, and its missing ancestors if `parents` is set. A new key has no secret until one is
@@ -405,7 +409,7 @@ impl<'a> Editor<'a> {
 
     fn stage(&mut self, entry: Entry, verb: &str, detail: Value) -> &mut Entry {
         let path = entry.scope.path.clone();
-        self.note(Note::new(format!("{}.{verb}", path.level()), &path, detail));
+        self.audit(AuditEvent::new(format!("{}.{verb}", path.level()), &path, detail));
         self.staged.entry(path).insert_entry(entry).into_mut()
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use llmgw_tenancy::{Limits, Millis, Path};
 use serde_json::json;
 
-use super::{AccountChange, AccountError, Editor, Note, TenancyError};
+use super::{AccountChange, AccountError, AuditEvent, Editor, TenancyError};
 use crate::tenancy::{Access, Account, AccountId, AccountStatus, GroupMap, Identity, Person};
 
 /// Signs a person in, creating or linking their account if needed, and returns the session's token. `matched_hash` is
@@ -22,7 +22,11 @@ pub fn sign_in(editor: &mut Editor<'_>, person: &Person, matched_hash: Option<&s
         (None, None) => create(editor, person)?,
         // Anyone could have signed up with this address, so the pending account is deleted and not linked.
         (None, Some(pending)) if pending.status == AccountStatus::Pending => {
-            editor.note(Note::new("account.delete", &pending.email, json!({"because": "its address has signed in"})));
+            editor.audit(AuditEvent::new(
+                "account.delete",
+                &pending.email,
+                json!({"because": "its address has signed in"}),
+            ));
             editor.accounts.push(AccountChange::Remove(pending.id));
             create(editor, person)?
         }

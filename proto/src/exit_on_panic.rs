@@ -32,12 +32,12 @@ mod tests {
     const PART: &str = "LLMGW_TEST_PANICKING_PART";
 
     #[tokio::test]
-    async fn a_panic_in_a_vital_task_or_thread_ends_the_process() {
+    async fn a_panic_in_a_critical_task_or_thread_ends_the_process() {
         match env::var(PART).as_deref() {
             Ok("task") => return drop(tokio::spawn(task(async { panic!("in a task") })).await),
             Ok(_) => {
                 let thread = std::thread::spawn(|| {
-                    let _vital = Guard;
+                    let _exit_on_panic = Guard;
                     panic!("in a thread")
                 });
                 return drop(thread.join());
@@ -46,7 +46,7 @@ mod tests {
         }
         for part in ["task", "thread"] {
             let mut this_test = Command::new(env::current_exe().unwrap());
-            let output = this_test.arg("a_panic_in_a_vital_task").env(PART, part).output().unwrap();
+            let output = this_test.arg("a_panic_in_a_critical_task").env(PART, part).output().unwrap();
             assert_eq!(output.status.code(), Some(EXIT_STATUS), "{part}");
         }
     }

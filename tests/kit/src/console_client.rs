@@ -7,32 +7,32 @@ use crate::{Client, HttpResponse};
 
 /// A console session, with its cookie and CSRF token.
 #[derive(Clone)]
-pub struct Visitor {
+pub struct ConsoleClient {
     pub client: Client,
     pub cookie: String,
     pub csrf: String,
 }
 
-impl Visitor {
-    /// A visitor who has loaded the login form.
+impl ConsoleClient {
+    /// A client that has loaded the login form.
     pub async fn new(client: &Client) -> Self {
-        let mut visitor = Self { client: client.clone(), cookie: String::new(), csrf: String::new() };
-        visitor.keep(&visitor.get("/console/login").await).await;
-        visitor
+        let mut session = Self { client: client.clone(), cookie: String::new(), csrf: String::new() };
+        session.keep(&session.get("/console/login").await).await;
+        session
     }
 
-    /// A visitor who has this cookie already.
+    /// A client that has this cookie already.
     pub async fn with_cookie(client: &Client, cookie: &str) -> Self {
-        let mut visitor = Self { client: client.clone(), cookie: cookie.into(), csrf: String::new() };
-        visitor.csrf = between(&visitor.get("/console/login").await.text(), r#"name="csrf" value=""#, "\"").into();
-        visitor
+        let mut session = Self { client: client.clone(), cookie: cookie.into(), csrf: String::new() };
+        session.csrf = between(&session.get("/console/login").await.text(), r#"name="csrf" value=""#, "\"").into();
+        session
     }
 
     pub async fn logged_in(client: &Client, email: &str, password: &str) -> Self {
-        let mut visitor = Self::new(client).await;
-        let response = visitor.log_in(email, password).await;
+        let mut session = Self::new(client).await;
+        let response = session.log_in(email, password).await;
         assert_eq!(response.status, 303, "{}", response.text());
-        visitor
+        session
     }
 
     pub async fn log_in(&mut self, email: &str, password: &str) -> HttpResponse {
