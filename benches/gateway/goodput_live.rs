@@ -1,6 +1,6 @@
 //! Coding agents on the real clock: through Envoy and llmgw, and through vllm-router and smg.
 //!
-//! Engines and agents run [`SPEED`] times faster than real ones, and every router's times are divided by as much.
+//! Engines and agents run [`Fleet::speed`] times faster than real ones, and every router's times are divided by as much.
 
 use std::{any::Any, sync::Arc, time::Duration};
 
@@ -17,7 +17,6 @@ use crate::{
     mocker, paths, peer_programs, peers, plot, traces,
 };
 
-const SPEED: u32 = 8;
 const SEEDS: u32 = 3;
 const WARM_UP: Duration = Duration::from_secs(480);
 const DURATION: Duration = Duration::from_secs(960);
@@ -52,6 +51,14 @@ impl Fleet {
         }
     }
 
+    fn speed(self) -> u32 {
+        match self {
+            Self::Simulator => 8,
+            // A mocker that lacks CPU falls behind its own timings, and every router's goodput falls with it.
+            Self::Mocker => 4,
+        }
+    }
+
     fn engine(self) -> EngineConfig {
         match self {
             Self::Simulator => live::default_engine(),
@@ -62,8 +69,8 @@ impl Fleet {
     async fn start(self, has_kv_events: bool) -> Engines {
         let count = self.replicas() as usize;
         match self {
-            Self::Simulator => Engines::simulated(count, &self.engine(), SPEED, has_kv_events).await,
-            Self::Mocker => Engines::mockers(count, SPEED).await,
+            Self::Simulator => Engines::simulated(count, &self.engine(), self.speed(), has_kv_events).await,
+            Self::Mocker => Engines::mockers(count, self.speed()).await,
         }
     }
 }
@@ -105,7 +112,7 @@ async fn compare(fleet: Fleet, trace: &Arc<Trace>, loads: &[u32]) -> [(String, V
 
 async fn replay(fleet: Fleet, router_kind: RouterKind, trace: Arc<Trace>, agents: u32, seed: u32) -> Score {
     let engines = fleet.start(router_kind == RouterKind::KvAware).await;
-    let (client, _router) = start(router_kind, &engines, &fleet.engine()).await;
+    let (client, _router) = start(router_kind, fleet, &engines).await;
     live::until_serving(&client).await;
     let replay = Replay {
         endpoints: vec![client],
@@ -115,27 +122,27 @@ async fn replay(fleet: Fleet, router_kind: RouterKind, trace: Arc<Trace>, agents
         warm_up: WARM_UP,
         duration: DURATION,
         slo: Slo::default(),
-        speed: SPEED,
+        speed: fleet.speed(),
         seed,
     };
     replay.run().await.unwrap()
 }
 
-async fn start(router_kind: RouterKind, engines: &Engines, engine: &EngineConfig) -> (Client, Box<dyn Any>) {
+async fn start(router_kind: RouterKind, fleet: Fleet, engines: &Engines) -> (Client, Box<dyn Any>) {
     let (program, flags) = match router_kind {
         RouterKind::Llmgw => {
-            let [queue_ttl, scrape_interval] = [30_000, 2000].map(|millis| millis / SPEED);
+            let [queue_ttl, scrape_interval] = [30_000, 2000].map(|millis| millis / fleet.speed());
             let settings =
                 format!("admission: {{queueTtl: {queue_ttl}ms}}\nrouting: {{scrapeInterval: {scrape_interval}ms}}");
             let gateway = paths::llmgw_serving(&engines.addresses, json!({}), &settings).await;
             return (gateway.client_with_key(), Box::new(gateway));
         }
-        RouterKind::ProgramScheduling => ("vllm-router", program_scheduling_flags(engine)),
+        RouterKind::ProgramScheduling => ("vllm-router", program_scheduling_flags(fleet)),
         RouterKind::KvAware => {
             ("vllm-router", peers::WITH_KV_EVENTS.to_owned() + &peer_programs::kv_event_flags(engines))
         }
         RouterKind::Smg => {
-            let tree_characters = engines.addresses.len() as u32 * engine.kv_tokens * 5;
+            let tree_characters = engines.addresses.len() as u32 * fleet.engine().kv_tokens * 5;
             let flags = format!(
                 "--policy cache_aware --load-monitor-interval 1 --max-tree-size {tree_characters} --eviction-interval-secs 5"
             );
@@ -147,8 +154,9 @@ async fn start(router_kind: RouterKind, engines: &Engines, engine: &EngineConfig
 }
 
 /// Its cost models are set to the engine's own constants.
-fn program_scheduling_flags(engine: &EngineConfig) -> String {
-    let scaled = |seconds: f64| seconds / f64::from(SPEED);
+fn program_scheduling_flags(fleet: Fleet) -> String {
+    let engine = fleet.engine();
+    let scaled = |seconds: f64| seconds / f64::from(fleet.speed());
     let [step, prompt_token, sequence, context_token, million_pairs] = [
         engine.step_time,
         engine.prefill_token_time,
