@@ -240,7 +240,7 @@ mod tests {
             (with("{role: Decode}", "prefill: {model: m}"), "prefill.model: no Model named `m` has"),
             (with("{role: Decode, engine: sim}", paired), "prefill.model: `p` does not run sim"),
             (with("{role: Decode, engine: llamacpp}", paired), "role: needs vLLM or SGLang"),
-            (with("{}", "fallbacks: [p]"), "fallbacks[0]: names a Model that only reads"),
+            (with("{}", "fallbacks: [p]"), "fallbacks[0]: names a Model that only does prefill"),
         ] {
             let message = catalog(&(prefill.clone() + &model("m", &spec))).unwrap_err();
             assert!(message.contains(expected), "{message}");
